@@ -1,0 +1,1 @@
+"""Selection kernels for the CPU and CUDA, behind the protocol in `backend`."""

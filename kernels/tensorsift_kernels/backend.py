@@ -1,0 +1,234 @@
+"""The contract between ops and devices.
+
+Callers validate first, so a method trusts its shapes and elements, and checks only what depends on data.
+These rules hold unless a method says otherwise:
+
+- Views are dense, and may be empty or of rank 0. One called *strided* may have any strides.
+- Indices are int64 and lie in `[-n, n)`. The first that does not raises `BadElement`, even when the
+  output is empty, and leaves outputs undefined.
+- Any nonzero byte of a bool is true. Computed bools are 0 or 1; selected elements keep their bits.
+- Nothing outside a view is written, and nothing outside a buffer is read.
+- Scratch comes from `launch.alloc`. A cancelled launch raises `Cancelled` within milliseconds.
+- Methods are thread-safe. Work may be queued on the calling thread's stream, in order; other threads
+  see its results after `synchronize`. A buffer may be dropped while queued work still uses it.
+"""
+
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorsift_kernels.compiler.specialisation import Specialisation
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import Buffer, Shape, View
+
+
+class DeviceFault(Exception):
+    """The device failed and must not be used again."""
+
+
+class KeyRange(NamedTuple):
+    """A test of one element: whether `(key - low) mod 2**bits <= span`, or the opposite if `outside`.
+
+    The key of an integer or bool is its bits. The key of a float is its bits with the magnitude
+    inverted when the sign is set, which orders floats as signed integers: -0.0 is -1, and NaNs lie beyond
+    the infinities. `low` and `span` are in `[0, 2**bits)`.
+    """
+
+    low: int
+    span: int
+    outside: bool = False
+
+
+#: True bools and nonzero integers.
+NONZERO = KeyRange(0, 0, outside=True)
+
+
+class Relation(enum.IntEnum):
+    """IEEE comparisons, and the two connectives, which take only bools."""
+
+    LESS = 0
+    LESS_EQUAL = 1
+    EQUAL = 2
+    NOT_EQUAL = 3
+    AND = 4
+    OR = 5
+
+
+class Reduce(enum.IntEnum):
+    """How an update meets the value in its place. On bools, ADD and MAX are "or", and MIN is "and"."""
+
+    REPLACE = 0
+    ADD = 1  # Integers wrap; 16-bit floats accumulate in float32 and round once.
+    MIN = 2  # The held value stays unless it is a number and the update is NaN or strictly better.
+    MAX = 3
+
+
+class Pooling(enum.IntEnum):
+    SUM = 0
+    MEAN = 1
+    MAX = 2  # As `Reduce.MAX`, starting from the bag's first row.
+
+
+class Metric(enum.IntEnum):
+    DOT = 0
+    COSINE = 1  # 0 when either vector is zero.
+    L2 = 2  # Squared, and subtracted before it is squared.
+
+
+class Backend(Protocol):
+    """One device's memory and kernels."""
+
+    #: "cpu" or "cuda:N".
+    name: str
+    #: The hardware, for people.
+    description: str
+
+    def specialisations(self) -> Sequence[Specialisation]:
+        """Every piece of machine code that this backend can ask for, the most used first."""
+
+    # Memory
+
+    def allocate(self, nbytes: int) -> Buffer:
+        """New memory, aligned to 64 bytes or more and freed with the buffer. Raises `MemoryError`."""
+
+    def resize(self, buffer: Buffer, nbytes: int) -> bool:
+        """Lengthen a buffer from `allocate` without copying it, or return False. Its address may change."""
+
+    def upload(self, data: NDArray[np.uint8], out: View) -> None:
+        """Copy host bytes to the device. `data` is free for reuse on return."""
+
+    def download(self, x: View, out: NDArray[np.uint8]) -> None:
+        """Copy to host bytes, and wait for them."""
+
+    def synchronize(self) -> None:
+        """Wait for the work that this thread has queued."""
+
+    # Element by element. Strided inputs have the shape of `out`, by zero strides where they broadcast.
+
+    def copy(self, launch: Launch, x: View, out: View) -> None:
+        """Copy strided `x` to strided `out`."""
+
+    def where(self, launch: Launch, condition: View, x: View, y: View, out: View) -> None:
+        """Choose between strided `x` and `y` by strided `condition`. `out` may be `x` or `y` itself."""
+
+    def compare(self, launch: Launch, relation: Relation, x: View, y: View, out: View) -> None:
+        """Relate strided `x` to strided `y`."""
+
+    def match(self, launch: Launch, x: View, test: KeyRange, out: View) -> None:
+        """Write whether each element passes `test`."""
+
+    def isclose(self, launch: Launch, x: View, y: View, tolerance: float, out: View) -> None:
+        """`x == y or abs(x - y) < tolerance` on strided operands: exact for integers, else in float64."""
+
+    def absolute(self, launch: Launch, x: View, out: View) -> None:
+        """Clear the sign of floats, or negate negative signed integers, wrapping."""
+
+    def cast(self, launch: Launch, x: View, out: View) -> None:
+        """Convert to another element: to floats rounding once to nearest, to integers truncating.
+
+        A NaN or a value that the integer cannot hold raises `BadElement` for operand "x". Anything
+        but zero becomes true. A NaN becomes the quiet NaN of its sign, with no payload.
+        """
+
+    def convert_indices(self, launch: Launch, x: View, out: View) -> None:
+        """Convert any integers to int64, or int64 to int32, saturating."""
+
+    def masked_sum(self, launch: Launch, condition: View, when: bool, x: View, out: View) -> None:
+        """Sum the floats of strided `x` whose strided `condition` equals `when`, in float32 or wider.
+
+        `out` has the shape of `x`, but with extent 1 on each axis that is summed away.
+        """
+
+    # Compaction. The size of the result depends on data, so these two allocate it.
+
+    def cond_take(self, launch: Launch, x: View, tested: View, test: KeyRange) -> tuple[View, View]:
+        """The elements of `x` whose counterpart in `tested` passes, and their flat indices."""
+
+    def nonzero(self, launch: Launch, x: View, test: KeyRange) -> View:
+        """The coordinates `[rank, count]` of the elements that pass. `x` has rank 1 or more."""
+
+    # Indexing
+
+    def flatten_coordinates(self, launch: Launch, coordinates: View, extents: Shape, out: View) -> None:
+        """Turn `coordinates [batch, m, depth]` into `out [batch, m]`, positions in `[batch, *extents]`."""
+
+    def gather(self, launch: Launch, x: View, indices: View, out: View, fill: View | None = None) -> None:
+        """From `x [outer, n, inner]` and `indices [m]`, make `out [outer, m, inner]`.
+
+        With the scalar `fill`, an index out of bounds yields it and is no error.
+        """
+
+    def gather_elements(self, launch: Launch, x: View, indices: View, axis: int, out: View) -> None:
+        """ONNX's GatherElements. `x` and `indices` are strided, and differ in extent only along `axis`."""
+
+    def scatter(self, launch: Launch, x: View, indices: View, updates: View, reduce: Reduce) -> None:
+        """The inverse of `gather`, into `x` itself. Updates to one place apply in index order."""
+
+    def scatter_elements(
+        self, launch: Launch, x: View, indices: View, updates: View, axis: int, reduce: Reduce
+    ) -> None:
+        """The inverse of `gather_elements`, into `x` itself. `x` is a corner cropped from a dense view."""
+
+    def put_rows(self, launch: Launch, x: View, positions: View, rows: View) -> None:
+        """Write `rows [m, inner]` into `x [n, inner]` at distinct `positions [m]`, all in `[0, n)`.
+
+        It allocates nothing, so that a commit can rely on it.
+        """
+
+    def embedding_bag(
+        self,
+        launch: Launch,
+        table: View,
+        indices: View,
+        offsets: View,
+        weights: View | None,
+        pooling: Pooling,
+        out: View,
+    ) -> None:
+        """Pool rows of the float `table [n, d]` into `out [bags, d]`; an empty bag gives zeros.
+
+        Bag `b` is `indices[offsets[b]:offsets[b + 1]]`, and the last runs to the end. `weights` match
+        `indices`, and are float32, or float64 for such a table. Before the indices are checked, a first
+        offset other than 0, or one below its predecessor or past the end, raises `BadElement` for "offsets".
+        """
+
+    # Ranking. Best first; ties go to the lower index, the zeros are equal, and any NaN is above all numbers.
+
+    def topk(
+        self, launch: Launch, x: View, largest: bool, values: View, indices: View, mask: View | None = None
+    ) -> None:
+        """From `x [outer, n, inner]`, fill `values` and `indices`, both `[outer, k, inner]` with `k <= n`.
+
+        The strided `mask` has the shape of `x`. Where it lets fewer than k through, the rest are the
+        worst value (an infinity for floats) and the largest int64.
+        """
+
+    def most_kept(self, launch: Launch, mask: View) -> int:
+        """The highest count of true elements along axis 1 of the strided `mask [outer, n, inner]`."""
+
+    def score(self, launch: Launch, table: View, queries: View, metric: Metric, out: View) -> None:
+        """Score the float `table [n, d]` against `queries [q, d]`, into `out [q, n]`.
+
+        Queries and scores are float32, or float64 for such a table. A score's bits depend only on its
+        row and its query.
+        """
+
+    def search(
+        self,
+        launch: Launch,
+        table: View,
+        queries: View,
+        metric: Metric,
+        largest: bool,
+        values: View,
+        indices: View,
+        mask: View | None = None,
+    ) -> None:
+        """`topk` of `score`, bit for bit, into `[q, k]` for any `k <= n`, never holding all the scores.
+
+        The `mask` is `[q, n]`, with strides `(n, 1)`, or `(0, 1)` if the queries share it. Rows that no
+        query lets through are not read.
+        """

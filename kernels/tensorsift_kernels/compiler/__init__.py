@@ -1,0 +1,1 @@
+"""Turns Numba kernels into cached machine code, in child processes."""

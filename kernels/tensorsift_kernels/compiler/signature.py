@@ -1,0 +1,59 @@
+"""The annotations that kernels are written with, and the Numba signatures that they stand for."""
+
+import itertools
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, Protocol, Self, TypeVar
+
+from numba import types
+
+from tensorsift_kernels.compiler.specialisation import Specialisation
+
+T = TypeVar("T")
+U = TypeVar("U")
+_Item = TypeVar("_Item", covariant=True)
+
+#: Kernels that only move elements see them as integers of the same size.
+WORDS = ("int32", "int64", "int16", "int8")
+WORD_OF_SIZE = {1: "int8", 2: "int16", 4: "int32", 8: "int64"}
+
+
+class Ptr(Protocol, Generic[_Item]):
+    """A C pointer to a NumPy scalar type or a type variable: no bounds, and no wrapping of negatives."""
+
+    def __getitem__(self, index: int, /) -> Any: ...
+    def __setitem__(self, index: int, value: Any, /) -> None: ...
+    def __add__(self, items: int, /) -> Self: ...
+    def __sub__(self, items: int, /) -> Self: ...
+
+
+class Template:
+    """A module-level function, and the Numba types that each of its type variables ranges over.
+
+    Parameters are annotated `Ptr[...]`, `int` (int64), `float` (float64) or `bool`.
+    """
+
+    def __init__(self, function: Callable[..., Any], choices: Mapping[str, Sequence[str]]) -> None:
+        self.function = function
+        self.choices = choices
+        self.__doc__ = function.__doc__
+
+    def specialisation(self, variant: tuple[str, ...], target: str) -> Specialisation:
+        return Specialisation(self.function.__module__, self.function.__name__, variant, target)
+
+    def specialisations(self, target: str) -> list[Specialisation]:
+        return [self.specialisation(one, target) for one in itertools.product(*self.choices.values())]
+
+    def signature(self, variant: tuple[str, ...]) -> Any:
+        bound = dict(zip(self.choices, variant, strict=True))
+        if any(chosen not in self.choices[name] for name, chosen in bound.items()):
+            raise KeyError(f"{self.function.__name__} is not declared for {variant}")
+
+        def resolve(hint: Any) -> Any:
+            if typing.get_origin(hint) is Ptr:
+                name = typing.get_args(hint)[0].__name__
+                return types.CPointer(getattr(types, bound.get(name, name)))
+            return {int: types.int64, float: types.float64, bool: types.boolean, type(None): types.void}[hint]
+
+        *parameters, result = map(resolve, typing.get_type_hints(self.function).values())
+        return result(*parameters)

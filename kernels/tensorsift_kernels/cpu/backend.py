@@ -1,0 +1,38 @@
+"""The CPU's implementation of `Backend`. Each kernel family is a module of functions that take a `Cpu`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorsift_kernels.compiler.specialisation import Specialisation
+from tensorsift_kernels.cpu import memory, target
+from tensorsift_kernels.cpu.arithmetic import Arithmetic
+from tensorsift_kernels.cpu.kernel import KERNELS
+from tensorsift_kernels.cpu.ranking import Ranking
+from tensorsift_kernels.view import View
+
+
+class CpuBackend(Arithmetic, Ranking):
+    def __init__(self, threads: int | None = None, level: str | None = None) -> None:
+        super().__init__(threads, level)
+        self.name = "cpu"
+        self.description = f"{self.threads} threads, {self.level}"
+
+    def specialisations(self) -> Sequence[Specialisation]:
+        name = target.target_name(self.level)
+        by_kernel = [kernel.specialisations(name) for kernel in KERNELS]
+        # Kernels list their commonest types first.
+        return [one for _, one in sorted(pair for listed in by_kernel for pair in enumerate(listed))]
+
+    allocate = staticmethod(memory.allocate)
+    resize = staticmethod(memory.resize)
+
+    def upload(self, data: NDArray[np.uint8], out: View) -> None:
+        memory.host_bytes(out.buffer, out.offset * out.element.size, out.nbytes)[:] = data
+
+    def download(self, x: View, out: NDArray[np.uint8]) -> None:
+        out[:] = memory.host_bytes(x.buffer, x.offset * x.element.size, x.nbytes)
+
+    def synchronize(self) -> None:
+        """Nothing is ever queued."""

@@ -1,0 +1,69 @@
+"""What every CPU kernel family runs on: loaded kernels and a team of threads."""
+
+import itertools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from tensorsift_kernels.cores import usable_cores, yield_to_calls
+from tensorsift_kernels.cpu import target
+from tensorsift_kernels.cpu.kernel import Kernel
+from tensorsift_kernels.launch import Launch
+
+_Result = TypeVar("_Result")
+
+SPLIT_BYTES = 1 << 20  # Less traffic than this takes less time than waking a thread.
+PART_BYTES = 32 << 20  # A few milliseconds of traffic: how long a cancelled launch may run on.
+STREAM_BYTES = 8 << 20  # A larger output would not stay in the cache, so it is written past it.
+
+
+class Cpu:
+    """The thresholds are attributes so that tests can reach every path with small inputs."""
+
+    def __init__(self, threads: int | None = None, level: str | None = None) -> None:
+        self.threads = threads or usable_cores()
+        self.level = level or target.supported_levels()[0]
+        self.split_bytes = SPLIT_BYTES
+        self.part_bytes = PART_BYTES
+        self.stream_bytes = STREAM_BYTES
+        self._team = ThreadPoolExecutor(max(1, self.threads - 1), "kernel", yield_to_calls)
+        self._loaded: dict[tuple[Kernel, tuple[str, ...]], Callable[..., Any]] = {}
+
+    def load(self, kernel: Kernel, launch: Launch, *variant: str) -> Callable[..., Any]:
+        """One specialisation of `kernel`, ready to call."""
+        function = self._loaded.get((kernel, variant))
+        if function is None:
+            function = self._loaded[kernel, variant] = kernel.load(variant, self.level, launch)
+        return function
+
+    def spans(self, count: int, traffic: int, multiple: int = 1) -> list[tuple[int, int]]:
+        """Split `range(count)` into even parts that start on a `multiple`, for work of `traffic` bytes."""
+        if traffic < self.split_bytes:
+            return [(0, count)] if count else []
+        units = -(-count // multiple)
+        parts = min(units, self.threads * -(-traffic // (self.part_bytes * self.threads)))
+        edges = [units * part // parts * multiple for part in range(parts)]
+        return list(itertools.pairwise([*edges, count]))
+
+    def map(self, launch: Launch, task: Callable[..., _Result], jobs: list[Any]) -> list[_Result]:
+        """`[task(*job) for job in jobs]`, on this thread and any idle ones, until cancelled."""
+        launch.check()
+        if len(jobs) == 1:
+            return [task(*jobs[0])]
+        results: list[Any] = [None] * len(jobs)
+        unclaimed = iter(range(len(jobs)))
+
+        def work() -> None:
+            for job in unclaimed:
+                launch.check()
+                results[job] = task(*jobs[job])
+
+        helpers = [self._team.submit(work) for _ in range(min(len(jobs), self.threads) - 1)]
+        try:
+            work()
+        finally:
+            # Even after a failure, wait: a helper may still be writing to buffers that the caller will free.
+            failures = [helper.exception() for helper in helpers if not helper.cancel()]
+        for failure in filter(None, failures):
+            raise failure
+        return results

@@ -1,0 +1,82 @@
+"""Host memory."""
+
+import contextlib
+import ctypes
+import mmap
+import sys
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorsift_kernels.view import Buffer
+
+LINE_BYTES = 64
+MAP_BYTES = 1 << 20  # From here up, a buffer is a mapping of its own: it can grow, and is freed at once.
+HUGE_PAGE_BYTES = 2 << 20
+
+
+class HeapBuffer:
+    __slots__ = ("_block", "address")
+
+    def __init__(self, nbytes: int) -> None:
+        self._block = np.empty(nbytes + LINE_BYTES, np.uint8)
+        start = _address_of(self._block)
+        self.address = start + -start % LINE_BYTES
+
+
+class MappedBuffer:
+    __slots__ = ("_mapping", "address")
+
+    def __init__(self, nbytes: int) -> None:
+        try:
+            self._mapping = mmap.mmap(-1, _mapped_size(nbytes), flags=mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise MemoryError(f"cannot map {nbytes} bytes: {error.strerror}") from None
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):  # The kernel may be built without huge pages.
+                self._mapping.madvise(mmap.MADV_HUGEPAGE)
+        self.address = _address_of(self._mapping)
+
+    def resize(self, nbytes: int) -> bool:
+        if nbytes > len(self._mapping):
+            try:  # Untouched pages cost nothing, so the spare quarter only makes remapping rare.
+                self._mapping.resize(_mapped_size(nbytes + nbytes // 4))
+            except (OSError, SystemError):  # Only Linux can remap.
+                return False
+            self.address = _address_of(self._mapping)
+        return True
+
+
+def allocate(nbytes: int) -> Buffer:
+    return MappedBuffer(nbytes) if nbytes >= MAP_BYTES else HeapBuffer(nbytes)
+
+
+def resize(buffer: Buffer, nbytes: int) -> bool:
+    return isinstance(buffer, MappedBuffer) and buffer.resize(nbytes)
+
+
+def host_bytes(buffer: Buffer, start: int, nbytes: int) -> NDArray[np.uint8]:
+    """Part of a host buffer, as an array that keeps the buffer alive. `start` counts bytes."""
+    return np.asarray(_Exported(buffer, start, nbytes))
+
+
+class _Exported:
+    __slots__ = ("__array_interface__", "_buffer")
+
+    def __init__(self, buffer: Buffer, start: int, nbytes: int) -> None:
+        self._buffer = buffer
+        self.__array_interface__ = {
+            "data": (buffer.address + start, False),
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+
+
+def _mapped_size(nbytes: int) -> int:
+    """Whole huge pages, which Linux then aligns."""
+    return nbytes if nbytes < HUGE_PAGE_BYTES else nbytes + -nbytes % HUGE_PAGE_BYTES
+
+
+def _address_of(block: mmap.mmap | NDArray[np.uint8]) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(block))  # type: ignore[arg-type]

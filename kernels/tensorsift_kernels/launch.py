@@ -1,0 +1,47 @@
+"""What a kernel gets from its caller besides operands, and the two ways in which it can stop early."""
+
+import ctypes
+from typing import Protocol
+
+from tensorsift_kernels.view import Element, Shape, View
+
+
+class Allocator(Protocol):
+    """Hands out outputs and scratch on one device. Memory returns when its last view is dropped."""
+
+    def empty(self, element: Element, shape: Shape) -> View:
+        """An uninitialised dense view, aligned to 64 bytes. Raises if the budget is spent."""
+
+    def room(self) -> int:
+        """How many more bytes the budget would grant now."""
+
+
+class Cancelled(Exception):
+    """The launch was cancelled. Its outputs hold nothing of use."""
+
+
+class BadElement(Exception):
+    """An operand holds a value that the kernel cannot use, such as an index out of bounds."""
+
+    def __init__(self, position: int, operand: str = "indices") -> None:
+        super().__init__(position, operand)
+        self.position = position  #: The first such element, counted in the operand's row-major order.
+        self.operand = operand
+
+
+class Launch:
+    """One call's allocator and stop flag."""
+
+    __slots__ = ("alloc", "stop")
+
+    def __init__(self, alloc: Allocator) -> None:
+        self.alloc = alloc
+        self.stop = ctypes.c_int64(0)  #: Nonzero once cancelled. Native loops poll it by address.
+
+    def cancel(self) -> None:
+        """Ask running kernels to stop. Any thread may call it."""
+        self.stop.value = 1
+
+    def check(self) -> None:
+        if self.stop.value:
+            raise Cancelled

@@ -1,0 +1,179 @@
+"""How kernels see a tensor: elements laid out in a buffer on some device."""
+
+from __future__ import annotations
+
+import enum
+import math
+from typing import NamedTuple, Protocol
+
+Shape = tuple[int, ...]
+
+
+class Kind(enum.IntEnum):
+    BOOL = 0
+    INT = 1
+    UINT = 2
+    FLOAT = 3
+    BFLOAT = 4
+
+
+class Element(NamedTuple):
+    """All that a kernel knows of a dtype."""
+
+    kind: Kind
+    size: int
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind >= Kind.FLOAT
+
+    @property
+    def magnitude_mask(self) -> int:
+        """Every bit but the top one."""
+        return (1 << 8 * self.size - 1) - 1
+
+    @property
+    def infinity_bits(self) -> int:
+        """A float's positive infinity. Larger magnitudes are NaN."""
+        if self.kind is Kind.BFLOAT:
+            return 0x7F80
+        return {2: 0x7C00, 4: 0x7F80_0000, 8: 0x7FF0_0000_0000_0000}[self.size]
+
+
+BOOL = Element(Kind.BOOL, 1)
+UINT8 = Element(Kind.UINT, 1)
+INT32 = Element(Kind.INT, 4)
+INT64 = Element(Kind.INT, 8)
+FLOAT32 = Element(Kind.FLOAT, 4)
+FLOAT64 = Element(Kind.FLOAT, 8)
+
+
+class Buffer(Protocol):
+    """Memory on one device, which stays valid for as long as this object lives."""
+
+    @property
+    def address(self) -> int: ...
+
+
+def dense_strides(shape: Shape) -> Shape:
+    strides, step = [], 1
+    for extent in reversed(shape):
+        strides.append(step)
+        step *= extent
+    return tuple(reversed(strides))
+
+
+class View:
+    """A tensor in a buffer. The offset and strides count elements; a stride may be zero or negative.
+
+    A view is never changed, and none of its methods copies data. Its address is a multiple of the
+    element's size, and promises no more.
+    """
+
+    __slots__ = ("buffer", "element", "is_dense", "offset", "shape", "size", "strides")
+
+    def __init__(
+        self, buffer: Buffer, element: Element, shape: Shape, strides: Shape | None = None, offset: int = 0
+    ) -> None:
+        self.buffer = buffer
+        self.element = element
+        self.shape = shape
+        self.offset = offset
+        self.size: int = math.prod(shape)
+        dense = dense_strides(shape)
+        #: Row-major with no gaps. The strides of a dense view are exactly `dense_strides(shape)`.
+        self.is_dense: bool = (
+            strides is None
+            or self.size == 0
+            or all(n == 1 or a == b for n, a, b in zip(shape, strides, dense, strict=True))
+        )
+        self.strides: Shape = dense if self.is_dense or strides is None else strides
+
+    def __repr__(self) -> str:
+        return f"View({self.element}, shape={self.shape}, strides={self.strides}, offset={self.offset})"
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of a dense copy."""
+        return self.size * self.element.size
+
+    @property
+    def address(self) -> int:
+        """Where the element at index (0, ..., 0) is."""
+        return self.buffer.address + self.offset * self.element.size
+
+    _as_parameter_ = address  # Lets ctypes take a view wherever it expects a pointer.
+
+    def restrided(self, shape: Shape, strides: Shape, skip: int = 0) -> View:
+        """Other elements of the same buffer, starting `skip` elements after this view's first."""
+        return View(self.buffer, self.element, shape, strides, self.offset + skip)
+
+    def reshaped(self, shape: Shape) -> View:
+        """The same elements in another shape, for a view that `strides_for` says can take it."""
+        if self.is_dense:
+            return View(self.buffer, self.element, shape, None, self.offset)
+        strides = self.strides_for(shape)
+        if strides is None:
+            raise ValueError(f"{self} cannot take shape {shape} without a copy")
+        return self.restrided(shape, strides)
+
+    def strides_for(self, shape: Shape) -> Shape | None:
+        """The strides that give these elements `shape`, or None if that takes a copy."""
+        if self.is_dense:
+            return dense_strides(shape)
+        runs, (run_strides,) = merge_axes(self.shape, self.strides)
+        pending = list(zip(runs, run_strides, strict=True))
+        strides, left, step = [], 1, 0
+        for extent in reversed(shape):
+            if left == 1 and extent != 1:
+                left, step = pending.pop()
+            if left % extent:
+                return None
+            strides.append(step)
+            left, step = left // extent, step * extent
+        return tuple(reversed(strides))
+
+    def transposed(self, axes: Shape) -> View:
+        return self.restrided(tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes))
+
+    def broadcast_to(self, shape: Shape) -> View:
+        if shape == self.shape:
+            return self
+        kept = (0 if extent == 1 else step for extent, step in zip(self.shape, self.strides, strict=True))
+        return self.restrided(shape, (0,) * (len(shape) - self.rank) + tuple(kept))
+
+    def sliced(self, axis: int, start: int, count: int, step: int = 1) -> View:
+        """`count` positions along `axis`, `step` apart, from `start`."""
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = count, strides[axis] * step
+        return self.restrided(tuple(shape), tuple(strides), start * self.strides[axis] if count else 0)
+
+
+def merge_axes(shape: Shape, *strides: Shape) -> tuple[Shape, list[Shape]]:
+    """The fewest axes that visit the same elements in the same order, for every operand's strides.
+
+    Extents of 1 are dropped and neighbours that form one run are joined. One axis always remains.
+    """
+    extents: list[int] = []
+    steps: list[Shape] = []
+    for extent, step in zip(shape, zip(*strides, strict=True), strict=True):
+        if extent == 1:
+            continue
+        if steps and all(outer == inner * extent for outer, inner in zip(steps[-1], step, strict=True)):
+            extents[-1] *= extent
+            steps[-1] = step
+        else:
+            extents.append(extent)
+            steps.append(step)
+    if not extents:
+        return (1,), [(1,)] * len(strides)
+    return tuple(extents), list(zip(*steps, strict=True))
+
+
+def fold(shape: Shape, axis: int) -> tuple[int, int, int]:
+    """`shape` as (outer, extent of `axis`, inner)."""
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])

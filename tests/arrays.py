@@ -1,0 +1,65 @@
+"""Seeded arrays with awkward values and layouts, and an exact comparison."""
+
+import numpy as np
+from ml_dtypes import bfloat16
+
+FLOATS = [np.dtype(t) for t in (np.float16, bfloat16, np.float32, np.float64)]
+INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
+DTYPES = [np.dtype(bool), *INTEGERS, *FLOATS]
+
+
+def bits(x):
+    return x.view(f"u{x.dtype.itemsize}")
+
+
+def any_bits(rng, dtype, shape):
+    """Uniformly random bytes: NaN payloads, denormals and bools other than 0 and 1 included."""
+    dtype = np.dtype(dtype)
+    return np.frombuffer(rng.bytes(int(np.prod(shape)) * dtype.itemsize), dtype).reshape(shape).copy()
+
+
+def edge_values(dtype):
+    dtype = np.dtype(dtype)
+    if dtype.kind == "b":
+        return np.uint8([0, 1, 2, 128, 255]).view(bool)
+    if dtype.kind in "iu":
+        info = np.iinfo(dtype)
+        return np.array([info.min, info.min + 1, 0, 1, 2, info.max // 2 + 1, info.max - 1, info.max], dtype)
+    plain = bits(np.array([0, 1, 2.5, np.inf, np.nan], dtype))
+    denormal, largest, odd_nan = 1, plain[3] - 1, plain[3] + 1
+    positive = np.concatenate([plain, np.array([denormal, largest, odd_nan], plain.dtype)])
+    return np.concatenate([positive, positive | (1 << 8 * dtype.itemsize - 1)]).view(dtype)
+
+
+def awkward(rng, dtype, shape):
+    """Half edge values, which also makes many ties, and half random bits."""
+    edges, noise = bits(edge_values(dtype)), bits(any_bits(rng, dtype, shape))
+    return np.asarray(np.where(rng.random(shape) < 0.5, rng.choice(edges, shape), noise)).view(dtype)
+
+
+def moderate(rng, dtype, shape):
+    """Small whole numbers, whose sums are exact in any order."""
+    low = 0 if np.dtype(dtype).kind in "bu" else -4
+    return np.asarray(rng.integers(low, 5, shape)).astype(dtype)
+
+
+def coin(rng, shape, density=0.5):
+    """A mask whose true bytes have any nonzero value."""
+    return np.asarray(rng.integers(1, 256, shape, np.uint8) * (rng.random(shape) < density)).view(bool)
+
+
+def scrambled(rng, x):
+    """The same logical array with its axes stored in a random order, some reversed and some with gaps."""
+    order = rng.permutation(x.ndim)
+    steps = [int(rng.choice([1, 1, -1, 2])) if axis < 3 else 1 for axis in range(x.ndim)]
+    room = np.zeros([x.shape[axis] * abs(step) for axis, step in zip(order, steps, strict=True)], x.dtype)
+    out = room[(*(slice(None, None, step) for step in steps), ...)].transpose(np.argsort(order))
+    bits(out)[...] = bits(x)
+    return out
+
+
+def assert_same(got, want):
+    """Equal in dtype, shape and every bit."""
+    want = np.asarray(want)
+    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    np.testing.assert_array_equal(bits(got), bits(want))

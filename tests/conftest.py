@@ -1,0 +1,20 @@
+import zlib
+
+import numpy as np
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        choices=["cpu", "ptx", "gpu"],
+        default="cpu",
+        help="what runs the kernels: the CPU backend, the CUDA backend on the PTX runner, or a real card",
+    )
+    parser.addoption("--level", help="the CPU vector level to test; the default is the host's best")
+
+
+@pytest.fixture
+def rng(request):
+    """A generator seeded by the test's name."""
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
