@@ -12,6 +12,7 @@ from typing import Any
 
 import numba
 from llvmlite import binding
+from numba.core.codegen import JITCPUCodegen, JitEngine
 
 from tensorsift_kernels.cpu import target
 
@@ -24,6 +25,8 @@ _libraries: list[Any] = []  # Code is unloaded with its library.
 
 
 def build(function: Callable[..., Any], signature: Any, level: target.Level) -> bytes:
+    """For compiler processes only, since Numba can run no new code in this one afterwards."""
+    _stop_at_ir()
     target.building = level
     compiled = numba.cfunc(signature, error_model="numpy")(function)
     module = binding.parse_assembly(compiled.inspect_llvm())
@@ -54,6 +57,12 @@ def load(code: bytes) -> int:
         library = builder.link(_linker(), f"kernel{next(_library_numbers)}")
         _libraries.append(library)
         return int(library[ENTRY])
+
+
+def _stop_at_ir() -> None:
+    """Keep Numba from making machine code of its own. That takes time, and LLVM can abort on it."""
+    JitEngine.finalize_object = JitEngine.get_function_address = lambda *_: 0
+    JITCPUCodegen.set_env = lambda *_: None
 
 
 def _machine(level: target.Level) -> Any:
