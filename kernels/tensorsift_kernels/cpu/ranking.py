@@ -1,7 +1,9 @@
 """The methods of the CPU backend that rank."""
 
 from tensorsift_kernels.cpu.cpu import Cpu
+from tensorsift_kernels.cpu.rank import masks, topk
 
 
 class Ranking(Cpu):
-    pass
+    topk = topk.topk
+    most_kept = masks.most_kept

@@ -1,0 +1,1 @@
+"""Kernels that rank: `topk`, and the scores that `search` ranks."""

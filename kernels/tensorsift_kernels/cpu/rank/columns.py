@@ -1,0 +1,161 @@
+"""The top-k of any shape, through a shortlist for each column.
+
+Threads claim batches of columns. When columns are few and long, each is cut into parts that are sifted
+apart and merged. On an inner axis, a panel of neighbouring columns is transposed a chunk at a time, so
+that every line of the input is read once.
+"""
+
+import ctypes
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
+from tensorsift_kernels.cpu.cpu import Cpu
+from tensorsift_kernels.cpu.kernel import inline, int64s, kernel
+from tensorsift_kernels.cpu.rank.finish import finish, finish_words
+from tensorsift_kernels.cpu.rank.intrinsics import claim, gather, invoke, unpack
+from tensorsift_kernels.cpu.rank.masks import Axes
+from tensorsift_kernels.cpu.rank.order import Order
+from tensorsift_kernels.cpu.rank.shortlist import TILE, WORD_BYTES, Sizes, clear, shortlist_at, sizes_for
+from tensorsift_kernels.cpu.rank.sift import CHUNK, Chunk, sieve_at, sieve_words, sift
+from tensorsift_kernels.cpu.rank.team import Problem, batch_for, run_team, team_for
+from tensorsift_kernels.cpu.simd import address, poll, prefetch, recast, stack, store
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import INT64
+
+PANEL = 16  # Columns at once: a cache line of 4-byte elements.
+PANEL_BYTES = 4 << 20  # Longer lists make a narrower panel. Sorting them outweighs reading lines again.
+PARTS_PER_THREAD = 4  # Threads that start late or run slowly then still finish together.
+PART_PER_K = 16  # A part is this many times longer than k or more, or merging costs what splitting saves.
+_ROWS = 8  # Rows transposed at once. Even if they share a set of the first-level cache, they fit in it.
+
+
+class Plan(NamedTuple):
+    batch: int  #: Columns in a claim.
+    panel: int
+    span: int  #: Elements in a part.
+    chunk: int
+    pitch: int  #: Elements from one transposed column to the next.
+    tiles: int
+    # Where the pieces of a thread's scratch start. Its lists come first.
+    sieve_at: int
+    stage_at: int
+    finish_at: int
+
+
+def rank_columns(cpu: Cpu, launch: Launch, problem: Problem) -> None:
+    x, size = problem.x, problem.x.element.size
+    outer, n, inner = x.shape
+    k, threads = problem.values.shape[1], team_for(cpu, problem.traffic)
+    parts = 1
+    if threads > 1 and outer * -(-inner // PANEL) < 2 * threads:
+        parts = max(1, min(PARTS_PER_THREAD * threads, n // max(PART_PER_K * k, TILE)))
+    sizes = sizes_for((outer, n, inner), k, size, parts)
+    plan = _plan(sizes, size, threads)
+    word, stop = WORD_OF_SIZE[size], ctypes.byref(launch.stop)
+    scan, complete = cpu.load(_scan, launch, word), cpu.load(finish, launch, word)
+    shared = (x, problem.values, problem.indices, problem.order, int64s(sizes), stop)
+    lists = launch.alloc.empty(INT64, (parts * sizes.columns * sizes.list_words,)) if parts > 1 else None
+    threads = min(threads, parts * -(-sizes.columns // plan.batch))
+    words = plan.finish_at + finish_words(sizes, size)
+    scratch = launch.alloc.empty(INT64, (threads, words))
+    run_team(cpu, launch, scan, (*shared, *problem.masking, int64s(plan), complete, lists), scratch)
+    if lists is not None:
+        complete(*shared, lists, scratch, 0, sizes.columns)
+        launch.check()
+
+
+def _plan(sizes: Sizes, size: int, threads: int) -> Plan:
+    columns, n, inner = sizes.columns, sizes.n, sizes.inner
+    share = columns if sizes.parts > 1 else -(-columns // threads)
+    panel = max(1, min(PANEL, share, PANEL_BYTES // (sizes.list_words * WORD_BYTES)))
+    if inner > 1:
+        panel = min(panel, inner)
+    elif n >= CHUNK // PANEL:  # Rows gain from a panel only while the call that finishes them counts.
+        panel = 1
+    span = -(-n // sizes.parts)
+    chunk = min(span, CHUNK // panel // TILE * TILE if inner > 1 else CHUNK)
+    tiles = -(-chunk // (4 * TILE)) * 4
+    pitch = (tiles + 1) * TILE  # Not a power of two, so that the columns use different sets of the cache.
+    sieve_at = 0 if sizes.parts > 1 else panel * sizes.list_words
+    stage_at = sieve_at + sieve_words(tiles, size)
+    finish_at = stage_at + (panel * pitch * size // WORD_BYTES if inner > 1 else 0)
+    batch = batch_for(columns, span, panel, threads)
+    return Plan(batch, panel, span, chunk, pitch, tiles, sieve_at, stage_at, finish_at)
+
+
+@kernel(T=WORDS)
+def _scan(
+    x: Ptr[T],
+    values: Ptr[T],
+    indices: Ptr[np.int64],
+    order_table: Ptr[np.int64],
+    sizes_table: Ptr[np.int64],
+    stop: Ptr[np.int64],
+    mask: Ptr[np.int8],
+    mask_table: Ptr[np.int64],
+    plan_table: Ptr[np.int64],
+    finisher: Ptr[np.uint8],
+    part_lists: Ptr[np.int64],
+    claims: Ptr[np.int64],
+    scratch: Ptr[np.int64],
+) -> None:
+    """Finish whole columns through `finisher`, or fill `part_lists` if they are in parts."""
+    order, sizes, plan = unpack(order_table, Order), unpack(sizes_table, Sizes), unpack(plan_table, Plan)
+    n, inner, steps = sizes.n, sizes.inner, unpack(mask_table, Axes)
+    sieve, stage = sieve_at(scratch + plan.sieve_at, plan.tiles, x), recast(scratch + plan.stage_at, x)
+    readable = address(x + sizes.columns * n if inner == 1 else stage + plan.panel * plan.pitch)
+    # From one column of a panel to the next.
+    pitch, mask_pitch = (n, steps.outer) if inner == 1 else (plan.pitch, steps.inner)
+    while not poll(stop):
+        batch, part = divmod(claim(claims), sizes.parts)
+        first, last = batch * plan.batch, min((batch + 1) * plan.batch, sizes.columns)
+        if first >= last:
+            return
+        while first < last:
+            outer, place = divmod(first, inner)
+            width = min(plan.panel, last - first, inner - place if inner > 1 else plan.panel)
+            lists = scratch
+            if sizes.parts > 1:
+                lists = part_lists + (part * sizes.columns + first) * sizes.list_words
+            for column in range(width):
+                clear(shortlist_at(lists + column * sizes.list_words, sizes, x, stop))
+            start, end = part * plan.span, min((part + 1) * plan.span, n)
+            while start < end:
+                if poll(stop):
+                    return
+                count, source = min(plan.chunk, end - start), x + ((outer * n + start) * inner + place)
+                if inner > 1:
+                    _transpose(source, inner, (count, width), stage, pitch)
+                    source = stage
+                kept = mask + (outer * steps.outer + start * steps.n + place * steps.inner)
+                for column in range(width):
+                    chunk = Chunk(
+                        source + column * pitch, count, start, readable, kept + column * mask_pitch, steps.n
+                    )
+                    sift(chunk, order, shortlist_at(lists + column * sizes.list_words, sizes, x, stop), sieve)
+                start += count
+            if sizes.parts == 1:
+                shared = (x, values, indices, order_table, sizes_table, stop)
+                invoke(finisher, shared + (lists, scratch + plan.finish_at, first, width))  # noqa: RUF005
+            first += width
+
+
+@inline
+def _transpose(x: Ptr[Any], step: int, shape: tuple[int, int], out: Ptr[Any], pitch: int) -> None:
+    """Copy rows that are `step` apart into columns that are `pitch` apart."""
+    rows, width = shape
+    offsets = stack(np.int64, _ROWS)
+    for row in range(_ROWS):
+        offsets[row] = row * step
+    for first in range(0, rows - _ROWS + 1, _ROWS):
+        if step > PANEL:  # The hardware does not follow long strides.
+            for row in range(first + 2 * _ROWS, first + 3 * _ROWS):
+                prefetch(x + row * step)
+                prefetch(x + (row * step + width - 1))
+        for column in range(width):
+            store(out + (column * pitch + first), gather(x + (first * step + column), offsets, _ROWS))
+    for row in range(rows - rows % _ROWS, rows):
+        for column in range(width):
+            out[column * pitch + row] = x[row * step + column]

@@ -1,0 +1,166 @@
+"""The intrinsics that ranking needs beyond `simd`."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from tensorsift_kernels.cpu import target
+from tensorsift_kernels.cpu.simd import I1, I32, I64, Lowering, VecType, call, suffix
+
+
+def register_bytes() -> int:
+    """The size of a vector register on the level being built."""
+    return 64 if target.building.has("avx512f") else 32 if target.building.has("avx2") else 16
+
+
+def shuffle(builder: Any, x: Any, y: Any, lanes: Any) -> Any:
+    """The given lanes of `x` followed by `y`."""
+    chosen = list(lanes)
+    return builder.shuffle_vector(x, y, ir.VectorType(I32, len(chosen))(chosen))
+
+
+# ---- Calls and threads
+
+
+@intrinsic
+def unpack(_: Any, table: Any, record: Any) -> Lowering:
+    """Read back a named tuple of integers that was passed as `int64s(...)`."""
+    result = types.NamedUniTuple(types.int64, len(record.instance_class._fields), record.instance_class)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.bitcast(args[0], context.get_value_type(result).as_pointer()), align=8)
+
+    return result(table, record), emit
+
+
+@intrinsic
+def invoke(_: Any, entry: Any, arguments: Any) -> Lowering:
+    """Call another loaded kernel, which is then compiled once for all its callers.
+
+    Nothing checks the tuple of `arguments`, which are pointers and int64s, against its parameters.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        values = cgutils.unpack_tuple(builder, args[1])
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        builder.call(builder.bitcast(args[0], kind.as_pointer()), values)
+
+    return types.void(entry, arguments), emit
+
+
+@intrinsic
+def claim(_: Any, counter: Any) -> Lowering:
+    """Take the next number from a counter that threads share."""
+    return types.int64(counter), lambda context, builder, _, args: builder.atomic_rmw(
+        "add", args[0], I64(1), "monotonic"
+    )
+
+
+# ---- Scalars
+
+
+@intrinsic
+def zero(_: Any) -> Lowering:
+    """Starts a variable that is passed to a kernel part, which Numba would compile again for a literal 0."""
+    return types.int64(), lambda *_: I64(0)
+
+
+@intrinsic
+def bit_length(_: Any, bits: Any) -> Lowering:
+    """As `int.bit_length`, of the 64 bits taken as unsigned."""
+    return types.int64(types.int64), lambda context, builder, _, args: builder.sub(
+        I64(64), builder.ctlz(args[0], cgutils.false_bit)
+    )
+
+
+@intrinsic
+def shift_down(_: Any, bits: Any, count: Any) -> Lowering:
+    """`bits >> count`, filling with zeros."""
+    return types.int64(types.int64, types.int64), lambda context, builder, _, args: builder.lshr(*args)
+
+
+@intrinsic
+def lowest(_: Any, like: Any) -> Lowering:
+    """The smallest value of a pointer's or vector's signed integers. Its complement is the largest."""
+    return types.int64(like), lambda *_: I64(-(1 << like.dtype.bitwidth - 1))
+
+
+@intrinsic
+def key_type(_: Any, like: Any) -> Lowering:
+    """Stands for the type that keys of such elements are kept in: int32, or int64 for 8 bytes."""
+    result = types.CPointer(types.int64 if like.dtype.bitwidth == 64 else types.int32)
+    return result(like), lambda context, *_: context.get_constant_null(result)
+
+
+# ---- Vectors
+
+
+@intrinsic(prefer_literal=True)
+def fold_maximum(_: Any, vec: Any, lanes: Any) -> Lowering:
+    """Fewer lanes, each the largest of the signed integers whose position is the same modulo `lanes`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        folded = args[0]
+        while (half := folded.type.count // 2) >= lanes.literal_value:
+            low, high = (shuffle(builder, folded, folded, range(at, at + half)) for at in (0, half))
+            folded = call(builder, f"llvm.smax.{suffix(low.type)}", low.type, low, high)
+        return folded
+
+    return VecType(vec.dtype, lanes.literal_value)(vec, lanes), emit
+
+
+@intrinsic(prefer_literal=True)
+def gather(_: Any, pointer: Any, offsets: Any, lanes: Any) -> Lowering:
+    """`pointer[offsets[i]]` in each lane, by plain loads, which beat the gather instruction on many CPUs."""
+    vec = VecType(pointer.dtype, lanes.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        result = context.get_value_type(vec)(ir.Undefined)
+        for i in range(vec.lanes):
+            offset = builder.load(builder.gep(args[1], [I64(i)]))
+            result = builder.insert_element(result, builder.load(builder.gep(args[0], [offset])), I32(i))
+        return result
+
+    return vec(pointer, offsets, lanes), emit
+
+
+@intrinsic
+def store_chosen(_: Any, pointer: Any, vec: Any, bits: Any) -> Lowering:
+    """Store the 4 or 8-byte lanes whose bit is set, side by side. It may write a whole vector."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        out, whole, chosen = args
+        # Below AVX2 there is no variable permute, so each lane is a piece.
+        lanes = register_bytes() * 8 // vec.dtype.bitwidth if target.building.has("avx2") else 1
+        for first in range(0, vec.lanes, lanes):
+            piece = shuffle(builder, whole, whole, range(first, first + lanes))
+            mask = builder.and_(builder.lshr(chosen, I64(first)), I64((1 << lanes) - 1))
+            packed = _pack(builder, piece, mask) if lanes > 1 else piece
+            builder.store(packed, builder.bitcast(out, piece.type.as_pointer()), align=1)
+            out = builder.gep(out, [builder.ctpop(mask)])
+
+    return types.void(pointer, vec, types.int64), emit
+
+
+def _pack(builder: Any, piece: Any, mask: Any) -> Any:
+    """Move one register's chosen lanes to its front."""
+    kind = piece.type
+    if target.building.has("avx512f"):
+        chosen = builder.bitcast(builder.trunc(mask, ir.IntType(kind.count)), ir.VectorType(I1, kind.count))
+        name = f"llvm.experimental.vector.compress.{suffix(kind)}"
+        return call(builder, name, kind, piece, chosen, piece)
+    words, per_lane = ir.VectorType(I32, 8), 8 // kind.count
+    orders = b"".join(
+        bytes(word for word in range(8) if bits >> word // per_lane & 1).ljust(8, b"\0")
+        for bits in range(1 << kind.count)
+    )
+    table = cgutils.global_constant(
+        builder, builder.module.get_unique_name("orders"), cgutils.make_bytearray(orders)
+    )
+    rows = builder.bitcast(table, ir.VectorType(ir.IntType(8), 8).as_pointer())
+    order = builder.zext(builder.load(builder.gep(rows, [mask]), align=1), words)
+    moved = call(builder, "llvm.x86.avx2.permd", words, builder.bitcast(piece, words), order)
+    return builder.bitcast(moved, kind)

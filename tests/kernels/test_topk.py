@@ -1,0 +1,175 @@
+import numpy as np
+import pytest
+
+from tensorsift_kernels.launch import Cancelled
+from tests import reference
+from tests.arrays import DTYPES, assert_same, awkward, coin, scrambled
+
+# A row and a column of each size of element.
+SIZES = [np.dtype(t) for t in (np.uint8, np.float16, np.float32, np.int64)]
+
+
+def check(device, x, k, largest=True, mask=None, skew=0):
+    """Rank `x [outer, n, inner]`, and compare with the reference, padded out to k."""
+    shape = (x.shape[0], k, x.shape[2])
+    values, indices = device.out(x.dtype, shape, skew), device.out(np.int64, shape, skew)
+    kept = None if mask is None else device.put(np.broadcast_to(mask, x.shape), skew)
+    device.backend.topk(device.launch, device.put(x, skew), largest, values, indices, kept)
+    want = reference.topk(x, k, 1, largest, mask)
+    for got, found, padding in zip(
+        (values, indices), want, (reference.worst(x.dtype, largest), reference.NO_INDEX), strict=True
+    ):
+        padded = np.full(shape, padding, found.dtype)
+        padded[:, : found.shape[1]] = found
+        assert_same(device.get(got), padded)
+
+
+def patterned(rng, pattern, shape):
+    """Orders and ties that defeat sampling, heaps and thresholds, along axis 1."""
+    noise, position = rng.normal(size=shape), np.arange(shape[1])[:, None]
+    return {
+        "ascending": lambda: np.sort(noise, 1),
+        "descending": lambda: -np.sort(noise, 1),
+        "constant": lambda: np.full(shape, 7.0),
+        "relu": lambda: np.maximum(noise - 2, 0),
+        "periodic": lambda: noise + 9 * (position % 16 == 3),
+        "sawtooth": lambda: np.broadcast_to(position % 97, shape),
+        "mostly -inf": lambda: np.where(noise > 2.5, noise, -np.inf),
+        "mostly nan": lambda: np.where(noise > 1, noise, np.nan),
+        "every magnitude": lambda: np.sign(noise) * 2.0 ** rng.integers(-120, 120, shape),
+    }[pattern]().astype(np.float32, order="C")
+
+
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_dtype_ranks_awkward_values(device, rng, dtype, largest):
+    for shape, k in [
+        ((21, 7, 1), 3),
+        ((3, 700, 1), 9),
+        ((2, 300, 1), 300),
+        ((2, 90, 5), 40),
+        ((1, 70, 35), 4),
+    ]:
+        x = awkward(rng, dtype, shape)
+        check(device, x, k, largest, skew=1)
+        check(device, x, k, largest, coin(rng, shape, 0.3))
+
+
+@pytest.mark.parametrize(
+    ("x", "k", "largest", "want"),
+    [
+        ([4, np.nan, 9, 1], 2, True, [1, 2]),
+        ([4, -np.nan, 9, 1], 2, False, [3, 0]),
+        ([-0.0, 0.0, -0.0], 2, True, [0, 1]),
+        ([-0.0, 0.0, -0.0], 2, False, [0, 1]),
+        ([7] * 6, 3, True, [0, 1, 2]),
+        (range(1, 41), 33, True, range(39, 6, -1)),
+    ],
+)
+def test_documented_cases(device, x, k, largest, want):
+    x = np.float32(x).reshape(1, -1, 1)
+    values, indices = device.out(np.float32, (1, k, 1)), device.out(np.int64, (1, k, 1))
+    device.backend.topk(device.launch, device.put(x), largest, values, indices)
+    assert device.get(indices).ravel().tolist() == list(want)
+    assert_same(device.get(values), x[:, list(want)])
+
+
+@pytest.mark.parametrize("shape", [(0, 5, 1), (2, 5, 0), (2, 0, 3), (2, 3, 1)])
+def test_nothing_to_select(device, shape):
+    check(device, np.ones(shape, np.float32), 2 if 0 in shape[::2] else 0)
+
+
+@pytest.mark.parametrize("dtype", SIZES, ids=str)
+@pytest.mark.parametrize("n", [1, 2, 15, 16, 17, 33, 63, 64, 65, 129, 200, 1025])
+def test_every_length_and_k(device, rng, dtype, n):
+    x = awkward(rng, dtype, (19 if n < 100 else 3, n, 1))
+    for k in sorted({1, min(n, 8), min(n, 17), (n + 1) // 2, n}):
+        check(device, x, k, largest=k % 2 == 1)
+
+
+@pytest.mark.parametrize("dtype", SIZES, ids=str)
+@pytest.mark.parametrize(
+    "shape", [(5, 3, 2), (2, 9, 17), (1, 300, 32), (3, 40, 50), (1, 20, 300), (2, 2001, 3)]
+)
+def test_inner_axes(device, rng, dtype, shape):
+    x = awkward(rng, dtype, shape)
+    for k in sorted({1, min(shape[1], 16), min(shape[1], 70)}):
+        check(device, x, k, skew=3)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "ascending",
+        "descending",
+        "constant",
+        "relu",
+        "periodic",
+        "sawtooth",
+        "mostly -inf",
+        "mostly nan",
+        "every magnitude",
+    ],
+)
+def test_order_and_ties_do_not_matter(device, rng, pattern):
+    for shape, k in [((1, 9001, 1), 10), ((1, 9001, 1), 1500), ((2, 1500, 2), 50), ((1, 300, 33), 5)]:
+        check(device, patterned(rng, pattern, shape), k, largest=k != 50)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint64])
+@pytest.mark.parametrize("largest", [True, False])
+def test_extreme_integers_are_not_mistaken_for_padding(device, rng, dtype, largest):
+    extremes = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
+    for shape, k in [((20, 6, 1), 5), ((2, 3000, 1), 20), ((2, 500, 1), 400)]:
+        for x in (np.full(shape, extremes[0]), np.full(shape, extremes[1]), rng.choice(extremes, shape)):
+            check(device, x, k, largest, coin(rng, shape))
+
+
+@pytest.mark.parametrize("density", [0, 0.02, 0.6, 1])
+@pytest.mark.parametrize(
+    ("shape", "k"), [((18, 9, 1), 4), ((3, 1300, 1), 30), ((2, 150, 5), 20), ((2, 50, 40), 3)]
+)
+def test_masks_of_any_layout(device, rng, shape, k, density):
+    x = awkward(rng, np.float32, shape)
+    check(device, x, k, False, scrambled(rng, coin(rng, shape, density)))
+    for axis in range(3):
+        check(device, x, k, True, coin(rng, (*shape[:axis], 1, *shape[axis + 1 :]), density))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("pattern", ["ascending", "periodic", "relu", "every magnitude"])
+def test_long_rows(device, rng, pattern):
+    x = patterned(rng, pattern, (1, 400_002, 1))
+    check(device, x, 100)
+    check(device, x, 60_000, mask=coin(rng, x.shape, 0.9))
+    check(device, x.astype(np.float64).reshape(1, -1, 2), 200_001, largest=False)
+
+
+@pytest.mark.large
+def test_an_inner_axis_is_not_transposed_whole(device, rng):
+    x = device.put(rng.standard_normal((1, 20_000, 200), np.float32))
+    values, indices = device.out(np.float32, (1, 40, 200)), device.out(np.int64, (1, 40, 200))
+    before = device.allocated
+    device.backend.topk(device.launch, x, True, values, indices)
+    assert device.allocated - before < x.nbytes // 4
+
+
+@pytest.mark.parametrize("shape", [(40, 5, 1), (1, 5000, 1)])
+def test_a_cancelled_topk_raises(device, shape):
+    x, out = device.put(np.ones(shape, np.float32)), (shape[0], 2, 1)
+    device.launch.cancel()
+    with pytest.raises(Cancelled):
+        device.backend.topk(device.launch, x, True, device.out(np.float32, out), device.out(np.int64, out))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(0, 3, 2), (2, 0, 2), (1, 1, 1), (70, 5, 1), (3, 1000, 1), (2, 300, 11), (1, 9, 1100), (4, 1, 6)],
+)
+def test_most_kept(device, rng, shape):
+    for density in (0, 0.3, 1):
+        dense = coin(rng, shape, density)
+        shared = [np.broadcast_to(dense[(slice(None),) * axis + (slice(1),)], shape) for axis in range(3)]
+        for mask in (dense, scrambled(rng, dense), *shared):
+            want = reference.truth(mask).sum(1).max(initial=0)
+            assert device.backend.most_kept(device.launch, device.put(mask, skew=1)) == want
