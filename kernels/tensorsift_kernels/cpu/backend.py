@@ -6,7 +6,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorsift_kernels.compiler.specialisation import Specialisation
-from tensorsift_kernels.cpu import memory, target
+from tensorsift_kernels.cpu import (
+    choosing,
+    compaction,
+    copying,
+    gathering,
+    matching,
+    memory,
+    positions,
+    target,
+)
 from tensorsift_kernels.cpu.arithmetic import Arithmetic
 from tensorsift_kernels.cpu.kernel import KERNELS
 from tensorsift_kernels.cpu.ranking import Ranking
@@ -36,3 +45,14 @@ class CpuBackend(Arithmetic, Ranking):
 
     def synchronize(self) -> None:
         """Nothing is ever queued."""
+
+    copy = copying.copy
+    where = choosing.where
+    match = matching.match
+    convert_indices = positions.convert_indices
+    cond_take = compaction.cond_take
+    nonzero = compaction.nonzero
+    flatten_coordinates = positions.flatten_coordinates
+    gather = gathering.gather
+    gather_elements = gathering.gather_elements
+    put_rows = gathering.put_rows

@@ -1,0 +1,84 @@
+"""Shares a range of work among threads that claim parts of it without returning to Python.
+
+    @kernel()
+    def _clear(work: Work, out: Ptr[np.int8]) -> None:
+        for start, stop in parts(work):
+            for i in range(start, stop): ...
+
+    share(cpu, launch, cpu.load(_clear, launch), (out,), out.size, out.nbytes)
+
+Parts are small, so a thread that wakes late or meets the costly end of the data holds nobody up.
+"""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.core.imputils import RefType, iternext_impl
+from numba.extending import intrinsic, lower_builtin, models, register_model
+
+from tensorsift_kernels.compiler.signature import Ptr
+from tensorsift_kernels.cpu.cpu import Cpu
+from tensorsift_kernels.cpu.simd import I64, Lowering, call
+from tensorsift_kernels.launch import Launch
+
+#: Shared by the threads of a launch: the next start, the count, a part's size and the stop flag's address.
+Work = Ptr[np.int64]
+_FIELDS = 4
+_Table = ctypes.c_int64 * _FIELDS
+
+
+def share(
+    cpu: Cpu,
+    launch: Launch,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    count: int,
+    traffic: int,
+    multiple: int = 1,
+) -> list[Any]:
+    """Run `function(work, *args)` over `range(count)`, and return each thread's result.
+
+    Parts start on a `multiple`, and each moves about `cpu.split_bytes` of the `traffic`.
+    """
+    stop_flag = ctypes.addressof(launch.stop)
+    if traffic < cpu.split_bytes:
+        results = [function(_Table(0, count, count, stop_flag), *args)]
+    else:
+        pieces = cpu.threads * -(-traffic // (cpu.split_bytes * cpu.threads))
+        work = _Table(0, count, -(-count // (pieces * multiple)) * multiple, stop_flag)
+        results = cpu.map(launch, function, [(work, *args)] * cpu.threads)
+    launch.check()
+    return results
+
+
+class _PartsType(types.SimpleIteratorType):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__("Parts", types.UniTuple(types.int64, 2))
+
+
+@register_model(_PartsType)
+class _PartsModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: _PartsType) -> None:
+        super().__init__(manager, kind, I64.as_pointer())
+
+
+@intrinsic
+def parts(_: Any, work: Any) -> Lowering:
+    """Yields the start and stop of parts that no other thread gets, until none is left or on cancellation."""
+    return _PartsType()(work), lambda context, builder, signature, args: args[0]
+
+
+@lower_builtin("iternext", _PartsType)  # type: ignore[untyped-decorator]
+@iternext_impl(RefType.UNTRACKED)  # type: ignore[untyped-decorator]
+def _claim(context: Any, builder: Any, signature: Any, args: Any, result: Any) -> None:
+    next_start, *fields = (builder.gep(args[0], [I64(field)]) for field in range(_FIELDS))
+    count, part_size, stop_flag = map(builder.load, fields)
+    start = builder.atomic_rmw("add", next_start, part_size, "monotonic")
+    stop = call(builder, "llvm.smin.i64", I64, builder.add(start, part_size), count)
+    stopped = builder.load_atomic(builder.inttoptr(stop_flag, I64.as_pointer()), "monotonic", 8)
+    result.set_valid(builder.and_(builder.icmp_signed("<", start, count), cgutils.is_null(builder, stopped)))
+    result.yield_(cgutils.pack_array(builder, [start, stop]))
