@@ -21,7 +21,7 @@ from numba.extending import intrinsic
 
 from tensorsift_kernels.cpu import target
 from tensorsift_kernels.cpu.kernel import inline
-from tensorsift_kernels.cpu.simd import Lowering, Vec, VecType, convert, minimum, reinterpret, select
+from tensorsift_kernels.cpu.simd import I32, Lowering, Vec, VecType, convert, minimum, reinterpret, select
 from tensorsift_kernels.view import Element, Kind
 
 FLOAT16, BFLOAT16 = "uint16", "int16"
@@ -64,6 +64,20 @@ def narrow(_: Any, vec: Any, like: Any) -> Lowering:
     elif like.dtype != vec.dtype:
         steps += [_to_float32 if like.dtype == types.float32 else _to_float64]
     return VecType(like.dtype, vec.lanes)(vec, like), _in_turn(steps)
+
+
+@intrinsic
+def sum_lanes(_: Any, vec: Any) -> Lowering:
+    """The sum of a power of two of float lanes, by adding halves."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        total = args[0]
+        while half := total.type.count // 2:
+            picks = (ir.VectorType(I32, half)(list(range(at, at + half))) for at in (0, half))
+            total = builder.fadd(*(builder.shuffle_vector(total, total, pick) for pick in picks))
+        return builder.extract_element(total, I32(0))
+
+    return vec.dtype(vec), emit
 
 
 def _wide_type(dtype: Any) -> Any:
