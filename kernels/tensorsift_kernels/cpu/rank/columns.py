@@ -6,6 +6,7 @@ that every line of the input is read once.
 """
 
 import ctypes
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,21 +14,19 @@ import numpy as np
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.cpu import Cpu
 from tensorsift_kernels.cpu.kernel import inline, int64s, kernel
-from tensorsift_kernels.cpu.rank.finish import finish, finish_words
+from tensorsift_kernels.cpu.rank.finish import finish, finish_parts, finish_words
 from tensorsift_kernels.cpu.rank.intrinsics import claim, gather, invoke, unpack
 from tensorsift_kernels.cpu.rank.masks import Axes
 from tensorsift_kernels.cpu.rank.order import Order
 from tensorsift_kernels.cpu.rank.shortlist import TILE, WORD_BYTES, Sizes, clear, shortlist_at, sizes_for
 from tensorsift_kernels.cpu.rank.sift import CHUNK, Chunk, sieve_at, sieve_words, sift
-from tensorsift_kernels.cpu.rank.team import Problem, batch_for, run_team, team_for
+from tensorsift_kernels.cpu.rank.team import Problem, batch_for, parts_for, run_team, team_for
 from tensorsift_kernels.cpu.simd import address, poll, prefetch, recast, stack, store
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import INT64
 
 PANEL = 16  # Columns at once: a cache line of 4-byte elements.
 PANEL_BYTES = 4 << 20  # Longer lists make a narrower panel. Sorting them outweighs reading lines again.
-PARTS_PER_THREAD = 4  # Threads that start late or run slowly then still finish together.
-PART_PER_K = 16  # A part is this many times longer than k or more, or merging costs what splitting saves.
 _ROWS = 8  # Rows transposed at once. Even if they share a set of the first-level cache, they fit in it.
 
 
@@ -48,9 +47,7 @@ def rank_columns(cpu: Cpu, launch: Launch, problem: Problem) -> None:
     x, size = problem.x, problem.x.element.size
     outer, n, inner = x.shape
     k, threads = problem.values.shape[1], team_for(cpu, problem.traffic)
-    parts = 1
-    if threads > 1 and outer * -(-inner // PANEL) < 2 * threads:
-        parts = max(1, min(PARTS_PER_THREAD * threads, n // max(PART_PER_K * k, TILE)))
+    parts = parts_for(n, k, threads) if outer * -(-inner // PANEL) < 2 * threads else 1
     sizes = sizes_for((outer, n, inner), k, size, parts)
     plan = _plan(sizes, size, threads)
     word, stop = WORD_OF_SIZE[size], ctypes.byref(launch.stop)
@@ -62,8 +59,7 @@ def rank_columns(cpu: Cpu, launch: Launch, problem: Problem) -> None:
     scratch = launch.alloc.empty(INT64, (threads, words))
     run_team(cpu, launch, scan, (*shared, *problem.masking, int64s(plan), complete, lists), scratch)
     if lists is not None:
-        complete(*shared, lists, scratch, 0, sizes.columns)
-        launch.check()
+        finish_parts(cpu, launch, functools.partial(complete, *shared), sizes, lists, scratch)
 
 
 def _plan(sizes: Sizes, size: int, threads: int) -> Plan:

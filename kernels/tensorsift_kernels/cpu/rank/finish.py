@@ -1,16 +1,19 @@
 """Turns shortlists into results: merges each column's parts, sorts what is left, and writes the best k."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tensorsift_kernels.compiler.signature import WORDS, Ptr, T
+from tensorsift_kernels.cpu.cpu import Cpu
 from tensorsift_kernels.cpu.kernel import inline, kernel
 from tensorsift_kernels.cpu.rank.intrinsics import unpack
 from tensorsift_kernels.cpu.rank.order import NO_INDEX, Order, from_keys
 from tensorsift_kernels.cpu.rank.shortlist import (
     COUNT,
     LANES,
+    WORD_BYTES,
     Shortlist,
     Sizes,
     append,
@@ -21,6 +24,7 @@ from tensorsift_kernels.cpu.rank.shortlist import (
     wanted,
 )
 from tensorsift_kernels.cpu.rank.sort import FEW, Entries, sort, spare_words
+from tensorsift_kernels.cpu.rank.team import RESULT_BYTES, team_for
 from tensorsift_kernels.cpu.simd import (
     address,
     convert,
@@ -33,11 +37,28 @@ from tensorsift_kernels.cpu.simd import (
     store,
     store_first,
 )
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import View
 
 
 def finish_words(sizes: Sizes, element_bytes: int) -> int:
     """The scratch that `finish` needs."""
     return spare_words(min(sizes.n, sizes.k + sizes.k // 4 + LANES), element_bytes)
+
+
+def finish_parts(
+    cpu: Cpu, launch: Launch, complete: Callable[..., None], sizes: Sizes, lists: View, scratch: View
+) -> None:
+    """Share the columns between threads. `complete` is `finish`, with its arguments up to `lists` given."""
+    (team, words), columns = scratch.shape, sizes.columns
+    threads = min(team, columns, team_for(cpu, columns * sizes.parts * sizes.k * RESULT_BYTES))
+    jobs = []
+    for thread in range(threads):
+        first, last = columns * thread // threads, columns * (thread + 1) // threads
+        own_lists = lists.address + first * sizes.list_words * WORD_BYTES
+        jobs.append((own_lists, scratch.address + thread * words * WORD_BYTES, first, last - first))
+    cpu.map(launch, complete, jobs)
+    launch.check()
 
 
 @kernel(T=WORDS)

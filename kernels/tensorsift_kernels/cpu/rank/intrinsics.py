@@ -1,5 +1,6 @@
 """The intrinsics that ranking needs beyond `simd`."""
 
+import platform
 from typing import Any
 
 from llvmlite import ir
@@ -69,6 +70,11 @@ def zero(_: Any) -> Lowering:
 
 
 @intrinsic
+def null(_: Any, like: Any) -> Lowering:
+    return like(like), lambda context, *_: context.get_constant_null(like)
+
+
+@intrinsic
 def bit_length(_: Any, bits: Any) -> Lowering:
     """As `int.bit_length`, of the 64 bits taken as unsigned."""
     return types.int64(types.int64), lambda context, builder, _, args: builder.sub(
@@ -89,6 +95,13 @@ def lowest(_: Any, like: Any) -> Lowering:
 
 
 @intrinsic
+def register_items(_: Any, like: Any) -> Lowering:
+    """How many items of a pointer's type all the vector registers hold."""
+    registers = 32 if target.building.has("avx512f") else 16
+    return types.int64(like), lambda *_: I64(registers * register_bytes() * 8 // like.dtype.bitwidth)
+
+
+@intrinsic
 def key_type(_: Any, like: Any) -> Lowering:
     """Stands for the type that keys of such elements are kept in: int32, or int64 for 8 bytes."""
     result = types.CPointer(types.int64 if like.dtype.bitwidth == 64 else types.int32)
@@ -96,6 +109,44 @@ def key_type(_: Any, like: Any) -> Lowering:
 
 
 # ---- Vectors
+
+
+@intrinsic
+def join(_: Any, x: Any, y: Any) -> Lowering:
+    """The lanes of `x`, then those of `y`."""
+    vec = VecType(x.dtype, 2 * x.lanes)
+    return vec(x, x), lambda context, builder, _, args: shuffle(builder, args[0], args[1], range(vec.lanes))
+
+
+@intrinsic
+def unzip(_: Any, vec: Any) -> Lowering:
+    """The even lanes, and the odd ones."""
+    result = types.UniTuple(VecType(vec.dtype, vec.lanes // 2), 2)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        halves = [shuffle(builder, args[0], args[0], range(first, vec.lanes, 2)) for first in (0, 1)]
+        return context.make_tuple(builder, result, halves)
+
+    return result(vec), emit
+
+
+@intrinsic
+def multiply_add(_: Any, x: Any, y: Any, total: Any) -> Lowering:
+    """`x * y + total`, rounded once. An x86 without FMA rounds twice, as it would take a call a lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if platform.machine() == "x86_64" and not target.building.has("fma"):
+            return builder.fadd(builder.fmul(args[0], args[1]), args[2])
+        return call(builder, f"llvm.fma.{suffix(args[0].type)}", args[0].type, *args)
+
+    return total(total, total, total), emit
+
+
+@intrinsic
+def square_root(_: Any, vec: Any) -> Lowering:
+    return vec(vec), lambda context, builder, _, args: call(
+        builder, f"llvm.sqrt.{suffix(args[0].type)}", args[0].type, *args
+    )
 
 
 @intrinsic(prefer_literal=True)

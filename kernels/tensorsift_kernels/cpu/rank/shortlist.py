@@ -99,6 +99,13 @@ def raise_floor(best: Shortlist, floor: int) -> None:
 
 
 @inline
+def follow(best: Shortlist, earlier: Shortlist) -> None:
+    """Note that an empty list will be merged after `earlier`, and so must beat its floor."""
+    if earlier.tally[COUNT] >= earlier.tally[TIES_UNTIL]:
+        best.tally[FLOOR], best.tally[TIES_UNTIL] = earlier.tally[FLOOR], 0
+
+
+@inline
 def least_wanted(best: Shortlist) -> int:
     """No smaller key can join."""
     floor: int = best.tally[FLOOR]

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 from tensorsift_kernels.cpu.cpu import Cpu
 from tensorsift_kernels.cpu.kernel import int64s
-from tensorsift_kernels.cpu.rank.shortlist import WORD_BYTES
+from tensorsift_kernels.cpu.rank.shortlist import TILE, WORD_BYTES
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View
 
 CLAIM_ELEMENTS = 1 << 15  # Some microseconds of work, which hides the cost of a claim.
 RESULT_BYTES = 128  # Placing one result takes as long as reading this many bytes.
+PARTS_PER_THREAD = 8  # Threads that start late or run slowly then still finish together.
+PART_PER_K = 16  # A part is this many times longer than k or more, or merging costs what splitting saves.
 
 _NO_MASK = (None, int64s((0, 0, 0)))
 
@@ -41,6 +43,11 @@ class Problem(NamedTuple):
 
 def team_for(cpu: Cpu, traffic: int) -> int:
     return min(cpu.threads, 1 + traffic // cpu.split_bytes)
+
+
+def parts_for(n: int, k: int, threads: int) -> int:
+    """How many parts to cut a column into, when there are too few columns to share."""
+    return max(1, min(PARTS_PER_THREAD * threads, n // max(PART_PER_K * k, TILE))) if threads > 1 else 1
 
 
 def batch_for(columns: int, length: int, panel: int, threads: int) -> int:

@@ -1,0 +1,282 @@
+"""Scores rows against queries, a tile of both at a time, with the sums in registers.
+
+Every score is summed in one order, whatever the tile: `LANES` running sums along the row, and then those in
+neighbouring pairs. So it has the same bits alone or in a batch, masked or not, on any number of threads.
+
+A chunk of the table is cut into `STREAMS` runs, and a tile has a row from each. Neighbouring rows read in
+step would defeat the hardware's prefetcher, and halve the speed of a scan.
+"""
+
+import ctypes
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorsift_kernels.backend import Metric
+from tensorsift_kernels.compiler.signature import Ptr, T
+from tensorsift_kernels.cpu.cpu import Cpu
+from tensorsift_kernels.cpu.floats import FLOATS, float_type, wide, widen
+from tensorsift_kernels.cpu.kernel import inline, int64s, kernel
+from tensorsift_kernels.cpu.rank.intrinsics import (
+    join,
+    multiply_add,
+    register_items,
+    square_root,
+    unpack,
+    unzip,
+    zero,
+)
+from tensorsift_kernels.cpu.simd import (
+    Vec,
+    address,
+    load,
+    load_first,
+    per_line,
+    poll,
+    prefetch,
+    recast,
+    select,
+    splat,
+    stack,
+    store,
+    store_first,
+)
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import View
+
+LANES = 8  # This fixes the order of summation, so it must not follow the host's vector width.
+STREAMS = 4
+PASS = 32  #: Queries in one pass over a chunk. They stay in the first-level cache.
+WIDEST = 8  #: The most queries in a tile. Scoring that many takes about as long as reading the row.
+_SUMS = STREAMS * LANES  # What one query adds to a tile.
+_RUN = 16  # Tiles whose scores are put in order together: a cache line for each stream.
+BLOCK = STREAMS * _RUN
+_TILE_SUMS, _PASS_SCORES = WIDEST * _SUMS, PASS * BLOCK
+_CHUNK_BYTES = 512 << 10  # Long streams, which are still in the second-level cache for the next pass.
+_CHUNK_ROWS = 4096
+_TILES_AHEAD = 2  # Listed rows follow no pattern, so each is fetched this early,
+_LINES_AHEAD = 8  # up to here. The hardware follows the rest of a long one.
+
+_COSINE, _L2 = int(Metric.COSINE), int(Metric.L2)
+
+_Rows = tuple[Ptr[Any], Ptr[Any], Ptr[Any], Ptr[Any]]
+
+
+class Scoring(NamedTuple):
+    d: int
+    metric: int
+    chunk: int  #: The rows that are scored at once, in whole blocks.
+    pitch: int  #: From one query's scores to the next.
+
+
+class Chunk(NamedTuple):
+    table: Ptr[Any]
+    listed: Ptr[np.int64]  #: Null if the rows are the table's first.
+    count: int
+
+
+def chunk_rows(table: View) -> int:
+    rows = min(_CHUNK_ROWS, table.shape[0], _CHUNK_BYTES // max(1, table.shape[1] * table.element.size))
+    return rows + -rows % BLOCK or BLOCK
+
+
+def scan_traffic(table: View, queries: View) -> int:
+    """The bytes that take as long to read as this takes to score."""
+    (n, d), q = table.shape, queries.shape[0]
+    return n * (d + 2 * LANES) * queries.element.size * -(-q // WIDEST)
+
+
+def score(cpu: Cpu, launch: Launch, table: View, queries: View, metric: Metric, out: View) -> None:
+    if not out.size:
+        return
+    (q, n), d = out.shape, table.shape[1]
+    work, stop = cpu.load(score_rows, launch, float_type(table.element)), ctypes.byref(launch.stop)
+    scoring, traffic = int64s(Scoring(d, metric, chunk_rows(table), n)), scan_traffic(table, queries)
+
+    def part(first: int, last: int, first_query: int, last_query: int) -> None:
+        rows = table.address + first * d * table.element.size
+        asked = queries.address + first_query * d * out.element.size
+        scores = out.address + (first_query * n + first) * out.element.size
+        work(rows, None, last - first, asked, last_query - first_query, scores, scoring, stop)
+
+    if n >= q:
+        cpu.map(launch, part, [(*span, 0, q) for span in cpu.spans(n, traffic, _RUN)])
+    else:
+        cpu.map(launch, part, [(0, n, *span) for span in cpu.spans(q, traffic, WIDEST)])
+    launch.check()
+
+
+@kernel(T=FLOATS)
+def score_rows(
+    table: Ptr[T],
+    listed: Ptr[np.int64],
+    n: int,
+    query_bytes: Ptr[np.uint8],
+    q: int,
+    out_bytes: Ptr[np.uint8],
+    scoring_table: Ptr[np.int64],
+    stop: Ptr[np.int64],
+) -> None:
+    """Score the first `n` rows, or `n` listed ones if those are no more than a chunk, against `q` queries."""
+    scoring = unpack(scoring_table, Scoring)
+    queries, out = recast(query_bytes, wide(table)), recast(out_bytes, wide(table))
+    first = 0
+    while first < n:
+        chunk = Chunk(table + first * scoring.d, listed, min(scoring.chunk, n - first))
+        for query in range(0, q, PASS):
+            scores = out + (query * scoring.pitch + first)
+            if not _pass(chunk, queries + query * scoring.d, min(PASS, q - query), scores, scoring, stop):
+                return
+        first += scoring.chunk
+
+
+@inline
+def _pass(
+    chunk: Chunk, queries: Ptr[Any], q: int, out: Ptr[Any], scoring: Scoring, stop: Ptr[np.int64]
+) -> bool:
+    """Score a chunk against up to `PASS` queries, or return False if cancelled."""
+    d, cosine, share = scoring.d, scoring.metric == _COSINE, -(-chunk.count // STREAMS)
+    # A block holds `_RUN` tiles in turn. There is one for each query, and one for the rows' lengths.
+    blocks, lengths = stack(queries, _PASS_SCORES), stack(queries, BLOCK)
+    query_lengths = stack(queries, PASS)
+    if cosine:
+        for query in range(0, q, STREAMS):
+            store(query_lengths + query, _lengths(_rows(queries, d, query, 1, q), d))
+    for first in range(0, share, _RUN):
+        for tile in range(first, min(first + _RUN, share)):
+            if poll(stop):
+                return False
+            rows = _rows(chunk.table, d, tile, share, chunk.count)
+            if address(chunk.listed):
+                rows = _listed_rows(chunk, d, tile, share)
+                _prefetch(_listed_rows(chunk, d, tile + _TILES_AHEAD, share), d)
+            at = (tile - first) * STREAMS
+            _tiles(rows, queries, q, blocks + at, scoring)
+            if cosine:
+                store(lengths + at, _lengths(rows, d))
+        for query in range(q):
+            scores = load(blocks + query * BLOCK, BLOCK)
+            if cosine:
+                sizes, size = load(lengths, BLOCK), query_lengths[query]
+                scores = select((sizes == 0) | (size == 0), 0, scores / (sizes * size))
+            _write(scores, out + query * scoring.pitch, first, share, chunk.count)
+    return True
+
+
+@inline
+def _rows(table: Ptr[Any], d: int, first: int, step: int, count: int) -> _Rows:
+    """Four rows `step` apart. Any that lie past `count` repeat the last."""
+    last = count - 1
+    return (
+        table + first * d,
+        table + min(first + step, last) * d,
+        table + min(first + 2 * step, last) * d,
+        table + min(first + 3 * step, last) * d,
+    )
+
+
+@inline
+def _listed_rows(chunk: Chunk, d: int, first: int, step: int) -> _Rows:
+    one, two, three, four = _rows(chunk.listed, 1, min(first, chunk.count - 1), step, chunk.count)
+    table = chunk.table
+    return table + one[0] * d, table + two[0] * d, table + three[0] * d, table + four[0] * d
+
+
+@inline
+def _prefetch(rows: _Rows, d: int) -> None:
+    line = per_line(rows[0])
+    for at in range(min(-(-d // line), _LINES_AHEAD)):
+        prefetch(rows[0] + at * line)
+        prefetch(rows[1] + at * line)
+        prefetch(rows[2] + at * line)
+        prefetch(rows[3] + at * line)
+
+
+@inline
+def _tiles(rows: _Rows, queries: Ptr[Any], q: int, blocks: Ptr[Any], scoring: Scoring) -> None:
+    """Cover `q` queries with the widest tiles whose sums take no more than half the registers."""
+    done, widest = zero(), register_items(queries) // (2 * _SUMS)
+    while widest >= 8 and q - done >= 8:
+        done += _tile(rows, queries + done * scoring.d, zero() + 8, blocks + done * BLOCK, scoring)
+    while widest >= 4 and q - done >= 4:
+        done += _tile(rows, queries + done * scoring.d, zero() + 4, blocks + done * BLOCK, scoring)
+    while widest >= 2 and q - done >= 2:
+        done += _tile(rows, queries + done * scoring.d, zero() + 2, blocks + done * BLOCK, scoring)
+    while done < q:
+        done += _tile(rows, queries + done * scoring.d, zero() + 1, blocks + done * BLOCK, scoring)
+
+
+@inline
+def _tile(rows: _Rows, queries: Ptr[Any], width: int, blocks: Ptr[Any], scoring: Scoring) -> int:
+    """`width` is a constant once inlined, so the loops over it unroll and `sums` become registers."""
+    d, sums = scoring.d, stack(queries, _TILE_SUMS)
+    whole, l2 = d - d % LANES, scoring.metric == _L2
+    for query in range(width):
+        store(sums + query * _SUMS, splat(sums, _SUMS, 0))
+    if l2:
+        for at in range(0, whole, LANES):
+            _step(sums, _read(rows, at, zero() + LANES), queries + at, (width, d, LANES + zero()), True)
+    else:
+        for at in range(0, whole, LANES):
+            _step(sums, _read(rows, at, zero() + LANES), queries + at, (width, d, LANES + zero()), False)
+    if whole < d:
+        _step(sums, _read(rows, whole, d - whole), queries + whole, (width, d, d - whole), l2)
+    for query in range(width):
+        store(blocks + query * BLOCK, _totals(load(sums + query * _SUMS, _SUMS)))
+    return width
+
+
+@inline
+def _step(sums: Ptr[Any], x: Vec, queries: Ptr[Any], shape: tuple[int, int, int], l2: bool) -> None:
+    width, d, count = shape
+    for query in range(width):
+        y = load_first(queries + query * d, LANES, count)
+        y = join(join(y, y), join(y, y))
+        # Subtracting first keeps a distance accurate far from the origin.
+        left, right = (x - y, x - y) if l2 else (x, y)
+        store(sums + query * _SUMS, multiply_add(left, right, load(sums + query * _SUMS, _SUMS)))
+
+
+@inline
+def _read(rows: _Rows, at: int, count: int) -> Vec:
+    """`count` items of each row, side by side and padded with zeros."""
+    low = join(load_first(rows[0] + at, LANES, count), load_first(rows[1] + at, LANES, count))
+    high = join(load_first(rows[2] + at, LANES, count), load_first(rows[3] + at, LANES, count))
+    return join(widen(low), widen(high))
+
+
+@inline
+def _totals(sums: Vec) -> Vec:
+    """Each row's total."""
+    even, odd = unzip(sums)
+    even_pairs, odd_pairs = unzip(even + odd)
+    low, high = unzip(even_pairs + odd_pairs)
+    return low + high
+
+
+@inline
+def _lengths(rows: _Rows, d: int) -> Vec:
+    sums, whole = splat(wide(rows[0]), _SUMS, 0), d - d % LANES
+    for at in range(0, whole, LANES):
+        x = _read(rows, at, zero() + LANES)
+        sums = multiply_add(x, x, sums)
+    if whole < d:
+        x = _read(rows, whole, d - whole)
+        sums = multiply_add(x, x, sums)
+    return square_root(_totals(sums))
+
+
+@inline
+def _write(block: Vec, out: Ptr[Any], first: int, share: int, count: int) -> None:
+    """Put a block's scores in the order of their rows.
+
+    Zeros and NaNs lose their signs and payloads, which `search` could not get back from its keys.
+    """
+    even, odd = unzip(select(block == block, block + 0, math.nan))
+    (one, three), (two, four) = unzip(even), unzip(odd)
+    run, left = share - first, count - first
+    store_first(out + first, one, run)
+    store_first(out + (first + share), two, max(0, min(run, left - share)))
+    store_first(out + (first + 2 * share), three, max(0, min(run, left - 2 * share)))
+    store_first(out + (first + 3 * share), four, max(0, min(run, left - 3 * share)))

@@ -1,0 +1,146 @@
+import numpy as np
+import pytest
+
+from tensorsift_kernels.backend import Metric
+from tensorsift_kernels.launch import Cancelled
+from tests import reference
+from tests.arrays import FLOATS, assert_same, awkward, coin, moderate
+
+each_metric = pytest.mark.parametrize("metric", Metric, ids=lambda metric: metric.name.lower())
+each_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
+
+
+def normal(rng, dtype, n, d, q):
+    """A table and queries for it."""
+    asked = np.float64 if dtype == np.float64 else np.float32
+    return rng.normal(size=(n, d)).astype(dtype), rng.normal(size=(q, d)).astype(asked)
+
+
+def score(device, table, queries, metric, skew=0):
+    out = device.out(queries.dtype, (len(queries), len(table)), skew)
+    device.backend.score(device.launch, device.put(table, skew), device.put(queries, skew), metric, out)
+    return device.get(out)
+
+
+def search(device, table, queries, metric, k, largest=True, mask=None):
+    values, indices = (device.out(dtype, (len(queries), k), 1) for dtype in (queries.dtype, np.int64))
+    kept = None if mask is None else device.put(np.broadcast_to(mask, (len(queries), len(table))), 1)
+    operands = (device.put(table, 1), device.put(queries, 1), metric, largest, values, indices, kept)
+    device.backend.search(device.launch, *operands)
+    return device.get(values), device.get(indices)
+
+
+def check_search(device, table, queries, metric, k, largest=True, mask=None, scores=None):
+    """It must equal the reference's top-k of the backend's scores, padded out to k."""
+    scores = score(device, table, queries, metric) if scores is None else scores
+    got = search(device, table, queries, metric, k, largest, mask)
+    want = reference.topk(scores, k, 1, largest, mask)
+    paddings = (reference.worst(scores.dtype, largest), reference.NO_INDEX)
+    for result, found, padding in zip(got, want, paddings, strict=True):
+        assert_same(result, np.pad(found, ((0, 0), (0, k - found.shape[1])), constant_values=padding))
+
+
+@each_metric
+@each_float
+def test_scores_are_accurate(device, rng, dtype, metric):
+    for n, d, q in [(1, 1, 1), (67, 5, 2), (130, 24, 15), (3, 43, 37), (9, 300, 1)]:
+        table, queries = normal(rng, dtype, n, d, q)
+        want = reference.score(table, queries, metric.name.lower())
+        tolerance = 8 * np.finfo(queries.dtype).eps * (1 if metric is Metric.COSINE else d)
+        np.testing.assert_allclose(score(device, table, queries, metric, skew=1), want, tolerance, tolerance)
+
+
+@pytest.mark.parametrize("metric", [Metric.DOT, Metric.L2])
+def test_whole_numbers_score_exactly_at_every_length(device, rng, metric):
+    for d in range(35):
+        table, queries = moderate(rng, np.float16, (2 * d + 1, d)), moderate(rng, np.float32, (d % 4 + 1, d))
+        want = reference.score(table, queries, metric.name.lower())
+        np.testing.assert_array_equal(score(device, table, queries, metric), want)
+
+
+@each_metric
+@each_float
+def test_a_score_depends_only_on_its_row_and_query(device, rng, dtype, metric):
+    table, queries = normal(rng, dtype, 83, 21, 47)
+    table[:9], queries[:3] = awkward(rng, dtype, (9, 21)), awkward(rng, queries.dtype, (3, 21))
+    scores = score(device, table, queries, metric)
+    for n, q in [(1, 47), (83, 1), (30, 2), (5, 7), (70, 12)]:
+        rows, asked = rng.permutation(83)[:n], rng.permutation(47)[:q]
+        assert_same(score(device, table[rows], queries[asked], metric, skew=3), scores[np.ix_(asked, rows)])
+    mask = coin(rng, (1, 83))
+    check_search(device, table, queries[:5], metric, 83, mask=mask, scores=scores[:5])
+
+
+@pytest.mark.parametrize("q", [1, 32])
+def test_distances_are_accurate_far_from_the_origin(device, q):
+    table, queries = np.float32([[50000, 50002], [50001, 50000]]), np.full((q, 2), 50000, np.float32)
+    assert score(device, table, queries, Metric.L2).tolist() == [[4, 1]] * q
+
+
+def test_cosine_with_a_zero_vector_is_zero(device):
+    vectors = np.float32([[0, -0.0], [3, 4], [-6, -8]])
+    np.testing.assert_allclose(
+        score(device, vectors, vectors, Metric.COSINE), [[0, 0, 0], [0, 1, -1], [0, -1, 1]], rtol=1e-6
+    )
+
+
+@pytest.mark.parametrize(("n", "d", "q", "k"), [(0, 3, 2, 0), (5, 3, 0, 2), (5, 3, 2, 0), (5, 0, 2, 3)])
+def test_empty_extents(device, rng, n, d, q, k):
+    table, queries = normal(rng, np.float32, n, d, q)
+    check_search(device, table, queries, Metric.COSINE, k)
+
+
+@each_metric
+@each_float
+def test_search_is_topk_of_score(device, rng, dtype, metric):
+    for n, d, q, k in [(1, 3, 1, 1), (700, 9, 3, 5), (150, 8, 35, 20), (200, 2, 2, 200)]:
+        check_search(device, *normal(rng, dtype, n, d, q), metric, k, largest=metric is not Metric.L2)
+
+
+@pytest.mark.parametrize("largest", [True, False])
+def test_search_ranks_ties_nans_and_sorted_tables(device, rng, largest):
+    queries = np.float32([[1, 1], [-1, 0], [0, 0]])
+    ties, rising = moderate(rng, np.float32, (3000, 2)), np.arange(6000, dtype=np.float32).reshape(-1, 2)
+    for table in (ties, rising, awkward(rng, np.float32, (3000, 2))):
+        scores = score(device, table, queries, Metric.DOT)
+        for k in (3, 150):
+            check_search(device, table, queries, Metric.DOT, k, largest, scores=scores)
+
+
+@pytest.mark.parametrize("density", [0, 0.01, 0.1, 0.6, 1])
+@pytest.mark.parametrize(("n", "q", "masks"), [(2500, 1, 1), (900, 3, 1), (1300, 3, 3), (130, 19, 19)])
+def test_masked_search(device, rng, n, q, masks, density):
+    table, queries = moderate(rng, np.float32, (n, 5)), moderate(rng, np.float32, (q, 5))
+    scores = reference.score(table, queries, "l2")
+    check_search(device, table, queries, Metric.L2, 12, False, coin(rng, (masks, n), density), scores)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("n", "d", "q", "k"),
+    [(150_001, 7, 3, 10), (1500, 700, 41, 4), (300, 4, 1600, 7), (30_000, 3, 90, 29_000)],
+)
+def test_many_chunks_batches_and_rounds(device, rng, n, d, q, k):
+    table, queries = moderate(rng, np.float32, (n, d)), moderate(rng, np.float32, (q, d))
+    scores = queries @ table.T + 0
+    assert_same(score(device, table, queries, Metric.DOT), scores)
+    for mask in (None, coin(rng, (1, n), 0.7), coin(rng, (q, n), 0.3))[:: 1 if k < 100 else 2]:
+        check_search(device, table, queries, Metric.DOT, k, mask=mask, scores=scores)
+
+
+@pytest.mark.large
+def test_search_never_holds_all_the_scores(device, rng):
+    table, queries = map(device.put, normal(rng, np.float32, 1 << 20, 1, 256))
+    values, indices = device.out(np.float32, (256, 10)), device.out(np.int64, (256, 10))
+    before = device.allocated
+    device.backend.search(device.launch, table, queries, Metric.DOT, True, values, indices)
+    assert device.allocated - before < 64 << 20
+
+
+def test_cancelled_calls_raise(device, rng):
+    table, queries = normal(rng, np.float32, 100, 8, 2)
+    device.launch.cancel()
+    with pytest.raises(Cancelled):
+        score(device, table, queries, Metric.DOT)
+    with pytest.raises(Cancelled):
+        search(device, table, queries, Metric.DOT, 3)
