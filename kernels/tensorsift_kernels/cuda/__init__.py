@@ -1,0 +1,1 @@
+"""The CUDA backend: Numba kernels compiled to PTX, and launched through the driver API."""

@@ -1,0 +1,86 @@
+"""How CUDA kernels are declared.
+
+    @kernel(T=WORDS)
+    def _reverse(x: Ptr[T], out: Ptr[T], n: int) -> None:
+        for i in steps(grid_thread(), n, grid_threads()):
+            out[i] = x[n - 1 - i]
+
+    gpu.run(launch, _reverse["int32"], gpu.blocks_for(x.size), x, out, x.size)
+
+A parameter is a `Ptr[...]`, `int`, `float`, `bool`, or a `NamedTuple` of those, passed by value. Grids and
+blocks have one dimension. Kernels trust their arguments and raise nothing, so `//` and `%` are best avoided:
+they check for zero and are slow. Shift, or use a `Divisor`.
+"""
+
+import functools
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
+
+from numba import types
+
+from tensorsift_kernels.compiler.signature import Ptr, Template
+from tensorsift_kernels.cuda import toolkit
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
+
+WARP = 32
+THREADS = 256  #: A block's size, unless its kernel says otherwise.
+WARPS = THREADS // WARP
+
+#: Every kernel declared so far.
+KERNELS: list["Kernel"] = []
+
+
+class Kernel(Template):
+    def __init__(self, function: Callable[..., Any], choices: dict[str, Sequence[str]], threads: int) -> None:
+        super().__init__(function, choices)
+        self.threads = threads
+
+    def __getitem__(self, variant: str | tuple[str, ...]) -> "Variant":
+        """The kernel with a type for each of its type variables."""
+        return Variant(self, (variant,) if isinstance(variant, str) else variant)
+
+    def signature(self, variant: tuple[str, ...]) -> Any:
+        bound = dict(zip(self.choices, variant, strict=True))
+        if any(chosen not in self.choices[name] for name, chosen in bound.items()):
+            raise KeyError(f"{self.function.__name__} is not declared for {variant}")
+
+        def resolve(hint: Any) -> Any:
+            if typing.get_origin(hint) is Ptr:
+                name = typing.get_args(hint)[0].__name__
+                return types.CPointer(getattr(types, bound.get(name, name)))
+            if hint in _SCALARS:
+                return _SCALARS[hint]
+            fields = [resolve(field) for field in typing.get_type_hints(hint).values()]
+            return types.BaseTuple.from_types(fields, hint)
+
+        return types.void(*map(resolve, self._hints))
+
+    def build(self, variant: tuple[str, ...], target: str) -> bytes:
+        return toolkit.compile_ptx(self.function, self.signature(variant), self.threads).encode()
+
+    @functools.cached_property
+    def _hints(self) -> list[Any]:
+        return list(typing.get_type_hints(self.function).values())[:-1]
+
+
+class Variant(NamedTuple):
+    kernel: Kernel
+    types: tuple[str, ...]
+
+
+def kernel(threads: int = THREADS, **choices: Sequence[str]) -> Callable[[Callable[..., Any]], Kernel]:
+    """Declare an entry point, compiled for every combination of the choices for its type variables."""
+
+    def declare(function: Callable[..., Any]) -> Kernel:
+        KERNELS.append(Kernel(function, choices, threads))
+        return KERNELS[-1]
+
+    return declare
+
+
+def inline(function: _Function) -> _Function:
+    """A part of a kernel, which becomes part of its caller."""
+    return cast(_Function, toolkit.device_function(function))

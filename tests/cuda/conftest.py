@@ -1,0 +1,25 @@
+"""These tests need the CUDA packages, so they are collected only with `--backend ptx` or `gpu`."""
+
+import pytest
+
+from tests.kernels.harness import Harness
+
+
+def pytest_ignore_collect(config):
+    return config.getoption("backend") == "cpu" or None
+
+
+@pytest.fixture
+def cards(request):
+    """A harness for each card, on a backend of its own."""
+    from tests.cuda.backends import cuda_backends
+
+    harnesses = [Harness(backend) for backend in cuda_backends(request.config.getoption("backend"))]
+    yield harnesses
+    for harness in harnesses:
+        harness.check_guards()
+
+
+@pytest.fixture
+def device(cards):
+    return cards[0]
