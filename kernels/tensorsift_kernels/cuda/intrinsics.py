@@ -234,6 +234,58 @@ def move(_: Any, out: Any, source: Any, count: Any) -> _Lowering:
     return _lowering(types.void(out, source, count), emit)
 
 
+def _access(pointer: Any, count: Any) -> tuple[Any, int, int, int]:
+    """How to reach `count` items: a vector type, its alignment, how many of them, and the items in a lane."""
+    size = pointer.dtype.bitwidth // 8
+    nbytes = _literal(count) * size
+    step = min(nbytes, CHUNK_BYTES)
+    lane_bytes = max(size, min(step, 4))
+    return (
+        ir.VectorType(ir.IntType(8 * lane_bytes), step // lane_bytes),
+        step,
+        nbytes // step,
+        lane_bytes // size,
+    )
+
+
+@intrinsic
+def unpack(_: Any, held: Any, x: Any, count: Any) -> _Lowering:
+    """`move` into local items. It writes them singly, or else NVVM leaves small ones on the stack."""
+    vector, alignment, accesses, per_lane = _access(x, count)
+
+    def emit(builder: Any, to: Any, start: Any, _: Any) -> None:
+        start, places = builder.bitcast(start, vector.as_pointer()), map(_I64, itertools.count())
+        for access in map(_I64, range(accesses)):
+            loaded = builder.load(builder.gep(start, [access]), align=alignment)
+            for number, part in itertools.product(range(vector.count), range(per_lane)):
+                word = builder.extract_element(loaded, _I32(number))
+                word = builder.lshr(word, vector.element(part * x.dtype.bitwidth))
+                builder.store(_from_bits(builder, word, x.dtype), builder.gep(to, [next(places)]))
+
+    return _lowering(types.void(x, x, count), emit)
+
+
+@intrinsic
+def pack(_: Any, out: Any, held: Any, count: Any) -> _Lowering:
+    """The inverse of `unpack`."""
+    vector, alignment, accesses, per_lane = _access(out, count)
+
+    def emit(builder: Any, to: Any, start: Any, _: Any) -> None:
+        to, places = builder.bitcast(to, vector.as_pointer()), map(_I64, itertools.count())
+        for access in map(_I64, range(accesses)):
+            packed = vector(ir.Undefined)
+            for number in map(_I32, range(vector.count)):
+                word = vector.element(0)
+                for part in range(per_lane):
+                    item = _to_bits(builder, builder.load(builder.gep(start, [next(places)])))
+                    item = _resized(builder, item, vector.element)
+                    word = builder.or_(word, builder.shl(item, vector.element(part * out.dtype.bitwidth)))
+                packed = builder.insert_element(packed, word, number)
+            builder.store(packed, builder.gep(to, [access]), align=alignment)
+
+    return _lowering(types.void(out, out, count), emit)
+
+
 @intrinsic
 def load_coherent(_: Any, pointer: Any) -> _Lowering:
     """Read 4 or 8 bytes that another running block may write. A plain load could be hoisted, or stale."""

@@ -15,8 +15,9 @@ they check for zero and are slow. Shift, or use a `Divisor`.
 import functools
 import typing
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
+import numpy as np
 from numba import types
 
 from tensorsift_kernels.compiler.signature import Ptr, Template
@@ -24,6 +25,12 @@ from tensorsift_kernels.cuda import toolkit
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
+
+if TYPE_CHECKING:
+    Int64s = Any
+else:
+    #: For a `NamedTuple`'s field that is a pointer to a kernel, and a view, a list or None to the host.
+    Int64s = Ptr[np.int64]
 
 WARP = 32
 THREADS = 256  #: A block's size, unless its kernel says otherwise.
