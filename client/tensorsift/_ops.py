@@ -1,0 +1,268 @@
+"""The op functions. They build lazy values and do no I/O. In the examples, `c` is a client."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, SupportsIndex, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tensorsift._dtypes import code_of
+from tensorsift._errors import InvalidArgument
+from tensorsift._values import Message, Node, Operand, Value, build, build_pair, integer
+from tensorsift.v1 import ops_pb2
+
+ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
+Reduce: TypeAlias = Literal["add", "min", "max"] | None
+
+_REDUCES = {None: 0, "add": ops_pb2.REDUCE_ADD, "min": ops_pb2.REDUCE_MIN, "max": ops_pb2.REDUCE_MAX}
+_MODES = {"sum": ops_pb2.POOLING_SUM, "mean": ops_pb2.POOLING_MEAN, "max": ops_pb2.POOLING_MAX}
+_METRICS = {"dot": ops_pb2.METRIC_DOT, "cosine": ops_pb2.METRIC_COSINE, "l2": ops_pb2.METRIC_L2}
+
+
+def cond_take(x: Operand, mask: Operand, *, index_dtype: DTypeLike = "int64") -> tuple[Value, Value]:
+    """The elements of `x` where `mask`, of the same shape, is true, and their flat indices.
+
+    >>> c.run(ts.cond_take([[1, 2], [3, 4]], [[True, False], [False, True]]))
+    (array([1, 4]), array([0, 3]))
+    """
+    return build_pair("cond_take", {"x": x, "mask": mask}, index_dtype=code_of(index_dtype))
+
+
+def nonzero(x: Operand, *, tolerance: float = 0.0, index_dtype: DTypeLike = "int64") -> Value:
+    """The coordinates `[rank, count]` of the nonzero elements. Floats below `tolerance` count as zero.
+
+    >>> c.run(ts.nonzero([[0.0, 2.0], [1e-9, -1.0]], tolerance=1e-6))
+    array([[0, 1],
+           [1, 1]])
+    """
+    return build("nonzero", {"x": x}, tolerance=float(tolerance), index_dtype=code_of(index_dtype))
+
+
+def where(condition: Operand, x: Operand, y: Operand) -> Value:
+    """`x` where `condition` is true, and `y` elsewhere. All three broadcast.
+
+    >>> c.run(ts.where([True, False], np.float32([1, 2]), -np.inf))
+    array([  1., -inf], dtype=float32)
+    """
+    return build("where", {"condition": condition, "x": x, "y": y})
+
+
+def where_grad(
+    condition: Operand, grad: Operand, x_shape: "ShapeLike | Operand", y_shape: "ShapeLike | Operand"
+) -> tuple[Value, Value]:
+    """The gradients of `where` for `x` and `y`. Each shape is a tuple, or a tensor whose shape is used.
+
+    >>> c.run(ts.where_grad([True, False, False], [1.0, 2.0, 3.0], (3,), ()))
+    (array([1., 0., 0.]), array(5.))
+    """
+    operands: dict[str, Any] = {"condition": condition, "grad": grad}
+    fields = {}
+    for side, shape in (("x", x_shape), ("y", y_shape)):
+        if isinstance(shape, Value):
+            operands[f"{side}_like"] = shape
+        else:
+            extents = _integers(f"{side}_shape", getattr(shape, "shape", shape))
+            fields[f"{side}_shape"] = Message([("extents", extents)])
+    return build_pair("where_grad", operands, **fields)
+
+
+def gather(x: Operand, indices: Operand, axis: Operand = 0, *, fill: "Operand | None" = None) -> Value:
+    """The slices of `x` at `indices` along `axis`. With `fill`, an index out of bounds yields that scalar.
+
+    >>> c.run(ts.gather([10, 20, 30], [-1, 0, 7], fill=0))
+    array([30, 10,  0])
+    """
+    operands = {"x": x, "indices": indices}
+    if fill is not None:
+        operands["fill"] = fill
+    return build("gather", operands, **_setting("axis", axis, 32, operands))
+
+
+def gather_nd(x: Operand, indices: Operand, batch_dims: int = 0) -> Value:
+    """The slices of `x` at the coordinates in the last axis of `indices`, as ONNX's GatherND.
+
+    >>> c.run(ts.gather_nd([[0, 1, 2], [3, 4, 5]], [[1, 2], [0, 1]]))
+    array([5, 1])
+    """
+    return build("gather_nd", {"x": x, "indices": indices}, batch_dims=integer("batch_dims", batch_dims, 32))
+
+
+def gather_elements(x: Operand, indices: Operand, axis: int = 0) -> Value:
+    """One element of `x` for each index, which replaces its own position along `axis`.
+
+    >>> c.run(ts.gather_elements([[1, 2], [3, 4]], [[1], [0]], axis=1))
+    array([[2],
+           [3]])
+    """
+    return build("gather_elements", {"x": x, "indices": indices}, axis=integer("axis", axis, 32))
+
+
+def topk(
+    x: Operand,
+    k: Operand,
+    axis: Operand = -1,
+    *,
+    largest: bool = True,
+    mask: "Operand | None" = None,
+    index_dtype: DTypeLike = "int64",
+) -> tuple[Value, Value]:
+    """The `k` best elements along `axis`, best first, and their indices.
+
+    Ties go to the lower index, and NaN ranks above every number. Elements where `mask` is false never
+    appear: the result may then be shorter than `k`.
+
+    >>> c.run(ts.topk([5, 9, 7, 1], 2))
+    (array([9, 7]), array([1, 2]))
+    >>> c.run(ts.topk([5, 9, 7, 1], 3, mask=[True, False, False, True]))
+    (array([5, 1]), array([0, 3]))
+    """
+    operands = {"x": x} if mask is None else {"x": x, "mask": mask}
+    fields = _setting("k", k, 64, operands) | _setting("axis", axis, 32, operands)
+    return build_pair("topk", operands, smallest=not largest, index_dtype=code_of(index_dtype), **fields)
+
+
+def scatter(x: Operand, indices: Operand, updates: Operand, axis: int = 0, *, reduce: Reduce = None) -> Value:
+    """`x` with `updates` where `gather` would read. Duplicates apply in order.
+
+    Stored under the name of `x`, it updates that tensor in place.
+
+    >>> counts = c.put("counts", [0, 0, 0])
+    >>> c.get(c.put("counts", ts.scatter(counts, [2, 0, 2], 1, reduce="add")).name)
+    array([1, 0, 2])
+    """
+    operands = {"x": x, "indices": indices, "updates": updates}
+    return build("scatter", operands, axis=integer("axis", axis, 32), reduce=_one("reduce", reduce, _REDUCES))
+
+
+def scatter_nd(x: Operand, indices: Operand, updates: Operand, *, reduce: Reduce = None) -> Value:
+    """`x` with `updates` where `gather_nd` would read.
+
+    >>> c.run(ts.scatter_nd([[0, 0], [0, 0]], [[1, 0]], [7]))
+    array([[0, 0],
+           [7, 0]])
+    """
+    operands = {"x": x, "indices": indices, "updates": updates}
+    return build("scatter_nd", operands, reduce=_one("reduce", reduce, _REDUCES))
+
+
+def scatter_elements(
+    x: Operand, indices: Operand, updates: Operand, axis: int = 0, *, reduce: Reduce = None
+) -> Value:
+    """`x` with `updates` where `gather_elements` would read.
+
+    >>> c.run(ts.scatter_elements([[1, 5], [3, 4]], [[1], [0]], 4, axis=1, reduce="max"))
+    array([[1, 5],
+           [4, 4]])
+    """
+    operands = {"x": x, "indices": indices, "updates": updates}
+    how = _one("reduce", reduce, _REDUCES)
+    return build("scatter_elements", operands, axis=integer("axis", axis, 32), reduce=how)
+
+
+def embedding_bag(
+    table: Operand,
+    indices: Operand,
+    offsets: Operand,
+    *,
+    mode: Literal["sum", "mean", "max"] = "sum",
+    weights: "Operand | None" = None,
+) -> Value:
+    """One pooled row of `table` for each bag. Bag `b` starts at `indices[offsets[b]]`.
+
+    >>> c.run(ts.embedding_bag([[1.0, 2.0], [3.0, 6.0]], [0, 1, 1], [0, 2], mode="mean"))
+    array([[2., 4.],
+           [3., 6.]])
+    """
+    operands = {"table": table, "indices": indices, "offsets": offsets}
+    if weights is not None:
+        operands["weights"] = weights
+    return build("embedding_bag", operands, mode=_one("mode", mode, _MODES))
+
+
+def score(table: Operand, queries: Operand, *, metric: Literal["dot", "cosine", "l2"] = "dot") -> Value:
+    """Each row of `table [n, d]` against `queries`, `[d]` or `[q, d]`. "l2" is the squared distance.
+
+    `topk` of a score is one scan, which never holds all the scores.
+
+    >>> points = np.float32([[0, 0], [3, 4], [1, 1]])
+    >>> c.run(ts.topk(ts.score(points, [3, 3], metric="l2"), 2, largest=False))
+    (array([1., 8.], dtype=float32), array([1, 2]))
+    """
+    return build("score", {"table": table, "queries": queries}, metric=_one("metric", metric, _METRICS))
+
+
+def isclose(x: Operand, y: Operand, tolerance: float) -> Value:
+    """`x == y or abs(x - y) < tolerance`.
+
+    >>> c.run(ts.isclose([1.0, 1.25, 2.0], 1.0, 0.5))
+    array([ True,  True, False])
+    """
+    return build("isclose", {"x": x, "y": y}, tolerance=float(tolerance))
+
+
+def cast(x: Operand, dtype: DTypeLike) -> Value:
+    """`x` as another dtype. To integers it truncates, and refuses NaN and values out of range.
+
+    >>> c.run(ts.cast([1.9, -1.9], "int8"))
+    array([ 1, -1], dtype=int8)
+    """
+    return build("cast", {"x": x}, dtype=code_of(dtype))
+
+
+def reshape(x: Operand, shape: ShapeLike) -> Value:
+    """The elements of `x` in another shape. One extent may be -1.
+
+    >>> c.run(ts.reshape([[1, 2], [3, 4]], -1))
+    array([1, 2, 3, 4])
+    """
+    return build("reshape", {"x": x}, shape=_integers("shape", shape))
+
+
+def transpose(x: Operand, axes: Iterable[SupportsIndex] | None = None) -> Value:
+    """`x` with its axes in the order `axes`, or reversed.
+
+    >>> c.run(ts.transpose([[1, 2]]))
+    array([[1],
+           [2]])
+    """
+    return build("transpose", {"x": x}, axes=() if axes is None else _integers("axes", axes, 32))
+
+
+def concat(values: Iterable[Operand], axis: int = 0) -> Value:
+    """`values` joined along `axis`. Stored under the name of the first, on axis 0, it appends in place.
+
+    >>> log = c.put("log", [1, 2])
+    >>> c.put("log", ts.concat([log, [3]])).shape
+    (3,)
+    """
+    parts = list(values)
+    fields = (("axis", integer("axis", axis, 32)),)
+    return Value((Node("concat", ("values",) * len(parts), parts, fields, 1), 0))
+
+
+def full(shape: ShapeLike, value: Operand, dtype: DTypeLike) -> Value:
+    """A tensor filled with `value`, made on the server.
+
+    >>> c.run(ts.full(3, 7, "uint8"))
+    array([7, 7, 7], dtype=uint8)
+    """
+    return build("full", {"value": value}, shape=_integers("shape", shape), dtype=code_of(dtype))
+
+
+def _setting(name: str, given: Any, bits: int, operands: dict[str, Any]) -> dict[str, int]:
+    """The field for a fixed integer. One that is a tensor joins `operands` instead."""
+    if type(given) is int or np.isscalar(given) or given is None:
+        return {name: integer(name, given, bits)}
+    operands[f"{name}_from"] = given
+    return {}
+
+
+def _integers(what: str, given: Any, bits: int = 64) -> tuple[int, ...]:
+    numbers = given if isinstance(given, Iterable) else (given,)
+    return tuple(integer(f"an item of {what}", number, bits) for number in numbers)
+
+
+def _one(what: str, given: str | None, choices: Mapping[Any, int]) -> int:
+    if given not in choices:
+        raise InvalidArgument("BAD_ARGUMENT", f"{what} is {given!r}; use one of {list(choices)}")
+    return choices[given]

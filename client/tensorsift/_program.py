@@ -1,0 +1,119 @@
+"""Encodes lazy values as a `RunRequest`."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from tensorsift import _wire
+from tensorsift._values import Fields, Input, Message, Node, Source
+from tensorsift.v1 import service_pb2
+
+INLINE_BYTES = 1 << 20  # Beyond this, chunks are faster than one message, and take less memory.
+
+#: A stored tensor's name, or the number of an input (from -1 down) or of a node's result (from 0 up).
+_Reference = str | int
+
+
+class Program:
+    """The nodes and inputs that some outputs and writes depend on.
+
+    Protobuf merges messages that are joined end to end. So a request is the program's structure, whose
+    encoding is cached, followed by the parts that change from call to call.
+    """
+
+    def __init__(self, outputs: Sequence[Source], writes: Sequence[tuple[Fields, Source]]) -> None:
+        self.inputs: list[Input] = []
+        self._input_numbers: dict[int, int] = {}
+        self._first_results: dict[Node, int] = {}
+        nodes = tuple(self._in_order([*outputs, *(source for _, source in writes)]))
+        self.structure: bytes = _encode(
+            nodes,
+            tuple(map(self._refer, outputs)),
+            tuple((fields, self._refer(source)) for fields, source in writes),
+        )
+        self.input_bytes = sum([one.array.nbytes for one in self.inputs])
+
+    def request(self, fields: dict[str, Any]) -> bytes:
+        """Small inputs are inline, until they fill `INLINE_BYTES`. The rest are marked as streamed."""
+        request, room = service_pb2.RunRequest(**fields), INLINE_BYTES
+        self._streamed = []
+        for position, one in enumerate(self.inputs):
+            array = one.array
+            added = request.inputs.add(name=str(~position), literal=one.literal)
+            tensor = added.tensor
+            tensor.dtype = one.code
+            tensor.shape.extend(array.shape)
+            if array.nbytes <= room:
+                tensor.data = (array if array.dtype.isnative else array.byteswap()).tobytes()
+                room -= array.nbytes
+            else:
+                added.streamed = True
+                self._streamed.append(position)
+        return self.structure + request.SerializeToString()
+
+    def chunks(self) -> Iterator[bytes]:
+        """The messages that carry the inputs which `request` left out."""
+        for position in self._streamed:
+            for piece in _wire.pieces(self.inputs[position].array):
+                yield _wire.encode_chunk(position, piece)
+
+    def _in_order(self, roots: Iterable[Source]) -> Iterator[tuple[Any, ...]]:
+        """Each node after those that it reads. It keeps its own stack, since chains can be thousands long."""
+        done, results = self._first_results, 0
+        stack = [root[0] for root in roots if isinstance(root, tuple)][::-1]
+        while stack:
+            node = stack[-1]
+            if node in done:
+                stack.pop()
+            elif waiting := [
+                one[0] for one in node.operands if isinstance(one, tuple) and one[0] not in done
+            ]:
+                stack += reversed(waiting)
+            else:
+                yield node.op, node.roles, tuple(map(self._refer, node.operands)), node.fields, node.results
+                done[stack.pop()] = results
+                results += node.results
+
+    def _refer(self, source: Source) -> _Reference:
+        if isinstance(source, tuple):
+            return self._first_results[source[0]] + source[1]
+        if isinstance(source, str):
+            return source
+        if source.key not in self._input_numbers:
+            self._input_numbers[source.key] = ~len(self.inputs)
+            self.inputs.append(source)
+        return self._input_numbers[source.key]
+
+
+@functools.lru_cache(maxsize=256)
+def _encode(
+    nodes: tuple[tuple[Any, ...], ...],
+    outputs: tuple[_Reference, ...],
+    writes: tuple[tuple[Fields, _Reference], ...],
+) -> bytes:
+    request, named = service_pb2.RunRequest(), 0
+    for op, roles, operands, fields, results in nodes:
+        message = _plain(Message(fields))
+        for role, operand in zip(roles, map(_operand, operands), strict=True):
+            if role == "values":
+                message.setdefault(role, []).append(operand)
+            else:
+                message[role] = operand
+        request.nodes.add(op={op: message}, outputs=map(str, range(named, named + results)))
+        named += results
+    for output in outputs:
+        request.outputs.add(**_operand(output))
+    for fields, value in writes:
+        request.writes.add(value=_operand(value), **_plain(Message(fields)))
+    return request.SerializeToString()
+
+
+def _operand(reference: _Reference) -> dict[str, str]:
+    return {"stored": reference} if isinstance(reference, str) else {"value": str(reference)}
+
+
+def _plain(field: Any) -> Any:
+    """A field as protobuf's constructors take it."""
+    if isinstance(field, Message):
+        return {name: _plain(value) for name, value in field}
+    return [_plain(item) for item in field] if isinstance(field, tuple) else field

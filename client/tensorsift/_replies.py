@@ -1,0 +1,49 @@
+"""Decodes the tensors of a reply."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tensorsift import _wire
+from tensorsift._dtypes import DTYPE_OF, Array
+from tensorsift._errors import Unavailable
+from tensorsift.v1 import service_pb2, tensor_pb2
+
+
+def inline_array(tensor: tensor_pb2.Tensor) -> Array:
+    return np.ndarray(tensor.shape[:], DTYPE_OF[tensor.dtype], bytearray(tensor.data))
+
+
+class Download:
+    """Fills arrays from the messages of a stream."""
+
+    def __init__(self, progress: Callable[[int, int], None] | None) -> None:
+        self._progress = progress
+        self._header: service_pb2.RunResponse | None = None
+        self._arrays: list[Array] = []
+        self._unfilled: list[memoryview] = []
+        self._received = self._total = 0
+
+    def feed(self, raw: bytes) -> None:
+        part = _wire.decode_part(service_pb2.RunStreamResponse, raw)
+        if not isinstance(part, _wire.Chunk):
+            if part.HasField("header"):
+                return self._begin(part.header)
+            part = part.chunk
+        data, rest = part.data, self._unfilled[part.tensor]
+        rest[: len(data)] = data
+        self._unfilled[part.tensor] = rest[len(data) :]
+        self._received += len(data)
+        if self._progress:
+            self._progress(self._received, self._total)
+
+    def finish(self) -> tuple[service_pb2.RunResponse, list[Array]]:
+        if self._header is None or self._received < self._total:
+            raise Unavailable("REPLY_CUT_SHORT", "the reply ended before all of its bytes had arrived")
+        return self._header, self._arrays
+
+    def _begin(self, header: service_pb2.RunResponse) -> None:
+        self._header = header
+        self._arrays = [np.empty(one.shape[:], DTYPE_OF[one.dtype]) for one in header.outputs]
+        self._unfilled = [_wire.flat_bytes(array).data for array in self._arrays]
+        self._total = sum(array.nbytes for array in self._arrays)

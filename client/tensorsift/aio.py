@@ -1,0 +1,138 @@
+"""The asyncio client. Its methods are those of `tensorsift.Client`, awaited."""
+
+from __future__ import annotations
+
+import asyncio
+import builtins
+import contextlib
+from collections.abc import Generator, Iterable, Mapping
+from typing import Any, Self, TypeVar
+
+import grpc
+
+from tensorsift._calls import Call, Pause, Stream, Ttl, Unary
+from tensorsift._channel import DEFAULT_ADDRESS, BaseClient, Tls
+from tensorsift._dtypes import Array
+from tensorsift._errors import from_rpc
+from tensorsift._reports import Explanation, ServerInfo
+from tensorsift._values import Handle, Operand
+
+__all__ = ["Client", "connect"]
+
+_Result = TypeVar("_Result")
+
+
+def connect(
+    address: str = DEFAULT_ADDRESS, *, token: str | None = None, tls: Tls = None, timeout: float | None = None
+) -> Client:
+    """As `tensorsift.connect`.
+
+    >>> import asyncio
+    >>> async def best(address):
+    ...     async with ts.aio.connect(address) as client:
+    ...         return await client.run(ts.topk([3, 9, 4], 1))
+    >>> asyncio.run(best(c.address))
+    (array([9]), array([1]))
+    """
+    return Client(grpc.aio, address, token, tls, timeout)
+
+
+class Client(BaseClient):
+    """Made by `connect`. The tasks of one event loop may share it."""
+
+    async def run(
+        self,
+        *outputs: Any,
+        store: Mapping[str, Operand] | None = None,
+        delete: Iterable[str] = (),
+        etags: Mapping[str, str] | None = None,
+        device: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        return await self._drive(self._calls.run(outputs, store, delete, etags, device, timeout))
+
+    async def put(
+        self,
+        name: str,
+        value: Operand,
+        *,
+        ttl: Ttl = None,
+        etag: str | None = None,
+        overwrite: bool = True,
+        device: str | None = None,
+        sharded: bool = False,
+        timeout: float | None = None,
+    ) -> Handle:
+        return await self._drive(self._calls.put(name, value, ttl, etag, overwrite, device, sharded, timeout))
+
+    async def get(self, name: str, *, timeout: float | None = None) -> Array:
+        array: Array = await self.run(self[name], timeout=timeout)
+        return array
+
+    async def stat(self, name: str, *, timeout: float | None = None) -> Handle:
+        return await self._drive(self._calls.stat(name, timeout))
+
+    async def list(self, prefix: str = "", *, timeout: float | None = None) -> builtins.list[Handle]:
+        return await self._drive(self._calls.handles(prefix, timeout))
+
+    async def delete(self, name: str, *, timeout: float | None = None) -> None:
+        await self.run(delete=[name], timeout=timeout)
+
+    async def explain(
+        self,
+        *outputs: Any,
+        store: Mapping[str, Operand] | None = None,
+        delete: Iterable[str] = (),
+        etags: Mapping[str, str] | None = None,
+        device: str | None = None,
+        timeout: float | None = None,
+    ) -> Explanation:
+        return await self._drive(self._calls.explain(outputs, store, delete, etags, device, timeout))
+
+    async def info(self, *, timeout: float | None = None) -> ServerInfo:
+        return await self._drive(self._calls.info(timeout))
+
+    async def close(self) -> None:
+        if channel := self._detach():
+            await channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        """Lets `await connect(...)` work too."""
+        return self.__aenter__().__await__()
+
+    async def _drive(self, call: Call[_Result]) -> _Result:
+        resume: Any = call.send
+        outcome = None
+        while True:
+            try:
+                action = resume(outcome)
+            except StopIteration as done:
+                return done.value  # type: ignore[no-any-return]
+            try:
+                resume, outcome = call.send, await self._perform(action)
+            except grpc.RpcError as failure:
+                resume, outcome = call.throw, from_rpc(failure)
+
+    async def _perform(self, action: Unary | Stream | Pause) -> Any:
+        if isinstance(action, Unary):
+            method = self._link().unary[action.method]
+            return await method(action.request, timeout=action.timeout, metadata=self._metadata)
+        if isinstance(action, Pause):
+            return await asyncio.sleep(action.seconds)
+        stream = self._link().stream(timeout=action.timeout, metadata=self._metadata)
+        try:
+            # A write fails once the server has ended the call. Reading then gives its reason.
+            with contextlib.suppress(asyncio.InvalidStateError, grpc.RpcError):
+                for message in action.messages:
+                    await stream.write(message)
+                await stream.done_writing()
+            async for reply in stream:
+                action.feed(reply)
+        finally:
+            stream.cancel()
