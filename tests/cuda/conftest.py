@@ -2,11 +2,20 @@
 
 import pytest
 
+from tensorsift_kernels.compiler.workshop import WORKSHOP
 from tests.kernels.harness import Harness
 
 
 def pytest_ignore_collect(config):
     return config.getoption("backend") == "cpu" or None
+
+
+def pytest_collection_finish(session):
+    """Compile on every core while the first tests run."""
+    if session.config.getoption("backend") != "cpu":
+        from tensorsift_kernels.cuda.backend import CudaBackend
+
+        WORKSHOP.order(CudaBackend.specialisations())
 
 
 @pytest.fixture

@@ -46,7 +46,7 @@ def cond_take(gpu: Gpu, launch: Launch, x: View, tested: View, test: KeyRange) -
 
 
 def nonzero(gpu: Gpu, launch: Launch, x: View, test: KeyRange) -> View:
-    (flat,) = _select(gpu, launch, x, test, None, keep=x.rank == 1)
+    (flat,) = _select(gpu, launch, x, test, None)
     if x.rank == 1:
         return flat.reshaped((1, flat.size))
     out = launch.alloc.empty(INT64, (x.rank, flat.size))
@@ -56,10 +56,8 @@ def nonzero(gpu: Gpu, launch: Launch, x: View, test: KeyRange) -> View:
     return out
 
 
-def _select(
-    gpu: Gpu, launch: Launch, tested: View, test: KeyRange, x: View | None, keep: bool = True
-) -> list[View]:
-    """Flat indices, and the values of any `x`. Those that the caller will `keep` waste little memory."""
+def _select(gpu: Gpu, launch: Launch, tested: View, test: KeyRange, x: View | None) -> list[View]:
+    """The flat indices of the elements that pass, and their values in any `x`."""
     elements, tiles = [INT64] if x is None else [INT64, x.element], -(-tested.size // TILE)
 
     def compact(indices: View | None = None, values: View | None = None) -> int:
@@ -74,7 +72,7 @@ def _select(
     outputs = [launch.alloc.empty(element, (room,)) for element in elements]
     count = compact(*outputs)
     outputs = [one.sliced(0, 0, count) for one in outputs]
-    if not keep or count * SLACK >= room:
+    if count * SLACK >= room:
         return outputs
     fitted = [launch.alloc.empty(element, (count,)) for element in elements]
     for roomy, out in zip(outputs, fitted, strict=True):

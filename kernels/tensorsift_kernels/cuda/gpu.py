@@ -75,7 +75,7 @@ class Gpu:
         """Wait for a dense view of signed integers."""
         out = np.empty(x.size, f"i{x.element.size}")
         self.download(x, out.view(np.uint8))
-        return out.tolist()  # type: ignore[no-any-return]
+        return out.tolist()
 
     # Kernels
 

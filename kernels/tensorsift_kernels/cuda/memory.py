@@ -7,8 +7,6 @@ import weakref
 from tensorsift_kernels.backend import DeviceFault
 from tensorsift_kernels.cuda import driver
 
-_MAX_BYTES = 1 << 62  # ctypes would silently wrap a size beyond 64 bits.
-
 
 class DeviceBuffer:
     __slots__ = ("__weakref__", "address")
@@ -31,6 +29,8 @@ class Context:
         self._pool = driver.ask("cuDeviceGetDefaultMemPool", device)
         keep_all = ctypes.byref(ctypes.c_uint64(-1))
         driver.call("cuMemPoolSetAttribute", self._pool, driver.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, keep_all)
+        self._total = ctypes.c_size_t()
+        driver.ask("cuMemGetInfo_v2", ctypes.byref(self._total))
 
     def bind(self) -> None:
         """Aim this thread's driver calls at this card."""
@@ -47,8 +47,10 @@ class Context:
                 driver.ask("cuCtxPopCurrent_v2")
 
     def allocate(self, nbytes: int) -> DeviceBuffer:
+        if nbytes > self._total.value:  # The driver may call an absurd size invalid, which reads as a fault.
+            raise MemoryError(f"cannot allocate {nbytes} bytes on a card of {self._total.value}")
         self.bind()
-        address = driver.ask("cuMemAllocAsync", min(max(nbytes, 1), _MAX_BYTES), self._stream)
+        address = driver.ask("cuMemAllocAsync", max(nbytes, 1), self._stream)
         buffer = DeviceBuffer(address)
         weakref.finalize(buffer, self._free, address).atexit = False
         driver.call("cuStreamSynchronize", self._stream)  # Now any stream may use it.

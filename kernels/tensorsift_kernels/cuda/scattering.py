@@ -33,7 +33,7 @@ class _Groups(NamedTuple):
     """The sorted words, and how to find the places and updates that they stand for."""
 
     words: Int64s
-    count: int
+    size: int
     position_bits: int
     line: Divisor
     index_stride: int  #: In `x`.
@@ -128,7 +128,7 @@ def _place_of(groups: _Groups, work: int) -> _Place:
 
 @inline
 def _belongs(groups: _Groups, place: _Place, slot: int) -> bool:
-    return 0 <= slot < groups.count and place.start <= groups.words[slot] < place.stop
+    return 0 <= slot < groups.size and place.start <= groups.words[slot] < place.stop
 
 
 @inline

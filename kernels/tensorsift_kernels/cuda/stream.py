@@ -33,8 +33,9 @@ class Stream:
             ("cuMemFreeHost", self._pinned),
             *(("cuEventDestroy_v2", event) for event in self._idle),
         ]
-        # The default keeps queued work's buffers until the stream has drained.
-        weakref.finalize(self, lambda _=(self._held, self.tables): context.clean_up(*calls)).atexit = False
+        # When its thread ends. Queued work's buffers must outlive the stream.
+        in_use = self._held, self.tables
+        weakref.finalize(self, lambda _: context.clean_up(*calls), in_use).atexit = False
 
     def hold(self, *views: View) -> None:
         """Keep the memory of work that was just queued from being freed or reused until it has run."""
@@ -83,4 +84,4 @@ class Stream:
     @staticmethod
     def _collect(part: NDArray[np.uint8], stage: int, arrived: int) -> None:
         driver.call("cuEventSynchronize", arrived)
-        part[:] = np.frombuffer((ctypes.c_uint8 * part.size).from_address(stage), np.uint8)
+        part[:] = np.asarray((ctypes.c_uint8 * part.size).from_address(stage))

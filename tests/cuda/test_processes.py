@@ -1,0 +1,93 @@
+"""What only a fresh process shows: finding cards, losing one, and the compiler's surroundings."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from tests.cuda.backends import emulated_environment
+from tests.cuda.planting import ROOT
+
+OPEN = """
+from tensorsift_kernels.cuda.discovery import CudaUnavailable, open_gpus
+try:
+    print(*(backend.name for backend in open_gpus()))
+except CudaUnavailable as error:
+    print(error)
+"""
+
+
+def output(script, **environment):
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    run = subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
+    assert (run.returncode, run.stderr) == (0, "")
+    return run.stdout.strip()
+
+
+def test_cards_are_found(tmp_path):
+    assert output(OPEN, **emulated_environment(3, tmp_path)) == "cuda:0 cuda:1 cuda:2"
+
+
+def test_a_broken_card_is_left_out_or_named(tmp_path):
+    (tmp_path / "0").touch()
+    assert output(OPEN, **emulated_environment(2, tmp_path)) == "cuda:1"
+    assert "ECC error" in output(OPEN, **emulated_environment(1, tmp_path))
+
+
+def test_no_card(tmp_path):
+    assert "no NVIDIA card was found" in output(OPEN, **emulated_environment(0, tmp_path))
+
+
+def test_no_driver():
+    script = "from tensorsift_kernels.cuda import driver; driver.LIBRARY = 'libabsent.so.1'" + OPEN
+    assert "install NVIDIA's driver" in output(script)
+
+
+def test_no_extra():
+    script = "import sys; sys.modules['numba_cuda'] = sys.modules['numba'] = None" + OPEN
+    assert "pip install 'tensorsift[cuda]'" in output(script)
+
+
+def test_one_card_fails_for_good_and_the_other_works(tmp_path):
+    script = """
+        import os, pathlib, numpy as np, pytest
+        from tensorsift_kernels.backend import DeviceFault, NONZERO
+        from tensorsift_kernels.cuda.discovery import open_gpus
+        from tests.kernels.harness import Harness
+
+        lost, sound = map(Harness, open_gpus())
+        held = lost.put(np.arange(3))
+        fault = pathlib.Path(os.environ["EMULATED_GPU_FAULTS"], "0")
+        fault.touch()
+        pytest.raises(DeviceFault, lost.get, held)
+        fault.unlink()
+        pytest.raises(DeviceFault, lost.backend.allocate, 1)
+        del lost, held
+        print(sound.get(sound.backend.nonzero(sound.launch, sound.put(np.int8([0, 5, 7])), NONZERO)))
+    """
+    cold = {"TENSORSIFT_CACHE_DIR": str(tmp_path / "cache")}
+    assert output(script, **emulated_environment(2, tmp_path), **cold) == "[[1 2]]"
+
+
+@pytest.mark.parametrize("order", ["cpu cuda cpu", "cuda cpu cuda"])
+def test_one_compiler_process_serves_both_backends_without_row_stack(order):
+    """NumPy 2.5 removed `row_stack`, which numba-cuda 0.30 still refers to."""
+    script = f"""
+        import numba.np.arrayobj, numpy  # Numba itself goes by the version number.
+        vars(numpy).pop("row_stack", None)
+
+        def cpu():
+            from tensorsift_kernels.cpu.backend import CpuBackend
+            return CpuBackend().specialisations()
+
+        def cuda():
+            from tensorsift_kernels.cuda.backend import CudaBackend
+            return CudaBackend.specialisations()
+
+        for turn, backend in enumerate({order!r}.split()):
+            wanted = [one for one in globals()[backend]() if one.module.endswith(".copying")][turn]
+            print(b".entry" in wanted.build())
+    """
+    assert output(script, NUMBA_OPT="0").split() == [str(one == "cuda") for one in order.split()]
