@@ -71,6 +71,24 @@ def test_a_strided_output_keeps_its_gaps(device, rng, dtype, shape):
         assert_same(device.get(whole), want)
 
 
+@pytest.mark.parametrize("dtype", WORDS)
+@pytest.mark.parametrize("width", [1, 2, 3, 5, 9])
+def test_short_rows_that_skip_or_reverse(device, rng, dtype, width):
+    for height in (40, 131, 700):
+        x = any_bits(rng, dtype, (height, 2 * width + 1))
+        for view in (x[:, :width], x[:, 1::2], x[:, :width:-1], x[::-1, :width], x[::3, :width]):
+            check_copy(device, view)
+
+
+@pytest.mark.parametrize("dtype", WORDS)
+def test_small_planes(device, rng, dtype):
+    x = any_bits(rng, dtype, (3, 150, 2, 5))
+    repeats = np.broadcast_to(x[:, :, :1, :3], (3, 150, 4, 3))
+    for view in (x.transpose(0, 1, 3, 2), x[:, 1:, ::-1, 1:4], repeats):
+        check_copy(device, view)
+        check_copy(device, view, skew=1)
+
+
 def test_many_axes(device, rng):
     x = any_bits(rng, "u2", (2,) * 12 + (1,) * 20)
     check_copy(device, x.transpose(rng.permutation(32)))

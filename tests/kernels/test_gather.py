@@ -61,7 +61,7 @@ def test_gather_rows_of_any_width(device, rng, dtype, width):
 @pytest.mark.parametrize("dtype", WORDS)
 @pytest.mark.parametrize(
     ("outer", "n", "m"),
-    [(3000, 3, 1), (700, 5, 7), (300, 150, 1), (9, 500, 300), (3, 70, 4096), (3, 900, 4500)],
+    [(3000, 3, 1), (700, 5, 7), (300, 150, 1), (9, 500, 300), (2, 70, 8192), (2, 900, 8200)],
 )
 def test_gather_columns(device, rng, dtype, outer, n, m):
     check_gather(device, rng, any_bits(rng, dtype, (outer, n, 1)), m)
@@ -107,6 +107,24 @@ def test_gather_elements_on_every_axis(device, rng, dtype, shape):
     for axis, extent in enumerate(shape):
         for m in (1, 2, extent + 1):
             check_gather_elements(device, rng, any_bits(rng, dtype, shape), axis, m)
+
+
+@pytest.mark.parametrize("shape", [(300, 2, 3), (2, 3, 511), (2, 2, 513), (7, 6, 5, 4, 3)], ids=str)
+def test_gather_elements_from_a_corner(device, rng, shape):
+    whole = any_bits(rng, "u4", tuple(extent + 1 for extent in shape))
+    for axis, extent in enumerate(shape):
+        check_gather_elements(device, rng, whole[tuple(map(slice, shape))], axis, extent)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("width", [1, 2, 3, 4, 8, 33, 64, 100, 192])
+def test_sources_beyond_the_cache(device, rng, width):
+    """These are prefetched by offset, which lists offsets past the end of each batch."""
+    for outer, m in [(1, 3000), (2, 700), (2, 9000)]:
+        check_gather(device, rng, any_bits(rng, "u1", (outer, 300_000 // width, width)), m)
+    if f"u{width}" in WORDS:
+        for axis in (0, 1):
+            check_gather_elements(device, rng, any_bits(rng, f"u{width}", (601, 503)), axis, 9)
 
 
 @pytest.mark.parametrize("dtype", WORDS)

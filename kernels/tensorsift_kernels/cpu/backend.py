@@ -10,6 +10,7 @@ from tensorsift_kernels.cpu import (
     choosing,
     compaction,
     copying,
+    elements,
     gathering,
     matching,
     memory,
@@ -54,5 +55,5 @@ class CpuBackend(Arithmetic, Ranking):
     nonzero = compaction.nonzero
     flatten_coordinates = positions.flatten_coordinates
     gather = gathering.gather
-    gather_elements = gathering.gather_elements
+    gather_elements = elements.gather_elements
     put_rows = gathering.put_rows

@@ -10,6 +10,7 @@ from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.copying import in_reading_order
 from tensorsift_kernels.cpu.cpu import Cpu
 from tensorsift_kernels.cpu.cursor import CURSOR_SIZE, PITCH, STEP, Cursor, Layout, layout_of, read, seek
+from tensorsift_kernels.cpu.fetching import read_ahead
 from tensorsift_kernels.cpu.kernel import inline, kernel
 from tensorsift_kernels.cpu.runs import Bytes, put_line
 from tensorsift_kernels.cpu.sharing import Work, parts, share
@@ -25,6 +26,8 @@ def _blend(condition: Bytes, x: Ptr[T], y: Ptr[T], out: Ptr[T], count: int, stre
     lanes = per_line(out)
     tail = count - count % lanes
     for i in range(0, tail, lanes):
+        read_ahead(x + i, lanes)
+        read_ahead(y + i, lanes)
         chosen = select(load(condition + i, lanes) != 0, load(x + i, lanes), load(y + i, lanes))
         put_line(out + i, chosen, streaming)
     for i in range(tail, count):

@@ -1,8 +1,8 @@
 """`cond_take` and `nonzero`.
 
 A first pass reads the tested elements into a bitmap, which sizes the result. The second turns the bitmap into
-batches of positions on the stack, and writes each batch out in whole cache lines. Coordinates are computed from
-the positions, so the cost depends on how many elements pass and not on the shape.
+batches of positions on the stack, and writes each batch out in whole cache lines. Coordinates are computed
+from the positions, so the cost depends on how many elements pass and not on the shape.
 """
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from tensorsift_kernels.backend import KeyRange
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.cpu import Cpu
+from tensorsift_kernels.cpu.fetching import prefetch_far, read_ahead
 from tensorsift_kernels.cpu.kernel import inline, int64s, kernel, routine
 from tensorsift_kernels.cpu.matching import SECTION_ITEMS, SECTION_WORDS, WORD_BITS, mark, section_counts
 from tensorsift_kernels.cpu.runs import drain, due_span, hold_back, put_line, skew
@@ -23,9 +24,7 @@ from tensorsift_kernels.cpu.simd import (
     iota,
     load,
     lowest_bit,
-    per_line,
     popcount,
-    prefetch,
     reinterpret,
     splat,
     stack,
@@ -36,15 +35,18 @@ from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import INT64, View
 
 Words = Ptr[np.int64]
-#: Flat indices, counted from the start of a part. A part is a megabyte or so of the bitmap at most.
+#: Flat indices, counted from the start of a part. A part covers at most `part_bytes` of the bitmap.
 Positions = Ptr[np.int32]
 
 SPARSE_COUNT = 48  # With no more ones than this in a section, finding each beats compressing all its lanes.
 SURE_BITS = 3  # So many of a word's ones are listed without a test, as a mispredicted exit costs more.
-BATCH_ITEMS = 256
+# A dense section is taken in steps, and written in small batches: stores to the stack wait behind a long
+# burst of streamed lines, and then the way to memory stands idle.
+STEP_WORDS = 4
+BATCH_ITEMS = 64
+PREFETCHED_ITEMS = 256  # A batch of sparse values is longer, so that they have arrived when it is read.
 MARGIN = LINE_BYTES  # Items of room before a stage for the line held back, and after it for overruns.
-STAGE_ITEMS = MARGIN + BATCH_ITEMS + SECTION_ITEMS + MARGIN
-READ_AHEAD_ITEMS = 2 * SECTION_ITEMS
+STAGE_ITEMS = MARGIN + PREFETCHED_ITEMS + SECTION_ITEMS + MARGIN
 LANES = 8  # The int64s in a cache line.
 ROUNDER = 1.5 * 2**52  # Adding it to a float64 leaves the nearest integer in the low bits.
 
@@ -73,23 +75,29 @@ def _pack(out: Ptr[T], items: Vec, bits: int) -> Ptr[T]:
 
 
 @inline
-def _list_dense(words: Words, first: int, positions: Positions) -> None:
+def _list_word(bits: int, first: int, positions: Positions) -> None:
     lanes = compress_lanes(positions)
     candidates = iota(positions, lanes) + first
-    for word in range(SECTION_WORDS):
-        bits = words[word]
-        for shift in range(0, WORD_BITS, lanes):
-            positions = _pack(positions, candidates, bits >> shift)
-            candidates += lanes
+    for shift in range(0, WORD_BITS, lanes):
+        positions = _pack(positions, candidates + shift, bits >> shift)
+
+
+@inline
+def _list_dense(words: Words, first: int, positions: Positions) -> int:
+    """List a step's positions, and return their count."""
+    count = 0
+    for word in range(STEP_WORDS):
+        _list_word(words[word], first + word * WORD_BITS, positions + count)
+        count += popcount(words[word])
+    return count
 
 
 @inline
 def _take_dense(words: Words, x: Ptr[T], values: Ptr[T]) -> None:
     lanes = compress_lanes(x)
-    for word in range(SECTION_WORDS):
+    for word in range(STEP_WORDS):
         bits, items = words[word], x + word * WORD_BITS
-        for line in range(0, WORD_BITS, per_line(x)):
-            prefetch(items + READ_AHEAD_ITEMS + line)
+        read_ahead(items + SECTION_ITEMS, WORD_BITS)
         for shift in range(0, WORD_BITS, lanes):
             values = _pack(values, load(items + shift, lanes), bits >> shift)
 
@@ -156,20 +164,22 @@ def _cond_take(
         out, indices, counted = out + skipped, indices + skipped, start
         origin = start * SECTION_ITEMS
         sent = staged = taken = 0
-        for section in range(start, stop):
-            count, bits, first = counts[section], words + section * SECTION_WORDS, section * SECTION_ITEMS
-            if count > SPARSE_COUNT and first + SECTION_ITEMS <= size:
+        at, end = origin, stop * SECTION_ITEMS
+        while at < end:
+            count, bits = counts[at // SECTION_ITEMS], words + at // WORD_BITS
+            if count > SPARSE_COUNT and at | SECTION_ITEMS - 1 < size:
                 _take_listed(x + origin, positions, values, taken, staged)
-                _list_dense(bits, first - origin, positions + staged)
-                _take_dense(bits, x + first, values + staged)
-                taken = staged + count
-            elif count:
-                _list_sparse(bits, first - origin, positions + staged)
+                _take_dense(bits, x + at, values + staged)
+                staged += _list_dense(bits, at - origin, positions + staged)
+                at, batch, taken = at + STEP_WORDS * WORD_BITS, BATCH_ITEMS, staged
+            else:
+                if count:
+                    _list_sparse(bits, at - origin, positions + staged)
                 for slot in range(staged, staged + count):
-                    prefetch(x + origin + positions[slot])
-            staged += count
-            final = section == stop - 1
-            if staged >= BATCH_ITEMS or final:
+                    prefetch_far(x + origin + positions[slot])
+                at, batch, staged = at + SECTION_ITEMS, PREFETCHED_ITEMS, staged + count
+            final = at == end
+            if staged >= batch or final:
                 span = due_span(indices, sent, staged, final)
                 _write_axis(indices + sent, positions, span, (origin, 1, size), streaming)
                 _take_listed(x + origin, positions, values, taken, staged)
@@ -201,14 +211,17 @@ def _nonzero(
         out, counted = out + _sum(counts, counted, start), start
         origin = start * SECTION_ITEMS
         sent = staged = 0
-        for section in range(start, stop):
-            count, bits, first = counts[section], words + section * SECTION_WORDS, section * SECTION_ITEMS
+        at, end = origin, stop * SECTION_ITEMS
+        while at < end:
+            count, bits = counts[at // SECTION_ITEMS], words + at // WORD_BITS
             if count > SPARSE_COUNT:
-                _list_dense(bits, first - origin, positions + staged)
-            elif count:
-                _list_sparse(bits, first - origin, positions + staged)
-            staged += count
-            final = section == stop - 1
+                staged += _list_dense(bits, at - origin, positions + staged)
+                at += STEP_WORDS * WORD_BITS
+            else:
+                if count:
+                    _list_sparse(bits, at - origin, positions + staged)
+                at, staged = at + SECTION_ITEMS, staged + count
+            final = at == end
             if staged >= BATCH_ITEMS or final:
                 stride = 1
                 for axis in range(rank - 1, -1, -1):

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
+from tensorsift_kernels.cpu.blocks import copy_block
 from tensorsift_kernels.cpu.cpu import Cpu
 from tensorsift_kernels.cpu.cursor import (
     CURSOR_SIZE,
@@ -13,20 +14,23 @@ from tensorsift_kernels.cpu.cursor import (
     WIDTH,
     Layout,
     advance,
-    copy_block,
+    collect,
     layout,
     layout_of,
     next_block,
+    read,
     seek,
 )
 from tensorsift_kernels.cpu.kernel import inline, kernel
+from tensorsift_kernels.cpu.runs import copy_run
 from tensorsift_kernels.cpu.sharing import Work, parts, share
 from tensorsift_kernels.cpu.shuffles import square_side, transpose_square
-from tensorsift_kernels.cpu.simd import LINE_BYTES, fence, recast, stack
+from tensorsift_kernels.cpu.simd import LINE_BYTES, fence, item_bytes, recast, stack
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import Shape, View, merge_axes
 
 BLOCK_ITEMS = 2048  # A block may be walked a column at a time, so it has to fit in the first-level cache.
+STAGED_ITEMS = 1024
 LONG_ROW_BYTES = 4096  # Streaming shorter rows loses more on the lines that they split than it gains.
 TILE_BYTES = 32 << 10
 TILE_ROW_BYTES = 512
@@ -50,6 +54,22 @@ def _copy(work: Work, x: Ptr[T], x_layout: Layout, out: Ptr[T], out_layout: Layo
             advance(source, rows, columns)
             advance(target, rows, columns)
             left -= rows * columns
+    fence()
+
+
+@kernel(T=WORDS)
+def _copy_to_dense(work: Work, x: Ptr[T], x_layout: Layout, out: Ptr[T], streaming: bool) -> None:
+    """Short rows are collected on the stack if they are to be streamed, so that lines are written whole."""
+    source, stage = stack(work, CURSOR_SIZE), stack(x, STAGED_ITEMS)
+    for start, stop in parts(work):
+        seek(source, x_layout, start)
+        for at in range(start, stop, STAGED_ITEMS):
+            count = min(STAGED_ITEMS, stop - at)
+            if streaming:
+                chunk = recast(read(x, source, count, stage), np.int8)
+                copy_run(recast(out + at, np.int8), chunk, count * item_bytes(x), True)
+            else:
+                collect(x, source, count, out + at)
     fence()
 
 
@@ -111,30 +131,36 @@ def crossing_axis(shape: Shape, strides: Shape) -> int | None:
 def copy(cpu: Cpu, launch: Launch, x: View, out: View) -> None:
     if not out.size:
         return
-    streaming = out.nbytes >= cpu.stream_bytes
     if x.is_dense and out.is_dense:
-        layouts = layout_of(x), layout_of(out)
-    else:
-        if not out.is_dense:
-            order = tuple(sorted(range(out.rank), key=lambda axis: -abs(out.strides[axis])))
-            x, out = x.transposed(order), out.transposed(order)
-        shape, (x_strides, out_strides) = merge_axes(out.shape, x.strides, out.strides)
-        if (axis := crossing_axis(shape, x_strides)) is not None:
-            order = (*range(axis), *range(axis + 1, len(shape) - 1), axis, len(shape) - 1)
-            x, out = x.restrided(shape, x_strides), out.restrided(shape, out_strides)
-            return _copy_crossed(cpu, launch, x.transposed(order), out.transposed(order))
-        layouts = layout(shape, x_strides), layout(shape, out_strides)
-        streaming &= shape[-1] * out.element.size >= LONG_ROW_BYTES
+        return _copy_by_rows(cpu, launch, x, out, (layout_of(x), layout_of(out)), long_rows=True)
+    if out.is_dense and out.size <= MIN_TILED_ITEMS:
+        return _copy_by_chunks(cpu, launch, x, out)
+    if not out.is_dense:
+        order = tuple(sorted(range(out.rank), key=lambda axis: -abs(out.strides[axis])))
+        x, out = x.transposed(order), out.transposed(order)
+    shape, (x_strides, out_strides) = merge_axes(out.shape, x.strides, out.strides)
+    if (axis := crossing_axis(shape, x_strides)) is not None:
+        order = (*range(axis), *range(axis + 1, len(shape) - 1), axis, len(shape) - 1)
+        x, out = x.restrided(shape, x_strides), out.restrided(shape, out_strides)
+        return _copy_crossed(cpu, launch, x.transposed(order), out.transposed(order))
+    long_rows = x_strides[-1] in (0, 1) and shape[-1] * out.element.size >= LONG_ROW_BYTES
+    if out.is_dense and not long_rows:
+        return _copy_by_chunks(cpu, launch, x, out)
+    _copy_by_rows(cpu, launch, x, out, (layout(shape, x_strides), layout(shape, out_strides)), long_rows)
+
+
+def _copy_by_rows(
+    cpu: Cpu, launch: Launch, x: View, out: View, layouts: tuple[object, object], long_rows: bool
+) -> None:
+    args = x, layouts[0], out, layouts[1], long_rows and out.nbytes >= cpu.stream_bytes
     function = cpu.load(_copy, launch, WORD_OF_SIZE[out.element.size])
-    share(
-        cpu,
-        launch,
-        function,
-        (x, layouts[0], out, layouts[1], streaming),
-        out.size,
-        2 * out.nbytes,
-        LINE_BYTES,
-    )
+    share(cpu, launch, function, args, out.size, 2 * out.nbytes, LINE_BYTES)
+
+
+def _copy_by_chunks(cpu: Cpu, launch: Launch, x: View, out: View) -> None:
+    streaming = out.nbytes >= cpu.stream_bytes and not out.address % LINE_BYTES
+    function = cpu.load(_copy_to_dense, launch, WORD_OF_SIZE[out.element.size])
+    share(cpu, launch, function, (x, layout_of(x), out, streaming), out.size, 2 * out.nbytes, LINE_BYTES)
 
 
 def _copy_crossed(cpu: Cpu, launch: Launch, x: View, out: View) -> None:

@@ -1,17 +1,17 @@
-"""Walks a strided view in row-major order, a block of rows at a time, and copies such blocks.
+"""Walks a strided view in row-major order, a block of rows at a time.
 
 A kernel gets a view's `layout`, and keeps its place in a cursor on its stack. Moving on takes no division,
 and short rows cost one step for each block of them.
 """
 
 import ctypes
+import functools
 
 import numpy as np
 
 from tensorsift_kernels.compiler.signature import Ptr, T
+from tensorsift_kernels.cpu.blocks import copy_block
 from tensorsift_kernels.cpu.kernel import inline, int64s, routine
-from tensorsift_kernels.cpu.runs import Bytes, copy_run, fill_run, repeated
-from tensorsift_kernels.cpu.simd import item_bytes, recast
 from tensorsift_kernels.view import Shape, View, merge_axes
 
 #: A rank of 2 or more, then the extent and the stride of each axis, innermost first.
@@ -20,10 +20,10 @@ Layout = Ptr[np.int64]
 Cursor = Ptr[np.int64]
 OFFSET, RANK, AXES = range(3)
 EXTENT, STRIDE, INDEX, AXIS_FIELDS = range(4)
-WIDTH, STEP, COLUMN, HEIGHT, PITCH, ROW = range(AXES, AXES + 2 * AXIS_FIELDS)  # The two innermost axes.
+#: The fields of the three innermost axes.
+WIDTH, STEP, COLUMN, HEIGHT, PITCH, ROW, DEPTH, PLANE_PITCH, PLANE = range(AXES, AXES + 3 * AXIS_FIELDS)
 CURSOR_SIZE = AXES + AXIS_FIELDS * 64  # Extents of 1 are dropped, so no size in 64 bits has more axes.
-
-FEW_COLUMNS = 8  # A loop over fewer items spends more on looping than on moving them.
+SMALL_PLANE_ITEMS = 32  # A block of fewer items takes longer to start than to copy.
 
 
 def layout(shape: Shape, strides: Shape) -> ctypes.Array[ctypes.c_int64]:
@@ -37,14 +37,17 @@ def layout(shape: Shape, strides: Shape) -> ctypes.Array[ctypes.c_int64]:
 _DENSE, _SCALAR = layout((1 << 62,), (1,)), layout((1 << 62,), (0,))
 
 
+@functools.lru_cache(256)
+def merged_layout(shape: Shape, strides: Shape) -> ctypes.Array[ctypes.c_int64]:
+    """The layout with the fewest axes. Making one takes longer than a small kernel runs."""
+    extents, (steps,) = merge_axes(shape, strides)
+    return layout(extents, steps)
+
+
 def layout_of(x: View) -> ctypes.Array[ctypes.c_int64]:
-    """The layout with the fewest axes."""
     if x.is_dense:
         return _DENSE
-    if not any(x.strides):
-        return _SCALAR
-    shape, (strides,) = merge_axes(x.shape, x.strides)
-    return layout(shape, strides)
+    return merged_layout(x.shape, x.strides) if any(x.strides) else _SCALAR
 
 
 @routine
@@ -72,9 +75,8 @@ def next_block(cursor: Cursor, limit: int) -> tuple[int, int]:
 
 
 @inline
-def advance(cursor: Cursor, rows: int, columns: int) -> None:
-    """Move past a block."""
-    first, steps = (0, columns) if rows == 1 else (1, rows)
+def _step(cursor: Cursor, first: int, steps: int) -> None:
+    """Move along one axis, no further than its end, and carry into the axes outside it."""
     for axis in range(first, cursor[RANK]):
         fields = cursor + AXES + AXIS_FIELDS * axis
         fields[INDEX] += steps
@@ -86,57 +88,33 @@ def advance(cursor: Cursor, rows: int, columns: int) -> None:
 
 
 @inline
-def _copy_rows(
-    out: Bytes, x: Bytes, pitches: tuple[int, int], rows: int, nbytes: int, streaming: bool
-) -> None:
-    for row in range(rows):
-        copy_run(out + row * pitches[0], x + row * pitches[1], nbytes, streaming)
+def advance(cursor: Cursor, rows: int, columns: int) -> None:
+    """Move past a block."""
+    _step(cursor, 0 if rows == 1 else 1, columns if rows == 1 else rows)
 
 
 @routine
-def copy_block(
-    out: Ptr[T],
-    out_strides: tuple[int, int],
-    x: Ptr[T],
-    x_strides: tuple[int, int],
-    shape: tuple[int, int],
-    streaming: bool,
-) -> None:
-    """Copy a matrix with any strides, by the fastest loop that they allow."""
-    (rows, columns), (out_pitch, out_step), (x_pitch, x_step) = shape, out_strides, x_strides
-    size = item_bytes(x)
-    if out_step == 1 and x_step == 1:
-        pitches = out_pitch * size, x_pitch * size
-        _copy_rows(recast(out, np.int8), recast(x, np.int8), pitches, rows, columns * size, streaming)
-    elif out_step == 1 and x_step == 0:
-        for row in range(rows):
-            fill_run(
-                recast(out + row * out_pitch, np.int8), repeated(x + row * x_pitch), columns * size, streaming
-            )
-    else:
-        if columns < min(rows, FEW_COLUMNS):
-            rows, columns, out_pitch, out_step, x_pitch, x_step = (
-                columns,
-                rows,
-                out_step,
-                out_pitch,
-                x_step,
-                x_pitch,
-            )
-        for row in range(rows):
-            for column in range(columns):
-                out[row * out_pitch + column * out_step] = x[row * x_pitch + column * x_step]
-
-
-@routine
-def _stage(x: Ptr[T], cursor: Cursor, count: int, stage: Ptr[T]) -> None:
-    strides = cursor[PITCH], cursor[STEP]
+def collect(x: Ptr[T], cursor: Cursor, count: int, out: Ptr[T]) -> None:
+    """Copy the next `count` elements side by side. Small planes go together, one row of each at a time."""
+    width, height, pitch, step = cursor[WIDTH], cursor[HEIGHT], cursor[PITCH], cursor[STEP]
+    has_small_planes = cursor[RANK] > 2 and width * height <= SMALL_PLANE_ITEMS
     while count:
-        rows, columns = next_block(cursor, count)
-        copy_block(stage, (columns, 1), x + cursor[OFFSET], strides, (rows, columns), False)
-        advance(cursor, rows, columns)
-        stage += rows * columns
-        count -= rows * columns
+        corner = x + cursor[OFFSET]
+        if has_small_planes and count >= width * height and not (cursor[COLUMN] or cursor[ROW]):
+            planes = min(count // (width * height), cursor[DEPTH] - cursor[PLANE])
+            out_strides, strides = (width * height, 1), (cursor[PLANE_PITCH], step)
+            for row in range(height):
+                copy_block(
+                    out + row * width, out_strides, corner + row * pitch, strides, (planes, width), False
+                )
+            _step(cursor, 2, planes)
+            done = planes * width * height
+        else:
+            rows, columns = next_block(cursor, count)
+            copy_block(out, (columns, 1), corner, (pitch, step), (rows, columns), False)
+            advance(cursor, rows, columns)
+            done = rows * columns
+        out, count = out + done, count - done
 
 
 @inline
@@ -146,5 +124,5 @@ def read(x: Ptr[T], cursor: Cursor, count: int, stage: Ptr[T]) -> Ptr[T]:
         found = x + cursor[OFFSET]
         advance(cursor, 1, count)
         return found
-    _stage(x, cursor, count, stage)
+    collect(x, cursor, count, stage)
     return stage

@@ -6,7 +6,7 @@ from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cpu.copying import copy
 from tensorsift_kernels.cpu.cpu import Cpu
 from tensorsift_kernels.cpu.cursor import CURSOR_SIZE, Layout, layout_of, read, seek
-from tensorsift_kernels.cpu.kernel import inline, int64s, kernel
+from tensorsift_kernels.cpu.kernel import inline, int64s, kernel, routine
 from tensorsift_kernels.cpu.sharing import Work, parts, share
 from tensorsift_kernels.cpu.simd import LINE_BYTES, stack
 from tensorsift_kernels.launch import BadElement, Launch
@@ -25,6 +25,26 @@ def resolve(index: int, extent: int) -> tuple[int, bool]:
     index += extent & index >> 63
     is_bad = bool(np.uint64(index) >= np.uint64(extent))
     return 0 if is_bad else index, is_bad
+
+
+@inline
+def clamp(index: int, extent: int, farthest: np.uint64) -> tuple[int, np.uint64]:
+    """As `resolve`, for vector loops over an axis that is not empty: a bad index becomes the last.
+
+    It also raises `farthest`, which starts at 0 and is `extent` or more once any index has been bad.
+    """
+    unsigned = np.uint64(index + (extent & index >> 63))
+    return int(np.int64(min(unsigned, np.uint64(extent - 1)))), max(farthest, unsigned)
+
+
+@routine
+def to_offsets(indices: Indices, count: int, extent: int, stride: int, offsets: Ptr[np.int64]) -> bool:
+    """Clamp indices and multiply them by `stride`. Return whether any is out of bounds."""
+    farthest = np.uint64(0)
+    for i in range(count):
+        index, farthest = clamp(indices[i], extent, farthest)
+        offsets[i] = index * stride
+    return bool(farthest >= np.uint64(extent))
 
 
 @kernel()

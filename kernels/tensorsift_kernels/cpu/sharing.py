@@ -7,7 +7,8 @@
 
     share(cpu, launch, cpu.load(_clear, launch), (out,), out.size, out.nbytes)
 
-Parts are small, so a thread that wakes late or meets the costly end of the data holds nobody up.
+A part is a share of what is left. Early parts are long, which suits prefetching, and the last are short, so a
+thread that wakes late or meets the costly end of the data holds nobody up.
 """
 
 import ctypes
@@ -25,9 +26,13 @@ from tensorsift_kernels.cpu.cpu import Cpu
 from tensorsift_kernels.cpu.simd import I64, Lowering, call
 from tensorsift_kernels.launch import Launch
 
-#: Shared by the threads of a launch: the next start, the count, a part's size and the stop flag's address.
+UNITS_PER_SPLIT = 4  # The shortest part, as a fraction of the least work that is worth splitting.
+SHARES_PER_THREAD = 3
+
+#: Shared by the threads of a launch: the next start, the count, the unit that parts are made of, the most
+#: units in a part, how many shares the rest is divided into, and the address of the stop flag.
 Work = Ptr[np.int64]
-_FIELDS = 4
+_FIELDS = 6
 _Table = ctypes.c_int64 * _FIELDS
 
 
@@ -42,14 +47,15 @@ def share(
 ) -> list[Any]:
     """Run `function(work, *args)` over `range(count)`, and return each thread's result.
 
-    Parts start on a `multiple`, and each moves about `cpu.split_bytes` of the `traffic`.
+    Parts start on a `multiple`. `traffic` is the bytes that the whole range reads and writes.
     """
     stop_flag = ctypes.addressof(launch.stop)
     if traffic < cpu.split_bytes:
-        results = [function(_Table(0, count, count, stop_flag), *args)]
+        results = [function(_Table(0, count, count or 1, 1, 1, stop_flag), *args)]
     else:
-        pieces = cpu.threads * -(-traffic // (cpu.split_bytes * cpu.threads))
-        work = _Table(0, count, -(-count // (pieces * multiple)) * multiple, stop_flag)
+        unit = -(-count * cpu.split_bytes // (traffic * UNITS_PER_SPLIT * multiple)) * multiple
+        most_units = max(1, count * cpu.part_bytes // (traffic * unit))
+        work = _Table(0, count, unit, most_units, SHARES_PER_THREAD * cpu.threads, stop_flag)
         results = cpu.map(launch, function, [(work, *args)] * cpu.threads)
     launch.check()
     return results
@@ -76,7 +82,11 @@ def parts(_: Any, work: Any) -> Lowering:
 @iternext_impl(RefType.UNTRACKED)  # type: ignore[untyped-decorator]
 def _claim(context: Any, builder: Any, signature: Any, args: Any, result: Any) -> None:
     next_start, *fields = (builder.gep(args[0], [I64(field)]) for field in range(_FIELDS))
-    count, part_size, stop_flag = map(builder.load, fields)
+    count, unit, most_units, shares, stop_flag = map(builder.load, fields)
+    # Another thread may claim a part after this reading. That changes only how long ours should have been.
+    left = builder.sub(count, builder.load_atomic(next_start, "monotonic", 8))
+    units = call(builder, "llvm.smin.i64", I64, builder.sdiv(left, builder.mul(unit, shares)), most_units)
+    part_size = builder.mul(unit, call(builder, "llvm.smax.i64", I64, units, I64(1)))
     start = builder.atomic_rmw("add", next_start, part_size, "monotonic")
     stop = call(builder, "llvm.smin.i64", I64, builder.add(start, part_size), count)
     stopped = builder.load_atomic(builder.inttoptr(stop_flag, I64.as_pointer()), "monotonic", 8)

@@ -26,6 +26,15 @@ def _shuffle(builder: Any, x: Any, y: Any, order: list[int]) -> Any:
     return builder.shuffle_vector(x, y, ir.VectorType(I32, len(order))(order))
 
 
+def _permuted(builder: Any, source: Any, order: Any) -> Any:
+    """`source[order]`, lane by lane. LLVM folds that into one instruction where there is one."""
+    result = source
+    for lane in map(I32, range(source.type.count)):
+        item = builder.extract_element(source, builder.extract_element(order, lane))
+        result = builder.insert_element(result, item, lane)
+    return result
+
+
 @intrinsic(prefer_literal=True)
 def first_lanes(_: Any, vec: Any, lanes: Any) -> Lowering:
     """A shorter vector."""
@@ -78,14 +87,29 @@ def compress(_: Any, vec: Any, bits: Any) -> Lowering:
         return call(builder, name, vector, args[0], mask, args[0])
 
     def by_table(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        packed = source = args[0]
-        order = builder.zext(_kept_lanes(builder, args[1]), source.type)
-        for lane in map(I32, range(TABLE_LANES)):  # LLVM folds these into one permute where there is one.
-            item = builder.extract_element(source, builder.extract_element(order, lane))
-            packed = builder.insert_element(packed, item, lane)
-        return packed
+        return _permuted(builder, args[0], builder.zext(_kept_lanes(builder, args[1]), args[0].type))
 
     return vec(vec, types.int64), natively if _compresses_natively() else by_table
+
+
+@intrinsic
+def permute_bytes(_: Any, pointer: Any) -> Lowering:
+    """How many bytes `permute` takes at once, as a constant."""
+    return _constant(LINE_BYTES if target.building.has("avx512vbmi") else 16, pointer)
+
+
+@intrinsic
+def permute(_: Any, vec: Any, order: Any) -> Lowering:
+    """`vec[order]`, for vectors of bytes. Each of `order` is a lane of `vec`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if target.building.has("avx512vbmi"):
+            return call(builder, "llvm.x86.avx512.permvar.qi.512", args[0].type, *args)
+        if target.building.has("ssse3"):
+            return call(builder, "llvm.x86.ssse3.pshuf.b.128", args[0].type, *args)
+        return _permuted(builder, *args)
+
+    return vec(vec, order), emit
 
 
 def _square_side(pointer: Any) -> int:

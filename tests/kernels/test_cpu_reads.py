@@ -1,0 +1,59 @@
+"""The CPU's data-movement kernels read nothing outside their inputs: here, a stray read ends the process."""
+
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+
+from tensorsift_kernels.cpu.backend import CpuBackend
+from tensorsift_kernels.view import View
+from tests.arrays import any_bits, coin
+from tests.kernels.test_compaction import check_cond_take
+from tests.kernels.test_copy import WORDS, check_copy
+from tests.kernels.test_gather import check_gather, check_gather_elements
+from tests.kernels.test_where import check_where
+
+
+class Fenced:
+    """Bytes that touch an unreadable page at their start or at their end."""
+
+    def __init__(self, data, side):
+        room = len(data) + -len(data) % mmap.PAGESIZE
+        self._mapping = mmap.mmap(-1, room + 2 * mmap.PAGESIZE)
+        base = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
+        for fence in (base, base + mmap.PAGESIZE + room):
+            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        self.address = base + mmap.PAGESIZE + (room - len(data) if side == "end" else 0)
+        ctypes.memmove(self.address, data, len(data))
+
+
+@pytest.fixture(params=["start", "end"])
+def fenced(request, device, monkeypatch):
+    """`device`, with every input against a fence."""
+    if not isinstance(device.backend, CpuBackend):
+        pytest.skip("only host memory can be fenced")
+    put = device.put
+
+    def put_fenced(x, skew=0):
+        view = put(x)
+        reaches = [(extent - 1) * stride for extent, stride in zip(view.shape, view.strides, strict=True)]
+        first, span = -sum(reach for reach in reaches if reach < 0), 1 + sum(map(abs, reaches))
+        data = device.get(view.restrided((span,), (1,), -first)).tobytes()
+        return View(Fenced(data, request.param), view.element, view.shape, view.strides, first)
+
+    monkeypatch.setattr(device, "put", put_fenced)
+    return device
+
+
+@pytest.mark.parametrize("dtype", WORDS)
+def test_reads_stay_inside(fenced, rng, dtype):
+    for height, width in [(1, 1), (45, 3), (700, 2), (131, 7), (33, 35), (3, 1400)]:
+        x, mask = any_bits(rng, dtype, (height, width)), coin(rng, (height, width))
+        for view in (x, x.T, x[:, ::2], x[:, ::-1], x[::-1]):
+            check_copy(fenced, view)
+        check_where(fenced, mask[:, :1].copy(), x, x[0])
+        check_cond_take(fenced, x, mask)
+        check_gather(fenced, rng, x[np.newaxis], 3 * height)
+        check_gather(fenced, rng, x[..., np.newaxis], 3 * width)
+        check_gather_elements(fenced, rng, x, 1, width)
