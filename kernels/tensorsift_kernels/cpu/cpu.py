@@ -1,12 +1,13 @@
 """What every CPU kernel family runs on: loaded kernels and a team of threads."""
 
+import functools
 import itertools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from tensorsift_kernels.cores import usable_cores, yield_to_calls
+from tensorsift_kernels.cores import usable_cores
 from tensorsift_kernels.cpu import target
+from tensorsift_kernels.cpu.crew import Crew
 from tensorsift_kernels.cpu.kernel import Kernel
 from tensorsift_kernels.launch import Launch
 
@@ -26,8 +27,11 @@ class Cpu:
         self.split_bytes = SPLIT_BYTES
         self.part_bytes = PART_BYTES
         self.stream_bytes = STREAM_BYTES
-        self._team = ThreadPoolExecutor(max(1, self.threads - 1), "kernel", yield_to_calls)
         self._loaded: dict[tuple[Kernel, tuple[str, ...]], Callable[..., Any]] = {}
+
+    @functools.cached_property
+    def _crew(self) -> Crew:
+        return Crew(self.threads - 1)
 
     def load(self, kernel: Kernel, launch: Launch, *variant: str) -> Callable[..., Any]:
         """One specialisation of `kernel`, ready to call."""
@@ -58,12 +62,5 @@ class Cpu:
                 launch.check()
                 results[job] = task(*jobs[job])
 
-        helpers = [self._team.submit(work) for _ in range(min(len(jobs), self.threads) - 1)]
-        try:
-            work()
-        finally:
-            # Even after a failure, wait: a helper may still be writing to buffers that the caller will free.
-            failures = [helper.exception() for helper in helpers if not helper.cancel()]
-        for failure in filter(None, failures):
-            raise failure
+        self._crew.run(work, min(len(jobs), self.threads) - 1)
         return results
