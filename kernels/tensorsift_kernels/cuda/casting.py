@@ -17,6 +17,7 @@ from tensorsift_kernels.cuda.intrinsics import (
     atomic_min,
     below,
     bits_of,
+    from_bits,
     grid_thread,
     grid_threads,
     leading_zeros,
@@ -83,7 +84,7 @@ def _take_apart(x: Ptr[T], source: _Format) -> _Number:
     if source.kind == Kind.UINT:
         return _Number(0, bits_of(item), 0, _FINITE)
     if source.kind == Kind.INT:
-        return _Number(negative, 0 - item if negative else item, 0, _FINITE)
+        return _Number(negative, from_bits(np.int64, 0 - item if negative else item), 0, _FINITE)
     bits = magnitude_of(item, x)
     category = _FINITE if bits < source.most else _INFINITE if bits == source.most else _NAN
     field = max(bits >> source.fraction_bits, 1)  # Denormals share the lowest normal exponent.
