@@ -1,0 +1,1 @@
+"""Selection, sorting and scoring on the GPU."""
