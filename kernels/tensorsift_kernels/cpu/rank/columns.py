@@ -15,19 +15,26 @@ from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.cpu import Cpu
 from tensorsift_kernels.cpu.kernel import inline, int64s, kernel
 from tensorsift_kernels.cpu.rank.finish import finish, finish_parts, finish_words
-from tensorsift_kernels.cpu.rank.intrinsics import claim, gather, invoke, unpack
+from tensorsift_kernels.cpu.rank.intrinsics import SQUARE, claim, invoke, transpose_square, unpack
 from tensorsift_kernels.cpu.rank.masks import Axes
 from tensorsift_kernels.cpu.rank.order import Order
-from tensorsift_kernels.cpu.rank.shortlist import TILE, WORD_BYTES, Sizes, clear, shortlist_at, sizes_for
+from tensorsift_kernels.cpu.rank.shortlist import (
+    LANES,
+    TILE,
+    WORD_BYTES,
+    Sizes,
+    clear,
+    shortlist_at,
+    sizes_for,
+)
 from tensorsift_kernels.cpu.rank.sift import CHUNK, Chunk, sieve_at, sieve_words, sift
-from tensorsift_kernels.cpu.rank.team import Problem, batch_for, parts_for, run_team, team_for
-from tensorsift_kernels.cpu.simd import address, poll, prefetch, recast, stack, store
+from tensorsift_kernels.cpu.rank.team import PLANS_KEPT, Problem, Table, batch_for, parts_for, run_team
+from tensorsift_kernels.cpu.simd import address, load, poll, prefetch, recast, stack, store
 from tensorsift_kernels.launch import Launch
-from tensorsift_kernels.view import INT64
+from tensorsift_kernels.view import INT64, Shape
 
 PANEL = 16  # Columns at once: a cache line of 4-byte elements.
 PANEL_BYTES = 4 << 20  # Longer lists make a narrower panel. Sorting them outweighs reading lines again.
-_ROWS = 8  # Rows transposed at once. Even if they share a set of the first-level cache, they fit in it.
 
 
 class Plan(NamedTuple):
@@ -43,23 +50,29 @@ class Plan(NamedTuple):
     finish_at: int
 
 
-def rank_columns(cpu: Cpu, launch: Launch, problem: Problem) -> None:
-    x, size = problem.x, problem.x.element.size
-    outer, n, inner = x.shape
-    k, threads = problem.values.shape[1], team_for(cpu, problem.traffic)
+def rank_columns(cpu: Cpu, launch: Launch, problem: Problem, threads: int) -> None:
+    x, order, values, indices, _ = problem
+    sizes, sizes_table, plan, scratch_shape = _prepare(x.shape, values.shape[1], x.element.size, threads)
+    word = WORD_OF_SIZE[x.element.size]
+    scan, complete = cpu.load(_scan, launch, word), cpu.load(finish, launch, word)
+    shared = (x, values, indices, order, sizes_table, ctypes.byref(launch.stop))
+    scratch, lists = launch.alloc.empty(INT64, scratch_shape), None
+    if sizes.parts > 1:
+        lists = launch.alloc.empty(INT64, (sizes.parts * sizes.columns * sizes.list_words,))
+    run_team(cpu, launch, scan, (*shared, *problem.masking, plan, complete, lists), scratch)
+    if lists is not None:
+        finish_parts(cpu, launch, functools.partial(complete, *shared), sizes, lists, scratch)
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _prepare(shape: Shape, k: int, size: int, threads: int) -> tuple[Sizes, Table, Table, Shape]:
+    """The sizes, the tables of those and of the `Plan`, and the shape of the scratch."""
+    outer, n, inner = shape
     parts = parts_for(n, k, threads) if outer * -(-inner // PANEL) < 2 * threads else 1
     sizes = sizes_for((outer, n, inner), k, size, parts)
     plan = _plan(sizes, size, threads)
-    word, stop = WORD_OF_SIZE[size], ctypes.byref(launch.stop)
-    scan, complete = cpu.load(_scan, launch, word), cpu.load(finish, launch, word)
-    shared = (x, problem.values, problem.indices, problem.order, int64s(sizes), stop)
-    lists = launch.alloc.empty(INT64, (parts * sizes.columns * sizes.list_words,)) if parts > 1 else None
     threads = min(threads, parts * -(-sizes.columns // plan.batch))
-    words = plan.finish_at + finish_words(sizes, size)
-    scratch = launch.alloc.empty(INT64, (threads, words))
-    run_team(cpu, launch, scan, (*shared, *problem.masking, int64s(plan), complete, lists), scratch)
-    if lists is not None:
-        finish_parts(cpu, launch, functools.partial(complete, *shared), sizes, lists, scratch)
+    return sizes, int64s(sizes), int64s(plan), (threads, plan.finish_at + finish_words(sizes, size))
 
 
 def _plan(sizes: Sizes, size: int, threads: int) -> Plan:
@@ -72,8 +85,10 @@ def _plan(sizes: Sizes, size: int, threads: int) -> Plan:
         panel = 1
     span = -(-n // sizes.parts)
     chunk = min(span, CHUNK // panel // TILE * TILE if inner > 1 else CHUNK)
-    tiles = -(-chunk // (4 * TILE)) * 4
-    pitch = (tiles + 1) * TILE  # Not a power of two, so that the columns use different sets of the cache.
+    tiles = -(-chunk // (TILE * TILE)) * TILE
+    pitch = (
+        -(-chunk // TILE) | 1
+    ) * TILE  # An odd multiple, so that columns use different sets of the cache.
     sieve_at = 0 if sizes.parts > 1 else panel * sizes.list_words
     stage_at = sieve_at + sieve_words(tiles, size)
     finish_at = stage_at + (panel * pitch * size // WORD_BYTES if inner > 1 else 0)
@@ -123,7 +138,7 @@ def _scan(
                     return
                 count, source = min(plan.chunk, end - start), x + ((outer * n + start) * inner + place)
                 if inner > 1:
-                    _transpose(source, inner, (count, width), stage, pitch)
+                    _transpose(source, inner, (count, width), stage, pitch, address(x + sizes.columns * n))
                     source = stage
                 kept = mask + (outer * steps.outer + start * steps.n + place * steps.inner)
                 for column in range(width):
@@ -139,19 +154,19 @@ def _scan(
 
 
 @inline
-def _transpose(x: Ptr[Any], step: int, shape: tuple[int, int], out: Ptr[Any], pitch: int) -> None:
-    """Copy rows that are `step` apart into columns that are `pitch` apart."""
+def _transpose(x: Ptr[Any], step: int, shape: tuple[int, int], out: Ptr[Any], pitch: int, end: int) -> None:
+    """Copy rows that are `step` apart into columns that are `pitch` apart, reading nothing from `end` on."""
     rows, width = shape
-    offsets = stack(np.int64, _ROWS)
-    for row in range(_ROWS):
-        offsets[row] = row * step
-    for first in range(0, rows - _ROWS + 1, _ROWS):
+    square, first = stack(x, SQUARE), 0
+    while first + LANES <= rows and address(x + ((first + LANES - 1) * step + LANES)) <= end:
         if step > PANEL:  # The hardware does not follow long strides.
-            for row in range(first + 2 * _ROWS, first + 3 * _ROWS):
+            for row in range(first + LANES, first + 2 * LANES):
                 prefetch(x + row * step)
                 prefetch(x + (row * step + width - 1))
+        transpose_square(x + first * step, step, square)
         for column in range(width):
-            store(out + (column * pitch + first), gather(x + (first * step + column), offsets, _ROWS))
-    for row in range(rows - rows % _ROWS, rows):
+            store(out + (column * pitch + first), load(square + column * LANES, LANES))
+        first += LANES
+    for row in range(first, rows):
         for column in range(width):
             out[column * pitch + row] = x[row * step + column]

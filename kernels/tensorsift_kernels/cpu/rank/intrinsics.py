@@ -11,6 +11,9 @@ from numba.extending import intrinsic
 from tensorsift_kernels.cpu import target
 from tensorsift_kernels.cpu.simd import I1, I32, I64, Lowering, VecType, call, suffix
 
+_SIDE = 16
+SQUARE = _SIDE * _SIDE  #: The items that `transpose_square` moves.
+
 
 def register_bytes() -> int:
     """The size of a vector register on the level being built."""
@@ -131,6 +134,34 @@ def unzip(_: Any, vec: Any) -> Lowering:
 
 
 @intrinsic
+def add_pairs(_: Any, x: Any, y: Any) -> Lowering:
+    """In each run of four lanes, the sums of the two pairs of `x`, then of `y`. Such shuffles are cheap."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        even = [run + at for run in range(0, x.lanes, 4) for at in (0, 2, x.lanes, x.lanes + 2)]
+        return builder.fadd(
+            shuffle(builder, args[0], args[1], even),
+            shuffle(builder, args[0], args[1], (at + 1 for at in even)),
+        )
+
+    return x(x, x), emit
+
+
+@intrinsic
+def unzip_fours(_: Any, vec: Any) -> Lowering:
+    """The even runs of four lanes and the odd ones, each with all the runs' first lanes first, and so on."""
+    result = types.UniTuple(VecType(vec.dtype, vec.lanes // 2), 2)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        orders = ([run + at for at in range(4) for run in range(first, vec.lanes, 8)] for first in (0, 4))
+        return context.make_tuple(
+            builder, result, [shuffle(builder, args[0], args[0], one) for one in orders]
+        )
+
+    return result(vec), emit
+
+
+@intrinsic
 def multiply_add(_: Any, x: Any, y: Any, total: Any) -> Lowering:
     """`x * y + total`, rounded once. An x86 without FMA rounds twice, as it would take a call a lane."""
 
@@ -176,6 +207,27 @@ def gather(_: Any, pointer: Any, offsets: Any, lanes: Any) -> Lowering:
         return result
 
     return vec(pointer, offsets, lanes), emit
+
+
+@intrinsic
+def transpose_square(_: Any, rows: Any, step: Any, out: Any) -> Lowering:
+    """Copy 16 items from each of 16 rows that are `step` apart, into 16 dense columns."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        vector = context.get_value_type(VecType(rows.dtype, _SIDE)).as_pointer()
+        starts = (builder.gep(args[0], [builder.mul(args[1], I64(row))]) for row in range(_SIDE))
+        lines = [builder.load(builder.bitcast(start, vector), align=1) for start in starts]
+        # Swap the corners of ever smaller blocks.
+        for half in (8, 4, 2, 1):
+            upper = [at + _SIDE - half if at & half else at for at in range(_SIDE)]
+            for row in (row for row in range(_SIDE) if not row & half):
+                pair = lines[row], lines[row + half]
+                lines[row] = shuffle(builder, *pair, upper)
+                lines[row + half] = shuffle(builder, *pair, (at + half for at in upper))
+        for row, line in enumerate(lines):
+            builder.store(line, builder.bitcast(builder.gep(args[2], [I64(row * _SIDE)]), vector), align=1)
+
+    return types.void(rows, types.int64, out), emit
 
 
 @intrinsic

@@ -1,10 +1,11 @@
-"""The top-k for a small k, with a column in each lane of a vector.
+"""The top-k for a small k or short columns, with a column in each lane of a vector.
 
 Every lane keeps its best k in order, and a new element is inserted into all lanes at once. Nothing is paid
 for each column, which suits short ones, and neighbouring columns of an inner axis load as they lie.
 """
 
 import ctypes
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,17 +13,30 @@ import numpy as np
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.cpu import Cpu
 from tensorsift_kernels.cpu.kernel import inline, int64s, kernel
-from tensorsift_kernels.cpu.rank.intrinsics import claim, gather, key_type, unpack
+from tensorsift_kernels.cpu.rank.intrinsics import (
+    SQUARE,
+    claim,
+    gather,
+    key_type,
+    lowest,
+    transpose_square,
+    unpack,
+    zero,
+)
 from tensorsift_kernels.cpu.rank.masks import Axes
 from tensorsift_kernels.cpu.rank.order import NO_INDEX, Order, to_keys
 from tensorsift_kernels.cpu.rank.shortlist import LANES, key_words, whole_vectors
-from tensorsift_kernels.cpu.rank.team import Problem, batch_for, run_team, team_for
+from tensorsift_kernels.cpu.rank.team import PLANS_KEPT, Problem, Table, batch_for, run_team
 from tensorsift_kernels.cpu.simd import (
     Vec,
     address,
     convert,
-    from_bits,
+    iota,
+    item_bytes,
     load,
+    lowest_bit,
+    minimum,
+    per_line,
     poll,
     prefetch,
     recast,
@@ -33,11 +47,11 @@ from tensorsift_kernels.cpu.simd import (
     to_bits,
 )
 from tensorsift_kernels.launch import Launch
-from tensorsift_kernels.view import INT64
+from tensorsift_kernels.view import INT64, Shape
 
 MAX_N = (1 << 31) - 1  #: Positions are held in lanes as wide as the keys.
-PANEL = 128  # Columns at once: enough of each row to stream, with their best k in the first-level cache.
-_ROWS_AHEAD = 8
+PANEL = 128  # Columns of an inner axis at once: enough to stream, with their best k in the first-level cache.
+_SLAB = LANES  # Positions that are read at once.
 _EMPTY = -1  # The position in a place that nothing has filled.
 
 
@@ -50,25 +64,31 @@ class Plan(NamedTuple):
     batch: int  #: Columns in a claim.
 
 
-class Panel(NamedTuple):
-    """Where each column starts in the operands, and whether each vector of columns lies side by side."""
+class Operand(NamedTuple):
+    """The input or the mask, as a panel of columns."""
 
-    x: Ptr[np.int64]
-    mask: Ptr[np.int64]
-    out: Ptr[np.int64]
-    adjacent: Ptr[np.int8]
+    items: Ptr[Any]
+    steps: Axes
+    starts: Ptr[np.int64]  #: Where each column starts.
+    end: int  #: The address after the last item.
 
 
-def rank_lanes(cpu: Cpu, launch: Launch, problem: Problem) -> None:
-    x, size = problem.x, problem.x.element.size
-    outer, n, inner = x.shape
-    columns, k, threads = outer * inner, problem.values.shape[1], team_for(cpu, problem.traffic)
-    panel = min(PANEL, whole_vectors(-(-columns // threads)))
+def rank_lanes(cpu: Cpu, launch: Launch, problem: Problem, threads: int) -> None:
+    x, order, values, indices, _ = problem
+    plan, scratch_shape = _plan(x.shape, values.shape[1], x.element.size, threads)
+    work = cpu.load(_rank, launch, WORD_OF_SIZE[x.element.size])
+    args = (x, values, indices, order, *problem.masking, plan, ctypes.byref(launch.stop))
+    run_team(cpu, launch, work, args, launch.alloc.empty(INT64, scratch_shape))
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _plan(shape: Shape, k: int, size: int, threads: int) -> tuple[Table, Shape]:
+    """A `Plan`, and the shape of its scratch."""
+    outer, n, inner = shape
+    columns = outer * inner
+    panel = min(PANEL, whole_vectors(-(-columns // threads))) if inner >= LANES or n < _SLAB else LANES
     plan = Plan(columns, n, inner, k, panel, batch_for(columns, n, panel, threads))
-    scratch = launch.alloc.empty(INT64, (threads, key_words(2 * k * panel, size)))
-    operands = (x, problem.values, problem.indices, problem.order, *problem.masking)
-    work = cpu.load(_rank, launch, WORD_OF_SIZE[size])
-    run_team(cpu, launch, work, (*operands, int64s(plan), ctypes.byref(launch.stop)), scratch)
+    return int64s(plan), (threads, key_words(2 * k * panel, size))
 
 
 @kernel(T=WORDS)
@@ -86,13 +106,13 @@ def _rank(
 ) -> None:
     order, plan, steps = unpack(order_table, Order), unpack(plan_table, Plan), unpack(mask_table, Axes)
     n, k, inner = plan.n, plan.k, plan.inner
-    starts = Panel(
-        stack(np.int64, PANEL), stack(np.int64, PANEL), stack(np.int64, PANEL), stack(np.int8, PANEL)
+    source = Operand(
+        x, Axes(n * inner, inner, zero() + 1), stack(np.int64, PANEL), address(x + plan.columns * n)
     )
+    kept = Operand(mask, steps, stack(np.int64, PANEL), _end_of(mask, steps, plan))
+    out_starts = stack(np.int64, PANEL)
     # For each vector of columns, k places, each a vector of keys and a vector of positions.
     places = recast(scratch, key_type(x))
-    # Fetch later rows of these columns, or else the next panel's columns, which follow them.
-    ahead, pace = (_ROWS_AHEAD * inner, inner) if inner >= LANES else (plan.panel * n, plan.panel)
     first = last = 0
     while True:
         if first >= last:
@@ -101,75 +121,155 @@ def _rank(
             if first >= last:
                 return
         width = min(plan.panel, last - first)
-        _locate(starts, first, width, plan, steps)
-        for at in range(0, 2 * k * (width + -width % LANES), LANES):
-            store(places + at, splat(places, LANES, _EMPTY))
-        for position in range(n):
+        _locate(source.starts, source.steps, first, width, inner)
+        _locate(out_starts, Axes(k * inner, inner, zero() + 1), first, width, inner)
+        if address(mask):
+            _locate(kept.starts, steps, first, width, inner)
+        for at in range(0, 2 * k * (width + -width % LANES), 2 * LANES):
+            store(places + at, splat(places, LANES, lowest(places)))
+            store(places + (at + LANES), splat(places, LANES, _EMPTY))
+        for position in range(0, n, _SLAB):
             if poll(stop):
                 return
-            row, mask_row = x + position * inner, mask + position * steps.n
             for column in range(0, width, LANES):
-                prefetch(
-                    x
-                    + (
-                        starts.x[column if inner >= LANES else 0]
-                        + position * pace
-                        + ahead
-                        + column * (inner < LANES)
-                    )
-                )
-                adjacent = starts.adjacent[column]
-                some = (
-                    load(row + starts.x[column], LANES) if adjacent else gather(row, starts.x + column, LANES)
-                )
-                kept = from_bits(-1, LANES)
-                if address(mask) and adjacent and steps.inner == 1:
-                    kept = load(mask_row + starts.mask[column], LANES) != 0
-                elif address(mask):
-                    kept = gather(mask_row, starts.mask + column, LANES) != 0
-                _insert(places + 2 * k * column, k, convert(to_keys(some, order), places), kept, position)
-        for rank in range(k):
-            for column in range(width):
-                lane = column % LANES
-                position = places[2 * k * (column - lane) + (2 * rank + 1) * LANES + lane]
-                at = starts.out[column] + rank * inner
-                value = x[starts.x[column] + max(position, 0) * inner]
-                values[at], indices[at] = (
-                    (order.worst, NO_INDEX) if position == _EMPTY else (value + 0, position + 0)
-                )
+                _prefetch(source, column, position, plan)
+                _offer(source, kept, (column, position), order, places + 2 * k * column, plan)
+        for column in range(width):
+            held = places + (2 * k * (column & -LANES) + LANES + column % LANES)
+            out, elements = out_starts[column], x + source.starts[column]
+            for rank in range(k):
+                position = held[2 * LANES * rank]
+                if position == _EMPTY:
+                    rest = out + rank * inner
+                    _fill(source, kept, (column, k - rank), order, values + rest, indices + rest, plan)
+                    break
+                values[out + rank * inner], indices[out + rank * inner] = elements[position * inner], position
         first += width
 
 
 @inline
-def _locate(starts: Panel, first: int, width: int, plan: Plan, steps: Axes) -> None:
-    outer, place = divmod(first, plan.inner)
-    for column in range(width):
-        starts.x[column] = outer * plan.n * plan.inner + place
-        starts.out[column] = outer * plan.k * plan.inner + place
-        starts.mask[column] = outer * steps.outer + place * steps.inner
-        starts.adjacent[column] = (place + LANES <= plan.inner) & (column + LANES <= width)
-        outer, place = (outer + 1, 0) if place + 1 == plan.inner else (outer, place + 1)
-    for column in range(width, width + -width % LANES):  # Spare lanes repeat the last column.
-        starts.x[column], starts.mask[column] = starts.x[width - 1], starts.mask[width - 1]
+def _end_of(mask: Ptr[np.int8], steps: Axes, plan: Plan) -> int:
+    outer = plan.columns // plan.inner
+    reach = max(0, (outer - 1) * steps.outer) + max(0, (plan.n - 1) * steps.n)
+    end: int = address(mask + (reach + max(0, (plan.inner - 1) * steps.inner) + 1))
+    return end
 
 
 @inline
-def _beats(keys: Vec, kept: Vec, held: Vec, held_at: Vec) -> Vec:
-    return kept & ((keys > held) | (held_at == _EMPTY))
-
-
-@inline
-def _insert(places: Ptr[Any], k: int, keys: Vec, kept: Vec, position: int) -> None:
-    """Put each lane's key before the first that it beats, and move the rest down a place."""
-    last = places + 2 * (k - 1) * LANES
-    # Early on, some lane nearly always has a new entry, and a test would only be mispredicted.
-    if position > LANES * k and not to_bits(_beats(keys, kept, load(last, LANES), load(last + LANES, LANES))):
+def _locate(starts: Ptr[np.int64], steps: Axes, first: int, width: int, inner: int) -> None:
+    """Find where `width` columns start. The spare lanes of the last vector repeat the last column."""
+    outer, place = divmod(first, inner)
+    if inner == 1 or place + width <= inner:
+        start, step = outer * steps.outer + place * steps.inner, steps.outer if inner == 1 else steps.inner
+        for column in range(0, width, LANES):
+            store(starts + column, minimum(iota(np.int64, LANES) + column, width - 1) * step + start)
         return
-    moving, moving_at = keys, splat(places, LANES, position)
-    for rank in range(min(k, position + 1)):
+    for column in range(width + -width % LANES):
+        starts[column] = outer * steps.outer + place * steps.inner
+        if column + 1 < width:
+            outer, place = (outer + 1, 0) if place + 1 == inner else (outer, place + 1)
+
+
+@inline
+def _prefetch(source: Operand, column: int, position: int, plan: Plan) -> None:
+    """The hardware follows neither pattern of reads."""
+    x = source.items + source.starts[column]
+    if plan.inner >= LANES:  # The next slab, or the first of the next panel.
+        ahead = (position + _SLAB) * plan.inner if position + _SLAB < plan.n else plan.panel
+        for row in range(min(_SLAB, plan.n)):
+            prefetch(x + (ahead + row * plan.inner))
+    else:  # As much of the next panel, which follows this one.
+        x += plan.panel * plan.n + position * LANES
+        for line in range(SQUARE // per_line(x)):
+            prefetch(x + line * per_line(x))
+
+
+@inline
+def _read_slab(operand: Operand, column: int, position: int, count: int, slab: Ptr[Any]) -> None:
+    """Copy a vector of columns at each of `count` positions."""
+    items, step, starts = operand.items + position * operand.steps.n, operand.steps.n, operand.starts + column
+    first, pitch = items + starts[0], starts[1] - starts[0]
+    even = not to_bits(load(starts, LANES) != iota(np.int64, LANES) * pitch + starts[0])
+    if even and pitch == 1:
+        for at in range(count):
+            store(slab + at * LANES, load(first + at * step, LANES))
+    elif even and step == 1 and address(first + (max(0, (LANES - 1) * pitch) + _SLAB)) <= operand.end:
+        transpose_square(first, pitch, slab)
+    else:
+        for at in range(count):
+            store(slab + at * LANES, gather(items + at * step, starts, LANES))
+
+
+@inline
+def _offer(
+    source: Operand, kept: Operand, corner: tuple[int, int], order: Order, places: Ptr[Any], plan: Plan
+) -> None:
+    """Insert a slab into a vector of columns, but for the positions that beat no lane's last place."""
+    (column, position), k = corner, plan.k
+    count = min(_SLAB, plan.n - position)
+    slab, flags = stack(source.items, SQUARE), stack(np.int8, SQUARE)
+    _read_slab(source, column, position, count, slab)
+    if address(kept.items):
+        _read_slab(kept, column, position, count, flags)
+    keys, bar, entering = stack(places, SQUARE), load(places + 2 * (k - 1) * LANES, LANES), 0
+    for at in range(count):
+        some = convert(to_keys(load(slab + at * LANES, LANES), order), places)
+        if address(kept.items):
+            some = select(load(flags + at * LANES, LANES) != 0, some, lowest(places))
+        store(keys + at * LANES, some)
+        entering |= (to_bits(some > bar) != 0) << at
+    while entering:
+        one, entering = lowest_bit(entering), entering & entering - 1
+        two = lowest_bit(entering) if entering else one
+        second = load(keys + two * LANES, LANES) if entering else splat(places, LANES, lowest(places))
+        pair, depth = (load(keys + one * LANES, LANES), second), min(k, position + two + 1)
+        _insert(places, depth, pair, (position + one, position + two))
+        entering &= entering - 1
+
+
+@inline
+def _insert(places: Ptr[Any], depth: int, keys: tuple[Vec, Vec], positions: tuple[int, int]) -> None:
+    """Put each key before the first that it beats, and move the rest down. Two at once halve the stores."""
+    first = (keys[0], splat(places, LANES, positions[0]))
+    second = (keys[1], splat(places, LANES, positions[1]))
+    for rank in range(depth):
         place = places + 2 * rank * LANES
-        held, held_at = load(place, LANES), load(place + LANES, LANES)
-        beaten = _beats(keys, kept, held, held_at)
-        store(place, select(beaten, moving, held))
-        store(place + LANES, select(beaten, moving_at, held_at))
-        moving, moving_at = select(beaten, held, keys), select(beaten, held_at, position)
+        held = (load(place, LANES), load(place + LANES, LANES))
+        held, first = _exchange(keys[0] > held[0], held, first)
+        held, second = _exchange(keys[1] > held[0], held, second)
+        store(place, held[0])
+        store(place + LANES, held[1])
+
+
+@inline
+def _exchange(lanes: Vec, x: tuple[Vec, Vec], y: tuple[Vec, Vec]) -> tuple[tuple[Vec, Vec], tuple[Vec, Vec]]:
+    return (
+        (select(lanes, y[0], x[0]), select(lanes, y[1], x[1])),
+        (select(lanes, x[0], y[0]), select(lanes, x[1], y[1])),
+    )
+
+
+@inline
+def _fill(
+    source: Operand,
+    kept: Operand,
+    wanted: tuple[int, int],
+    order: Order,
+    values: Ptr[Any],
+    indices: Ptr[np.int64],
+    plan: Plan,
+) -> None:
+    """End a column that has empty places: with elements of the lowest key, which beat none, then padding."""
+    (column, count), inner, done = wanted, plan.inner, 0
+    if not order.infinity and item_bytes(values) >= 4:  # No other element has that key.
+        for position in range(plan.n):
+            if done == count:
+                return
+            value = source.items[source.starts[column] + position * inner]
+            is_kept = (
+                not address(kept.items) or kept.items[kept.starts[column] + position * kept.steps.n] != 0
+            )
+            values[done * inner], indices[done * inner] = value, position
+            done += is_kept & (value ^ order.flip == lowest(values))
+    for rank in range(done, count):
+        values[rank * inner], indices[rank * inner] = order.worst, NO_INDEX

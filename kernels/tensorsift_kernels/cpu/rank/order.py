@@ -1,7 +1,7 @@
 """Keys: signed integers of an element's size, of which the larger always ranks first.
 
 Elements that tie share a key: both zeros, all NaNs, and all true bytes. Any other element can be had back
-from its key.
+from its key. Rough keys are quicker to make, and are in the same order but for breaking those ties.
 """
 
 import ctypes
@@ -22,6 +22,10 @@ class Order(NamedTuple):
     is_bool: int
     flip: int  #: The bits to invert: the top one if unsigned, and all of them if the smallest is best.
     worst: int  #: The bits that pad the values of a row that has too few elements.
+    # A rough key is the bits with `magnitude` inverted if negative, less `bias`, with `reverse` inverted.
+    magnitude: int
+    bias: int
+    reverse: int
 
 
 @functools.cache
@@ -31,11 +35,13 @@ def order_of(element: Element, largest: bool) -> ctypes.Array[ctypes.c_int64]:
     if element.is_float:
         infinity = element.infinity_bits
         quiet_nan = infinity | infinity >> 1
-        return int64s(Order(infinity, quiet_nan, False, reverse, infinity | sign if largest else infinity))
+        worst = infinity | sign if largest else infinity
+        nans = ~sign - infinity  # Those with a sign wrap around to the top.
+        return int64s(Order(infinity, quiet_nan, False, reverse, worst, ~sign, nans, reverse))
     if element.kind is Kind.BOOL:
-        return int64s(Order(0, 0, True, reverse, not largest))
-    flip = reverse ^ (sign if element.kind is Kind.UINT else 0)
-    return int64s(Order(0, 0, False, flip, sign ^ flip))
+        return int64s(Order(0, 0, True, reverse, not largest, 0, sign, reverse))
+    bias = sign if element.kind is Kind.UINT else 0
+    return int64s(Order(0, 0, False, reverse ^ bias, sign ^ reverse ^ bias, 0, bias, reverse))
 
 
 @inline
@@ -46,6 +52,18 @@ def to_keys(bits: Vec, order: Order) -> Vec:
     elif order.is_bool:
         bits = convert(bits != 0, bits)
     return bits ^ order.flip
+
+
+@inline
+def to_rough(bits: Vec, order: Order) -> Vec:
+    return (select(bits < 0, bits ^ order.magnitude, bits) - order.bias) ^ order.reverse
+
+
+@inline
+def refine(rough: Vec, order: Order) -> Vec:
+    """The keys of the elements with these rough keys."""
+    bits = (rough ^ order.reverse) + order.bias
+    return to_keys(select(bits < 0, bits ^ order.magnitude, bits), order)
 
 
 @inline

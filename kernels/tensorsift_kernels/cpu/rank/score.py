@@ -19,12 +19,14 @@ from tensorsift_kernels.cpu.cpu import Cpu
 from tensorsift_kernels.cpu.floats import FLOATS, float_type, wide, widen
 from tensorsift_kernels.cpu.kernel import inline, int64s, kernel
 from tensorsift_kernels.cpu.rank.intrinsics import (
+    add_pairs,
     join,
     multiply_add,
     register_items,
     square_root,
     unpack,
     unzip,
+    unzip_fours,
     zero,
 )
 from tensorsift_kernels.cpu.simd import (
@@ -211,20 +213,30 @@ def _tiles(rows: _Rows, queries: Ptr[Any], q: int, blocks: Ptr[Any], scoring: Sc
 def _tile(rows: _Rows, queries: Ptr[Any], width: int, blocks: Ptr[Any], scoring: Scoring) -> int:
     """`width` is a constant once inlined, so the loops over it unroll and `sums` become registers."""
     d, sums = scoring.d, stack(queries, _TILE_SUMS)
-    whole, l2 = d - d % LANES, scoring.metric == _L2
+    if scoring.metric == _L2:
+        _sum(sums, rows, queries, (width, d), True)
+    else:
+        _sum(sums, rows, queries, (width, d), False)
+    if width < 4:
+        for query in range(width):
+            store(sums + query * STREAMS, _totals(load(sums + query * _SUMS, _SUMS)))
+    for query in range(0, width - 3, 4):
+        store(sums + query * STREAMS, _four_totals(sums + query * _SUMS))
+    for query in range(width):
+        store(blocks + query * BLOCK, load(sums + query * STREAMS, STREAMS))
+    return width
+
+
+@inline
+def _sum(sums: Ptr[Any], rows: _Rows, queries: Ptr[Any], shape: tuple[int, int], l2: bool) -> None:
+    width, d = shape
+    whole, lanes = d - d % LANES, zero() + LANES
     for query in range(width):
         store(sums + query * _SUMS, splat(sums, _SUMS, 0))
-    if l2:
-        for at in range(0, whole, LANES):
-            _step(sums, _read(rows, at, zero() + LANES), queries + at, (width, d, LANES + zero()), True)
-    else:
-        for at in range(0, whole, LANES):
-            _step(sums, _read(rows, at, zero() + LANES), queries + at, (width, d, LANES + zero()), False)
+    for at in range(0, whole, LANES):
+        _step(sums, _read(rows, at, lanes), queries + at, (width, d, lanes), l2)
     if whole < d:
         _step(sums, _read(rows, whole, d - whole), queries + whole, (width, d, d - whole), l2)
-    for query in range(width):
-        store(blocks + query * BLOCK, _totals(load(sums + query * _SUMS, _SUMS)))
-    return width
 
 
 @inline
@@ -252,6 +264,15 @@ def _totals(sums: Vec) -> Vec:
     even, odd = unzip(sums)
     even_pairs, odd_pairs = unzip(even + odd)
     low, high = unzip(even_pairs + odd_pairs)
+    return low + high
+
+
+@inline
+def _four_totals(sums: Ptr[Any]) -> Vec:
+    """`_totals` of four queries, which share each shuffle."""
+    first = add_pairs(load(sums, _SUMS), load(sums + _SUMS, _SUMS))
+    second = add_pairs(load(sums + 2 * _SUMS, _SUMS), load(sums + 3 * _SUMS, _SUMS))
+    low, high = unzip_fours(add_pairs(first, second))
     return low + high
 
 

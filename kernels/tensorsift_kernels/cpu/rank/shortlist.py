@@ -14,8 +14,10 @@ from tensorsift_kernels.cpu.kernel import inline, routine
 from tensorsift_kernels.cpu.rank.intrinsics import key_type, lowest, store_chosen, zero
 from tensorsift_kernels.cpu.simd import (
     Vec,
+    iota,
     largest_lane,
     load,
+    lowest_bit,
     maximum,
     minimum,
     poll,
@@ -24,6 +26,7 @@ from tensorsift_kernels.cpu.simd import (
     select,
     smallest_lane,
     splat,
+    stack,
     store,
     to_bits,
 )
@@ -32,6 +35,10 @@ LANES = 16  #: Keys in a vector.
 TILE = 64  #: Elements between two checks for room. One int64 has a bit for each.
 SLACK = TILE + LANES  # A tile may join a full list, and stores are whole vectors.
 WORD_BYTES = 8  #: Scratch is laid out in int64s.
+
+_DENSE = 24  # Up to this many of a tile's keys join faster one by one,
+_AT_ONCE = 4  # and in runs of this length, so that the loop's end is easier to predict.
+_TILE_AND_ONE = TILE + 1  # A run's spare steps read the place after the tile.
 
 # A list's tally: its length, its floor, and the length from which a key must beat the floor.
 COUNT, FLOOR, TIES_UNTIL = range(3)
@@ -127,6 +134,23 @@ def append(best: Shortlist, keys: Vec, indices: Vec, bits: int) -> None:
     store_chosen(best.keys + count, keys, bits)
     store_chosen(best.indices + count, indices, bits)
     best.tally[COUNT] = count + popcount(bits)
+
+
+@inline
+def append_tile(best: Shortlist, keys: Vec, first_index: int, bits: int) -> None:
+    """As `append`, for a tile of neighbours."""
+    count, found = best.tally[COUNT], popcount(bits)
+    best.tally[COUNT] = count + found
+    if found > _DENSE:
+        store_chosen(best.keys + count, keys, bits)
+        store_chosen(best.indices + count, iota(np.int64, TILE) + first_index, bits)
+        return
+    held = stack(best.keys, _TILE_AND_ONE)
+    store(held, keys)
+    for first in range(count, count + found, _AT_ONCE):
+        for step in range(_AT_ONCE):
+            at, bits = lowest_bit(bits), bits & bits - 1
+            best.keys[first + step], best.indices[first + step] = held[at], first_index + at
 
 
 @inline

@@ -1,8 +1,8 @@
 """Offers a chunk of adjacent elements to a shortlist, so that few but the best ever join it.
 
-One pass over the chunk folds each tile into a vector of maxima, and lists the tiles that can beat the floor.
-Each maximum is a different element's key, so the k-th largest of them is a floor too, in whatever order the
-chunk comes. Only the tiles that reach it are read again, from the cache.
+One pass over the chunk finds the maximum of each tile. Each is a different element's key, so the k-th largest
+of them is a floor, in whatever order the chunk comes. Only the tiles that reach it are read again, from the
+cache. When tiles are too few for that, the floor comes from a vector of maxima for each.
 """
 
 from typing import Any, NamedTuple
@@ -11,14 +11,15 @@ import numpy as np
 
 from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cpu.kernel import inline
-from tensorsift_kernels.cpu.rank.intrinsics import fold_maximum, key_type, lowest, zero
+from tensorsift_kernels.cpu.rank.intrinsics import fold_maximum, key_type, lowest, unzip
 from tensorsift_kernels.cpu.rank.masks import kept_bits
-from tensorsift_kernels.cpu.rank.order import Order, to_keys
+from tensorsift_kernels.cpu.rank.order import Order, refine, to_keys, to_rough
 from tensorsift_kernels.cpu.rank.shortlist import (
     LANES,
     TILE,
+    WORD_BYTES,
     Shortlist,
-    append,
+    append_tile,
     find_floor,
     first_bits,
     key_words,
@@ -29,24 +30,26 @@ from tensorsift_kernels.cpu.rank.shortlist import (
 )
 from tensorsift_kernels.cpu.rank.sort import count_above
 from tensorsift_kernels.cpu.simd import (
+    Vec,
     address,
     convert,
     from_bits,
-    iota,
     load,
+    lowest_bit,
     maximum,
     minimum,
+    popcount,
     recast,
     select,
     smallest_lane,
     splat,
     store,
-    to_bits,
 )
 
 CHUNK = 1 << 16  #: The most elements at once. They stay in the second-level cache for the second pass.
+_BAND = LANES * TILE  # Elements whose tiles' maxima fill a vector.
+_BAND_LANES = LANES * LANES
 _COUNTED = 2 * LANES  # Up to here, comparing every pair finds a floor sooner than bisecting.
-_LANE_BITS = (1 << LANES) - 1
 
 
 class Chunk(NamedTuple):
@@ -59,77 +62,112 @@ class Chunk(NamedTuple):
 
 
 class Sieve(NamedTuple):
-    """Scratch. The first three have an entry for each listed tile."""
+    """Scratch. The maxima are rough keys."""
 
-    starts: Ptr[np.int64]
-    kept: Ptr[np.int64]
-    maxima: Ptr[Any]
-    groups: Ptr[Any]
     last_tile: Ptr[Any]
+    tile_maxima: Ptr[Any]
+    lane_maxima: Ptr[Any]  #: A vector for each tile.
+    groups: Ptr[Any]
 
 
 def sieve_words(tiles: int, element_bytes: int) -> int:
-    """The scratch for chunks of up to `tiles`, a multiple of 4."""
-    return 2 * tiles + key_words((2 * tiles + 1) * LANES, element_bytes) + TILE
+    """The scratch for chunks of up to `tiles`, a multiple of `TILE`."""
+    elements = TILE + tiles + tiles * LANES
+    return elements * element_bytes // WORD_BYTES + key_words((tiles + 1) * LANES, element_bytes)
 
 
 @inline
 def sieve_at(memory: Ptr[np.int64], tiles: int, like: Ptr[Any]) -> Sieve:
-    maxima = recast(memory + 2 * tiles, key_type(like))
-    groups = maxima + tiles * LANES
-    return Sieve(memory, memory + tiles, maxima, groups, recast(groups + (tiles + 1) * LANES, like))
+    last_tile = recast(memory, like)
+    lane_maxima = last_tile + (TILE + tiles)
+    return Sieve(
+        last_tile, last_tile + TILE, lane_maxima, recast(lane_maxima + tiles * LANES, key_type(like))
+    )
 
 
 @inline
 def sift(chunk: Chunk, order: Order, best: Shortlist, sieve: Sieve) -> None:
     # The last tile is read whole, and so from a copy if that would leave the array.
-    whole = chunk.count - chunk.count % TILE
+    whole, tiles = chunk.count - chunk.count % TILE, -(-chunk.count // TILE)
     last = chunk.x + whole
     if address(last + TILE) > chunk.readable:
         for at in range(chunk.count - whole):
             sieve.last_tile[at] = last[at]
         last = sieve.last_tile
 
-    least, listed = least_wanted(best), zero()
-    for start in range(0, chunk.count, TILE):
-        kept = first_bits(chunk.count - start)
-        if address(chunk.mask):
-            kept = kept_bits(chunk.mask + start * chunk.mask_step, chunk.mask_step, chunk.count - start)
-        keys = to_keys(load(last if start == whole else chunk.x + start, TILE), order)
-        if kept != -1:
-            keys = select(from_bits(kept, TILE), keys, lowest(keys))
-        maxima = convert(fold_maximum(keys, LANES), best.keys)
-        store(sieve.maxima + listed * LANES, maxima)
-        sieve.starts[listed], sieve.kept[listed] = start, kept
-        listed += to_bits(maxima >= least) != 0
+    surveyed, by_lane = tiles * LANES > best.k + best.k // 2, tiles < 2 * best.k
+    if surveyed:
+        _survey(chunk, last, order, sieve, by_lane)
+        reaching = 0
+        for first in range(0, tiles, TILE):
+            reaching += popcount(_reaching(sieve, first, order, best) & first_bits(tiles - first))
+        if reaching > min(best.k, tiles // 2):
+            maxima, total = (sieve.lane_maxima, tiles * LANES) if by_lane else (sieve.tile_maxima, tiles)
+            raise_floor(best, _floor_of(maxima, total, order, sieve.groups, best))
 
-    if listed * LANES > best.k + best.k // 2:
-        raise_floor(best, _floor_of_maxima(sieve, listed, best))
-        listed = _drop_tiles(sieve, listed, least_wanted(best))
-
-    for tile in range(listed):
-        if not wanted(best, load(sieve.maxima + tile * LANES, LANES)):
-            continue
-        start, kept = sieve.starts[tile], sieve.kept[tile]
-        elements = last if start == whole else chunk.x + start
-        for at in range(0, min(TILE, chunk.count - start), LANES):
-            some = convert(to_keys(load(elements + at, LANES), order), best.keys)
-            indices = iota(np.int64, LANES) + (chunk.first_index + start + at)
-            append(best, some, indices, wanted(best, some) & kept >> at & _LANE_BITS)
-        make_room(best)
+    for first in range(0, tiles, TILE):
+        pending, least = first_bits(tiles - first), lowest(best.keys)
+        while pending:
+            if surveyed and least_wanted(best) > least:
+                pending, least = pending & _reaching(sieve, first, order, best), least_wanted(best)
+                continue
+            start, pending = (first + lowest_bit(pending)) * TILE, pending & pending - 1
+            keys = convert(to_keys(load(last if start == whole else chunk.x + start, TILE), order), best.keys)
+            append_tile(best, keys, chunk.first_index + start, wanted(best, keys) & _kept(chunk, start))
+            make_room(best)
 
 
 @inline
-def _floor_of_maxima(sieve: Sieve, listed: int, best: Shortlist) -> int:
-    """Fold the maxima into about 2k groups, and find what k of those reach."""
-    groups, total = sieve.groups, listed * LANES
-    count = min(total, 2 * best.k + -2 * best.k % LANES)
+def _kept(chunk: Chunk, start: int) -> int:
+    if address(chunk.mask):
+        return kept_bits(chunk.mask + start * chunk.mask_step, chunk.mask_step, chunk.count - start)
+    return first_bits(chunk.count - start)
+
+
+@inline
+def _survey(chunk: Chunk, last: Ptr[Any], order: Order, sieve: Sieve, keep_lanes: bool) -> None:
+    """Fill the maxima, in whole bands. What is masked or past the end counts as the worst element."""
+    whole, out = chunk.count - chunk.count % TILE, sieve.lane_maxima
+    for band in range(0, chunk.count, _BAND):
+        if band + _BAND <= whole and not address(chunk.mask):
+            for tile in range(LANES):
+                rough = to_rough(load(chunk.x + (band + tile * TILE), TILE), order)
+                store(out + tile * LANES, fold_maximum(rough, LANES))
+        else:
+            store(out, splat(out, _BAND_LANES, lowest(out)))
+            for start in range(band, min(band + _BAND, chunk.count), TILE):
+                rough = to_rough(load(last if start == whole else chunk.x + start, TILE), order)
+                rough = select(from_bits(_kept(chunk, start), TILE), rough, lowest(out))
+                store(out + (start - band) // (TILE // LANES), fold_maximum(rough, LANES))
+        maxima = _larger_of_pairs(_larger_of_pairs(load(out, _BAND_LANES)))
+        store(sieve.tile_maxima + band // TILE, _larger_of_pairs(_larger_of_pairs(maxima)))
+        if keep_lanes:
+            out += _BAND_LANES
+
+
+@inline
+def _larger_of_pairs(keys: Vec) -> Vec:
+    even, odd = unzip(keys)
+    return maximum(even, odd)
+
+
+@inline
+def _reaching(sieve: Sieve, first: int, order: Order, best: Shortlist) -> int:
+    """A bit for each of 64 tiles that may have a key to offer."""
+    return wanted(best, convert(refine(load(sieve.tile_maxima + first, TILE), order), best.keys))
+
+
+@inline
+def _floor_of(maxima: Ptr[Any], total: int, order: Order, groups: Ptr[Any], best: Shortlist) -> int:
+    """Fold the maxima into a few times k groups, and find what k of those reach."""
+    count = min(total, (2 if 2 * best.k <= _COUNTED else 4) * best.k)
+    count += -count % LANES
     for first in range(0, count, LANES):
-        folded, at = load(sieve.maxima + first, LANES), first + count
+        folded, at = load(maxima + first, LANES), first + count
         while at < total:
-            folded = maximum(folded, load(sieve.maxima + at, LANES))
+            folded = maximum(folded, load(maxima + at, LANES))
             at += count
-        store(groups + first, folded)
+        store(groups + first, convert(refine(folded, order), groups))
     if count > _COUNTED:
         return find_floor(groups, count, best.k, best.stop)[0]
     floors = splat(groups, LANES, ~lowest(groups))
@@ -138,15 +176,3 @@ def _floor_of_maxima(sieve: Sieve, listed: int, best: Shortlist) -> int:
         floors = select(count_above(some, groups, count) < best.k, minimum(floors, some), floors)
     floor: int = smallest_lane(floors)
     return floor
-
-
-@inline
-def _drop_tiles(sieve: Sieve, listed: int, least: int) -> int:
-    """Unlist the tiles with no key that reaches `least`. Which they are is too random to branch on."""
-    left = 0
-    for tile in range(listed):
-        maxima = load(sieve.maxima + tile * LANES, LANES)
-        store(sieve.maxima + left * LANES, maxima)
-        sieve.starts[left], sieve.kept[left] = sieve.starts[tile], sieve.kept[tile]
-        left += to_bits(maxima >= least) != 0
-    return left

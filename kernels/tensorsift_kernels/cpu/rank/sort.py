@@ -12,7 +12,7 @@ import numpy as np
 from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cpu.kernel import inline, routine
 from tensorsift_kernels.cpu.rank.intrinsics import bit_length, lowest, shift_down, zero
-from tensorsift_kernels.cpu.rank.shortlist import LANES, key_words, whole_vectors
+from tensorsift_kernels.cpu.rank.shortlist import LANES, first_bits, key_words, whole_vectors
 from tensorsift_kernels.cpu.simd import (
     Vec,
     convert,
@@ -29,6 +29,7 @@ from tensorsift_kernels.cpu.simd import (
     stack,
     store,
     store_first,
+    to_bits,
 )
 
 FEW = 64  #: Up to here, comparing every pair beats another digit.
@@ -57,7 +58,7 @@ def spare_words(most: int, element_bytes: int) -> int:
 def sort(home: Entries, count: int, scratch: Ptr[np.int64], stop: Ptr[np.int64]) -> None:
     if count <= FEW:
         _rank_few(home, home, zero(), count)
-    else:
+    elif not _sort_monotonic(home, count, stop):
         _sort_many(home, count, scratch, stop)
 
 
@@ -88,6 +89,37 @@ def _rank_few(source: Entries, home: Entries, start: int, end: int) -> None:
         place = places[rank]
         places[rank] = place + 1
         home.keys[start + place], home.indices[start + place] = keys[at], indices[at]
+
+
+@routine
+def _sort_monotonic(home: Entries, count: int, stop: Ptr[np.int64]) -> bool:
+    """Sort keys that never rise or never fall, which are common and slow to distribute, or return False."""
+    rises = falls = 0
+    for at in range(0, count - 1, LANES):
+        keys, later = load(home.keys + at, LANES), load(home.keys + (at + 1), LANES)
+        rises |= to_bits(later > keys) & first_bits(count - 1 - at)
+        falls |= to_bits(later < keys) & first_bits(count - 1 - at)
+        if (rises and falls) or poll(stop):
+            return False
+    if rises:
+        _reverse(home.keys, count, stop)
+        _reverse(home.indices, count, stop)
+        start = 0
+        for at in range(1, count + 1):  # Put ties back in the order of their indices.
+            if poll(stop):
+                break
+            if at == count or home.keys[at] != home.keys[at - 1]:
+                _reverse(home.indices + start, at - start, stop)
+                start = at
+    return True
+
+
+@inline
+def _reverse(items: Ptr[Any], count: int, stop: Ptr[np.int64]) -> None:
+    for at in range(count >> 1):
+        if poll(stop):
+            return
+        items[at], items[count - 1 - at] = items[count - 1 - at], items[at]
 
 
 @routine

@@ -19,6 +19,12 @@ RESULT_BYTES = 128  # Placing one result takes as long as reading this many byte
 PARTS_PER_THREAD = 8  # Threads that start late or run slowly then still finish together.
 PART_PER_K = 16  # A part is this many times longer than k or more, or merging costs what splitting saves.
 
+PLANS_KEPT = 1024  #: Planning takes longer than a small top-k, and callers repeat their shapes.
+
+#: A named tuple of integers, ready to pass to a kernel.
+Table = ctypes.Array[ctypes.c_int64]
+
+_Counter = ctypes.c_int64 * 1
 _NO_MASK = (None, int64s((0, 0, 0)))
 
 
@@ -26,14 +32,10 @@ class Problem(NamedTuple):
     """The operands of a `topk`."""
 
     x: View
-    order: ctypes.Array[ctypes.c_int64]
+    order: Table
     values: View
     indices: View
     mask: View | None
-
-    @property
-    def traffic(self) -> int:
-        return self.x.nbytes + self.values.size * RESULT_BYTES
 
     @property
     def masking(self) -> tuple[Any, Any]:
@@ -59,6 +61,9 @@ def run_team(
     cpu: Cpu, launch: Launch, work: Callable[..., Any], args: tuple[Any, ...], scratch: View
 ) -> None:
     """Call `work(*args, claims, row)` on a thread for each row of the int64 `scratch`."""
-    (threads, words), claims, first = scratch.shape, int64s((0,)), scratch.address
-    cpu.map(launch, work, [(*args, claims, first + row * words * WORD_BYTES) for row in range(threads)])
+    (threads, words), claims, first = scratch.shape, _Counter(), scratch.address
+    if threads == 1:
+        work(*args, claims, first)
+    else:
+        cpu.map(launch, work, [(*args, claims, first + row * words * WORD_BYTES) for row in range(threads)])
     launch.check()

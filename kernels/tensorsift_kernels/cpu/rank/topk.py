@@ -5,21 +5,29 @@ from tensorsift_kernels.cpu.rank import lanes
 from tensorsift_kernels.cpu.rank.columns import rank_columns
 from tensorsift_kernels.cpu.rank.order import order_of
 from tensorsift_kernels.cpu.rank.shortlist import LANES
-from tensorsift_kernels.cpu.rank.team import Problem
+from tensorsift_kernels.cpu.rank.team import RESULT_BYTES, Problem, team_for
 from tensorsift_kernels.launch import Launch
-from tensorsift_kernels.view import View
+from tensorsift_kernels.view import Shape, View
+
+# Where lanes and shortlists were measured to cost the same. A lane takes `n * (k + _READ_STEPS)` steps.
+_READ_STEPS = 4
+_ROW_STEPS = 3072
+_INNER_STEPS = 6144  # Shortlists need an inner axis transposed, and lanes do not.
+_SHORT = 128  # Up to here, inserting every element costs less than a sort.
+_SMALL_K = 8  # On an inner axis, so few places cost less than transposing, at any length.
 
 
 def topk(
     cpu: Cpu, launch: Launch, x: View, largest: bool, values: View, indices: View, mask: View | None = None
 ) -> None:
     if values.size:
-        rank = lanes.rank_lanes if _suits_lanes(x, values.shape[1]) else rank_columns
-        rank(cpu, launch, Problem(x, order_of(x.element, largest), values, indices, mask))
+        threads = team_for(cpu, x.size * x.element.size + values.size * RESULT_BYTES)
+        rank = lanes.rank_lanes if _suits_lanes(x.shape, values.shape[1], threads) else rank_columns
+        rank(cpu, launch, Problem(x, order_of(x.element, largest), values, indices, mask), threads)
 
 
-def _suits_lanes(x: View, k: int) -> bool:
-    _, n, inner = x.shape
-    if inner >= 2 * LANES:
-        return k <= 16 and n <= lanes.MAX_N
-    return n * (k + 6) <= 400
+def _suits_lanes(shape: Shape, k: int, threads: int) -> bool:
+    outer, n, inner = shape
+    if n <= _SHORT or n * (k + _READ_STEPS) <= (_ROW_STEPS if inner == 1 else _INNER_STEPS):
+        return True
+    return k <= _SMALL_K and n <= lanes.MAX_N and inner >= 2 * LANES and outer * inner >= 2 * LANES * threads
