@@ -59,11 +59,14 @@ def test_each_value_that_does_not_fit_is_refused(device, rng, source):
 
 
 @pytest.mark.parametrize("position", [0, 17, 255, 256, 4000, 9999])
-def test_the_first_bad_value_is_named(device, position):
-    x = np.ones(10_000, np.float32)
-    x[position::700] = np.nan
+@pytest.mark.parametrize(
+    ("source", "bad", "dtype"), [("f4", np.nan, "i4"), ("u1", 128, "i1"), ("i1", -1, "u1")]
+)
+def test_the_first_bad_value_is_named(device, position, source, bad, dtype):
+    x = np.ones(10_000, source)
+    x[position::700] = bad
     with pytest.raises(BadElement) as caught:
-        cast(device, x, np.int32)
+        cast(device, x, dtype)
     assert caught.value.position == position
 
 

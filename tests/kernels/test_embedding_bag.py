@@ -21,7 +21,7 @@ def random_bags(rng, n, m, bags):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("d", [1, 3, 16, 17, 32, 33, 64, 65, 128, 130, 300])
+@pytest.mark.parametrize("d", [1, 3, 5, 8, 13, 16, 17, 32, 33, 64, 65, 90, 127, 128, 130, 230, 300])
 def test_every_mode_and_width(device, rng, dtype, d):
     table = moderate(rng, dtype, (23, d))
     indices, offsets = random_bags(rng, 23, 90, 25)
@@ -69,6 +69,15 @@ def test_a_table_larger_than_the_cache(device, rng):
     indices, offsets = random_bags(rng, 7000, 1000, 30)
     want = reference.embedding_bag(table, indices, offsets)
     assert_same(embedding_bag(device, table, indices, offsets), want)
+
+
+@pytest.mark.parametrize("bags", [1, 3, 700])
+def test_thousands_of_indices(device, rng, bags):
+    table = moderate(rng, np.float32, (50, 40))
+    indices, offsets = random_bags(rng, 50, 2600, bags)
+    assert_same(
+        embedding_bag(device, table, indices, offsets), reference.embedding_bag(table, indices, offsets)
+    )
 
 
 def test_empty_outputs(device):

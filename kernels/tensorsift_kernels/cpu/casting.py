@@ -14,8 +14,11 @@ from numba.extending import overload
 
 from tensorsift_kernels.compiler.signature import Ptr, T, U
 from tensorsift_kernels.cpu.cpu import Cpu
+from tensorsift_kernels.cpu.fetching import prefetch_far
 from tensorsift_kernels.cpu.floats import narrow, widen
 from tensorsift_kernels.cpu.kernel import inline, kernel
+from tensorsift_kernels.cpu.runs import Bytes, put_line
+from tensorsift_kernels.cpu.sharing import Work, parts, share
 from tensorsift_kernels.cpu.simd import (
     LINE_BYTES,
     Vec,
@@ -33,26 +36,28 @@ from tensorsift_kernels.cpu.simd import (
     to_bits,
 )
 from tensorsift_kernels.launch import BadElement, Launch
-from tensorsift_kernels.view import Element, Kind, View
+from tensorsift_kernels.view import BOOL, Element, Kind, View
 
 LANES = 16
 TILE = 256  # Short enough that the memory system sees reads and writes mixed.
 TILE_BYTES = TILE * 8
+AHEAD_BYTES = 4 << 10
+ALL_FIT = 2**63 - 1
 WIDE_TYPES = ("float32", "int64", "int32", "float64", "uint64")
 
 
 def cast(cpu: Cpu, launch: Launch, x: View, out: View) -> None:
     source, result = x.element, out.element
-    wide, bounds = _route(source, result)
-    run = cpu.load(_cast, launch, wide)
-    streaming = out.nbytes >= cpu.stream_bytes and out.address % LINE_BYTES == 0
-
-    def part(start: int, stop: int) -> int:
-        return int(run(x, *source, out, *result, bounds, start, stop, streaming))
-
-    for bad in cpu.map(launch, part, cpu.spans(x.size, x.nbytes + out.nbytes, TILE)):
-        if bad >= 0:
-            raise BadElement(bad, "x")
+    streaming = out.nbytes >= cpu.stream_bytes and not out.address % LINE_BYTES
+    if source.size == result.size == 1:
+        function = cpu.load(_cast_bytes, launch)
+        args: tuple[Any, ...] = x, out, BOOL in (source, result), -(source != result), streaming
+    else:
+        wide, bounds = _route(source, result)
+        function, args = cpu.load(_cast, launch, wide), (x, *source, out, *result, bounds, streaming)
+    # Each thread stops at its first bad element, and parts are claimed in order, so none is missed.
+    if (bad := min(share(cpu, launch, function, args, x.size, x.nbytes + out.nbytes, TILE))) != ALL_FIT:
+        raise BadElement(bad, "x")
 
 
 @functools.cache
@@ -80,8 +85,28 @@ def _next_inside(limit: int, dtype: np.dtype[Any]) -> Any:
     return nearest if abs(int(nearest)) < abs(limit) else np.nextafter(nearest, dtype.type(0))
 
 
+@kernel()
+def _cast_bytes(work: Work, x: Bytes, out: Bytes, is_truth: bool, checked: int, streaming: bool) -> int:
+    """Bytes need no widening. Unless `is_truth`, those with the top bit of `checked` set do not fit."""
+    for start, stop in parts(work):
+        tail = stop - stop % LINE_BYTES
+        for i in range(start, tail, LINE_BYTES):
+            line = load(x + i, LINE_BYTES)
+            bad = 0 if is_truth else to_bits(line & checked < 0)
+            if bad:
+                return int(i + lowest_bit(bad))
+            put_line(out + i, convert(line != 0, out) if is_truth else line, streaming)
+        for i in range(tail, stop):
+            if not is_truth and x[i] & checked < 0:
+                return i
+            out[i] = x[i] != 0 if is_truth else x[i]
+    fence()
+    return ALL_FIT
+
+
 @kernel(T=WIDE_TYPES)
 def _cast(
+    work: Work,
     x: Ptr[np.uint8],
     x_kind: int,
     x_size: int,
@@ -89,38 +114,38 @@ def _cast(
     out_kind: int,
     out_size: int,
     bounds: Ptr[T],
-    start: int,
-    stop: int,
     streaming: bool,
 ) -> int:
-    """Convert items `start` to `stop`. Returns the position of the first that does not fit, or -1."""
+    """Returns the position of the first item that does not fit."""
     padded, staged, tile = stack(x, TILE_BYTES), stack(out, TILE_BYTES), stack(bounds, TILE)
-    for first in range(start, stop, TILE):
-        count = min(TILE, stop - first)
-        source, result = x + first * x_size, out + first * out_size
-        if count < TILE:
-            for i in range(TILE * x_size):
-                padded[i] = 0
-            for i in range(count * x_size):
-                padded[i] = source[i]
-            source = padded
-        if x_size == item_bytes(tile):
-            wide = recast(source, tile)
-        else:
-            wide = tile
-            _read(source, x_kind, x_size, wide)
-        bad = _write(wide, bounds, staged if streaming or count < TILE else result, out_kind, out_size)
-        if bad >= 0:
-            return first + bad
-        if count < TILE:
-            for i in range(count * out_size):
-                result[i] = staged[i]
-        elif streaming:
-            for i in range(0, TILE * out_size, LINE_BYTES):
-                stream(result + i, load(staged + i, LINE_BYTES))
-    if streaming:
-        fence()
-    return -1
+    for start, stop in parts(work):
+        for first in range(start, stop, TILE):
+            count = min(TILE, stop - first)
+            source, result = x + first * x_size, out + first * out_size
+            for i in range(0, TILE * x_size, LINE_BYTES):
+                prefetch_far(source + AHEAD_BYTES + i)
+            if count < TILE:
+                for i in range(TILE * x_size):
+                    padded[i] = 0
+                for i in range(count * x_size):
+                    padded[i] = source[i]
+                source = padded
+            if x_size == item_bytes(tile):
+                wide = recast(source, tile)
+            else:
+                wide = tile
+                _read(source, x_kind, x_size, wide)
+            bad = _write(wide, bounds, staged if streaming or count < TILE else result, out_kind, out_size)
+            if bad >= 0:
+                return first + bad
+            if count < TILE:
+                for i in range(count * out_size):
+                    result[i] = staged[i]
+            elif streaming:
+                for i in range(0, TILE * out_size, LINE_BYTES):
+                    stream(result + i, load(staged + i, LINE_BYTES))
+    fence()
+    return ALL_FIT
 
 
 @inline

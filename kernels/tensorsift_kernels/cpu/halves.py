@@ -6,11 +6,13 @@ import numpy as np
 
 from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cpu.cpu import Cpu
+from tensorsift_kernels.cpu.fetching import prefetch_far
 from tensorsift_kernels.cpu.floats import BFLOAT16, FLOAT16, float_type, narrow, widen
 from tensorsift_kernels.cpu.kernel import inline, kernel
-from tensorsift_kernels.cpu.reducing import AHEAD_BYTES, AHEAD_ROWS, Offsets, prefetch_row
+from tensorsift_kernels.cpu.reducing import prefetch_row
+from tensorsift_kernels.cpu.routing import AHEAD_BYTES, AHEAD_ROWS, Offsets
 from tensorsift_kernels.cpu.sharing import Work, parts, share
-from tensorsift_kernels.cpu.simd import LINE_BYTES, item_bytes, load, poll, prefetch, select, store
+from tensorsift_kernels.cpu.simd import LINE_BYTES, item_bytes, load, poll, select, store
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import INT64, View
 
@@ -77,7 +79,7 @@ def _link(
     for i in range(count - 1, -1, -1):
         if poll(stop_flag):
             return
-        prefetch(table + _hash(targets[max(i - AHEAD_ROWS, 0)], table_bits))
+        prefetch_far(table + _hash(targets[max(i - AHEAD_ROWS, 0)], table_bits))
         slot = _hash(targets[i], table_bits)
         while table[slot] != NONE and targets[table[slot]] != targets[i]:
             slot = slot + 1 & (1 << table_bits) - 1

@@ -1,38 +1,52 @@
-"""Pooling rows of a table into bags.
+"""`embedding_bag`.
 
 A bag is pooled a panel of columns at a time, with the panel's totals in registers. Rows are added in the
 order of their indices and one thread pools a whole bag, so the result does not depend on the threads.
+Offsets and indices are checked as they are used; only after a failure does a second pass find the first.
 """
 
-import bisect
 import ctypes
-import itertools
 
 import numpy as np
 
 from tensorsift_kernels.backend import Pooling
 from tensorsift_kernels.compiler.signature import Ptr, T, U
+from tensorsift_kernels.cpu.apart import apart, keep_apart
 from tensorsift_kernels.cpu.cpu import Cpu
+from tensorsift_kernels.cpu.fetching import prefetch_far
 from tensorsift_kernels.cpu.floats import FLOATS, float_type, narrow, wide, widen
 from tensorsift_kernels.cpu.kernel import inline, kernel
-from tensorsift_kernels.cpu.positions import check_indices, resolve
+from tensorsift_kernels.cpu.positions import Indices, check_indices, to_offsets
+from tensorsift_kernels.cpu.sharing import Work, parts, share
 from tensorsift_kernels.cpu.simd import (
     LINE_BYTES,
     address,
     item_bytes,
+    load,
     poll,
-    prefetch,
     recast,
     select,
     splat,
+    stack,
+    store,
 )
 from tensorsift_kernels.cpu.tails import load_tail, store_tail
 from tensorsift_kernels.launch import BadElement, Launch
 from tensorsift_kernels.view import View
 
-AHEAD_BYTES = 8192  # How far prefetching runs ahead: about what memory delivers during one miss.
-MOST_AHEAD = 64  # In rows. A core tracks no more misses than this.
+AHEAD_BYTES = 12 << 10  # How far prefetching runs ahead, in bytes of a panel or in rows, whichever is nearer.
+AHEAD_ROWS = 96
 CACHED_BYTES = 512 << 10  # A smaller table stays in a core's own cache, where prefetching only costs time.
+NARROW = 16  # A row of fewer columns is one panel, padded with lanes that are never stored.
+BLOCK_ROWS = 256  # A long bag is taken in blocks that fit a window.
+
+#: The offsets in the table of some consecutive indices' rows, after these fields.
+Window = Ptr[np.int64]
+FIRST, LAST, WINDOW_FIELDS = range(3)
+WINDOW_ROWS = 1024
+WINDOW_ROOM = WINDOW_FIELDS + WINDOW_ROWS + AHEAD_ROWS
+#: The table, its shape, the indices, their count, the weights, a window, and the stop flag.
+Rows = tuple[Ptr[T], int, int, Indices, int, Ptr[U], Window, Ptr[np.int64]]
 
 
 def embedding_bag(
@@ -46,107 +60,141 @@ def embedding_bag(
     out: View,
 ) -> None:
     (n, d), m, bags = table.shape, indices.size, offsets.size
-    check = cpu.load(_first_bad_offset, launch)
-    for bad in cpu.map(launch, lambda *span: check(offsets, m, *span), cpu.spans(bags, offsets.nbytes)):
-        if bad >= 0:
-            raise BadElement(bad, "offsets")
+    if out.size and (n or not m):
+        function = cpu.load(_pool_bags, launch, float_type(table.element))
+        args = table, n, d, indices, m, offsets, bags, weights, pooling, out, ctypes.addressof(launch.stop)
+        traffic = (m + bags) * max(d * table.element.size, LINE_BYTES)
+        if not any(share(cpu, launch, function, args, m + bags, traffic)):
+            return
+    bad = min(
+        share(cpu, launch, cpu.load(_first_bad_offset, launch), (offsets, bags, m), bags, offsets.nbytes)
+    )
+    if bad < bags:
+        raise BadElement(bad, "offsets")
     check_indices(cpu, launch, indices, n)
-    if not out.size:
-        return
-    run = cpu.load(_pool_bags, launch, float_type(table.element))
-    stop = ctypes.addressof(launch.stop)
-
-    def part(first: int, last: int) -> None:
-        run(table, n, d, indices, m, offsets, bags, weights, pooling, out, first, last, stop)
-
-    row_bytes = max(d * table.element.size, LINE_BYTES)
-    cpu.map(launch, part, _whole_bags(offsets, cpu.spans(m + bags, (m + bags) * row_bytes)))
-    launch.check()
-
-
-def _whole_bags(offsets: View, spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Turn spans of work, in which each index and each bag counts once, into spans of bags."""
-    bags = range(offsets.size)
-    if len(spans) == 1:
-        return [(0, len(bags))]
-    starts = ctypes.cast(offsets.address, ctypes.POINTER(ctypes.c_int64))
-    edges = {bisect.bisect_left(bags, work, key=lambda bag: starts[bag] + bag) for work, _ in spans}
-    return list(itertools.pairwise(sorted({*edges, len(bags)})))
 
 
 @kernel()
-def _first_bad_offset(offsets: Ptr[np.int64], m: int, first: int, last: int) -> int:
-    if first == 0 and offsets[0] != 0:
-        return 0
-    for bag in range(max(first, 1), last):
-        if offsets[bag] < offsets[bag - 1] or offsets[bag] > m:
-            return bag
-    return -1
+def _first_bad_offset(work: Work, offsets: Indices, bags: int, m: int) -> int:
+    """Its position, or `bags`."""
+    for start, stop in parts(work):
+        for bag in range(start, stop):
+            if not (offsets[bag - 1] <= offsets[bag] <= m if bag else offsets[0] == 0):
+                return int(bag)
+    return bags
 
 
 @kernel(T=FLOATS)
 def _pool_bags(
+    work: Work,
     table: Ptr[T],
     n: int,
     d: int,
-    indices: Ptr[np.int64],
+    indices: Indices,
     m: int,
-    offsets: Ptr[np.int64],
+    offsets: Indices,
     bags: int,
     weights: Ptr[np.uint8],
     pooling: int,
     out: Ptr[T],
-    first: int,
-    last: int,
-    stop: Ptr[np.int64],
-) -> None:
-    """Pool bags `first` to `last`. `weights` is null if there are none."""
-    ahead = min(AHEAD_BYTES // (min(d, 128) * item_bytes(table)), MOST_AHEAD)
-    if n * d * item_bytes(table) <= CACHED_BYTES:
-        ahead = m
-    rows = (table, n, d, indices, m, ahead, recast(weights, wide(table)))
-    for bag in range(first, last):
-        members = (offsets[bag], offsets[bag + 1] if bag + 1 < bags else m, pooling, stop)
-        result, column = out + bag * d, 0
-        while d - column > 64:
-            _pool_panel(rows, members, column, result, 128)
-            column += 128
-        if d - column > 32:
-            _pool_panel(rows, members, column, result, 64)
-        elif d - column > 16:
-            _pool_panel(rows, members, column, result, 32)
-        elif d - column > 0:
-            _pool_panel(rows, members, column, result, 16)
+    stop_flag: Ptr[np.int64],
+) -> bool:
+    """Each index and each bag is a unit of work. `weights` may be null. Returns whether it gave up."""
+    window = stack(indices, WINDOW_ROOM)
+    window[FIRST] = window[LAST] = 0
+    rows = table, n, d, indices, m, recast(weights, wide(table)), window, stop_flag
+    for start, stop in parts(work):
+        last = bags if stop == m + bags else _first_bag_from(stop, offsets, bags)
+        for bag in range(_first_bag_from(start, offsets, bags), last):
+            begin, end = offsets[bag], offsets[bag + 1] if bag + 1 < bags else m
+            if not 0 <= begin <= end <= m or offsets[0] != 0:
+                return True
+            if not _pool_bag(rows, (begin, end, pooling), out + bag * d):
+                return True
+    return False
 
 
 @inline
-def _pool_panel(
-    rows: tuple[Ptr[T], int, int, Ptr[np.int64], int, int, Ptr[U]],
-    members: tuple[int, int, int, Ptr[np.int64]],
-    column: int,
-    result: Ptr[T],
-    lanes: int,
-) -> None:
-    """Pool up to `lanes` columns of one bag, starting at `column`."""
-    table, n, d, indices, m, ahead, weights = rows
-    begin, end, pooling, stop = members
-    count, table_end, panel = min(d - column, lanes), address(table + n * d), table + column
-    total = splat(weights, lanes, -np.inf if pooling == Pooling.MAX and begin < end else 0.0)
-    for i in range(begin, end):
-        if poll(stop):
-            return
-        if i + ahead < m:
-            coming = recast(panel + resolve(indices[i + ahead], n)[0] * d, np.uint8)
-            for byte in range(0, lanes * item_bytes(table), LINE_BYTES):
-                prefetch(coming + min(byte, count * item_bytes(table) - 1))
-            prefetch(coming + (count * item_bytes(table) - 1))
-        row = widen(load_tail(panel + resolve(indices[i], n)[0] * d, lanes, count, table_end))
-        if pooling == Pooling.MAX:
-            total = select((row <= total) | (total != total), total, row)
-        elif address(weights):
-            total += row * weights[i]
+def _first_bag_from(unit: int, offsets: Indices, bags: int) -> int:
+    """By bisection. Even if the offsets are out of order, every bag falls in some part."""
+    low, high = 0, bags if unit else 0
+    while low < high:
+        middle = (low + high) // 2
+        if offsets[middle] + middle < unit:
+            low = middle + 1
         else:
-            total += row
+            high = middle
+    return low
+
+
+@apart
+def _move_window(window: Window, first: int, indices: Indices, m: int, n: int, d: int) -> bool:
+    """Start it at index `first`. Returns whether all its indices are in bounds."""
+    keep_apart()
+    window[FIRST], window[LAST] = first, first + WINDOW_ROWS
+    count = min(WINDOW_ROWS + AHEAD_ROWS, m - first)
+    return not to_offsets(indices + first, count, n, d, window + WINDOW_FIELDS)
+
+
+@inline
+def _pool_bag(rows: Rows[T, U], bag: tuple[int, int, int], out: Ptr[T]) -> bool:
+    """Cover the columns with the widest panels that fit. The last may overlap the one before it."""
+    d, column, is_sound = rows[2], 0, True
+    if d <= 4:
+        return _pool_panel(rows, bag, 0, out, 4)
+    if d < NARROW:
+        return _pool_panel(rows, bag, 0, out, 8) and (d <= 8 or _pool_panel(rows, bag, d - 8, out, 8))
+    while column < d and is_sound:
+        left = d - column
+        if d >= 128 and left > 96:
+            is_sound = _pool_panel(rows, bag, min(column, d - 128), out, 128)
+            column += 128
+        elif d >= 64 and left > 32:
+            is_sound = _pool_panel(rows, bag, min(column, d - 64), out, 64)
+            column += 64
+        elif d >= 32 and left > 16:
+            is_sound = _pool_panel(rows, bag, min(column, d - 32), out, 32)
+            column += 32
+        else:
+            is_sound = _pool_panel(rows, bag, min(column, d - 16), out, 16)
+            column += 16
+    return is_sound
+
+
+@inline
+def _pool_panel(rows: Rows[T, U], bag: tuple[int, int, int], column: int, out: Ptr[T], lanes: int) -> bool:
+    """Pool `lanes` columns of a bag. Returns false on cancellation, or if an index is out of bounds."""
+    table, n, d, indices, m, weights, window, stop_flag = rows
+    begin, end, pooling = bag
+    panel, panel_bytes = table + column, lanes * item_bytes(table)
+    ahead, is_cached = min(AHEAD_BYTES // panel_bytes, AHEAD_ROWS), n * d * item_bytes(table) <= CACHED_BYTES
+    total = splat(weights, lanes, -np.inf if pooling == Pooling.MAX and begin < end else 0.0)
+    for block in range(begin, end, BLOCK_ROWS):
+        block_end = min(block + BLOCK_ROWS, end)
+        is_listed = window[FIRST] <= block and block_end <= window[LAST]
+        if poll(stop_flag) or not (is_listed or _move_window(window, block, indices, m, n, d)):
+            return False
+        starts = window + WINDOW_FIELDS - window[FIRST]
+        for i in range(block, block_end):
+            if not is_cached:
+                coming = recast(panel + starts[i + ahead], np.uint8)
+                for byte in range(0, panel_bytes, LINE_BYTES):
+                    prefetch_far(coming + byte)
+                prefetch_far(coming + panel_bytes - 1)
+            if lanes < NARROW:
+                row = widen(load_tail(panel + starts[i], lanes, d, address(table + n * d)))
+            else:
+                row = widen(load(panel + starts[i], lanes))
+            if pooling == Pooling.MAX:
+                total = select((row <= total) | (total != total), total, row)
+            elif address(weights):
+                total += row * weights[i]
+            else:
+                total += row
     if pooling == Pooling.MEAN:
         total /= max(end - begin, 1)
-    store_tail(result + column, narrow(total, result), lanes, count)
+    if lanes < NARROW:
+        store_tail(out + column, narrow(total, out), lanes, d)
+    else:
+        store(out + column, narrow(total, out))
+    return True

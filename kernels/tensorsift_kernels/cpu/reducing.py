@@ -6,30 +6,31 @@ import numpy as np
 
 from tensorsift_kernels.backend import Reduce
 from tensorsift_kernels.compiler.signature import Ptr, T, U
+from tensorsift_kernels.cpu.apart import apart, keep_apart
+from tensorsift_kernels.cpu.fetching import prefetch_far
 from tensorsift_kernels.cpu.floats import wide, widen
 from tensorsift_kernels.cpu.kernel import inline
+from tensorsift_kernels.cpu.routing import Offsets
 from tensorsift_kernels.cpu.simd import (
     LINE_BYTES,
     Vec,
     convert,
     item_bytes,
     load,
-    prefetch,
     recast,
     select,
     store,
 )
 from tensorsift_kernels.view import Kind
 
-Offsets = Ptr[np.int64]
-#: The offsets of rows in `x` and of their updates, how many there are, and the items in a row.
-#: Both tables can be read for `AHEAD_ROWS` past their ends.
-Batch = tuple[Offsets, Offsets, int, int]
+#: The offsets of rows in `x` and of their updates, how many there are, the items in a row, and how many rows
+#: early to prefetch. Both tables can be read that far past their ends.
+Batch = tuple[Offsets, Offsets, int, int, int]
 #: Takes the held values, their updates and a setting, and gives the new values.
 Rule = Callable[[Vec, Vec, int], Vec]
 
-AHEAD_ROWS = 48  # How far prefetching runs ahead, in rows or in bytes, whichever is nearer.
-AHEAD_BYTES = 2048
+UNROLLED = 4
+PREFETCHED_BYTES = 4 << 10  # Further into a row, the processor's own prefetching takes over.
 
 
 @inline
@@ -89,13 +90,32 @@ def _greater_float(held: Vec, update: Vec, sign: int) -> Vec:
 
 @inline
 def _apply(x: Ptr[U], updates: Ptr[T], batch: Batch, rule: Rule, setting: int) -> None:
-    targets, sources, count, width = batch
-    if width == 1:
-        for i in range(count):
-            prefetch(x + targets[i + AHEAD_ROWS])
-            _meet(x + targets[i], updates + sources[i], rule, setting, 1)
-        return
-    ahead = max(1, min(AHEAD_ROWS, AHEAD_BYTES // (width * item_bytes(x))))
+    if batch[3] == 1:
+        _apply_items(x, updates, batch, rule, setting)
+    else:
+        _apply_rows(x, updates, batch, rule, setting)
+
+
+@apart
+def _apply_items(x: Ptr[U], updates: Ptr[T], batch: Batch, rule: Rule, setting: int) -> None:
+    keep_apart()
+    targets, sources, count, _, ahead = batch
+    tail = count - count % UNROLLED
+    for first in range(0, tail, UNROLLED):
+        if ahead:
+            for i in range(UNROLLED):
+                prefetch_far(x + targets[first + i + ahead])
+        for i in range(UNROLLED):
+            _meet(x + targets[first + i], updates + sources[first + i], rule, setting, 1)
+    for i in range(tail, count):
+        prefetch_far(x + targets[i + ahead])
+        _meet(x + targets[i], updates + sources[i], rule, setting, 1)
+
+
+@apart
+def _apply_rows(x: Ptr[U], updates: Ptr[T], batch: Batch, rule: Rule, setting: int) -> None:
+    keep_apart()
+    targets, sources, count, width, ahead = batch
     for i in range(count):
         prefetch_row(x + targets[i + ahead], width)
         prefetch_row(updates + sources[i + ahead], width)
@@ -118,8 +138,7 @@ def _meet(held: Ptr[U], update: Ptr[T], rule: Rule, setting: int, lanes: int) ->
 
 @inline
 def prefetch_row(row: Ptr[T], width: int) -> None:
-    """Beyond the start of a long row, the processor's own prefetching takes over."""
-    first, nbytes = recast(row, np.int8), min(width * item_bytes(row), AHEAD_BYTES)
+    first, nbytes = recast(row, np.int8), min(width * item_bytes(row), PREFETCHED_BYTES)
     for at in range(0, nbytes, LINE_BYTES):
-        prefetch(first + at)
-    prefetch(first + nbytes - 1)
+        prefetch_far(first + at)
+    prefetch_far(first + nbytes - 1)

@@ -1,18 +1,12 @@
-"""`scatter` and `scatter_elements`.
+"""`scatter` and `scatter_elements`, of which the first is the second with broadcast indices.
 
-Both apply a list of updates in order, each to a row of `x`; for `scatter_elements` a row is one element.
-Indices are turned into offsets a batch at a time, which also checks them.
-
-Threads never share a place, so there are no atomics and every sum has one order. They take different *slabs*,
-which are the positions along the axes before the indexed one. Where slabs are few, each is divided into
-*shares*: by columns if rows are long, and otherwise by blocks of `x`. Then every thread reads all the indices
-of the slab, and keeps those that fall in its own blocks.
+A thread turns its indices into offsets, a short batch at a time, and queues them. It applies each update once
+its target has been prefetched for long enough. `routing` says which updates a thread takes.
 """
 
 import ctypes
-import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -22,129 +16,97 @@ from tensorsift_kernels.cpu import halves
 from tensorsift_kernels.cpu.casting import cast
 from tensorsift_kernels.cpu.copying import copy, in_reading_order
 from tensorsift_kernels.cpu.cpu import Cpu
-from tensorsift_kernels.cpu.cursor import (
-    CURSOR_SIZE,
-    OFFSET,
-    PITCH,
-    STEP,
-    Cursor,
-    Layout,
-    advance,
-    layout_of,
-    next_block,
-    read,
-    seek,
-)
+from tensorsift_kernels.cpu.cursor import CURSOR_SIZE, OFFSET, Layout, read, seek
+from tensorsift_kernels.cpu.fetching import prefetch_far
 from tensorsift_kernels.cpu.floats import FLOATS, float_type
-from tensorsift_kernels.cpu.kernel import inline, kernel, routine
+from tensorsift_kernels.cpu.kernel import inline, kernel
 from tensorsift_kernels.cpu.positions import Indices, check_indices, resolve
-from tensorsift_kernels.cpu.reducing import AHEAD_ROWS, Offsets, reduce_floats, reduce_integers
+from tensorsift_kernels.cpu.reducing import reduce_floats, reduce_integers
+from tensorsift_kernels.cpu.routing import (
+    AHEAD_ROWS,
+    LANES,
+    PATTERN_ROWS,
+    SEGMENT_ROWS,
+    Offsets,
+    Plan,
+    Sizes,
+    list_places,
+    locate,
+    make_plan,
+    owned_blocks,
+    read_sizes,
+)
 from tensorsift_kernels.cpu.sharing import Work, parts, share
-from tensorsift_kernels.cpu.shuffles import compress
-from tensorsift_kernels.cpu.simd import LINE_BYTES, iota, load, poll, popcount, stack, store, to_bits
+from tensorsift_kernels.cpu.simd import LINE_BYTES, item_bytes, poll, recast, stack
 from tensorsift_kernels.launch import Launch
-from tensorsift_kernels.view import FLOAT32, INT64, View
+from tensorsift_kernels.view import FLOAT32, INT64, Shape, View
 
-LANES = 8
-BATCH_ROWS = 1024
-TABLE_ROWS = BATCH_ROWS + AHEAD_ROWS + LANES
-SHARE_BYTES = 16 << 10  # The most of a row in one share, so that a batch takes only milliseconds.
-LEAST_SHARE_BYTES = 2 << 10  # Shorter pieces of rows would defeat the processor's prefetching.
-BLOCK_BYTES = 4 << 10  # The processor prefetches within a page, and would steal lines from smaller blocks.
-MOST_OWNERS = 8  # With more, reading every index takes each of them longer than its own updates do.
+BATCH_ROWS = 128  # Few enough that the memory system stays busy while a batch is applied.
+QUEUE_ROWS = 512
+QUEUE_ROOM = QUEUE_ROWS + BATCH_ROWS + AHEAD_ROWS + LANES
+SWEEP_LEAD_BYTES = 4 << 10
 CHAIN_ITEMS = 32  # Finding an update's duplicates costs as much as widening this many items and back.
-
-#: The fields of a kernel's table of sizes.
-EXTENT, STRIDE, WIDTH, SLABS, SLAB_ROWS, SHARE_WIDTH, OWNERS, BLOCK_BITS, REDUCE, KIND = range(10)
-_Sizes = ctypes.c_int64 * 10
-
-
-class _Rows(NamedTuple):
-    """Which rows of `x` the updates go to."""
-
-    places: View  #: `x` in the shape of `indices`, standing still along the indexed axis.
-    indices: View
-    extent: int  #: Of the indexed axis.
-    stride: int
-    width: int  #: The items in a row.
-    slabs: int
 
 
 def scatter(cpu: Cpu, launch: Launch, x: View, indices: View, updates: View, reduce: Reduce) -> None:
-    (outer, n, inner), m = x.shape, indices.size
-
-    def rows_of(x: View) -> _Rows:
-        each_slab = indices.restrided((outer, m), (0, 1)) if outer > 1 else indices
-        return _Rows(x.restrided((outer, m), (n * inner, 0)), each_slab, n, inner, inner, outer)
-
-    if not (x.size and m) or _update(cpu, launch, x, rows_of, updates, reduce):
-        check_indices(cpu, launch, indices, n)
+    if not (x.size and updates.size) or _update(cpu, launch, x, indices, (0, 1, 0), updates, 1, reduce):
+        check_indices(cpu, launch, indices, x.shape[1])
 
 
 def scatter_elements(
     cpu: Cpu, launch: Launch, x: View, indices: View, updates: View, axis: int, reduce: Reduce
 ) -> None:
-    n, shape = x.shape[axis], indices.shape
-
-    def rows_of(x: View) -> _Rows:
-        places = x.restrided(shape, (*x.strides[:axis], 0, *x.strides[axis + 1 :]))
-        ordered = in_reading_order(cpu, launch, indices)
-        return _Rows(places, ordered, n, x.strides[axis], 1, math.prod(shape[:axis]))
-
-    if not (x.size and indices.size) or _update(cpu, launch, x, rows_of, updates, reduce):
-        check_indices(cpu, launch, indices, n)
+    indices = in_reading_order(cpu, launch, indices)
+    if not (x.size and updates.size) or _update(
+        cpu, launch, x, indices, indices.strides, updates, axis, reduce
+    ):
+        check_indices(cpu, launch, indices, x.shape[axis])
 
 
 def _update(
-    cpu: Cpu, launch: Launch, x: View, rows_of: Callable[[View], _Rows], updates: View, reduce: Reduce
+    cpu: Cpu, launch: Launch, x: View, indices: View, strides: Shape, updates: View, axis: int, reduce: Reduce
 ) -> bool:
-    """Apply the updates, and return whether any index is out of bounds."""
-    rows = rows_of(x)
-    if reduce != Reduce.ADD or not x.element.is_float or x.element.size > 2:
-        return _apply(cpu, launch, rows, updates, reduce)
-    # 16-bit floats round once, so they need either float32 totals for all of `x`, or each place's updates.
-    if x.size > CHAIN_ITEMS * rows.indices.size:
-        targets = launch.alloc.empty(INT64, (rows.indices.size,))
-        args = layout_of(rows.places), rows.indices, layout_of(rows.indices), rows.extent, rows.stride
-        function = cpu.load(_list_targets, launch)
-        if any(share(cpu, launch, function, (*args, targets), targets.size, 2 * targets.nbytes)):
+    """`strides` give the indices the shape of the updates. Returns whether any is out of bounds."""
+    element = x.element
+
+    def plan_for(x: View) -> Plan:
+        held = x.shape, x.strides, x.element.size
+        return make_plan(held, (updates.shape, strides), axis, cpu.threads, cpu.split_bytes)
+
+    plan = plan_for(x)
+    if element.size != 2 or reduce != Reduce.ADD or not element.is_float:
+        return _apply(cpu, launch, plan, x, indices, updates, reduce)
+    # 16-bit floats round once, so they need either each place's updates together, or float32 totals for all.
+    if x.size > CHAIN_ITEMS * plan.rows:
+        targets = launch.alloc.empty(INT64, (plan.rows,))
+        args = plan.places, indices, plan.indices, plan.sizes, targets
+        if any(share(cpu, launch, cpu.load(_list_targets, launch), args, plan.rows, 2 * targets.nbytes)):
             return True
         halves.add_by_place(cpu, launch, x, targets, updates)
         return False
     dense, totals = x, launch.alloc.empty(FLOAT32, x.shape)
     if not x.is_dense:
-        dense = launch.alloc.empty(x.element, x.shape)
+        dense = launch.alloc.empty(element, x.shape)
         copy(cpu, launch, x, dense)
     cast(cpu, launch, dense, totals)
-    any_bad = _apply(cpu, launch, rows_of(totals), updates, reduce)
+    any_bad = _apply(cpu, launch, plan_for(totals), totals, indices, updates, reduce)
     halves.round_totals(cpu, launch, totals, dense)
     if dense is not x:
         copy(cpu, launch, dense, x)
     return any_bad
 
 
-def _apply(cpu: Cpu, launch: Launch, rows: _Rows, updates: View, reduce: Reduce) -> bool:
-    places, indices, extent, stride, width, slabs = rows
-    element, size = updates.element, places.element.size
-    if element.is_float and reduce != Reduce.REPLACE:
+def _apply(
+    cpu: Cpu, launch: Launch, plan: Plan, x: View, indices: View, updates: View, reduce: Reduce
+) -> bool:
+    element = updates.element
+    if reduce != Reduce.REPLACE and element.is_float:
         function = cpu.load(_scatter_floats, launch, float_type(element))
     else:
-        function = cpu.load(_scatter_integers, launch, WORD_OF_SIZE[size])
-    row_bytes = width * size
-    traffic = indices.nbytes + 2 * updates.nbytes + min(indices.size, slabs * extent * stride) * LINE_BYTES
-    wanted = -(-cpu.threads // slabs) if traffic >= cpu.split_bytes else 1
-    columns = max(-(-row_bytes // SHARE_BYTES), min(wanted, row_bytes // LEAST_SHARE_BYTES))
-    share_width = -(-row_bytes // (columns * LINE_BYTES)) * LINE_BYTES // size
-    columns = -(-width // share_width)
-    block_bits = (BLOCK_BYTES // size).bit_length() - 1
-    owners = max(1, min(wanted // columns, MOST_OWNERS, extent * stride >> block_bits + 1))
-    slab_rows = indices.size // slabs
-    sizes = _Sizes(
-        extent, stride, width, slabs, slab_rows, share_width, owners, block_bits, reduce, element[0]
-    )
+        function = cpu.load(_scatter_integers, launch, WORD_OF_SIZE[element.size])
     stop_flag = ctypes.addressof(launch.stop)
-    args = places, layout_of(places), indices, layout_of(indices), updates, sizes, stop_flag
-    return any(share(cpu, launch, function, args, columns * owners * slabs, traffic))
+    args = x, plan.places, indices, plan.indices, updates, plan.sizes, reduce, element.kind, stop_flag
+    return any(share(cpu, launch, function, args, plan.units, plan.traffic))
 
 
 @kernel(T=FLOATS)
@@ -156,9 +118,12 @@ def _scatter_floats(
     indices_layout: Layout,
     updates: Ptr[T],
     sizes: Ptr[np.int64],
+    reduce: int,
+    kind: int,
     stop_flag: Ptr[np.int64],
 ) -> bool:
-    return _scatter(work, x, (places, indices, indices_layout), updates, sizes, stop_flag, reduce_floats)
+    operands = x, places, indices, indices_layout, updates
+    return _scatter(work, operands, read_sizes(sizes), reduce_floats, (reduce, kind), stop_flag)
 
 
 @kernel(T=WORDS)
@@ -170,112 +135,105 @@ def _scatter_integers(
     indices_layout: Layout,
     updates: Ptr[T],
     sizes: Ptr[np.int64],
+    reduce: int,
+    kind: int,
     stop_flag: Ptr[np.int64],
 ) -> bool:
-    return _scatter(work, x, (places, indices, indices_layout), updates, sizes, stop_flag, reduce_integers)
+    operands = x, places, indices, indices_layout, updates
+    return _scatter(work, operands, read_sizes(sizes), reduce_integers, (reduce, kind), stop_flag)
 
 
 @inline
 def _scatter(
     work: Work,
-    x: Ptr[T],
-    rows: tuple[Layout, Indices, Layout],
-    updates: Ptr[T],
-    sizes: Ptr[np.int64],
+    operands: tuple[Ptr[T], Layout, Indices, Layout, Ptr[T]],
+    sizes: Sizes,
+    apply: Callable[..., Any],
+    how: tuple[int, int],
     stop_flag: Ptr[np.int64],
-    reduce_batch: Callable[..., Any],
 ) -> bool:
-    """The unit of work is one share of one slab. Returns whether any index is out of bounds."""
-    places, indices, indices_layout = rows
-    width, slabs, owners = sizes[WIDTH], sizes[SLABS], sizes[OWNERS]
-    in_x, in_indices = stack(indices, CURSOR_SIZE), stack(indices, CURSOR_SIZE)
-    targets, sources = stack(indices, TABLE_ROWS), stack(indices, TABLE_ROWS)
+    """The unit of work is one share of one slab. Returns true for a bad index, or on cancellation."""
+    x, places, indices, indices_layout, updates = operands
+    cursor, stage = stack(indices, CURSOR_SIZE), stack(indices, SEGMENT_ROWS)
+    targets, sources = stack(indices, QUEUE_ROOM), stack(indices, QUEUE_ROOM)
+    pattern = stack(indices, PATTERN_ROWS)
+    seek(cursor, places, 0)
+    list_places(cursor, min(sizes.span, PATTERN_ROWS), pattern)
     for unit, stop in parts(work):
         while unit < stop:
-            share, slab = divmod(unit, slabs)
-            column, owner = share // owners * sizes[SHARE_WIDTH], share % owners
-            share_width, run = min(sizes[SHARE_WIDTH], width - column), min(stop - unit, slabs - slab)
-            first, last = slab * sizes[SLAB_ROWS], (slab + run) * sizes[SLAB_ROWS]
-            seek(in_x, places, first)
-            seek(in_indices, indices_layout, first)
-            in_x[OFFSET] += column
-            for at in range(first, last, BATCH_ROWS):
-                count = min(BATCH_ROWS, last - at)
-                batch = read(indices, in_indices, count, sources)
-                if _locate(batch, count, sizes[EXTENT], sizes[STRIDE], in_x, targets) or poll(stop_flag):
-                    return True
-                count = _keep_own(targets, sources, count, at * width + column, owner, sizes)
-                reduce_batch(x, updates, (targets, sources, count, share_width), sizes[REDUCE], sizes[KIND])
-            unit += run
+            share, slab = divmod(unit, sizes.slabs)
+            panel, owner = divmod(share, sizes.owners)
+            slabs, owned = min(stop - unit, sizes.slabs - slab), owned_blocks(owner, sizes.owners)
+            unit += slabs
+            # The share is runs of updates, `step` apart, and `width` items of each row, `skipped` into it.
+            first, last = slab * sizes.slab_rows, (slab + slabs) * sizes.slab_rows
+            column = panel * sizes.share_width
+            if sizes.line:
+                first, step, run = first + column, sizes.line, min(sizes.share_width, sizes.line - column)
+                skipped, width = 0, 1
+            else:
+                step = run = last - first
+                skipped, width = column, min(sizes.share_width, sizes.width - column)
+            at, applied, queued = first, 0, 0
+            while at < last:
+                count = min(SEGMENT_ROWS, first + run - at, sizes.span - at % sizes.span)
+                seek(cursor, places, at)
+                shifts = pattern + at % sizes.period
+                origin = cursor[OFFSET] - shifts[0] + skipped
+                seek(cursor, indices_layout, at)
+                segment = read(indices, cursor, count, stage)
+                if at + count == first + run:
+                    first += step
+                following = max(first, at + count)
+                for i in range(0, count, BATCH_ROWS):
+                    rows, source = min(BATCH_ROWS, count - i), (at + i) * sizes.width + skipped
+                    ends = targets + queued, sources + queued
+                    kept = locate((segment + i, shifts + i, rows), (origin, source), owned, sizes, ends)
+                    if kept < 0 or poll(stop_flag):
+                        return True
+                    _prefetch_in_order(x, updates, at + i, rows, sizes)
+                    queued += kept
+                    due = queued if following >= last and i + rows == count else queued - sizes.ahead
+                    if due > applied:
+                        batch = targets + applied, sources + applied, due - applied, width, sizes.ahead
+                        apply(x, updates, batch, how[0], how[1])
+                        applied = due
+                    if queued > QUEUE_ROWS:
+                        for j in range(queued - applied):
+                            targets[j], sources[j] = targets[applied + j], sources[applied + j]
+                        applied, queued = 0, queued - applied
+                at = following
     return False
 
 
-@routine
-def _locate(indices: Indices, count: int, extent: int, stride: int, places: Cursor, out: Offsets) -> bool:
-    """Find the offsets in `x` of the cursor's next rows, and return whether any index is out of bounds."""
-    any_bad, pitch, step = False, places[PITCH], places[STEP]
-    for i in range(count):
-        index, is_bad = resolve(indices[i], extent)
-        out[i] = index * stride
-        any_bad |= is_bad
-    while count:
-        rows, columns = next_block(places, count)
-        corner = places[OFFSET]
-        for row in range(rows):
-            for column in range(columns):
-                out[row * columns + column] += corner + row * pitch + column * step
-        advance(places, rows, columns)
-        out += rows * columns
-        count -= rows * columns
-    return any_bad
-
-
-@routine
-def _keep_own(
-    targets: Offsets, sources: Offsets, count: int, first: int, owner: int, sizes: Ptr[np.int64]
-) -> int:
-    """Drop the targets in other owners' blocks, list where the updates of the rest are, and count them."""
-    width, owners, block_bits = sizes[WIDTH], sizes[OWNERS], sizes[BLOCK_BITS]
-    positions = iota(sources, LANES) * width + first
-    if owners == 1:
-        for i in range(0, count + AHEAD_ROWS, LANES):
-            store(sources + i, positions)
-            positions += LANES * width
-        kept = count
-    else:
-        owned, block, kept = 0, owner, 0  # A bit for each of 64 blocks, after which the owners repeat.
-        while block < 64:
-            owned, block = owned | 1 << block, block + owners
-        for i in range(0, count, LANES):
-            offsets = load(targets + i, LANES)
-            is_own = (owned >> (offsets >> block_bits & 63) & 1) != 0
-            bits = to_bits(is_own) & (1 << min(count - i, LANES)) - 1
-            store(targets + kept, compress(offsets, bits))
-            store(sources + kept, compress(positions, bits))
-            positions += LANES * width
-            kept += popcount(bits)
-    for i in range(kept, kept + AHEAD_ROWS):
-        targets[i], sources[i] = targets[0], sources[0]
-    return kept
+@inline
+def _prefetch_in_order(x: Ptr[T], updates: Ptr[T], at: int, rows: int, sizes: Sizes) -> None:
+    """Prefetch a batch's worth of later updates if they are single items, and of `x` if it is swept."""
+    if sizes.width == 1:
+        coming = recast(updates + at + sizes.lead, np.int8)
+        for byte in range(0, rows * item_bytes(updates), LINE_BYTES):
+            prefetch_far(coming + byte)
+    coming = recast(x, np.int8) + ((at + sizes.slab_rows) * sizes.sweep >> 8) + SWEEP_LEAD_BYTES
+    for byte in range(0, rows * sizes.sweep >> 8, LINE_BYTES):
+        prefetch_far(coming + byte)
 
 
 @kernel()
 def _list_targets(
-    work: Work,
-    places: Layout,
-    indices: Indices,
-    indices_layout: Layout,
-    extent: int,
-    stride: int,
-    out: Offsets,
+    work: Work, places: Layout, indices: Indices, indices_layout: Layout, table: Ptr[np.int64], out: Offsets
 ) -> bool:
-    in_x, in_indices = stack(indices, CURSOR_SIZE), stack(indices, CURSOR_SIZE)
-    stage = stack(indices, BATCH_ROWS)
+    """The offset in `x` of every update. Returns whether any index is out of bounds."""
+    sizes, any_bad = read_sizes(table), False
+    cursor, stage = stack(indices, CURSOR_SIZE), stack(indices, SEGMENT_ROWS)
     for start, stop in parts(work):
-        seek(in_x, places, start)
-        seek(in_indices, indices_layout, start)
-        for at in range(start, stop, BATCH_ROWS):
-            count = min(BATCH_ROWS, stop - at)
-            if _locate(read(indices, in_indices, count, stage), count, extent, stride, in_x, out + at):
-                return True
-    return False
+        for at in range(start, stop, SEGMENT_ROWS):
+            count = min(SEGMENT_ROWS, stop - at)
+            seek(cursor, places, at)
+            list_places(cursor, count, out + at)
+            seek(cursor, indices_layout, at)
+            segment = read(indices, cursor, count, stage)
+            for i in range(count):
+                index, is_bad = resolve(segment[i], sizes.extent)
+                out[at + i] += index * sizes.stride
+                any_bad |= is_bad
+    return any_bad

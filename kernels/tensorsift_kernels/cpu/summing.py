@@ -21,6 +21,7 @@ from tensorsift_kernels.cpu.choosing import where
 from tensorsift_kernels.cpu.copying import copy, in_reading_order
 from tensorsift_kernels.cpu.cpu import Cpu
 from tensorsift_kernels.cpu.cursor import CURSOR_SIZE, OFFSET, Layout, layout, layout_of, read, seek
+from tensorsift_kernels.cpu.fetching import prefetch_far
 from tensorsift_kernels.cpu.floats import FLOATS, float_type, narrow, sum_lanes, widen
 from tensorsift_kernels.cpu.kernel import inline, int64s, kernel, routine
 from tensorsift_kernels.cpu.memory import allocate, host_bytes
@@ -130,6 +131,7 @@ def _sum_tiles(
     cursor, x_stage = stack(np.int64, CURSOR_SIZE), stack(x, TILE_ITEMS)
     condition_stage = stack(condition, TILE_ITEMS)
     totals, spare = stack(np.float64, TOTALS_ITEMS), stack(np.float64, TOTALS_ITEMS)
+    conditions, items = condition, x
     for start, stop in parts(work):
         for unit in range(start, stop):
             piece, result = divmod(unit, results)
@@ -143,10 +145,12 @@ def _sum_tiles(
                 top = (kept_slice + summed_slice) * height
                 seek(cursor, summed, outer)
                 position, count = origin + cursor[OFFSET] + top * inner, min(height, extent - top) * inner
+                earlier = address(conditions), address(items)
                 seek(cursor, condition_layout, position)
                 conditions = read(condition, cursor, count, condition_stage)
                 seek(cursor, x_layout, position)
-                _accumulate(totals, conditions, when, read(x, cursor, count, x_stage), count)
+                items = read(x, cursor, count, x_stage)
+                _accumulate(totals, conditions, when, items, count, earlier)
             sums, count = _fold_tile(totals, spare, rows * inner, folds)
             # Where the cut axis is kept, each of its rows yields `count // rows` results.
             at = corner * count
@@ -159,9 +163,16 @@ def _sum_tiles(
 
 
 @inline
-def _accumulate(totals: Totals, condition: Bytes, when: bool, x: Ptr[T], count: int) -> None:
+def _accumulate(
+    totals: Totals, condition: Bytes, when: bool, x: Ptr[T], count: int, earlier: tuple[int, int]
+) -> None:
+    """Add a tile. The next is prefetched, on the guess that it is as far on as the `earlier` one is back."""
+    next_condition = condition + (address(condition) - earlier[0])
+    next_x = recast(recast(x, condition) + (address(x) - earlier[1]), x)
     tail = count - count % LANES
     for i in range(0, tail, LANES):
+        prefetch_far(next_condition + i)
+        prefetch_far(next_x + i)
         chosen = select((load(condition + i, LANES) != 0) == when, widen(load(x + i, LANES)), 0)
         store(totals + i, load(totals + i, LANES) + convert(chosen, totals))
     if tail < count:

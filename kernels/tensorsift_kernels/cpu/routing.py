@@ -1,0 +1,225 @@
+"""How a scatter's updates are shared among threads, and turned into offsets in `x`.
+
+Updates form a list, in row-major order. Each goes to a *row* of `x`: a run along the last axis if the indices
+are broadcast along it, and otherwise one element. Threads never share a place, so there are no atomics and
+every sum has one order. They take different *slabs*, the positions along the axes before the indexed one.
+A slab that is too large, or one of too few, is divided into *shares*:
+
+- by columns, if the axes after the indexed one are long. Narrow *panels* also keep their places in the cache;
+- otherwise by blocks of `x`. Each *owner* reads all of the slab's indices, and keeps those in its own blocks.
+"""
+
+import ctypes
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorsift_kernels.compiler.signature import Ptr
+from tensorsift_kernels.cpu.apart import apart, keep_apart
+from tensorsift_kernels.cpu.cursor import (
+    OFFSET,
+    PITCH,
+    STEP,
+    Cursor,
+    advance,
+    layout,
+    next_block,
+)
+from tensorsift_kernels.cpu.fetching import prefetch_far
+from tensorsift_kernels.cpu.kernel import inline, int64s, routine
+from tensorsift_kernels.cpu.positions import Indices
+from tensorsift_kernels.cpu.shuffles import compress
+from tensorsift_kernels.cpu.simd import (
+    LINE_BYTES,
+    Vec,
+    address,
+    iota,
+    largest_lane,
+    load,
+    maximum,
+    minimum,
+    popcount,
+    reinterpret,
+    select,
+    splat,
+    store,
+    to_bits,
+)
+from tensorsift_kernels.cpu.tails import load_tail
+from tensorsift_kernels.view import Shape, dense_strides, merge_axes
+
+Offsets = Ptr[np.int64]
+
+LANES = 8
+MOST_PERIOD = 512
+SEGMENT_ROWS = 2048  # The most updates whose places come from one `seek`.
+PATTERN_ROWS = MOST_PERIOD + SEGMENT_ROWS + LANES
+AHEAD_INDICES = 512
+AHEAD_ROWS = 96  # How far the prefetching of targets runs ahead, in rows or in bytes, whichever is nearer.
+AHEAD_BYTES = 8 << 10
+SHARE_BYTES = 64 << 10  # The most of a row in one share, so that cancellation is noticed soon.
+LEAST_SHARE_BYTES = 2 << 10  # Shorter pieces of rows would defeat the processor's prefetching.
+LEAST_PANEL = 64  # In columns. Moving to the next line of a panel costs as much as a few dozen updates.
+CACHED_BYTES = 256 << 10  # Places within this much memory stay in a core's own cache.
+SWEPT_BYTES = 32  # With no more of `x` than this for each update, it is prefetched whole and in order.
+BLOCK_BYTES = 4 << 10  # The processor prefetches within a page, and would steal lines from smaller blocks.
+EVERY_BLOCK = -1
+MOST_OWNERS = 8  # With more, reading every index takes each of them longer than its own updates do.
+
+
+class Sizes(NamedTuple):
+    """What a kernel needs to know of a scatter. Lengths count items."""
+
+    extent: int  #: Of the indexed axis.
+    stride: int
+    width: int  #: Of a row.
+    slabs: int
+    slab_rows: int
+    #: Places repeat, shifted, after each `period` of updates, until the end of a `span` of them.
+    period: int
+    span: int
+    line: int  #: With panels, the updates from one position along the indexed axis to the next. Else 0.
+    share_width: int  #: The columns of a row, or of a line, in one share.
+    owners: int
+    block_bits: int
+    ahead: int  #: How many rows early a target is prefetched, or 0 for not at all.
+    lead: int  #: How many places further on in the list an index or a single update is prefetched.
+    sweep: int  #: If `x` is prefetched in order, its bytes for each 256 updates. Else 0.
+
+
+class Plan(NamedTuple):
+    #: The layout of `x` in the shape of the list of updates, standing still along the indexed axis.
+    places: ctypes.Array[ctypes.c_int64]
+    indices: ctypes.Array[ctypes.c_int64]
+    sizes: ctypes.Array[ctypes.c_int64]
+    units: int  #: Shares in all.
+    rows: int
+    traffic: int
+
+
+@functools.lru_cache(256)
+def make_plan(
+    x: tuple[Shape, Shape, int], indices: tuple[Shape, Shape], axis: int, threads: int, split_bytes: int
+) -> Plan:
+    """From the shape, strides and item size of `x`, and the shape and strides of the indices."""
+    (x_shape, x_strides, size), (shape, index_strides), width = x, indices, 1
+    while len(shape) - 1 > axis and (shape[-1] == 1 or (index_strides[-1], x_strides[-1]) == (0, width)):
+        width *= shape[-1]
+        shape, index_strides, x_strides = shape[:-1], index_strides[:-1], x_strides[:-1]
+    extent, stride, rows = x_shape[axis], x_strides[axis], math.prod(shape)
+    slabs, line, row_bytes = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]), width * size
+    place_extents, (place_strides,) = merge_axes(shape, (*x_strides[:axis], 0, *x_strides[axis + 1 :]))
+    index_extents, (index_steps,) = merge_axes(shape, index_strides)
+    axes = zip(place_extents, dense_strides(place_extents), strict=True)
+    period, span = next((step, n * step) for n, step in axes if step <= MOST_PERIOD)
+
+    reached = extent * line * row_bytes  # By the updates of one slab.
+    traffic = rows * (8 + row_bytes) + 2 * min(slabs * reached, rows * max(row_bytes, LINE_BYTES))
+    wanted = -(-threads // slabs) if traffic >= split_bytes else 1
+    if width == 1 and line >= 2 * LEAST_PANEL and (wanted > 1 or reached > CACHED_BYTES):
+        columns = min(line // LEAST_PANEL, max(wanted, -(-reached // CACHED_BYTES)))
+        divided = line
+    else:
+        columns = max(-(-row_bytes // SHARE_BYTES), min(wanted, row_bytes // LEAST_SHARE_BYTES))
+        divided, line = width, 0
+    share_width = -(-divided * size // (columns * LINE_BYTES)) * LINE_BYTES // size
+    columns = -(-divided // share_width)
+    owners = max(1, min(wanted // columns, MOST_OWNERS, reached // (2 * BLOCK_BYTES)))
+    if width == 1 and reached < split_bytes // 4:  # In the cache, an update costs no more than skipping it.
+        owners = 1
+
+    x_bytes = size * (extent * stride + sum((n - 1) * x_strides[a] for a, n in enumerate(shape[:axis])))
+    sweeps = width == columns == owners == 1 and reached <= CACHED_BYTES and x_bytes <= SWEPT_BYTES * rows
+    ahead = 0 if sweeps else max(1, min(AHEAD_ROWS, AHEAD_BYTES // (min(width, share_width) * size)))
+    sweep = x_bytes * 256 // rows if sweeps and slabs > 1 else 0
+    lead = line * -(-AHEAD_INDICES // share_width) or AHEAD_INDICES
+    block_bits = (BLOCK_BYTES // size).bit_length() - 1
+    shares = line, share_width, owners, block_bits
+    sizes = Sizes(extent, stride, width, slabs, rows // slabs, period, span, *shares, ahead, lead, sweep)
+    layouts = layout(place_extents, place_strides), layout(index_extents, index_steps)
+    return Plan(*layouts, int64s(sizes), columns * owners * slabs, rows, traffic)
+
+
+@inline
+def read_sizes(s: Ptr[np.int64]) -> Sizes:
+    return Sizes(s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7], s[8], s[9], s[10], s[11], s[12], s[13])
+
+
+@routine
+def list_places(places: Cursor, count: int, out: Offsets) -> None:
+    """The offsets of the cursor's next elements."""
+    pitch, step = places[PITCH], places[STEP]
+    while count:
+        rows, columns = next_block(places, count)
+        corner = places[OFFSET]
+        for row in range(rows):
+            for column in range(columns):
+                out[row * columns + column] = corner + row * pitch + column * step
+        advance(places, rows, columns)
+        out += rows * columns
+        count -= rows * columns
+
+
+@inline
+def owned_blocks(owner: int, owners: int) -> int:
+    """A bit for each of 64 blocks, after which the owners repeat."""
+    if owners == 1:
+        return EVERY_BLOCK
+    owned = 0
+    while owner < 64:
+        owned, owner = owned | 1 << owner, owner + owners
+    return owned
+
+
+@apart
+def locate(
+    batch: tuple[Indices, Offsets, int],
+    origins: tuple[int, int],
+    owned: int,
+    sizes: Sizes,
+    out: tuple[Offsets, Offsets],
+) -> int:
+    """List the offsets of a batch's own targets and updates. Returns how many, or -1 for a bad index.
+
+    The batch is its indices, their places and their count. `origins` are added to the two lists.
+    """
+    keep_apart()
+    (indices, places, count), (targets, sources) = batch, out
+    updates, kept, tail = iota(sources, LANES) * sizes.width + origins[1], 0, count - count % LANES
+    coming, highest = indices + sizes.lead, splat(np.uint64, LANES, 0)
+    for i in range(0, tail, LANES):
+        prefetch_far(coming + i)
+        index = _from_front(load(indices + i, LANES), sizes.extent)
+        highest = maximum(highest, index)
+        offsets = reinterpret(index, np.int64) * sizes.stride + load(places + i, LANES) + origins[0]
+        kept += _keep(offsets, updates, LANES, owned, sizes.block_bits, (targets + kept, sources + kept))
+        updates += LANES * sizes.width
+    left = count - tail
+    if left:
+        last = load_tail(indices + tail, LANES, left, address(indices + count))
+        index = _from_front(select(iota(last, LANES) < left, last, 0), sizes.extent)
+        highest = maximum(highest, index)
+        offsets = reinterpret(index, np.int64) * sizes.stride + load(places + tail, LANES) + origins[0]
+        kept += _keep(offsets, updates, left, owned, sizes.block_bits, (targets + kept, sources + kept))
+    return kept if largest_lane(highest) < np.uint64(sizes.extent) else -1
+
+
+@inline
+def _from_front(index: Vec, extent: int) -> Vec:
+    """As unsigned numbers. Of an index and its sum with the extent, a negative one is the greater."""
+    return minimum(reinterpret(index, np.uint64), reinterpret(index + extent, np.uint64))
+
+
+@inline
+def _keep(
+    offsets: Vec, updates: Vec, count: int, owned: int, block_bits: int, out: tuple[Offsets, Offsets]
+) -> int:
+    """Store those of the first `count` lanes whose blocks are `owned`, and count them."""
+    if owned != EVERY_BLOCK:
+        own = to_bits(owned << (offsets >> block_bits & 63) < 0) & (1 << count) - 1
+        offsets, updates, count = compress(offsets, own), compress(updates, own), popcount(own)
+    store(out[0], offsets)
+    store(out[1], updates)
+    return count
