@@ -67,7 +67,9 @@ def _gather(
         row = start
         while row < stop:
             slab, first = divmod(row, m)
-            count, offsets, upcoming = min(batch, stop - row), table + first, table
+            # After a batch that was cut short by the end of a slab, get back in step with the lines of `out`.
+            count = min(batch if stages else batch - row % LINE_BYTES, stop - row)
+            offsets, upcoming = table + first, table
             if not reuses:
                 count, offsets, upcoming = min(count, m - first), table, indices + first + batch + ahead
                 known = min(count + ahead, m - first)

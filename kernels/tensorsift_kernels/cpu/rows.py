@@ -18,7 +18,6 @@ from tensorsift_kernels.cpu.simd import (
     item_bytes,
     load,
     per_line,
-    prefetch,
     recast,
     store,
     stream,
@@ -45,7 +44,9 @@ class Hints(NamedTuple):
 def plan_prefetch(slabs: int, slab_bytes: int, reads: int, row_bytes: int) -> tuple[int, int, float]:
     """For `reads` rows from each slab in turn: `Hints.ahead`, the sweep's lead in bytes, and its pace."""
     sweeps = slabs > 1 and slab_bytes <= min(SWEPT_BYTES, reads * max(row_bytes, LINE_BYTES))
-    is_near = slab_bytes <= NEAR_BYTES and (sweeps or slabs == 1)
+    # A slab whose every line is read dozens of times needs no room for the next one beside it.
+    near_bytes = 2 * NEAR_BYTES if reads >= slab_bytes else NEAR_BYTES
+    is_near = slab_bytes <= near_bytes and (sweeps or slabs == 1)
     ahead = 0 if is_near else min(AHEAD_ROWS, AHEAD_BYTES // row_bytes)
     return ahead, max(slab_bytes, MIN_LEAD_BYTES), slab_bytes / reads if sweeps else 0.0
 
@@ -71,7 +72,7 @@ def _move_words(out: Ptr[T], x: Bytes, offsets: Offsets, count: int, hints: Hint
     for row in range(head, tail, lanes):
         _sweep(hints, row, lanes)
         for lane in range(0, lanes, per_line(offsets)):
-            prefetch(hints.indices + row + lane)
+            prefetch_far(hints.indices + row + lane)
         if hints.ahead:
             for lane in range(lanes):
                 prefetch_far(x + offsets[row + hints.ahead + lane])
@@ -107,7 +108,7 @@ def _move_short(out: Bytes, x: Bytes, offsets: Offsets, count: int, size: int, h
     for first in range(0, count, group):
         stop = min(count, first + group)
         _sweep(hints, first, group)
-        prefetch(hints.indices + first)
+        prefetch_far(hints.indices + first)
         if hints.ahead:
             for row in range(first + hints.ahead, stop + hints.ahead):
                 prefetch_far(x + offsets[row])
@@ -121,7 +122,7 @@ def _stream_lines(out: Bytes, x: Bytes, offsets: Offsets, count: int, size: int,
     """Ask for one line as each is written, which keeps the way to memory busy in both directions."""
     for row in range(count):
         _sweep(hints, row, 1)
-        prefetch(hints.indices + row)
+        prefetch_far(hints.indices + row)
         source, later = x + offsets[row], x + offsets[row + hints.ahead]
         if skew(later):
             prefetch_far(later + size)
@@ -144,7 +145,7 @@ def move_rows(
     else:
         for row in range(count):
             _sweep(hints, row, 1)
-            prefetch(hints.indices + row)
+            prefetch_far(hints.indices + row)
             if hints.ahead:
                 prefetch_run(x + offsets[row + hints.ahead], size)
             copy_run(out + row * size, x + offsets[row], size, streaming)
