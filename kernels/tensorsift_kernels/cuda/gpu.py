@@ -4,6 +4,7 @@ import ctypes
 import re
 import struct
 import threading
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -82,6 +83,10 @@ class Gpu:
     def blocks_for(self, count: int, per_block: int = THREADS) -> int:
         """The grid for a kernel that strides over `count` pieces of work."""
         return min(-(-count // per_block), self.max_blocks)
+
+    def pipelined(self) -> AbstractContextManager[None]:
+        """Queue a series of kernels on the same large buffers. Waiting between them would free nothing."""
+        return self._stream().pipelined()
 
     def run(self, launch: Launch, kernel: Kernel | Variant, blocks: int, *arguments: Any) -> None:
         """Queue a kernel on this thread's stream, unless the launch is cancelled or `blocks` is 0.

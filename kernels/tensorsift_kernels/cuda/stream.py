@@ -1,7 +1,9 @@
 """One thread's queue of work on one card."""
 
+import contextlib
 import ctypes
 import weakref
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +24,7 @@ class Stream:
     def __init__(self, context: Context, stage_bytes: int) -> None:
         self.tables = context.allocate(TABLE_BYTES)
         self._held: list[Buffer] = []
-        self._held_bytes = 0
+        self._held_bytes, self._pipelined = 0, False
         self._stage_bytes, self._turn = stage_bytes, 0
         self._pinned = driver.ask("cuMemHostAlloc", 2 * stage_bytes, 0)
         self.handle = driver.ask("cuStreamCreate", driver.CU_STREAM_NON_BLOCKING)
@@ -42,8 +44,17 @@ class Stream:
         for view in views:
             self._held.append(view.buffer)
             self._held_bytes += view.nbytes
-        if self._held_bytes > HELD_BYTES or len(self._held) > HELD_BUFFERS:
+        if (self._held_bytes > HELD_BYTES and not self._pipelined) or len(self._held) > HELD_BUFFERS:
             self.synchronize()
+
+    @contextlib.contextmanager
+    def pipelined(self) -> Iterator[None]:
+        self._pipelined = True
+        try:
+            yield
+        finally:
+            self._pipelined = False
+        self.hold()
 
     def synchronize(self) -> None:
         try:
