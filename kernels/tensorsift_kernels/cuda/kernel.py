@@ -32,6 +32,9 @@ else:
     #: For a `NamedTuple`'s field that is a pointer to a kernel, and a view, a list or None to the host.
     Int64s = Ptr[np.int64]
 
+#: Cuts an integer short, so that what follows takes one instruction and one register in place of two.
+int32: Callable[[Any], int] = cast(Any, np.int32)
+
 WARP = 32
 THREADS = 256  #: A block's size, unless its kernel says otherwise.
 WARPS = THREADS // WARP

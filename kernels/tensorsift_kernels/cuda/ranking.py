@@ -26,8 +26,9 @@ class Ranking(Gpu):
         (outer, n, inner), k = x.shape, values.shape[1]
         variant, order = variant_for(x.element, n >= self.long_row), order_of(x.element, largest)
         ranker = Ranker(self, launch, variant, order, k, rows=outer * inner, n=n, slab=n)
-        ranker.offer(x, mask)
-        ranker.write(values, indices, x)
+        with self.pipelined():
+            ranker.offer(x, mask)
+            ranker.write(values, indices, x)
 
     def most_kept(self, launch: Launch, mask: View) -> int:
         return masks.most_kept(self, launch, mask)
@@ -56,17 +57,17 @@ class Ranking(Gpu):
         scratch = launch.alloc.empty(element, (batch * slab,))
         variant, order = variant_for(element, n >= self.long_row), order_of(element, largest)
         ranker = Ranker(self, launch, variant, order, k, rows=batch, n=n, slab=slab)
-        for first in range(0, q, batch):
-            asked = queries.sliced(0, first, count := min(batch, q - first))
-            for start in range(0, n, slab):
-                rows = table.sliced(0, start, length := min(slab, n - start))
-                scores = scratch.sliced(0, 0, count * length).reshaped((count, length))
-                kept = mask and mask.sliced(0, first, count).sliced(1, start, length)
-                score.score(self, launch, rows, asked, metric, scores, kept)
-                ranker.offer(_with_inner_axis(scores), kept and _with_inner_axis(kept), start)
-            ranker.write(
-                *(_with_inner_axis(out.sliced(0, first, count)) for out in (values, indices)), x=None
-            )
+        with self.pipelined():
+            for first in range(0, q, batch):
+                asked = queries.sliced(0, first, count := min(batch, q - first))
+                for start in range(0, n, slab):
+                    rows = table.sliced(0, start, length := min(slab, n - start))
+                    scores = scratch.sliced(0, 0, count * length).reshaped((count, length))
+                    kept = mask and mask.sliced(0, first, count).sliced(1, start, length)
+                    score.score(self, launch, rows, asked, metric, scores, kept)
+                    ranker.offer(_with_inner_axis(scores), kept and _with_inner_axis(kept), start)
+                best, places = (_with_inner_axis(out.sliced(0, first, count)) for out in (values, indices))
+                ranker.write(best, places, None)
 
 
 def _with_inner_axis(view: View) -> View:

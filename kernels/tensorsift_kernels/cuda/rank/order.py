@@ -32,7 +32,7 @@ def order_of(element: Element, largest: bool) -> Order:
 
 @inline
 def sign_bit(like: Ptr[Any]) -> int:
-    return 1 << 8 * size_of(like) - 1
+    return int(1 << 8 * size_of(like) - 1)
 
 
 @inline
@@ -45,9 +45,9 @@ def key_of(like: Ptr[Any], item: Any, order: Order) -> int:
     elif order.infinity:
         magnitude = bits & ~sign
         bits = -magnitude if bits & sign else magnitude
-        if magnitude > bits_of(from_bits(like, order.infinity)):  # Cut short, so as to compare in 32 bits.
+        if from_bits(like, magnitude) > from_bits(like, order.infinity):
             bits = sign - 1
-    return bits ^ order.flip
+    return int(bits ^ order.flip)
 
 
 @inline

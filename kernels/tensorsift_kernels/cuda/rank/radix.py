@@ -7,7 +7,7 @@ every pass that could be needed, and those that are not return at once.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,7 +29,7 @@ from tensorsift_kernels.cuda.intrinsics import (
     sync_count,
     thread,
 )
-from tensorsift_kernels.cuda.kernel import THREADS, WARPS, inline, kernel
+from tensorsift_kernels.cuda.kernel import THREADS, WARPS, Int64s, inline, kernel
 from tensorsift_kernels.cuda.rank.entries import (
     VARIANTS,
     entry_like,
@@ -64,7 +64,7 @@ class _Plan(NamedTuple):
     k: int
     width: int
     parts: Divisor
-    states: Ptr[np.int64]
+    states: Int64s
     state_pitch: int
 
 
@@ -84,7 +84,7 @@ class RadixSelection:
         self.width = min(n, padded_length(k + k // _SLACK))
         parts = max(1, min(-(-gpu.max_blocks // (_WAVES * rows)), n // _PART_ELEMENTS))
         pitch = _STATE_WORDS + (_BINS if parts > 1 else 0)
-        self._states: Any = launch.alloc.empty(INT64, (rows, pitch))
+        self._states = launch.alloc.empty(INT64, (rows, pitch))
         self._plan = _Plan(k, self.width, divisor(parts), self._states, pitch)
 
     def select(self, rows: Rows, out: View, ceilings: View | None) -> None:

@@ -10,8 +10,8 @@ import numpy as np
 
 from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cuda.division import Divisor, divisor, split
-from tensorsift_kernels.cuda.intrinsics import address_of, local, move, per_chunk, size_of
-from tensorsift_kernels.cuda.kernel import inline
+from tensorsift_kernels.cuda.intrinsics import address_of, from_bits, local, move, per_chunk, size_of
+from tensorsift_kernels.cuda.kernel import inline, int32
 from tensorsift_kernels.cuda.rank.entries import GROUP_BYTES, entry_element, group_size, pack
 from tensorsift_kernels.cuda.rank.order import Order, key_of
 from tensorsift_kernels.view import View
@@ -68,31 +68,24 @@ def read_group(rows: Rows, row: tuple[Ptr[Any], Ptr[np.uint8]], group: int, entr
     size, first = group_size(x), group * group_size(x)
     if rows.inner.value == 1:
         first -= address_of(x) * per_chunk(x) >> 4 & size - 1
-    if first >= rows.n:
-        return 0
-    kept = (1 << min(rows.n - first, size)) - (1 << max(-first, 0))
+    inside = kept = int32((1 << max(min(rows.n - first, size), 0)) - (1 << max(-first, 0)))
+    flags, items = local(mask, size), local(x, size)
     if address_of(rows.mask):
-        flags = local(mask, size)
-        _fetch(x, mask, rows.mask_step, first, rows.n, flags)
+        _fetch(x, mask + first * rows.mask_step, rows.mask_step, inside, flags)
         for i in range(size):
-            kept &= ~((flags[i] == 0) << i)
-    if kept:
-        items = local(x, size)
-        _fetch(x, x, rows.inner.value, first, rows.n, items)
-        for i in range(size):
-            entries[i] = pack(x, key_of(x, items[i], rows.order), rows.first_index + first + i)
+            kept = int32(kept & ~((flags[i] == 0) << i))
+    _fetch(x, x + first * rows.inner.value, rows.inner.value, inside if kept else 0, items)
+    for i in range(size):
+        entries[i] = pack(x, key_of(x, items[i], rows.order), rows.first_index + first + i)
     return kept
 
 
 @inline
-def _fetch(like: Ptr[Any], start: Ptr[Any], step: int, first: int, n: int, out: Ptr[Any]) -> None:
-    """Read a group's items. Positions outside `[0, n)` repeat the nearest end."""
+def _fetch(like: Ptr[Any], start: Ptr[Any], step: int, wanted: int, out: Ptr[Any]) -> None:
+    """Read those items of a group that have a bit in `wanted`. The others become 0."""
     size = group_size(like)
-    if first < 0 or first + size > n:
-        for i in range(size):
-            out[i] = start[min(max(first + i, 0), n - 1) * step]
-    elif step == 1 and address_of(start + first) & size * size_of(start) - 1 == 0:
-        move(out, start + first, size)
+    if wanted == (1 << size) - 1 and step == 1 and address_of(start) & size * size_of(start) - 1 == 0:
+        move(out, start, size)
     else:
         for i in range(size):
-            out[i] = start[(first + i) * step]
+            out[i] = start[i * step] if wanted >> i & 1 else from_bits(start, 0)

@@ -186,14 +186,14 @@ def _list_lines(job: _Job, first_row: int, first_query: int, asked: int, listed:
 
 @inline
 def _line(tile: Ptr[Any], number: int) -> Ptr[Any]:
-    return tile + number * _LINE_CHUNKS * per_chunk(tile)
+    return tile + number * _LINE_CHUNKS * int(per_chunk(tile))
 
 
 @inline
 def _stage(
     source: Ptr[Any], d: int, column: int, listed: Ptr[np.int32], count: int, lines: int, tile: Ptr[Any]
 ) -> None:
-    """Widen a slice of the listed rows into `lines` lines. Zeros fill a last chunk, and spare lines repeat."""
+    """Widen a slice of the listed rows into `lines` lines. Zeros end a short chunk; spare lines repeat."""
     per, passes, line = per_chunk(tile), max(1, lines >> _PASS_BITS), thread() >> _CHUNK_BITS
     at = (thread() & _CHUNKS - 1) * per
     start, left = source + (column + at), d - column - at

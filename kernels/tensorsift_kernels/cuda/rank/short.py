@@ -5,7 +5,7 @@ import numpy as np
 from tensorsift_kernels.compiler.signature import WORDS, Ptr
 from tensorsift_kernels.cuda.gpu import Gpu
 from tensorsift_kernels.cuda.intrinsics import address_of, block, pointer_to, shared, sync_block, thread
-from tensorsift_kernels.cuda.kernel import THREADS, kernel
+from tensorsift_kernels.cuda.kernel import THREADS, int32, kernel
 from tensorsift_kernels.cuda.rank.entries import entry_like, pack, precedes
 from tensorsift_kernels.cuda.rank.order import key_of
 from tensorsift_kernels.cuda.rank.rows import Rows, locate
@@ -52,7 +52,7 @@ def _rank_by_counting(rows: Rows, position_bits: int, k: int, out: Ptr[np.int64]
     sync_block()
     if exists:
         rank, others = 0, tile + (me - position * step)
-        for other in range(np.int32(rows.n)):
+        for other in range(int32(rows.n)):
             rank += precedes(others[other * step], mine)
         if rank < k:
             pointer_to(tile, out)[row * pitch + rank] = mine if kept else pack(x, -1, -1)

@@ -1,4 +1,4 @@
-"""Sorts the entries that a selection leaves, keeping the best k of each row: a merge sort that cuts runs at k.
+"""Sorts the entries that a selection leaves, and keeps each row's best k: a merge sort that cuts runs at k.
 
 A block sorts a tile in shared memory. Then either what the tiles kept is tiled again, if k is small, or runs
 are merged in pairs. In every merge, each thread searches for the place in both runs at which its own few
@@ -20,11 +20,12 @@ from tensorsift_kernels.cuda.intrinsics import (
     local,
     pointer_to,
     shared,
+    steps,
     sync_block,
     thread,
     warp,
 )
-from tensorsift_kernels.cuda.kernel import THREADS, WARP, inline, kernel
+from tensorsift_kernels.cuda.kernel import THREADS, WARP, inline, int32, kernel
 from tensorsift_kernels.cuda.rank.entries import VARIANT_OF_SIZE, entry_like, pack, precedes
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View
@@ -71,7 +72,7 @@ class Sorter:
         while True:
             pieces, keep = -(-length // piece), min(piece, self._k)
             kept = (pieces - 1) * keep + min(keep, length - (pieces - 1) * piece)
-            # The last step may write over the entries: it has a spare for its source, or whole rows in a tile.
+            # The last step may write over the entries: it reads a spare, or has whole rows in its tiles.
             out: Any = entries if pieces == 1 else self._spare(turn, entries, kept)
             step = _Step(
                 source, source.strides[0], out, out.strides[0], rows, length, divisor(pieces), piece, keep
@@ -98,17 +99,12 @@ def _sort_tiles(step: _Step, piece_bits: int) -> None:
     """A piece is a power of two long, and a tile holds one or more."""
     like = step.source
     tile, mine = shared(entry_like(like), _TILE_SLOTS), local(entry_like(like), _EACH)
+    first, threads = thread() * _EACH, step.piece >> _EACH_BITS
+    source, out, length = _piece_of(step, block() * TILE + first >> piece_bits)
+    member = thread() & threads - 1  # Of the threads that share this piece.
     for i in range(_EACH):
-        at = block() * TILE + i * THREADS + thread()
-        source, _, length = _piece_of(step, at >> piece_bits)
-        mine[i] = source[at & step.piece - 1] if at & step.piece - 1 < length else pack(like, -1, -1)
-    for i in range(_EACH):
-        tile[_slot(i * THREADS + thread())] = mine[i]
-    sync_block()
-
-    first = thread() * _EACH
-    for i in range(_EACH):
-        mine[i] = tile[_slot(first) + i]
+        at = i * threads + member
+        mine[i] = source[at] if at < length else pack(like, -1, -1)
     for turn in range(_EACH):  # Odd-even transposition.
         for i in range(_EACH - 1):
             if (i ^ turn) & 1 and precedes(mine[i + 1], mine[i]):
@@ -116,17 +112,14 @@ def _sort_tiles(step: _Step, piece_bits: int) -> None:
     _put(tile, mine)
     for run_bits in range(_EACH_BITS, piece_bits):
         run = 1 << run_bits
-        start, length = first & -2 * run, min(run, step.keep)
+        start, kept = first & -2 * run, min(run, step.keep)
         if first - start < step.keep:
-            _merge(like, tile, (start, length), (start + run, length), first - start, mine)
+            _merge(like, tile, (start, kept), (start + run, kept), first - start, mine)
         sync_block()
         _put(tile, mine)
 
-    for i in range(_EACH):
-        at = block() * TILE + i * THREADS + thread()
-        _, out, length = _piece_of(step, at >> piece_bits)
-        if at & step.piece - 1 < min(length, step.keep):
-            out[at & step.piece - 1] = tile[_slot(i * THREADS + thread())]
+    for at in steps(member, min(length, step.keep), threads):
+        out[at] = tile[_slot((first & -step.piece) + at)]
 
 
 @kernel(T=_VARIANTS)
@@ -169,9 +162,9 @@ def _piece_of(step: _Step, number: int) -> tuple[Ptr[Any], Ptr[Any], int]:
 
 
 @inline
-def _slot(position: int) -> Any:
+def _slot(position: int) -> int:
     """A gap after each thread's entries spreads the threads over the banks of shared memory."""
-    return np.int32(position + (np.int32(position) >> _EACH_BITS))
+    return int32(position + (int32(position) >> _EACH_BITS))
 
 
 @inline
@@ -186,21 +179,21 @@ def _merge(
     like: Ptr[Any], tile: Ptr[Any], left: tuple[int, int], right: tuple[int, int], skip: int, out: Ptr[Any]
 ) -> None:
     """Merge two runs, each a start and a length, and keep one thread's entries after the first `skip`."""
-    low, high = np.int32(max(0, skip - right[1])), np.int32(min(skip, left[1]))
+    low, high = int32(max(0, skip - right[1])), int32(min(skip, left[1]))
     while low < high:
-        middle = np.int32(np.int32(low + high) >> 1)
+        middle = int32(int32(low + high) >> 1)
         if precedes(tile[_slot(right[0] + skip - 1 - middle)], tile[_slot(left[0] + middle)]):
             high = middle
         else:
-            low = np.int32(middle + 1)
-    a, a_end = np.int32(left[0] + low), np.int32(left[0] + left[1])
-    b, b_end = np.int32(right[0] + skip - low), np.int32(right[0] + right[1])
+            low = int32(middle + 1)
+    a, a_end = int32(left[0] + low), int32(left[0] + left[1])
+    b, b_end = int32(right[0] + skip - low), int32(right[0] + right[1])
     none = pack(like, -1, -1)
     from_a, from_b = tile[_slot(a)] if a < a_end else none, tile[_slot(b)] if b < b_end else none
     for i in range(_EACH):
         take_b = precedes(from_b, from_a)
         out[i] = from_b if take_b else from_a
-        a, b = np.int32(a + (not take_b)), np.int32(b + take_b)
+        a, b = int32(a + (not take_b)), int32(b + take_b)
         at, end = (b, b_end) if take_b else (a, a_end)
         following = tile[_slot(at)] if at < end else none
         from_a, from_b = (from_a, following) if take_b else (following, from_b)

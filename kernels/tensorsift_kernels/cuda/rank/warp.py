@@ -28,7 +28,7 @@ from tensorsift_kernels.cuda.intrinsics import (
     thread,
     warp,
 )
-from tensorsift_kernels.cuda.kernel import WARP, WARPS, inline, kernel
+from tensorsift_kernels.cuda.kernel import WARP, WARPS, inline, int32, kernel
 from tensorsift_kernels.cuda.rank.entries import (
     GROUP_BYTES,
     VARIANTS,
@@ -78,7 +78,7 @@ class WarpSelection:
 
 @kernel(T=VARIANTS)
 def _keep_best(rows: Rows, plan: _Plan, out: Ptr[np.int64], ceilings: Ptr[np.int64]) -> None:
-    x, k = rows.x, plan.k
+    x, k = rows.x, int32(plan.k)
     memory, queued = shared(np.int64, _BLOCK_WORDS), shared(np.int32, WARPS)
     best, queue = _lists_of(x, memory, warp())
     for i in range(lane(), k, WARP):
@@ -95,17 +95,17 @@ def _keep_best(rows: Rows, plan: _Plan, out: Ptr[np.int64], ceilings: Ptr[np.int
     if address_of(ceilings) and row < rows.total:
         ceiling = pointer_to(best, ceilings)[row * plan.pitch]
 
-    entries, stretch = local(best, group_size(x)), 0
-    for rounds_left in range(plan.rounds, 0, -1):
+    entries, stretch = local(best, group_size(x)), int32(0)
+    for turn in range(int32(plan.rounds)):
         group = (stretch * plan.parts.value + part) * WARP + slot
-        kept = read_group(rows, place, group, entries) if row < rows.total else 0
-        stretch += plan.hop - (plan.rounds if stretch + plan.hop >= plan.rounds else 0)
+        kept = read_group(rows, place, group if row < rows.total else rows.groups + 1, entries)  # Or nothing.
+        stretch = int32(stretch + plan.hop - (plan.rounds if stretch + plan.hop >= plan.rounds else 0))
         _meet(across)
         if precedes(owners_best[k - 1], ceiling):
             ceiling = owners_best[k - 1]
         _enqueue(x, entries, kept, ceiling, owners_queue, queued + owner)
         _meet(across)
-        _drain(best, k, queue, queued + warp(), 1 if rounds_left == 1 else WARP)
+        _drain(best, k, queue, queued + warp(), WARP if turn + 1 < plan.rounds else 1)
 
     row, part = _task_of(rows, plan, warp())
     if row < rows.total:
@@ -155,11 +155,11 @@ def _enqueue(
 @inline
 def _drain(best: Ptr[Any], k: int, queue: Ptr[Any], queued: Ptr[np.int32], least: int) -> None:
     """Merge batches from the end of the queue for as long as it holds `least` entries."""
-    length = np.int64(queued[0])
+    length = queued[0]
     if length >= least:
         while length >= least:
-            count = min(length, WARP)
-            length -= count
+            count = int32(min(length, WARP))
+            length = int32(length - count)
             _merge_batch(best, k, queue + length, count)
         if lane() == 0:
             queued[0] = length
@@ -174,20 +174,21 @@ def _merge_batch(best: Ptr[Any], k: int, batch: Ptr[Any], count: int) -> None:
     sync_warp()
     if not votes:
         return
-    count, rank = count_ones(votes), 0
+    count, rank = int32(count_ones(votes)), 0
     if wanted:
         batch[count_ones(votes & (1 << lane()) - 1)] = mine
     sync_warp()
     for other in range(count):
         rank += precedes(batch[other], mine)
-    place = rank + _rank_in(best, k, mine)
+    place = int32(rank + _rank_in(best, k, mine))
     sync_warp()
     if wanted:
         batch[rank] = mine
     sync_warp()
-    for start in range(k - 1 & -WARP, -1, -WARP):  # From the end, since entries only move towards it.
-        held = best[min(start + lane(), k - 1)]
-        moved = start + lane() + _rank_in(batch, count, held)
+    for back in range(int32(k + WARP - 1 >> 5)):  # From the end, since entries only move towards it.
+        at = int32((k - 1 & -WARP) - back * WARP + lane())
+        held = best[min(at, int32(k - 1))]
+        moved = int32(at + _rank_in(batch, count, held))
         sync_warp()
         if moved < k:
             best[moved] = held
@@ -199,10 +200,10 @@ def _merge_batch(best: Ptr[Any], k: int, batch: Ptr[Any], count: int) -> None:
 @inline
 def _rank_in(entries: Ptr[Any], count: int, entry: Any) -> int:
     """How many of some sorted entries precede `entry`. Every lane takes the same number of steps."""
-    low, left = np.int32(0), np.int32(count)
+    low, left = int32(0), int32(count)
     while left > 1:
-        half = np.int32(left >> 1)
-        if precedes(entries[np.int32(low + half - 1)], entry):
-            low = np.int32(low + half)
-        left = np.int32(left - half)
-    return int(low + precedes(entries[low], entry))
+        half = int32(left >> 1)
+        if precedes(entries[int32(low + half - 1)], entry):
+            low = int32(low + half)
+        left = int32(left - half)
+    return int32(low + precedes(entries[low], entry))
