@@ -1,0 +1,34 @@
+"""The registry of ops. Each has a file here, and `core/op.py` says what an entry holds."""
+
+from tensorsift_server.ops.absolute import ABS
+from tensorsift_server.ops.cast import CAST
+from tensorsift_server.ops.compare import COMPARE, ISCLOSE
+from tensorsift_server.ops.concat import CONCAT
+from tensorsift_server.ops.cond_take import COND_TAKE
+from tensorsift_server.ops.embedding_bag import EMBEDDING_BAG
+from tensorsift_server.ops.full import FULL
+from tensorsift_server.ops.gather import GATHER
+from tensorsift_server.ops.gather_elements import GATHER_ELEMENTS
+from tensorsift_server.ops.gather_nd import GATHER_ND
+from tensorsift_server.ops.logic import LOGICAL_AND, LOGICAL_NOT, LOGICAL_OR
+from tensorsift_server.ops.nonzero import NONZERO
+from tensorsift_server.ops.reshape import RESHAPE
+from tensorsift_server.ops.scatter import SCATTER
+from tensorsift_server.ops.scatter_elements import SCATTER_ELEMENTS
+from tensorsift_server.ops.scatter_nd import SCATTER_ND
+from tensorsift_server.ops.score import SCORE
+from tensorsift_server.ops.slice import SLICE
+from tensorsift_server.ops.topk import TOPK
+from tensorsift_server.ops.transpose import TRANSPOSE
+from tensorsift_server.ops.where import WHERE
+from tensorsift_server.ops.where_grad import WHERE_GRAD
+
+OPS = {
+    op.name: op
+    for op in (
+        *(COND_TAKE, NONZERO, WHERE, WHERE_GRAD, GATHER, GATHER_ND, GATHER_ELEMENTS, TOPK),
+        *(SCATTER, SCATTER_ND, SCATTER_ELEMENTS, EMBEDDING_BAG, SCORE),
+        *(COMPARE, ISCLOSE, LOGICAL_AND, LOGICAL_OR, LOGICAL_NOT, ABS, CAST),
+        *(RESHAPE, TRANSPOSE, SLICE, CONCAT, FULL),
+    )
+}

@@ -1,0 +1,28 @@
+"""Magnitudes."""
+
+from tensorsift.v1 import ops_pb2 as pb
+from tensorsift_kernels.view import (
+    Kind,
+    View,
+)
+from tensorsift_server.ops.core.context import Context
+from tensorsift_server.ops.core.op import Op, Role
+from tensorsift_server.ops.core.types import (
+    Type,
+    Typed,
+)
+
+
+def infer(op: pb.Abs, x: Typed) -> Type:
+    return Type(x.element, x.shape)
+
+
+def run(op: pb.Abs, cx: Context, x: View) -> View:
+    if x.element.kind in (Kind.BOOL, Kind.UINT):
+        return cx.copy(x)
+    out = cx.output()
+    cx.backend.absolute(cx.launch, cx.dense(x), out)
+    return out
+
+
+ABS = Op("abs", {"x": Role.DATA}, infer, run)

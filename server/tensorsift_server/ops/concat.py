@@ -1,0 +1,77 @@
+"""Joins tensors along an axis."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorsift._errors import InvalidArgument
+from tensorsift.v1 import ops_pb2 as pb
+from tensorsift_kernels.backend import Reduce
+from tensorsift_kernels.view import (
+    View,
+)
+from tensorsift_server.ops.core import checks, patching
+from tensorsift_server.ops.core.context import Context
+from tensorsift_server.ops.core.op import Op, Role
+from tensorsift_server.ops.core.types import (
+    Symbol,
+    Type,
+    Typed,
+    bound,
+    is_known,
+    most_bytes,
+    shapes_differ,
+)
+from tensorsift_server.ops.core.virtual import Patch
+
+
+def infer(op: pb.Concat, *values: Typed) -> Type:
+    first = values[0]
+    axis, shape = checks.checked_axis(op.axis, first), list(first.shape)
+    for position, value in enumerate(values[1:], 1):
+        checks.same_element("values[0]", first, f"values[{position}]", value)
+        shape[axis] = Symbol(0)  # Equal to anything.
+        if shapes_differ(tuple(shape), value.shape):
+            raise InvalidArgument(
+                "SHAPE_MISMATCH",
+                f"values[0] has shape {list(first.shape)} and values[{position}] {list(value.shape)}; "
+                f"they may differ only on axis {axis}",
+            )
+        shape = [a if isinstance(a, int) else b for a, b in zip(shape, value.shape, strict=True)]
+    lengths = [value.shape[axis] for value in values]
+    total = sum(map(bound, lengths))
+    shape[axis] = total if is_known(lengths) else Symbol(total)
+    return Type(first.element, tuple(shape))
+
+
+def run(op: pb.Concat, cx: Context, *values: View) -> View:
+    out = cx.output()
+    _join(cx, values, op.axis % out.rank, out)
+    return out
+
+
+def as_patch(op: pb.Concat, cx: Context, x: View | Patch, *rest: View) -> Patch | None:
+    shape = cx.types[0].shape
+    first, length = x.shape[0], math.prod(shape[1:])
+    if op.axis % len(shape) or not length or not patching.worth_patching(x, shape[0] - first, length):
+        return None
+    added = cx.empty(x.element, (shape[0] - first, *shape[1:]))
+    _join(cx, rest, 0, added)
+    rows = np.arange(first, shape[0])
+    return patching.patched(cx, x, shape, rows, added.reshaped((len(rows), length)), Reduce.REPLACE)
+
+
+def _join(cx: Context, values: Sequence[View], axis: int, out: View) -> None:
+    start = 0
+    for value in values:
+        if value.size:
+            cx.backend.copy(cx.launch, value, out.sliced(axis, start, value.shape[axis]))
+        start += value.shape[axis]
+
+
+def patch_bytes(op: pb.Concat, results: Sequence[Typed], x: Typed, *rest: Typed) -> int:
+    return sum(map(most_bytes, rest)) if op.axis % len(x.shape) == 0 else most_bytes(results[0])
+
+
+CONCAT = Op("concat", {"values": Role.DATA}, infer, run, as_patch=as_patch, patch_bytes=patch_bytes)

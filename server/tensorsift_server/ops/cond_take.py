@@ -1,0 +1,60 @@
+"""The elements where a mask holds, and their flat indices."""
+
+from collections.abc import Sequence
+
+from tensorsift._errors import InvalidArgument
+from tensorsift.v1 import ops_pb2 as pb
+from tensorsift_kernels.backend import NONZERO
+from tensorsift_kernels.view import (
+    View,
+)
+from tensorsift_server.ops.compare import is_scalar_comparison, scalar_test
+from tensorsift_server.ops.core import checks
+from tensorsift_server.ops.core.context import Context
+from tensorsift_server.ops.core.op import Fusion, Op, Role
+from tensorsift_server.ops.core.types import (
+    Symbol,
+    Type,
+    Typed,
+    bound,
+    most_elements,
+    product,
+    shapes_differ,
+)
+from tensorsift_server.ops.core.virtual import Absorbed
+
+
+def infer(op: pb.CondTake, x: Typed, mask: Typed) -> tuple[Type, Type]:
+    checks.require_bool("mask", mask)
+    if shapes_differ(x.shape, mask.shape):
+        raise InvalidArgument(
+            "SHAPE_MISMATCH", f"x has shape {list(x.shape)} but mask {list(mask.shape)}; they must be equal"
+        )
+    size = product(x.shape)
+    count = Symbol(bound(size))
+    return Type(x.element, (count,)), Type(checks.index_element(op.index_dtype, size), (count,))
+
+
+def run(op: pb.CondTake, cx: Context, x: View, mask: View | Absorbed) -> tuple[View, View | None]:
+    if isinstance(mask, Absorbed):
+        tested, test = scalar_test(mask.op, cx, *mask.operands)
+    else:
+        tested, test = cx.dense(mask), NONZERO
+    values, indices = cx.backend.cond_take(cx.launch, cx.dense(x), tested, test)
+    return values, cx.indices(indices, cx.types[1].element) if cx.wanted[1] else None
+
+
+def scratch(op: pb.CondTake, results: Sequence[Typed], x: Typed, mask: Typed) -> int:
+    """A GPU fills room for every element and then trims it; int32 indices start as int64."""
+    return most_elements(x) * (x.element.size + 17)
+
+
+COND_TAKE = Op(
+    "cond_take",
+    {"x": Role.DATA, "mask": Role.MASK},
+    infer,
+    run,
+    results=2,
+    fusion=Fusion("mask", is_scalar_comparison),
+    scratch=scratch,
+)

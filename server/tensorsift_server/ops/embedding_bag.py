@@ -1,0 +1,89 @@
+"""Pools bags of rows."""
+
+from collections.abc import Sequence
+
+from tensorsift._errors import InvalidArgument
+from tensorsift.v1 import ops_pb2 as pb
+from tensorsift_kernels.backend import Pooling
+from tensorsift_kernels.launch import BadElement
+from tensorsift_kernels.view import (
+    FLOAT32,
+    FLOAT64,
+    View,
+)
+from tensorsift_server.ops.core import checks, indexing
+from tensorsift_server.ops.core.context import Context
+from tensorsift_server.ops.core.op import Op, Role
+from tensorsift_server.ops.core.types import (
+    Type,
+    Typed,
+    bound,
+    most_bytes,
+    most_elements,
+    shapes_differ,
+)
+
+_POOLINGS = {
+    0: Pooling.SUM,
+    pb.POOLING_SUM: Pooling.SUM,
+    pb.POOLING_MEAN: Pooling.MEAN,
+    pb.POOLING_MAX: Pooling.MAX,
+}
+
+
+def infer(op: pb.EmbeddingBag, table: Typed, indices: Typed, offsets: Typed, weights: Typed | None) -> Type:
+    checks.require_float("table", table)
+    checks.require_rank("table", table, 2)
+    for name, operand in (("indices", indices), ("offsets", offsets)):
+        checks.require_integer(name, operand)
+        checks.require_rank(name, operand, 1)
+    if weights is not None:
+        if _POOLINGS[op.mode] is not Pooling.SUM:
+            raise InvalidArgument("BAD_WEIGHTS", 'weights work only with mode "sum"')
+        checks.same_element("table", table, "weights", weights)
+        if shapes_differ(weights.shape, indices.shape):
+            raise InvalidArgument(
+                "SHAPE_MISMATCH",
+                f"weights has shape {list(weights.shape)}; use that of indices, {list(indices.shape)}",
+            )
+    return Type(table.element, (offsets.shape[0], table.shape[1]))
+
+
+def run(
+    op: pb.EmbeddingBag, cx: Context, table: View, indices: View, offsets: View, weights: View | None
+) -> View:
+    out = cx.output()
+    if weights is not None:
+        weights = cx.cast(weights, FLOAT64 if table.element == FLOAT64 else FLOAT32)
+    operands = cx.dense(table), cx.indices(indices), cx.indices(offsets), weights
+    try:
+        cx.backend.embedding_bag(cx.launch, *operands, _POOLINGS[op.mode], out)
+    except BadElement as bad:
+        if bad.operand != "offsets":
+            raise indexing.out_of_bounds(cx, indices, bad.position, table.shape, 0) from None
+        raise InvalidArgument(
+            "BAD_OFFSETS",
+            f"{indexing.quote(cx, 'offsets', offsets, bad.position)}; offsets must start at 0, "
+            f"never decrease, and be at most {indices.size}, the number of indices",
+        ) from None
+    return out
+
+
+def traffic(op: pb.EmbeddingBag, results: Sequence[Typed], table: Typed, indices: Typed, *_: object) -> int:
+    return most_bytes(results[0]) + most_elements(indices) * (8 + bound(table.shape[1]) * table.element.size)
+
+
+def scratch(op: pb.EmbeddingBag, results: Sequence[Typed], table: Typed, indices: Typed, *_: object) -> int:
+    """Wide weights and sums."""
+    return 4 * most_elements(indices) + 8 * most_elements(results[0])
+
+
+EMBEDDING_BAG = Op(
+    "embedding_bag",
+    {"table": Role.DATA, "indices": Role.INDICES, "offsets": Role.INDICES, "weights": Role.DATA},
+    infer,
+    run,
+    optional=("weights",),
+    traffic=traffic,
+    scratch=scratch,
+)

@@ -1,0 +1,33 @@
+"""A tensor filled with one value."""
+
+from typing import Any
+
+from tensorsift.v1 import ops_pb2 as pb
+from tensorsift_kernels.view import (
+    View,
+)
+from tensorsift_server.ops.core import checks
+from tensorsift_server.ops.core.elements import element_of
+from tensorsift_server.ops.core.op import Role, view_op
+from tensorsift_server.ops.core.types import (
+    Type,
+    Typed,
+    check_shape,
+)
+
+
+def infer(op: pb.Full, value: Typed) -> Type:
+    out = Type(element_of(op.dtype) if op.dtype else value.element, tuple(op.shape))
+    check_shape(out)
+    checks.same_element("value", value, "dtype", out)
+    checks.require_broadcast_to("value", value.shape, out.shape)
+    return out
+
+
+def as_view(op: pb.Full, out: Any, value: View) -> View:
+    return value.broadcast_to(out.shape)
+
+
+FULL = view_op(
+    "full", {"value": Role.DATA}, infer, as_view, literal_element=lambda op: op.dtype and element_of(op.dtype)
+)

@@ -1,0 +1,71 @@
+"""Slices along one axis."""
+
+from typing import Any
+
+from tensorsift._dtypes import Array
+from tensorsift.v1 import ops_pb2 as pb
+from tensorsift_kernels.launch import BadElement
+from tensorsift_kernels.view import (
+    View,
+    fold,
+)
+from tensorsift_server.ops.core import checks, indexing, regions
+from tensorsift_server.ops.core.context import Context
+from tensorsift_server.ops.core.op import Op, Role
+from tensorsift_server.ops.core.types import (
+    Type,
+    Typed,
+)
+from tensorsift_server.ops.core.virtual import Regions
+
+#: A strided `x` this many times larger than the result is read where it lies, element by element.
+SPARSE_RATIO = 4
+
+
+def infer(op: pb.Gather, x: Typed, indices: Typed, axis: int | None, fill: Typed | None) -> Type:
+    if fill is not None:
+        checks.same_element("x", x, "fill", fill)
+        checks.require_rank("fill", fill, 0)
+    return Type(x.element, indexing.slices_shape(x, indices, _axis(op, axis)))
+
+
+def as_view(
+    op: pb.Gather, out: Any, x: View, indices: Array, axis: int | None, fill: object
+) -> View | Regions | None:
+    return regions.without_copy(x, indices, _axis(op, axis) % x.rank, out.shape)
+
+
+def run(op: pb.Gather, cx: Context, x: View, indices: View, axis: int | None, fill: View | None) -> View:
+    axis, count, out = _axis(op, axis) % x.rank, indices.size, cx.output()
+    outer, extent, inner = fold(x.shape, axis)
+    positions = cx.indices(indices).reshaped((count,))
+    sparse = not x.is_dense and fill is None and 0 < out.size * SPARSE_RATIO < x.size
+    try:
+        if sparse:
+            shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+            spread = positions.restrided(shape, tuple(int(other == axis) for other in range(x.rank)))
+            cx.backend.gather_elements(cx.launch, x, spread, axis, out.reshaped(shape))
+        else:
+            if not out.size:
+                outer = inner = 0  # The indices are still checked.
+            source = (cx.dense(x) if out.size else cx.empty(x.element, (0,))).reshaped((outer, extent, inner))
+            cx.backend.gather(cx.launch, source, positions, out.reshaped((outer, count, inner)), fill)
+    except BadElement as bad:
+        position = bad.position // inner if sparse else bad.position
+        raise indexing.out_of_bounds(cx, indices, position, x.shape, axis) from None
+    return out
+
+
+def _axis(op: pb.Gather, given: int | None) -> int:
+    return op.axis if given is None else given
+
+
+GATHER = Op(
+    "gather",
+    {"x": Role.DATA, "indices": Role.INDICES, "axis_from": Role.AXIS, "fill": Role.DATA},
+    infer,
+    run,
+    optional=("axis_from", "fill"),
+    as_view=as_view,
+    traffic=indexing.sparse_traffic,
+)

@@ -1,0 +1,52 @@
+"""Slices at coordinates."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensorsift._dtypes import Array
+from tensorsift.v1 import ops_pb2 as pb
+from tensorsift_kernels.view import (
+    View,
+)
+from tensorsift_server.ops.core import indexing, regions
+from tensorsift_server.ops.core.context import Context
+from tensorsift_server.ops.core.op import Op, Role
+from tensorsift_server.ops.core.types import (
+    Type,
+    Typed,
+    bound,
+    product,
+)
+from tensorsift_server.ops.core.virtual import Regions
+
+
+def infer(op: pb.GatherNd, x: Typed, indices: Typed) -> Type:
+    return Type(x.element, indexing.coordinates_shape(x, indices, op.batch_dims))
+
+
+def as_view(op: pb.GatherNd, out: Any, x: View, indices: Array) -> View | Regions | None:
+    return None if op.batch_dims else regions.coordinates_without_copy(x, indices, out.shape)
+
+
+def run(op: pb.GatherNd, cx: Context, x: View, indices: View) -> View:
+    out = cx.output()
+    if out.size or indices.size:
+        positions, folded = indexing.flat_positions(cx, x.shape, indices, op.batch_dims)
+        rows = out.reshaped((1, positions.size, folded[2]))
+        cx.backend.gather(cx.launch, cx.dense(x).reshaped(folded), positions, rows)
+    return out
+
+
+def scratch(op: pb.GatherNd, results: Sequence[Typed], x: Typed, indices: Typed) -> int:
+    return 8 * bound(product(indices.shape[:-1]))
+
+
+GATHER_ND = Op(
+    "gather_nd",
+    {"x": Role.DATA, "indices": Role.INDICES},
+    infer,
+    run,
+    as_view=as_view,
+    traffic=indexing.sparse_traffic,
+    scratch=scratch,
+)

@@ -1,0 +1,43 @@
+"""And, or and not."""
+
+from tensorsift.v1 import ops_pb2 as pb
+from tensorsift_kernels.backend import NONZERO, Relation
+from tensorsift_kernels.view import (
+    BOOL,
+    View,
+)
+from tensorsift_server.ops.core import checks, keys
+from tensorsift_server.ops.core.context import Context
+from tensorsift_server.ops.core.op import Op, Role
+from tensorsift_server.ops.core.types import (
+    Type,
+    Typed,
+)
+
+
+def infer_binary(op: pb.LogicalAnd | pb.LogicalOr, x: Typed, y: Typed) -> Type:
+    checks.require_bool("x", x)
+    checks.require_bool("y", y)
+    return Type(BOOL, checks.broadcast(x=x.shape, y=y.shape))
+
+
+def run_binary(op: pb.LogicalAnd | pb.LogicalOr, cx: Context, x: View, y: View) -> View:
+    out, relation = cx.output(), Relation.AND if isinstance(op, pb.LogicalAnd) else Relation.OR
+    cx.backend.compare(cx.launch, relation, x.broadcast_to(out.shape), y.broadcast_to(out.shape), out)
+    return out
+
+
+def infer_not(op: pb.LogicalNot, x: Typed) -> Type:
+    checks.require_bool("x", x)
+    return Type(BOOL, x.shape)
+
+
+def run_not(op: pb.LogicalNot, cx: Context, x: View) -> View:
+    out = cx.output()
+    cx.backend.match(cx.launch, cx.dense(x), keys.opposite(NONZERO), out)
+    return out
+
+
+LOGICAL_AND = Op("logical_and", {"x": Role.MASK, "y": Role.MASK}, infer_binary, run_binary)
+LOGICAL_OR = Op("logical_or", {"x": Role.MASK, "y": Role.MASK}, infer_binary, run_binary)
+LOGICAL_NOT = Op("logical_not", {"x": Role.MASK}, infer_not, run_not)

@@ -1,0 +1,46 @@
+"""The coordinates of the nonzero elements."""
+
+from collections.abc import Sequence
+
+from tensorsift.v1 import ops_pb2 as pb
+from tensorsift_kernels.view import (
+    INT64,
+    View,
+)
+from tensorsift_server.ops.compare import is_scalar_comparison, scalar_test
+from tensorsift_server.ops.core import checks, keys
+from tensorsift_server.ops.core.context import Context
+from tensorsift_server.ops.core.op import Fusion, Op, Role
+from tensorsift_server.ops.core.types import (
+    Symbol,
+    Type,
+    Typed,
+    most_elements,
+)
+from tensorsift_server.ops.core.virtual import Absorbed
+
+
+def infer(op: pb.NonZero, x: Typed) -> Type:
+    checks.require_tolerance(op.tolerance)
+    return Type(checks.index_element(op.index_dtype, *x.shape), (len(x.shape), Symbol(most_elements(x))))
+
+
+def run(op: pb.NonZero, cx: Context, x: View | Absorbed) -> View:
+    if isinstance(x, Absorbed):
+        tested, test = scalar_test(x.op, cx, *x.operands)
+    else:
+        tested, test = cx.dense(x), keys.nonzero(x.element, op.tolerance)
+    element = cx.types[0].element
+    if not x.shape:
+        return cx.empty(element, (0, cx.backend.nonzero(cx.launch, tested.reshaped((1,)), test).size))
+    return cx.indices(cx.backend.nonzero(cx.launch, tested, test), element)
+
+
+def scratch(op: pb.NonZero, results: Sequence[Typed], x: Typed) -> int:
+    """A GPU finds flat indices first; int32 coordinates start as int64."""
+    return most_elements(x) * (17 + (8 * len(x.shape) if results[0].element != INT64 else 0))
+
+
+NONZERO = Op(
+    "nonzero", {"x": Role.DATA}, infer, run, fusion=Fusion("x", is_scalar_comparison), scratch=scratch
+)

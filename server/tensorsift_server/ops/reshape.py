@@ -1,0 +1,61 @@
+"""The same elements in another shape."""
+
+import math
+from typing import Any
+
+from tensorsift._errors import InvalidArgument
+from tensorsift.v1 import ops_pb2 as pb
+from tensorsift_kernels.view import (
+    View,
+)
+from tensorsift_server.ops.core.context import Context
+from tensorsift_server.ops.core.op import Op, Role
+from tensorsift_server.ops.core.types import (
+    Extent,
+    Symbol,
+    Type,
+    Typed,
+    check_shape,
+    differ,
+    product,
+)
+from tensorsift_server.ops.core.virtual import Patch
+
+
+def infer(op: pb.Reshape, x: Typed) -> Type:
+    asked, size = list(op.shape), product(x.shape)
+    if asked.count(-1) > 1:
+        raise InvalidArgument("BAD_SHAPE", f"the shape has {asked.count(-1)} extents of -1; use at most one")
+    check_shape(Type(x.element, tuple(1 if extent == -1 else extent for extent in asked)))
+    known = math.prod(extent for extent in asked if extent != -1)
+    rest: Extent = 1
+    if -1 not in asked:
+        fits = not differ(size, known)
+    elif fits := known > 0:
+        rest = size if known == 1 else size // known if isinstance(size, int) else Symbol(size.bound // known)
+        fits = not isinstance(size, int) or size % known == 0
+    if not fits:
+        raise InvalidArgument(
+            "SHAPE_MISMATCH",
+            f"x has shape {list(x.shape)}, and its {size} elements cannot take shape {asked}",
+        )
+    return Type(x.element, tuple(rest if extent == -1 else extent for extent in asked))
+
+
+def as_view(op: pb.Reshape, out: Any, x: View) -> View | None:
+    return None if x.strides_for(out.shape) is None else x.reshaped(out.shape)
+
+
+def as_patch(op: pb.Reshape, cx: Context, x: View | Patch) -> Patch | None:
+    if isinstance(x, Patch):
+        return Patch(x.base, cx.types[0].shape, x.positions, x.placed, x.values)
+    return None
+
+
+def run(op: pb.Reshape, cx: Context, x: View) -> View:
+    return cx.copy(x).reshaped(cx.types[0].shape)
+
+
+RESHAPE = Op(
+    "reshape", {"x": Role.DATA}, infer, run, as_view=as_view, as_patch=as_patch, traffic=lambda *_: 0
+)

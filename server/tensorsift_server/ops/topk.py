@@ -1,0 +1,123 @@
+"""The best elements along an axis. Of a `score`, it is one scan of the table."""
+
+import math
+from collections.abc import Sequence
+
+from tensorsift._errors import InvalidArgument
+from tensorsift.v1 import ops_pb2 as pb
+from tensorsift_kernels.view import (
+    INT64,
+    View,
+    fold,
+)
+from tensorsift_server.ops.core import checks
+from tensorsift_server.ops.core.context import Context, Scan
+from tensorsift_server.ops.core.op import Fusion, Op, Role
+from tensorsift_server.ops.core.types import (
+    Extent,
+    Symbol,
+    Type,
+    Typed,
+    bound,
+    most_elements,
+)
+from tensorsift_server.ops.core.virtual import Absorbed
+from tensorsift_server.ops.score import METRICS, query_batch
+
+SHORTLIST_BYTES = 32 << 20  # What the kernels allow themselves for shortlists, however small k is.
+
+
+def infer(op: pb.TopK, x: Typed, k: Extent | None, axis: int | None, mask: Typed | None) -> tuple[Type, Type]:
+    axis = checks.checked_axis(_axis(op, axis), x)
+    extent, count = x.shape[axis], _count(op, k)
+    too_many = mask is None and isinstance(extent, int) and isinstance(count, int) and count > extent
+    if too_many or bound(count) < 0:
+        accepted = "0 or more" if mask is not None else f"0 to {extent}"
+        raise InvalidArgument("BAD_K", f"k is {count}, and axis {axis} has size {extent}; use {accepted}")
+    if mask is not None:
+        checks.require_bool("mask", mask)
+        checks.require_broadcast_to("mask", mask.shape, x.shape)
+    if mask is not None or isinstance(count, Symbol):
+        count = Symbol(min(bound(count), bound(extent)))
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+    return Type(x.element, shape), Type(checks.index_element(op.index_dtype, extent), shape)
+
+
+def run(
+    op: pb.TopK, cx: Context, x: View | Absorbed, k: int | None, axis: int | None, mask: View | None
+) -> tuple[View, View]:
+    axis = _axis(op, axis) % len(x.shape)
+    outer, _, inner = folded = fold(x.shape, axis)
+    count = bound(cx.types[0].shape[axis])
+    if mask is not None and math.prod(folded) and count:
+        mask = cx.reshaped(mask.broadcast_to(x.shape), folded)
+        count = min(count, cx.backend.most_kept(cx.launch, mask))
+    elif mask is not None:
+        count = 0
+    values, indices = cx.empty(x.element, (outer, count, inner)), cx.empty(INT64, (outer, count, inner))
+    if values.size and isinstance(x, Absorbed):
+        _search(op, cx, x, values, indices, mask)
+    elif values.size and isinstance(x, View):
+        cx.backend.topk(cx.launch, cx.dense(x).reshaped(folded), not op.smallest, values, indices, mask)
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+    return values.reshaped(shape), cx.indices(indices, cx.types[1].element).reshaped(shape)
+
+
+def _search(
+    op: pb.TopK, cx: Context, scores: Absorbed, values: View, indices: View, mask: View | None
+) -> None:
+    table, queries = scores.operands
+    shape = values.shape[:2]
+    if mask is not None:
+        mask = mask.reshaped(mask.shape[:2])
+        shared = mask.strides[0] == 0
+        mask = cx.dense(mask.sliced(0, 0, 1)).broadcast_to(mask.shape) if shared else cx.dense(mask)
+    batch, metric = query_batch(cx, queries, scores.element), METRICS[scores.op.metric]
+    scan = Scan(
+        cx.dense(table), batch, metric, not op.smallest, values.reshaped(shape), indices.reshaped(shape), mask
+    )
+    if cx.scans is not None:
+        cx.scans.append(scan)
+    else:
+        cx.backend.search(cx.launch, *scan)
+
+
+def _is_search(
+    op: pb.TopK, producer: object, operands: Sequence[Typed], x: Typed, k: object, axis: int | None, _: object
+) -> bool:
+    rank = len(x.shape)
+    return (
+        isinstance(producer, pb.Score)
+        and _axis(op, axis) % rank == rank - 1
+        and most_elements(operands[0]) > 0
+    )
+
+
+def _axis(op: pb.TopK, given: int | None) -> int:
+    return given if given is not None else op.axis if op.HasField("axis") else -1
+
+
+def _count(op: pb.TopK, given: Extent | None) -> Extent:
+    if given is None and not op.HasField("k"):
+        raise InvalidArgument("MISSING_FIELD", "set k or k_from")
+    return op.k if given is None else given
+
+
+def scratch(
+    op: pb.TopK, results: Sequence[Typed], x: Typed, k: object, axis: object, mask: Typed | None
+) -> int:
+    """Shortlists of keys and indices, their sorted copies, and a mask whose axes do not fold."""
+    shortlists = min(SHORTLIST_BYTES, 64 * most_elements(x)) + 128 * most_elements(results[0])
+    return shortlists + (most_elements(x) if mask is not None and len(mask.shape) > 1 else 0)
+
+
+TOPK = Op(
+    "topk",
+    {"x": Role.DATA, "k_from": Role.COUNT, "axis_from": Role.AXIS, "mask": Role.MASK},
+    infer,
+    run,
+    results=2,
+    optional=("k_from", "axis_from", "mask"),
+    fusion=Fusion("x", _is_search, lambda op: checks.index_element(op.index_dtype) == INT64),
+    scratch=scratch,
+)

@@ -1,0 +1,37 @@
+"""Reorders axes."""
+
+from tensorsift._errors import InvalidArgument
+from tensorsift.v1 import ops_pb2 as pb
+from tensorsift_kernels.view import (
+    Shape,
+    View,
+)
+from tensorsift_server.ops.core import checks
+from tensorsift_server.ops.core.op import Role, view_op
+from tensorsift_server.ops.core.types import (
+    Type,
+    Typed,
+)
+
+
+def infer(op: pb.Transpose, x: Typed) -> Type:
+    return Type(x.element, tuple(x.shape[axis] for axis in _order(op, x)))
+
+
+def as_view(op: pb.Transpose, out: Type, x: View) -> View:
+    return x.transposed(_order(op, x))
+
+
+def _order(op: pb.Transpose, x: Typed) -> Shape:
+    rank = len(x.shape)
+    if not op.axes:
+        return tuple(reversed(range(rank)))
+    order = tuple(checks.checked_axis(axis, x) for axis in op.axes[: rank + 1])
+    if sorted(order) != list(range(rank)):
+        raise InvalidArgument(
+            "BAD_AXIS", f"axes is {op.axes[:64]}, but x has shape {list(x.shape)}; name each axis once"
+        )
+    return order
+
+
+TRANSPOSE = view_op("transpose", {"x": Role.DATA}, infer, as_view)

@@ -1,0 +1,33 @@
+"""Chooses between two tensors by a condition."""
+
+from tensorsift.v1 import ops_pb2 as pb
+from tensorsift_kernels.view import (
+    View,
+)
+from tensorsift_server.ops.core import checks
+from tensorsift_server.ops.core.context import Context
+from tensorsift_server.ops.core.op import Op, Role
+from tensorsift_server.ops.core.types import (
+    Type,
+    Typed,
+)
+
+
+def infer(op: pb.Where, condition: Typed, x: Typed, y: Typed) -> Type:
+    checks.require_bool("condition", condition)
+    element = checks.same_element("x", x, "y", y)
+    return Type(element, checks.broadcast(condition=condition.shape, x=x.shape, y=y.shape))
+
+
+def run(op: pb.Where, cx: Context, condition: View, x: View, y: View) -> View:
+    out = cx.output()
+    shape = out.shape
+    cx.backend.where(
+        cx.launch, condition.broadcast_to(shape), x.broadcast_to(shape), y.broadcast_to(shape), out
+    )
+    return out
+
+
+WHERE = Op(
+    "where", {"condition": Role.MASK, "x": Role.DATA, "y": Role.DATA}, infer, run, may_overwrite=("x", "y")
+)

@@ -1,0 +1,80 @@
+"""The gradients of `where`. They select and never multiply, so a NaN stays on its own side."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorsift._errors import InvalidArgument
+from tensorsift.v1 import ops_pb2 as pb
+from tensorsift_kernels.view import (
+    Shape,
+    View,
+)
+from tensorsift_server.ops.core import checks
+from tensorsift_server.ops.core.context import Context
+from tensorsift_server.ops.core.elements import DTYPE
+from tensorsift_server.ops.core.op import Op, Role
+from tensorsift_server.ops.core.types import (
+    Type,
+    Typed,
+    check_shape,
+    most_elements,
+    shapes_differ,
+)
+
+
+def infer(
+    op: pb.WhereGrad, condition: Typed, grad: Typed, x_like: Typed | None, y_like: Typed | None
+) -> tuple[Type, Type]:
+    checks.require_bool("condition", condition)
+    checks.require_float("grad", grad)
+    dx, dy = _side(op, "x", grad, x_like), _side(op, "y", grad, y_like)
+    whole = checks.broadcast(condition=condition.shape, x_shape=dx.shape, y_shape=dy.shape)
+    if shapes_differ(grad.shape, whole):
+        raise InvalidArgument(
+            "SHAPE_MISMATCH", f"grad has shape {list(grad.shape)}; use that of where's result, {list(whole)}"
+        )
+    return dx, dy
+
+
+def _side(op: Any, side: str, grad: Typed, like: Typed | None) -> Type:
+    if like is None and not op.HasField(f"{side}_shape"):
+        raise InvalidArgument("MISSING_FIELD", f"set {side}_shape or {side}_like")
+    result = Type(grad.element, tuple(getattr(op, f"{side}_shape").extents) if like is None else like.shape)
+    check_shape(result)
+    return result
+
+
+def run(op: pb.WhereGrad, cx: Context, condition: View, grad: View, *_: object) -> tuple[View | None, ...]:
+    condition = condition.broadcast_to(grad.shape)
+    sides = zip((True, False), cx.types, cx.wanted, strict=True)
+    return tuple(
+        _gradient(cx, condition, when, grad, out.shape) if wanted else None for when, out, wanted in sides
+    )
+
+
+def _gradient(cx: Context, condition: View, when: bool, grad: View, shape: Shape) -> View:
+    out = cx.empty(grad.element, (1,) * (grad.rank - len(shape)) + shape)
+    if out.shape == grad.shape:
+        zero = cx.upload(np.zeros((), DTYPE[grad.element])).broadcast_to(out.shape)
+        cx.backend.where(cx.launch, condition, grad if when else zero, zero if when else grad, out)
+    elif out.size:
+        cx.backend.masked_sum(cx.launch, condition, when, grad, out)
+    return out.reshaped(shape)
+
+
+def scratch(op: pb.WhereGrad, results: Sequence[Typed], condition: Typed, grad: Typed, *_: object) -> int:
+    """Partial sums in float64, for a side that is summed."""
+    return 8 * most_elements(grad) if any(result.shape != grad.shape for result in results) else 0
+
+
+WHERE_GRAD = Op(
+    "where_grad",
+    {"condition": Role.MASK, "grad": Role.DATA, "x_like": Role.SHAPE, "y_like": Role.SHAPE},
+    infer,
+    run,
+    results=2,
+    optional=("x_like", "y_like"),
+    scratch=scratch,
+)
