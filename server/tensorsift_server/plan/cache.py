@@ -1,0 +1,47 @@
+"""Keeps recent programs and plans, so that a repeated call skips parsing and planning."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import cachetools
+
+from tensorsift_server.plan.planner import make_plan
+from tensorsift_server.plan.program import Program
+from tensorsift_server.plan.steps import Plan, Source
+
+CACHE_BYTES = 32 << 20
+LARGEST_BYTES = CACHE_BYTES // 4
+
+
+class PlanCache:
+    """For the event loop's thread alone."""
+
+    def __init__(self, optimise: bool = True) -> None:
+        self._optimise = optimise
+        self._recent: cachetools.LRUCache[Any, Any] = cachetools.LRUCache(CACHE_BYTES, _size_of)
+
+    def program(self, encoded: bytes, input_names: tuple[str, ...]) -> Program:
+        try:
+            program: Program = self._recent[encoded, input_names]
+        except KeyError:
+            program = Program(encoded, input_names)
+            self._keep((encoded, input_names), program)
+        return program
+
+    def plan(self, program: Program, sources: Mapping[int, Source]) -> Plan:
+        """Shapes are part of the key, so a hit also skips inference."""
+        key = (program, *sources.values())
+        try:
+            plan: Plan = self._recent[key]
+        except KeyError:
+            plan = make_plan(program, sources, self._optimise)
+            self._keep(key, plan)
+        return plan
+
+    def _keep(self, key: Any, item: Program | Plan) -> None:
+        if _size_of(item) <= LARGEST_BYTES:
+            self._recent[key] = item
+
+
+def _size_of(item: Program | Plan) -> int:
+    return (item.program if isinstance(item, Plan) else item).nbytes

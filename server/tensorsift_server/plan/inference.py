@@ -1,0 +1,94 @@
+"""The planner's first pass: types every literal and every result, and so validates the program."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tensorsift._errors import Error, InvalidArgument
+from tensorsift_kernels.view import BOOL, FLOAT32, FLOAT64, INT64, Element
+from tensorsift_server.ops.core import checks
+from tensorsift_server.ops.core.literals import default_element
+from tensorsift_server.ops.core.op import Role
+from tensorsift_server.ops.core.types import MAX_BYTES, Symbol, Type, check_shape, is_known
+from tensorsift_server.plan.program import Node, Program, located
+from tensorsift_server.plan.steps import Conversion, Plan, Source, Step
+
+_DATA = (Role.DATA, Role.COMPARAND)
+
+
+def infer_types(node: Node, operands: list[Any]) -> tuple[Type, ...]:
+    """The node's results, for symbolic operands or real ones."""
+    found = node.op.infer(node.message, *operands)
+    types: tuple[Type, ...] = (found,) if node.op.results == 1 else found
+    for one in types:
+        check_shape(one)
+    return types
+
+
+def typed_plan(program: Program, sources: Mapping[int, Source]) -> Plan:
+    """A plan with a step for every node, and no decisions yet."""
+    types = [sources[slot].type if slot in sources else None for slot in range(program.slots)]
+    plan = Plan(program, types, set(sources).difference(program.stored.values()), [], [])
+    for node in program.nodes:
+        try:
+            step = _step(plan, node, sources)
+        except Error as error:
+            raise located(error, node) from None
+        for slot, one in zip(node.outputs, step.types, strict=True):
+            types[slot] = one
+        plan.steps.append(step)
+    return plan
+
+
+def _step(plan: Plan, node: Node, sources: Mapping[int, Source]) -> Step:
+    literal = [slot in sources and sources[slot].literal for slot in node.operands]
+    operands, numbers = list(node.operands), []
+    given: list[Any] = [None if slot is None else plan.types[slot] for slot in operands]
+    data = [
+        (one, free)
+        for one, free, role in zip(given, literal, node.roles, strict=True)
+        if one and role in _DATA
+    ]
+    partner = next((one.element for one, free in data if not free), None)
+    for at, (field, role, slot) in enumerate(zip(node.fields, node.roles, node.operands, strict=True)):
+        if slot is None:
+            continue
+        if role in (Role.COUNT, Role.AXIS):
+            given[at] = _setting(field, role, given[at], sources.get(slot))
+            numbers.append(at)
+        elif literal[at] and role is Role.COMPARAND and partner and not given[at].shape:
+            given[at] = Type(partner, ())
+            numbers.append(at)
+        elif literal[at]:
+            element = _literal_element(node, at, given[at], partner, [one.element for one, _ in data])
+            if element != given[at].element:
+                given[at], operands[at] = Type(element, given[at].shape), len(plan.types)
+                plan.conversions.append(Conversion(slot, len(plan.types), element, f"{node}: {field}"))
+                plan.on_host.add(len(plan.types))
+                plan.types.append(given[at])
+    exact = all(is_known(one.shape if isinstance(one, Type) else [one]) for one in given)
+    return Step(node, operands, given, infer_types(node, given), numbers, exact)
+
+
+def _setting(field: str, role: Role, given: Type, source: Source | None) -> int | Symbol:
+    checks.require_integer(field, given)
+    checks.require_rank(field, given, 0)
+    if source is not None and source.setting is not None:
+        return source.setting
+    if role is Role.AXIS:
+        raise InvalidArgument("BAD_AXIS", f"{field} is a node's output; use an input or a stored scalar")
+    return Symbol(MAX_BYTES)
+
+
+def _literal_element(node: Node, at: int, own: Type, partner: Element | None, data: list[Element]) -> Element:
+    role = node.roles[at]
+    if role is Role.MASK:
+        return BOOL
+    if role is Role.INDICES:
+        if 0 not in own.shape:
+            checks.require_integer(node.fields[at], own)
+        # uint64 holds indices that int64 cannot. They are out of bounds, and the op is the one to say so.
+        return own.element if own.element.size == 8 and 0 not in own.shape else INT64
+    if role is Role.SHAPE:
+        return own.element
+    shared: Element = node.op.literal_element(node.message) or partner or default_element(data)
+    return shared if role is not Role.QUERY else FLOAT64 if shared == FLOAT64 else FLOAT32

@@ -1,0 +1,187 @@
+"""A request's structure, checked and with its names resolved. It does not depend on any tensor's type.
+
+Every value has a numbered slot. The call's inputs come first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from tensorsift._dtypes import Array
+from tensorsift._errors import Error, InvalidArgument
+from tensorsift.v1 import ops_pb2, service_pb2
+from tensorsift_server.ops import OPS
+from tensorsift_server.ops.core.op import Op, Role
+from tensorsift_server.ops.core.types import Type
+from tensorsift_server.plan.messages import check_count, check_name, quoted, read_tensor, reject_unknown
+
+MAX_NODES = 4096
+MAX_OPERANDS = 16 * MAX_NODES
+MAX_TTL_SECONDS = 100 * 365 * 24 * 3600
+
+
+class Node(NamedTuple):
+    position: int
+    op: Op
+    message: Any
+    #: For each operand: its field, its role, and its slot, or None if it is absent.
+    fields: tuple[str, ...]
+    roles: tuple[Role, ...]
+    operands: tuple[int | None, ...]
+    outputs: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"node {self.position} ({self.op.name})"
+
+
+class Constant(NamedTuple):
+    """A tensor written in place."""
+
+    type: Type
+    data: bytes | Array
+    literal: bool
+
+
+class Write(NamedTuple):
+    name: str
+    slot: int
+    #: Seconds. None keeps the name's expiry, and 0 clears it.
+    ttl: float | None
+    create_only: bool
+    sharded: bool
+
+
+class Footprint(NamedTuple):
+    """Every stored name that a request touches. Locks and access rules both go by it."""
+
+    read: frozenset[str]
+    written: frozenset[str]
+
+
+def located(error: Error, place: object) -> Error:
+    """`error`, with its message saying where it arose."""
+    return type(error)(error.reason, f"{place}: {error.message}", error.retry_after)
+
+
+class Program:
+    def __init__(self, encoded: bytes, input_names: Sequence[str]) -> None:
+        """`encoded` is a `RunRequest` with only its nodes, outputs, writes and deletes."""
+        request = service_pb2.RunRequest.FromString(encoded)
+        check_count("nodes", request.nodes, MAX_NODES)
+        check_count("deletes", request.deletes)
+        self.encoded = encoded
+        self.slots = self._operand_count = 0
+        self.constants: dict[int, Constant] = {}
+        self.stored: dict[str, int] = {}
+        self._named: dict[str, int] = {}
+        for name in input_names:
+            self._define(name)
+        self.nodes = [self._node(position, node) for position, node in enumerate(request.nodes)]
+        request.ClearField("nodes")
+        reject_unknown(request)
+        self.outputs = [self._slot(operand, f"outputs[{at}]") for at, operand in enumerate(request.outputs)]
+        self.writes = [self._write(write) for write in request.writes]
+        self.deletes = [check_name(name) for name in request.deletes]
+        self._footprint = Footprint(frozenset(self.stored), _distinct(self.writes, self.deletes))
+        #: Integer scalars that plans depend on, where they are known before anything runs.
+        self.settings = {
+            slot
+            for node in self.nodes
+            for role, slot in zip(node.roles, node.operands, strict=True)
+            if slot is not None and role in (Role.COUNT, Role.AXIS)
+        }
+        #: Roughly the memory that it holds, and that a plan of it does.
+        self.nbytes = 4096 + 3 * len(encoded) + 512 * (self.slots + self._operand_count)
+        self.nbytes += sum(len(constant.data) for constant in self.constants.values())
+        self.nbytes += sum(map(len, input_names))
+
+    def footprint(self, guarded: Iterable[str]) -> Footprint:
+        """The names that it touches, with those whose etags the call checks."""
+        read, written = self._footprint
+        return Footprint(read.union(guarded), written) if guarded else self._footprint
+
+    def _new_slot(self) -> int:
+        self.slots += 1
+        return self.slots - 1
+
+    def _define(self, name: str) -> int:
+        if name in self._named:
+            raise InvalidArgument("DUPLICATE_NAME", f"two values are named {quoted(name)}; rename one")
+        if name:
+            self._named[name] = self.slots
+        return self._new_slot()
+
+    def _slot(self, operand: ops_pb2.Operand, field: str) -> int:
+        self._operand_count += 1
+        if self._operand_count > MAX_OPERANDS:
+            raise InvalidArgument("PROGRAM_TOO_LARGE", f"the call has more than {MAX_OPERANDS} operands")
+        source = operand.WhichOneof("source")
+        if source == "value":
+            if operand.value not in self._named:
+                raise InvalidArgument(
+                    "DANGLING_NAME",
+                    f"{field} is {quoted(operand.value)}; name an input or the output of an earlier node",
+                )
+            return self._named[operand.value]
+        if source == "stored":
+            if operand.stored not in self.stored:
+                self.stored[check_name(operand.stored)] = self._new_slot()
+            return self.stored[operand.stored]
+        if source is None:
+            raise InvalidArgument("MISSING_FIELD", f"{field} is not set; give it a tensor, stored or value")
+        try:
+            self.constants[self.slots] = Constant(*read_tensor(operand.tensor), not operand.tensor.dtype)
+        except Error as error:
+            raise located(error, field) from None
+        return self._new_slot()
+
+    def _node(self, position: int, node: ops_pb2.Node) -> Node:
+        name = node.op.WhichOneof("kind")
+        try:
+            reject_unknown(node)
+            if name is None:
+                raise InvalidArgument("MISSING_FIELD", f"there is no op; use one of {', '.join(OPS)}")
+            op, message = OPS[name], getattr(node.op, name)
+            if len(node.outputs) != op.results:
+                raise InvalidArgument(
+                    "WRONG_OUTPUT_COUNT",
+                    f'it names {len(node.outputs)} outputs; name {op.results}, with "" for any to drop',
+                )
+            fields, roles, slots = zip(*self._operands(op, message), strict=True)
+            return Node(position, op, message, fields, roles, slots, tuple(map(self._define, node.outputs)))
+        except Error as error:
+            raise located(error, f"node {position} ({name})" if name else f"node {position}") from None
+
+    def _operands(self, op: Op, message: Any) -> Iterable[tuple[str, Role, int | None]]:
+        for field, role in op.roles.items():
+            given = getattr(message, field)
+            if field in op.optional and not message.HasField(field):
+                yield field, role, None
+            elif isinstance(given, ops_pb2.Operand):
+                yield field, role, self._slot(given, field)
+            elif not given:
+                raise InvalidArgument("MISSING_FIELD", f"{field} is empty; give it at least one operand")
+            else:
+                for at, operand in enumerate(given):
+                    yield f"{field}[{at}]", role, self._slot(operand, f"{field}[{at}]")
+
+    def _write(self, write: service_pb2.Write) -> Write:
+        name, ttl = check_name(write.name), None
+        if write.HasField("ttl"):
+            ttl = write.ttl.seconds + write.ttl.nanos / 1e9
+            if not 0 <= ttl <= MAX_TTL_SECONDS:
+                raise InvalidArgument(
+                    "BAD_TTL", f"the ttl of {quoted(name)} is {ttl} s; use 0 s to 100 years"
+                )
+        slot = self._slot(write.value, f"the value of {quoted(name)}")
+        return Write(name, slot, ttl, write.create_only, write.sharded)
+
+
+def _distinct(writes: list[Write], deletes: list[str]) -> frozenset[str]:
+    names: set[str] = set()
+    for name in [write.name for write in writes] + deletes:
+        if name in names:
+            raise InvalidArgument("DUPLICATE_NAME", f"{quoted(name)} is written or deleted twice in one call")
+        names.add(name)
+    return frozenset(names)
