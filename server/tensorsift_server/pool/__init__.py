@@ -1,0 +1,1 @@
+"""Devices: their memory, their workers, and the choice between them."""

@@ -1,0 +1,1 @@
+"""Stored tensors: names, locks and commits."""

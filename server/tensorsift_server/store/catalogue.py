@@ -1,0 +1,60 @@
+"""The current version of every name. For the event loop's thread alone."""
+
+import itertools
+import time
+from collections.abc import Iterator
+
+from sortedcontainers import SortedList
+
+from tensorsift._errors import NotFound
+from tensorsift_server.plan.messages import quoted
+from tensorsift_server.store.entry import Entry
+
+
+class Catalogue:
+    """A name that has expired is absent at once, though its entry stays until a commit deletes it."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, Entry] = {}
+        self._names: SortedList[str] = SortedList()
+        self._expiries: SortedList[tuple[float, str]] = SortedList()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def find(self, name: str) -> Entry | None:
+        entry = self._entries.get(name)
+        return None if entry and entry.expires is not None and entry.expires <= time.time() else entry
+
+    def get(self, name: str) -> Entry:
+        if entry := self.find(name):
+            return entry
+        raise NotFound("NO_SUCH_TENSOR", f"no tensor is named {quoted(name)}")
+
+    def listed(self, prefix: str = "", after: str = "") -> Iterator[Entry]:
+        """In order of name."""
+        names = self._names.irange(max(prefix, after), inclusive=(prefix > after, True))
+        return filter(None, map(self.find, itertools.takewhile(lambda name: name.startswith(prefix), names)))
+
+    def expired(self) -> list[str]:
+        return [name for _, name in self._expiries.irange(maximum=(time.time(), ""))]
+
+    def publish(self, entry: Entry) -> None:
+        if old := self._entries.get(entry.name):
+            self._forget(old)
+        else:
+            self._names.add(entry.name)
+        self._entries[entry.name] = entry
+        entry.device.memory.stored += entry.view.nbytes
+        if entry.expires is not None:
+            self._expiries.add((entry.expires, entry.name))
+
+    def remove(self, name: str) -> None:
+        if old := self._entries.pop(name, None):
+            self._forget(old)
+            self._names.remove(name)
+
+    def _forget(self, old: Entry) -> None:
+        old.device.memory.stored -= old.view.nbytes
+        if old.expires is not None:
+            self._expiries.remove((old.expires, old.name))

@@ -1,0 +1,42 @@
+"""What a name points to."""
+
+from dataclasses import dataclass
+from typing import cast
+
+from tensorsift.v1 import tensor_pb2
+from tensorsift_kernels.view import View
+from tensorsift_server.ops.core.elements import CODE
+from tensorsift_server.pool.device import Device
+from tensorsift_server.pool.memory import Lease
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One version of a stored tensor. A patch gives the next version the same buffer."""
+
+    name: str
+    #: Dense, at the start of a lease that no other name shares.
+    view: View
+    device: Device
+    etag: str
+    #: Seconds since the epoch.
+    expires: float | None
+    #: Pays for the entry's own objects, in host memory.
+    bookkeeping: Lease
+
+    @property
+    def lease(self) -> Lease:
+        return cast(Lease, self.view.buffer)
+
+    def info(self) -> tensor_pb2.TensorInfo:
+        view = self.view
+        info = tensor_pb2.TensorInfo(
+            name=self.name,
+            dtype=CODE[view.element],
+            shape=view.shape,
+            etag=self.etag,
+            device=self.device.name,
+        )
+        if self.expires is not None:
+            info.expire_time.FromMicroseconds(round(self.expires * 1e6))
+        return info
