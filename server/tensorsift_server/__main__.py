@@ -1,0 +1,3 @@
+from tensorsift_server.cli.main import main
+
+main()

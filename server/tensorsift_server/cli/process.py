@@ -1,0 +1,32 @@
+"""Settings of the server's whole process."""
+
+import contextlib
+import ctypes
+import gc
+import sys
+from pathlib import Path
+
+import psutil
+
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+SWITCH_SECONDS = 0.0005  # How long a worker's Python may keep the event loop waiting.
+
+
+def default_memory() -> int:
+    """Half of the machine's memory, or of the container's."""
+    limits = [psutil.virtual_memory().total]
+    for path in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # No such cgroup, or "max".
+            limits.append(int(Path(path).read_text()))
+    return min(limits) // 2
+
+
+def tune() -> None:
+    """To be called once everything is imported."""
+    sys.setswitchinterval(SWITCH_SECONDS)
+    gc.freeze()  # Collections would otherwise walk all of Numba.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        # glibc would map and unmap every message, which halves the speed of bulk transfers.
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)

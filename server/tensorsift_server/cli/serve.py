@@ -1,0 +1,92 @@
+"""`tensorsift serve`."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from tensorsift_server.cli import options, process
+from tensorsift_server.cli.options import Address, option
+
+log = logging.getLogger(__name__)
+
+MIN_MEMORY = 1 << 20
+
+
+@dataclass(frozen=True)
+class Settings:
+    listen: Address
+    devices: tuple[str, ...]
+    memory: int | None
+    no_auth: bool
+    child: bool
+    no_optimise: bool
+
+
+@click.command()
+@option(
+    "--listen", type=options.address, default="127.0.0.1:50051", metavar="HOST:PORT", help="Port 0 picks one."
+)
+@option(
+    "--device",
+    "devices",
+    multiple=True,
+    metavar="cpu|cuda|cuda:N",
+    help="Repeatable. The default is the CPU and every usable GPU.",
+)
+@option(
+    "--memory",
+    type=options.size,
+    metavar="SIZE",
+    help="The budget of host memory, such as 8GiB. The default is half of it.",
+)
+@option("--no-auth", is_flag=True, help="Let anybody who can reach the port read and write everything.")
+@click.option("--child", is_flag=True, hidden=True, help="Stop when standard input closes.")
+@click.option(
+    "--no-optimise", is_flag=True, hidden=True, help="Run every node as written, to test the planner."
+)
+def serve(**flags: Any) -> None:
+    """Run the server."""
+    settings = Settings(**flags)
+    if not settings.listen.is_loopback and not settings.no_auth:
+        raise click.ClickException(
+            f"{settings.listen} can be reached from other machines; add --no-auth to allow that"
+        )
+    if settings.memory is not None and settings.memory < MIN_MEMORY:
+        raise click.ClickException(f"--memory is {settings.memory} bytes; use 1MiB or more, with its unit")
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    asyncio.run(_serve(settings))
+
+
+async def _serve(settings: Settings) -> None:
+    # Numba takes a while to import, and the other commands do without it.
+    from tensorsift_server.execute.executor import Executor
+    from tensorsift_server.pool.pool import Pool
+    from tensorsift_server.rpc.server import Server
+    from tensorsift_server.store.journal import MemoryJournal
+    from tensorsift_server.store.store import Store
+
+    stopping, loop = asyncio.Event(), asyncio.get_running_loop()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stopping.set)
+    if settings.child:
+        loop.add_reader(sys.stdin, lambda: (loop.remove_reader(sys.stdin), stopping.set()))
+
+    pool = Pool(settings.devices, settings.memory or process.default_memory())
+    with contextlib.closing(pool), contextlib.closing(MemoryJournal()) as journal:
+        server = Server(Executor(pool, Store(journal, pool.host.memory), not settings.no_optimise))
+        port = server.bind(str(settings.listen))
+        for device in pool.devices:
+            log.info("%s: %s, %s bytes", device.name, device.backend.description, f"{device.memory.limit:,}")
+        log.info("tensors live in memory only, and are lost when the server stops")
+        process.tune()
+        await server.start()
+        click.echo(f"listening on {settings.listen._replace(port=port)}")
+        await stopping.wait()
+        log.info("stopping")
+        await server.stop()

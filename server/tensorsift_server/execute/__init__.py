@@ -1,0 +1,1 @@
+"""Runs a decoded call: snapshot, plan, placement, kernels and commit."""

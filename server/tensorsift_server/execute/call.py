@@ -1,0 +1,42 @@
+"""A request after decoding, and its result before encoding."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tensorsift.v1 import service_pb2
+from tensorsift_kernels.view import View
+from tensorsift_server.ops.core.virtual import Regions
+from tensorsift_server.plan.program import Footprint, Program
+from tensorsift_server.pool.device import Device
+from tensorsift_server.store.pins import Pin
+
+
+@dataclass(slots=True)
+class Call:
+    program: Program
+    #: Dense views in host memory. Execution takes them out of the list, and may overwrite or keep them.
+    inputs: list[View]
+    #: Whether each input is a literal.
+    literals: list[bool]
+    device: str = ""
+    etags: dict[str, str] = field(default_factory=dict)
+    request_id: str = ""
+    #: Who is calling. Request ids of different callers never meet.
+    caller: bytes = b""
+    #: Whether the reply may be of any size.
+    streamed: bool = False
+    readable: bool = False
+
+    @property
+    def footprint(self) -> Footprint:
+        return self.program.footprint(self.etags)
+
+
+class Result(NamedTuple):
+    #: The reply, without its outputs.
+    response: service_pb2.RunResponse
+    #: Dense views in host memory, or with a pin, any views and regions on `device`.
+    outputs: list[View | Regions]
+    device: Device
+    #: For the reader of the outputs to release.
+    pin: Pin | None = None

@@ -1,0 +1,214 @@
+"""The one path that every call takes."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Container, Mapping
+
+import numpy as np
+
+from tensorsift._errors import AlreadyApplied, Conflict, DataLoss, InvalidArgument, Unavailable
+from tensorsift.v1 import service_pb2
+from tensorsift_kernels.backend import DeviceFault
+from tensorsift_kernels.view import Buffer, View
+from tensorsift_server.execute.call import Call, Result
+from tensorsift_server.execute.execution import Execution, check_fits, host_values
+from tensorsift_server.ops.core.context import read_scalar
+from tensorsift_server.ops.core.elements import CODE, DTYPE, array_of, is_integer
+from tensorsift_server.ops.core.types import MAX_BYTES, Type
+from tensorsift_server.ops.core.virtual import Regions
+from tensorsift_server.plan.cache import PlanCache
+from tensorsift_server.plan.explain import explain
+from tensorsift_server.plan.messages import quoted
+from tensorsift_server.plan.program import Footprint
+from tensorsift_server.plan.steps import Plan, Source
+from tensorsift_server.pool.device import INLINE_BYTES, Device
+from tensorsift_server.pool.memory import size_class
+from tensorsift_server.pool.pool import Pool
+from tensorsift_server.pool.scans import ScanMerger
+from tensorsift_server.store.entry import Entry
+from tensorsift_server.store.journal import Commit, Receipt
+from tensorsift_server.store.store import Store
+
+_DIGEST_BYTES = 16
+
+
+class Executor:
+    """For the event loop's thread alone."""
+
+    def __init__(self, pool: Pool, store: Store, optimise: bool = True) -> None:
+        self.pool = pool
+        self.store = store
+        self.plans = PlanCache(optimise)
+        self._mergers = {device: ScanMerger(device) for device in pool}
+
+    async def run(self, call: Call) -> Result:
+        footprint = call.footprint
+        release = await self.store.hold(footprint)
+        try:
+            # A repeat has the names of its original, and so has waited for it.
+            key = (
+                _digest(call.caller, call.request_id.encode())
+                if footprint.written and call.request_id
+                else b""
+            )
+            if key and (receipt := self.store.journal.find_receipt(key)):
+                return self._repeat(call, receipt)
+            snapshot = self._snapshot(call, footprint)
+            plan = self.plans.plan(call.program, self._sources(call, snapshot))
+            device = self._place(call, plan, snapshot)
+            execution = await self._execute(call, plan, snapshot, device)
+            response = service_pb2.RunResponse(device=device.name)
+            for name in call.program.stored:
+                response.etags[name] = snapshot[name].etag
+            pin = None if execution.detached else self.store.pins.take(map(_buffer_of, execution.outputs))
+            try:
+                if footprint.written:
+                    await self._commit(call, execution, response, key)
+            except BaseException:
+                if pin:
+                    pin.release()
+                raise
+            return Result(response, execution.outputs, device, pin)
+        finally:
+            release()
+
+    async def explain(self, call: Call, absent: set[int]) -> service_pb2.ExplainResponse:
+        """`absent` has the positions of the inputs that came without their bytes."""
+        read, _ = call.footprint
+        release = await self.store.hold(Footprint(read, frozenset()))
+        try:
+            snapshot = self._snapshot(call, call.footprint)
+            plan = self.plans.plan(call.program, self._sources(call, snapshot, absent))
+        finally:
+            release()
+        device = self._place(call, plan, snapshot)
+        at_hand = {slot: view for slot, view in enumerate(call.inputs) if slot not in absent}
+        arrays = {
+            slot: array_of(view) for slot, view in host_values(plan, at_hand, self.pool.host.memory).items()
+        }
+        away = [slot for name, slot in call.program.stored.items() if snapshot[name].device is not device]
+        report = explain(plan, device.name, arrays, away, size_class)
+        memory_bytes = min(report.memory_bytes, MAX_BYTES)
+        response = service_pb2.ExplainResponse(
+            device=device.name, memory_bytes=memory_bytes, text=report.text
+        )
+        for slot in call.program.outputs:
+            element, shape = plan.types[slot]
+            response.outputs.add(dtype=CODE[element], shape=[n if isinstance(n, int) else -1 for n in shape])
+        return response
+
+    def _snapshot(self, call: Call, footprint: Footprint) -> dict[str, Entry]:
+        """The entries that the call reads or replaces, if its guards hold."""
+        catalogue, program = self.store.catalogue, call.program
+        for name, etag in call.etags.items():
+            entry = catalogue.find(name)
+            if entry is None or entry.etag != etag:
+                now = f"its etag is now {entry.etag}" if entry else "it no longer exists"
+                raise Conflict("STALE_ETAG", f"{quoted(name)} was expected at etag {quoted(etag)}, but {now}")
+        snapshot = {name: self._readable(catalogue.get(name)) for name in program.stored}
+        for name in program.deletes:
+            catalogue.get(name)
+        for write in program.writes:
+            if entry := snapshot.get(write.name) or catalogue.find(write.name):
+                if write.create_only:
+                    raise Conflict("NAME_EXISTS", f"a tensor is already named {quoted(write.name)}")
+                snapshot[write.name] = entry
+        return snapshot
+
+    def _readable(self, entry: Entry) -> Entry:
+        if entry.device.fault:
+            cause = f"{quoted(entry.name)} was on {entry.device.name}, which has failed"
+            if self.store.journal.durable:
+                raise Unavailable("DEVICE_LOST", f"{cause}; restart the server to load it again")
+            raise DataLoss("DEVICE_LOST", f"{cause}; store it again")
+        return entry
+
+    def _sources(
+        self, call: Call, snapshot: Mapping[str, Entry], absent: Container[int] = ()
+    ) -> dict[int, Source]:
+        program, host = call.program, self.pool.host
+        settings, sources = program.settings, {}
+        for slot, view in enumerate(call.inputs):
+            setting = _setting(view, host) if slot in settings and slot not in absent else None
+            sources[slot] = Source(Type(view.element, view.shape), call.literals[slot], setting)
+        for slot, (declared, data, literal) in program.constants.items():
+            is_setting = slot in settings and not declared.shape and is_integer(declared.element)
+            setting = np.frombuffer(data, DTYPE[declared.element]).item() if is_setting else None
+            sources[slot] = Source(declared, literal, setting)
+        for name, slot in program.stored.items():
+            view = snapshot[name].view
+            setting = _setting(view, snapshot[name].device) if slot in settings else None
+            sources[slot] = Source(Type(view.element, view.shape), False, setting)
+        return sources
+
+    def _place(self, call: Call, plan: Plan, snapshot: Mapping[str, Entry]) -> Device:
+        """A patch is made beside its tensor. Otherwise the device with most of the bytes wins."""
+        held: dict[Device, int] = {}
+        if len(self.pool.devices) > 1:
+            for name in plan.patched or snapshot:
+                entry = snapshot[name]
+                held[entry.device] = held.get(entry.device, 0) + entry.view.nbytes + 1
+            if not held or (call.program.nodes and not plan.patched):
+                host = self.pool.host
+                held[host] = held.get(host, 0) + sum(view.nbytes for view in call.inputs)
+        return self.pool.place(call.device, held)
+
+    async def _execute(
+        self, call: Call, plan: Plan, snapshot: Mapping[str, Entry], device: Device
+    ) -> Execution:
+        check_fits(*plan.largest, device)
+        traffic = plan.traffic
+        if any(entry.device is not device for entry in snapshot.values()):
+            traffic += INLINE_BYTES + sum(snapshot[name].view.nbytes for name in call.program.stored)
+        execution = Execution(call, plan, snapshot, device, self.pool.host)
+        launch = execution.cx.launch
+        device.enter(traffic)
+        try:
+            while scan := await device.run(execution.advance, traffic - plan.scan_traffic, launch):
+                await self._mergers[device].run(scan, launch)
+        except BaseException:
+            execution.clear()
+            raise
+        finally:
+            device.leave(traffic)
+        return execution
+
+    async def _commit(
+        self, call: Call, execution: Execution, response: service_pb2.RunResponse, key: bytes
+    ) -> None:
+        entries, patches = await self.store.prepare(execution.changes)
+        response.writes.extend(entry.info() for entry in entries)
+        receipt = Receipt(key, _digest(call.program.encoded) + response.SerializeToString()) if key else None
+        await self.store.commit(Commit(entries, patches, call.program.deletes, receipt))
+
+    def _repeat(self, call: Call, receipt: bytes) -> Result:
+        if receipt[:_DIGEST_BYTES] != _digest(call.program.encoded):
+            raise InvalidArgument(
+                "REQUEST_ID_REUSED",
+                f"request id {quoted(call.request_id)} belongs to another program; use a new one",
+            )
+        if call.program.outputs:
+            raise AlreadyApplied(
+                "ALREADY_APPLIED", "this call's writes were committed before, and its outputs were not kept"
+            )
+        return Result(service_pb2.RunResponse.FromString(receipt[_DIGEST_BYTES:]), [], self.pool.host)
+
+
+def _setting(view: View, device: Device) -> int | None:
+    if view.shape or not is_integer(view.element):
+        return None
+    try:
+        return int(read_scalar(device.backend, view))
+    except DeviceFault as fault:
+        raise device.lose(fault) from None
+
+
+def _buffer_of(output: View | Regions) -> Buffer:
+    return (output if isinstance(output, View) else output.source).buffer
+
+
+def _digest(*parts: bytes) -> bytes:
+    return hashlib.blake2b(
+        b"".join(len(part).to_bytes(8) + part for part in parts), digest_size=_DIGEST_BYTES
+    ).digest()

@@ -1,0 +1,91 @@
+"""Moves tensors between devices, and large outputs to the wire."""
+
+import functools
+from collections.abc import AsyncIterator, Iterator
+
+import numpy as np
+
+from tensorsift._dtypes import Array
+from tensorsift._errors import Unavailable
+from tensorsift._wire import CHUNK_BYTES
+from tensorsift_kernels.backend import DeviceFault
+from tensorsift_kernels.view import UINT8, View
+from tensorsift_server.execute.call import Result
+from tensorsift_server.ops.core.context import Context
+from tensorsift_server.ops.core.elements import bytes_of
+from tensorsift_server.ops.core.virtual import Regions
+from tensorsift_server.pool.device import Device
+
+HOP_BYTES = 8 << 20  # Between two GPUs, data passes through this much host memory at a time.
+
+
+def moved(cx: Context, x: View, source: Device, target: Device, host: Device) -> View:
+    """A copy of the dense `x` on another device, complete on return."""
+    out = target.memory.empty(x.element, x.shape)
+    hop = (
+        None if host in (source, target) else bytes_of(host.memory.empty(UINT8, (min(x.nbytes, HOP_BYTES),)))
+    )
+    flat, flat_out, step = x.reshaped((x.size,)), out.reshaped((x.size,)), HOP_BYTES // x.element.size
+    working = source
+    try:
+        for start in range(0, x.size, step):
+            cx.launch.check()
+            part, part_out = (one.sliced(0, start, min(step, x.size - start)) for one in (flat, flat_out))
+            data = bytes_of(part if source is host else part_out) if hop is None else hop[: part.nbytes]
+            if (working := source) is not host:
+                source.backend.download(part, data)
+            if (working := target) is not host:
+                target.backend.upload(data, part_out)
+        (working := target).backend.synchronize()
+    except DeviceFault as fault:
+        raise working.lose(fault) from None
+    return out
+
+
+async def chunks(result: Result, host: Device) -> AsyncIterator[tuple[int, list[Array]]]:
+    """Each output's position, with its next bytes. A virtual tensor is made dense one chunk at a time."""
+    device = result.device if result.pin else host
+    cx = Context(device.backend, device.memory, host.memory)
+    for position, output in enumerate(result.outputs):
+        for batch in _batches(output):
+            if device is host and all(part.is_dense for part in batch):
+                data = [bytes_of(part) for part in batch]
+            else:
+                data = await device.run(functools.partial(_downloaded, cx, batch), 2 * CHUNK_BYTES)
+            if result.pin and result.pin.revoked:
+                raise Unavailable(
+                    "DOWNLOAD_OVERTAKEN", "a write needed the memory of this download; try again"
+                )
+            yield position, data
+
+
+def _downloaded(cx: Context, batch: list[View]) -> list[Array]:
+    return [cx.download(part).reshape(-1).view(np.uint8) for part in batch]
+
+
+def _batches(output: View | Regions) -> Iterator[list[View]]:
+    """Views of the elements in order, in lists of at most a chunk."""
+    batch: list[View] = []
+    size = 0
+    for whole in [output] if isinstance(output, View) else output.parts():
+        for part in _pieces(whole):
+            if size + part.nbytes > CHUNK_BYTES:
+                yield batch
+                batch, size = [], 0
+            batch.append(part)
+            size += part.nbytes
+    if size:
+        yield batch
+
+
+def _pieces(x: View) -> Iterator[View]:
+    if x.nbytes <= CHUNK_BYTES:
+        yield x
+    elif x.is_dense and x.rank > 1:
+        yield from _pieces(x.reshaped((x.size,)))
+    elif rows := CHUNK_BYTES // (x.nbytes // x.shape[0]):
+        for start in range(0, x.shape[0], rows):
+            yield x.sliced(0, start, min(rows, x.shape[0] - start))
+    else:
+        for row in range(x.shape[0]):
+            yield from _pieces(x.restrided(x.shape[1:], x.strides[1:], row * x.strides[0]))

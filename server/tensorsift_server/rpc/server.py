@@ -1,0 +1,105 @@
+"""A running server: the listener, health, reflection and housekeeping."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from tensorsift import _wire
+from tensorsift._errors import FailedPrecondition
+from tensorsift_kernels.compiler.workshop import CompileError
+from tensorsift_server.execute.executor import Executor
+from tensorsift_server.rpc.admission import Admission
+from tensorsift_server.rpc.handlers import handlers
+from tensorsift_server.rpc.service import Service
+
+log = logging.getLogger(__name__)
+
+DRAIN_SECONDS = 20.0  # Less than Kubernetes waits before it kills.
+PATROL_SECONDS, TIDY_SECONDS = 0.25, 1.0
+_OPTIONS = {
+    "grpc.max_receive_message_length": _wire.MAX_MESSAGE_BYTES,
+    "grpc.so_reuseport": 0,  # Otherwise two servers silently share a port.
+    "grpc.http2.min_ping_interval_without_data_ms": 5000,  # The SDK pings every 10 s during a long call.
+    "grpc.keepalive_time_ms": 60_000,
+}
+_HEALTH = health_pb2.HealthCheckResponse
+
+
+class Server:
+    def __init__(self, executor: Executor) -> None:
+        self.executor = executor
+        self._admission = Admission(executor.pool.host.memory)
+        self._grpc = grpc.aio.server(options=list(_OPTIONS.items()))
+        self._health = health.aio.HealthServicer()
+        self._compiled = False
+        self._serving: bool | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+        methods = handlers(Service(executor, self._admission), self._admission)
+        self._grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_wire.SERVICE, methods)])
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
+        reflection.enable_server_reflection(
+            [_wire.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc
+        )
+
+    def bind(self, address: str) -> int:
+        """Take the port, and return its number."""
+        try:
+            return self._grpc.add_insecure_port(address)
+        except RuntimeError:
+            message = f"cannot listen on {address}: it is in use, or is not an address of this machine"
+            raise FailedPrecondition("CANNOT_LISTEN", message) from None
+
+    async def start(self) -> None:
+        await self._report_health()
+        await self._grpc.start()
+        chores = self._compile(), _every(PATROL_SECONDS, self._patrol), _every(TIDY_SECONDS, self._tidy)
+        self._tasks = [asyncio.create_task(chore) for chore in chores]
+
+    async def stop(self) -> None:
+        """Refuse new calls, and give those under way time to finish."""
+        await self._health.enter_graceful_shutdown()
+        await self._grpc.stop(DRAIN_SECONDS)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        while self._admission.calls:  # A cancelled call still finishes its commit.
+            await asyncio.sleep(0.01)
+
+    async def _compile(self) -> None:
+        try:
+            await self.executor.pool.compile()
+        except CompileError as error:
+            log.error("%s", error)
+        else:
+            self._compiled = True
+            await self._report_health()
+            log.info("every kernel is ready")
+
+    async def _patrol(self) -> None:
+        self._admission.patrol()
+
+    async def _tidy(self) -> None:
+        await self._report_health()
+        for device in self.executor.pool:
+            device.memory.trim()
+        await self.executor.store.tidy()
+
+    async def _report_health(self) -> None:
+        serving = self._compiled and not all(device.fault for device in self.executor.pool.devices)
+        if serving != self._serving:
+            self._serving = serving
+            for service in ("", _wire.SERVICE):
+                await self._health.set(service, _HEALTH.SERVING if serving else _HEALTH.NOT_SERVING)
+
+
+async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        await asyncio.sleep(seconds)
+        try:
+            await chore()
+        except Exception:
+            log.exception("housekeeping failed")
