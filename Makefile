@@ -1,0 +1,65 @@
+# Every target sets up what it needs, given Python 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/python -m pytest
+# Its output has no version check, and so runs on old and new protobuf. It has wheels up to Python 3.12.
+GENERATOR := grpcio-tools==1.62.3
+PROTOC := .venv-proto/bin/python -m grpc_tools.protoc -Iprotos
+
+.PHONY: demo test lint generate check-generated kernels test-cuda test-gpu examples
+
+demo: $(VENV)/.base
+	$(BIN)/tensorsift demo
+
+test: $(VENV)/.test kernels
+	$(PYTEST)
+
+kernels: $(VENV)/.base
+	$(BIN)/tensorsift compile --device cpu
+
+lint: $(VENV)/.lint check-generated
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint protos
+
+test-cuda: $(VENV)/.test $(VENV)/.cuda
+	$(PYTEST) --backend ptx -m "not large" tests/kernels tests/cuda tests/service/conformance
+
+test-gpu: $(VENV)/.test $(VENV)/.cuda
+	$(PYTEST) --backend gpu tests/kernels tests/service/conformance tests/service/test_concurrency.py
+
+examples: $(VENV)/.test $(VENV)/.peers kernels
+	$(PYTEST) tests/examples
+
+generate: OUT := client
+generate: .venv-proto/.base
+	$(PROTOC) --python_out=$(OUT) --pyi_out=$(OUT) protos/tensorsift/v1/*.proto
+	$(PROTOC) --grpc_python_out=$(OUT) protos/tensorsift/v1/service.proto
+
+check-generated:
+	rm -rf build/generated && mkdir -p build/generated
+	$(MAKE) --no-print-directory generate OUT=build/generated
+	diff -r -x __init__.py -x __pycache__ build/generated/tensorsift/v1 client/tensorsift/v1
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) "pip>=25.1"
+	$(PIP) -e .
+	touch $@
+
+$(VENV)/.test $(VENV)/.lint $(VENV)/.peers: $(VENV)/.%: $(VENV)/.base
+	$(PIP) --group $*
+	touch $@
+
+$(VENV)/.cuda: $(VENV)/.base
+	$(PIP) -e ".[cuda]"
+	touch $@
+
+.venv-proto/.base:
+	$(PYTHON) -m venv .venv-proto
+	.venv-proto/bin/pip install --quiet --disable-pip-version-check $(GENERATOR) "setuptools<81"
+	touch $@

@@ -1,0 +1,85 @@
+"""Real server processes, on loopback."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+import grpc
+import psutil
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+import tensorsift as ts
+from tensorsift._errors import from_rpc
+from tensorsift.v1 import service_pb2_grpc
+
+COMMAND = [sys.executable, "-m", "tensorsift_server"]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return found
+
+
+def error_of(call, *arguments, **options):
+    """The SDK's error for a raw call that must fail."""
+    try:
+        call(*arguments, **options)
+    except grpc.RpcError as failure:
+        return from_rpc(failure)
+    raise AssertionError("the call succeeded")
+
+
+class Server:
+    """`tensorsift serve` with these flags. `client` is the SDK, and `stub` the generated code."""
+
+    def __init__(self, *flags, env=None, listen="127.0.0.1:0"):
+        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*COMMAND, "serve", "--child", "--listen", listen, *map(str, flags)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+            env={**os.environ, **(env or {})},
+        )
+        line = self.process.stdout.readline()
+        assert line.startswith("listening on "), self.log()
+        self.address = line.split()[-1]
+        self.client = ts.connect(self.address)
+        self.channel = grpc.insecure_channel(self.address, [("grpc.max_receive_message_length", -1)])
+        self.stub = service_pb2_grpc.TensorServiceStub(self.channel)
+
+    def log(self):
+        self._log.seek(0)
+        return self._log.read()
+
+    def is_serving(self):
+        reply = health_pb2_grpc.HealthStub(self.channel).Check(health_pb2.HealthCheckRequest(), timeout=30)
+        return reply.status == reply.SERVING
+
+    def resident_bytes(self):
+        return psutil.Process(self.process.pid).memory_info().rss
+
+    def used_bytes(self):
+        return sum(device.memory_used for device in self.client.info().devices)
+
+    def close(self):
+        self.client.close()
+        self.channel.close()
+        self.process.terminate()
+        with self.process, self._log:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(30)
+            self.process.kill()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
