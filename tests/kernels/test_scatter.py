@@ -100,6 +100,14 @@ def test_scatter_elements_shapes(device, rng, shape, indices_shape, axis):
         check_elements(device, rng, dtype, shape, indices, axis, mode)
 
 
+@pytest.mark.parametrize("shape", [(1, 50, 1), (3, 50, 1), (1, 9000, 1)], ids=str)
+def test_order_holds_where_negative_indices_are_rare(device, rng, shape):
+    indices = rng.integers(0, shape[1], 1203)
+    indices[[300, 700]] = -1
+    for dtype, mode in [(FLOAT32, "add"), (FLOAT16, "add"), (np.dtype(np.int16), None)]:
+        check_scatter(device, rng, dtype, shape, indices, mode)
+
+
 @pytest.mark.parametrize("axis", range(3))
 def test_strided_indices(device, rng, axis):
     for distinct in [(5, 6, 7), (5, 6, 1), (5, 1, 1), (1, 6, 7)]:

@@ -16,6 +16,7 @@ from tensorsift_kernels.cpu.cpu import Cpu
 from tensorsift_kernels.cpu.fetching import prefetch_far
 from tensorsift_kernels.cpu.floats import FLOATS, float_type, narrow, wide, widen
 from tensorsift_kernels.cpu.kernel import inline, kernel
+from tensorsift_kernels.cpu.pairs import pair_up, unpair
 from tensorsift_kernels.cpu.positions import Indices, check_indices, to_offsets
 from tensorsift_kernels.cpu.sharing import Work, parts, share
 from tensorsift_kernels.cpu.simd import (
@@ -182,9 +183,10 @@ def _pool_panel(rows: Rows[T, U], bag: tuple[int, int, int], column: int, out: P
                     prefetch_far(coming + byte)
                 prefetch_far(coming + panel_bytes - 1)
             if lanes < NARROW:
-                row = widen(load_tail(panel + starts[i], lanes, d, address(table + n * d)))
+                items = load_tail(panel + starts[i], lanes, d, address(table + n * d))
             else:
-                row = widen(load(panel + starts[i], lanes))
+                items = load(panel + starts[i], lanes)
+            row = widen(unpair(items))
             if pooling == Pooling.MAX:
                 total = select((row <= total) | (total != total), total, row)
             elif address(weights):
@@ -194,7 +196,7 @@ def _pool_panel(rows: Rows[T, U], bag: tuple[int, int, int], column: int, out: P
     if pooling == Pooling.MEAN:
         total /= max(end - begin, 1)
     if lanes < NARROW:
-        store_tail(out + column, narrow(total, out), lanes, d)
+        store_tail(out + column, pair_up(narrow(total, out)), lanes, d)
     else:
-        store(out + column, narrow(total, out))
+        store(out + column, pair_up(narrow(total, out)))
     return True

@@ -23,9 +23,9 @@ from tensorsift_kernels.cpu.simd import (
 )
 from tensorsift_kernels.view import Kind
 
-#: The offsets of rows in `x` and of their updates, how many there are, the items in a row, and how many rows
-#: early to prefetch. Both tables can be read that far past their ends.
-Batch = tuple[Offsets, Offsets, int, int, int]
+#: The offsets of rows in `x` and of their updates, how many there are, the items in a row, how many rows
+#: early to prefetch, and where in `x` offsets count from. Both tables can be read that early past their ends.
+Batch = tuple[Offsets, Offsets, int, int, int, int]
 #: Takes the held values, their updates and a setting, and gives the new values.
 Rule = Callable[[Vec, Vec, int], Vec]
 
@@ -91,15 +91,15 @@ def _greater_float(held: Vec, update: Vec, sign: int) -> Vec:
 @inline
 def _apply(x: Ptr[U], updates: Ptr[T], batch: Batch, rule: Rule, setting: int) -> None:
     if batch[3] == 1:
-        _apply_items(x, updates, batch, rule, setting)
+        _apply_items(x + batch[5], updates, batch, rule, setting)
     else:
-        _apply_rows(x, updates, batch, rule, setting)
+        _apply_rows(x + batch[5], updates, batch, rule, setting)
 
 
 @apart
 def _apply_items(x: Ptr[U], updates: Ptr[T], batch: Batch, rule: Rule, setting: int) -> None:
     keep_apart()
-    targets, sources, count, _, ahead = batch
+    targets, sources, count, _, ahead, _ = batch
     tail = count - count % UNROLLED
     for first in range(0, tail, UNROLLED):
         if ahead:
@@ -115,7 +115,7 @@ def _apply_items(x: Ptr[U], updates: Ptr[T], batch: Batch, rule: Rule, setting: 
 @apart
 def _apply_rows(x: Ptr[U], updates: Ptr[T], batch: Batch, rule: Rule, setting: int) -> None:
     keep_apart()
-    targets, sources, count, width, ahead = batch
+    targets, sources, count, width, ahead, _ = batch
     for i in range(count):
         prefetch_row(x + targets[i + ahead], width)
         prefetch_row(updates + sources[i + ahead], width)

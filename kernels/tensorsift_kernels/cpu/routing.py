@@ -85,6 +85,7 @@ class Sizes(NamedTuple):
     owners: int
     block_bits: int
     ahead: int  #: How many rows early a target is prefetched, or 0 for not at all.
+    is_direct: int  #: Whether an index that counts from the front is its target's offset in the slab.
     lead: int  #: How many places further on in the list an index or a single update is prefetched.
     sweep: int  #: If `x` is prefetched in order, its bytes for each 256 updates. Else 0.
 
@@ -135,16 +136,22 @@ def make_plan(
     ahead = 0 if sweeps else max(1, min(AHEAD_ROWS, AHEAD_BYTES // (min(width, share_width) * size)))
     sweep = x_bytes * 256 // rows if sweeps and slabs > 1 else 0
     lead = line * -(-AHEAD_INDICES // share_width) or AHEAD_INDICES
-    block_bits = (BLOCK_BYTES // size).bit_length() - 1
-    shares = line, share_width, owners, block_bits
-    sizes = Sizes(extent, stride, width, slabs, rows // slabs, period, span, *shares, ahead, lead, sweep)
+    block_bits = (max(BLOCK_BYTES, reached // 32) // size).bit_length() - 1
+    is_direct = width == owners == stride == period == 1 and not place_strides[-1] and reached <= CACHED_BYTES
+    shares, fetching = (
+        (line, share_width, owners, block_bits),
+        (0 if is_direct else ahead, is_direct, lead, sweep),
+    )
+    sizes = Sizes(extent, stride, width, slabs, rows // slabs, period, span, *shares, *fetching)
     layouts = layout(place_extents, place_strides), layout(index_extents, index_steps)
     return Plan(*layouts, int64s(sizes), columns * owners * slabs, rows, traffic)
 
 
 @inline
 def read_sizes(s: Ptr[np.int64]) -> Sizes:
-    return Sizes(s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7], s[8], s[9], s[10], s[11], s[12], s[13])
+    return Sizes(
+        s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7], s[8], s[9], s[10], s[11], s[12], s[13], s[14]
+    )
 
 
 @routine
@@ -171,6 +178,18 @@ def owned_blocks(owner: int, owners: int) -> int:
     while owner < 64:
         owned, owner = owned | 1 << owner, owner + owners
     return owned
+
+
+@inline
+def are_offsets(indices: Indices, count: int, sizes: Sizes) -> bool:
+    """Whether a batch's indices can stand for its targets as they are, which saves listing those."""
+    if not sizes.is_direct or count % LANES:
+        return False
+    highest = splat(np.uint64, LANES, 0)
+    for i in range(0, count, LANES):
+        prefetch_far(indices + sizes.lead + i)
+        highest = maximum(highest, reinterpret(load(indices + i, LANES), np.uint64))
+    return bool(largest_lane(highest) < np.uint64(sizes.extent))
 
 
 @apart

@@ -30,6 +30,7 @@ from tensorsift_kernels.cpu.routing import (
     Offsets,
     Plan,
     Sizes,
+    are_offsets,
     list_places,
     locate,
     make_plan,
@@ -156,7 +157,9 @@ def _scatter(
     x, places, indices, indices_layout, updates = operands
     cursor, stage = stack(indices, CURSOR_SIZE), stack(indices, SEGMENT_ROWS)
     targets, sources = stack(indices, QUEUE_ROOM), stack(indices, QUEUE_ROOM)
-    pattern = stack(indices, PATTERN_ROWS)
+    pattern, in_turn = stack(indices, PATTERN_ROWS), stack(indices, BATCH_ROWS)
+    for i in range(BATCH_ROWS):
+        in_turn[i] = i
     seek(cursor, places, 0)
     list_places(cursor, min(sizes.span, PATTERN_ROWS), pattern)
     for unit, stop in parts(work):
@@ -186,17 +189,24 @@ def _scatter(
                     first += step
                 following = max(first, at + count)
                 for i in range(0, count, BATCH_ROWS):
+                    if poll(stop_flag):
+                        return True
                     rows, source = min(BATCH_ROWS, count - i), (at + i) * sizes.width + skipped
+                    if are_offsets(segment + i, rows, sizes):
+                        _prefetch_in_order(x, updates, at + i, rows, sizes)
+                        apply(x, updates + source, (segment + i, in_turn, rows, 1, 0, origin), *how)
+                        continue
                     ends = targets + queued, sources + queued
                     kept = locate((segment + i, shifts + i, rows), (origin, source), owned, sizes, ends)
-                    if kept < 0 or poll(stop_flag):
+                    if kept < 0:
                         return True
-                    _prefetch_in_order(x, updates, at + i, rows, sizes)
+                    if kept:
+                        _prefetch_in_order(x, updates, at + i, rows, sizes)
                     queued += kept
                     due = queued if following >= last and i + rows == count else queued - sizes.ahead
                     if due > applied:
-                        batch = targets + applied, sources + applied, due - applied, width, sizes.ahead
-                        apply(x, updates, batch, how[0], how[1])
+                        batch = targets + applied, sources + applied, due - applied, width, sizes.ahead, 0
+                        apply(x, updates, batch, *how)
                         applied = due
                     if queued > QUEUE_ROWS:
                         for j in range(queued - applied):
