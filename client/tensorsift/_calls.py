@@ -106,25 +106,24 @@ class Calls:
 
     def put(
         self,
-        name: str,
-        value: Any,
+        values: Mapping[str, Any],
         ttl: Ttl,
-        etag: str | None,
+        etags: Mapping[str, str | None],
         overwrite: bool,
         device: str | None,
         sharded: bool,
         timeout: float | None,
-    ) -> Call[Handle]:
-        write: Fields = (("name", checked_name(name)), ("create_only", not overwrite), ("sharded", sharded))
+    ) -> Call[list[Handle]]:
+        options: Fields = (("create_only", not overwrite), ("sharded", sharded))
         if ttl is not None:
-            write += (("ttl", _duration(ttl)),)
-        fields = {
-            "request_id": _request_id(),
-            "device": device,
-            "etags": {} if etag is None else {name: etag},
-        }
-        response, _ = yield from self._run(Program((), [(write, as_source(value))]), fields, timeout)
-        return Handle(response.writes[0])
+            options += (("ttl", _duration(ttl)),)
+        writes = [
+            ((("name", checked_name(name)), *options), as_source(value)) for name, value in values.items()
+        ]
+        guards = {name: etag for name, etag in etags.items() if etag is not None}
+        fields = {"request_id": _request_id(), "device": device, "etags": guards}
+        response, _ = yield from self._run(Program((), writes), fields, timeout)
+        return [Handle(info) for info in response.writes]
 
     def explain(
         self,

@@ -79,7 +79,8 @@ class Client(BaseClient):
         >>> c.put("eye", np.eye(2, dtype="float32"), device="cpu")
         <Handle 'eye': float32[2, 2] on cpu>
         """
-        return self._drive(self._calls.put(name, value, ttl, etag, overwrite, device, sharded, timeout))
+        call = self._calls.put({name: value}, ttl, {name: etag}, overwrite, device, sharded, timeout)
+        return self._drive(call)[0]
 
     def get(self, name: str, *, timeout: float | None = None) -> Array:
         """Download a stored tensor."""

@@ -63,7 +63,8 @@ class Client(BaseClient):
         sharded: bool = False,
         timeout: float | None = None,
     ) -> Handle:
-        return await self._drive(self._calls.put(name, value, ttl, etag, overwrite, device, sharded, timeout))
+        call = self._calls.put({name: value}, ttl, {name: etag}, overwrite, device, sharded, timeout)
+        return (await self._drive(call))[0]
 
     async def get(self, name: str, *, timeout: float | None = None) -> Array:
         array: Array = await self.run(self[name], timeout=timeout)

@@ -5,7 +5,10 @@ import sys
 import click
 
 import tensorsift
+from tensorsift_server.cli.compile import compile_kernels
+from tensorsift_server.cli.demo import demo
 from tensorsift_server.cli.serve import serve
+from tensorsift_server.cli.tensors import get, info, ls, put, rm
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -14,7 +17,8 @@ def cli() -> None:
     """A gRPC service that picks elements out of tensors."""
 
 
-cli.add_command(serve)
+for command in (serve, demo, compile_kernels, info, ls, put, get, rm):
+    cli.add_command(command)
 
 
 def main() -> None:

@@ -6,11 +6,12 @@ import logging
 import signal
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import click
 
-from tensorsift_server.cli import options, process
+from tensorsift_server.cli import files, options, process
 from tensorsift_server.cli.options import Address, option
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,7 @@ MIN_MEMORY = 1 << 20
 @dataclass(frozen=True)
 class Settings:
     listen: Address
+    load: tuple[Path, ...]
     devices: tuple[str, ...]
     memory: int | None
     no_auth: bool
@@ -31,6 +33,12 @@ class Settings:
 @click.command()
 @option(
     "--listen", type=options.address, default="127.0.0.1:50051", metavar="HOST:PORT", help="Port 0 picks one."
+)
+@option(
+    "--load",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    help="Repeatable: a .safetensors, .npy or .npz file, or a folder of them. It creates only absent names.",
 )
 @option(
     "--device",
@@ -65,6 +73,7 @@ def serve(**flags: Any) -> None:
 
 async def _serve(settings: Settings) -> None:
     # Numba takes a while to import, and the other commands do without it.
+    from tensorsift_server.cli.load import load
     from tensorsift_server.execute.executor import Executor
     from tensorsift_server.pool.pool import Pool
     from tensorsift_server.rpc.server import Server
@@ -77,6 +86,7 @@ async def _serve(settings: Settings) -> None:
     if settings.child:
         loop.add_reader(sys.stdin, lambda: (loop.remove_reader(sys.stdin), stopping.set()))
 
+    to_load = files.find_tensors(settings.load)
     pool = Pool(settings.devices, settings.memory or process.default_memory())
     with contextlib.closing(pool), contextlib.closing(MemoryJournal()) as journal:
         server = Server(Executor(pool, Store(journal, pool.host.memory), not settings.no_optimise))
@@ -84,6 +94,8 @@ async def _serve(settings: Settings) -> None:
         for device in pool.devices:
             log.info("%s: %s, %s bytes", device.name, device.backend.description, f"{device.memory.limit:,}")
         log.info("tensors live in memory only, and are lost when the server stops")
+        if to_load:
+            await load(server.executor, to_load)
         process.tune()
         await server.start()
         click.echo(f"listening on {settings.listen._replace(port=port)}")

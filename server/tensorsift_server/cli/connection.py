@@ -1,0 +1,66 @@
+"""The flags with which a command reaches a server."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+import grpc
+
+import tensorsift as ts
+from tensorsift._channel import DEFAULT_ADDRESS
+from tensorsift_server.cli.options import option
+from tensorsift_server.cli.progress import byte_bar
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def connected(default: str | None = DEFAULT_ADDRESS) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Adds the flags, and passes the command a client first, or None if there is no address."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @option("--server", default=default, metavar="HOST:PORT", help="The server to call.")
+        @option("--token", help="Safer as the variable, which other users cannot see.")
+        @option("--tls", is_flag=True, help="Use TLS, and trust the system's authorities.")
+        @option("--tls-ca", type=_FILE, help="Use TLS, and trust the authorities in this PEM file.")
+        @option("--client-cert", type=_FILE, help="A PEM certificate, for mutual TLS.")
+        @option("--client-key", type=_FILE, help="Its private key.")
+        @option("--timeout", type=float, metavar="SECONDS", help="A deadline for each call.")
+        @functools.wraps(command)
+        def run(
+            server: str | None, token: str | None, tls: bool, timeout: float | None, **flags: Any
+        ) -> None:
+            authorities, certificate, key = (
+                path and path.read_bytes() for path in map(flags.pop, ("tls_ca", "client_cert", "client_key"))
+            )
+            if (certificate is None) != (key is None):
+                raise click.UsageError("give --client-cert and --client-key together")
+            if server is None:
+                return command(None, **flags)
+            secure = tls or authorities is not None or certificate is not None
+            credentials = grpc.ssl_channel_credentials(authorities, key, certificate) if secure else None
+            try:
+                with ts.connect(server, token=token, tls=credentials, timeout=timeout) as client:
+                    command(client, **flags)
+            except ts.Unavailable as error:
+                if error.reason != "UNAVAILABLE":
+                    raise
+                raise click.ClickException(f"cannot reach a server at {server}: {error}") from None
+
+        return run
+
+    return decorate
+
+
+@contextlib.contextmanager
+def showing_progress(client: ts.Client, description: str) -> Iterator[None]:
+    with byte_bar(description) as bar:
+
+        def show(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        client._calls.progress = show
+        yield
