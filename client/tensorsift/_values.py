@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Protocol, SupportsIndex, TypeAlias
 import numpy as np
 
 from tensorsift._arrays import to_array
-from tensorsift._dtypes import CODE_OF, DTYPE_OF, code_of
+from tensorsift._dtypes import CODE_OF, DTYPE_OF, Array, code_of
 from tensorsift._errors import InvalidArgument
 from tensorsift.v1 import ops_pb2, tensor_pb2
 
@@ -49,6 +49,7 @@ class Input:
     __slots__ = ("array", "code", "key", "literal")
 
     def __init__(self, operand: Any) -> None:
+        self.array: Array
         self.array, self.literal = (operand, False) if type(operand) is np.ndarray else to_array(operand)
         self.code = CODE_OF.get(self.array.dtype) or code_of(self.array.dtype)
         #: The same array is sent once, however many ops read it.

@@ -20,7 +20,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 def connected(default: str | None = DEFAULT_ADDRESS) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Adds the flags, and passes the command a client first, or None if there is no address."""
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+    def decorate(command: Callable[..., None]) -> Any:
         @option("--server", default=default, metavar="HOST:PORT", help="The server to call.")
         @option("--token", help="Safer as the variable, which other users cannot see.")
         @option("--tls", is_flag=True, help="Use TLS, and trust the system's authorities.")

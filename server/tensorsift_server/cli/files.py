@@ -88,7 +88,7 @@ def write_tensors(path: Path, arrays: Mapping[str, Array]) -> None:
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                         np.save(member, array)
         elif len(arrays) == 1:
-            np.save(draft, *arrays.values())
+            np.save(draft, next(iter(arrays.values())))
         else:
             raise ValueError(f"a .npy file holds one tensor, not {len(arrays)}; use .safetensors or .npz")
         with draft.open("rb") as written:

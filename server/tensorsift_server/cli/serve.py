@@ -84,7 +84,7 @@ async def _serve(settings: Settings) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stopping.set)
     if settings.child:
-        loop.add_reader(sys.stdin, lambda: (loop.remove_reader(sys.stdin), stopping.set()))
+        loop.add_reader(sys.stdin, stopping.set)
 
     to_load = files.find_tensors(settings.load)
     pool = Pool(settings.devices, settings.memory or process.default_memory())
@@ -100,5 +100,7 @@ async def _serve(settings: Settings) -> None:
         await server.start()
         click.echo(f"listening on {settings.listen._replace(port=port)}")
         await stopping.wait()
+        if settings.child:
+            loop.remove_reader(sys.stdin)
         log.info("stopping")
         await server.stop()

@@ -24,9 +24,8 @@ def info(client: ts.Client) -> None:
     """Describe the server and its devices."""
     server = client.info()
     storage = "kept on disk" if server.durable else "in memory only"
-    click.echo(
-        f"tensorsift {server.version} at {client.address}; tensors are {storage}{', read-only' * server.read_only}"
-    )
+    access = ", read-only" if server.read_only else ""
+    click.echo(f"tensorsift {server.version} at {client.address}; tensors are {storage}{access}")
     _table(
         [
             device.name,
@@ -103,7 +102,8 @@ def rm(client: ts.Client, names: tuple[str, ...]) -> None:
 def _snapshot(client: ts.Client) -> dict[str, Array]:
     """One call reads one snapshot. Several do too, if they insist on the etags of one listing."""
     for _ in range(SNAPSHOT_ATTEMPTS):
-        listed, arrays = client.list(), {}
+        listed = client.list()
+        arrays: dict[str, Array] = {}
         try:
             for start in range(0, len(listed), NAMES_AT_ONCE):
                 batch = listed[start : start + NAMES_AT_ONCE]

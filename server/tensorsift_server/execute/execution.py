@@ -144,7 +144,7 @@ class Execution:
     def _unread_operands(self, step: Step) -> list[Any]:
         """Each operand as it is, wherever it is, and numbers as numbers."""
         values, away = self._values, self._away
-        operands = [
+        operands: list[Any] = [
             None if slot is None else values[slot] if slot in values else away[slot][0]
             for slot in step.operands
         ]

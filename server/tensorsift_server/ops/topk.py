@@ -1,6 +1,5 @@
 """The best elements along an axis. Of a `score`, it is one scan of the table."""
 
-import math
 from collections.abc import Sequence
 
 from tensorsift._errors import InvalidArgument
@@ -49,7 +48,7 @@ def run(
     axis = _axis(op, axis) % len(x.shape)
     outer, _, inner = folded = fold(x.shape, axis)
     count = bound(cx.types[0].shape[axis])
-    if mask is not None and math.prod(folded) and count:
+    if mask is not None and outer * inner * count:
         mask = cx.reshaped(mask.broadcast_to(x.shape), folded)
         count = min(count, cx.backend.most_kept(cx.launch, mask))
     elif mask is not None:

@@ -40,7 +40,7 @@ def typed_plan(program: Program, sources: Mapping[int, Source]) -> Plan:
 
 
 def _step(plan: Plan, node: Node, sources: Mapping[int, Source]) -> Step:
-    literal = [slot in sources and sources[slot].literal for slot in node.operands]
+    literal = [slot is not None and slot in sources and sources[slot].literal for slot in node.operands]
     operands, numbers = list(node.operands), []
     given: list[Any] = [None if slot is None else plan.types[slot] for slot in operands]
     data = [

@@ -49,8 +49,8 @@ class ScanMerger:
         key = (_identity(scan.table), scan.mask and scan.mask.address, scan.metric, scan.largest)
         batch = self._latest.get(key)
         if batch is None or batch.started or batch.queries + count > MAX_QUERIES:
-            ahead, batch = batch, _Batch(Launch(self._device.memory))
-            batch.task = asyncio.create_task(self._take_turn(key, batch, ahead and ahead.task))
+            ahead, batch = batch.task if batch else None, _Batch(Launch(self._device.memory))
+            batch.task = asyncio.create_task(self._take_turn(key, batch, ahead))
             self._latest[key] = batch
         batch.scans.append(scan)
         batch.queries += count

@@ -61,7 +61,7 @@ def call_of(request: service_pb2.RunRequest, plans: PlanCache) -> tuple[Call, li
             f"the request id is {quoted(request_id)}; use at most {MAX_REQUEST_ID_BYTES} bytes",
         )
     for field in _PER_CALL_FIELDS:
-        request.ClearField(field)  # type: ignore[arg-type]
+        request.ClearField(field)
     program = plans.program(request.SerializeToString(), tuple([one.name for one in listed]))
     return Call(program, [], [], device, guards, request_id, readable=readable), listed
 

@@ -26,7 +26,7 @@ def handlers(service: Service, admission: Admission) -> dict[str, Any]:
     All are registered as taking a stream, which looks the same on the wire. gRPC would otherwise read a
     unary call's message before we could admit it.
     """
-    found = {}
+    found: dict[str, Any] = {}
     for method in service_pb2.DESCRIPTOR.pool.FindServiceByName(_wire.SERVICE).methods:
         implementation = getattr(service, re.sub("(?<=.)(?=[A-Z])", "_", method.name).lower())
         kind = (
