@@ -6,7 +6,7 @@ from tensorsift_kernels.view import (
     View,
 )
 from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.op import Op, Role
+from tensorsift_server.ops.core.op import Op, Role, Sharding
 from tensorsift_server.ops.core.types import (
     Type,
     Typed,
@@ -25,4 +25,4 @@ def run(op: pb.Abs, cx: Context, x: View) -> View:
     return out
 
 
-ABS = Op("abs", {"x": Role.DATA}, infer, run)
+ABS = Op("abs", {"x": Role.DATA}, infer, run, sharding=Sharding.MAP)

@@ -9,7 +9,7 @@ from tensorsift_kernels.view import (
 from tensorsift_server.ops.core import indexing
 from tensorsift_server.ops.core.context import Context
 from tensorsift_server.ops.core.elements import DTYPE, element_of, integer_range
-from tensorsift_server.ops.core.op import Op, Role
+from tensorsift_server.ops.core.op import Op, Role, Sharding
 from tensorsift_server.ops.core.types import (
     Type,
     Typed,
@@ -36,4 +36,4 @@ def run(op: pb.Cast, cx: Context, x: View) -> View:
         ) from None
 
 
-CAST = Op("cast", {"x": Role.DATA}, infer, run, as_view=as_view)
+CAST = Op("cast", {"x": Role.DATA}, infer, run, as_view=as_view, sharding=Sharding.CHECKED_MAP)

@@ -12,7 +12,7 @@ from tensorsift_kernels.view import (
 )
 from tensorsift_server.ops.core import checks, keys
 from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.op import Op, Role
+from tensorsift_server.ops.core.op import Op, Role, Sharding
 from tensorsift_server.ops.core.types import (
     Type,
     Typed,
@@ -76,5 +76,5 @@ def is_scalar_comparison(_: object, producer: object, operands: Sequence[Typed],
     return isinstance(producer, pb.Compare | pb.IsClose) and any(not one.shape for one in operands)
 
 
-COMPARE = Op("compare", {"x": Role.COMPARAND, "y": Role.COMPARAND}, infer, run)
-ISCLOSE = Op("isclose", {"x": Role.COMPARAND, "y": Role.COMPARAND}, infer, run)
+COMPARE = Op("compare", {"x": Role.COMPARAND, "y": Role.COMPARAND}, infer, run, sharding=Sharding.MAP)
+ISCLOSE = Op("isclose", {"x": Role.COMPARAND, "y": Role.COMPARAND}, infer, run, sharding=Sharding.MAP)

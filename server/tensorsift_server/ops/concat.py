@@ -13,7 +13,7 @@ from tensorsift_kernels.view import (
 )
 from tensorsift_server.ops.core import checks, patching
 from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.op import Op, Role
+from tensorsift_server.ops.core.op import Op, Role, Sharding
 from tensorsift_server.ops.core.types import (
     Symbol,
     Type,
@@ -74,4 +74,12 @@ def patch_bytes(op: pb.Concat, results: Sequence[Typed], x: Typed, *rest: Typed)
     return sum(map(most_bytes, rest)) if op.axis % len(x.shape) == 0 else most_bytes(results[0])
 
 
-CONCAT = Op("concat", {"values": Role.DATA}, infer, run, as_patch=as_patch, patch_bytes=patch_bytes)
+CONCAT = Op(
+    "concat",
+    {"values": Role.DATA},
+    infer,
+    run,
+    as_patch=as_patch,
+    patch_bytes=patch_bytes,
+    sharding=Sharding.JOIN,
+)

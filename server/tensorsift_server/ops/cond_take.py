@@ -11,7 +11,7 @@ from tensorsift_kernels.view import (
 from tensorsift_server.ops.compare import is_scalar_comparison, scalar_test
 from tensorsift_server.ops.core import checks
 from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.op import Fusion, Op, Role
+from tensorsift_server.ops.core.op import Fusion, Op, Role, Sharding
 from tensorsift_server.ops.core.types import (
     Symbol,
     Type,
@@ -57,4 +57,5 @@ COND_TAKE = Op(
     results=2,
     fusion=Fusion("mask", is_scalar_comparison),
     scratch=scratch,
+    sharding=Sharding.PICK,
 )

@@ -13,7 +13,7 @@ from tensorsift_kernels.view import (
 )
 from tensorsift_server.ops.core import checks, indexing
 from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.op import Op, Role
+from tensorsift_server.ops.core.op import Op, Role, Sharding
 from tensorsift_server.ops.core.types import (
     Type,
     Typed,
@@ -86,4 +86,5 @@ EMBEDDING_BAG = Op(
     optional=("weights",),
     traffic=traffic,
     scratch=scratch,
+    sharding=Sharding.POOL,
 )

@@ -8,7 +8,7 @@ from tensorsift_kernels.view import (
 )
 from tensorsift_server.ops.core import checks
 from tensorsift_server.ops.core.elements import element_of
-from tensorsift_server.ops.core.op import Role, view_op
+from tensorsift_server.ops.core.op import Role, Sharding, view_op
 from tensorsift_server.ops.core.types import (
     Type,
     Typed,
@@ -29,5 +29,10 @@ def as_view(op: pb.Full, out: Any, value: View) -> View:
 
 
 FULL = view_op(
-    "full", {"value": Role.DATA}, infer, as_view, literal_element=lambda op: op.dtype and element_of(op.dtype)
+    "full",
+    {"value": Role.DATA},
+    infer,
+    as_view,
+    literal_element=lambda op: op.dtype and element_of(op.dtype),
+    sharding=Sharding.FILL,
 )

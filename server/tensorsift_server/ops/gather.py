@@ -11,7 +11,7 @@ from tensorsift_kernels.view import (
 )
 from tensorsift_server.ops.core import checks, indexing, regions
 from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.op import Op, Role
+from tensorsift_server.ops.core.op import Op, Role, Sharding
 from tensorsift_server.ops.core.types import (
     Type,
     Typed,
@@ -68,4 +68,5 @@ GATHER = Op(
     optional=("axis_from", "fill"),
     as_view=as_view,
     traffic=indexing.sparse_traffic,
+    sharding=Sharding.FETCH,
 )

@@ -10,7 +10,7 @@ from tensorsift_kernels.view import (
 )
 from tensorsift_server.ops.core import indexing, regions
 from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.op import Op, Role
+from tensorsift_server.ops.core.op import Op, Role, Sharding
 from tensorsift_server.ops.core.types import (
     Type,
     Typed,
@@ -49,4 +49,5 @@ GATHER_ND = Op(
     as_view=as_view,
     traffic=indexing.sparse_traffic,
     scratch=scratch,
+    sharding=Sharding.FETCH_ND,
 )

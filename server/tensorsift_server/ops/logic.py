@@ -8,7 +8,7 @@ from tensorsift_kernels.view import (
 )
 from tensorsift_server.ops.core import checks, keys
 from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.op import Op, Role
+from tensorsift_server.ops.core.op import Op, Role, Sharding
 from tensorsift_server.ops.core.types import (
     Type,
     Typed,
@@ -38,6 +38,10 @@ def run_not(op: pb.LogicalNot, cx: Context, x: View) -> View:
     return out
 
 
-LOGICAL_AND = Op("logical_and", {"x": Role.MASK, "y": Role.MASK}, infer_binary, run_binary)
-LOGICAL_OR = Op("logical_or", {"x": Role.MASK, "y": Role.MASK}, infer_binary, run_binary)
-LOGICAL_NOT = Op("logical_not", {"x": Role.MASK}, infer_not, run_not)
+LOGICAL_AND = Op(
+    "logical_and", {"x": Role.MASK, "y": Role.MASK}, infer_binary, run_binary, sharding=Sharding.MAP
+)
+LOGICAL_OR = Op(
+    "logical_or", {"x": Role.MASK, "y": Role.MASK}, infer_binary, run_binary, sharding=Sharding.MAP
+)
+LOGICAL_NOT = Op("logical_not", {"x": Role.MASK}, infer_not, run_not, sharding=Sharding.MAP)

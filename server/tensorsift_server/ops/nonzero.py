@@ -10,7 +10,7 @@ from tensorsift_kernels.view import (
 from tensorsift_server.ops.compare import is_scalar_comparison, scalar_test
 from tensorsift_server.ops.core import checks, keys
 from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.op import Fusion, Op, Role
+from tensorsift_server.ops.core.op import Fusion, Op, Role, Sharding
 from tensorsift_server.ops.core.types import (
     Symbol,
     Type,
@@ -42,5 +42,11 @@ def scratch(op: pb.NonZero, results: Sequence[Typed], x: Typed) -> int:
 
 
 NONZERO = Op(
-    "nonzero", {"x": Role.DATA}, infer, run, fusion=Fusion("x", is_scalar_comparison), scratch=scratch
+    "nonzero",
+    {"x": Role.DATA},
+    infer,
+    run,
+    fusion=Fusion("x", is_scalar_comparison),
+    scratch=scratch,
+    sharding=Sharding.LOCATE,
 )

@@ -9,7 +9,7 @@ from tensorsift_kernels.view import (
     View,
 )
 from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.op import Op, Role
+from tensorsift_server.ops.core.op import Op, Role, Sharding
 from tensorsift_server.ops.core.types import (
     Extent,
     Symbol,
@@ -57,5 +57,12 @@ def run(op: pb.Reshape, cx: Context, x: View) -> View:
 
 
 RESHAPE = Op(
-    "reshape", {"x": Role.DATA}, infer, run, as_view=as_view, as_patch=as_patch, traffic=lambda *_: 0
+    "reshape",
+    {"x": Role.DATA},
+    infer,
+    run,
+    as_view=as_view,
+    as_patch=as_patch,
+    traffic=lambda *_: 0,
+    sharding=Sharding.RESHAPE,
 )

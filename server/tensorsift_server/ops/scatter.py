@@ -13,6 +13,7 @@ from tensorsift_kernels.view import (
 )
 from tensorsift_server.ops.core import indexing, patching
 from tensorsift_server.ops.core.context import Context
+from tensorsift_server.ops.core.op import Sharding
 from tensorsift_server.ops.core.types import (
     Typed,
 )
@@ -50,4 +51,4 @@ def as_patch(op: pb.Scatter, cx: Context, x: View | Patch, indices: View, update
     return patching.patched(cx, x, x.shape, rows, values, Reduce(op.reduce))
 
 
-SCATTER = indexing.scatter_op("scatter", gathered, run, as_patch)
+SCATTER = indexing.scatter_op("scatter", gathered, run, as_patch, sharding=Sharding.UPDATE)

@@ -14,7 +14,7 @@ from tensorsift_kernels.view import (
 )
 from tensorsift_server.ops.core import checks
 from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.op import Op, Role
+from tensorsift_server.ops.core.op import Op, Role, Sharding
 from tensorsift_server.ops.core.types import (
     Type,
     Typed,
@@ -64,4 +64,12 @@ def scratch(op: pb.Score, results: Sequence[Typed], table: Typed, queries: Typed
     return 24 * most_elements(queries)
 
 
-SCORE = Op("score", {"table": Role.DATA, "queries": Role.QUERY}, infer, run, traffic=traffic, scratch=scratch)
+SCORE = Op(
+    "score",
+    {"table": Role.DATA, "queries": Role.QUERY},
+    infer,
+    run,
+    traffic=traffic,
+    scratch=scratch,
+    sharding=Sharding.SCORE,
+)

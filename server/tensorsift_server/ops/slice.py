@@ -8,7 +8,7 @@ from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import (
     View,
 )
-from tensorsift_server.ops.core.op import Role, view_op
+from tensorsift_server.ops.core.op import Role, Sharding, view_op
 from tensorsift_server.ops.core.types import (
     MAX_RANK,
     Extent,
@@ -96,4 +96,4 @@ def _slice(given: pb.Range) -> slice:
     return slice(ends.get("start"), ends.get("stop"), ends.get("step", 1))
 
 
-SLICE = view_op("slice", {"x": Role.DATA}, infer, as_view)
+SLICE = view_op("slice", {"x": Role.DATA}, infer, as_view, sharding=Sharding.SLICE)

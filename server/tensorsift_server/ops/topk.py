@@ -11,7 +11,7 @@ from tensorsift_kernels.view import (
 )
 from tensorsift_server.ops.core import checks
 from tensorsift_server.ops.core.context import Context, Scan
-from tensorsift_server.ops.core.op import Fusion, Op, Role
+from tensorsift_server.ops.core.op import Fusion, Op, Role, Sharding
 from tensorsift_server.ops.core.types import (
     Extent,
     Symbol,
@@ -119,4 +119,5 @@ TOPK = Op(
     optional=("k_from", "axis_from", "mask"),
     fusion=Fusion("x", _is_search, lambda op: checks.index_element(op.index_dtype) == INT64),
     scratch=scratch,
+    sharding=Sharding.RANK,
 )

@@ -7,7 +7,7 @@ from tensorsift_kernels.view import (
     View,
 )
 from tensorsift_server.ops.core import checks
-from tensorsift_server.ops.core.op import Role, view_op
+from tensorsift_server.ops.core.op import Role, Sharding, view_op
 from tensorsift_server.ops.core.types import (
     Type,
     Typed,
@@ -34,4 +34,4 @@ def _order(op: pb.Transpose, x: Typed) -> Shape:
     return order
 
 
-TRANSPOSE = view_op("transpose", {"x": Role.DATA}, infer, as_view)
+TRANSPOSE = view_op("transpose", {"x": Role.DATA}, infer, as_view, sharding=Sharding.TRANSPOSE)

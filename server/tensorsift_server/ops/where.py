@@ -6,7 +6,7 @@ from tensorsift_kernels.view import (
 )
 from tensorsift_server.ops.core import checks
 from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.op import Op, Role
+from tensorsift_server.ops.core.op import Op, Role, Sharding
 from tensorsift_server.ops.core.types import (
     Type,
     Typed,
@@ -29,5 +29,10 @@ def run(op: pb.Where, cx: Context, condition: View, x: View, y: View) -> View:
 
 
 WHERE = Op(
-    "where", {"condition": Role.MASK, "x": Role.DATA, "y": Role.DATA}, infer, run, may_overwrite=("x", "y")
+    "where",
+    {"condition": Role.MASK, "x": Role.DATA, "y": Role.DATA},
+    infer,
+    run,
+    may_overwrite=("x", "y"),
+    sharding=Sharding.MAP,
 )

@@ -68,7 +68,7 @@ def elements_shape(x: Typed, indices: Typed, axis: int) -> Extents:
     return indices.shape
 
 
-def scatter_op(name: str, gathered: Callable[..., Extents], run: Any, as_patch: Any) -> Op:
+def scatter_op(name: str, gathered: Callable[..., Extents], run: Any, as_patch: Any, **traits: Any) -> Op:
     """The entry of a scatter, given `gathered(op, x, indices)`, the shape of its gather."""
 
     def infer(op: object, x: Typed, indices: Typed, updates: Typed) -> Type:
@@ -100,6 +100,7 @@ def scatter_op(name: str, gathered: Callable[..., Extents], run: Any, as_patch: 
         traffic=traffic,
         patch_bytes=patch_bytes,
         scratch=scratch,
+        **traits,
     )
 
 

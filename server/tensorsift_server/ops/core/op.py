@@ -31,6 +31,36 @@ class Role(enum.Enum):
     AXIS = enum.auto()
 
 
+class Sharding(enum.Enum):
+    """An op's sharded form: how it runs when an operand's rows are spread over shards."""
+
+    #: Each shard computes its own elements of the result, from operands that broadcast.
+    MAP = enum.auto()
+    #: As MAP, but an element can fail it, so it runs on every shard whatever is read of it.
+    CHECKED_MAP = enum.auto()
+    #: Each shard scores its own rows.
+    SCORE = enum.auto()
+    #: Each shard finds its best, and the best of those are kept.
+    RANK = enum.auto()
+    #: Each shard picks elements with their flat indices, or their coordinates, and those are merged in order.
+    PICK = enum.auto()
+    LOCATE = enum.auto()
+    #: Each index, or tuple of coordinates, goes to the shard that holds its row.
+    FETCH = enum.auto()
+    FETCH_ND = enum.auto()
+    UPDATE = enum.auto()
+    #: The distinct rows are fetched, and the op runs on them.
+    POOL = enum.auto()
+    #: New rows are dealt to the shards.
+    JOIN = enum.auto()
+    #: Each shard views its part in another way.
+    SLICE = enum.auto()
+    RESHAPE = enum.auto()
+    TRANSPOSE = enum.auto()
+    #: A result that is stored sharded is made on the shards.
+    FILL = enum.auto()
+
+
 class Fusion(NamedTuple):
     """Lets an op absorb the producer of one operand, which `run` then gets as an `Absorbed`."""
 
@@ -69,6 +99,8 @@ class Op:
     #: Operands that `context.output()` may reuse, in order of preference.
     may_overwrite: tuple[str, ...] = ()
     fusion: Fusion | None = None
+    #: Without one, a sharded operand is refused.
+    sharding: Sharding | None = None
     #: `(op) -> Element`, if the message itself says what dtype its data literals take.
     literal_element: Callable[..., Any] = _nothing
 
