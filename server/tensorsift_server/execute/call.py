@@ -1,14 +1,21 @@
 """A request after decoding, and its result before encoding."""
 
+import abc
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
+from tensorsift._dtypes import Array
 from tensorsift.v1 import service_pb2
-from tensorsift_kernels.view import View
+from tensorsift_kernels.view import Element, Shape, View
 from tensorsift_server.ops.core.virtual import Regions
 from tensorsift_server.plan.program import Footprint, Program
 from tensorsift_server.pool.device import Device
 from tensorsift_server.store.pins import Pin
+
+#: Takes the next bytes of a streamed input.
+Sink: TypeAlias = Callable[[memoryview | bytes], Awaitable[None]]
 
 
 @dataclass(slots=True)
@@ -26,17 +33,30 @@ class Call:
     #: Whether the reply may be of any size.
     streamed: bool = False
     readable: bool = False
+    #: When the caller stops waiting, by `time.monotonic`.
+    deadline: float = math.inf
 
     @property
     def footprint(self) -> Footprint:
         return self.program.footprint(self.etags)
 
 
+class Piped(abc.ABC):
+    """A streamed output that passes through this process, which never holds it whole."""
+
+    element: Element
+    shape: Shape
+
+    @abc.abstractmethod
+    def batches(self) -> AsyncIterator[list[Array]]:
+        """Its bytes in order, in lists of at most a chunk."""
+
+
 class Result(NamedTuple):
     #: The reply, without its outputs.
     response: service_pb2.RunResponse
     #: Dense views in host memory, or with a pin, any views and regions on `device`.
-    outputs: list[View | Regions]
+    outputs: Sequence[View | Regions | Piped]
     device: Device
     #: For the reader of the outputs to release.
     pin: Pin | None = None

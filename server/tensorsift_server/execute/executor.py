@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Container, Mapping
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
@@ -11,12 +12,12 @@ from tensorsift._errors import AlreadyApplied, Conflict, DataLoss, InvalidArgume
 from tensorsift.v1 import service_pb2
 from tensorsift_kernels.backend import DeviceFault
 from tensorsift_kernels.view import Buffer, View
-from tensorsift_server.execute.call import Call, Result
+from tensorsift_server.execute.call import Call, Result, Sink
 from tensorsift_server.execute.execution import Execution, check_fits, host_values
 from tensorsift_server.ops.core.context import read_scalar
 from tensorsift_server.ops.core.elements import CODE, DTYPE, array_of, is_integer
 from tensorsift_server.ops.core.types import MAX_BYTES, Type
-from tensorsift_server.ops.core.virtual import Regions
+from tensorsift_server.ops.core.virtual import Patch, Regions
 from tensorsift_server.plan.cache import PlanCache
 from tensorsift_server.plan.explain import explain
 from tensorsift_server.plan.messages import quoted
@@ -28,7 +29,7 @@ from tensorsift_server.pool.pool import Pool
 from tensorsift_server.pool.scans import ScanMerger
 from tensorsift_server.store.entry import Entry
 from tensorsift_server.store.journal import Commit, Receipt
-from tensorsift_server.store.store import Store
+from tensorsift_server.store.store import Change, Store
 
 _DIGEST_BYTES = 16
 
@@ -54,22 +55,7 @@ class Executor:
             )
             if key and (receipt := self.store.journal.find_receipt(key)):
                 return self._repeat(call, receipt)
-            snapshot = self._snapshot(call, footprint)
-            plan = self.plans.plan(call.program, self._sources(call, snapshot))
-            device = self._place(call, plan, snapshot)
-            execution = await self._execute(call, plan, snapshot, device)
-            response = service_pb2.RunResponse(device=device.name)
-            for name in call.program.stored:
-                response.etags[name] = snapshot[name].etag
-            pin = None if execution.detached else self.store.pins.take(map(_buffer_of, execution.outputs))
-            try:
-                if footprint.written:
-                    await self._commit(call, execution, response, key)
-            except BaseException:
-                if pin:
-                    pin.release()
-                raise
-            return Result(response, execution.outputs, device, pin)
+            return await self._perform(call, self._snapshot(call, footprint), key)
         finally:
             release()
 
@@ -97,6 +83,32 @@ class Executor:
             element, shape = plan.types[slot]
             response.outputs.add(dtype=CODE[element], shape=[n if isinstance(n, int) else -1 for n in shape])
         return response
+
+    def streaming(self, call: Call, streamed: set[int]) -> AbstractContextManager[Mapping[int, Sink]]:
+        """Spans a stream. It gives a sink for each of the `streamed` inputs that is not to be held here."""
+        return nullcontext({})
+
+    async def _perform(self, call: Call, snapshot: Mapping[str, Entry], key: bytes) -> Result:
+        """All that a call does while it holds its names. `key` is that of its receipt, or empty."""
+        result, changes = await self._compute(call, snapshot)
+        if call.program.writes or call.program.deletes:
+            try:
+                await self._commit(call, changes, result.response, key)
+            except BaseException:
+                if result.pin:
+                    result.pin.release()
+                raise
+        return result
+
+    async def _compute(self, call: Call, snapshot: Mapping[str, Entry]) -> tuple[Result, list[Change]]:
+        plan = self.plans.plan(call.program, self._sources(call, snapshot))
+        device = self._place(call, plan, snapshot)
+        execution = await self._execute(call, plan, snapshot, device)
+        response = service_pb2.RunResponse(device=device.name)
+        for name in call.program.stored:
+            response.etags[name] = snapshot[name].etag
+        pin = None if execution.detached else self.store.pins.take(map(_buffer_of, execution.outputs))
+        return Result(response, execution.outputs, device, pin), execution.changes
 
     def _snapshot(self, call: Call, footprint: Footprint) -> dict[str, Entry]:
         """The entries that the call reads or replaces, if its guards hold."""
@@ -175,9 +187,18 @@ class Executor:
         return execution
 
     async def _commit(
-        self, call: Call, execution: Execution, response: service_pb2.RunResponse, key: bytes
+        self, call: Call, changes: list[Change], response: service_pb2.RunResponse, key: bytes
     ) -> None:
-        entries, patches = await self.store.prepare(execution.changes)
+        await self._record(call, *await self.store.prepare(changes), response, key)
+
+    async def _record(
+        self,
+        call: Call,
+        entries: list[Entry],
+        patches: dict[str, Patch],
+        response: service_pb2.RunResponse,
+        key: bytes,
+    ) -> None:
         response.writes.extend(entry.info() for entry in entries)
         receipt = Receipt(key, _digest(call.program.encoded) + response.SerializeToString()) if key else None
         await self.store.commit(Commit(entries, patches, call.program.deletes, receipt))

@@ -10,7 +10,7 @@ from tensorsift._errors import Unavailable
 from tensorsift._wire import CHUNK_BYTES
 from tensorsift_kernels.backend import DeviceFault
 from tensorsift_kernels.view import UINT8, View
-from tensorsift_server.execute.call import Result
+from tensorsift_server.execute.call import Piped, Result
 from tensorsift_server.ops.core.context import Context
 from tensorsift_server.ops.core.elements import bytes_of
 from tensorsift_server.ops.core.virtual import Regions
@@ -47,6 +47,10 @@ async def chunks(result: Result, host: Device) -> AsyncIterator[tuple[int, list[
     device = result.device if result.pin else host
     cx = Context(device.backend, device.memory, host.memory)
     for position, output in enumerate(result.outputs):
+        if isinstance(output, Piped):
+            async for data in output.batches():
+                yield position, data
+            continue
         for batch in _batches(output):
             if device is host and all(part.is_dense for part in batch):
                 data = [bytes_of(part) for part in batch]

@@ -1,6 +1,7 @@
 """The methods of TensorService. Each takes its first message as bytes, and returns its reply as bytes."""
 
 import itertools
+import time
 from typing import Any
 
 import grpc
@@ -9,7 +10,7 @@ import tensorsift
 from tensorsift import _wire
 from tensorsift._errors import InvalidArgument
 from tensorsift.v1 import service_pb2 as pb
-from tensorsift_server.execute.call import Call
+from tensorsift_server.execute.call import Call, Result
 from tensorsift_server.execute.executor import Executor
 from tensorsift_server.execute.transfer import chunks
 from tensorsift_server.ops import OPS
@@ -29,12 +30,12 @@ class Service:
 
     async def apply(self, raw: bytes, context: Any) -> bytes:
         call = self._inline_call(decode.run_request_of(decode.parsed(pb.ApplyRequest.FromString, raw)))
-        result = await self._executor.run(call)
+        result = await self._executor.run(_timed(call, context))
         return encode.whole_reply(result, pb.ApplyResponse(device=result.response.device), call.readable)
 
     async def run(self, raw: bytes, context: Any) -> bytes:
         call = self._inline_call(decode.parsed(pb.RunRequest.FromString, raw))
-        result = await self._executor.run(call)
+        result = await self._executor.run(_timed(call, context))
         return encode.whole_reply(result, result.response, call.readable)
 
     async def run_stream(self, raw: bytes, context: Any) -> None:
@@ -43,11 +44,14 @@ class Service:
             raise InvalidArgument("BAD_STREAM", "a stream starts with its header, which cannot set readable")
         call, streamed = self._call(first.header)
         call.streamed = True
-        upload = Upload(call, streamed, self._host.memory)
-        while (raw := await self._admission.transfer(context.read())) is not grpc.aio.EOF:
-            upload.feed(raw)
-        upload.finish()
-        result = await self._executor.run(call)
+        with self._executor.streaming(_timed(call, context), streamed) as sinks:
+            upload = Upload(call, streamed, self._host.memory, sinks)
+            while (raw := await self._admission.transfer(context.read())) is not grpc.aio.EOF:
+                await upload.feed(raw)
+            upload.finish()
+            await self._send(await self._executor.run(call), context)
+
+    async def _send(self, result: Result, context: Any) -> None:
         try:
             await self._admission.transfer(context.write(encode.stream_header(result)))
             async for position, parts in chunks(result, self._host):
@@ -102,6 +106,12 @@ class Service:
         if streamed:
             raise InvalidArgument("BAD_STREAM", f"inputs[{min(streamed)}] is streamed; use RunStream")
         return call
+
+
+def _timed(call: Call, context: Any) -> Call:
+    if (seconds := context.time_remaining()) is not None:
+        call.deadline = time.monotonic() + seconds
+    return call
 
 
 def _message(message_type: Any, raw: bytes) -> Any:

@@ -1,11 +1,12 @@
 """Receives a stream's chunks straight into the buffers of its inputs."""
 
 import functools
+from collections.abc import Mapping
 
 from tensorsift import _wire
 from tensorsift._errors import InvalidArgument
 from tensorsift.v1 import service_pb2
-from tensorsift_server.execute.call import Call
+from tensorsift_server.execute.call import Call, Sink
 from tensorsift_server.ops.core.elements import bytes_of
 from tensorsift_server.plan.messages import reject_unknown_fields
 from tensorsift_server.pool.memory import Arena
@@ -15,15 +16,17 @@ _decode_part = functools.partial(_wire.decode_part, service_pb2.RunStreamRequest
 
 
 class Upload:
-    def __init__(self, call: Call, streamed: set[int], host: Arena) -> None:
-        """Reserves all the declared bytes at once."""
-        self._unfilled: dict[int, memoryview] = {}
-        for position in streamed:
+    def __init__(self, call: Call, streamed: set[int], host: Arena, sinks: Mapping[int, Sink]) -> None:
+        """Reserves all the declared bytes at once, except those of the inputs that go to `sinks`."""
+        self._sinks = sinks
+        self._missing = {position: call.inputs[position].nbytes for position in streamed}
+        self._buffers: dict[int, memoryview] = {}
+        for position in streamed.difference(sinks):
             declared = call.inputs[position]
             call.inputs[position] = view = host.empty(declared.element, declared.shape)
-            self._unfilled[position] = bytes_of(view).data
+            self._buffers[position] = bytes_of(view).data
 
-    def feed(self, raw: bytes) -> None:
+    async def feed(self, raw: bytes) -> None:
         chunk = parsed(_decode_part, raw)
         if not isinstance(chunk, _wire.Chunk):
             reject_unknown_fields(chunk)
@@ -31,25 +34,28 @@ class Upload:
                 raise InvalidArgument("BAD_STREAM", "after the header, send only chunks")
             reject_unknown_fields(chunk := chunk.chunk)
         position, data = chunk.tensor, chunk.data
-        rest = self._unfilled.get(position)
-        if rest is None:
+        missing = self._missing.get(position)
+        if missing is None:
             raise InvalidArgument(
                 "BAD_STREAM", f"a chunk is for inputs[{position}], which is not a streamed input"
             )
-        if len(data) > len(rest):
+        if len(data) > missing:
             raise InvalidArgument(
                 "WRONG_BYTE_COUNT",
-                f"inputs[{position}] got {len(data) - len(rest)} bytes more than it declared",
+                f"inputs[{position}] got {len(data) - missing} bytes more than it declared",
             )
-        rest[: len(data)] = data
-        self._unfilled[position] = rest[len(data) :]
+        self._missing[position] -= len(data)
+        if position in self._sinks:
+            await self._sinks[position](data)
+        else:
+            self._buffers[position][-missing:][: len(data)] = data
 
     def finish(self) -> None:
         """A cancelled or killed sender looks just like one that has finished, so count the bytes."""
-        unfilled, self._unfilled = self._unfilled, {}
-        for position, rest in unfilled.items():
-            if rest:
+        self._buffers.clear()
+        for position, missing in self._missing.items():
+            if missing:
                 raise InvalidArgument(
                     "WRONG_BYTE_COUNT",
-                    f"the stream ended with {len(rest)} bytes of inputs[{position}] missing",
+                    f"the stream ended with {missing} bytes of inputs[{position}] missing",
                 )
