@@ -108,6 +108,14 @@ def test_order_holds_where_negative_indices_are_rare(device, rng, shape):
         check_scatter(device, rng, dtype, shape, indices, mode)
 
 
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("n", [6, 9000])
+def test_long_runs_of_one_index(device, rng, mode, n):
+    indices = np.repeat(rng.integers(0, n, 30), rng.integers(1, 70, 30))
+    for dtype in [FLOAT32, BFLOAT16, np.dtype(np.uint8), np.dtype(bool)]:
+        check_scatter(device, rng, dtype, (1, n, 1), indices, mode)
+
+
 @pytest.mark.parametrize("axis", range(3))
 def test_strided_indices(device, rng, axis):
     for distinct in [(5, 6, 7), (5, 6, 1), (5, 1, 1), (1, 6, 7)]:

@@ -14,6 +14,7 @@ from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.copying import in_reading_order
 from tensorsift_kernels.cpu.cpu import Cpu
 from tensorsift_kernels.cpu.cursor import CURSOR_SIZE, PITCH, STEP, Layout, layout_of, read, seek
+from tensorsift_kernels.cpu.fetching import prefetch_far
 from tensorsift_kernels.cpu.floats import FLOATS, float_type, widen
 from tensorsift_kernels.cpu.kernel import inline, kernel
 from tensorsift_kernels.cpu.runs import Bytes, put_line
@@ -28,6 +29,7 @@ from tensorsift_kernels.cpu.simd import (
     load,
     maximum,
     minimum,
+    per_line,
     stack,
 )
 from tensorsift_kernels.cpu.tails import load_tail, store_tail
@@ -119,6 +121,10 @@ def _test_pairs(
                 ys = read(y, in_y, count, y_stage)
             tail = count - count % LINE_BYTES
             for i in range(0, tail, LINE_BYTES):
+                # Memory then stays busy while a broadcast operand's next chunk is staged.
+                for ahead in range(item_bytes(x)):
+                    prefetch_far(xs + CHUNK_ITEMS + i + ahead * per_line(x))
+                    prefetch_far(ys + CHUNK_ITEMS + i + ahead * per_line(x))
                 line = test(load(xs + i, LINE_BYTES), load(ys + i, LINE_BYTES), settings)
                 put_line(out + at + i, line, streaming)
             if tail < count:

@@ -30,6 +30,7 @@ Batch = tuple[Offsets, Offsets, int, int, int, int]
 Rule = Callable[[Vec, Vec, int], Vec]
 
 UNROLLED = 4
+LONG_RUN = 16  # Runs of one target this long repay the branch that is mispredicted at the end of each.
 PREFETCHED_BYTES = 4 << 10  # Further into a row, the processor's own prefetching takes over.
 
 
@@ -100,6 +101,18 @@ def _apply(x: Ptr[U], updates: Ptr[T], batch: Batch, rule: Rule, setting: int) -
 def _apply_items(x: Ptr[U], updates: Ptr[T], batch: Batch, rule: Rule, setting: int) -> None:
     keep_apart()
     targets, sources, count, _, ahead, _ = batch
+    if count > LONG_RUN and targets[0] == targets[LONG_RUN] == targets[LONG_RUN // 2]:
+        # Keep the value in a register: waiting for each store takes several times as long as the update.
+        target = targets[0]
+        held = load(x + target, 1)
+        for i in range(count):
+            if targets[i] != target:
+                store(x + target, held)
+                target = targets[i]
+                held = load(x + target, 1)
+            held = rule(held, load(updates + sources[i], 1), setting)
+        store(x + target, held)
+        return
     tail = count - count % UNROLLED
     for first in range(0, tail, UNROLLED):
         if ahead:

@@ -238,6 +238,8 @@ def _keep(
     """Store those of the first `count` lanes whose blocks are `owned`, and count them."""
     if owned != EVERY_BLOCK:
         own = to_bits(owned << (offsets >> block_bits & 63) < 0) & (1 << count) - 1
+        if not own:
+            return 0
         offsets, updates, count = compress(offsets, own), compress(updates, own), popcount(own)
     store(out[0], offsets)
     store(out[1], updates)
