@@ -25,6 +25,7 @@ class Settings:
     load: tuple[Path, ...]
     devices: tuple[str, ...]
     memory: int | None
+    data_dir: Path | None
     no_auth: bool
     child: bool
     no_optimise: bool
@@ -53,6 +54,12 @@ class Settings:
     metavar="SIZE",
     help="The budget of host memory, such as 8GiB. The default is half of it.",
 )
+@option(
+    "--data-dir",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="Keep stored tensors in this folder, and sync each write before it is acknowledged.",
+)
 @option("--no-auth", is_flag=True, help="Let anybody who can reach the port read and write everything.")
 @click.option("--child", is_flag=True, hidden=True, help="Stop when standard input closes.")
 @click.option(
@@ -77,6 +84,7 @@ async def _serve(settings: Settings) -> None:
     from tensorsift_server.execute.executor import Executor
     from tensorsift_server.pool.pool import Pool
     from tensorsift_server.rpc.server import Server
+    from tensorsift_server.store.disk.journal import DiskJournal
     from tensorsift_server.store.journal import MemoryJournal
     from tensorsift_server.store.store import Store
 
@@ -88,12 +96,21 @@ async def _serve(settings: Settings) -> None:
 
     to_load = files.find_tensors(settings.load)
     pool = Pool(settings.devices, settings.memory or process.default_memory())
-    with contextlib.closing(pool), contextlib.closing(MemoryJournal()) as journal:
+    journal = DiskJournal(settings.data_dir) if settings.data_dir else MemoryJournal()
+    with contextlib.closing(pool), contextlib.closing(journal):
         server = Server(Executor(pool, Store(journal, pool.host.memory), not settings.no_optimise))
         port = server.bind(str(settings.listen))
         for device in pool.devices:
             log.info("%s: %s, %s bytes", device.name, device.backend.description, f"{device.memory.limit:,}")
-        log.info("tensors live in memory only, and are lost when the server stops")
+        await journal.restore(server.executor.store, pool)
+        if settings.data_dir:
+            log.info(
+                "tensors are kept in %s, which has %d",
+                settings.data_dir,
+                len(server.executor.store.catalogue),
+            )
+        else:
+            log.info("tensors live in memory only, and are lost when the server stops")
         if to_load:
             await load(server.executor, to_load)
         process.tune()

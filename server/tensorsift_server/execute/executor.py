@@ -53,7 +53,7 @@ class Executor:
                 if footprint.written and call.request_id
                 else b""
             )
-            if key and (receipt := self.store.journal.find_receipt(key)):
+            if key and (receipt := await self.store.journal.find_receipt(key)):
                 return self._repeat(call, receipt)
             return await self._perform(call, self._snapshot(call, footprint), key)
         finally:
@@ -129,6 +129,10 @@ class Executor:
         return snapshot
 
     def _readable(self, entry: Entry) -> Entry:
+        if entry.damage:
+            raise DataLoss(
+                "DAMAGED", f"{quoted(entry.name)} is damaged: {entry.damage}; store it again, or delete it"
+            )
         if entry.device.fault:
             cause = f"{quoted(entry.name)} was on {entry.device.name}, which has failed"
             if self.store.journal.durable:

@@ -45,7 +45,7 @@ class Catalogue:
         else:
             self._names.add(entry.name)
         self._entries[entry.name] = entry
-        entry.device.memory.stored += entry.view.nbytes
+        entry.device.memory.stored += entry.stored_bytes
         if entry.expires is not None:
             self._expiries.add((entry.expires, entry.name))
 
@@ -55,6 +55,6 @@ class Catalogue:
             self._names.remove(name)
 
     def _forget(self, old: Entry) -> None:
-        old.device.memory.stored -= old.view.nbytes
+        old.device.memory.stored -= old.stored_bytes
         if old.expires is not None:
             self._expiries.remove((old.expires, old.name))

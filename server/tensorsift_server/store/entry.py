@@ -23,6 +23,12 @@ class Entry:
     expires: float | None
     #: Pays for the entry's own objects, in host memory.
     bookkeeping: Lease
+    #: What is wrong with its copy on disk, if that could not be loaded. The view then has only a type.
+    damage: str = ""
+
+    @property
+    def stored_bytes(self) -> int:
+        return 0 if self.damage else self.view.nbytes
 
     @property
     def lease(self) -> Lease:

@@ -1,12 +1,20 @@
 """Where a commit is recorded before it is applied."""
 
+from __future__ import annotations
+
 import sqlite3
 import time
-from typing import NamedTuple, Protocol
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from tensorsift._errors import ResourceExhausted
 from tensorsift_server.ops.core.virtual import Patch
 from tensorsift_server.store.entry import Entry
+
+if TYPE_CHECKING:
+    from tensorsift_server.pool.pool import Pool
+    from tensorsift_server.store.store import Store
 
 RECEIPT_SECONDS = 3600
 
@@ -14,7 +22,7 @@ RECEIPT_SECONDS = 3600
 class Receipt(NamedTuple):
     """What a repeat of a writing call is answered with."""
 
-    #: Stands for the caller and its request id.
+    #: A 16-byte digest of the caller and its request id.
     key: bytes
     reply: bytes
 
@@ -27,17 +35,44 @@ class Commit(NamedTuple):
     patches: dict[str, Patch]
     deletes: list[str]
     receipt: Receipt | None
+    #: Changes to `Journal.notes`. None deletes one.
+    notes: Mapping[str, bytes | None] = MappingProxyType({})
 
 
 class Journal(Protocol):
+    """Its life: `settle` whatever is `staged`, `restore`, then record commits, under their names' locks.
+
+    A commit that spans journals takes two phases. Each participant stages its part. The coordinator records
+    its decision as a note, in one commit with its own writes, and keeps it until all have settled.
+    """
+
     #: Whether what it records outlives the process.
     durable: bool
 
-    def find_receipt(self, key: bytes) -> bytes | None:
+    @property
+    def notes(self) -> Mapping[str, bytes]:
+        """Small values that commits have recorded beside their tensors."""
+
+    async def restore(self, store: Store, pool: Pool) -> None:
+        """Publish what was recorded before the process started."""
+
+    async def find_receipt(self, key: bytes) -> bytes | None:
         """The reply that was recorded with this key in the last hour."""
 
     async def record(self, commit: Commit) -> None:
-        """Record all of it, or raise and record nothing. It is never cancelled."""
+        """Record all of it, or raise and record nothing. It is never cancelled.
+
+        After the reason WRITE_IN_DOUBT alone, a restart may find all of it, unless a later commit succeeds.
+        """
+
+    async def stage(self, transaction: str, commit: Commit) -> None:
+        """Like `record`, but it takes effect only when settled. Its names stay locked until then."""
+
+    def staged(self) -> list[str]:
+        """The transactions that are not settled, including those of an earlier process."""
+
+    async def settle(self, transaction: str, keep: bool) -> None:
+        """Record a staged commit, or forget it. If this raises, it is still staged. A repeat does nothing."""
 
     async def tidy(self) -> None:
         """Called about once a second."""
@@ -51,6 +86,8 @@ class MemoryJournal:
     durable = False
 
     def __init__(self) -> None:
+        self.notes: dict[str, bytes] = {}
+        self._staged: dict[str, Commit] = {}
         self._db = sqlite3.connect("", isolation_level=None)
         self._db.executescript(
             """
@@ -59,7 +96,10 @@ class MemoryJournal:
             """
         )
 
-    def find_receipt(self, key: bytes) -> bytes | None:
+    async def restore(self, store: Store, pool: Pool) -> None:
+        """Nothing has outlived the last process."""
+
+    async def find_receipt(self, key: bytes) -> bytes | None:
         row = self._db.execute("SELECT reply FROM receipts WHERE key = ?", (key,)).fetchone()
         return row[0] if row else None
 
@@ -72,6 +112,18 @@ class MemoryJournal:
                 raise ResourceExhausted(
                     "DISK_FULL", f"cannot keep the request id in a temporary file: {error}"
                 ) from None
+        update_notes(self.notes, commit.notes)
+
+    async def stage(self, transaction: str, commit: Commit) -> None:
+        self._staged[transaction] = commit
+
+    def staged(self) -> list[str]:
+        return list(self._staged)
+
+    async def settle(self, transaction: str, keep: bool) -> None:
+        if keep and transaction in self._staged:
+            await self.record(self._staged[transaction])
+        self._staged.pop(transaction, None)
 
     async def tidy(self) -> None:
         # Rows are in order of age, so this reads only the expired ones and one more.
@@ -83,3 +135,11 @@ class MemoryJournal:
 
     def close(self) -> None:
         self._db.close()
+
+
+def update_notes(notes: dict[str, bytes], changes: Mapping[str, bytes | None]) -> None:
+    for key, value in changes.items():
+        if value is None:
+            notes.pop(key, None)
+        else:
+            notes[key] = value

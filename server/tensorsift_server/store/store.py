@@ -32,6 +32,10 @@ SPARE_SHARE = 4  # A table that must be copied to grow gets a quarter more, so a
 EXPIRED_AT_ONCE = 1024
 
 
+def entry_bytes(name: str) -> int:
+    return ENTRY_BYTES + 4 * len(name)
+
+
 class Change(NamedTuple):
     """A write, as execution leaves it."""
 
@@ -54,6 +58,7 @@ class Store:
         self._host = host
         self._locks = NameLocks()
         self._gates = NameLocks()
+        self._staged: dict[str, Commit] = {}
 
     async def hold(self, footprint: Footprint) -> Callable[[], None]:
         """Keep the buffers of these names still, until the returned function is called.
@@ -66,8 +71,10 @@ class Store:
         await locks.acquire(claims)
         return functools.partial(locks.release, claims)
 
-    def new_entry(self, name: str, view: View, device: Device, etag: str, expires: float | None) -> Entry:
-        return Entry(name, view, device, etag, expires, self._host.charge(ENTRY_BYTES + 4 * len(name)))
+    def new_entry(
+        self, name: str, view: View, device: Device, etag: str, expires: float | None, damage: str = ""
+    ) -> Entry:
+        return Entry(name, view, device, etag, expires, self._host.charge(entry_bytes(name)), damage)
 
     async def prepare(self, changes: Iterable[Change]) -> tuple[list[Entry], dict[str, Patch]]:
         """Reserve all the memory that a commit needs. Nothing that a caller can see changes."""
@@ -89,6 +96,19 @@ class Store:
         else:  # Nothing in it will wait, so it needs no task of its own.
             await self._commit(commit)
 
+    async def stage(self, transaction: str, commit: Commit) -> None:
+        """The first phase of `commit`. The caller keeps its `hold` until `settle` has returned."""
+        self._staged[transaction] = commit
+        await to_completion(self.journal.stage(transaction, commit))
+
+    async def settle(self, transaction: str, keep: bool) -> None:
+        """The second phase: apply the commit, or forget it, as is due also after `stage` has raised.
+
+        If this raises, call it again, but never twice at once. What an earlier process staged is settled
+        before `journal.restore`.
+        """
+        await to_completion(self._settle(transaction, keep))
+
     async def tidy(self) -> None:
         """Free what has expired."""
         await self.journal.tidy()
@@ -103,6 +123,14 @@ class Store:
 
     async def _commit(self, commit: Commit) -> None:
         await self.journal.record(commit)
+        await self._publish(commit)
+
+    async def _settle(self, transaction: str, keep: bool) -> None:
+        await self.journal.settle(transaction, keep)
+        if (commit := self._staged.pop(transaction, None)) and keep:
+            await self._publish(commit)
+
+    async def _publish(self, commit: Commit) -> None:
         entries = {entry.name: entry for entry in commit.entries}
         pending = sorted(
             name

@@ -1,0 +1,1 @@
+"""The journal behind `--data-dir`. docs/storage.md specifies its format."""

@@ -1,0 +1,110 @@
+"""Replaces a long chain of patches by one whole piece, while calls go on reading and writing the tensor.
+
+The copy is taken a step at a time, and so may catch parts of later patches. That is harmless: a patch holds
+final values, reaches memory only after the disk, and is applied again by every start.
+"""
+
+import asyncio
+import contextlib
+import logging
+import sqlite3
+import time
+from collections.abc import Mapping
+
+from tensorsift._dtypes import Array
+from tensorsift._errors import Error, NotFound, Unavailable
+from tensorsift_server.plan.messages import quoted
+from tensorsift_server.plan.program import Footprint
+from tensorsift_server.store.disk.database import Database
+from tensorsift_server.store.disk.pieces import STEP_BYTES, Piece, PieceFile, Stretch, downloaded, span
+from tensorsift_server.store.disk.shelf import Chain, Shelf
+from tensorsift_server.store.store import Store
+
+log = logging.getLogger(__name__)
+
+#: A chain is due once it weighs twice its tensor, so that checkpoints write no more than patches weigh.
+#: At three times, its writers wait.
+DUE, OVERDUE = 2, 3
+SMALLEST_WEIGHT = 256 << 10  # A smaller tensor counts as this, or it would be due after every patch.
+AT_ONCE = 4
+PAUSE_SECONDS = 10.0  # After a failure.
+
+
+class Checkpoints:
+    """For the event loop's thread alone."""
+
+    def __init__(self, store: Store, shelf: Shelf, database: Database, chains: Mapping[str, Chain]) -> None:
+        self._store, self._shelf, self._database, self._chains = store, shelf, database, chains
+        self._running: dict[Chain, asyncio.Task[None]] = {}
+        self._turns = asyncio.Semaphore(AT_ONCE)
+        #: When those that have failed may be tried again.
+        self._paused: dict[Chain, float] = {}
+
+    async def before_patch(self, name: str, nbytes: int) -> None:
+        """Called under the name's lock, when memory holds all of its chain: a tensor of `nbytes`."""
+        chain, unit = self._chains[name], max(nbytes, SMALLEST_WEIGHT)
+        if chain.weight > OVERDUE * unit and chain in self._running:
+            await asyncio.wait([self._running[chain]])
+        if chain.weight > DUE * unit and chain not in self._running and chain not in self._paused:
+            whole = Piece(chain.id, chain.last, 0, nbytes)
+            self._running[chain] = asyncio.create_task(self._take(name, chain, whole, chain.weight))
+
+    def tidy(self) -> None:
+        self._paused = {chain: until for chain, until in self._paused.items() if until > time.monotonic()}
+
+    def close(self) -> None:
+        for task in self._running.values():
+            task.cancel()
+
+    async def _take(self, name: str, chain: Chain, whole: Piece, replaced_weight: int) -> None:
+        try:
+            async with self._turns, self._shelf.adding() as pieces:
+                pieces.append(await self._copy(name, chain, whole))
+                replaced = await self._database.write(lambda db: _replace(db, pieces[0]))
+            chain.weight += whole.weight - replaced_weight
+            await self._shelf.remove(replaced)
+            is_current = self._chains.get(name) is chain
+            await self._shelf.drop(
+                [Stretch(chain.id, 0, whole.number - 1) if is_current else Stretch(chain.id)]
+            )
+        except NotFound:
+            pass  # The tensor was replaced or deleted meanwhile.
+        except Error as error:
+            log.warning("the checkpoint of %s failed, and its patches stay: %s", quoted(name), error)
+            self._paused[chain] = time.monotonic() + PAUSE_SECONDS
+        finally:
+            del self._running[chain]
+
+    async def _copy(self, name: str, chain: Chain, whole: Piece) -> Piece:
+        if whole.is_inline:
+            return whole.holding([await self._read(name, chain, 0, whole.size)])
+        file = await self._shelf.run(PieceFile, self._shelf.folder, whole)
+        try:
+            for start in range(0, whole.size, STEP_BYTES):
+                part = await self._read(name, chain, start, min(STEP_BYTES, whole.size - start))
+                await self._shelf.run(file.write, part)
+            return await self._shelf.run(file.finish)
+        except Error:
+            with contextlib.suppress(Error):
+                await self._shelf.run(file.discard)
+            raise
+
+    async def _read(self, name: str, chain: Chain, start: int, nbytes: int) -> Array:
+        release = await self._store.hold(Footprint(frozenset([name]), frozenset()))
+        try:
+            entry = self._store.catalogue.get(name)
+            if self._chains.get(name) is not chain:
+                raise NotFound("NO_SUCH_TENSOR", "it has been replaced")
+            device = entry.device
+            if device.fault:  # Its memory may lack a patch.
+                raise Unavailable("DEVICE_LOST", f"{device.name} has failed")
+            return await self._shelf.run(downloaded, device, span(entry.view, start, nbytes), device=device)
+        finally:
+            release()
+
+
+def _replace(db: sqlite3.Connection, whole: Piece) -> list[str | None]:
+    """Put it in place of the patch with its number, and give that one's file."""
+    files = Stretch(whole.chain, whole.number, whole.number).drop_some(db)
+    whole.insert(db)
+    return files

@@ -1,0 +1,206 @@
+"""SQLite, on a thread of its own. Edits that arrive during one sync share the next."""
+
+import asyncio
+import contextlib
+import logging
+import sqlite3
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+from tensorsift._errors import Error
+from tensorsift_server.store.disk import errors
+from tensorsift_server.store.disk.errors import FAILURES, Damage
+from tensorsift_server.store.disk.folder import Folder
+
+_Result = TypeVar("_Result")
+log = logging.getLogger(__name__)
+
+_SETTINGS = """
+PRAGMA locking_mode = EXCLUSIVE;  -- The log's index then needs no file, so a full disk cannot stop a start.
+PRAGMA synchronous = FULL;
+PRAGMA fullfsync = ON;
+PRAGMA secure_delete = OFF;  -- Some builds would write zeros over every dropped patch.
+PRAGMA temp_store = MEMORY;
+PRAGMA journal_size_limit = 8388608;
+"""
+_SCHEMA = """
+PRAGMA auto_vacuum = INCREMENTAL;
+PRAGMA journal_mode = WAL;
+BEGIN;
+CREATE TABLE IF NOT EXISTS state (id INTEGER PRIMARY KEY, commits);
+CREATE TABLE IF NOT EXISTS tensors (name PRIMARY KEY, record) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS pieces (
+    chain, number, row_bytes, size, checksum, file, data, UNIQUE (chain, number)
+);
+CREATE TABLE IF NOT EXISTS receipts (key UNIQUE, made, reply);
+CREATE TABLE IF NOT EXISTS staged (id PRIMARY KEY, record);
+CREATE TABLE IF NOT EXISTS notes (key PRIMARY KEY, value);
+INSERT OR IGNORE INTO state VALUES (0, 0);
+COMMIT;
+"""
+KEPT_FREE_PAGES = 1024  # Of 4 KiB. Shrinking the file by less is not worth a sync.
+SHRINK_PAGES = 4096  # At a time, which keeps a write that arrives meanwhile waiting for milliseconds.
+
+
+class _Edit(NamedTuple):
+    change: Callable[[sqlite3.Connection], Any]
+    #: Whether it may use the disk's last bytes.
+    frees: bool
+    done: asyncio.Future[Any]
+
+
+class Database:
+    """Opening it blocks, and writes nothing to a folder that it finds damaged."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._waiting: list[_Edit] = []
+        self._writer: asyncio.Task[None] | None = None
+        #: Whether the log may end with a commit that was reported as failed.
+        self._in_doubt = False
+        self._failing = False
+        if not folder.is_new:
+            self._inspect()
+        #: Only for use before the first `read` or `write`.
+        self.connection = _connect(folder, "mode=rwc")
+        try:
+            self.connection.executescript(_SETTINGS + _SCHEMA * folder.is_new)
+            self.commits = _commits(self.connection)
+            self._empty_log()
+            folder.finish_opening()
+        except BaseException:
+            self.connection.close()
+            raise
+        self._thread = ThreadPoolExecutor(1, "journal")
+
+    async def read(self, query: Callable[[sqlite3.Connection], _Result]) -> _Result:
+        try:
+            return await asyncio.wrap_future(self._thread.submit(query, self.connection))
+        except FAILURES as failure:
+            raise errors.refused(failure) from None
+
+    async def write(self, change: Callable[[sqlite3.Connection], _Result], frees: bool = False) -> _Result:
+        """Run `change` in a transaction, and sync it. It may be run again, after a rollback.
+
+        Callers resume in the order in which their changes were made.
+        """
+        done: asyncio.Future[_Result] = asyncio.get_running_loop().create_future()
+        self._waiting.append(_Edit(change, frees, done))
+        self._writer = self._writer or asyncio.create_task(self._drain())
+        return await done
+
+    async def shrink(self) -> None:
+        """Give some of the file's free pages back to the system."""
+
+        def vacuum(db: sqlite3.Connection) -> None:
+            if db.execute("PRAGMA freelist_count").fetchone()[0] > KEPT_FREE_PAGES:
+                with contextlib.suppress(sqlite3.Error):  # Nothing depends on it.
+                    db.executescript(f"PRAGMA incremental_vacuum({SHRINK_PAGES}); PRAGMA wal_checkpoint")
+
+        await self.read(vacuum)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self.connection.close()
+
+    def _inspect(self) -> None:
+        """A connection that can write would fold a damaged log into the catalogue, and delete it."""
+        folder = self._folder
+        if not folder.catalogue.exists() or not folder.catalogue.stat().st_size:
+            raise Damage(f"{folder.catalogue.name} is missing or empty")
+        with contextlib.closing(_connect(folder, "mode=ro&vfs=unix-none")) as db:
+            db.execute("PRAGMA locking_mode = EXCLUSIVE")
+            if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                raise Damage(f"{folder.catalogue.name} fails SQLite's check ({' '.join(verdict.split())})")
+            if (lost := folder.noted_commits() - _commits(db)) > 0:
+                raise Damage(
+                    f"{folder.catalogue.name} and its log lack the last {lost:,} commits; "
+                    f"to go on without them, delete {folder.count}"
+                )
+
+    def _empty_log(self) -> None:
+        """Write again what the last server logged, before anything is built on it.
+
+        That server may have died before a sync, or after one that failed. Linux then still serves the
+        pages from memory, but never writes them, and a power loss would cut the log there.
+        """
+        try:
+            self.connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        except sqlite3.Error as failure:
+            if not errors.is_full(failure):
+                raise
+            self._folder.release_reserve()
+            self.connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    async def _drain(self) -> None:
+        while batch := self._waiting:
+            self._waiting = []
+            outcomes = await asyncio.wrap_future(self._thread.submit(self._outcomes, batch))
+            for edit, outcome in zip(batch, outcomes, strict=True):
+                if not edit.done.cancelled():
+                    (edit.done.set_exception if isinstance(outcome, Exception) else edit.done.set_result)(
+                        outcome
+                    )
+        self._writer = None
+
+    def _outcomes(self, batch: list[_Edit]) -> list[Any]:
+        """Each edit's result or error. One that does not fit must not take the others with it."""
+        try:
+            results = self._transact(batch)
+        except Exception as failure:
+            if len(batch) > 1:
+                return [outcome for edit in batch for outcome in self._outcomes([edit])]
+            if not isinstance(failure, FAILURES):
+                return [failure]
+            if batch[0].frees and errors.is_full(failure):
+                self._folder.release_reserve()
+                with contextlib.suppress(*FAILURES):
+                    return self._transact(batch)
+            return [self._error(failure)]
+        self._failing &= all(edit.frees for edit in batch)
+        return results
+
+    def _transact(self, batch: list[_Edit]) -> list[Any]:
+        db, logged = self.connection, False
+        if not all(edit.frees for edit in batch):
+            self._folder.take_reserve()
+        try:
+            db.execute("BEGIN")
+            results = [edit.change(db) for edit in batch]
+            db.execute("UPDATE state SET commits = ?", (self.commits + 1,))
+            logged = True
+            db.execute("COMMIT")
+        except BaseException as failure:
+            # A write that finds the disk full leaves the log without the commit's last frame.
+            self._in_doubt |= logged and not errors.is_full(failure)
+            db.rollback()
+            raise
+        self._in_doubt = False
+        self.commits += 1
+        self._folder.note_commits(self.commits)
+        return results
+
+    def _error(self, failure: BaseException) -> Error:
+        """After a failed sync, the commit may be on disk or not. The next one overwrites it in the log."""
+        if not self._failing:
+            log.error("cannot write to %s: %s", self._folder.path, failure)
+        self._failing = True
+        if self._in_doubt:
+            with contextlib.suppress(*FAILURES):
+                self._transact([])
+        return errors.in_doubt(failure) if self._in_doubt else errors.refused(failure)
+
+
+def _connect(folder: Folder, options: str) -> sqlite3.Connection:
+    uri = f"{folder.catalogue.absolute().as_uri()}?{options}"
+    db = sqlite3.connect(uri, timeout=0, isolation_level=None, check_same_thread=False, uri=True)
+    db.text_factory = lambda text: text.decode(errors="replace")  # Checksums find what is damaged.
+    return db
+
+
+def _commits(db: sqlite3.Connection) -> int:
+    row = db.execute("SELECT commits FROM state").fetchone()
+    if not row or not isinstance(row[0], int):
+        raise Damage("the catalogue has lost its count of commits")
+    return row[0]

@@ -1,0 +1,151 @@
+"""The data folder: its lock, its format, and every file in it but SQLite's."""
+
+import contextlib
+import fcntl
+import os
+import re
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+
+from tensorsift._errors import FailedPrecondition
+from tensorsift_server.store.disk.errors import Damage, folder_damaged
+from tensorsift_server.store.disk.records import seal, unseal
+
+FORMAT = 1
+#: Held back so that deletes can be recorded on a full disk. It covers copying a full log into the catalogue.
+RESERVE_BYTES = 8 << 20
+_FORMAT_LINE = re.compile(rb"tensorsift data folder, format (\d+)\r?\n")
+_FILE_NAME = re.compile("[0-9a-f]{32}")
+
+
+class Folder:
+    """Locked from construction until `close`, or the end of the process. Its methods block."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.catalogue = path / "catalogue.db"
+        self.count = path / "commits"
+        self._tensors, self._reserve = path / "tensors", path / "reserve"
+        self._reserved = False
+        self._count: int | None = None
+        _make_folder(path)
+        self._lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            self._take_lock()
+            self.is_new = not self._has_format()
+        except BaseException:
+            self.close()
+            raise
+
+    def finish_opening(self) -> None:
+        """Once the catalogue is on disk. `format` comes last, so that a first start can be cut short."""
+        self._tensors.mkdir(exist_ok=True)
+        self._count = os.open(self.count, os.O_WRONLY | os.O_CREAT, 0o666)
+        _sync(self.path)
+        if self.is_new:
+            draft = self.path / "format.new"
+            draft.write_bytes(b"tensorsift data folder, format %d\n" % FORMAT)
+            _sync(draft)
+            draft.rename(self.path / "format")
+            _sync(self.path)
+
+    def close(self) -> None:
+        if self._count is not None:
+            os.close(self._count)
+        os.close(self._lock)
+
+    # The files of pieces
+
+    def new_file(self) -> Path:
+        return self._tensors / secrets.token_hex(16)
+
+    def file(self, name: object) -> Path:
+        if not isinstance(name, str) or not _FILE_NAME.fullmatch(name):
+            raise Damage("the catalogue has lost the name of its file")
+        return self._tensors / name
+
+    def file_names(self) -> set[str]:
+        return {path.name for path in self._tensors.glob("*") if _FILE_NAME.fullmatch(path.name)}
+
+    def sync_file_names(self) -> None:
+        _sync(self._tensors)
+
+    def remove(self, names: Iterable[object]) -> None:
+        """Whatever stays is an orphan, which the next start removes."""
+        for name in names:
+            with contextlib.suppress(OSError, Damage):
+                self.file(name).unlink()
+
+    # A count of commits, outside SQLite, which takes a damaged log for a short one.
+
+    def note_commits(self, count: int) -> None:
+        """After the commit's sync, and with none of its own: the count may lag, but is never ahead."""
+        if self._count is not None:
+            with contextlib.suppress(OSError):
+                os.pwrite(self._count, seal(count.to_bytes(8, "little")), 0)
+
+    def noted_commits(self) -> int:
+        try:
+            return int.from_bytes(unseal(self.count.read_bytes()), "little")
+        except (FileNotFoundError, Damage):
+            return 0
+
+    # The reserve
+
+    def take_reserve(self) -> None:
+        if self._reserved:
+            return
+        try:
+            with self._reserve.open("ab") as file:
+                if hasattr(os, "posix_fallocate"):  # macOS has none.
+                    os.posix_fallocate(file.fileno(), 0, RESERVE_BYTES)
+        except OSError:
+            self.release_reserve()
+            raise
+        self._reserved = True
+
+    def release_reserve(self) -> None:
+        self._reserved = False
+        with contextlib.suppress(OSError):
+            self._reserve.unlink()
+
+    def _take_lock(self) -> None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            message = f"another server is using {self.path}; stop it, or give this one a folder of its own"
+            raise FailedPrecondition("FOLDER_IN_USE", message) from None
+
+    def _has_format(self) -> bool:
+        try:
+            line = _FORMAT_LINE.match((self.path / "format").read_bytes())
+        except FileNotFoundError:
+            if self.file_names() or self.noted_commits():
+                raise folder_damaged(self.path, "its file `format` is missing") from None
+            return False
+        if not line or not int(line[1]):
+            raise folder_damaged(self.path, "its file `format` names no format")
+        if int(line[1]) > FORMAT:
+            raise FailedPrecondition(
+                "NEWER_FORMAT",
+                f"{self.path} has format {int(line[1])}, and this release reads up to format {FORMAT}; "
+                "upgrade tensorsift. The folder was left as it is",
+            )
+        return True
+
+
+def _make_folder(path: Path) -> None:
+    """For its owner alone, since it holds what tokens protect."""
+    missing = [one for one in (path, *path.parents) if not one.exists()]
+    path.mkdir(0o700, parents=True, exist_ok=True)
+    for one in missing:
+        _sync(one.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,77 @@
+"""What the catalogue says of tensors and commits."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, NamedTuple
+
+import xxhash
+
+from tensorsift_kernels.view import Shape
+from tensorsift_server.store.disk.errors import Damage
+from tensorsift_server.store.journal import Receipt
+
+CHECKSUM_BYTES = 8
+
+
+def seal(data: bytes, key: bytes = b"") -> bytes:
+    """`data` after a checksum, which also covers the key that it is filed under."""
+    return xxhash.xxh3_64_digest(key + data) + data
+
+
+def unseal(sealed: object, key: bytes = b"") -> bytes:
+    if not isinstance(sealed, bytes) or seal(sealed[CHECKSUM_BYTES:], key) != sealed:
+        raise Damage("a record in the catalogue fails its checksum")
+    return sealed[CHECKSUM_BYTES:]
+
+
+class Record(NamedTuple):
+    """One version of a tensor. Its bytes are the pieces of `chain`, from the latest whole one to `last`."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    etag: str
+    expires: float | None
+    device: str
+    chain: str
+    last: int
+
+    def sealed(self) -> bytes:
+        return seal(json.dumps(self._asdict()).encode())
+
+    @classmethod
+    def unsealed(cls, sealed: object) -> Record:
+        return cls.of(json.loads(unseal(sealed)))
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> Record:
+        return cls(**fields | {"shape": tuple(fields["shape"])})
+
+
+class Update(NamedTuple):
+    """A commit, apart from its pieces."""
+
+    records: list[Record]
+    deletes: list[str]
+    receipt: Receipt | None
+    notes: dict[str, bytes | None]
+
+    def sealed(self, transaction: str) -> bytes:
+        fields = {
+            "records": [record._asdict() for record in self.records],
+            "deletes": self.deletes,
+            "receipt": self.receipt,
+            "notes": self.notes,
+        }
+        return seal(json.dumps(fields, default=bytes.hex).encode(), transaction.encode())
+
+    @classmethod
+    def unsealed(cls, transaction: str, sealed: object) -> Update:
+        fields = json.loads(unseal(sealed, transaction.encode()))
+        return cls(
+            [Record.of(record) for record in fields["records"]],
+            fields["deletes"],
+            Receipt(*map(bytes.fromhex, fields["receipt"])) if fields["receipt"] else None,
+            {key: None if text is None else bytes.fromhex(text) for key, text in fields["notes"].items()},
+        )

@@ -1,0 +1,230 @@
+"""Reads tensors from their pieces into the memory of devices. Everything here blocks."""
+
+import contextlib
+import io
+import math
+import sqlite3
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorsift._dtypes import Array
+from tensorsift._errors import ResourceExhausted
+from tensorsift_kernels.backend import DeviceFault
+from tensorsift_kernels.cpu.memory import HUGE_PAGE_BYTES
+from tensorsift_kernels.view import View
+from tensorsift_server.ops.core.context import Context
+from tensorsift_server.ops.core.elements import DTYPE, ELEMENT_OF_DTYPE, bytes_of
+from tensorsift_server.pool.device import Device
+from tensorsift_server.pool.memory import size_class
+from tensorsift_server.pool.pool import Pool
+from tensorsift_server.store.disk.errors import Damage, cause
+from tensorsift_server.store.disk.folder import Folder
+from tensorsift_server.store.disk.pieces import POSITION, STEP_BYTES, Piece, span
+from tensorsift_server.store.disk.records import Record
+from tensorsift_server.store.store import entry_bytes
+
+_Source = io.BytesIO | io.BufferedReader
+
+
+class Loaded(NamedTuple):
+    record: Record
+    view: View
+    device: Device
+    #: The number of its whole piece, and the weight of the chain from there.
+    first: int = 0
+    weight: int = 0
+    #: What is wrong with it. Its view then has no elements behind it.
+    damage: str = ""
+
+
+def place(records: Iterable[Record], pool: Pool) -> dict[str, Device]:
+    """Each tensor's own device if it is present and has room; otherwise the one with the most room."""
+    records = sorted(records, key=_nbytes, reverse=True)
+    room = {device: device.memory.room() for device in pool}
+    room[pool.host] -= sum(entry_bytes(record.name) for record in records)
+    by_name, places = {device.name: device for device in pool.devices}, {}
+    for record in records:
+        if (own := by_name.get(record.device)) and _capacity(record, own) <= room[own]:
+            places[record.name] = own
+            room[own] -= _capacity(record, own)
+    for record in records:
+        if record.name not in places:
+            places[record.name] = other = max(pool.devices, key=room.__getitem__)
+            room[other] -= _capacity(record, other)
+    for device, left in room.items():
+        if left < 0:
+            advice = "raise --memory" if device is pool.host else "add a device, such as --device cpu"
+            raise ResourceExhausted(
+                "MEMORY_FULL",
+                f"the stored tensors need {device.memory.limit - left:,} bytes of {device.name}, "
+                f"whose budget is {device.memory.limit:,}; {advice}. Nothing was deleted",
+            )
+    return places
+
+
+def damaged(record: Record, host: Device, damage: str) -> Loaded:
+    view = View(host.memory.charge(0), ELEMENT_OF_DTYPE[np.dtype(record.dtype)], record.shape)
+    return Loaded(record, view, host, damage=damage)
+
+
+class Loader:
+    def __init__(self, db: sqlite3.Connection, folder: Folder, host: Device) -> None:
+        self._db, self._folder, self._host = db, folder, host
+        self._step = np.empty(STEP_BYTES, np.uint8)
+
+    def load(self, record: Record, device: Device) -> Loaded:
+        view, weight = _allocated(record, device), 0
+        try:
+            first = self._latest_whole(record)
+            pieces = self._db.execute(
+                "SELECT * FROM pieces WHERE chain = ? AND number BETWEEN ? AND ? ORDER BY number",
+                (record.chain, first, record.last),
+            )
+            with contextlib.closing(pieces):
+                for number in range(first, record.last + 1):
+                    piece = _checked(pieces.fetchone(), record.chain, number)
+                    self._read(piece, view, device)
+                    weight += piece.weight
+            device.backend.synchronize()
+        except (Damage, sqlite3.DatabaseError) as damage:
+            return damaged(record, self._host, str(damage))
+        except DeviceFault as fault:
+            raise device.lose(fault) from None
+        return Loaded(record, view, device, first, weight)
+
+    def _latest_whole(self, record: Record) -> int:
+        row = self._db.execute(
+            "SELECT number FROM pieces WHERE chain = ? AND number <= ? AND row_bytes = 0 "
+            "ORDER BY number DESC LIMIT 1",
+            (record.chain, record.last),
+        ).fetchone()
+        if not row or not isinstance(row[0], int):
+            raise Damage("the catalogue has lost its first piece")
+        return row[0]
+
+    def _read(self, piece: Piece, view: View, device: Device) -> None:
+        where = (
+            f"piece {piece.number} in the catalogue"
+            if piece.file is None
+            else f"the file tensors/{piece.file}"
+        )
+        try:
+            with self._opened(piece) as source:
+                if (size := source.seek(0, io.SEEK_END)) != piece.size:
+                    raise Damage(f"has {size:,} bytes of {piece.size:,}")
+                source.seek(0)
+                if piece.row_bytes:
+                    self._verify(source, piece, None, device)
+                    self._patch(source, piece, view, device)
+                elif piece.size > view.nbytes or piece.size % view.element.size:
+                    raise Damage("does not fit the tensor")
+                else:
+                    self._verify(source, piece, view, device)
+        except Damage as damage:
+            raise Damage(f"{where} {damage}") from None
+        except OSError as failure:
+            raise Damage(f"{where} cannot be read ({cause(failure)})") from None
+
+    def _opened(self, piece: Piece) -> _Source:
+        return (
+            io.BytesIO(piece.data or b"") if piece.file is None else self._folder.file(piece.file).open("rb")
+        )
+
+    def _verify(self, source: _Source, piece: Piece, out: View | None, device: Device) -> None:
+        """Read all of it, and on the way copy it to the start of `out`."""
+        hasher = piece.hasher()
+        for start in range(0, piece.size, STEP_BYTES):
+            size = min(STEP_BYTES, piece.size - start)
+            part = (
+                self._fill(source, span(out, start, size), device)
+                if out
+                else _next(source, self._step[:size])
+            )
+            hasher.update(part.data)
+        if hasher.digest() != piece.checksum:
+            raise Damage("fails its checksum")
+
+    def _fill(self, source: _Source, out: View, device: Device) -> Array:
+        if device is self._host:
+            return _next(source, bytes_of(out))
+        part = _next(source, self._step[: out.nbytes])
+        device.backend.upload(part, out)
+        return part
+
+    def _patch(self, source: _Source, piece: Piece, view: View, device: Device) -> None:
+        length = piece.row_bytes
+        count, at_once = (
+            piece.size // (length + POSITION.itemsize),
+            max(1, STEP_BYTES // max(length, POSITION.itemsize)),
+        )
+        for done in range(0, count, at_once):
+            source.seek(done * POSITION.itemsize)
+            positions = np.frombuffer(source.read(min(at_once, count - done) * POSITION.itemsize), POSITION)
+            first, last = int(positions[0]), int(positions[-1])
+            if (last + 1) * length > view.nbytes:
+                raise Damage("does not fit the tensor")
+            source.seek(count * POSITION.itemsize + done * length)
+            if last - first < len(positions):  # They are sorted and distinct, so these rows are one run.
+                end = (last + 1) * length
+                for start in range(first * length, end, STEP_BYTES):
+                    self._fill(source, span(view, start, min(STEP_BYTES, end - start)), device)
+            else:
+                rows = _next(source, self._step[: len(positions) * length]).reshape(-1, length)
+                self._put_rows(span(view, 0, (last + 1) * length), positions, rows, device)
+
+    def _put_rows(self, out: View, positions: Array, rows: Array, device: Device) -> None:
+        if device is self._host:  # With NumPy, so that no start waits for a compile.
+            bytes_of(out).reshape(-1, rows.shape[1])[positions] = rows
+            return
+        cx = Context(device.backend, device.memory, self._host.memory)
+        values = cx.upload(rows.view(DTYPE[out.element]))
+        table = out.reshaped((out.size // values.shape[1], values.shape[1]))
+        device.backend.put_rows(cx.launch, table, cx.upload(positions), values)
+
+
+def _checked(row: tuple[object, ...] | None, chain: str, number: int) -> Piece:
+    match row:
+        case (
+            str(),
+            int(),
+            int(row_bytes),
+            int(size),
+            bytes(checksum),
+            str() | None as file,
+            bytes() | None as data,
+        ) if row[:2] == (chain, number):
+            return Piece(chain, number, row_bytes, size, checksum, file, data)
+    raise Damage(f"the catalogue has lost its piece {number}")
+
+
+def _next(source: _Source, out: Array) -> Array:
+    if source.readinto(out.data) != out.nbytes:
+        raise Damage("ends early")
+    return out
+
+
+def _nbytes(record: Record) -> int:
+    return math.prod(record.shape) * np.dtype(record.dtype).itemsize
+
+
+def _capacity(record: Record, device: Device) -> int:
+    """A table that grew by appends was charged by the page, and must fit the same budget again."""
+    nbytes = _nbytes(record)
+    pages = nbytes + -nbytes % HUGE_PAGE_BYTES
+    return (
+        min(pages, size_class(nbytes))
+        if device.name == "cpu" and nbytes > HUGE_PAGE_BYTES
+        else size_class(nbytes)
+    )
+
+
+def _allocated(record: Record, device: Device) -> View:
+    element, nbytes = ELEMENT_OF_DTYPE[np.dtype(record.dtype)], _nbytes(record)
+    if _capacity(record, device) < size_class(nbytes):
+        lease = device.memory.lease(HUGE_PAGE_BYTES)
+        if device.memory.grow(lease, nbytes):
+            return View(lease, element, record.shape)
+        del lease
+    return device.memory.empty(element, record.shape)
