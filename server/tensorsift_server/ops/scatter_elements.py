@@ -8,7 +8,6 @@ from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.backend import Reduce
 from tensorsift_kernels.launch import BadElement
 from tensorsift_kernels.view import (
-    INT64,
     View,
 )
 from tensorsift_server.ops.core import indexing, patching
@@ -25,11 +24,12 @@ def gathered(op: pb.ScatterElements, x: Typed, indices: Typed) -> Any:
 
 def run(op: pb.ScatterElements, cx: Context, x: View, indices: View, updates: View) -> View:
     axis, out = op.axis % x.rank, indexing.own_copy(cx, x)
-    wide = indices if indices.element == INT64 else cx.indices(indices)
-    corner, spread = indexing.cropped(out, indices, axis), updates.broadcast_to(indices.shape)
+    corner, spread = indexing.cropped(out, indices, axis), cx.dense(updates.broadcast_to(indices.shape))
     try:
         if indices.size:
-            cx.backend.scatter_elements(cx.launch, corner, wide, spread, axis, Reduce(op.reduce))
+            cx.backend.scatter_elements(
+                cx.launch, corner, cx.indices(indices), spread, axis, Reduce(op.reduce)
+            )
     except BadElement as bad:
         raise indexing.out_of_bounds(cx, indices, bad.position, x.shape, axis) from None
     return out

@@ -21,9 +21,8 @@ class PlanCache:
         self._recent: cachetools.LRUCache[Any, Any] = cachetools.LRUCache(CACHE_BYTES, _size_of)
 
     def program(self, encoded: bytes, input_names: tuple[str, ...]) -> Program:
-        try:
-            program: Program = self._recent[encoded, input_names]
-        except KeyError:
+        program: Program | None = self._recent.get((encoded, input_names))
+        if program is None:
             program = Program(encoded, input_names)
             self._keep((encoded, input_names), program)
         return program
@@ -31,9 +30,8 @@ class PlanCache:
     def plan(self, program: Program, sources: Mapping[int, Source]) -> Plan:
         """Shapes are part of the key, so a hit also skips inference."""
         key = (program, *sources.values())
-        try:
-            plan: Plan = self._recent[key]
-        except KeyError:
+        plan: Plan | None = self._recent.get(key)
+        if plan is None:
             plan = make_plan(program, sources, self._optimise)
             self._keep(key, plan)
         return plan

@@ -37,7 +37,8 @@ def coordinates_shape(x: Typed, indices: Typed, batch_dims: int) -> Extents:
     shapes = f"x has shape {list(x.shape)} and indices {list(indices.shape)}"
     if not indices.shape:
         raise InvalidArgument("BAD_RANK", "indices is a scalar; its last axis must hold coordinates")
-    if not 0 <= batch_dims <= (most := min(len(x.shape), len(indices.shape) - 1)):
+    most = min(len(x.shape), len(indices.shape) - 1)
+    if not 0 <= batch_dims <= most:
         raise InvalidArgument("BAD_BATCH_DIMS", f"batch_dims is {batch_dims}, but {shapes}; use 0 to {most}")
     if shapes_differ(x.shape[:batch_dims], indices.shape[:batch_dims]):
         raise InvalidArgument("SHAPE_MISMATCH", f"{shapes}; their first {batch_dims} extents must be equal")

@@ -1,0 +1,297 @@
+"""Seeded random programs, each value paired with what NumPy says it must be."""
+
+import operator
+from typing import NamedTuple
+
+import numpy as np
+
+import tensorsift as ts
+from tests import reference
+from tests.arrays import FLOATS, INTEGERS, assert_same, awkward, coin, moderate, scrambled
+
+RELATIONS = [operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne]
+MAX_ELEMENTS = 20_000
+
+
+class Pair(NamedTuple):
+    lazy: object
+    array: np.ndarray
+
+
+class Builder:
+    """Each method that starts with `op_` takes a pair and gives a list of them, or None if it cannot."""
+
+    def __init__(self, rng, client, dtype, arithmetic=True):
+        """With `arithmetic`, values are small whole numbers, whose sums are exact. Without, any bits."""
+        self.rng, self.client, self.dtype, self.arithmetic = rng, client, np.dtype(dtype), arithmetic
+        self.pairs, self.stored = [], {}
+        self.ops = sorted(name for name in dir(self) if name.startswith("op_"))
+
+    def pick(self, options):
+        return options[self.rng.integers(len(options))]
+
+    def chance(self, probability=0.5):
+        return self.rng.random() < probability
+
+    def shape(self):
+        return tuple(
+            self.pick([0, 1, 1, 2, 2, 3, 3, 3, 4, 5, 5, 8, 17]) for _ in range(self.pick([0, 1, 2, 2, 2, 3]))
+        )
+
+    def data(self, shape, dtype=None):
+        return (moderate if self.arithmetic else awkward)(self.rng, dtype or self.dtype, shape)
+
+    def source(self, array, may_store=True):
+        """`array` as an input in some layout, as a view of one, or as a stored tensor."""
+        if may_store and self.chance(0.3):
+            name = f"t{len(self.stored)}"
+            self.stored[name] = array
+            return Pair(self.client.put(name, array), array)
+        if self.chance(0.3):
+            return Pair(ts.transpose(np.ascontiguousarray(array.T).reshape(array.T.shape)), array)
+        return Pair(scrambled(self.rng, array), array)
+
+    def like(self, shape, dtype, exact=False):
+        """Something of `dtype` that broadcasts to `shape`: an earlier value if one fits."""
+        fitting = [p for p in self.pairs if p.array.shape == shape and p.array.dtype == dtype]
+        if fitting and self.chance(0.6):
+            return self.pick(fitting)
+        if not exact:
+            shape = tuple(n if self.chance(0.7) else 1 for n in shape[self.pick([0, 0, 0, 1, 9]) :])
+        return self.source(coin(self.rng, shape) if dtype.kind == "b" else self.data(shape, dtype))
+
+    def mask(self, x, exact=False):
+        if self.chance(0.4):
+            return self.op_compare(x)[0]
+        return self.like(x.array.shape, np.dtype(bool), exact)
+
+    def indices(self, extents, shape):
+        dtype = self.pick(INTEGERS)
+        high = np.minimum(extents, 127)
+        return self.source(
+            np.asarray(self.rng.integers(-high * (dtype.kind == "i"), high, shape)).astype(dtype)
+        )
+
+    def axis(self, x, nonempty=False):
+        axes = [a for a in range(-x.array.ndim, x.array.ndim) if x.array.shape[a] or not nonempty]
+        return self.pick(axes) if axes else None
+
+    def call(self, name, *operands, **options):
+        def side(part, module):
+            def take(one):
+                return one[part] if isinstance(one, Pair) else one
+
+            found = getattr(module, name)(*map(take, operands), **{k: take(v) for k, v in options.items()})
+            return found if isinstance(found, tuple) else (found,)
+
+        return [
+            Pair(lazy, np.asarray(array)) for lazy, array in zip(side(0, ts), side(1, reference), strict=True)
+        ]
+
+    def value(self, x):
+        return x.lazy if isinstance(x.lazy, ts.Value) else ts.cast(x.lazy, x.array.dtype)
+
+    def index_dtype(self):
+        return self.pick(["int64", "int64", "int32"])
+
+    def reduce(self, x):
+        return self.pick([None, "min", "max", "add" if self.arithmetic else None])
+
+    def op_cond_take(self, x):
+        return self.call("cond_take", x, self.mask(x, exact=True), index_dtype=self.index_dtype())
+
+    def op_nonzero(self, x):
+        x = self.op_compare(x)[0] if self.chance(0.3) else x
+        return self.call("nonzero", x, tolerance=self.pick([0, 0, 1, 2.5]), index_dtype=self.index_dtype())
+
+    def op_where(self, x):
+        sides = [x, self.like(x.array.shape, x.array.dtype)]
+        return self.call("where", self.mask(x), *sides[:: self.pick([1, -1])])
+
+    def op_where_grad(self, x):
+        if x.array.dtype in FLOATS:
+            shape = x.array.shape
+            other = self.like(shape, x.array.dtype, exact=not self.arithmetic)
+            condition = self.mask(x)
+            lazy = ts.where_grad(condition.lazy, x.lazy, self.value(other), shape)
+            return list(
+                map(Pair, lazy, reference.where_grad(condition.array, x.array, other.array.shape, shape))
+            )
+
+    def op_gather(self, x):
+        if (axis := self.axis(x, nonempty=True)) is None:
+            return None
+        extent = x.array.shape[axis]
+        if self.chance(0.3):
+            even = np.arange(extent)[self.rng.integers(extent) :: self.pick([1, 2, -1])]
+            return self.call("gather", x, even.reshape(self.pick([(-1,), (1, -1)])), axis)
+        if self.chance(0.3):
+            fill = self.data((), x.array.dtype)
+            return self.call("gather", x, self.indices(extent + 3, self.shape()[:1]), axis, fill=fill)
+        return self.call("gather", x, self.indices(extent, self.shape()[:2]), axis)
+
+    def coordinates(self, x, batch):
+        extents = x.array.shape[batch : batch + self.rng.integers(x.array.ndim - batch + 1)]
+        if all(extents):
+            return self.indices(
+                np.array(extents, int), (*x.array.shape[:batch], *self.shape()[:1], len(extents))
+            )
+
+    def op_gather_nd(self, x):
+        batch = int(self.rng.integers(min(x.array.ndim, 1) + 1))
+        return (at := self.coordinates(x, batch)) and self.call("gather_nd", x, at, batch)
+
+    def element_indices(self, x):
+        if (axis := self.axis(x, nonempty=True)) is None:
+            return None, None
+        shape = [n if self.chance(0.7) else int(self.rng.integers(n + 1)) for n in x.array.shape]
+        shape[axis] = self.pick([0, 1, 2, 6])
+        return self.indices(x.array.shape[axis], tuple(shape)), axis
+
+    def op_gather_elements(self, x):
+        at, axis = self.element_indices(x)
+        return at and self.call("gather_elements", x, at, axis)
+
+    def op_topk(self, x):
+        if (axis := self.axis(x)) is None:
+            return None
+        mask = self.mask(x) if self.chance(0.4) else None
+        k = int(self.rng.integers(x.array.shape[axis] + (3 if mask else 1)))
+        k = self.pick([k, k, Pair(np.array(k), k), Pair(ts.gather([0, k], 1), k)])
+        return self.call("topk", x, k, axis, largest=self.chance(), mask=mask, index_dtype=self.index_dtype())
+
+    def op_scatter(self, x):
+        if (axis := self.axis(x, nonempty=True)) is not None:
+            axis = 0 if x.array.shape[0] and self.chance() else axis
+            at = self.indices(x.array.shape[axis], self.shape()[:1])
+            updates = self.like(reference.gather(x.array, at.array, axis).shape, x.array.dtype)
+            return self.call("scatter", x, at, updates, axis, reduce=self.reduce(x))
+
+    def op_scatter_nd(self, x):
+        if at := self.coordinates(x, 0):
+            updates = self.like(reference.gather_nd(x.array, at.array).shape, x.array.dtype)
+            return self.call("scatter_nd", x, at, updates, reduce=self.reduce(x))
+
+    def op_scatter_elements(self, x):
+        at, axis = self.element_indices(x)
+        if at:
+            updates = self.like(at.array.shape, x.array.dtype)
+            return self.call("scatter_elements", x, at, updates, axis, reduce=self.reduce(x))
+
+    def is_table(self, x):
+        return self.arithmetic and x.array.dtype in FLOATS and x.array.ndim == 2 and self.is_small(x)
+
+    def is_small(self, x):
+        return bool((np.abs(reference.numbers(x.array).astype(float)) < 100).all())
+
+    def op_embedding_bag(self, x):
+        if self.is_table(x) and len(x.array):
+            at, offsets = self.indices(len(x.array), (6,)), np.sort([0, *self.rng.integers(7, size=2)])
+            weights = self.data((6,), x.array.dtype) if self.chance(0.3) else None
+            mode = "sum" if weights is not None else self.pick(["sum", "max"])
+            return self.call("embedding_bag", x, at, offsets, mode=mode, weights=weights)
+
+    def op_score(self, x):
+        if self.is_table(x):
+            queries = self.source(self.data((*self.shape()[:1], x.array.shape[1]), self.pick(FLOATS)))
+            scores = self.call("score", x, queries, metric=self.pick(["dot", "l2"]))
+            return self.op_topk(scores[0]) if self.chance(0.8) else scores
+
+    def op_compare(self, x):
+        relation, dtype = self.pick(RELATIONS), x.array.dtype
+        if self.chance():
+            other = self.like(x.array.shape, dtype)
+            lazy, number = other.lazy, reference.numbers(other.array)
+        else:
+            lazy = number = self.pick([0, 1, -1, 2.5, -0.0, 256, np.inf, np.nan])
+        return [Pair(relation(self.value(x), lazy), np.asarray(relation(reference.numbers(x.array), number)))]
+
+    def op_isclose(self, x):
+        other = self.like(x.array.shape, x.array.dtype)
+        return self.call("isclose", x, other, self.pick([0, 1, 2.5]))
+
+    def op_logic(self, x):
+        a, b = self.mask(x), self.mask(x)
+        left, right = reference.truth(a.array), reference.truth(b.array)
+        how = self.pick([operator.and_, operator.or_, lambda p, q: ~p])
+        return [Pair(how(self.value(a), b.lazy), np.asarray(how(left, right)))]
+
+    def op_abs(self, x):
+        if self.arithmetic and x.array.dtype != bool:
+            return [Pair(abs(self.value(x)), np.asarray(np.abs(x.array)))]
+
+    def op_cast(self, x):
+        dtypes = [*FLOATS, np.dtype(bool), *(INTEGERS[:4] if self.arithmetic and self.is_small(x) else [])]
+        if not self.arithmetic or self.is_small(x):
+            return self.call("cast", x, self.pick(dtypes))
+
+    def op_reshape(self, x):
+        size = x.array.size
+        shape = self.pick(
+            [(-1,), (1, -1), x.array.shape[::-1], (2, -1) if size and size % 2 == 0 else (size,)]
+        )
+        return [Pair(ts.reshape(x.lazy, shape), x.array.reshape(shape))]
+
+    def op_transpose(self, x):
+        axes = self.rng.permutation(x.array.ndim)
+        return [Pair(ts.transpose(x.lazy, axes), x.array.transpose(axes))]
+
+    def op_slice(self, x):
+        def item(extent):
+            ends = [self.pick([None, None, -9, -2, 0, 1, 3]) for _ in range(2)]
+            return (
+                int(self.rng.integers(-extent, extent))
+                if extent and self.chance(0.2)
+                else slice(*ends, self.pick([None, 2, -1]))
+            )
+
+        key = [item(extent) for extent in x.array.shape[: self.pick([1, 2, 9])]] + [None] * self.chance(0.2)
+        return [Pair(self.value(x)[tuple(key)], x.array[(*key, ...)])]
+
+    def op_concat(self, x):
+        if (axis := self.axis(x)) is not None:
+            axis, shape = 0 if self.chance() else axis, list(x.array.shape)
+            shape[axis] = self.pick([0, 1, 3])
+            parts = [x, self.like(tuple(shape), x.array.dtype, exact=True), *[x] * self.chance(0.2)]
+            joined = np.concatenate([part.array for part in parts], axis)
+            return [Pair(ts.concat([part.lazy for part in parts], axis), joined)]
+
+    def op_full(self, x):
+        shape = (2, *x.array.shape)
+        return [Pair(ts.full(shape, x.lazy, x.array.dtype), np.broadcast_to(x.array, shape))]
+
+    def grow(self, x, ops):
+        """Apply one of `ops` to `x`, and return the results that are worth going on with."""
+        results = getattr(self, self.pick(ops))(x) or []
+        results = [pair for pair in results if pair.array.size <= MAX_ELEMENTS and pair.array.ndim <= 5]
+        self.pairs += results
+        return results
+
+    def program(self, steps):
+        """Outputs, and writes by name. Some writes are chains of updates to a stored tensor."""
+        table = self.data(self.shape() or (4,))
+        self.stored["table"] = table
+        version = Pair(self.client.put("table", table), table)
+        self.pairs += [version, self.source(self.data(self.shape()))]
+        updates = ["op_scatter", "op_scatter_nd", "op_scatter_elements", "op_concat", "op_reshape"]
+        for _ in range(steps):
+            if self.chance(0.25):
+                version = (self.grow(version, updates) or [version])[0]
+            else:
+                self.grow(
+                    self.pick(self.pairs[-4:] if self.chance(0.7) else self.pairs),
+                    [*self.ops, "op_where", "op_where"],
+                )
+        outputs = [self.pairs[-1], *(pair for pair in self.pairs if self.chance(0.2))]
+        writes = {name: self.pick(self.pairs) for name in ("a", "b", "t1") if self.chance(0.3)}
+        return outputs, writes | ({"table": version} if self.chance(0.8) else {})
+
+
+def assert_matches(got, pair, arithmetic):
+    """Bit for bit, except that a sum of zeros may have either sign."""
+    want = pair.array
+    if arithmetic and want.dtype in FLOATS:
+        assert (got.dtype, got.shape) == (want.dtype, want.shape)
+        np.testing.assert_array_equal(reference.numbers(got), reference.numbers(want))
+    else:
+        assert_same(got, want)
