@@ -106,7 +106,7 @@ class Gpu:
         words = (ctypes.c_uint64 * len(packed.words))(*packed.words)
         first = ctypes.addressof(words)
         places = (ctypes.c_void_p * len(words))(*range(first, first + 8 * len(words), 8))
-        shape = blocks, 1, 1, variant.kernel.threads, 1, 1
+        shape = blocks, 1, 1, THREADS, 1, 1
         driver.call("cuLaunchKernel", function, *shape, 0, stream.handle, places, None)
         stream.hold(*packed.views)
 

@@ -36,7 +36,7 @@ else:
 int32: Callable[[Any], int] = cast(Any, np.int32)
 
 WARP = 32
-THREADS = 256  #: A block's size, unless its kernel says otherwise.
+THREADS = 256  #: Every block's size. It fits with any number of registers.
 WARPS = THREADS // WARP
 
 #: Every kernel declared so far.
@@ -44,10 +44,6 @@ KERNELS: list["Kernel"] = []
 
 
 class Kernel(Template):
-    def __init__(self, function: Callable[..., Any], choices: dict[str, Sequence[str]], threads: int) -> None:
-        super().__init__(function, choices)
-        self.threads = threads
-
     def __getitem__(self, variant: str | tuple[str, ...]) -> "Variant":
         """The kernel with a type for each of its type variables."""
         return Variant(self, (variant,) if isinstance(variant, str) else variant)
@@ -69,7 +65,7 @@ class Kernel(Template):
         return types.void(*map(resolve, self._hints))
 
     def build(self, variant: tuple[str, ...], target: str) -> bytes:
-        return toolkit.compile_ptx(self.function, self.signature(variant), self.threads).encode()
+        return toolkit.compile_ptx(self.function, self.signature(variant)).encode()
 
     @functools.cached_property
     def _hints(self) -> list[Any]:
@@ -81,11 +77,11 @@ class Variant(NamedTuple):
     types: tuple[str, ...]
 
 
-def kernel(threads: int = THREADS, **choices: Sequence[str]) -> Callable[[Callable[..., Any]], Kernel]:
+def kernel(**choices: Sequence[str]) -> Callable[[Callable[..., Any]], Kernel]:
     """Declare an entry point, compiled for every combination of the choices for its type variables."""
 
     def declare(function: Callable[..., Any]) -> Kernel:
-        KERNELS.append(Kernel(function, choices, threads))
+        KERNELS.append(Kernel(function, choices))
         return KERNELS[-1]
 
     return declare

@@ -26,12 +26,12 @@ def device_function(function: Callable[..., Any]) -> Any:
     return cuda.jit(device=True, forceinline=True, opt=True)(function)
 
 
-def compile_ptx(function: Callable[..., Any], signature: Any, threads: int) -> str:
-    """The PTX of a kernel whose blocks have at most `threads` threads."""
+def compile_ptx(function: Callable[..., Any], signature: Any) -> str:
+    """It sets no launch bounds, with which ptxas spills registers to fit one more block."""
     from unittest import mock  # Slow to import, and only compiler processes need it.
 
     # Device functions ask the driver which card to compile for.
     card = SimpleNamespace(compute_capability=CAPABILITY)
     with mock.patch("numba.cuda.dispatcher.get_current_device", return_value=card):
-        ptx: str = cuda.compile_ptx(function, signature, cc=CAPABILITY, opt=True, launch_bounds=threads)[0]
+        ptx: str = cuda.compile_ptx(function, signature, cc=CAPABILITY, opt=True)[0]
     return ptx
