@@ -1,0 +1,125 @@
+"""Budgets, queues, deadlines and shutdown."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import tensorsift as ts
+from tensorsift._calls import _program
+from tensorsift._errors import from_rpc
+from tensorsift.v1 import service_pb2
+from tensorsift_server.pool.device import MAX_QUEUED
+from tests.servers import wait_until
+
+MIB = 1 << 20
+
+
+def scan(c, queries):
+    """One kernel call that needs little memory. With a million queries it would run for many minutes."""
+    table = c.put("table", ts.full((1 << 18, 64), 1, "float32"))
+    return ts.topk(ts.score(table, ts.full((queries, 64), 1, "float32")), 1, index_dtype="int32")[1]
+
+
+def as_request(*outputs):
+    program, fields = _program(outputs, None, (), None, None)
+    return service_pb2.RunRequest.FromString(program.request(fields))
+
+
+def test_a_full_server_refuses_and_can_still_delete(serve):
+    server = serve("--memory", "64MiB")
+    c = server.client
+    stored = [c.put(f"big{n}", np.full(30 * MIB, n, "u1")) for n in range(2)]
+    with pytest.raises(ts.ResourceExhausted, match="--memory") as caught:
+        c.put("more", np.zeros(30 * MIB, "u1"))
+    assert caught.value.retry_after is None
+    with pytest.raises(ts.ResourceExhausted):
+        [c.put(f"small{n}", ts.full(100_000, 0, "uint8")) for n in range(100)]
+    assert [c.run(one[-1]) for one in stored] == [0, 1]
+    c.delete("big0")
+    assert c.put("more", np.zeros(20 * MIB, "u1")).shape == (20 * MIB,)
+
+
+def test_a_tiny_request_for_a_huge_result_is_refused(c):
+    huge = ts.full((10**6, 10**6), 1, "float32")
+    sized_by_data = ts.where(ts.reshape(ts.nonzero(ts.full(10**6, 1, "bool")), (-1, 1)) > 0, huge[0], 0)
+    for program in (huge, ts.where_grad(True, huge, (), huge)[0], sized_by_data):
+        with pytest.raises(ts.ResourceExhausted) as caught:
+            c.run(program, timeout=60)
+        assert caught.value.retry_after is None
+
+
+def test_refused_calls_leave_no_memory_behind(serve):
+    server = serve("--memory", "64MiB")
+    wait_until(server.is_serving, 280)
+    bad, resident = ts.gather(np.zeros(MIB, "u1"), [0, 1, MIB]), []
+    for number in range(2000):
+        with pytest.raises(ts.InvalidArgument):
+            server.client.run(bad)
+        if number in (200, 1999):
+            resident.append(server.resident_bytes())
+    assert resident[1] < resident[0] + 16 * MIB
+    assert server.used_bytes() < MIB
+
+
+def test_a_deadline_stops_the_kernel(c, server):
+    endless = scan(c, 1 << 20)
+    idle = server.used_bytes()
+    with pytest.raises(ts.DeadlineExceeded):
+        c.run(endless, timeout=2)
+    wait_until(lambda: server.used_bytes() <= idle, 20)
+
+
+def test_a_full_queue_refuses_long_calls_and_passes_small_ones(serve):
+    server = serve()
+    endless = as_request(scan(server.client, 1 << 16))
+    calls = [server.stub.Run.future(endless) for _ in range(MAX_QUEUED + 1)]
+    (refused,) = wait_until(lambda: [call for call in calls if call.done()])
+    error = from_rpc(refused)
+    assert (type(error), error.reason) == (ts.ResourceExhausted, "QUEUE_FULL")
+    assert error.retry_after > 0
+    assert server.client.run(ts.topk([1, 3], 1))[1] == 1
+    assert sum(call.done() for call in calls) == 1
+    for call in calls:
+        call.cancel()
+    assert not server.client.run(scan(server.client, 1), timeout=60).any()
+
+
+def test_sigterm_lets_a_running_call_finish(serve):
+    server = serve()
+    program, idle = as_request(scan(server.client, 4096)), server.used_bytes()
+    call = server.stub.Run.future(program)
+    wait_until(lambda: server.used_bytes() > idle + MIB or call.done())
+    server.process.terminate()
+    assert call.result().outputs[0].data == bytes(4 * 4096)
+    assert server.process.wait(60) == 0
+    assert "Traceback" not in server.log()
+
+
+ROUND_TRIP = """if True:
+    import resource, sys, numpy as np, tensorsift as ts
+    peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    c, x = ts.connect(sys.argv[1]), np.arange(3 << 27)
+    before = peak()
+    c.put("x", x)
+    back = c.get("x")
+    print(peak() - before)
+    assert all(map(np.array_equal, x.reshape(384, -1), back.reshape(384, -1)))
+"""
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or psutil.virtual_memory().total < 12 << 30, reason="needs 12 GiB"
+)
+def test_three_gibibytes_go_up_and_come_back(serve):
+    server = serve("--memory", "4GiB")
+    before = server.resident_bytes()
+    client_extra = int(subprocess.check_output([sys.executable, "-c", ROUND_TRIP, server.address]))
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    server_extra = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 - before
+    print(f"extra memory: client {client_extra / (3 << 30):.3f}, server {server_extra / (3 << 30):.3f}")
+    assert 3 << 30 <= max(client_extra, server_extra) <= 1.2 * (3 << 30)
