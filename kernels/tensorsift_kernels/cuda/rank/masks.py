@@ -21,7 +21,7 @@ from tensorsift_kernels.cuda.intrinsics import (
     shuffle_xor,
     steps,
 )
-from tensorsift_kernels.cuda.kernel import WARP, inline, kernel
+from tensorsift_kernels.cuda.kernel import WARP, inline, int32, kernel
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import INT64, View
 
@@ -62,7 +62,7 @@ def most_kept(gpu: Gpu, launch: Launch, mask: View) -> int:
 @kernel()
 def _count_kept(mask: Ptr[np.uint8], layout: _Layout, tallies: Ptr[np.int64]) -> None:
     """`tallies` are zeros: the result, and then each row's count if rows have several parts."""
-    most, bits, member = 0, layout.team_bits, lane() & (1 << layout.team_bits) - 1
+    most, bits, member = 0, int32(layout.team_bits), lane() & (1 << layout.team_bits) - 1
     for first in steps(grid_thread() - lane(), layout.rows.value * layout.parts << bits, grid_threads()):
         part, row = split(first + lane() >> bits, layout.rows)
         outer, column = split(row, layout.inner)
@@ -83,7 +83,10 @@ def _count_kept(mask: Ptr[np.uint8], layout: _Layout, tallies: Ptr[np.int64]) ->
 
 @inline
 def _count_share(row: Ptr[np.uint8], layout: _Layout, me: int, threads: int) -> int:
-    """One thread's share of a row: aligned chunks where it has them, and the bytes around those."""
+    """One thread's share of a row: aligned chunks where it has them, and the bytes around those.
+
+    A mask that fits a card gives no thread 2**31 elements.
+    """
     count, head, body, words = 0, 0, 0, local(np.uint32, 4)
     if layout.step == 1:
         head = min(-address_of(row) & CHUNK_BYTES - 1, layout.n)
@@ -94,4 +97,4 @@ def _count_share(row: Ptr[np.uint8], layout: _Layout, me: int, threads: int) -> 
             count += count_ones(((words[i] & _LOW_SEVENS) + _LOW_SEVENS | words[i]) & _TOP_BITS)
     for at in steps(me, layout.n - body, threads):
         count += row[(at if at < head else at + body) * layout.step] != 0
-    return count
+    return int32(count)

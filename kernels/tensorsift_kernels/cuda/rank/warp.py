@@ -81,8 +81,9 @@ def _keep_best(rows: Rows, plan: _Plan, out: Ptr[np.int64], ceilings: Ptr[np.int
     x, k = rows.x, int32(plan.k)
     memory, queued = shared(np.int64, _BLOCK_WORDS), shared(np.int32, WARPS)
     best, queue = _lists_of(x, memory, warp())
+    ceiling = _ceiling_of(rows, plan, ceilings)
     for i in range(lane(), k, WARP):
-        best[i] = pack(x, -1, -1)
+        best[i] = ceiling  # Copies of it fill the list until better entries push them out.
     if lane() == 0:
         queued[warp()] = 0
 
@@ -91,26 +92,31 @@ def _keep_best(rows: Rows, plan: _Plan, out: Ptr[np.int64], ceilings: Ptr[np.int
     owner, slot = (thread() & WARPS - 1, thread() >> _WARP_BITS) if across else (warp(), lane())
     owners_best, owners_queue = _lists_of(x, memory, owner)
     row, part = _task_of(rows, plan, owner)
-    place, ceiling = locate(rows, row), pack(x, -1, -1)
-    if address_of(ceilings) and row < rows.total:
-        ceiling = pointer_to(best, ceilings)[row * plan.pitch]
-
-    entries, stretch = local(best, group_size(x)), int32(0)
+    place, entries, stretch = locate(rows, row), local(best, group_size(x)), int32(0)
     for turn in range(int32(plan.rounds)):
         group = (stretch * plan.parts.value + part) * WARP + slot
         kept = read_group(rows, place, group if row < rows.total else rows.groups + 1, entries)  # Or nothing.
         stretch = int32(stretch + plan.hop - (plan.rounds if stretch + plan.hop >= plan.rounds else 0))
         _meet(across)
-        if precedes(owners_best[k - 1], ceiling):
-            ceiling = owners_best[k - 1]
-        _enqueue(x, entries, kept, ceiling, owners_queue, queued + owner)
+        _enqueue(x, entries, kept, owners_best[k - 1], owners_queue, queued + owner)
         _meet(across)
         _drain(best, k, queue, queued + warp(), WARP if turn + 1 < plan.rounds else 1)
 
     row, part = _task_of(rows, plan, warp())
     if row < rows.total:
+        found = pointer_to(best, out) + (row * plan.pitch + part * k)
+        ceiling = _ceiling_of(rows, plan, ceilings)  # Read again, to spare the loop its registers.
         for i in range(lane(), k, WARP):
-            pointer_to(best, out)[row * plan.pitch + part * k + i] = best[i]
+            found[i] = best[i] if precedes(best[i], ceiling) else pack(x, -1, -1)
+
+
+@inline
+def _ceiling_of(rows: Rows, plan: _Plan, ceilings: Ptr[np.int64]) -> Any:
+    """What an entry must precede to be of use to this warp."""
+    row, _ = _task_of(rows, plan, warp())
+    if address_of(ceilings) and row < rows.total:
+        return pointer_to(entry_like(rows.x), ceilings)[row * plan.pitch]
+    return pack(rows.x, -1, -1)
 
 
 @inline
