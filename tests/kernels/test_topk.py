@@ -116,6 +116,13 @@ def test_order_and_ties_do_not_matter(device, rng, pattern):
         check(device, patterned(rng, pattern, shape), k, largest=k != 50)
 
 
+@pytest.mark.parametrize("largest", [True, False])
+def test_sorted_rows_keep_their_ties_in_order(device, rng, largest):
+    x = np.sort(rng.integers(-50, 50, (2, 401, 1), np.int16), 1)
+    x[1, -1] = 0  # Only its last element keeps this row from being sorted.
+    check(device, x, 401, largest)
+
+
 @pytest.mark.parametrize("dtype", [np.int32, np.uint64])
 @pytest.mark.parametrize("largest", [True, False])
 def test_extreme_integers_are_not_mistaken_for_padding(device, rng, dtype, largest):

@@ -15,7 +15,14 @@ from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.cpu import Cpu
 from tensorsift_kernels.cpu.kernel import inline, int64s, kernel
 from tensorsift_kernels.cpu.rank.finish import finish, finish_parts, finish_words
-from tensorsift_kernels.cpu.rank.intrinsics import SQUARE, claim, invoke, transpose_square, unpack
+from tensorsift_kernels.cpu.rank.intrinsics import (
+    SQUARE,
+    claim,
+    invoke,
+    prefetch_far,
+    transpose_square,
+    unpack,
+)
 from tensorsift_kernels.cpu.rank.masks import Axes
 from tensorsift_kernels.cpu.rank.order import Order
 from tensorsift_kernels.cpu.rank.shortlist import (
@@ -29,7 +36,7 @@ from tensorsift_kernels.cpu.rank.shortlist import (
 )
 from tensorsift_kernels.cpu.rank.sift import CHUNK, Chunk, sieve_at, sieve_words, sift
 from tensorsift_kernels.cpu.rank.team import PLANS_KEPT, Problem, Table, batch_for, parts_for, run_team
-from tensorsift_kernels.cpu.simd import address, load, poll, prefetch, recast, stack, store
+from tensorsift_kernels.cpu.simd import address, load, poll, recast, stack, store
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import INT64, Shape
 
@@ -161,8 +168,8 @@ def _transpose(x: Ptr[Any], step: int, shape: tuple[int, int], out: Ptr[Any], pi
     while first + LANES <= rows and address(x + ((first + LANES - 1) * step + LANES)) <= end:
         if step > PANEL:  # The hardware does not follow long strides.
             for row in range(first + LANES, first + 2 * LANES):
-                prefetch(x + row * step)
-                prefetch(x + (row * step + width - 1))
+                prefetch_far(x + row * step)
+                prefetch_far(x + (row * step + width - 1))
         transpose_square(x + first * step, step, square)
         for column in range(width):
             store(out + (column * pitch + first), load(square + column * LANES, LANES))

@@ -63,6 +63,17 @@ def claim(_: Any, counter: Any) -> Lowering:
     )
 
 
+@intrinsic
+def prefetch_far(_: Any, pointer: Any) -> Lowering:
+    """Start loading a line into the second-level cache, which can wait for more lines than the first."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        where = builder.bitcast(args[0], cgutils.voidptr_t)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), where, I32(0), I32(1), I32(1))
+
+    return types.void(pointer), emit
+
+
 # ---- Scalars
 
 

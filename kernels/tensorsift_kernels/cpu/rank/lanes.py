@@ -19,12 +19,13 @@ from tensorsift_kernels.cpu.rank.intrinsics import (
     gather,
     key_type,
     lowest,
+    prefetch_far,
     transpose_square,
     unpack,
     zero,
 )
 from tensorsift_kernels.cpu.rank.masks import Axes
-from tensorsift_kernels.cpu.rank.order import NO_INDEX, Order, to_keys
+from tensorsift_kernels.cpu.rank.order import NO_INDEX, Order, from_keys, to_keys
 from tensorsift_kernels.cpu.rank.shortlist import LANES, key_words, whole_vectors
 from tensorsift_kernels.cpu.rank.team import PLANS_KEPT, Problem, Table, batch_for, run_team
 from tensorsift_kernels.cpu.simd import (
@@ -50,8 +51,11 @@ from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import INT64, Shape
 
 MAX_N = (1 << 31) - 1  #: Positions are held in lanes as wide as the keys.
-PANEL = 128  # Columns of an inner axis at once: enough to stream, with their best k in the first-level cache.
+PANEL = 512  # Columns at once: a long enough run of each row to stream,
+_PLACES = 8192  # but with no more places than stay in the cache.
+_NARROW_ELEMENTS = 512
 _SLAB = LANES  # Positions that are read at once.
+_GATHERED = 3  # So few are read faster item by item than by transposing a square.
 _EMPTY = -1  # The position in a place that nothing has filled.
 
 
@@ -73,6 +77,12 @@ class Operand(NamedTuple):
     end: int  #: The address after the last item.
 
 
+class Results(NamedTuple):
+    values: Ptr[Any]
+    indices: Ptr[np.int64]
+    starts: Ptr[np.int64]
+
+
 def rank_lanes(cpu: Cpu, launch: Launch, problem: Problem, threads: int) -> None:
     x, order, values, indices, _ = problem
     plan, scratch_shape = _plan(x.shape, values.shape[1], x.element.size, threads)
@@ -86,7 +96,9 @@ def _plan(shape: Shape, k: int, size: int, threads: int) -> tuple[Table, Shape]:
     """A `Plan`, and the shape of its scratch."""
     outer, n, inner = shape
     columns = outer * inner
-    panel = min(PANEL, whole_vectors(-(-columns // threads))) if inner >= LANES or n < _SLAB else LANES
+    panel = min(PANEL, whole_vectors(min(_PLACES // k, -(-columns // threads))))
+    if inner < LANES:  # Such columns lie one after another, so a narrow panel streams too.
+        panel = min(panel, whole_vectors(max(1, _NARROW_ELEMENTS // n)))
     plan = Plan(columns, n, inner, k, panel, batch_for(columns, n, panel, threads))
     return int64s(plan), (threads, key_words(2 * k * panel, size))
 
@@ -110,7 +122,7 @@ def _rank(
         x, Axes(n * inner, inner, zero() + 1), stack(np.int64, PANEL), address(x + plan.columns * n)
     )
     kept = Operand(mask, steps, stack(np.int64, PANEL), _end_of(mask, steps, plan))
-    out_starts = stack(np.int64, PANEL)
+    out = Results(values, indices, stack(np.int64, PANEL))
     # For each vector of columns, k places, each a vector of keys and a vector of positions.
     places = recast(scratch, key_type(x))
     first = last = 0
@@ -122,7 +134,7 @@ def _rank(
                 return
         width = min(plan.panel, last - first)
         _locate(source.starts, source.steps, first, width, inner)
-        _locate(out_starts, Axes(k * inner, inner, zero() + 1), first, width, inner)
+        _locate(out.starts, Axes(k * inner, inner, zero() + 1), first, width, inner)
         if address(mask):
             _locate(kept.starts, steps, first, width, inner)
         for at in range(0, 2 * k * (width + -width % LANES), 2 * LANES):
@@ -134,16 +146,13 @@ def _rank(
             for column in range(0, width, LANES):
                 _prefetch(source, column, position, plan)
                 _offer(source, kept, (column, position), order, places + 2 * k * column, plan)
-        for column in range(width):
-            held = places + (2 * k * (column & -LANES) + LANES + column % LANES)
-            out, elements = out_starts[column], x + source.starts[column]
-            for rank in range(k):
-                position = held[2 * LANES * rank]
-                if position == _EMPTY:
-                    rest = out + rank * inner
-                    _fill(source, kept, (column, k - rank), order, values + rest, indices + rest, plan)
-                    break
-                values[out + rank * inner], indices[out + rank * inner] = elements[position * inner], position
+        for column in range(0, width, LANES):
+            held, lanes = places + 2 * k * column, min(LANES, width - column)
+            if not _write_neighbours(source, column, held, out, order, plan):
+                for one in range(lanes):
+                    done = _write_column(source, column + one, held + one, out, plan)
+                    if done < k:
+                        _fill(source, kept, (column + one, done), out, order, plan)
         first += width
 
 
@@ -173,13 +182,15 @@ def _locate(starts: Ptr[np.int64], steps: Axes, first: int, width: int, inner: i
 @inline
 def _prefetch(source: Operand, column: int, position: int, plan: Plan) -> None:
     """The hardware follows neither pattern of reads."""
-    x = source.items + source.starts[column]
-    if plan.inner >= LANES:  # The next slab, or the first of the next panel.
-        ahead = (position + _SLAB) * plan.inner if position + _SLAB < plan.n else plan.panel
-        for row in range(min(_SLAB, plan.n)):
-            prefetch(x + (ahead + row * plan.inner))
+    x = source.items + source.starts[0]
+    if plan.inner >= LANES:  # As much of the next slab, a row at a time, which memory serves far faster.
+        x += (position + _SLAB) * plan.inner if position + _SLAB < plan.n else plan.panel
+        row, place = divmod(column * min(_SLAB, plan.n), plan.panel)
+        for _ in range(min(_SLAB, plan.n)):
+            prefetch_far(x + (row * plan.inner + place))
+            row, place = (row + 1, 0) if place + LANES == plan.panel else (row, place + LANES)
     else:  # As much of the next panel, which follows this one.
-        x += plan.panel * plan.n + position * LANES
+        x += (plan.panel + column) * plan.n + position * LANES
         for line in range(SQUARE // per_line(x)):
             prefetch(x + line * per_line(x))
 
@@ -190,10 +201,11 @@ def _read_slab(operand: Operand, column: int, position: int, count: int, slab: P
     items, step, starts = operand.items + position * operand.steps.n, operand.steps.n, operand.starts + column
     first, pitch = items + starts[0], starts[1] - starts[0]
     even = not to_bits(load(starts, LANES) != iota(np.int64, LANES) * pitch + starts[0])
+    square_end = first + (max(0, (LANES - 1) * pitch) + _SLAB)
     if even and pitch == 1:
         for at in range(count):
             store(slab + at * LANES, load(first + at * step, LANES))
-    elif even and step == 1 and address(first + (max(0, (LANES - 1) * pitch) + _SLAB)) <= operand.end:
+    elif even and step == 1 and count > _GATHERED and address(square_end) <= operand.end:
         transpose_square(first, pitch, slab)
     else:
         for at in range(count):
@@ -250,20 +262,48 @@ def _exchange(lanes: Vec, x: tuple[Vec, Vec], y: tuple[Vec, Vec]) -> tuple[tuple
 
 
 @inline
+def _write_neighbours(
+    source: Operand, column: int, places: Ptr[Any], out: Results, order: Order, plan: Plan
+) -> bool:
+    """Write a vector of columns if they are full and their results lie side by side, or return False."""
+    start, last_place = out.starts[column], places + (2 * plan.k - 1) * LANES
+    apart = load(out.starts + column, LANES) != iota(np.int64, LANES) + start
+    if to_bits(apart | (load(last_place, LANES) == _EMPTY)):
+        return False
+    for rank in range(plan.k):
+        place, at = places + 2 * rank * LANES, start + rank * plan.inner
+        found, shared = from_keys(convert(load(place, LANES), out.values), order)
+        store(out.values + at, found)
+        store(out.indices + at, convert(load(place + LANES, LANES), np.int64))
+        while shared:
+            one, shared = lowest_bit(shared), shared & shared - 1
+            out.values[at + one] = source.items[source.starts[column + one] + place[LANES + one] * plan.inner]
+    return True
+
+
+@inline
+def _write_column(source: Operand, column: int, places: Ptr[Any], out: Results, plan: Plan) -> int:
+    """Write the places of one lane, and return how many are full."""
+    elements, at = source.items + source.starts[column], out.starts[column]
+    for rank in range(plan.k):
+        position = places[(2 * rank + 1) * LANES]
+        if position == _EMPTY:
+            return rank
+        out.values[at], out.indices[at] = elements[position * plan.inner], position
+        at += plan.inner
+    return plan.k
+
+
+@inline
 def _fill(
-    source: Operand,
-    kept: Operand,
-    wanted: tuple[int, int],
-    order: Order,
-    values: Ptr[Any],
-    indices: Ptr[np.int64],
-    plan: Plan,
+    source: Operand, kept: Operand, place: tuple[int, int], out: Results, order: Order, plan: Plan
 ) -> None:
     """End a column that has empty places: with elements of the lowest key, which beat none, then padding."""
-    (column, count), inner, done = wanted, plan.inner, 0
+    (column, done), inner = place, plan.inner
+    values, indices = out.values + out.starts[column], out.indices + out.starts[column]
     if not order.infinity and item_bytes(values) >= 4:  # No other element has that key.
         for position in range(plan.n):
-            if done == count:
+            if done == plan.k:
                 return
             value = source.items[source.starts[column] + position * inner]
             is_kept = (
@@ -271,5 +311,5 @@ def _fill(
             )
             values[done * inner], indices[done * inner] = value, position
             done += is_kept & (value ^ order.flip == lowest(values))
-    for rank in range(done, count):
+    for rank in range(done, plan.k):
         values[rank * inner], indices[rank * inner] = order.worst, NO_INDEX

@@ -22,6 +22,7 @@ from tensorsift_kernels.cpu.rank.intrinsics import (
     add_pairs,
     join,
     multiply_add,
+    prefetch_far,
     register_items,
     square_root,
     unpack,
@@ -36,7 +37,6 @@ from tensorsift_kernels.cpu.simd import (
     load_first,
     per_line,
     poll,
-    prefetch,
     recast,
     select,
     splat,
@@ -57,8 +57,10 @@ BLOCK = STREAMS * _RUN
 _TILE_SUMS, _PASS_SCORES = WIDEST * _SUMS, PASS * BLOCK
 _CHUNK_BYTES = 512 << 10  # Long streams, which are still in the second-level cache for the next pass.
 _CHUNK_ROWS = 4096
-_TILES_AHEAD = 2  # Listed rows follow no pattern, so each is fetched this early,
-_LINES_AHEAD = 8  # up to here. The hardware follows the rest of a long one.
+# The hardware cannot foresee listed rows, and falls behind when each row has many queries.
+_PREFETCH_QUERIES = 4
+_TILES_AHEAD = 3
+_LINES_AHEAD = 16  # It does follow the rest of a long row.
 
 _COSINE, _L2 = int(Metric.COSINE), int(Metric.L2)
 
@@ -149,10 +151,9 @@ def _pass(
         for tile in range(first, min(first + _RUN, share)):
             if poll(stop):
                 return False
-            rows = _rows(chunk.table, d, tile, share, chunk.count)
-            if address(chunk.listed):
-                rows = _listed_rows(chunk, d, tile, share)
-                _prefetch(_listed_rows(chunk, d, tile + _TILES_AHEAD, share), d)
+            rows = _tile_rows(chunk, d, tile, share)
+            if address(chunk.listed) or q >= _PREFETCH_QUERIES:
+                _prefetch(_tile_rows(chunk, d, min(tile + _TILES_AHEAD, share - 1), share), d)
             at = (tile - first) * STREAMS
             _tiles(rows, queries, q, blocks + at, scoring)
             if cosine:
@@ -179,8 +180,10 @@ def _rows(table: Ptr[Any], d: int, first: int, step: int, count: int) -> _Rows:
 
 
 @inline
-def _listed_rows(chunk: Chunk, d: int, first: int, step: int) -> _Rows:
-    one, two, three, four = _rows(chunk.listed, 1, min(first, chunk.count - 1), step, chunk.count)
+def _tile_rows(chunk: Chunk, d: int, tile: int, share: int) -> _Rows:
+    if not address(chunk.listed):
+        return _rows(chunk.table, d, tile, share, chunk.count)
+    one, two, three, four = _rows(chunk.listed, 1, tile, share, chunk.count)
     table = chunk.table
     return table + one[0] * d, table + two[0] * d, table + three[0] * d, table + four[0] * d
 
@@ -189,10 +192,10 @@ def _listed_rows(chunk: Chunk, d: int, first: int, step: int) -> _Rows:
 def _prefetch(rows: _Rows, d: int) -> None:
     line = per_line(rows[0])
     for at in range(min(-(-d // line), _LINES_AHEAD)):
-        prefetch(rows[0] + at * line)
-        prefetch(rows[1] + at * line)
-        prefetch(rows[2] + at * line)
-        prefetch(rows[3] + at * line)
+        prefetch_far(rows[0] + at * line)
+        prefetch_far(rows[1] + at * line)
+        prefetch_far(rows[2] + at * line)
+        prefetch_far(rows[3] + at * line)
 
 
 @inline

@@ -14,7 +14,7 @@ _READ_STEPS = 4
 _ROW_STEPS = 3072
 _INNER_STEPS = 6144  # Shortlists need an inner axis transposed, and lanes do not.
 _SHORT = 128  # Up to here, inserting every element costs less than a sort.
-_SMALL_K = 8  # On an inner axis, so few places cost less than transposing, at any length.
+_SMALL_K = 16  # On an inner axis, so few places cost less than transposing, at any length.
 
 
 def topk(
