@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest
 GENERATOR := grpcio-tools==1.62.3
 PROTOC := .venv-proto/bin/python -m grpc_tools.protoc -Iprotos
 
-.PHONY: demo test lint generate check-generated kernels test-cuda test-gpu examples
+.PHONY: demo test lint generate check-generated kernels test-cuda test-gpu examples bench bench-gpu
 
 demo: $(VENV)/.base
 	$(BIN)/tensorsift demo
@@ -34,6 +34,14 @@ test-gpu: $(VENV)/.test $(VENV)/.cuda
 
 examples: $(VENV)/.test $(VENV)/.peers kernels
 	$(PYTEST) tests/examples
+
+# For example: make bench ARGS="sweep --only topk", or ARGS=--record.
+bench: $(VENV)/.peers kernels
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu: $(VENV)/.peers $(VENV)/.cuda
+	$(PIP) --group gpu-peers
+	$(BIN)/python -m benchmarks gpu $(ARGS)
 
 generate: OUT := client
 generate: .venv-proto/.base

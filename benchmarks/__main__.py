@@ -1,0 +1,84 @@
+"""Runs sections of the benchmark, and compares their figures with the recorded ones."""
+
+import importlib
+import itertools
+import math
+import re
+import time
+from collections.abc import Iterator
+
+import click
+
+from benchmarks import report
+from benchmarks.record import LAST_RUN, RECORDED, Figure, Record, Trial, meets_goal
+
+#: Each is a module with `trials()`, or with `measure()` if it cannot be run in parts.
+SECTIONS = ("workloads", "search", "updates", "sweep", "scaling", "wire")
+ON_REQUEST = ("gpu",)
+
+
+@click.command()
+@click.argument("sections", nargs=-1, type=click.Choice(SECTIONS + ON_REQUEST))
+@click.option("--only", default="", metavar="REGEX", help="Run the trials whose names match.")
+@click.option("--seconds", default=math.inf, help="Start no trial after this long.")
+@click.option("--resume", is_flag=True, help="Skip the trials that the last run finished.")
+@click.option("--record", is_flag=True, help="Rewrite the recorded figures and docs/performance.md.")
+def main(sections: tuple[str, ...], only: str, seconds: float, resume: bool, record: bool) -> None:
+    """Run these sections, or all but "gpu". The exit status is 1 if a figure has regressed."""
+    if not resume:
+        LAST_RUN.unlink(missing_ok=True)
+    run, recorded, stop = Record(LAST_RUN), Record(RECORDED), time.monotonic() + seconds
+    sections = sections or SECTIONS
+    trials = ((section, *trial) for section in sections for trial in _trials(section))
+    for section, name, measure in itertools.takewhile(lambda _: time.monotonic() < stop, trials):
+        finished = {one.get("trial", one["name"]) for one in run.sections.get(section, {}).values()}
+        if name in finished or not re.search(only, name):
+            continue
+        figures = measure()
+        if any(recorded.has_regressed(section, one) for one in figures):
+            figures = measure()  # Another process may have disturbed it. The second result stands.
+        run.add(section, (one if one["name"] == name else {**one, "trial": name} for one in figures))
+        run.save()
+        for one in figures:
+            click.echo(_line(section, one, recorded))
+    is_whole = not only and time.monotonic() < stop
+    if time.monotonic() >= stop:
+        click.echo("Out of time; go on with --resume.")
+    regressed = [
+        _line(section, one, recorded)
+        for section, figures in run.sections.items()
+        for one in figures.values()
+        if recorded.has_regressed(section, one)
+    ]
+    click.echo("\n".join(["", *report.summaries(run), f"Regressions: {len(regressed)}", *regressed]))
+    if record:
+        for section, figures in run.sections.items():
+            if is_whole and section in sections:
+                recorded.sections.pop(section, None)
+            recorded.add(section, figures.values())
+        recorded.save()
+        report.publish(Record(RECORDED))
+    elif regressed:
+        raise SystemExit(1)
+
+
+def _trials(section: str) -> Iterator[Trial]:
+    module = importlib.import_module(f"benchmarks.{section}")
+    return module.trials() if hasattr(module, "trials") else iter([(section, module.measure)])
+
+
+def _line(section: str, one: Figure, recorded: Record) -> str:
+    notes = [f"{key[:-3]} {report.number(value)} ms" for key, value in one.items() if key.endswith("_ms")]
+    if "peer" in one:
+        notes.insert(0, one["peer"])
+    if old := recorded.find(section, one["name"]):
+        notes.append(f"recorded {report.number(old['value'])}")
+    if not meets_goal(one):
+        notes.append(f"MISSES {report.number(one['goal'])}")
+    if recorded.has_regressed(section, one):
+        notes.append("REGRESSED")
+    return f"{section}: {one['name']}: {report.number(one['value'])} {one['unit']} ({', '.join(notes)})"
+
+
+if __name__ == "__main__":
+    main()
