@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from tensorsift_server.cli import files, options, process
+from tensorsift_server.cli import files, logs, options, process
 from tensorsift_server.cli.options import Address, option
 
 log = logging.getLogger(__name__)
@@ -27,6 +27,7 @@ class Settings:
     memory: int | None
     data_dir: Path | None
     no_auth: bool
+    metrics_listen: Address | None
     child: bool
     no_optimise: bool
 
@@ -61,6 +62,7 @@ class Settings:
     help="Keep stored tensors in this folder, and sync each write before it is acknowledged.",
 )
 @option("--no-auth", is_flag=True, help="Let anybody who can reach the port read and write everything.")
+@option("--metrics-listen", type=options.address, metavar="HOST:PORT", help="Serve Prometheus metrics here.")
 @click.option("--child", is_flag=True, hidden=True, help="Stop when standard input closes.")
 @click.option(
     "--no-optimise", is_flag=True, hidden=True, help="Run every node as written, to test the planner."
@@ -74,7 +76,7 @@ def serve(**flags: Any) -> None:
         )
     if settings.memory is not None and settings.memory < MIN_MEMORY:
         raise click.ClickException(f"--memory is {settings.memory} bytes; use 1MiB or more, with its unit")
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logs.configure()
     asyncio.run(_serve(settings))
 
 
@@ -83,6 +85,7 @@ async def _serve(settings: Settings) -> None:
     from tensorsift_server.cli.load import load
     from tensorsift_server.execute.executor import Executor
     from tensorsift_server.pool.pool import Pool
+    from tensorsift_server.rpc import metrics
     from tensorsift_server.rpc.server import Server
     from tensorsift_server.store.disk.journal import DiskJournal
     from tensorsift_server.store.journal import MemoryJournal
@@ -95,11 +98,15 @@ async def _serve(settings: Settings) -> None:
         loop.add_reader(sys.stdin, stopping.set)
 
     to_load = files.find_tensors(settings.load)
+    if where := settings.metrics_listen:
+        log.info("metrics are at http://%s/metrics", where._replace(port=metrics.listen(*where)))
     pool = Pool(settings.devices, settings.memory or process.default_memory())
     journal = DiskJournal(settings.data_dir) if settings.data_dir else MemoryJournal()
     with contextlib.closing(pool), contextlib.closing(journal):
         server = Server(Executor(pool, Store(journal, pool.host.memory), not settings.no_optimise))
         port = server.bind(str(settings.listen))
+        if settings.metrics_listen:
+            metrics.Metrics(server, settings.data_dir).attach()
         for device in pool.devices:
             log.info("%s: %s, %s bytes", device.name, device.backend.description, f"{device.memory.limit:,}")
         await journal.restore(server.executor.store, pool)

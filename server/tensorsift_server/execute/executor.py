@@ -27,6 +27,7 @@ from tensorsift_server.pool.device import INLINE_BYTES, Device
 from tensorsift_server.pool.memory import size_class
 from tensorsift_server.pool.pool import Pool
 from tensorsift_server.pool.scans import ScanMerger
+from tensorsift_server.pool.trace import TRACE
 from tensorsift_server.store.entry import Entry
 from tensorsift_server.store.journal import Commit, Receipt
 from tensorsift_server.store.store import Change, Store
@@ -44,9 +45,11 @@ class Executor:
         self._mergers = {device: ScanMerger(device) for device in pool}
 
     async def run(self, call: Call) -> Result:
-        footprint = call.footprint
+        footprint, trace = call.footprint, TRACE.get()
+        trace.enter("locks")
         release = await self.store.hold(footprint)
         try:
+            trace.enter("plan")
             # A repeat has the names of its original, and so has waited for it.
             key = (
                 _digest(call.caller, call.request_id.encode())
@@ -55,7 +58,9 @@ class Executor:
             )
             if key and (receipt := await self.store.journal.find_receipt(key)):
                 return self._repeat(call, receipt)
-            return await self._perform(call, self._snapshot(call, footprint), key)
+            result = await self._perform(call, self._snapshot(call, footprint), key)
+            trace.enter("send")
+            return result
         finally:
             release()
 
@@ -93,6 +98,7 @@ class Executor:
         result, changes = await self._compute(call, snapshot)
         if call.program.writes or call.program.deletes:
             try:
+                TRACE.get().enter("commit")
                 await self._commit(call, changes, result.response, key)
             except BaseException:
                 if result.pin:
@@ -103,6 +109,9 @@ class Executor:
     async def _compute(self, call: Call, snapshot: Mapping[str, Entry]) -> tuple[Result, list[Change]]:
         plan = self.plans.plan(call.program, self._sources(call, snapshot))
         device = self._place(call, plan, snapshot)
+        trace = TRACE.get()
+        trace.device = device.name
+        trace.enter("run")
         execution = await self._execute(call, plan, snapshot, device)
         response = service_pb2.RunResponse(device=device.name)
         for name in call.program.stored:

@@ -5,6 +5,7 @@ Every value has a numbered slot. The call's inputs come first.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -100,6 +101,15 @@ class Program:
         """The names that it touches, with those whose etags the call checks."""
         read, written = self._footprint
         return Footprint(read.union(guarded), written) if guarded else self._footprint
+
+    @functools.cached_property
+    def main_op(self) -> str:
+        """One word for it, in metrics and logs. The registry lists the selections before their helpers."""
+        present = {node.op.name for node in self.nodes}
+        for name in ("score", "topk", *OPS):
+            if name in present:
+                return name
+        return "put" if self.writes else "delete" if self.deletes else "get"
 
     def _new_slot(self) -> int:
         self.slots += 1

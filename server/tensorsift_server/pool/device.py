@@ -11,6 +11,7 @@ from tensorsift_kernels.backend import Backend, DeviceFault
 from tensorsift_kernels.cores import usable_cores, yield_to_calls
 from tensorsift_kernels.launch import Launch
 from tensorsift_server.pool.memory import Arena
+from tensorsift_server.pool.trace import TRACE, Phase, Trace
 
 _Result = TypeVar("_Result")
 log = logging.getLogger(__name__)
@@ -60,7 +61,10 @@ class Device:
         """
         if self.runs_inline and traffic <= INLINE_BYTES:
             return job()
-        submitted = self._workers[traffic <= EXPRESS_BYTES].submit(self._work, job)
+        trace = TRACE.get()
+        phase = trace.phase
+        trace.enter("queue")
+        submitted = self._workers[traffic <= EXPRESS_BYTES].submit(self._work, job, trace, phase)
 
         def cancel() -> None:
             if launch:
@@ -83,7 +87,8 @@ class Device:
         for workers in self._workers:
             workers.shutdown(cancel_futures=True)
 
-    def _work(self, job: Callable[[], _Result]) -> _Result:
+    def _work(self, job: Callable[[], _Result], trace: Trace, phase: Phase) -> _Result:
+        trace.enter(phase)
         try:
             return job()
         finally:

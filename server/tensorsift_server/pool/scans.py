@@ -16,6 +16,7 @@ from tensorsift_kernels.launch import Cancelled, Launch
 from tensorsift_kernels.view import INT64, View
 from tensorsift_server.ops.core.context import Scan
 from tensorsift_server.pool.device import INLINE_BYTES, Device, to_completion
+from tensorsift_server.pool.trace import TRACE, Trace
 
 MAX_QUERIES = 128  # Beyond this a scan is bound by arithmetic, and merging only adds latency.
 MAX_K = 1024
@@ -25,6 +26,7 @@ MAX_K = 1024
 class _Batch:
     launch: Launch
     scans: list[Scan] = field(default_factory=list)
+    traces: list[Trace] = field(default_factory=list)
     queries: int = 0
     started: bool = False
     #: How many of its callers have been cancelled since it started.
@@ -54,6 +56,8 @@ class ScanMerger:
             self._latest[key] = batch
         batch.scans.append(scan)
         batch.queries += count
+        batch.traces.append(trace := TRACE.get())
+        trace.enter("queue")
         try:
             await asyncio.shield(batch.task)
         except asyncio.CancelledError:
@@ -73,6 +77,8 @@ class ScanMerger:
             if ahead:
                 await asyncio.wait([ahead])
             batch.started = True
+            for trace in batch.traces:
+                trace.enter("run")
             if batch.scans:
                 await self._search(batch.scans, batch.launch)
         except Cancelled:

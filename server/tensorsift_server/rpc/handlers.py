@@ -12,7 +12,9 @@ from tensorsift import _wire
 from tensorsift._errors import Error, InvalidArgument, ResourceExhausted, Unavailable, to_status
 from tensorsift.v1 import service_pb2
 from tensorsift_kernels.compiler.workshop import CompileError
+from tensorsift_server.pool.trace import TRACE, Trace
 from tensorsift_server.rpc.admission import Admission
+from tensorsift_server.rpc.monitor import Monitor
 from tensorsift_server.rpc.service import Service
 
 log = logging.getLogger(__name__)
@@ -20,7 +22,13 @@ log = logging.getLogger(__name__)
 _Method = Callable[[bytes, Any], Awaitable[bytes | None]]
 
 
-def handlers(service: Service, admission: Admission) -> dict[str, Any]:
+class _Cancelled(Error):
+    """Stands in metrics and logs for a call whose caller gave up, or whose deadline passed."""
+
+    code = grpc.StatusCode.CANCELLED
+
+
+def handlers(service: Service, admission: Admission, monitor: Monitor) -> dict[str, Any]:
     """One for each method of the schema.
 
     All are registered as taking a stream, which looks the same on the wire. gRPC would otherwise read a
@@ -34,32 +42,43 @@ def handlers(service: Service, admission: Admission) -> dict[str, Any]:
             if method.name == "RunStream"
             else grpc.stream_unary_rpc_method_handler
         )
-        found[method.name] = kind(_guarded(method.name, implementation, admission))
+        found[method.name] = kind(_guarded(method.name, implementation, admission, monitor))
     return found
 
 
-def _guarded(name: str, method: _Method, admission: Admission) -> Any:
-    async def serve(context: Any) -> bytes | None:
+def _guarded(name: str, method: _Method, admission: Admission, monitor: Monitor) -> Any:
+    async def serve(context: Any, trace: Trace) -> bytes | None:
         admission.enter()
         try:
             raw = await admission.first_message(context)
             if raw is grpc.aio.EOF:
                 raise InvalidArgument("BAD_MESSAGE", "the call has no request")
+            trace.received += len(raw)
             _paid = admission.charge(len(raw))
             return await method(raw, context)
         finally:
             admission.leave()
 
+    def report(error: Error, trace: Trace, context: Any) -> Any:
+        monitor.finish(trace, error, context)
+        return to_status(error)
+
     async def handle(_: object, context: Any) -> bytes | None:
+        TRACE.set(trace := Trace(name))
         try:
-            return await serve(context)
+            reply = await serve(context, trace)
         except BaseException as failure:
             try:
                 if not isinstance(failure, Exception):
+                    monitor.finish(trace, _Cancelled("CANCELLED", "the caller gave up"), context)
                     raise
-                status = to_status(_as_error(name, failure))
+                status = report(_as_error(name, failure), trace, context)
             finally:
                 _clear(failure)
+        else:
+            trace.sent += len(reply or b"")
+            monitor.finish(trace, None, context)
+            return reply
         await context.abort(*status)
         return None
 

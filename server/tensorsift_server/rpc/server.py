@@ -14,6 +14,7 @@ from tensorsift_kernels.compiler.workshop import CompileError
 from tensorsift_server.execute.executor import Executor
 from tensorsift_server.rpc.admission import Admission
 from tensorsift_server.rpc.handlers import handlers
+from tensorsift_server.rpc.monitor import Monitor
 from tensorsift_server.rpc.service import Service
 
 log = logging.getLogger(__name__)
@@ -32,13 +33,14 @@ _HEALTH = health_pb2.HealthCheckResponse
 class Server:
     def __init__(self, executor: Executor) -> None:
         self.executor = executor
-        self._admission = Admission(executor.pool.host.memory)
+        self.admission = Admission(executor.pool.host.memory)
+        self.monitor = Monitor()
         self._grpc = grpc.aio.server(options=list(_OPTIONS.items()))
         self._health = health.aio.HealthServicer()
         self._compiled = False
-        self._serving: bool | None = None
+        self.serving: bool | None = None
         self._tasks: list[asyncio.Task[None]] = []
-        methods = handlers(Service(executor, self._admission), self._admission)
+        methods = handlers(Service(executor, self.admission), self.admission, self.monitor)
         self._grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_wire.SERVICE, methods)])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         reflection.enable_server_reflection(
@@ -66,7 +68,7 @@ class Server:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        while self._admission.calls:  # A cancelled call still finishes its commit.
+        while self.admission.calls:  # A cancelled call still finishes its commit.
             await asyncio.sleep(0.01)
 
     async def _compile(self) -> None:
@@ -80,7 +82,7 @@ class Server:
             log.info("every kernel is ready")
 
     async def _patrol(self) -> None:
-        self._admission.patrol()
+        self.admission.patrol()
 
     async def _tidy(self) -> None:
         await self._report_health()
@@ -90,8 +92,8 @@ class Server:
 
     async def _report_health(self) -> None:
         serving = self._compiled and not all(device.fault for device in self.executor.pool.devices)
-        if serving != self._serving:
-            self._serving = serving
+        if serving != self.serving:
+            self.serving = serving
             for service in ("", _wire.SERVICE):
                 await self._health.set(service, _HEALTH.SERVING if serving else _HEALTH.NOT_SERVING)
 

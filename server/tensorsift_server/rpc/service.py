@@ -15,6 +15,7 @@ from tensorsift_server.execute.executor import Executor
 from tensorsift_server.execute.transfer import chunks
 from tensorsift_server.ops import OPS
 from tensorsift_server.plan.messages import check_name, reject_unknown_fields
+from tensorsift_server.pool.trace import TRACE
 from tensorsift_server.rpc import decode, encode
 from tensorsift_server.rpc.admission import Admission
 from tensorsift_server.rpc.upload import Upload
@@ -47,15 +48,16 @@ class Service:
         with self._executor.streaming(_timed(call, context), streamed) as sinks:
             upload = Upload(call, streamed, self._host.memory, sinks)
             while (raw := await self._admission.transfer(context.read())) is not grpc.aio.EOF:
+                TRACE.get().received += len(raw)
                 await upload.feed(raw)
             upload.finish()
             await self._send(await self._executor.run(call), context)
 
     async def _send(self, result: Result, context: Any) -> None:
         try:
-            await self._admission.transfer(context.write(encode.stream_header(result)))
+            await self._write(encode.stream_header(result), context)
             async for position, parts in chunks(result, self._host):
-                await self._admission.transfer(context.write(_wire.encode_chunk(position, *parts)))
+                await self._write(_wire.encode_chunk(position, *parts), context)
         finally:
             if result.pin:
                 result.pin.release()
@@ -97,8 +99,14 @@ class Service:
             )
         return info.SerializeToString()
 
+    async def _write(self, message: bytes, context: Any) -> None:
+        await self._admission.transfer(context.write(message))
+        TRACE.get().sent += len(message)
+
     def _call(self, request: pb.RunRequest) -> tuple[Call, set[int]]:
         call, inputs = decode.call_of(request, self._executor.plans)
+        trace = TRACE.get()
+        trace.program, trace.request_id = call.program, call.request_id
         return call, decode.add_inputs(call, inputs, self._host.memory)
 
     def _inline_call(self, request: pb.RunRequest) -> Call:

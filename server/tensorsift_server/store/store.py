@@ -21,6 +21,7 @@ from tensorsift_server.ops.core.virtual import Patch
 from tensorsift_server.plan.program import Footprint
 from tensorsift_server.pool.device import Device, to_completion
 from tensorsift_server.pool.memory import Arena
+from tensorsift_server.pool.trace import TRACE
 from tensorsift_server.store.catalogue import Catalogue
 from tensorsift_server.store.entry import Entry
 from tensorsift_server.store.journal import Commit, Journal
@@ -122,7 +123,11 @@ class Store:
                 release()
 
     async def _commit(self, commit: Commit) -> None:
+        trace = TRACE.get()
+        if self.journal.durable:
+            trace.enter("sync")
         await self.journal.record(commit)
+        trace.enter("commit")
         await self._publish(commit)
 
     async def _settle(self, transaction: str, keep: bool) -> None:

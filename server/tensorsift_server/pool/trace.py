@@ -1,0 +1,49 @@
+"""Where a call's time goes. Each layer marks its phase on the trace of the running task."""
+
+from contextvars import ContextVar
+from time import perf_counter
+from typing import Literal, TypeAlias
+
+from tensorsift_server.plan.program import Program
+
+Phase: TypeAlias = Literal["receive", "locks", "plan", "queue", "run", "commit", "sync", "send"]
+
+
+class Trace:
+    """A stopwatch with a total for each phase. Once it has stopped, they add up to the call's time."""
+
+    __slots__ = (
+        "_since",
+        "device",
+        "method",
+        "phase",
+        "program",
+        "received",
+        "request_id",
+        "seconds",
+        "sent",
+    )
+
+    def __init__(self, method: str) -> None:
+        self.method = method
+        self.program: Program | None = None
+        self.device = self.request_id = ""
+        #: Bytes of messages.
+        self.received = self.sent = 0
+        self.phase: Phase = "receive"
+        self.seconds: dict[Phase, float] = {}
+        self._since = perf_counter()
+
+    def enter(self, phase: Phase) -> None:
+        now, ended = perf_counter(), self.phase
+        self.seconds[ended] = self.seconds.get(ended, 0.0) + now - self._since
+        self.phase, self._since = phase, now
+
+    def stop(self) -> float:
+        """The seconds since it began."""
+        self.enter("send")
+        return sum(self.seconds.values())
+
+
+#: Work that no call asked for, such as loading and expiry, marks the default, which nobody reads.
+TRACE = ContextVar("trace", default=Trace(""))  # noqa: B039

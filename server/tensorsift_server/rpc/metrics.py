@@ -1,0 +1,119 @@
+"""Prometheus metrics. Every label's value comes from a fixed set of the server's own, never from a caller."""
+
+import collections
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+import tensorsift
+from tensorsift._errors import Error, FailedPrecondition
+from tensorsift_server.pool.trace import Phase, Trace
+from tensorsift_server.rpc.server import Server
+
+#: From a tiny call to a transfer of gigabytes.
+BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
+_CALL_LABELS = ("method", "op", "device")
+
+
+def listen(host: str, port: int) -> int:
+    """Serve /metrics until the process ends, and return the port's number."""
+    try:
+        listener, _ = prometheus.start_http_server(port, host.strip("[]"))
+    except OSError as error:
+        message = f"cannot serve metrics on {host}:{port}: {error.strerror}"
+        raise FailedPrecondition("CANNOT_LISTEN", message) from None
+    return listener.server_port
+
+
+class _Series(NamedTuple):
+    """Those of one kind of call. Looking them up by label costs more than updating them."""
+
+    seconds: prometheus.Histogram
+    received: prometheus.Counter
+    sent: prometheus.Counter
+
+
+class Metrics(Collector):
+    """Calls are counted on the event loop. Levels are read when scraped, on the listener's thread."""
+
+    def __init__(self, server: Server, data_dir: Path | None) -> None:
+        self._server, self._data_dir = server, data_dir
+        self._series: dict[tuple[str, str, str], _Series] = {}
+        self._phases: dict[Phase, float] = collections.defaultdict(float)
+        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._seconds = prometheus.Histogram(
+            "tensorsift_call_seconds", "Finished calls, failed or not.", _CALL_LABELS, buckets=BUCKETS
+        )
+        self._errors = prometheus.Counter(
+            "tensorsift_errors_total", "Failed calls.", (*_CALL_LABELS, "code", "reason")
+        )
+        self._received = prometheus.Counter("tensorsift_received_bytes_total", "Of requests.", ["method"])
+        self._sent = prometheus.Counter("tensorsift_sent_bytes_total", "Of replies.", ["method"])
+        self._queue = prometheus.Histogram(
+            "tensorsift_queue_seconds", "Each call's wait for a worker.", ["device"], buckets=BUCKETS
+        )
+        self._sync = prometheus.Histogram(
+            "tensorsift_sync_seconds", "Each durable write's wait for the disk.", buckets=BUCKETS
+        )
+
+    def attach(self) -> None:
+        prometheus.REGISTRY.register(self)
+        self._server.monitor.count = self._count
+
+    def _count(self, trace: Trace, seconds: float, error: Error | None) -> None:
+        method = trace.method
+        labels = method, trace.program.main_op if trace.program else "", trace.device
+        if not (series := self._series.get(labels)):
+            series = self._series[labels] = _Series(
+                self._seconds.labels(*labels), self._received.labels(method), self._sent.labels(method)
+            )
+        series.seconds.observe(seconds)
+        series.received.inc(trace.received)
+        series.sent.inc(trace.sent)
+        if error:
+            self._errors.labels(*labels, error.code.name, error.reason).inc()
+        phases = trace.seconds.copy()  # A scan that this call has abandoned may still mark its trace.
+        for phase, spent in phases.items():
+            self._phases[phase] += spent
+        if "queue" in phases:
+            self._queue.labels(trace.device).observe(phases["queue"])
+        if "sync" in phases:
+            self._sync.observe(phases["sync"])
+
+    def collect(self) -> Iterator[Metric]:
+        server = self._server
+        yield InfoMetricFamily("tensorsift_build", "The release.", {"version": tensorsift.__version__})
+        yield GaugeMetricFamily("tensorsift_serving", "1 if health checks pass.", bool(server.serving))
+        yield GaugeMetricFamily("tensorsift_calls_in_flight", "Admitted calls.", server.admission.calls)
+        yield GaugeMetricFamily("tensorsift_stored_tensors", "Names.", len(server.executor.store.catalogue))
+        phases = CounterMetricFamily("tensorsift_phase_seconds", "Where calls' time went.", labels=["phase"])
+        for phase, spent in self._phases.copy().items():
+            phases.add_metric([phase], spent)
+        yield phases
+        yield from self._devices()
+        if self._data_dir:
+            disk = shutil.disk_usage(self._data_dir)
+            yield GaugeMetricFamily("tensorsift_disk_free_bytes", "Of the data's file system.", disk.free)
+            yield GaugeMetricFamily("tensorsift_disk_size_bytes", "Of the data's file system.", disk.total)
+
+    def _devices(self) -> Iterator[Metric]:
+        used = GaugeMetricFamily(
+            "tensorsift_memory_bytes", "What holds the budget.", labels=["device", "use"]
+        )
+        limit = GaugeMetricFamily("tensorsift_memory_limit_bytes", "The budget.", labels=["device"])
+        calls = GaugeMetricFamily("tensorsift_device_calls", "Calls running or queued.", labels=["device"])
+        up = GaugeMetricFamily("tensorsift_device_up", "0 once it has failed.", labels=["device"])
+        for device in self._server.executor.pool:
+            memory, stored = device.memory, device.memory.stored
+            uses = {"stored": stored, "working": max(0, memory.used - stored), "pooled": memory.pooled}
+            for use, nbytes in uses.items():
+                used.add_metric([device.name, use], nbytes)
+            limit.add_metric([device.name], memory.limit)
+            calls.add_metric([device.name], sum(device.queued))
+            up.add_metric([device.name], not device.fault)
+        yield from (used, limit, calls, up)
