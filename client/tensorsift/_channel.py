@@ -77,5 +77,8 @@ class BaseClient:
 
 def _credentials(tls: Tls) -> grpc.ChannelCredentials | None:
     if isinstance(tls, str | os.PathLike):
-        return grpc.ssl_channel_credentials(Path(tls).read_bytes())
+        pem = Path(tls).read_bytes()
+        if (start := pem.find(b"-----BEGIN CERTIFICATE-----")) < 0:
+            raise InvalidArgument("BAD_CERTIFICATE", f"{tls} is not a PEM file of certificates")
+        return grpc.ssl_channel_credentials(pem[start:])
     return grpc.ssl_channel_credentials() if tls is True else tls or None

@@ -11,6 +11,7 @@ import grpc
 
 import tensorsift as ts
 from tensorsift._channel import DEFAULT_ADDRESS
+from tensorsift_server.cli import certificates
 from tensorsift_server.cli.options import option
 from tensorsift_server.cli.progress import byte_bar
 
@@ -32,15 +33,15 @@ def connected(default: str | None = DEFAULT_ADDRESS) -> Callable[[Callable[..., 
         def run(
             server: str | None, token: str | None, tls: bool, timeout: float | None, **flags: Any
         ) -> None:
-            authorities, certificate, key = (
-                path and path.read_bytes() for path in map(flags.pop, ("tls_ca", "client_cert", "client_key"))
-            )
+            ca, certificate, key = map(flags.pop, ("tls_ca", "client_cert", "client_key"))
             if (certificate is None) != (key is None):
                 raise click.UsageError("give --client-cert and --client-key together")
             if server is None:
                 return command(None, **flags)
-            secure = tls or authorities is not None or certificate is not None
-            credentials = grpc.ssl_channel_credentials(authorities, key, certificate) if secure else None
+            authorities = certificates.authorities(ca) if ca else None
+            identity = certificates.identity(certificate, key) if certificate else (None, None)
+            secure = tls or ca or certificate
+            credentials = grpc.ssl_channel_credentials(authorities, *identity) if secure else None
             try:
                 with ts.connect(server, token=token, tls=credentials, timeout=timeout) as client:
                     command(client, **flags)

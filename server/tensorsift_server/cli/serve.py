@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import click
+import grpc
 
-from tensorsift_server.cli import files, logs, options, process
+from tensorsift_server.cli import certificates, files, logs, options, process
 from tensorsift_server.cli.options import Address, option
 
 log = logging.getLogger(__name__)
 
 MIN_MEMORY = 1 << 20
+_FILE = {"type": click.Path(path_type=Path), "metavar": "FILE"}
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,12 @@ class Settings:
     devices: tuple[str, ...]
     memory: int | None
     data_dir: Path | None
+    token_file: Path | None
     no_auth: bool
+    tls_cert: Path | None
+    tls_key: Path | None
+    tls_client_ca: Path | None
+    read_only: bool
     metrics_listen: Address | None
     child: bool
     no_optimise: bool
@@ -61,6 +68,11 @@ class Settings:
     metavar="DIR",
     help="Keep stored tensors in this folder, and sync each write before it is acknowledged.",
 )
+@option("--token-file", **_FILE, help="Lines of TOKEN [read|write [PREFIX]]. SIGHUP reads it again.")
+@option("--tls-cert", **_FILE, help="Serve TLS, with this PEM certificate chain.")
+@option("--tls-key", **_FILE, help="The private key of --tls-cert.")
+@option("--tls-client-ca", **_FILE, help="Accept only callers with a certificate from these authorities.")
+@option("--read-only", is_flag=True, help="Refuse every write and delete.")
 @option("--no-auth", is_flag=True, help="Let anybody who can reach the port read and write everything.")
 @option("--metrics-listen", type=options.address, metavar="HOST:PORT", help="Serve Prometheus metrics here.")
 @click.option("--child", is_flag=True, hidden=True, help="Stop when standard input closes.")
@@ -70,22 +82,42 @@ class Settings:
 def serve(**flags: Any) -> None:
     """Run the server."""
     settings = Settings(**flags)
-    if not settings.listen.is_loopback and not settings.no_auth:
-        raise click.ClickException(
-            f"{settings.listen} can be reached from other machines; add --no-auth to allow that"
-        )
+    check_exposure(settings.listen, bool(settings.token_file or settings.tls_client_ca), settings.no_auth)
+    tls = _credentials(settings)
     if settings.memory is not None and settings.memory < MIN_MEMORY:
         raise click.ClickException(f"--memory is {settings.memory} bytes; use 1MiB or more, with its unit")
     logs.configure()
-    asyncio.run(_serve(settings))
+    if settings.token_file and not tls and not settings.listen.is_loopback:
+        log.warning("tokens cross the network in clear text; add --tls-cert and --tls-key")
+    asyncio.run(_serve(settings, tls))
 
 
-async def _serve(settings: Settings) -> None:
+def check_exposure(listen: Address, authenticates: bool, no_auth: bool) -> None:
+    """Only --no-auth opens a server to strangers. It never turns off the checks that other flags ask for."""
+    if not (listen.is_loopback or authenticates or no_auth):
+        raise click.ClickException(
+            f"{listen} can be reached from other machines; add --token-file or --tls-client-ca, "
+            "or --no-auth to let anybody in"
+        )
+
+
+def _credentials(settings: Settings) -> grpc.ServerCredentials | None:
+    if not (settings.tls_cert or settings.tls_key or settings.tls_client_ca):
+        return None
+    if not (settings.tls_cert and settings.tls_key):
+        raise click.ClickException("TLS needs both --tls-cert and --tls-key")
+    identity = certificates.identity(settings.tls_cert, settings.tls_key)
+    callers = certificates.authorities(settings.tls_client_ca) if settings.tls_client_ca else None
+    return grpc.ssl_server_credentials([identity], callers, require_client_auth=callers is not None)
+
+
+async def _serve(settings: Settings, tls: grpc.ServerCredentials | None) -> None:
     # Numba takes a while to import, and the other commands do without it.
     from tensorsift_server.cli.load import load
     from tensorsift_server.execute.executor import Executor
     from tensorsift_server.pool.pool import Pool
     from tensorsift_server.rpc import metrics
+    from tensorsift_server.rpc.access import Access
     from tensorsift_server.rpc.server import Server
     from tensorsift_server.store.disk.journal import DiskJournal
     from tensorsift_server.store.journal import MemoryJournal
@@ -94,6 +126,9 @@ async def _serve(settings: Settings) -> None:
     stopping, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stopping.set)
+    access = Access(settings.token_file, settings.read_only)
+    if settings.token_file:
+        loop.add_signal_handler(signal.SIGHUP, access.reload)
     if settings.child:
         loop.add_reader(sys.stdin, stopping.set)
 
@@ -103,8 +138,8 @@ async def _serve(settings: Settings) -> None:
     pool = Pool(settings.devices, settings.memory or process.default_memory())
     journal = DiskJournal(settings.data_dir) if settings.data_dir else MemoryJournal()
     with contextlib.closing(pool), contextlib.closing(journal):
-        server = Server(Executor(pool, Store(journal, pool.host.memory), not settings.no_optimise))
-        port = server.bind(str(settings.listen))
+        server = Server(Executor(pool, Store(journal, pool.host.memory), not settings.no_optimise), access)
+        port = server.bind(str(settings.listen), tls)
         if settings.metrics_listen:
             metrics.Metrics(server, settings.data_dir).attach()
         for device in pool.devices:

@@ -13,13 +13,14 @@ from tensorsift._errors import Error, InvalidArgument, ResourceExhausted, Unavai
 from tensorsift.v1 import service_pb2
 from tensorsift_kernels.compiler.workshop import CompileError
 from tensorsift_server.pool.trace import TRACE, Trace
+from tensorsift_server.rpc.access import Access, Grant
 from tensorsift_server.rpc.admission import Admission
 from tensorsift_server.rpc.monitor import Monitor
 from tensorsift_server.rpc.service import Service
 
 log = logging.getLogger(__name__)
 
-_Method = Callable[[bytes, Any], Awaitable[bytes | None]]
+_Method = Callable[[bytes, Any, Grant], Awaitable[bytes | None]]
 
 
 class _Cancelled(Error):
@@ -28,11 +29,11 @@ class _Cancelled(Error):
     code = grpc.StatusCode.CANCELLED
 
 
-def handlers(service: Service, admission: Admission, monitor: Monitor) -> dict[str, Any]:
+def handlers(service: Service, admission: Admission, access: Access, monitor: Monitor) -> dict[str, Any]:
     """One for each method of the schema.
 
     All are registered as taking a stream, which looks the same on the wire. gRPC would otherwise read a
-    unary call's message before we could admit it.
+    unary call's message before we could check its token and admit it.
     """
     found: dict[str, Any] = {}
     for method in service_pb2.DESCRIPTOR.pool.FindServiceByName(_wire.SERVICE).methods:
@@ -42,12 +43,13 @@ def handlers(service: Service, admission: Admission, monitor: Monitor) -> dict[s
             if method.name == "RunStream"
             else grpc.stream_unary_rpc_method_handler
         )
-        found[method.name] = kind(_guarded(method.name, implementation, admission, monitor))
+        found[method.name] = kind(_guarded(method.name, implementation, admission, access, monitor))
     return found
 
 
-def _guarded(name: str, method: _Method, admission: Admission, monitor: Monitor) -> Any:
+def _guarded(name: str, method: _Method, admission: Admission, access: Access, monitor: Monitor) -> Any:
     async def serve(context: Any, trace: Trace) -> bytes | None:
+        grant = access.authenticate(context)
         admission.enter()
         try:
             raw = await admission.first_message(context)
@@ -55,7 +57,7 @@ def _guarded(name: str, method: _Method, admission: Admission, monitor: Monitor)
                 raise InvalidArgument("BAD_MESSAGE", "the call has no request")
             trace.received += len(raw)
             _paid = admission.charge(len(raw))
-            return await method(raw, context)
+            return await method(raw, context, grant)
         finally:
             admission.leave()
 

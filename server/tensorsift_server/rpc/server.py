@@ -12,6 +12,7 @@ from tensorsift import _wire
 from tensorsift._errors import FailedPrecondition
 from tensorsift_kernels.compiler.workshop import CompileError
 from tensorsift_server.execute.executor import Executor
+from tensorsift_server.rpc.access import Access
 from tensorsift_server.rpc.admission import Admission
 from tensorsift_server.rpc.handlers import handlers
 from tensorsift_server.rpc.monitor import Monitor
@@ -31,7 +32,7 @@ _HEALTH = health_pb2.HealthCheckResponse
 
 
 class Server:
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: Executor, access: Access) -> None:
         self.executor = executor
         self.admission = Admission(executor.pool.host.memory)
         self.monitor = Monitor()
@@ -40,16 +41,18 @@ class Server:
         self._compiled = False
         self.serving: bool | None = None
         self._tasks: list[asyncio.Task[None]] = []
-        methods = handlers(Service(executor, self.admission), self.admission, self.monitor)
+        methods = handlers(Service(executor, self.admission, access), self.admission, access, self.monitor)
         self._grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_wire.SERVICE, methods)])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         reflection.enable_server_reflection(
             [_wire.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc
         )
 
-    def bind(self, address: str) -> int:
+    def bind(self, address: str, tls: grpc.ServerCredentials | None) -> int:
         """Take the port, and return its number."""
         try:
+            if tls:
+                return self._grpc.add_secure_port(address, tls)
             return self._grpc.add_insecure_port(address)
         except RuntimeError:
             message = f"cannot listen on {address}: it is in use, or is not an address of this machine"

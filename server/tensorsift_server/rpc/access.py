@@ -1,0 +1,128 @@
+"""Who is calling, and what they may do."""
+
+import hashlib
+import json
+import logging
+import re
+import secrets
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tensorsift._errors import FailedPrecondition, InvalidArgument, PermissionDenied, Unauthenticated
+from tensorsift_server.execute.call import Call
+from tensorsift_server.plan.messages import quoted
+
+log = logging.getLogger(__name__)
+
+_COMMENT = re.compile(r"(^|\s)#.*")
+
+
+class Grant(NamedTuple):
+    """What one token allows. It is checked before any name is looked up, so a refusal tells nothing."""
+
+    #: The same after a restart or a reload, since request ids are kept under it.
+    caller: bytes = b""
+    writes: bool = True
+    prefix: str = ""
+
+    def check_name(self, name: str) -> None:
+        if not name.startswith(self.prefix):
+            raise PermissionDenied(
+                "OUTSIDE_PREFIX",
+                f"this token is confined to names that start with {quoted(self.prefix)}, "
+                f"which {quoted(name)} does not",
+            )
+
+    def narrowed(self, prefix: str) -> str:
+        """The prefix to list, for a caller who asks for this one."""
+        if self.prefix.startswith(prefix):
+            return self.prefix
+        self.check_name(prefix)
+        return prefix
+
+
+_EVERYTHING = Grant()
+
+
+class Access:
+    """With no token file, every caller may do everything."""
+
+    def __init__(self, token_file: Path | None = None, read_only: bool = False) -> None:
+        self.read_only = read_only
+        self._token_file = token_file
+        self._secret = secrets.token_bytes(32)
+        self._grants = self._load(token_file) if token_file else None
+
+    def reload(self) -> None:
+        """Read the token file again. If it is not valid, the tokens stay as they were."""
+        assert self._token_file
+        try:
+            self._grants = self._load(self._token_file)
+        except InvalidArgument as error:
+            log.error("keeping the old tokens: %s", error)
+        else:
+            log.info("reloaded %d tokens from %s", len(self._grants), self._token_file)
+
+    def authenticate(self, context: Any) -> Grant:
+        if self._grants is None:
+            return _EVERYTHING
+        values = [value for key, value in context.invocation_metadata() or () if key == "authorization"]
+        scheme, _, token = values[0].partition(" ") if len(values) == 1 else ("", "", "")
+        if scheme.lower() != "bearer":
+            raise Unauthenticated(
+                "NO_TOKEN", "this server needs a token; send one, as `authorization: Bearer TOKEN`"
+            )
+        if grant := self._grants.get(self._fingerprint(token.strip())):
+            return grant
+        raise Unauthenticated("UNKNOWN_TOKEN", "this server does not know the token that was sent")
+
+    def authorise(self, call: Call, grant: Grant) -> None:
+        call.caller = grant.caller
+        if call.program.writes or call.program.deletes:
+            if self.read_only:
+                raise FailedPrecondition("READ_ONLY", "this server is read-only, so it refuses every write")
+            if not grant.writes:
+                raise PermissionDenied("READ_TOKEN", "this token may only read; use a write token")
+        if grant.prefix:
+            read, written = call.footprint
+            for name in sorted(read | written):
+                grant.check_name(name)
+
+    def _fingerprint(self, token: str) -> bytes:
+        """Only these are compared. Nobody knows the key, so the time that takes says nothing of a token."""
+        return hashlib.blake2b(token.encode(errors="replace"), key=self._secret).digest()
+
+    def _load(self, path: Path) -> dict[bytes, Grant]:
+        return {self._fingerprint(token): grant for token, grant in read_tokens(path).items()}
+
+
+def read_tokens(path: Path) -> dict[str, Grant]:
+    """Each line is `TOKEN [read|write [PREFIX]]`. Errors quote none of it: any word could be a token."""
+
+    def bad(problem: str) -> InvalidArgument:
+        return InvalidArgument("BAD_TOKEN_FILE", f"cannot use the token file {path}: {problem}")
+
+    try:
+        raw = path.read_bytes()
+        text = raw.decode(json.detect_encoding(raw))  # UTF-8 or UTF-16, as Notepad saves them.
+    except OSError as error:
+        raise bad(str(error.strerror)) from None
+    except UnicodeDecodeError:
+        raise bad("it is not Unicode text; save it as UTF-8") from None
+    grants: dict[str, Grant] = {}
+    for number, line in enumerate(text.splitlines(), 1):
+        if not (words := _COMMENT.sub("", line).strip().split(maxsplit=2)):
+            continue
+        token, role, prefix = words + ["", "write", ""][len(words) :]
+        if not (token.isascii() and token.isprintable()):
+            raise bad(f"the token on line {number} is not printable ASCII")
+        if role.lower() not in ("read", "write"):
+            raise bad(f"the second word of line {number} is neither read nor write; use TOKEN read PREFIX")
+        if not prefix.isprintable():
+            raise bad(f"the prefix on line {number} has a tab or another character that no name can have")
+        if token in grants:
+            raise bad(f"the token on line {number} is on an earlier line too; list it once")
+        grants[token] = Grant(hashlib.sha256(token.encode()).digest(), role.lower() == "write", prefix)
+    if not grants:
+        raise bad("it has no tokens; put one on each line")
+    return grants

@@ -1,0 +1,361 @@
+"""Tokens, TLS, and who may listen where."""
+
+import codecs
+import queue
+import signal
+import subprocess
+
+import click
+import grpc
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
+
+import tensorsift as ts
+from tensorsift._errors import from_rpc
+from tensorsift.v1 import service_pb2 as pb
+from tensorsift.v1 import tensor_pb2
+from tensorsift_server.cli.main import cli
+from tensorsift_server.cli.options import address
+from tensorsift_server.cli.serve import check_exposure
+from tensorsift_server.rpc.access import read_tokens
+from tests.servers import Server, error_of, wait_until
+
+TOKENS = "s3cret-all\ns3cret-read read\ns3cret-team write team/\ns3cret-guest read team/\n"
+METHODS = pb.DESCRIPTOR.services_by_name["TensorService"].methods_by_name
+ONE = {"tensor": {"ints": [1]}}
+
+
+def bearer(token):
+    return [("authorization", f"Bearer {token}")]
+
+
+def stored(name):
+    return {"stored": name}
+
+
+def uses(name):
+    """Each way in which a program can mention a name, and whether it is a write."""
+    node = {"op": {"nonzero": {"x": stored(name)}}, "outputs": ["at"]}
+    return {
+        "output": ({"outputs": [stored(name)]}, False),
+        "operand": ({"nodes": [node], "outputs": [{"value": "at"}]}, False),
+        "unused operand": ({"nodes": [node]}, False),
+        "etag": ({"etags": {name: "stale"}}, False),
+        "copy": ({"writes": [{"name": "team/copy", "value": stored(name)}]}, True),
+        "create": ({"writes": [{"name": name, "value": ONE, "create_only": True}]}, True),
+        "write": ({"writes": [{"name": name, "value": ONE}]}, True),
+        "delete": ({"deletes": [name]}, True),
+    }.items()
+
+
+#: For each RPC and a name: its requests that mention the name, and whether each is a write.
+REQUESTS = {
+    "Apply": lambda name: [(pb.ApplyRequest(op={"nonzero": {"x": stored(name)}}), False)],
+    "Run": lambda name: [(pb.RunRequest(**run), writes) for _, (run, writes) in uses(name)],
+    "RunStream": lambda name: [(pb.RunStreamRequest(header=run), writes) for _, (run, writes) in uses(name)],
+    "Explain": lambda name: [(pb.ExplainRequest(run=run), writes) for _, (run, writes) in uses(name)],
+    "GetTensor": lambda name: [(pb.GetTensorRequest(name=name), False)],
+    "ListTensors": lambda name: [(pb.ListTensorsRequest(prefix=name), False)],
+    "GetServerInfo": lambda name: [(pb.GetServerInfoRequest(), False)],
+}
+NAMELESS = {"GetServerInfo"}
+#: For each kind of token: why it may not read inside team/, write there, read outside and write outside.
+REFUSALS = {
+    "none": ([], ["NO_TOKEN"] * 4),
+    "another scheme": ([("authorization", "Basic s3cret-all")], ["NO_TOKEN"] * 4),
+    "two": (bearer("s3cret-all") * 2, ["NO_TOKEN"] * 4),
+    "unknown": (bearer("s3cret-other"), ["UNKNOWN_TOKEN"] * 4),
+    "part of one": (bearer("s3cret-al"), ["UNKNOWN_TOKEN"] * 4),
+    "write": (bearer("s3cret-all"), [None] * 4),
+    "read": (bearer("s3cret-read"), [None, "READ_TOKEN", None, "READ_TOKEN"]),
+    "confined write": (bearer("s3cret-team"), [None, None, "OUTSIDE_PREFIX", "OUTSIDE_PREFIX"]),
+    "confined read": (bearer("s3cret-guest"), [None, "READ_TOKEN", "OUTSIDE_PREFIX", "READ_TOKEN"]),
+}
+
+
+def outcome(server, method, request, metadata=()):
+    """The call's error, or None. The errors that the guards in `uses` ask for count as success."""
+    call = getattr(server.stub, method)
+    try:
+        if method == "RunStream":
+            list(call(iter([request]), metadata=metadata))
+        else:
+            call(request, metadata=metadata)
+    except grpc.RpcError as failure:
+        return None if failure.code() is grpc.StatusCode.ABORTED else from_rpc(failure)
+    return None
+
+
+@pytest.fixture(scope="module")
+def token_file(tmp_path_factory):
+    return tmp_path_factory.mktemp("access") / "tokens"
+
+
+@pytest.fixture(scope="module")
+def guarded(token_file):
+    token_file.write_text(TOKENS)
+    with Server("--device", "cpu", "--token-file", token_file) as server:
+        yield server
+        assert "s3cret" not in server.log()
+        assert "Traceback" not in server.log()
+
+
+@pytest.fixture
+def owner(guarded):
+    with ts.connect(guarded.address, token="s3cret-all") as client:
+        yield client
+        client.run(delete=[handle.name for handle in client.list()])
+
+
+@pytest.fixture
+def reload(guarded, token_file):
+    def load(text):
+        before = guarded.log()
+        token_file.write_text(text)
+        guarded.process.send_signal(signal.SIGHUP)
+        return wait_until(lambda: "tokens" in (news := guarded.log()[len(before) :]) and news)
+
+    yield load
+    load(TOKENS)
+
+
+def test_the_table_lists_every_rpc():
+    assert set(REQUESTS) == set(METHODS)
+
+
+@pytest.mark.parametrize("kind", REFUSALS)
+@pytest.mark.parametrize("method", REQUESTS)
+def test_every_rpc_against_every_kind_of_token(guarded, owner, method, kind):
+    metadata, refusals = REFUSALS[kind]
+    for outside, name in enumerate(["team/x", "teamx"]):
+        for request, writes in REQUESTS[method](name):
+            etag = owner.put(name, [7]).etag
+            error = outcome(guarded, method, request, metadata)
+            expected = refusals[2 * (outside and method not in NAMELESS) + writes]
+            assert (error and error.reason) == expected, request
+            if error:
+                assert isinstance(error, ts.Unauthenticated | ts.PermissionDenied)
+                assert owner.stat(name).etag == etag
+                owner.delete(name)  # The refusal must not tell whether the name exists.
+                assert outcome(guarded, method, request, metadata).args == error.args
+
+
+def test_a_confined_token_sees_only_its_own_names(guarded, owner):
+    owner.run(store=dict.fromkeys(["a", "team", "team.", "team/a", "team/b", "team0", "z"], 1))
+
+    def page(**fields):
+        reply = guarded.stub.ListTensors(pb.ListTensorsRequest(**fields), metadata=bearer("s3cret-guest"))
+        return [tensor.name for tensor in reply.tensors], reply.next_page_token
+
+    for prefix in ("", "te", "team/"):
+        for after in ("", "a", "team"):
+            assert page(prefix=prefix, page_token=after, page_size=1) == (["team/a"], "team/a")
+        assert page(prefix=prefix, page_token="team/a", page_size=1) == (["team/b"], "")
+        assert page(prefix=prefix, page_token="team0") == ([], "")
+    with ts.connect(guarded.address, token="s3cret-team") as team:
+        assert team.info().devices[0].memory_used == 0 < owner.info().devices[0].memory_used
+
+
+def test_request_ids_belong_to_their_token_and_outlast_a_reload(guarded, owner, reload):
+    request = pb.RunRequest(writes=[{"name": "team/x", "value": ONE}], request_id="same")
+
+    def etag(token):
+        return guarded.stub.Run(request, metadata=bearer(token)).writes[0].etag
+
+    first = etag("s3cret-all")
+    assert etag("s3cret-team") != first
+    reload("s3cret-new\n" + TOKENS)
+    assert etag("s3cret-all") == first
+
+
+@pytest.mark.parametrize("token", ["s3cret-other", "s3cret-read", "s3cret-team"])
+def test_a_stream_is_refused_before_any_of_its_data(guarded, token):
+    messages = queue.Queue()
+    if token != "s3cret-other":
+        messages.put(upload_header("x", 1 << 50))
+    replies = guarded.stub.RunStream(iter(messages.get, None), metadata=bearer(token), timeout=20)
+    assert isinstance(error_of(list, replies), ts.Unauthenticated | ts.PermissionDenied)
+    messages.put(None)
+
+
+def upload_header(name, nbytes):
+    data = {"name": "in", "streamed": True, "tensor": {"dtype": tensor_pb2.DTYPE_UINT8, "shape": [nbytes]}}
+    return pb.RunStreamRequest(
+        header={"inputs": [data], "writes": [{"name": name, "value": {"value": "in"}}]}
+    )
+
+
+def test_a_withdrawn_token_cannot_finish_its_upload(guarded, owner, reload):
+    messages = queue.Queue()
+    messages.put(upload_header("team/x", 1 << 20))
+    replies = guarded.stub.RunStream(iter(messages.get, None), metadata=bearer("s3cret-team"))
+    wait_until(lambda: owner.info().devices[0].memory_used > 1 << 20)
+    reload("s3cret-all")
+    messages.put(pb.RunStreamRequest(chunk={"data": bytes(1 << 20)}))
+    messages.put(None)
+    assert error_of(list, replies).reason == "UNKNOWN_TOKEN"
+    assert owner.list() == []
+
+
+def test_sighup_replaces_the_tokens_unless_the_file_is_bad(guarded, reload):
+    def accepted(token):
+        return not outcome(guarded, "GetServerInfo", pb.GetServerInfoRequest(), bearer(token))
+
+    assert "reloaded 1 tokens" in reload("s3cret-new")
+    for bad in ("", "s3cret-all\ns3cret-a s3cret-b"):
+        assert "keeping the old tokens" in reload(bad)
+        assert accepted("s3cret-new")
+        assert not accepted("s3cret-all")
+
+
+def test_health_needs_no_token(guarded):
+    assert HealthStub(guarded.channel).Check(HealthCheckRequest()).status
+
+
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [
+        (b"", "utf-8"),
+        (codecs.BOM_UTF8, "utf-8"),
+        (codecs.BOM_UTF16_LE, "utf-16-le"),
+        (codecs.BOM_UTF16_BE, "utf-16-be"),
+    ],
+)
+def test_the_token_file_as_notepad_saves_it(tmp_path, mark, encoding):
+    text = "a#1\r\n\r\n# Reports\r\n b\tRead \r\nc write équipe 2/  # Paris\r\nd read x/"
+    (path := tmp_path / "tokens").write_bytes(mark + text.encode(encoding))
+    assert {token: (grant.writes, grant.prefix) for token, grant in read_tokens(path).items()} == {
+        "a#1": (True, ""),
+        "b": (False, ""),
+        "c": (True, "équipe 2/"),
+        "d": (False, "x/"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        (None, "No such file"),
+        (b"# s3cret\n", "no tokens"),
+        (b"a\nread s3cret\n", "second word of line 2"),
+        (b"s3cret team/", "second word of line 1"),
+        (b"s3cret read\ns3cret", "line 2 is on an earlier line"),
+        ("s3cret\u200b".encode(), "line 1 is not printable"),
+        (b"a read b\ts3cret", "prefix on line 1"),
+        ("s3cret read équipe".encode("cp1252"), "save it as UTF-8"),
+    ],
+)
+def test_a_bad_token_file_is_explained_without_its_text(tmp_path, content, problem):
+    if content:
+        (tmp_path / "tokens").write_bytes(content)
+    with pytest.raises(ts.InvalidArgument, match=problem) as raised:
+        read_tokens(tmp_path / "tokens")
+    assert "s3cret" not in str(raised.value).replace(str(tmp_path), "")
+
+
+def test_a_read_only_server_serves_what_it_loaded_and_refuses_every_write(tmp_path):
+    np.save(tmp_path / "x.npy", [7])
+    with Server("--device", "cpu", "--read-only", "--load", tmp_path / "x.npy") as server:
+        assert server.client.info().read_only
+        for method, requests in REQUESTS.items():
+            for request, writes in requests("x"):
+                error = outcome(server, method, request)
+                assert (error and error.reason) == ("READ_ONLY" if writes else None), request
+        assert server.client.get("x").tolist() == [7]
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "[::]", "192.0.2.1", "example.invalid", "127.0.0.1.invalid"])
+def test_listening_beyond_loopback_needs_a_choice(host):
+    listen = address(f"{host}:1")
+    with pytest.raises(click.ClickException, match="--token-file or --tls-client-ca, or --no-auth"):
+        check_exposure(listen, authenticates=False, no_auth=False)
+    check_exposure(listen, authenticates=True, no_auth=False)
+    check_exposure(listen, authenticates=False, no_auth=True)
+
+
+@pytest.fixture(scope="module")
+def pem(tmp_path_factory):
+    """Certificates and keys: of a server and a client from one authority, and of a stranger."""
+    folder = tmp_path_factory.mktemp("pem")
+
+    def openssl(arguments):
+        subprocess.run(["openssl", *arguments.split()], cwd=folder, check=True, capture_output=True)
+
+    for name in ("ca", "stranger", "server", "client"):
+        signed = "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE" * (name in ("server", "client"))
+        openssl(
+            f"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN={name} "
+            f"-addext subjectAltName=IP:127.0.0.1 -keyout {name}.key -out {name}.crt {signed}"
+        )
+    openssl("pkey -in server.key -aes128 -passout pass:secret -out locked.key")
+    for path in map(folder.joinpath, ("ca.crt", "server.crt", "server.key")):  # As Notepad would save them.
+        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
+    return folder
+
+
+def command(line):
+    return CliRunner().invoke(cli, line.split())
+
+
+def is_turned_away(server, **options):
+    with ts.connect(server.address, timeout=1, **options) as client, pytest.raises(ts.Error) as raised:
+        client.list()
+    return raised.value.reason in ("UNAVAILABLE", "DEADLINE_EXCEEDED")
+
+
+def test_tls_with_tokens(pem, monkeypatch, rng):
+    monkeypatch.chdir(pem)
+    (pem / "tokens").write_text(TOKENS)
+    flags = "--device cpu --tls-cert server.crt --tls-key server.key --token-file tokens"
+    with Server(*flags.split()) as server:
+        with ts.connect(server.address, token="s3cret-all", tls="ca.crt") as client:
+            table = rng.integers(0, 255, 20 << 20, np.uint8)
+            client.put("table", table)
+            assert np.array_equal(client.get("table"), table)
+        assert "table" in command(f"ls --server {server.address} --tls-ca ca.crt --token s3cret-read").output
+        assert is_turned_away(server, token="s3cret-all")
+        assert is_turned_away(server, token="s3cret-all", tls="stranger.crt")
+    with pytest.raises(ts.InvalidArgument, match="not a PEM file"):
+        ts.connect(server.address, tls="tokens")
+
+
+def test_mutual_tls(pem, monkeypatch):
+    monkeypatch.chdir(pem)
+
+    def credentials(name):
+        files = "ca.crt", f"{name}.key", f"{name}.crt"
+        return grpc.ssl_channel_credentials(*((pem / f).read_text("utf-8-sig").encode() for f in files))
+
+    flags = "--device cpu --tls-cert server.crt --tls-key server.key --tls-client-ca ca.crt"
+    with Server(*flags.split()) as server:
+        with ts.connect(server.address, tls=credentials("client")) as client:
+            client.put("table", [1])
+        flags = "--tls-ca ca.crt --client-cert client.crt --client-key client.key"
+        assert "table" in command(f"ls --server {server.address} {flags}").output
+        assert is_turned_away(server, tls="ca.crt")
+        assert is_turned_away(server, tls=credentials("stranger"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem"),
+    [
+        ("--tls-cert server.crt", "both --tls-cert and --tls-key"),
+        ("--tls-client-ca ca.crt", "both --tls-cert and --tls-key"),
+        ("--tls-cert absent --tls-key server.key", "cannot read absent"),
+        ("--tls-cert server.key --tls-key server.crt", "server.key is not a PEM file of certificates"),
+        ("--tls-cert server.crt --tls-key client.key", "client.key is not a usable PEM private key"),
+        ("--tls-cert server.crt --tls-key locked.key", "locked.key is encrypted"),
+        ("--tls-cert server.crt --tls-key server.key --tls-client-ca ca.key", "ca.key is not a PEM file"),
+        # TLS alone lets anybody in. The files are absent, so this could not listen even if the rule broke.
+        ("--tls-cert absent --tls-key absent --listen 0.0.0.0:0", "reached from other machines"),
+    ],
+)
+def test_a_server_that_cannot_be_secured_says_why_in_one_line(pem, monkeypatch, flags, problem):
+    monkeypatch.chdir(pem)
+    result = command(f"serve {flags}")
+    assert result.exit_code == 1
+    assert problem in result.output
+    assert result.output.count("\n") == 1
