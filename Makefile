@@ -7,8 +7,10 @@ PYTEST := $(BIN)/python -m pytest
 # Its output has no version check, and so runs on old and new protobuf. It has wheels up to Python 3.12.
 GENERATOR := grpcio-tools==1.62.3
 PROTOC := .venv-proto/bin/python -m grpc_tools.protoc -Iprotos
+LOCK := $(BIN)/uv pip compile --quiet --no-header --no-annotate --generate-hashes --python-version 3.11 \
+	--python-platform x86_64-manylinux_2_36 $(UPGRADE)
 
-.PHONY: demo test lint generate check-generated kernels test-cuda test-gpu examples bench bench-gpu
+.PHONY: lock test-deploy demo test lint generate check-generated kernels test-cuda test-gpu examples bench bench-gpu
 
 demo: $(VENV)/.base
 	$(BIN)/tensorsift demo
@@ -43,6 +45,9 @@ bench-gpu: $(VENV)/.peers $(VENV)/.cuda
 	$(PIP) --group gpu-peers
 	$(BIN)/python -m benchmarks gpu $(ARGS)
 
+test-deploy: $(VENV)/.test $(VENV)/.deploy build/deploy/.tools
+	$(PYTEST) tests/deploy
+
 generate: OUT := client
 generate: .venv-proto/.base
 	$(PROTOC) --python_out=$(OUT) --pyi_out=$(OUT) protos/tensorsift/v1/*.proto
@@ -59,7 +64,7 @@ $(VENV)/.base: pyproject.toml
 	$(PIP) -e .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.peers: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.test $(VENV)/.lint $(VENV)/.deploy $(VENV)/.peers: $(VENV)/.%: $(VENV)/.base
 	$(PIP) --group $*
 	touch $@
 
@@ -70,4 +75,14 @@ $(VENV)/.cuda: $(VENV)/.base
 .venv-proto/.base:
 	$(PYTHON) -m venv .venv-proto
 	.venv-proto/bin/pip install --quiet --disable-pip-version-check $(GENERATOR) "setuptools<81"
+	touch $@
+
+# The images' dependencies. Versions stay as they are, unless UPGRADE=--upgrade.
+lock: $(VENV)/.deploy
+	$(LOCK) pyproject.toml -o deploy/requirements/cpu.txt
+	$(LOCK) pyproject.toml --extra cuda -c deploy/requirements/cpu.txt -o deploy/requirements/cuda.txt
+	echo hatchling | $(LOCK) - -c deploy/requirements/cpu.txt -o deploy/requirements/build.txt
+
+build/deploy/.tools: tests/deploy/tools.sh
+	$< $(@D)
 	touch $@

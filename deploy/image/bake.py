@@ -1,0 +1,43 @@
+"""`bake.py FOLDER TARGETS`: compile kernels, and copy exactly those out of a cache that may hold older ones.
+
+TARGETS is separated by commas. Each is a vector level, `host` for the best level of this machine, or `cuda`.
+"""
+
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tensorsift_kernels.compiler.specialisation import Specialisation, cache_folder
+from tensorsift_kernels.compiler.workshop import WORKSHOP
+from tensorsift_kernels.cpu.backend import CpuBackend
+from tensorsift_kernels.cpu.target import LEVELS, target_name
+
+
+def specialisations(target: str) -> Sequence[Specialisation]:
+    if target == "cuda":
+        from tensorsift_kernels.cuda.backend import CudaBackend
+
+        return CudaBackend.specialisations()
+    for_host = CpuBackend().specialisations()
+    if target == "host":
+        return for_host
+    if target not in LEVELS:
+        sys.exit(f"{target!r} is not a vector level; use host, {', '.join(LEVELS)}")
+    return [one._replace(target=target_name(target)) for one in for_host]
+
+
+def main(folder: str, targets: str) -> None:
+    wanted = [one for target in targets.split(",") for one in specialisations(target)]
+    orders = WORKSHOP.order(wanted)
+    print(f"compiling {len(orders)} of {len(wanted)} kernels", flush=True)
+    for order in orders:
+        order.result()
+    for one in wanted:
+        copy = Path(folder, one.path.relative_to(cache_folder()))
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(one.path, copy)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,10 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: tensorsift
+spec:
+  clusterIP: None
+  selector: {app.kubernetes.io/name: tensorsift}
+  ports:
+    - {name: grpc, port: 50051, targetPort: grpc, appProtocol: kubernetes.io/h2c}
+    - {name: metrics, port: 9464, targetPort: metrics}

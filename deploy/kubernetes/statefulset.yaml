@@ -1,0 +1,61 @@
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: tensorsift
+spec:
+  serviceName: tensorsift
+  replicas: 1 # Replicas share no tensors, so more than one must be --read-only.
+  selector:
+    matchLabels: {app.kubernetes.io/name: tensorsift}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: tensorsift}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9464"}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false # They would be TENSORSIFT_* variables.
+      terminationGracePeriodSeconds: 30 # Calls under way get 20 s.
+      securityContext:
+        runAsNonRoot: true
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: server
+          image: tensorsift:cpu # Push the image to your registry, and name it here.
+          args: [serve, --token-file=/run/secrets/tensorsift/tokens, "--metrics-listen=0.0.0.0:9464"]
+          ports:
+            - {name: grpc, containerPort: 50051}
+            - {name: metrics, containerPort: 9464}
+          resources:
+            requests: {cpu: "2", memory: 8Gi}
+            limits: {memory: 8Gi} # The server's budget is half of it.
+          startupProbe: # Allows 15 minutes to load the tensors, and for a new kind of host to compile.
+            grpc: {port: 50051}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: 180
+          readinessProbe:
+            grpc: {port: 50051}
+            timeoutSeconds: 5
+          livenessProbe:
+            grpc: {port: 50051}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: data, mountPath: /var/lib/tensorsift}
+            - {name: tmp, mountPath: /tmp}
+            - {name: tokens, mountPath: /run/secrets/tensorsift, readOnly: true}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        - {name: tokens, secret: {secretName: tensorsift, defaultMode: 288}} # 0440
+  volumeClaimTemplates:
+    - metadata: {name: data}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 20Gi}

@@ -1,0 +1,92 @@
+# `docker compose up` gives a durable server on 127.0.0.1:50051, open to every user of this machine.
+# docker-compose.secure.yml adds tokens and TLS. docs/deploy.md describes the profiles and the variables.
+name: tensorsift
+
+x-confined: &confined
+  read_only: true
+  tmpfs: [/tmp]
+  cap_drop: [ALL]
+  security_opt: [no-new-privileges]
+
+x-cpu-image: &cpu-image
+  image: ${TENSORSIFT_IMAGE:-tensorsift:cpu}
+  build: &build
+    context: .
+    dockerfile: deploy/Dockerfile
+    target: cpu
+    args: [BASE, VECTOR_LEVELS]
+
+x-server: &server
+  <<: *confined
+  command: [serve, --no-auth]
+  environment:
+    TENSORSIFT_METRICS_LISTEN: 0.0.0.0:9464
+  mem_limit: ${TENSORSIFT_MEMORY_LIMIT:-4g} # The server's budget is half of it.
+  stop_grace_period: 30s # Calls under way get 20 s.
+  restart: unless-stopped
+
+services:
+  server:
+    <<: [*server, *cpu-image]
+    volumes: ["data:/var/lib/tensorsift"]
+    ports:
+      - 127.0.0.1:${TENSORSIFT_PORT:-50051}:50051
+      - 127.0.0.1:${TENSORSIFT_METRICS_PORT:-9464}:9464
+
+  gpu:
+    <<: *server
+    profiles: [gpu]
+    image: tensorsift:cuda
+    build:
+      <<: *build
+      target: cuda
+    command: [serve, --no-auth, --device, cuda]
+    volumes: ["gpu-data:/var/lib/tensorsift"]
+    ports:
+      - 127.0.0.1:${TENSORSIFT_GPU_PORT:-50052}:50051
+      - 127.0.0.1:${TENSORSIFT_GPU_METRICS_PORT:-9465}:9464
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
+
+  demo:
+    <<: *confined
+    profiles: [demo]
+    image: ${TENSORSIFT_IMAGE:-tensorsift:cpu} # The server's, which is built first.
+    pull_policy: never
+    command: [demo, --server, "server:50051"]
+    healthcheck: {disable: true}
+    depends_on:
+      server: {condition: service_healthy}
+
+  prometheus:
+    <<: *confined
+    profiles: [monitoring]
+    image: ${PROMETHEUS_IMAGE:-prom/prometheus:v2.53.3}
+    command: [--config.file=/etc/prometheus/prometheus.yml, --storage.tsdb.path=/prometheus]
+    volumes: ["./deploy/prometheus:/etc/prometheus:ro", "prometheus:/prometheus"]
+    ports: ["127.0.0.1:${PROMETHEUS_PORT:-9090}:9090"]
+    restart: unless-stopped
+
+  grafana:
+    profiles: [monitoring]
+    image: ${GRAFANA_IMAGE:-grafana/grafana:11.6.0}
+    environment: # Anybody may look, and there is no account to have a default password.
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_BASIC_ENABLED: "false"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/tensorsift.json
+    volumes:
+      - ./deploy/grafana/provisioning:/etc/grafana/provisioning:ro
+      - ./deploy/grafana/dashboards:/etc/grafana/dashboards:ro
+    ports: ["127.0.0.1:${GRAFANA_PORT:-3000}:3000"]
+    cap_drop: [ALL]
+    restart: unless-stopped
+
+volumes:
+  data:
+  gpu-data:
+  prometheus:
