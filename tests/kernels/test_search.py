@@ -60,9 +60,10 @@ def test_whole_numbers_score_exactly_at_every_length(device, rng, metric):
 
 @each_metric
 @each_float
-def test_a_score_depends_only_on_its_row_and_query(device, rng, dtype, metric):
-    table, queries = normal(rng, dtype, 83, 21, 47)
-    table[:9], queries[:3] = awkward(rng, dtype, (9, 21)), awkward(rng, queries.dtype, (3, 21))
+@pytest.mark.parametrize("d", [6, 21])
+def test_a_score_depends_only_on_its_row_and_query(device, rng, dtype, metric, d):
+    table, queries = normal(rng, dtype, 83, d, 47)
+    table[:9], queries[:3] = awkward(rng, dtype, (9, d)), awkward(rng, queries.dtype, (3, d))
     scores = score(device, table, queries, metric)
     for n, q in [(1, 47), (83, 1), (30, 2), (5, 7), (70, 12)]:
         rows, asked = rng.permutation(83)[:n], rng.permutation(47)[:q]
@@ -77,8 +78,9 @@ def test_distances_are_accurate_far_from_the_origin(device, q):
     assert score(device, table, queries, Metric.L2).tolist() == [[4, 1]] * q
 
 
-def test_cosine_with_a_zero_vector_is_zero(device):
-    vectors = np.float32([[0, -0.0], [3, 4], [-6, -8]])
+@pytest.mark.parametrize("repeats", [1, 9])
+def test_cosine_with_a_zero_vector_is_zero(device, repeats):
+    vectors = np.tile(np.float32([[0, -0.0], [3, 4], [-6, -8]]), repeats)
     np.testing.assert_allclose(
         score(device, vectors, vectors, Metric.COSINE), [[0, 0, 0], [0, 1, -1], [0, -1, 1]], rtol=1e-6
     )
@@ -110,7 +112,7 @@ def test_search_ranks_ties_nans_and_sorted_tables(device, rng, largest):
 @pytest.mark.parametrize("density", [0, 0.01, 0.1, 0.6, 1])
 @pytest.mark.parametrize(("n", "q", "masks"), [(2500, 1, 1), (900, 3, 1), (1300, 3, 3), (130, 19, 19)])
 def test_masked_search(device, rng, n, q, masks, density):
-    table, queries = moderate(rng, np.float32, (n, 5)), moderate(rng, np.float32, (q, 5))
+    table, queries = moderate(rng, np.float32, (n, 5 + q)), moderate(rng, np.float32, (q, 5 + q))
     scores = reference.score(table, queries, "l2")
     check_search(device, table, queries, Metric.L2, 12, False, coin(rng, (masks, n), density), scores)
 
@@ -118,7 +120,7 @@ def test_masked_search(device, rng, n, q, masks, density):
 @pytest.mark.large
 @pytest.mark.parametrize(
     ("n", "d", "q", "k"),
-    [(150_001, 7, 3, 10), (1500, 700, 41, 4), (300, 4, 1600, 7), (30_000, 3, 90, 29_000)],
+    [(150_001, 7, 3, 10), (40_001, 9, 1, 10), (1500, 700, 41, 4), (300, 4, 1600, 7), (30_000, 3, 90, 29_000)],
 )
 def test_many_chunks_batches_and_rounds(device, rng, n, d, q, k):
     table, queries = moderate(rng, np.float32, (n, d)), moderate(rng, np.float32, (q, d))

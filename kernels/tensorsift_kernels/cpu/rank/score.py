@@ -1,7 +1,7 @@
 """Scores rows against queries, a tile of both at a time, with the sums in registers.
 
-Every score is summed in one order, whatever the tile: `LANES` running sums along the row, and then those in
-neighbouring pairs. So it has the same bits alone or in a batch, masked or not, on any number of threads.
+Only the length of a row decides the order of its sum: `LANES` running sums along it, and then those in
+neighbouring pairs. So a score has the same bits alone or in a batch, masked or not, on any number of threads.
 
 A chunk of the table is cut into `STREAMS` runs, and a tile has a row from each. Neighbouring rows read in
 step would defeat the hardware's prefetcher, and halve the speed of a scan.
@@ -20,6 +20,7 @@ from tensorsift_kernels.cpu.floats import FLOATS, float_type, wide, widen
 from tensorsift_kernels.cpu.kernel import inline, int64s, kernel
 from tensorsift_kernels.cpu.rank.intrinsics import (
     add_pairs,
+    gather,
     join,
     multiply_add,
     prefetch_far,
@@ -33,8 +34,10 @@ from tensorsift_kernels.cpu.rank.intrinsics import (
 from tensorsift_kernels.cpu.simd import (
     Vec,
     address,
+    iota,
     load,
     load_first,
+    minimum,
     per_line,
     poll,
     recast,
@@ -55,6 +58,8 @@ _SUMS = STREAMS * LANES  # What one query adds to a tile.
 _RUN = 16  # Tiles whose scores are put in order together: a cache line for each stream.
 BLOCK = STREAMS * _RUN
 _TILE_SUMS, _PASS_SCORES = WIDEST * _SUMS, PASS * BLOCK
+_SHORT_ROWS = 32  # Short rows at once: enough to hide the loop over their few items.
+_SHORT_ITEMS = _SHORT_ROWS * LANES
 _CHUNK_BYTES = 512 << 10  # Long streams, which are still in the second-level cache for the next pass.
 _CHUNK_ROWS = 4096
 # The hardware cannot foresee listed rows, and falls behind when each row has many queries.
@@ -130,7 +135,11 @@ def score_rows(
         chunk = Chunk(table + first * scoring.d, listed, min(scoring.chunk, n - first))
         for query in range(0, q, PASS):
             scores = out + (query * scoring.pitch + first)
-            if not _pass(chunk, queries + query * scoring.d, min(PASS, q - query), scores, scoring, stop):
+            if scoring.d < LANES:
+                if poll(stop):
+                    return
+                _short_pass(chunk, queries + query * scoring.d, min(PASS, q - query), scores, scoring)
+            elif not _pass(chunk, queries + query * scoring.d, min(PASS, q - query), scores, scoring, stop):
                 return
         first += scoring.chunk
 
@@ -161,10 +170,52 @@ def _pass(
         for query in range(q):
             scores = load(blocks + query * BLOCK, BLOCK)
             if cosine:
-                sizes, size = load(lengths, BLOCK), query_lengths[query]
-                scores = select((sizes == 0) | (size == 0), 0, scores / (sizes * size))
+                scores = _cosines(scores, load(lengths, BLOCK), query_lengths[query])
             _write(scores, out + query * scoring.pitch, first, share, chunk.count)
     return True
+
+
+@inline
+def _short_pass(chunk: Chunk, queries: Ptr[Any], q: int, out: Ptr[Any], scoring: Scoring) -> None:
+    """As `_pass`, for rows that would not fill `LANES`. Each has a lane, and is summed from left to right."""
+    d, cosine = scoring.d, scoring.metric == _COSINE
+    starts, columns = stack(np.int64, _SHORT_ROWS), stack(queries, _SHORT_ITEMS)
+    query_lengths, nothing = stack(queries, PASS), splat(queries, _SHORT_ROWS, 0)
+    if cosine:
+        for query in range(0, q, STREAMS):
+            store(query_lengths + query, _lengths(_rows(queries, d, query, 1, q), d))
+    for first in range(0, chunk.count, _SHORT_ROWS):
+        rows = minimum(iota(np.int64, _SHORT_ROWS) + first, chunk.count - 1)
+        store(starts, rows * d)
+        if address(chunk.listed):
+            for row in range(_SHORT_ROWS):
+                starts[row] = chunk.listed[min(first + row, chunk.count - 1)] * d
+        squares = nothing
+        for at in range(d):
+            x = widen(gather(chunk.table + at, starts, _SHORT_ROWS))
+            store(columns + at * _SHORT_ROWS, x)
+            squares = multiply_add(x, x, squares)
+        for query in range(q):
+            scores = nothing
+            for at in range(d):
+                x = load(columns + at * _SHORT_ROWS, _SHORT_ROWS)
+                y = splat(queries, _SHORT_ROWS, queries[query * d + at])
+                left, right = (x - y, x - y) if scoring.metric == _L2 else (x, y)
+                scores = multiply_add(left, right, scores)
+            if cosine:
+                scores = _cosines(scores, square_root(squares), query_lengths[query])
+            store_first(out + (query * scoring.pitch + first), _plain(scores), chunk.count - first)
+
+
+@inline
+def _cosines(dots: Vec, lengths: Vec, query_length: float) -> Vec:
+    return select((lengths == 0) | (query_length == 0), 0, dots / (lengths * query_length))
+
+
+@inline
+def _plain(scores: Vec) -> Vec:
+    """Zeros and NaNs lose their signs and payloads, which `search` could not get back from its keys."""
+    return select(scores == scores, scores + 0, math.nan)
 
 
 @inline
@@ -293,11 +344,8 @@ def _lengths(rows: _Rows, d: int) -> Vec:
 
 @inline
 def _write(block: Vec, out: Ptr[Any], first: int, share: int, count: int) -> None:
-    """Put a block's scores in the order of their rows.
-
-    Zeros and NaNs lose their signs and payloads, which `search` could not get back from its keys.
-    """
-    even, odd = unzip(select(block == block, block + 0, math.nan))
+    """Put a block's scores in the order of their rows."""
+    even, odd = unzip(_plain(block))
     (one, three), (two, four) = unzip(even), unzip(odd)
     run, left = share - first, count - first
     store_first(out + first, one, run)
