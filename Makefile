@@ -10,13 +10,16 @@ PROTOC := .venv-proto/bin/python -m grpc_tools.protoc -Iprotos
 LOCK := $(BIN)/uv pip compile --quiet --no-header --no-annotate --generate-hashes --python-version 3.11 \
 	--python-platform x86_64-manylinux_2_36 $(UPGRADE)
 
-.PHONY: lock test-deploy demo test lint generate check-generated kernels test-cuda test-gpu examples bench bench-gpu
+.PHONY: lock test-deploy demo test test-faults lint generate check-generated kernels test-cuda test-gpu examples bench bench-gpu
 
 demo: $(VENV)/.base
 	$(BIN)/tensorsift demo
 
 test: $(VENV)/.test kernels
 	$(PYTEST)
+
+test-faults: $(VENV)/.test kernels
+	$(PYTEST) --full tests/service/faults
 
 kernels: $(VENV)/.base
 	$(BIN)/tensorsift compile --device cpu
@@ -29,10 +32,12 @@ lint: $(VENV)/.lint check-generated
 	$(BIN)/buf lint protos
 
 test-cuda: $(VENV)/.test $(VENV)/.cuda
-	$(PYTEST) --backend ptx -m "not large" tests/kernels tests/cuda tests/service/conformance
+	$(PYTEST) --backend ptx -m "not large" tests/kernels tests/cuda tests/service/conformance \
+		tests/service/faults/test_devices.py
 
 test-gpu: $(VENV)/.test $(VENV)/.cuda
-	$(PYTEST) --backend gpu tests/kernels tests/service/conformance tests/service/test_concurrency.py
+	$(PYTEST) --backend gpu tests/kernels tests/service/conformance tests/service/test_concurrency.py \
+		tests/service/faults/test_devices.py
 
 examples: $(VENV)/.test $(VENV)/.peers kernels
 	$(PYTEST) tests/examples

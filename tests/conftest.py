@@ -11,6 +11,7 @@ def pytest_addoption(parser):
         default="cpu",
         help="what runs the kernels: the CPU backend, the CUDA backend on the PTX runner, or a real card",
     )
+    parser.addoption("--full", action="store_true", help="run the long form of the fault tests")
     parser.addoption("--level", help="the CPU vector level to test; the default is the host's best")
 
 
@@ -18,3 +19,8 @@ def pytest_addoption(parser):
 def rng(request):
     """A generator seeded by the test's name."""
     return np.random.default_rng(zlib.crc32(request.node.name.encode()))
+
+
+@pytest.fixture(scope="session")
+def full(pytestconfig):
+    return pytestconfig.getoption("full")

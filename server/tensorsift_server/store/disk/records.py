@@ -46,7 +46,7 @@ class Record(NamedTuple):
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> Record:
-        return cls(**fields | {"shape": tuple(fields["shape"])})
+        return cls(**fields)._replace(shape=tuple(fields["shape"]))
 
 
 class Update(NamedTuple):

@@ -1,0 +1,147 @@
+"""Real servers that start in milliseconds: each is forked from a process that has imported everything."""
+
+import contextlib
+import ctypes
+import gc
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import traceback
+
+import grpc
+
+import tensorsift as ts
+from tensorsift.v1 import service_pb2_grpc
+
+
+class StartFailed(Exception):
+    """Its message is the log."""
+
+
+class Nursery:
+    def __init__(self, shim):
+        self._socket, theirs = socket.socketpair()
+        self._socket.settimeout(120)
+        with theirs:
+            env = {**os.environ, **({"LD_PRELOAD": str(shim)} if shim else {})}
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", __file__, str(theirs.fileno())], pass_fds=[theirs.fileno()], env=env
+            )
+
+    def ask(self, request, files=()):
+        socket.send_fds(self._socket, [json.dumps(request).encode()], files)
+        return int(self._socket.recv(64))
+
+    def close(self):
+        self._process.kill()
+        self._process.wait()
+        self._socket.close()
+
+
+class ForkedServer:
+    """`tensorsift serve`. `place` is its data folder, a `Disk`, or None."""
+
+    def __init__(self, nursery, place, *flags):
+        self._nursery, self._disk = nursery, place if hasattr(place, "watch") else None
+        flags += ("--data-dir", place.path if self._disk else place) if place else ()
+        arguments = ["serve", "--child", "--listen", "127.0.0.1:0", "--device", "cpu", *map(str, flags)]
+        self._closing = contextlib.ExitStack()
+        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        (stdin, lifeline), (output, stdout) = os.pipe(), os.pipe()
+        request = {"arguments": arguments, "watch": self._disk and place.watch}
+        self.pid = nursery.ask(request, [stdin, stdout, self._log.fileno()])
+        os.close(stdin)
+        os.close(stdout)
+        self._closing.callback(os.close, lifeline)
+        line = self._closing.enter_context(os.fdopen(output)).readline()
+        if not line.startswith("listening on "):
+            status = self._wait()
+            assert status == 1, self.log()
+            raise StartFailed(self.log())
+        address = line.split()[-1]
+        self.client = self._closing.enter_context(ts.connect(address, timeout=120))
+        self.channel = self._closing.enter_context(grpc.insecure_channel(address))
+        self.stub = service_pb2_grpc.TensorServiceStub(self.channel)
+
+    def log(self):
+        if not self._log.closed:
+            self._log.seek(0)
+            self._text = self._log.read()
+        return self._text
+
+    def kill(self):
+        """Only the signal: calls under way fail as they would in a crash. `close` comes after."""
+        os.kill(self.pid, signal.SIGKILL)
+
+    def stop(self):
+        os.kill(self.pid, signal.SIGTERM)
+        assert self._wait() == 0, self.log()
+
+    def close(self):
+        if not self._log.closed:
+            self.kill()
+            self._wait()
+
+    def _wait(self):
+        status = self._nursery.ask({"wait": self.pid})
+        self._closing.close()
+        if self._disk:
+            self._disk.server_ended()
+        with self._log:
+            assert "Traceback" not in self.log(), self.log()
+        return status
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+
+def _run_nursery(channel):
+    from tensorsift_kernels.cpu.backend import CpuBackend
+    from tensorsift_server.cli import load, main  # noqa: F401
+    from tensorsift_server.rpc import server  # noqa: F401
+    from tensorsift_server.store.disk import journal  # noqa: F401
+
+    for kernel in CpuBackend().specialisations():
+        _ = kernel.path  # Hashes the sources once for all servers.
+    gc.freeze()
+    while True:
+        message, files, *_ = socket.recv_fds(channel, 1 << 16, 3)
+        if not message:
+            return
+        request = json.loads(message)
+        if "wait" in request:
+            answer = os.waitstatus_to_exitcode(os.waitpid(request["wait"], 0)[1])
+        elif not (answer := os.fork()):
+            channel.close()
+            _become_server(main.main, request, files)
+        for file in files:
+            os.close(file)
+        channel.send(b"%d" % answer)
+
+
+def _become_server(main, request, files):
+    status = 2
+    try:
+        for number, file in enumerate(files):
+            os.dup2(file, number)
+        if request["watch"]:
+            ctypes.CDLL(None).watch(*map(os.fsencode, request["watch"]))
+        sys.argv[1:] = request["arguments"]
+        main()
+    except SystemExit as end:
+        status = end.code
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+if __name__ == "__main__":
+    _run_nursery(socket.socket(fileno=int(sys.argv[1])))

@@ -1,0 +1,156 @@
+"""What a server or a folder holds, and writers that know what it should."""
+
+import asyncio
+import contextlib
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+import tensorsift as ts
+from tensorsift._calls import Calls
+from tensorsift.v1 import service_pb2
+from tensorsift_server.ops.core.elements import array_of
+from tensorsift_server.pool.pool import Pool
+from tensorsift_server.store.disk.journal import DiskJournal
+from tensorsift_server.store.store import Store
+
+
+class Stored(NamedTuple):
+    #: The TensorInfo, with the etag and the expiry.
+    info: object
+    #: None if it is damaged.
+    array: object
+
+
+def request_of(*outputs, store=None, delete=(), etags=None):
+    """What the SDK would send, request id included, for a test to send as often as it likes."""
+    sent = next(Calls(None).run(outputs, store, delete, etags, None, None))
+    return service_pb2.RunRequest.FromString(sent.request)
+
+
+def served(server):
+    def array(name):
+        with contextlib.suppress(ts.DataLoss):
+            return server.client.get(name)
+
+    listed = server.stub.ListTensors(service_pb2.ListTensorsRequest()).tensors
+    return {info.name: Stored(info, array(info.name)) for info in listed}
+
+
+@functools.cache
+def local_pool():
+    return Pool(["cpu"], 1 << 30)
+
+
+@contextlib.contextmanager
+def local_store(folder):
+    """The server's own store, in this process. It is not restored yet."""
+    with contextlib.closing(DiskJournal(folder)) as journal:
+        store = Store(journal, local_pool().host.memory)
+        try:
+            yield store
+        finally:
+            for entry in list(store.catalogue.listed()):
+                store.catalogue.remove(entry.name)
+
+
+def held(store):
+    return {
+        entry.name: Stored(entry.info(), None if entry.damage else array_of(entry.view).copy())
+        for entry in store.catalogue.listed()
+    }
+
+
+def recovered(folder):
+    """What a server would find there, without the cost of starting one."""
+    with local_store(folder) as store:
+        asyncio.run(store.journal.restore(store, local_pool()))
+        return held(store)
+
+
+def same_array(found, expected):
+    return (
+        found is not None
+        and (found.dtype, found.shape) == (expected.dtype, expected.shape)
+        and found.tobytes() == expected.tobytes()
+    )
+
+
+def same_state(found, expected):
+    """An expected info of None stands for a version whose reply never came."""
+    return found.keys() == expected.keys() and all(
+        same_array(found[name].array, array) and info in (None, found[name].info)
+        for name, (info, array) in expected.items()
+    )
+
+
+class Ledger:
+    """One writer's tensors. Each step changes several in one commit, and is not idempotent."""
+
+    STEPS = ("update", "append", "replace", "toggle")
+    WIDTH = 128
+
+    def __init__(self, prefix, seed, rows=200, updated=8):
+        self.prefix, self._rng, self._rows, self._updated = prefix, np.random.default_rng(seed), rows, updated
+        #: After the last acknowledged step, whose request and reply are in `last`.
+        self.state, self.last = {}, None
+        #: The request that has no answer yet, and the state that it leads to.
+        self.pending = self._next = None
+
+    def propose(self, client, step=None):
+        step = step or self._rng.choice(self.STEPS, p=[0.75, 0.12, 0.03, 0.1])
+        table, log, total, extra = (self.prefix + name for name in ("table", "log", "total", "extra"))
+        old = {name: stored.array for name, stored in self.state.items()}
+        rows, mark = self._numbers((self._updated, self.WIDTH)), self._numbers((1,))
+        writes, deletes = {}, []
+        if not old or step == "replace":  # Its upload is small, whatever its size.
+            picks = self._rng.integers(len(rows), size=self._rows)
+            writes = {table: (ts.gather(rows, picks), rows[picks]), log: (mark, mark)}
+        else:
+            writes[log] = ts.concat([client[log], mark]), np.concatenate([old[log], mark])
+        if old and step == "update":
+            at, new = self._rng.choice(len(old[table]), len(rows), replace=False), old[table].copy()
+            new[at] += rows
+            writes[table] = ts.scatter(client[table], at, rows, reduce="add"), new
+        elif old and step == "append":
+            tail = rows[: 1 + len(rows) // 8]
+            writes[table] = ts.concat([client[table], tail]), np.concatenate([old[table], tail])
+        elif step == "toggle" and extra in old:
+            deletes = [extra]
+        elif step == "toggle":
+            writes[extra] = (self._numbers((20_000,)),) * 2
+        writes[total] = mark, mark
+        self.expect(writes, deletes)
+        self.pending.writes[-1].ttl.seconds = 86_400
+
+    def expect(self, writes, deletes=()):
+        """`writes` has each name's value, and the array that it should then hold."""
+        self.pending = request_of(store={name: value for name, (value, _) in writes.items()}, delete=deletes)
+        self._next = {name: stored for name, stored in self.state.items() if name not in deletes}
+        self._next |= {name: Stored(None, array) for name, (_, array) in writes.items()}
+
+    def send(self, server):
+        reply = server.stub.Run(self.pending, timeout=120)
+        self.state = self._next | {
+            info.name: Stored(info, self._next[info.name].array) for info in reply.writes
+        }
+        self.last, self.pending = (self.pending, reply), None
+
+    def step(self, server, step=None):
+        self.propose(server.client, step)
+        self.send(server)
+
+    def check(self, found, may_have_pending=False):
+        """Gives whether the pending step is there."""
+        own = {name: stored for name, stored in found.items() if name.startswith(self.prefix)}
+        if same_state(own, self.state):
+            return False
+        seen = {name: (info.etag, info.shape, array is not None) for name, (info, array) in own.items()}
+        assert may_have_pending, seen
+        assert self.pending, seen
+        assert same_state(own, self._next), seen
+        return True
+
+    def _numbers(self, shape):
+        return self._rng.integers(1 << 16, size=shape, dtype=np.int32)

@@ -1,0 +1,186 @@
+"""Sixteen clients race, lose replies and cancel calls. One order of their calls must explain all they saw.
+
+Each account has a table, and a log to which every write appends its own number. The final logs so give the
+order of each account's writes, and each read names the last write that it saw. Those facts and real time
+make a graph. It must have no cycle, and a plain model that follows it must give every answer.
+"""
+
+import graphlib
+import itertools
+import math
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import grpc
+import numpy as np
+import pytest
+
+import tensorsift as ts
+from tensorsift._replies import inline_array
+from tests.service.faults.states import request_of
+
+CLIENTS, ACCOUNTS, SHAPE = 16, 6, (48, 16)
+Code = grpc.StatusCode
+
+
+@dataclass
+class Call:
+    """Adds `rows` of the `source` account, and its own number, to each of the `targets`; or reads `seen`."""
+
+    number: int
+    began: float
+    ended: float = math.inf
+    source: int = 0
+    targets: tuple = ()
+    rows: tuple = ()
+    #: The version of the first target, by its last write, that an etag demanded.
+    guard: int | None = None
+    #: "committed", "conflict", or "unknown" if the client gave up.
+    outcome: str = "unknown"
+    #: By account: the number of its last write, and its table.
+    seen: dict = field(default_factory=dict)
+
+
+def read(server, call, accounts):
+    c = server.client
+    outputs = [value for one in accounts for value in (c[f"log/{one}"][-1, 0], c[f"table/{one}"])]
+    reply = server.stub.Run(request_of(*outputs))
+    arrays = [inline_array(tensor) for tensor in reply.outputs]
+    call.seen = {one: (int(arrays[2 * at]), arrays[2 * at + 1]) for at, one in enumerate(accounts)}
+    call.ended = time.monotonic()
+    return reply.etags
+
+
+def write(server, call, etags, rng):
+    c, rows, store = server.client, np.array(call.rows), {}
+    entry = ts.reshape(ts.concat([[call.number], c[f"log/{call.source}"][-1, :1]]), (1, 2))
+    for target in call.targets:
+        table = ts.scatter(
+            c[f"table/{target}"], rows, ts.gather(c[f"table/{call.source}"], rows), reduce="add"
+        )
+        store[f"table/{target}"] = ts.scatter(
+            table, rows, np.full((len(rows), SHAPE[1]), call.number), reduce="add"
+        )
+        store[f"log/{target}"] = ts.concat([c[f"log/{target}"], entry])
+    request, fate = request_of(store=store, etags=etags), rng.random()
+    if fate < 0.4:
+        first = server.stub.Run.future(request)
+        time.sleep(rng.exponential(0.01))
+        if fate < 0.25:  # Otherwise its reply is lost: it runs on, and nobody looks.
+            first.cancel()
+        if fate < 0.1:
+            return
+    try:
+        server.stub.Run(request)
+        call.outcome = "committed"
+    except grpc.RpcError as failure:
+        if failure.code() != Code.ABORTED:
+            raise
+        call.outcome = "conflict"
+    call.ended = time.monotonic()
+
+
+def run_client(server, seed, numbers, count):
+    rng, calls = np.random.default_rng(seed), []
+    for _ in range(count):
+        accounts, kind, etags, guard = rng.permutation(ACCOUNTS).tolist(), rng.random(), {}, None
+        if kind < 0.5:
+            calls.append(Call(next(numbers), time.monotonic()))
+            name = f"log/{accounts[0]}"
+            etags, guard = {name: read(server, calls[-1], accounts[:3])[name]}, calls[-1].seen[accounts[0]][0]
+        if kind > 0.3:
+            targets, rows = (
+                tuple(accounts[: rng.integers(1, 3)]),
+                tuple(rng.choice(SHAPE[0], 3, replace=False)),
+            )
+            source = int(rng.integers(ACCOUNTS))
+            calls.append(Call(next(numbers), time.monotonic(), math.inf, source, targets, rows, guard))
+            write(server, calls[-1], etags, rng)
+    return calls
+
+
+def order_of(calls, logs):
+    """Raises `CycleError` if no order is possible."""
+    graph = graphlib.TopologicalSorter()
+    following = [dict(itertools.pairwise(log[:, 0].tolist())) for log in logs]
+    source_version = {number: version for log in logs for number, version in log.tolist()}
+    for account, log in enumerate(logs):
+        assert len(set(log[:, 0].tolist())) == len(log), "a write was applied twice"
+        for earlier, later in following[account].items():
+            graph.add(later, earlier)
+
+    def reads(call, account, version):
+        graph.add(call.number, version)
+        if (later := following[account].get(version, call.number)) != call.number:
+            graph.add(later, call.number)
+
+    for call in calls:
+        for account, (version, _) in call.seen.items():
+            reads(call, account, version)
+        if call.number in source_version:
+            reads(call, call.source, source_version[call.number])
+        if call.outcome == "conflict":
+            assert call.guard in following[call.targets[0]], "a current etag was called stale"
+            graph.add(call.number, following[call.targets[0]][call.guard])
+        graph.add(call.number, ("time", call.began))
+        graph.add(("time", call.ended), call.number)
+    for earlier, later in itertools.pairwise(
+        sorted({moment for call in calls for moment in (call.began, call.ended)})
+    ):
+        graph.add(("time", later), ("time", earlier))
+    by_number = {call.number: call for call in calls}
+    return [by_number[node] for node in graph.static_order() if node in by_number]
+
+
+def check(calls, logs, final_tables):
+    tables, model_logs = np.ones((ACCOUNTS, *SHAPE), np.int64), [[[0, 0]] for _ in logs]
+    committed = {number for log in logs for number in log[:, 0].tolist()}
+    for call in order_of(calls, logs):
+        for account, (version, table) in call.seen.items():
+            assert version == model_logs[account][-1][0], call
+            assert np.array_equal(table, tables[account]), call
+        assert call.outcome == "unknown" or (call.number in committed) == (call.outcome == "committed"), call
+        if call.number in committed:
+            assert call.guard in (None, model_logs[call.targets[0]][-1][0]), call
+            added, version = (
+                tables[call.source, list(call.rows)] + call.number,
+                model_logs[call.source][-1][0],
+            )
+            for target in call.targets:
+                tables[target, list(call.rows)] += added
+                model_logs[target].append([call.number, version])
+    assert model_logs == [log.tolist() for log in logs]
+    assert np.array_equal(tables, final_tables)
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("durable", [True, False], ids=["on-disk", "in-memory"])
+def test_one_order_explains_every_call(start, tmp_path, full, durable):
+    folder, numbers = tmp_path / "data" if durable else None, itertools.count(1)
+    server = start(folder)
+    for account in range(ACCOUNTS):
+        server.client.run(store={f"log/{account}": [[0, 0]], f"table/{account}": np.ones(SHAPE, np.int64)})
+    with ThreadPoolExecutor(CLIENTS) as threads:
+        clients = [
+            threads.submit(run_client, server, seed, numbers, 300 if full else 20) for seed in range(CLIENTS)
+        ]
+        calls = [call for client in clients for call in client.result()]
+    if durable:
+        server.close()
+        server = start(folder)
+    c = server.client
+    logs, tables = c.run(
+        *([c[f"{kind}/{account}"] for account in range(ACCOUNTS)] for kind in ("log", "table"))
+    )
+    check(calls, logs, tables)
+    outcomes = [call.outcome for call in calls if call.targets]
+    counts = {outcome: outcomes.count(outcome) for outcome in ("committed", "conflict", "unknown")}
+    assert all(counts.values()), counts
+    print(f"{len(calls)} calls, of which writes: {counts}")
+
+    # The check can fail: a read that is moved to after the end was stale.
+    stale = min((call for call in calls if call.seen), key=lambda call: call.ended)
+    stale.began, stale.ended = time.monotonic(), time.monotonic() + 1
+    with pytest.raises(graphlib.CycleError):
+        check(calls, logs, tables)

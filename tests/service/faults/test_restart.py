@@ -1,0 +1,161 @@
+"""What a restart keeps, and what keeping it costs."""
+
+import asyncio
+import contextlib
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import tensorsift as ts
+from tensorsift_server.store.journal import RECEIPT_SECONDS, Commit, Receipt
+from tests.servers import error_of, wait_until
+from tests.service.faults.states import local_pool, local_store, request_of, served
+
+
+def folder_bytes(folder):
+    total = 0
+    for path in set(folder.rglob("*")) - {folder / "reserve"}:
+        with contextlib.suppress(FileNotFoundError):  # A checkpoint has just removed it.
+            total += path.stat().st_size
+    return total
+
+
+def test_without_a_folder_the_log_says_so(start):
+    server = start(None)
+    assert "tensors live in memory only" in server.log()
+    assert not server.client.info().durable
+
+
+def test_expiry_runs_on_while_the_server_is_down(start, tmp_path):
+    with start(tmp_path) as server:
+        server.client.put("kept", [1], ttl=1000)
+        server.client.put("brief", np.ones(100_000), ttl=0.3)
+    time.sleep(0.3)
+    assert list(served(start(tmp_path))) == ["kept"]
+    assert not list(tmp_path.glob("tensors/*"))
+
+
+def test_a_request_id_is_still_known(start, tmp_path):
+    with start(tmp_path) as server:
+        c = server.client
+        etag = c.put("log", [0]).etag
+        longer = ts.concat([c["log"], [1]])
+        guarded, with_output = (
+            request_of(store={"log": longer}, etags={"log": etag}),
+            request_of(longer, store={"log": longer}),
+        )
+        reply = server.stub.Run(guarded)
+        server.stub.Run(with_output)
+    server = start(tmp_path)
+    assert server.stub.Run(guarded) == reply
+    assert isinstance(error_of(server.stub.Run, with_output), ts.AlreadyApplied)
+    assert server.client.get("log").tolist() == [0, 1, 1]
+
+
+def test_a_request_id_is_kept_for_an_hour(tmp_path, monkeypatch):
+    async def run(store):
+        journal, clocks = store.journal, (time.time, time.monotonic)
+        await journal.restore(store, local_pool())
+        found, receipt = [], Receipt(bytes(range(16)), b"reply")
+        for hours in (0.9, 1.8, 2.0):
+            with monkeypatch.context() as later:
+                for clock in clocks:
+                    later.setattr(
+                        time, clock.__name__, lambda now=clock, by=hours: now() + by * RECEIPT_SECONDS
+                    )
+                if not found:
+                    await store.commit(Commit([], {}, [], receipt))
+                await journal.tidy()
+                found.append(await journal.find_receipt(receipt.key))
+        return found
+
+    with local_store(tmp_path) as store:
+        assert asyncio.run(run(store)) == [b"reply", b"reply", None]
+
+
+@pytest.mark.skipif(
+    not hasattr(psutil.Process, "io_counters"), reason="the system does not count a process's I/O"
+)
+def test_an_update_writes_about_its_own_size(start, tmp_path, rng, full):
+    server, shape, updates = start(tmp_path, "--memory", "3GiB"), (1 << (18 if full else 13), 1024), 10
+    c, rows = server.client, np.ones((100, 1024), np.float32)
+    c.put("table", ts.full(shape, 0, "float32"))
+    written = psutil.Process(server.pid).io_counters().write_chars
+    for _ in range(updates):
+        c.put("table", ts.scatter(c["table"], rng.choice(shape[0], 100, replace=False), rows))
+    written = psutil.Process(server.pid).io_counters().write_chars - written
+    assert 1 < written / (updates * rows.nbytes) < 2.3  # To the log, and later from there to the catalogue.
+    c.delete("table")
+
+
+def test_checkpoints_bound_the_folder_and_an_idle_one_shrinks(start, tmp_path, rng):
+    table, largest = np.zeros((1024, 256), np.int32), 0
+    with start(tmp_path) as server:
+        c = server.client
+        c.put("table", table)
+        for number in range(150):  # 37 times the table.
+            at = rng.choice(len(table), 250, replace=False)
+            table[at] = number
+            c.put("table", ts.scatter(c["table"], at, table[at]))
+            largest = max(largest, folder_bytes(tmp_path))
+        assert largest < 4.5 * table.nbytes + (5 << 20)  # The log is the rest.
+        c.run(store={str(number): ts.full((60_000,), 1, "uint8") for number in range(300)})
+        c.run(delete=map(str, range(300)))
+        wait_until(lambda: (tmp_path / "catalogue.db").stat().st_size < 8 << 20)
+    assert np.array_equal(start(tmp_path).client.get("table"), table)
+
+
+def test_a_table_that_grew_to_fill_the_budget_fits_it_again(start, tmp_path):
+    flags = ("--memory", "133MiB")  # A new tensor of 130 MiB is charged 136.
+    with start(tmp_path, *flags) as server:
+        c = server.client
+        c.put("table", ts.full((123, 1 << 20), 1, "uint8"))
+        for _ in range(7):
+            c.put("table", ts.concat([c["table"], ts.full((1, 1 << 20), 2, "uint8")]))
+    c = start(tmp_path, *flags).client
+    assert c.run(c["table"][122:124, -1]).tolist() == [1, 2]
+    c.delete("table")
+
+
+def test_writers_of_different_names_share_a_sync(start, disk):
+    server, writers = start(disk), 32
+    disk.controls.sync_microseconds, syncs = 200_000, disk.controls.syncs
+    for call in [server.stub.Run.future(request_of(store={str(name): [name]})) for name in range(writers)]:
+        call.result()
+    assert 0 < disk.controls.syncs - syncs <= writers // 4
+
+
+@pytest.mark.parametrize("size", [10, 100_000], ids=["catalogue", "file"])
+def test_reads_go_on_while_a_write_waits_for_the_disk(start, disk, size):
+    server = start(disk)
+    c = server.client
+    c.put("x", np.zeros(size))
+    disk.controls.sync_microseconds, calls = 600_000_000, disk.controls.calls
+    write = server.stub.Run.future(request_of(store={"x": np.ones(size)}))
+    wait_until(lambda: disk.controls.calls > calls)
+    for _ in range(20):
+        assert not c.get("x", timeout=30).any()
+    assert not write.done()
+
+
+def test_calls_go_on_during_a_checkpoint(start, disk):
+    table, rows = np.zeros((64, 1024)), np.arange(30)
+    with start(disk) as server:
+        c = server.client
+        c.put("table", table)
+        (first,) = disk.path.glob("tensors/*")
+        disk.controls.file_sync_microseconds = 600_000_000
+        for number in range(1, 4):
+            table[rows] = number
+            c.put("table", ts.scatter(c["table"], rows, table[rows]))
+        wait_until(lambda: len(list(disk.path.glob("tensors/*"))) == 2)
+        assert np.array_equal(c.get("table"), table)
+        c.put("table", ts.scatter(c["table"], rows, table[rows]))
+        # The chain now weighs three times its table, so its writers wait, and nobody else.
+        overdue = server.stub.Run.future(request_of(store={"table": ts.scatter(c["table"], [0], table[:1])}))
+        c.put("other", [1])
+        assert np.array_equal(c.get("table"), table)
+        assert first.exists()
+        assert not overdue.done()

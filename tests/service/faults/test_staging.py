@@ -1,0 +1,92 @@
+"""Two-phase commits, as a shard makes them."""
+
+import asyncio
+import shutil
+
+import numpy as np
+import pytest
+
+import tensorsift as ts
+from tensorsift_kernels.backend import Reduce
+from tensorsift_server.ops.core.context import Context
+from tensorsift_server.ops.core.patching import patched
+from tensorsift_server.store.journal import Commit, MemoryJournal, Receipt
+from tensorsift_server.store.store import Change, Store
+from tests.service.faults.states import held, local_pool, local_store, recovered, same_state
+
+RECEIPT = Receipt(bytes(range(16)), b"reply")
+ROWS = np.arange(40_000).reshape(-1, 4)
+
+
+async def begin(store):
+    """Commit three tensors, then stage a patch, a replacement, a new name, a delete and a note."""
+    host = local_pool().host
+    cx = Context(host.backend, host.memory, host.memory)
+
+    def whole(name, array):
+        return Change(name, cx.upload(array), host, None, store.catalogue.find(name))
+
+    await store.journal.restore(store, local_pool())
+    first = await store.prepare(whole(name, ROWS) for name in ("patched", "replaced", "deleted"))
+    await store.commit(Commit(*first, [], None, {"old": b"1"}))
+    old = store.catalogue.get("patched")
+    patch = patched(cx, old.view, ROWS.shape, np.array([2]), cx.upload(-ROWS[:1]), Reduce.REPLACE)
+    changes = [Change("patched", patch, host, None, old), whole("replaced", ROWS + 1), whole("new", ROWS[0])]
+    commit = Commit(*await store.prepare(changes), ["deleted"], RECEIPT, {"old": None, "new": b"\xff"})
+    before = held(store)
+    await store.stage("t1", commit)
+    assert same_state(held(store), before)
+    arrays = {
+        "patched": np.concatenate([ROWS[:2], -ROWS[:1], ROWS[3:]]),
+        "replaced": ROWS + 1,
+        "new": ROWS[0],
+    }
+    return before, {entry.name: (entry.info(), arrays[entry.name]) for entry in commit.entries}
+
+
+async def check_settled(store, keep, states):
+    assert store.journal.staged() == []
+    assert same_state(held(store), states[keep])
+    assert store.journal.notes == ({"new": b"\xff"} if keep else {"old": b"1"})
+    assert await store.journal.find_receipt(RECEIPT.key) == (RECEIPT.reply if keep else None)
+
+
+async def settle_at_once(store, keep):
+    states = await begin(store)
+    assert store.journal.staged() == ["t1"]
+    for _ in range(2):
+        await store.settle("t1", keep)
+    await check_settled(store, keep, states)
+    return states
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_a_staged_commit_waits_for_its_decision(tmp_path, keep):
+    with local_store(tmp_path) as store:
+        states = asyncio.run(settle_at_once(store, keep))
+    assert len(list(tmp_path.glob("tensors/*"))) == (2 if keep else 3)
+    assert same_state(recovered(tmp_path), states[keep])
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_a_journal_in_memory_does_the_same(keep):
+    asyncio.run(settle_at_once(Store(MemoryJournal(), local_pool().host.memory), keep))
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_a_restart_lists_it_and_can_settle_it_either_way(tmp_path, keep):
+    with local_store(tmp_path / "live") as store:
+        states = asyncio.run(begin(store))
+        crashed = shutil.copytree(tmp_path / "live", tmp_path / "crashed")
+    with pytest.raises(ts.FailedPrecondition, match="commits to settle"):
+        recovered(crashed)
+
+    async def restart(store):
+        assert store.journal.staged() == ["t1"]
+        await store.settle("t1", keep)
+        await store.journal.restore(store, local_pool())
+        await check_settled(store, keep, states)
+
+    with local_store(crashed) as store:
+        asyncio.run(restart(store))
+    assert same_state(recovered(crashed), states[keep])
