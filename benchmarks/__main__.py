@@ -5,23 +5,25 @@ import itertools
 import math
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import click
 
 from benchmarks import report
 from benchmarks.record import LAST_RUN, RECORDED, Figure, Record, Trial, meets_goal
+from benchmarks.timing import foreign_seconds
 
 #: Each is a module with `trials()`, or with `measure()` if it cannot be run in parts.
 SECTIONS = ("workloads", "search", "updates", "sweep", "scaling", "wire")
 ON_REQUEST = ("gpu",)
+DISTURBED_CORES = 0.25  # If other processes use more than this during a trial, its figures are marked.
 
 
 @click.command()
 @click.argument("sections", nargs=-1, type=click.Choice(SECTIONS + ON_REQUEST))
 @click.option("--only", default="", metavar="REGEX", help="Run the trials whose names match.")
 @click.option("--seconds", default=math.inf, help="Start no trial after this long.")
-@click.option("--resume", is_flag=True, help="Skip the trials that the last run finished.")
+@click.option("--resume", is_flag=True, help="Skip the trials that the last run finished undisturbed.")
 @click.option("--record", is_flag=True, help="Rewrite the recorded figures and docs/performance.md.")
 def main(sections: tuple[str, ...], only: str, seconds: float, resume: bool, record: bool) -> None:
     """Run these sections, or all but "gpu". The exit status is 1 if a figure has regressed."""
@@ -31,12 +33,13 @@ def main(sections: tuple[str, ...], only: str, seconds: float, resume: bool, rec
     sections = sections or SECTIONS
     trials = ((section, *trial) for section in sections for trial in _trials(section))
     for section, name, measure in itertools.takewhile(lambda _: time.monotonic() < stop, trials):
-        finished = {one.get("trial", one["name"]) for one in run.sections.get(section, {}).values()}
+        done = [one for one in run.sections.get(section, {}).values() if "disturbed" not in one]
+        finished = {one.get("trial", one["name"]) for one in done}
         if name in finished or not re.search(only, name):
             continue
-        figures = measure()
+        figures = _watched(measure)
         if any(recorded.has_regressed(section, one) for one in figures):
-            figures = measure()  # Another process may have disturbed it. The second result stands.
+            figures = _watched(measure)  # Another process may have disturbed it. The second result stands.
         run.add(section, (one if one["name"] == name else {**one, "trial": name} for one in figures))
         run.save()
         for one in figures:
@@ -67,12 +70,21 @@ def _trials(section: str) -> Iterator[Trial]:
     return module.trials() if hasattr(module, "trials") else iter([(section, module.measure)])
 
 
+def _watched(measure: Callable[[], list[Figure]]) -> list[Figure]:
+    start, before = time.monotonic(), foreign_seconds()
+    figures = measure()
+    cores = (foreign_seconds() - before) / (time.monotonic() - start)
+    return [{**one, "disturbed": cores} for one in figures] if cores > DISTURBED_CORES else figures
+
+
 def _line(section: str, one: Figure, recorded: Record) -> str:
     notes = [f"{key[:-3]} {report.number(value)} ms" for key, value in one.items() if key.endswith("_ms")]
     if "peer" in one:
         notes.insert(0, one["peer"])
     if old := recorded.find(section, one["name"]):
         notes.append(f"recorded {report.number(old['value'])}")
+    if "disturbed" in one:
+        notes.append(f"DISTURBED by {one['disturbed']:.1f} cores")
     if not meets_goal(one):
         notes.append(f"MISSES {report.number(one['goal'])}")
     if recorded.has_regressed(section, one):

@@ -1,0 +1,76 @@
+"""A workload, and the ways to check its results."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import tensorsift as ts
+from benchmarks.timing import Contenders
+from tensorsift._dtypes import Array
+
+Check = Callable[..., bool]
+
+
+@dataclass
+class Case:
+    #: From `data.empty`. They are stored before the clock starts.
+    inputs: Sequence[Array]
+    #: SDK code, from a value for each input to one result or a tuple of them.
+    program: Callable[..., Any]
+    #: Each name starts with its library.
+    peers: Contenders
+    #: Takes the results.
+    check: Check
+    #: The bytes of the inputs that must be read, if not all.
+    read_bytes: int | None = None
+
+    def stored(self) -> dict[str, Array]:
+        return {f"input{at}": array for at, array in enumerate(self.inputs)}
+
+    def results(self) -> dict[str, ts.Value]:
+        values = self.program(*map(ts.Value, self.stored()))
+        return {
+            f"result{at}": one for at, one in enumerate(values if isinstance(values, tuple) else [values])
+        }
+
+    def verify(self, results: Sequence[Array]) -> int:
+        """Raise unless the results are right. Returns the bytes that the workload reads and writes."""
+        if not self.check(*results):
+            raise AssertionError("tensorsift's result is wrong")
+        return (self.read_bytes or _nbytes(self.inputs)) + _nbytes(results)
+
+
+def same_as(reference: Callable[[], Any]) -> Check:
+    """The dtypes, shapes and bits of `reference()`."""
+
+    def is_same(got: Array, want: Array) -> bool:
+        bits = f"u{want.itemsize}"
+        return got.dtype == want.dtype and np.array_equal(got.view(bits), want.view(bits))
+
+    return _each(is_same, reference)
+
+
+def close_to(reference: Callable[[], Any]) -> Check:
+    """For sums, whose rounding depends on their order."""
+
+    def is_close(got: Array, want: Array) -> bool:
+        tolerance = 2**-7 if got.itemsize == 2 else 1e-4
+        error = np.abs(got.astype(want.dtype) - want).max()
+        return got.shape == want.shape and bool(error <= tolerance * np.abs(want).max())
+
+    return _each(is_close, reference)
+
+
+def _each(agree: Callable[[Array, Array], bool], reference: Callable[[], Any]) -> Check:
+    def check(*results: Array) -> bool:
+        wanted = reference()
+        pairs = zip(results, wanted if isinstance(wanted, tuple) else [wanted], strict=True)
+        return all(agree(got, np.asarray(want)) for got, want in pairs)
+
+    return check
+
+
+def _nbytes(arrays: Sequence[Array]) -> int:
+    return sum(array.nbytes for array in arrays)

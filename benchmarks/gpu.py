@@ -1,0 +1,135 @@
+"""The CUDA kernels against PyTorch, CuPy and the card's copy bandwidth, on tensors that are on the card."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import click
+import torch
+
+import tensorsift as ts
+from benchmarks.case import Case
+from benchmarks.data import Data, M
+from benchmarks.ops import indexing, ranking, selecting
+from benchmarks.record import Figure, Trial, figure
+from benchmarks.runners import InProcess
+from benchmarks.timing import fastest, race
+
+N = 64 * M
+SECONDS = 1.0
+BANDWIDTH_GOAL, PEER_GOAL = 0.8, 1.5
+
+
+class Workload(NamedTuple):
+    build: Callable[[Data], Case]
+    #: Both take the case's inputs on the card, and the second takes the `cupy` module before them.
+    pytorch: Callable[..., Any]
+    cupy: Callable[..., Any]
+    bandwidth_goal: float | None
+    peer_goal: float | None
+
+
+def _cond_take(density: float) -> Workload:
+    return Workload(
+        lambda d: selecting.cond_take(d.values(N), d.coin(N, density)),
+        lambda x, mask: (x.index_select(0, at := mask.nonzero().view(-1)), at),
+        lambda cupy, x, mask: (x.take(at := cupy.flatnonzero(mask)), at),
+        BANDWIDTH_GOAL if density >= 0.5 else None,
+        PEER_GOAL,
+    )
+
+
+def _nonzero(dtype: str, density: float) -> Workload:
+    def build(d: Data) -> Case:
+        return selecting.nonzero(d.sparse((8192, 8192), dtype, density))
+
+    return Workload(build, torch.nonzero, lambda cupy, x: cupy.nonzero(x), None, PEER_GOAL)
+
+
+def _topk(shape: tuple[int, int], k: int) -> Workload:
+    def partitioned(cupy: Any, x: Any) -> Any:
+        at = cupy.argpartition(x, -k, 1)[:, -k:]
+        at = cupy.take_along_axis(at, cupy.take_along_axis(x, at, 1).argsort(1)[:, ::-1], 1)
+        return cupy.take_along_axis(x, at, 1), at
+
+    return Workload(
+        lambda d: ranking.topk(d.values(shape), k, 1), lambda x: x.topk(k), partitioned, None, PEER_GOAL
+    )
+
+
+WORKLOADS = {
+    "where 64M": Workload(
+        lambda d: selecting.where(d.coin(N), d.values(N), d.values(N)),
+        torch.where,
+        lambda cupy, *operands: cupy.where(*operands),
+        BANDWIDTH_GOAL,
+        None,
+    ),
+    "gather 524,288 rows of [1M,128]": Workload(
+        lambda d: indexing.gather(d.values((M, 128)), d.indices(M // 2, M), 0),
+        lambda x, at: x.index_select(0, at),
+        lambda cupy, x, at: x.take(at, 0),
+        BANDWIDTH_GOAL,
+        None,
+    ),
+    **{f"cond_take 64M, {density:.0%} kept": _cond_take(density) for density in (0.01, 0.5, 0.99)},
+    **{
+        f"nonzero [8192,8192] {dtype}, {density:.0%}": _nonzero(dtype, density)
+        for dtype in ("bool", "float32")
+        for density in (0.01, 0.5)
+    },
+    "topk [512,131072] k=50": _topk((512, 131072), 50),
+    "topk [1M,64] k=8": _topk((M, 64), 8),
+    "topk [1,64M] k=100": _topk((1, N), 100),
+    "topk [1,64M] k=100,000": _topk((1, N), 100_000),
+}
+
+
+def trials() -> Iterator[Trial]:
+    try:
+        runner = InProcess("cuda")
+    except ts.Error as error:
+        raise click.ClickException(f"the GPU benchmark needs a card: {error}") from None
+    if not torch.cuda.is_available():
+        raise click.ClickException("the GPU benchmark needs a build of PyTorch with CUDA")
+    return ((name, functools.partial(measure, runner, name)) for name in WORKLOADS)
+
+
+def measure(runner: InProcess, name: str) -> list[Figure]:
+    """Wall time, until the card is idle. The peers' caching allocators reuse their outputs."""
+    import cupy  # It is installed only where there is a card.
+
+    def waited(run: Callable[..., Any], *operands: Any) -> Callable[[], object]:
+        return lambda: (run(*operands), torch.cuda.synchronize())
+
+    workload = WORKLOADS[name]
+    case = workload.build(Data(name))
+    kernel, traffic = runner.checked(case)
+    tensors = [torch.from_numpy(array).cuda() for array in case.inputs]
+    source = torch.randint(256, (traffic // 2,), dtype=torch.uint8, device="cuda")
+    peers = {
+        "PyTorch": waited(workload.pytorch, *tensors),
+        "CuPy": waited(workload.cupy, cupy, *map(cupy.asarray, case.inputs)),
+    }
+    times = race({"kernel": kernel, "copy": waited(torch.empty_like(source).copy_, source)}, peers, SECONDS)
+    (peer, peer_ms), kernel_ms = fastest(times, peers), times["kernel"]
+    details = {"kernel_ms": kernel_ms, "card": runner.device.backend.description}
+    return [
+        figure(
+            f"{name}: speed",
+            peer_ms / kernel_ms,
+            "times the peer",
+            workload.peer_goal,
+            peer=peer,
+            peer_ms=peer_ms,
+            **details,
+        ),
+        figure(
+            f"{name}: bandwidth",
+            times["copy"] / kernel_ms,
+            "of a copy's",
+            workload.bandwidth_goal,
+            copy_ms=times["copy"],
+            **details,
+        ),
+    ]

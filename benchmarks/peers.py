@@ -1,0 +1,71 @@
+"""The other libraries at their best: on every core, with outputs that are allocated once."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from numpy.typing import DTypeLike
+from onnx import helper
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidGraph, NotImplemented
+
+from benchmarks.data import BFLOAT16
+from tensorsift._dtypes import Array
+from tensorsift_kernels.cores import usable_cores
+
+torch.set_num_threads(usable_cores())
+warnings.filterwarnings("ignore", r"index_reduce\(\) is in beta")
+
+
+def tensor(array: Array) -> torch.Tensor:
+    """It shares the array's memory."""
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def reusing(op: Callable[..., Any], *args: Any, **options: Any) -> Callable[[], Any]:
+    """`op`, which writes into the output of its first call. It takes `out=`, as in NumPy and PyTorch."""
+    kept: dict[str, Any] = {}
+
+    def run() -> Any:
+        kept["out"] = op(*args, **options, **kept)
+        return kept["out"]
+
+    return run
+
+
+def torch_op(op: Callable[..., Any], *args: Any, **options: Any) -> Callable[[], Any]:
+    return reusing(op, *(tensor(one) if isinstance(one, np.ndarray) else one for one in args), **options)
+
+
+def onnx_op(
+    op: str, inputs: Sequence[Array], outputs: Sequence[DTypeLike], **attributes: Any
+) -> Callable[[], Any] | None:
+    """A model of one node, whose arena keeps its outputs. None if ONNX Runtime lacks it for these dtypes."""
+    feed = {f"input{at}": array for at, array in enumerate(inputs)}
+    results = {f"output{at}": np.dtype(dtype) for at, dtype in enumerate(outputs)}
+    if BFLOAT16 in (*results.values(), *(array.dtype for array in inputs)):
+        return None
+
+    def declared(name: str, dtype: np.dtype, shape: Any = None) -> Any:
+        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
+
+    graph = helper.make_graph(
+        [helper.make_node(op, list(feed), list(results), **attributes)],
+        op,
+        [declared(name, array.dtype, array.shape) for name, array in feed.items()],
+        [declared(name, dtype) for name, dtype in results.items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = usable_cores(), 4
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    try:
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    except (NotImplemented, InvalidGraph):
+        return None
+    return functools.partial(session.run, None, feed)

@@ -1,0 +1,129 @@
+"""The ways to run a case: its kernels in this process, or a whole call to a server."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+
+import tensorsift as ts
+from benchmarks.case import Case
+from benchmarks.data import Data, empty
+from benchmarks.peers import tensor
+from benchmarks.timing import Contenders
+from tensorsift._calls import _program
+from tensorsift._dtypes import Array
+from tensorsift._wire import flat_bytes
+from tensorsift.v1 import service_pb2
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import View
+from tensorsift_server.execute.execution import Execution
+from tensorsift_server.execute.executor import Executor
+from tensorsift_server.ops.core.context import Context
+from tensorsift_server.ops.core.elements import ELEMENT_OF_DTYPE, array_of
+from tensorsift_server.pool.memory import Lease
+from tensorsift_server.pool.pool import Pool
+from tensorsift_server.rpc import decode
+from tensorsift_server.store.journal import MemoryJournal
+from tensorsift_server.store.store import Store
+
+MEMORY_BYTES = psutil.virtual_memory().total // 3
+
+
+class InProcess(Executor):
+    """Plans a case as a server would, and then runs only its steps, on the calling thread."""
+
+    def __init__(self, device: str = "cpu") -> None:
+        pool = Pool([device], MEMORY_BYTES)
+        super().__init__(pool, Store(MemoryJournal(), pool.host.memory))
+        self.device = pool.devices[0]
+
+    def checked(self, case: Case) -> tuple[Callable[[], list[View]], int]:
+        """The case's kernels, whose results have been verified, and their traffic in bytes."""
+        self.device.memory.trim()
+        run, cx = (
+            self._prepared(case),
+            Context(self.device.backend, self.device.memory, self.pool.host.memory),
+        )
+        return run, case.verify(list(map(array_of if self.device is self.pool.host else cx.download, run())))
+
+    def copies(self, traffic: int) -> Contenders:
+        """Ways to copy random bytes with this much traffic. The fastest is the copy limit."""
+        source = Data("copy").values(traffic // 2, "uint8")
+        target = empty(source.shape, source.dtype)
+        operands = Launch(self.device.memory), self._view(source), self._view(target)
+
+        def streaming() -> None:
+            self.device.backend.copy(*operands)
+            self.device.backend.synchronize()
+
+        return {
+            "streaming copy": streaming,
+            "plain copy": functools.partial(tensor(target).copy_, tensor(source)),
+        }
+
+    def _prepared(self, case: Case) -> Callable[[], list[View]]:
+        device, host = self.device, self.pool.host
+        program, fields = _program((), case.results(), (), None, None)
+        call, listed = decode.call_of(service_pb2.RunRequest.FromString(program.request(fields)), self.plans)
+        decode.add_inputs(call, listed, host.memory)
+        snapshot = {
+            name: self.store.new_entry(name, self._view(array), device, "", None)
+            for name, array in case.stored().items()
+        }
+        literals, plan = call.inputs, self.plans.plan(call.program, self._sources(call, snapshot))
+
+        def run() -> list[View]:
+            call.inputs = literals
+            execution = Execution(call, plan, snapshot, device, host)
+            while scan := execution.advance():
+                device.backend.search(execution.cx.launch, *scan)
+            device.backend.synchronize()
+            return [change.value for change in execution.changes]
+
+        return run
+
+    def _view(self, array: Array) -> View:
+        """On the CPU it shares the array's memory, so that kernels and peers find the same lines cached."""
+        element = ELEMENT_OF_DTYPE[array.dtype]
+        if self.device is self.pool.host:
+            assert array.flags.c_contiguous
+            block = SimpleNamespace(address=array.ctypes.data, array=array)
+            return View(Lease(collections.deque(), block, array.nbytes), element, array.shape)
+        view = self.device.memory.empty(element, array.shape)
+        self.device.backend.upload(flat_bytes(array), view)
+        return view
+
+
+@functools.cache
+def in_process() -> InProcess:
+    return InProcess()
+
+
+@functools.cache
+def server() -> ts.Client:
+    """A memory-only server on loopback, which ends with this process."""
+    return ts.local("--device", "cpu", "--memory", f"{MEMORY_BYTES >> 20}MiB")
+
+
+@contextlib.contextmanager
+def remote(case: Case) -> Iterator[Contenders]:
+    """Whole calls on stored inputs: "call" leaves the results on the server, and "fetched" returns them."""
+    c = server()
+    for name, array in case.stored().items():
+        c.put(name, array)
+    calls = {
+        "call": lambda: c.run(store=case.results()),
+        "fetched": lambda: c.run(list(case.results().values())),
+    }
+    calls["call"]()
+    fetched = calls["fetched"]()
+    case.verify(fetched)
+    for name, result in zip(case.results(), fetched, strict=True):
+        assert np.array_equal(flat_bytes(c.get(name)), flat_bytes(result)), "the stored result differs"
+    del fetched
+    yield calls
+    c.run(delete=[*case.stored(), *case.results()])

@@ -1,0 +1,57 @@
+"""Times contenders in turn, so that whatever disturbs one disturbs all."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import psutil
+
+Contenders = Mapping[str, Callable[[], object] | None]
+
+MIN_ROUNDS = 3
+MAX_ROUNDS = 101
+#: After each of its first two calls, a peer leaves the race if it is this many times slower than the best.
+#: The first call pays for page faults, hence its wider margin.
+HOPELESS = (8.0, 2.0)
+WORTH_SAVING_MS = 30.0
+
+
+def race(
+    ours: Contenders, peers: Contenders, seconds: float, before_each: Callable[[], object] | None = None
+) -> dict[str, float]:
+    """Median milliseconds, over rounds in a new random order each. The first round only warms up."""
+    running = {name: run for name, run in {**ours, **peers}.items() if run}
+    samples: dict[str, list[float]] = {name: [] for name in running}
+
+    def play_round() -> None:
+        for name in random.sample(list(running), len(running)):
+            if before_each:
+                before_each()
+            start = time.perf_counter()
+            running[name]()
+            samples[name].append((time.perf_counter() - start) * 1e3)
+
+    for margin, worth_saving in zip(HOPELESS, (WORTH_SAVING_MS, 0), strict=True):
+        play_round()
+        best = {name: min(samples[name]) for name in peers if name in running}
+        for name, ms in best.items():
+            if ms > max(margin * min(best.values()), worth_saving):
+                del running[name]
+    stop = time.perf_counter() + seconds
+    for rounds in range(1, MAX_ROUNDS):
+        if rounds >= MIN_ROUNDS and time.perf_counter() > stop:
+            break
+        play_round()
+    return {name: statistics.median(samples[name][1:]) for name in running}
+
+
+def fastest(times: Mapping[str, float], among: Contenders) -> tuple[str, float]:
+    return min(((name, times[name]) for name in among if name in times), key=lambda pair: pair[1])
+
+
+def foreign_seconds() -> float:
+    """The processor time that has gone to anything but this process and its children."""
+    machine, this = psutil.cpu_times(), psutil.Process()
+    ours = sum(sum(one.cpu_times()[:4]) for one in (this, *this.children()))
+    return machine.user + machine.nice + machine.system - ours
