@@ -18,6 +18,7 @@ from tensorsift_server.cli.options import Address, option
 log = logging.getLogger(__name__)
 
 MIN_MEMORY = 1 << 20
+MAX_SHARDS = 1024
 _FILE = {"type": click.Path(path_type=Path), "metavar": "FILE"}
 
 
@@ -35,6 +36,8 @@ class Settings:
     tls_client_ca: Path | None
     read_only: bool
     metrics_listen: Address | None
+    ray: str | None
+    shards: int | None
     child: bool
     no_optimise: bool
 
@@ -75,6 +78,8 @@ class Settings:
 @option("--read-only", is_flag=True, help="Refuse every write and delete.")
 @option("--no-auth", is_flag=True, help="Let anybody who can reach the port read and write everything.")
 @option("--metrics-listen", type=options.address, metavar="HOST:PORT", help="Serve Prometheus metrics here.")
+@option("--ray", metavar="ADDRESS", help="Be the gateway to shards on this Ray cluster, such as head:6379.")
+@option("--shards", type=click.IntRange(1, MAX_SHARDS), metavar="N", help="How many shards to run on Ray.")
 @click.option("--child", is_flag=True, hidden=True, help="Stop when standard input closes.")
 @click.option(
     "--no-optimise", is_flag=True, hidden=True, help="Run every node as written, to test the planner."
@@ -86,6 +91,8 @@ def serve(**flags: Any) -> None:
     tls = _credentials(settings)
     if settings.memory is not None and settings.memory < MIN_MEMORY:
         raise click.ClickException(f"--memory is {settings.memory} bytes; use 1MiB or more, with its unit")
+    if bool(settings.ray) != bool(settings.shards):
+        raise click.ClickException("--ray and --shards go together; give both or neither")
     logs.configure()
     if settings.token_file and not tls and not settings.listen.is_loopback:
         log.warning("tokens cross the network in clear text; add --tls-cert and --tls-key")
@@ -113,7 +120,9 @@ def _credentials(settings: Settings) -> grpc.ServerCredentials | None:
 
 async def _serve(settings: Settings, tls: grpc.ServerCredentials | None) -> None:
     # Numba takes a while to import, and the other commands do without it.
+    from tensorsift_server.cli.cluster import restored
     from tensorsift_server.cli.load import load
+    from tensorsift_server.cluster.gateway import Gateway
     from tensorsift_server.execute.executor import Executor
     from tensorsift_server.pool.pool import Pool
     from tensorsift_server.rpc import metrics
@@ -137,14 +146,17 @@ async def _serve(settings: Settings, tls: grpc.ServerCredentials | None) -> None
         log.info("metrics are at http://%s/metrics", where._replace(port=metrics.listen(*where)))
     pool = Pool(settings.devices, settings.memory or process.default_memory())
     journal = DiskJournal(settings.data_dir) if settings.data_dir else MemoryJournal()
-    with contextlib.closing(pool), contextlib.closing(journal):
-        server = Server(Executor(pool, Store(journal, pool.host.memory), not settings.no_optimise), access)
+    async with contextlib.AsyncExitStack() as running:
+        running.callback(pool.close)
+        running.callback(journal.close)
+        kind = Gateway if settings.ray else Executor
+        server = Server(kind(pool, Store(journal, pool.host.memory), not settings.no_optimise), access)
         port = server.bind(str(settings.listen), tls)
         if settings.metrics_listen:
             metrics.Metrics(server, settings.data_dir).attach()
         for device in pool.devices:
             log.info("%s: %s, %s bytes", device.name, device.backend.description, f"{device.memory.limit:,}")
-        await journal.restore(server.executor.store, pool)
+        await running.enter_async_context(restored(server.executor, settings, stopping))
         if settings.data_dir:
             log.info(
                 "tensors are kept in %s, which has %d",

@@ -19,7 +19,7 @@ from tensorsift_server.ops.core.elements import CODE, DTYPE, array_of, is_intege
 from tensorsift_server.ops.core.types import MAX_BYTES, Type
 from tensorsift_server.ops.core.virtual import Patch, Regions
 from tensorsift_server.plan.cache import PlanCache
-from tensorsift_server.plan.explain import explain
+from tensorsift_server.plan.explain import Report, explain
 from tensorsift_server.plan.messages import quoted
 from tensorsift_server.plan.program import Footprint
 from tensorsift_server.plan.steps import Plan, Source
@@ -73,17 +73,9 @@ class Executor:
             plan = self.plans.plan(call.program, self._sources(call, snapshot, absent))
         finally:
             release()
-        device = self._place(call, plan, snapshot)
-        at_hand = {slot: view for slot, view in enumerate(call.inputs) if slot not in absent}
-        arrays = {
-            slot: array_of(view) for slot, view in host_values(plan, at_hand, self.pool.host.memory).items()
-        }
-        away = [slot for name, slot in call.program.stored.items() if snapshot[name].device is not device]
-        report = explain(plan, device.name, arrays, away, size_class)
+        where, report = self._report(call, plan, snapshot, absent)
         memory_bytes = min(report.memory_bytes, MAX_BYTES)
-        response = service_pb2.ExplainResponse(
-            device=device.name, memory_bytes=memory_bytes, text=report.text
-        )
+        response = service_pb2.ExplainResponse(device=where, memory_bytes=memory_bytes, text=report.text)
         for slot in call.program.outputs:
             element, shape = plan.types[slot]
             response.outputs.add(dtype=CODE[element], shape=[n if isinstance(n, int) else -1 for n in shape])
@@ -92,6 +84,26 @@ class Executor:
     def streaming(self, call: Call, streamed: set[int]) -> AbstractContextManager[Mapping[int, Sink]]:
         """Spans a stream. It gives a sink for each of the `streamed` inputs that is not to be held here."""
         return nullcontext({})
+
+    async def tidy(self) -> None:
+        """To be called about once a second."""
+        await self.store.tidy()
+
+    async def remote_devices(self) -> list[service_pb2.DeviceInfo]:
+        """The devices that it uses in other processes."""
+        return []
+
+    def _report(
+        self, call: Call, plan: Plan, snapshot: Mapping[str, Entry], absent: set[int]
+    ) -> tuple[str, Report]:
+        """Where the plan would run, and how."""
+        device = self._place(call, plan, snapshot)
+        at_hand = {slot: view for slot, view in enumerate(call.inputs) if slot not in absent}
+        arrays = {
+            slot: array_of(view) for slot, view in host_values(plan, at_hand, self.pool.host.memory).items()
+        }
+        away = [slot for name, slot in call.program.stored.items() if snapshot[name].device is not device]
+        return device.name, explain(plan, device.name, arrays, away, size_class)
 
     async def _perform(self, call: Call, snapshot: Mapping[str, Entry], key: bytes) -> Result:
         """All that a call does while it holds its names. `key` is that of its receipt, or empty."""

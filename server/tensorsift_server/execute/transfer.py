@@ -7,12 +7,12 @@ import numpy as np
 
 from tensorsift._dtypes import Array
 from tensorsift._errors import Unavailable
-from tensorsift._wire import CHUNK_BYTES
+from tensorsift._wire import CHUNK_BYTES, flat_bytes
 from tensorsift_kernels.backend import DeviceFault
 from tensorsift_kernels.view import UINT8, View
 from tensorsift_server.execute.call import Piped, Result
 from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.elements import bytes_of
+from tensorsift_server.ops.core.elements import ELEMENT_OF_DTYPE, bytes_of
 from tensorsift_server.ops.core.virtual import Regions
 from tensorsift_server.pool.device import Device
 
@@ -39,6 +39,12 @@ def moved(cx: Context, x: View, source: Device, target: Device, host: Device) ->
         (working := target).backend.synchronize()
     except DeviceFault as fault:
         raise working.lose(fault) from None
+    return out
+
+
+def copied_to_host(array: Array, host: Device) -> View:
+    out = host.memory.empty(ELEMENT_OF_DTYPE[array.dtype], array.shape)
+    bytes_of(out)[:] = flat_bytes(array)
     return out
 
 

@@ -24,7 +24,7 @@ Item = int | slice | None
 def infer(op: pb.Slice, x: Typed) -> Type:
     shape: list[Extent] = []
     axes = iter(enumerate(x.shape))
-    for item in _items(op, x):
+    for item in items_of(op, x):
         if item is None:
             shape.append(1)
             continue
@@ -41,7 +41,7 @@ def infer(op: pb.Slice, x: Typed) -> Type:
 
 def as_view(op: pb.Slice, out: Any, x: View) -> View:
     strides, skip, axes = [], 0, zip(x.shape, x.strides, strict=True)
-    for item in _items(op, x):
+    for item in items_of(op, x):
         if item is None:
             strides.append(0)
             continue
@@ -64,7 +64,7 @@ def _length(item: slice, extent: Extent) -> Extent:
     return Symbol(len(range(0, min(extent.bound, item.stop) if ends_early else extent.bound, abs(item.step))))
 
 
-def _items(op: pb.Slice, x: Typed) -> list[Item]:
+def items_of(op: pb.Slice, x: Typed) -> list[Item]:
     """The subscripts, with one index or slice for every axis of `x`."""
     kinds = [subscript.WhichOneof("kind") for subscript in op.subscripts[: 2 * MAX_RANK + 2]]
     spare = len(x.shape) - kinds.count("index") - kinds.count("range")

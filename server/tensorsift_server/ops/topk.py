@@ -27,7 +27,7 @@ SHORTLIST_BYTES = 32 << 20  # What the kernels allow themselves for shortlists, 
 
 
 def infer(op: pb.TopK, x: Typed, k: Extent | None, axis: int | None, mask: Typed | None) -> tuple[Type, Type]:
-    axis = checks.checked_axis(_axis(op, axis), x)
+    axis = checks.checked_axis(axis_of(op, axis), x)
     extent, count = x.shape[axis], _count(op, k)
     too_many = mask is None and isinstance(extent, int) and isinstance(count, int) and count > extent
     if too_many or bound(count) < 0:
@@ -45,7 +45,7 @@ def infer(op: pb.TopK, x: Typed, k: Extent | None, axis: int | None, mask: Typed
 def run(
     op: pb.TopK, cx: Context, x: View | Absorbed, k: int | None, axis: int | None, mask: View | None
 ) -> tuple[View, View]:
-    axis = _axis(op, axis) % len(x.shape)
+    axis = axis_of(op, axis) % len(x.shape)
     outer, _, inner = folded = fold(x.shape, axis)
     count = bound(cx.types[0].shape[axis])
     if mask is not None and outer * inner * count:
@@ -87,12 +87,12 @@ def _is_search(
     rank = len(x.shape)
     return (
         isinstance(producer, pb.Score)
-        and _axis(op, axis) % rank == rank - 1
+        and axis_of(op, axis) % rank == rank - 1
         and most_elements(operands[0]) > 0
     )
 
 
-def _axis(op: pb.TopK, given: int | None) -> int:
+def axis_of(op: pb.TopK, given: int | None) -> int:
     return given if given is not None else op.axis if op.HasField("axis") else -1
 
 

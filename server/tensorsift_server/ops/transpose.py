@@ -15,14 +15,14 @@ from tensorsift_server.ops.core.types import (
 
 
 def infer(op: pb.Transpose, x: Typed) -> Type:
-    return Type(x.element, tuple(x.shape[axis] for axis in _order(op, x)))
+    return Type(x.element, tuple(x.shape[axis] for axis in order_of(op, x)))
 
 
 def as_view(op: pb.Transpose, out: Type, x: View) -> View:
-    return x.transposed(_order(op, x))
+    return x.transposed(order_of(op, x))
 
 
-def _order(op: pb.Transpose, x: Typed) -> Shape:
+def order_of(op: pb.Transpose, x: Typed) -> Shape:
     rank = len(x.shape)
     if not op.axes:
         return tuple(reversed(range(rank)))

@@ -91,7 +91,7 @@ class Server:
         await self._report_health()
         for device in self.executor.pool:
             device.memory.trim()
-        await self.executor.store.tidy()
+        await self.executor.tidy()
 
     async def _report_health(self) -> None:
         serving = self._compiled and not all(device.fault for device in self.executor.pool.devices)

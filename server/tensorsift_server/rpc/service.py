@@ -103,6 +103,9 @@ class Service:
                 memory_used=0 if grant.prefix else device.memory.used,
                 fault=device.fault,
             )
+        for remote in await self._executor.remote_devices():
+            remote.memory_used = 0 if grant.prefix else remote.memory_used
+            info.devices.append(remote)
         return info.SerializeToString()
 
     async def _write(self, message: bytes, context: Any) -> None:

@@ -29,7 +29,7 @@ class Folder:
         self._tensors, self._reserve = path / "tensors", path / "reserve"
         self._reserved = False
         self._count: int | None = None
-        _make_folder(path)
+        make_folder(path)
         self._lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         try:
             self._take_lock()
@@ -135,7 +135,7 @@ class Folder:
         return True
 
 
-def _make_folder(path: Path) -> None:
+def make_folder(path: Path) -> None:
     """For its owner alone, since it holds what tokens protect."""
     missing = [one for one in (path, *path.parents) if not one.exists()]
     path.mkdir(0o700, parents=True, exist_ok=True)

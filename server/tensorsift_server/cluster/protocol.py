@@ -1,0 +1,51 @@
+"""What passes between the gateway and a shard."""
+
+from collections.abc import Awaitable
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from tensorsift._dtypes import Array
+from tensorsift_kernels.view import Element, Shape
+from tensorsift_server.cluster.terms import Staged
+
+#: Uploads and large replies travel in pieces of about this size.
+PIECE_BYTES = 1 << 20
+
+
+class ShardSettings(NamedTuple):
+    #: The identity of the cluster's data folder.
+    cluster: str
+    number: int
+    #: Its own folder, which the gateway has made, or None to keep everything in memory.
+    folder: Path | None
+    #: Its budget of host memory. None leaves that to the shard's machine.
+    memory: int | None
+    optimise: bool = True
+
+
+class Job(NamedTuple):
+    """A subprogram."""
+
+    encoded: bytes
+    inputs: list[Array | Staged]
+    literals: list[bool]
+    etags: dict[str, str]
+
+
+class Reply(NamedTuple):
+    """A job's outputs, whose bytes follow one another."""
+
+    types: list[tuple[Element, Shape]]
+    first_piece: bytes
+    #: What `read` takes to give the other pieces, or 0 if there are none.
+    cursor: int
+
+
+class Transport(Protocol):
+    """Reaches one shard, which is started again, empty, whenever it dies."""
+
+    def send(self, session: int, method: str, *arguments: Any) -> Awaitable[Any]:
+        """The result of `Shard.handle`. It raises `Unavailable` if the shard is not there to answer.
+
+        Messages may overtake one another.
+        """
