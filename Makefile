@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest
+ISOLATED := $(BIN)/python -m tests.cluster.isolation
 # Its output has no version check, and so runs on old and new protobuf. It has wheels up to Python 3.12.
 GENERATOR := grpcio-tools==1.62.3
 PROTOC := .venv-proto/bin/python -m grpc_tools.protoc -Iprotos
@@ -11,6 +12,7 @@ LOCK := $(BIN)/uv pip compile --quiet --no-header --no-annotate --generate-hashe
 	--python-platform x86_64-manylinux_2_36 $(UPGRADE)
 
 .PHONY: lock test-deploy demo test test-faults lint generate check-generated kernels test-cuda test-gpu examples bench bench-gpu
+.PHONY: test-cluster bench-cluster
 
 demo: $(VENV)/.base
 	$(BIN)/tensorsift demo
@@ -50,6 +52,13 @@ bench-gpu: $(VENV)/.peers $(VENV)/.cuda
 	$(PIP) --group gpu-peers
 	$(BIN)/python -m benchmarks gpu $(ARGS)
 
+# Ray probes cloud metadata addresses, so these run in a network namespace that has only loopback.
+test-cluster: $(VENV)/.test $(VENV)/.ray kernels
+	$(ISOLATED) $(PYTEST) tests/cluster
+
+bench-cluster: $(VENV)/.ray kernels
+	$(ISOLATED) $(BIN)/python -m benchmarks.cluster $(ARGS)
+
 test-deploy: $(VENV)/.test $(VENV)/.deploy build/deploy/.tools
 	$(PYTEST) tests/deploy
 
@@ -73,8 +82,8 @@ $(VENV)/.test $(VENV)/.lint $(VENV)/.deploy $(VENV)/.peers: $(VENV)/.%: $(VENV)/
 	$(PIP) --group $*
 	touch $@
 
-$(VENV)/.cuda: $(VENV)/.base
-	$(PIP) -e ".[cuda]"
+$(VENV)/.cuda $(VENV)/.ray: $(VENV)/.%: $(VENV)/.base
+	$(PIP) -e ".[$*]"
 	touch $@
 
 .venv-proto/.base:

@@ -1,0 +1,24 @@
+import pytest
+
+from tensorsift_server.cluster import layout
+from tests.cluster.simulated import Simulated
+
+
+@pytest.fixture
+def tiny_blocks(monkeypatch):
+    """So that tensors of a few rows reach every simulated shard."""
+    monkeypatch.setattr(layout, "BLOCK_ROWS", 2)
+
+
+@pytest.fixture(scope="session")
+def simulated():
+    with Simulated(3) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def c(simulated, tiny_blocks, caplog):
+    """A client of three simulated shards, which hold no tensors."""
+    yield simulated.client
+    simulated.client.run(delete=[handle.name for handle in simulated.client.list()])
+    assert not [record for record in caplog.get_records("call") if record.exc_info]

@@ -1,0 +1,40 @@
+"""Ray probes cloud metadata addresses, so it is started only where the network is nothing but loopback.
+
+    python -m tests.cluster.isolation COMMAND...
+
+runs a command in such a namespace. It has its own process ids too, so that nothing outlives the command.
+"""
+
+import fcntl
+import os
+import socket
+import struct
+import subprocess
+import sys
+
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+_UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+
+
+def require_loopback_only():
+    if others := [name for _, name in socket.if_nameindex() if name != "lo"]:
+        raise RuntimeError(
+            f"Ray is not started beside the interfaces {others}; use make test-cluster or bench-cluster"
+        )
+
+
+def _supervise(command):
+    """As the namespace's first process, which must reap the orphans of killed nodes."""
+    require_loopback_only()
+    with socket.socket() as control:
+        fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+    child = subprocess.Popen(command)
+    while (ended := os.wait())[0] != child.pid:
+        pass
+    sys.exit(os.waitstatus_to_exitcode(ended[1]))
+
+
+if __name__ == "__main__":
+    if os.getpid() == 1:
+        _supervise(sys.argv[1:])
+    os.execvp(_UNSHARE[0], [*_UNSHARE, sys.executable, __file__, *sys.argv[1:]])

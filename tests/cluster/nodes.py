@@ -1,0 +1,93 @@
+"""A real Ray cluster on this machine: a head, which runs no shard, and workers."""
+
+import contextlib
+import os
+import secrets
+import tempfile
+
+import psutil
+
+from tests.cluster.isolation import require_loopback_only
+from tests.servers import Server, wait_until
+
+OBJECT_STORE_BYTES = 200 << 20
+ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_enable_worker_prestart": "0",  # Idle workers only cost time.
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_memory_monitor_refresh_ms": "0",  # It would judge by what else runs on the machine.
+    "RAY_raylet_start_wait_time_s": "120",
+}
+
+
+class Nodes:
+    def __init__(self, workers):
+        require_loopback_only()
+        # The paths of its sockets must be short.
+        self._folder = tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True)
+        # With a token of its own, Ray writes none into the home folder.
+        own = {
+            "RAY_TMPDIR": self._folder.name,
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        }
+        os.environ.update(ENVIRONMENT | own)
+        from ray.cluster_utils import Cluster
+
+        self._cluster = Cluster(shutdown_at_exit=False)
+        self._add(num_cpus=0, include_dashboard=False)
+        self.workers = []
+        for _ in range(workers):
+            self.add_worker()
+
+    def _add(self, **options):
+        return self._cluster.add_node(
+            wait=False, node_ip_address="127.0.0.1", object_store_memory=OBJECT_STORE_BYTES, **options
+        )
+
+    def add_worker(self):
+        self.workers.append(self._add(num_cpus=4))
+
+    def kill_worker(self, node):
+        """With no warning, and with its shards."""
+        self.workers.remove(node)
+        for process in [_raylet(node), *_raylet(node).children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    def shards(self, node=None):
+        """The processes of the shards on one worker, or on all."""
+        found = []
+        for worker in [node] if node else self.workers:
+            for process in _raylet(worker).children(recursive=True):
+                try:
+                    found += [process] * process.cmdline()[0].startswith("ray::ShardActor")
+                except (psutil.Error, IndexError):
+                    continue
+        return found
+
+    def gateway(self, shards, *flags, **options):
+        require_loopback_only()
+        server = Server(
+            "--ray", self._cluster.address, "--shards", shards, "--device", "cpu", *flags, **options
+        )
+        wait_for_shards(server.client)
+        return server
+
+    @property
+    def address(self):
+        return self._cluster.address
+
+    def close(self):
+        for node in self._cluster.list_all_nodes():
+            node.kill_all_processes(check_alive=False, allow_graceful=False)
+        self._folder.cleanup()
+
+
+def wait_for_shards(client):
+    wait_until(lambda: not any(device.fault for device in client.info().devices), 120)
+
+
+def _raylet(node):
+    return psutil.Process(node.all_processes["raylet"][0].process.pid)

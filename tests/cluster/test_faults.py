@@ -1,0 +1,324 @@
+"""A fault at each point of the protocol, on simulated shards with real data folders."""
+
+import asyncio
+import contextlib
+import json
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import numpy as np
+import pytest
+
+import tensorsift as ts
+from tensorsift import _calls, _wire
+from tensorsift.v1 import service_pb2, service_pb2_grpc
+from tensorsift_server.cluster import folder
+from tensorsift_server.ops.core.elements import bytes_of
+from tensorsift_server.store.journal import Commit
+from tests.arrays import assert_same
+from tests.cluster.isolation import require_loopback_only
+from tests.cluster.ledger import Ledger
+from tests.cluster.nodes import wait_for_shards
+from tests.cluster.simulated import Simulated
+from tests.servers import COMMAND, error_of, wait_until
+
+pytestmark = pytest.mark.usefixtures("tiny_blocks")
+X = np.arange(42, dtype="f4").reshape(14, 3)
+POINTS = [(method, when) for method in ("prepare", "commit") for when in ("before", "after")]
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with Simulated(3, tmp_path) as started:
+        yield started
+
+
+@pytest.fixture
+def no_retries(monkeypatch):
+    monkeypatch.setattr(_calls, "RETRY_SECONDS", 1e-9)
+
+
+def shard_bytes(c):
+    wait_for_shards(c)
+    return [device.memory_used for device in c.info().devices[1:]]
+
+
+def take_down(cluster, shard):
+    cluster.wires[shard].held_down = True
+    cluster.do(cluster.wires[shard].crash())
+
+
+@pytest.mark.usefixtures("no_retries")
+@pytest.mark.parametrize("fault", ["crash", "lose_message"])
+@pytest.mark.parametrize("point", POINTS, ids=" ".join)
+def test_a_write_is_whole_or_absent(cluster, point, fault):
+    c, wire = cluster.client, cluster.wires[1]
+    ledger = Ledger(c, 2)
+    ledger.step(c)
+    wire.traps[point] = getattr(wire, fault)
+    is_decided = point[0] == "commit"
+    with contextlib.nullcontext() if is_decided else pytest.raises(ts.Unavailable):
+        ledger.step(c)
+    wait_for_shards(c)
+    assert not wire.traps
+    assert ledger.check(c) == 1 + is_decided
+    ledger.step(c)
+    assert ledger.check(c) == 2 + is_decided
+
+
+def test_a_shard_that_restarts_between_its_vote_and_the_decision_keeps_the_write(cluster):
+    c, (slow, _, early) = cluster.client, cluster.wires
+    ledger = Ledger(c, 2)
+
+    async def crash_the_other():
+        await asyncio.sleep(0.5)
+        await early.crash()
+        await asyncio.sleep(0.7)  # Time for it to come back, if nothing held it.
+
+    slow.traps["prepare", "after"] = crash_the_other
+    ledger.step(c)
+    wait_for_shards(c)
+    assert ledger.check(c) == 1
+
+
+@pytest.mark.usefixtures("no_retries")
+@pytest.mark.parametrize("point", [("prepare", "after"), ("commit", "before")], ids=" ".join)
+def test_a_new_gateway_settles_what_the_last_one_left(tmp_path, point):
+    with Simulated(3, tmp_path) as first:
+        ledger = Ledger(first.client, 2)
+        for wire in first.wires:
+            wire.held_down, wire.traps[point] = True, wire.crash
+        with contextlib.suppress(ts.Unavailable):
+            ledger.step(first.client)
+    with Simulated(3, tmp_path) as second:
+        assert ledger.check(second.client) == (point[0] == "commit")
+        ledger.step(second.client)
+        assert second.client.stat("table").device == "shards"
+
+
+def test_a_read_that_overtakes_the_decision_sees_the_write(cluster):
+    c, wire = cluster.client, cluster.wires[2]
+    ledger, held = Ledger(c, 2), asyncio.Event()
+    wire.traps["commit", "before"] = held.wait
+    with ThreadPoolExecutor(1) as threads:
+        writing = threads.submit(ledger.step, c)
+        wait_until(lambda: not wire.traps)
+        assert ledger.check(c) == 1
+        cluster.do(_set(held))
+        writing.result()
+
+
+def test_a_message_from_an_earlier_session_changes_nothing(cluster):
+    c, wire = cluster.client, cluster.wires[0]
+    table = c.put("t", X, sharded=True)
+    first = cluster.gateway.links[0].session
+    wire.traps["run", "before"] = wire.lose_message
+    assert_same(c.run(table), X)
+    assert cluster.do(wire.send(first, "attach", {})).reason == "SESSION_ENDED"
+    assert_same(c.run(table), X)
+
+
+def test_readers_see_one_snapshot(cluster):
+    c = cluster.client
+    ledger = Ledger(c, 2)
+    with ThreadPoolExecutor(3) as threads:
+        writing = threads.submit(lambda: [ledger.step(c) for _ in range(40)])
+
+        def read():
+            seen = set()
+            while not writing.done():
+                seen.add(ledger.check(c))
+            return seen
+
+        seen = [threads.submit(read) for _ in range(2)]
+        assert len(seen[0].result() | seen[1].result()) > 1
+        writing.result()
+
+
+@pytest.mark.usefixtures("no_retries")
+def test_calls_that_do_not_need_a_missing_shard_go_on(cluster):
+    c = cluster.client
+    table, doomed = c.put("t", X, sharded=True), c.put("doomed", X, sharded=True)
+    before = shard_bytes(c)[1]
+    take_down(cluster, 1)
+    for needy in (table, ts.topk(table, 1, 0), ts.gather(table, [0, 2]), ts.nonzero(table)):
+        with pytest.raises(ts.Unavailable, match="shard 1"):
+            c.run(needy)
+    with pytest.raises(ts.Unavailable):
+        c.put("t", ts.scatter(table, [0, 2], -1))
+    assert "shard 1" in c.info().devices[2].fault
+    c.put("t", ts.scatter(table, [4], 99))
+    c.delete(doomed.name)
+    assert c.run(ts.gather(table, [0, 4]))[:, 0].tolist() == [0, 99]
+    cluster.wires[1].held_down = False
+    assert shard_bytes(c)[1] <= before // 2
+    assert_same(c.get("t"), np.where(np.arange(14)[:, None] == 4, 99, X))
+
+
+@pytest.mark.usefixtures("no_retries")
+def test_a_silent_shard_is_unavailable_within_the_deadline(cluster):
+    c, held = cluster.client, asyncio.Event()
+    table = c.put("t", X, sharded=True)
+    cluster.wires[0].traps.update({(method, "before"): held.wait for method in ("run", "status")})
+    with pytest.raises(ts.Unavailable, match="not answering"):
+        c.run(table, timeout=4)
+    assert_same(c.run(table[2:6]), X[2:6])
+    cluster.do(_set(held))
+    assert_same(c.run(table), X)
+
+
+def test_without_a_data_folder_a_lost_shard_is_data_loss():
+    with Simulated(3) as cluster:
+        c = cluster.client
+        table, short = c.put("t", X, sharded=True), c.put("short", X[:2], sharded=True)
+        cluster.do(cluster.wires[1].crash())
+        for needy in (table, ts.topk(table, 1, 0), ts.nonzero(table < 0)):
+            with pytest.raises(ts.DataLoss, match="'t'"):
+                c.run(needy)
+        with pytest.raises(ts.DataLoss):
+            c.put("t", ts.concat([table, X]))
+        assert_same(c.run(c.put("short", ts.concat([short, X[2:]]))), X)
+        assert_same(c.run(c.put("t", X, sharded=True)), X)
+
+
+def test_a_shard_that_is_full_fails_the_whole_write():
+    with Simulated(3, memory=32 << 20) as cluster:
+        c = cluster.client
+        c.put("ballast", ts.full((1, 24 << 20), 0, "uint8"), sharded=True)  # All on shard 0.
+        table, used = c.put("t", X, sharded=True), shard_bytes(c)
+        with pytest.raises(ts.ResourceExhausted):
+            c.put("t", ts.full((6, 5 << 20), 1, "uint8"), sharded=True)
+        wait_until(lambda: shard_bytes(c) == used)
+        assert c.stat("t").etag == table.etag
+        assert_same(c.get("t"), X)
+
+
+@pytest.mark.usefixtures("no_retries")
+def test_a_decision_in_doubt_is_ruled_out_before_the_shards_forget_the_write(cluster, monkeypatch):
+    c, journal = cluster.client, cluster.gateway.store.journal
+    ledger, record, staged = Ledger(c, 2), journal.record, []
+
+    async def failing_twice(commit):
+        staged.append(len(cluster.wires[0]._shard._executor.store.journal.staged()))
+        if len(staged) <= 2:
+            raise ts.Unavailable("WRITE_IN_DOUBT", "the sync failed")
+        await record(commit)
+
+    monkeypatch.setattr(journal, "record", failing_twice)
+    with pytest.raises(ts.Unavailable):
+        ledger.step(c)
+    assert staged == [1, 1, 1]
+    assert ledger.check(c) == 0
+
+
+def test_an_upload_that_stops_halfway_changes_nothing(cluster):
+    c = cluster.client
+    table, used = c.put("t", X, sharded=True), shard_bytes(c)
+    header = service_pb2.RunRequest(
+        inputs=[
+            {
+                "name": "x",
+                "streamed": True,
+                "tensor": {"dtype": "DTYPE_UINT8", "shape": [8, _wire.CHUNK_BYTES]},
+            }
+        ],
+        writes=[{"name": "t", "value": {"value": "x"}, "sharded": True}],
+    )
+    chunk = service_pb2.RunStreamRequest(chunk={"data": bytes(_wire.CHUNK_BYTES)})
+    with grpc.insecure_channel(cluster.address) as channel:
+        messages = iter([service_pb2.RunStreamRequest(header=header), *[chunk] * 5])
+        error = error_of(list, service_pb2_grpc.TensorServiceStub(channel).RunStream(messages))
+    assert error.reason == "WRONG_BYTE_COUNT"
+    wait_until(lambda: shard_bytes(c) == used)
+    assert c.stat("t").etag == table.etag
+
+
+def test_parts_go_with_their_tensor(cluster):
+    c = cluster.client
+    for name in ("deleted", "replaced", "shortened"):
+        c.put(name, X, sharded=True)
+    c.put("expiring", X, sharded=True, ttl=0.2)
+    c.run(store={"replaced": X}, delete=["deleted"])
+    c.put("shortened", X[:1], sharded=True)
+    wait_until(lambda: shard_bytes(c)[1:] == [0, 0])
+    assert [one.name for one in c.list()] == ["replaced", "shortened"]
+
+
+def test_guards_hold_for_sharded_tensors(cluster):
+    c = cluster.client
+    first = c.put("t", X, sharded=True)
+    c.put("t", ts.scatter(first, [0], 1), etag=first.etag)
+    with pytest.raises(ts.Conflict):
+        c.put("t", X, sharded=True, etag=first.etag)
+    with pytest.raises(ts.Conflict):
+        c.put("t", X, sharded=True, overwrite=False)
+
+
+def test_a_repeated_request_is_applied_once(cluster, monkeypatch):
+    c = cluster.client
+    ledger = Ledger(c, 2)
+    monkeypatch.setattr(_calls, "_request_id", lambda: "the same")
+    ledger.step(c)
+    ledger.step(c)
+    ledger.acknowledged = 1
+    assert ledger.check(c) == 1
+
+
+def test_a_folder_is_read_only_as_it_was_written(tmp_path):
+    with Simulated(3, tmp_path) as cluster:
+        cluster.client.put("t", X, sharded=True)
+        with pytest.raises(ts.FailedPrecondition, match="another server"):
+            Simulated(3, tmp_path)
+    with pytest.raises(ts.FailedPrecondition, match="written with --shards 3"):
+        Simulated(2, tmp_path)
+    with pytest.raises(ts.FailedPrecondition, match="belongs to a cluster"):
+        Simulated(3, tmp_path / "shards/0")
+    single = subprocess.run(
+        [*COMMAND, "serve", "--listen", "127.0.0.1:0", "--data-dir", tmp_path],
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert "--shards 3" in single.stderr
+    shutil.rmtree(tmp_path / "shards/2")
+    with Simulated(3, tmp_path) as cluster:
+        assert_same(cluster.client.run(cluster.client["t"][:4]), X[:4])
+        with pytest.raises(ts.DataLoss, match="not in its folder"):
+            cluster.client.get("t")
+        newer = json.dumps({"format": folder.FORMAT + 1}).encode()
+        cluster.do(cluster.gateway.store.commit(Commit([], {}, [], None, {folder.NOTE: newer})))
+    with pytest.raises(ts.FailedPrecondition, match="upgrade"):
+        Simulated(3, tmp_path)
+
+
+def test_the_format_is_the_documented_one(cluster, tmp_path):
+    cluster.client.put("t", X[:3], sharded=True)
+    entry = cluster.gateway.store.catalogue.get("t")
+    parts = [wire._shard._executor.store.catalogue.find("t") for wire in cluster.wires]
+    assert entry.etag.startswith("s-")
+    assert json.loads(bytes_of(entry.view).tobytes()) == {
+        "dtype": "float32",
+        "shape": [3, 3],
+        "parts": [parts[0].etag, parts[1].etag, ""],
+    }
+    note = json.loads(cluster.gateway.store.journal.notes["cluster"])
+    assert note == {"format": 1, "id": note["id"], "shards": 3}
+    assert sorted(path.name for path in (tmp_path / "shards").iterdir()) == ["0", "1", "2"]
+
+
+def test_a_server_without_shards_never_imports_ray():
+    code = "import sys, tensorsift_server.cli.cluster; sys.exit('ray' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_ray_is_not_started_beside_a_real_interface(monkeypatch):
+    monkeypatch.setattr("socket.if_nameindex", lambda: [(1, "lo"), (2, "eth0")])
+    with pytest.raises(RuntimeError, match="eth0"):
+        require_loopback_only()
+
+
+async def _set(event):
+    event.set()

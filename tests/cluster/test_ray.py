@@ -1,0 +1,215 @@
+"""A real Ray cluster of three nodes, with real gateways. Starting is slow, so the tests share them."""
+
+import collections
+import contextlib
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tensorsift as ts
+from tests import reference
+from tests.arrays import DTYPES, assert_same, moderate
+from tests.cluster.ledger import Ledger
+from tests.cluster.nodes import Nodes, wait_for_shards
+from tests.cluster.sharded import PROMISED, check_case, check_each_op, check_program
+from tests.servers import COMMAND, wait_until
+from tests.service.conformance.test_cases import CASES
+
+SHARDS = 3
+MEMORY = 64 << 20
+#: No rows, empty shards, uneven shards, and more than one round of blocks.
+ROWS = [0, 5, 1024, 1500, 2100, 3073, 4200]
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    with contextlib.closing(Nodes(workers=2)) as started:
+        yield started
+
+
+class Durable:
+    """A gateway with a data folder, which can be replaced."""
+
+    def __init__(self, nodes, path):
+        self._nodes, self.flags = nodes, ("--memory", MEMORY, "--data-dir", path)
+        self.server = nodes.gateway(SHARDS, *self.flags)
+
+    def kill(self):
+        self.server.process.kill()
+        self.server.process.wait()
+
+    def restart(self):
+        self.server.close()
+        self.server = self._nodes.gateway(SHARDS, *self.flags)
+
+
+@pytest.fixture(scope="module")
+def durable(nodes, tmp_path_factory):
+    gateway = Durable(nodes, tmp_path_factory.mktemp("data"))
+    yield gateway
+    gateway.server.close()
+
+
+@pytest.fixture
+def c(durable):
+    yield durable.server.client
+    client, log = durable.server.client, durable.server.log()
+    print(log[-5000:])  # Shown only if the test has failed.
+    client.run(delete=[handle.name for handle in client.list()])
+    assert "has a bug" not in log
+
+
+def test_each_shard_is_an_actor_on_a_worker(c, nodes):
+    assert sum(device.name.startswith("shard") for device in c.info().devices) == SHARDS
+    assert len(nodes.shards()) == SHARDS
+
+
+def test_conformance_cases(c):
+    for program, expected in CASES.values():
+        check_case(c, program, expected)
+
+
+def test_each_op(c, rng):
+    ran = collections.Counter()
+    for dtype in ("float32", "bfloat16", "float64", "float16", "int16", "bool"):
+        ran += check_each_op(c, rng, dtype, "float" in dtype, ROWS)
+    assert set(ran) >= set(PROMISED)
+
+
+def test_programs(c, rng):
+    ran = [check_program(c, rng, dtype, arithmetic, ROWS) for dtype in DTYPES for arithmetic in (False, True)]
+    assert sum(ran) >= len(ran) // 2
+
+
+def test_a_table_twice_the_size_of_any_budget(c, rng):
+    x = moderate(rng, "f4", (4096, 128))[rng.integers(4096, size=2 * MEMORY // 512)]
+    query, at, added = (
+        moderate(rng, "f4", 128),
+        rng.integers(len(x), size=500),
+        moderate(rng, "f4", (3000, 128)),
+    )
+    assert x.nbytes >= 2 * max(device.memory_limit for device in c.info().devices)
+    table = c.put("table", x, sharded=True)
+    c.put("table", ts.scatter(table, at, query, reduce="add"))
+    c.put("table", ts.concat([table, added]))
+    np.add.at(x, at, query)
+    x = np.concatenate([x, added])
+    for got, want in zip(
+        c.run(ts.topk(ts.score(table, query), 700)), reference.topk(x @ query, 700), strict=True
+    ):
+        assert_same(got, want)
+    assert np.array_equal(c.get("table"), x)
+
+
+def test_the_bytes_of_a_search_depend_on_k_and_not_on_the_table(c, rng):
+    def loopback_bytes():
+        (line,) = (line for line in Path("/proc/net/dev").read_text().splitlines() if "lo:" in line)
+        return int(line.split()[1])
+
+    def moved(rows, k):
+        """Everything on the cluster's network. The least of a few leaves out Ray's own chatter."""
+        table, sizes = c.put("table", ts.full((rows, 16), 1, "float32"), sharded=True), []
+        for _ in range(15):
+            before = loopback_bytes()
+            c.run(ts.topk(ts.score(table, np.ones(16, "f4")), k))
+            sizes.append(loopback_bytes() - before)
+        return min(sizes)
+
+    small, large, more = moved(6000, 10), moved(1_000_000, 10), moved(1_000_000, 2010)
+    assert large < 1.5 * small < 100_000
+    candidates = 2000 * (4 + 8) * (SHARDS + 1)  # From each shard, and then to the client.
+    assert 0.8 * candidates < more - large < 1.5 * candidates
+
+
+@contextlib.contextmanager
+def writing(ledger, c):
+    """Steps run from before the block until it ends. Some may fail, as UNAVAILABLE."""
+    stop, first = threading.Event(), ledger.acknowledged
+
+    def write():
+        while not stop.is_set():
+            with contextlib.suppress(ts.Unavailable):
+                ledger.step(c)
+
+    with ThreadPoolExecutor(1) as threads:
+        writer = threads.submit(write)
+        try:
+            wait_until(lambda: ledger.acknowledged >= first + 3 or writer.done())
+            yield
+        finally:
+            stop.set()
+        writer.result()
+
+
+def wait_for_progress(ledger):
+    start = ledger.acknowledged
+    wait_until(lambda: ledger.acknowledged >= start + 3, 150)
+
+
+def test_shards_are_killed_during_writes(c, nodes):
+    ledger = Ledger(c, 1024)
+    with writing(ledger, c):
+        for shard in nodes.shards()[:2]:
+            shard.kill()
+            wait_for_progress(ledger)
+    ledger.check(c)
+
+
+def test_a_frozen_shard_is_unavailable_within_the_deadline(c, nodes):
+    table = c.put("table", np.arange(SHARDS * 1024), sharded=True)
+    frozen, answered = nodes.shards()[0], 0
+    frozen.suspend()
+    try:
+        for row in range(0, SHARDS * 1024, 1024):
+            with contextlib.suppress(ts.Unavailable):
+                answered += c.run(table[row], timeout=8) == row
+    finally:
+        frozen.resume()
+    assert answered == SHARDS - 1
+
+
+def test_a_node_is_killed_during_writes(c, nodes):
+    ledger = Ledger(c, 1024)
+    with writing(ledger, c):
+        nodes.kill_worker(max(nodes.workers, key=lambda node: len(nodes.shards(node))))
+        assert c.get("steps", timeout=60) >= 3  # The gateway's own tensors go on.
+        wait_for_progress(ledger)
+    ledger.check(c)
+
+
+def test_the_gateway_is_killed_during_writes(c, durable):
+    ledger = Ledger(c, 1024)
+    with writing(ledger, c):
+        durable.kill()
+    durable.restart()
+    steps = ledger.check(durable.server.client)
+    ledger.step(durable.server.client)
+    assert ledger.check(durable.server.client) == steps + 1
+
+
+def test_a_second_gateway_is_refused(c, nodes, durable):
+    flags = ["--listen", "127.0.0.1:0", "--ray", nodes.address, "--shards", SHARDS, *durable.flags]
+    second = subprocess.run(
+        [*COMMAND, "serve", *map(str, flags)], capture_output=True, text=True, timeout=120
+    )
+    assert second.returncode == 1
+    assert "another server is using" in second.stderr
+
+
+def test_without_a_data_folder_a_killed_shard_is_data_loss(nodes):
+    others = set(nodes.shards())
+    with nodes.gateway(1) as server:
+        table = server.client.put("table", np.arange(10), sharded=True)
+        (shard,) = set(nodes.shards()) - others
+        shard.kill()
+        wait_until(lambda: set(nodes.shards()) - others - {shard}, 120)
+        wait_for_shards(server.client)
+        with pytest.raises(ts.DataLoss, match="'table'"):
+            server.client.run(ts.nonzero(table))
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+    wait_until(lambda: set(nodes.shards()) <= others)

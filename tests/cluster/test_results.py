@@ -1,0 +1,155 @@
+"""Sharded tensors give a single server's results. The shards are simulated, with blocks of two rows."""
+
+import collections
+import re
+
+import numpy as np
+import pytest
+
+import tensorsift as ts
+from tensorsift_server.cluster.layout import Layout
+from tests.arrays import DTYPES, FLOATS, assert_same, awkward
+from tests.cluster.sharded import PROMISED, check_case, check_each_op, check_program, with_sharded_data
+from tests.service.conformance.test_cases import CASES
+from tests.service.conformance.test_refusals import REFUSED
+
+#: No rows, empty shards, uneven shards, and several rounds of blocks.
+ROWS = [0, 1, 3, 5, 7, 12, 17, 31]
+X = np.arange(42, dtype="f4").reshape(14, 3)
+
+
+def test_the_layout_is_the_documented_one():
+    rows, layout = np.arange(10_000), Layout(3)
+    routes = layout.route(rows)
+    for shard in range(3):
+        own = rows[rows // 1024 % 3 == shard]
+        assert_same(layout.rows(shard, 0, len(rows)), own)
+        assert_same(routes[shard][0], own)
+        assert_same(routes[shard][1], np.arange(len(own)))
+
+
+@pytest.mark.parametrize("arithmetic", [False, True], ids=["any bits", "whole numbers"])
+def test_each_op(c, rng, arithmetic):
+    ran = collections.Counter()
+    for dtype in [*DTYPES, *FLOATS * 3]:
+        ran += check_each_op(c, rng, dtype, arithmetic, ROWS)
+    assert set(ran) >= {*PROMISED, "scatter", "concat"} - (
+        {"score", "embedding_bag"} if not arithmetic else set()
+    )
+
+
+@pytest.mark.parametrize("arithmetic", [False, True], ids=["any bits", "whole numbers"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_programs(c, rng, dtype, arithmetic):
+    assert sum(check_program(c, rng, dtype, arithmetic, ROWS) for _ in range(8)) >= 4
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case(c, name):
+    check_case(c, *CASES[name])
+
+
+@pytest.mark.parametrize(("program", "reason", "words"), REFUSED, ids=[case[1] for case in REFUSED])
+def test_bad_programs_are_refused_for_the_same_reason(c, program, reason, words):
+    with pytest.raises((ts.InvalidArgument, ts.Unimplemented)) as caught:
+        c.run(with_sharded_data(c, program))
+    assert caught.value.reason in (reason, "NO_SHARDED_FORM")
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_float_sums_have_a_single_servers_bits(c, rng, dtype):
+    x, queries = rng.normal(size=(40, 19)).astype(dtype), rng.normal(size=(3, 19))
+    at, mask = rng.integers(-40, 40, 200), rng.random(40) < 0.5
+
+    def results(table):
+        return c.run(
+            *ts.topk(ts.score(table, queries, metric="cosine"), 7, mask=mask),
+            ts.embedding_bag(table, at, [0, 0, 90], mode="mean"),
+            ts.scatter(table, at, x[at[::-1]], reduce="add"),
+        )
+
+    for got, want in zip(results(c.put("t", x, sharded=True)), results(x), strict=True):
+        assert_same(got, want)
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        lambda t: ts.gather(t, [[0, 1], [14, 2]]),
+        lambda t: ts.gather(t, np.uint64([2**64 - 1])),
+        lambda t: ts.gather(t, [3], axis=1),
+        lambda t: ts.gather_nd(t, [[0, 0], [13, 3]]),
+        lambda t: ts.scatter(t, [0, -15], 1),
+        lambda t: ts.embedding_bag(t, [14], [0]),
+        lambda t: ts.embedding_bag(t, [13], [0, 5]),
+        lambda t: ts.topk(t, ts.gather([15], 0), 0),
+    ],
+)
+def test_errors_are_word_for_word_a_single_servers(c, bad):
+    messages = []
+    for sharded in (False, True):
+        with pytest.raises(ts.InvalidArgument) as caught:
+            c.run(bad(c.put("t", X, sharded=sharded)))
+        messages.append((caught.value.reason, str(caught.value)))
+    assert messages[0] == messages[1]
+
+
+def test_a_cast_fails_for_rows_that_nothing_selects(c):
+    table = c.put("t", np.int32([0, 1, 2, 3, 300]), sharded=True)
+    with pytest.raises(ts.InvalidArgument, match=r"node 0 \(cast\) on shard 2.* is 300"):
+        c.run(ts.gather(ts.cast(table, "uint8"), [0]))
+
+
+@pytest.mark.parametrize(
+    "collecting",
+    [
+        lambda t: ts.reshape(t, -1),
+        lambda t: ts.concat([t, t]),
+        lambda t: ts.concat([X, t]),
+        lambda t: ts.scatter(t, [0], 1, axis=1),
+        lambda t: ts.scatter_nd(t, [[0, 0]], 1),
+        lambda t: ts.score(t, t),
+        lambda t: ts.transpose(t),
+        lambda t: ts.where_grad(True, t, X.shape, ())[0],
+    ],
+)
+def test_what_has_no_sharded_form_is_refused(c, collecting):
+    table = c.put("t", X, sharded=True)
+    for ask in (c.run, c.explain):
+        with pytest.raises(ts.Unimplemented, match="has no sharded form"):
+            ask(store={"t": collecting(table)})
+    assert c.stat("t").etag == table.etag
+
+
+def test_results_stay_sharded(c):
+    table = c.put("t", X, sharded=True)
+    assert (table.device, table.shape, table.dtype) == ("shards", X.shape, X.dtype)
+    assert c.put("u", ts.where(table > 9, table, 0)).device == "shards"
+    assert c.put("t", ts.concat([table, X])).shape == (28, 3)
+    assert c.put("rows", ts.gather(table, [1, 20])).device == "cpu"
+    assert c.put("scalar", 5, sharded=True).device == "cpu"
+    assert c.put("u", X).device == "cpu"
+    assert [(one.name, one.device) for one in c.list("t")] == [("t", "shards")]
+
+
+def test_explain_says_what_runs_on_the_shards(c):
+    table, year = c.put("t", X, sharded=True), c.put("year", np.arange(14), sharded=True)
+    _, at = ts.topk(ts.score(table, [1, 2, 3]), 4, mask=year > 3)
+    plan = c.explain(ts.gather(np.arange(14), at))
+    lines = dict(re.findall(r"\((\w+)\): .*? (on the .*)", plan.text))
+    assert lines["score"].startswith("on the shards")
+    assert lines["compare"].startswith("on the shards")
+    assert lines["topk"] == "on the gateway, merged from each shard's best"
+    assert lines["gather"] == "on the gateway"
+    assert plan.outputs == [(np.int64, (None,))]
+
+
+@pytest.mark.parametrize("shape", [(700, 1501), (3, 1_100_000), (4000, 1000)])
+def test_large_tensors_stream_both_ways(c, rng, shape):
+    x = awkward(rng, "f2", shape)
+    table = c.put("t", x, sharded=True)
+    assert_same(c.get("t"), x)
+    before, row = c.run(table, table[-1], store={"t": ts.scatter(table, [0, -1], x[1])})
+    assert_same(before, x)
+    assert_same(row, x[-1])
+    assert_same(c.run(table[:, :3])[[0, -1]], x[[1, 1], :3])
