@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import grpc
 import psutil
@@ -65,6 +67,10 @@ class Server:
 
     def resident_bytes(self):
         return psutil.Process(self.process.pid).memory_info().rss
+
+    def peak_resident_bytes(self):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024
 
     def used_bytes(self):
         return sum(device.memory_used for device in self.client.info().devices)

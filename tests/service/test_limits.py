@@ -1,9 +1,7 @@
 """Budgets, queues, deadlines and shutdown."""
 
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -119,7 +117,6 @@ def test_three_gibibytes_go_up_and_come_back(serve):
     server = serve("--memory", "4GiB")
     before = server.resident_bytes()
     client_extra = int(subprocess.check_output([sys.executable, "-c", ROUND_TRIP, server.address]))
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    server_extra = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 - before
+    server_extra = server.peak_resident_bytes() - before
     print(f"extra memory: client {client_extra / (3 << 30):.3f}, server {server_extra / (3 << 30):.3f}")
     assert 3 << 30 <= max(client_extra, server_extra) <= 1.2 * (3 << 30)

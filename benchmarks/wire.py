@@ -1,0 +1,206 @@
+"""Small calls and bulk transfer on loopback, each beside a peer in the same run."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import grpc
+import numpy as np
+import pyarrow as pa
+from pyarrow import flight
+
+import tensorsift as ts
+from benchmarks.wire_peers.servers import BULK_BYTES
+from tensorsift._calls import _program
+from tensorsift.v1 import service_pb2
+from tests.servers import Server, wait_until
+
+PEERS = Path(__file__).parent / "wire_peers"
+KSERVE_PYTHON = os.environ.get("KSERVE_PYTHON", ".venv-kserve/bin/python")
+TINY = np.random.default_rng(0).standard_normal((1, 64), np.float32)
+LOAD_SECONDS = 1.5
+
+MEMORY_PROBE = """if True:
+    import resource, sys, numpy as np, tensorsift as ts
+    c, x = ts.connect(sys.argv[1]), np.arange(64_000_000)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    c.run(c.put("x", x))
+    print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / x.nbytes)
+"""
+
+
+def figure(name: str, value: float, unit: str, better: str, goal: float | None = None) -> dict:
+    return {"name": name, "value": value, "unit": unit, "goal": goal, "better": better}
+
+
+def timer(call: Callable[[], object], calls: int) -> Callable[[], float]:
+    def median_seconds() -> float:
+        seconds = []
+        for _ in range(calls):
+            began = time.perf_counter()
+            call()
+            seconds.append(time.perf_counter() - began)
+        return statistics.median(seconds)
+
+    return median_seconds
+
+
+def interleaved(rounds: int, *timers: Callable[[], float]) -> list[float]:
+    """Each one's median over the rounds, after one to warm up."""
+    taken = [[one() for one in timers] for _ in range(rounds + 1)][1:]
+    return [statistics.median(column) for column in zip(*taken, strict=True)]
+
+
+@contextlib.contextmanager
+def child(*command: object) -> Iterator[subprocess.Popen]:
+    with subprocess.Popen(
+        list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def peer(*command: object) -> Iterator[int]:
+    with child(*command) as process:
+        yield int(process.stdout.readline())
+
+
+def small_calls(c: ts.Client) -> Iterator[dict]:
+    logits = np.random.default_rng(0).standard_normal((64, 50257), np.float32)
+    np.testing.assert_array_equal(c.run(ts.topk(logits, 50))[0], np.sort(logits)[:, :-51:-1])
+    rows = [TINY + n for n in range(64)]
+    with (
+        peer(sys.executable, PEERS / "servers.py", "echo") as echo_port,
+        grpc.insecure_channel(f"127.0.0.1:{echo_port}") as channel,
+        peer(KSERVE_PYTHON, PEERS / "kserve_topk.py") as kserve_port,
+        child(KSERVE_PYTHON, PEERS / "kserve_topk.py", kserve_port) as kserve_client,
+    ):
+
+        def kserve(*job: int) -> float:
+            print(*job, file=kserve_client.stdin, flush=True)
+            return float(kserve_client.stdout.readline())
+
+        bare, payload = channel.unary_unary("/Bare/Echo"), TINY.tobytes()
+        tiny, echo, kserve_tiny, batch = interleaved(
+            9,
+            timer(lambda: c.run(ts.topk(TINY, 5)), 200),
+            timer(lambda: bare(payload), 200),
+            lambda: kserve(*TINY.shape, 5, 100),
+            timer(lambda: c.run([ts.topk(row, 5) for row in rows]), 15),
+        )
+        inline, kserve_inline = interleaved(
+            5, timer(lambda: c.run(ts.topk(logits, 50)), 3), lambda: kserve(*logits.shape, 50, 3)
+        )
+    yield figure("Tiny `topk` through the SDK", tiny * 1e6, "µs", "lower")
+    yield figure("Tiny `topk`, times a bare grpcio echo's time", tiny / echo, "x", "lower", 1.4)
+    yield figure("Tiny `topk`, times KServe's speed", kserve_tiny / tiny, "x", "higher", 1.5)
+    yield figure("`topk` [64,50257] sent with the call", inline * 1e3, "ms", "lower")
+    yield figure("The same, times KServe's speed", kserve_inline / inline, "x", "higher", 3)
+    yield figure("64 tiny ops in one call, times the speed of 64 calls", 64 * tiny / batch, "x", "higher", 15)
+
+
+def bulk(c: ts.Client) -> Iterator[dict]:
+    """Each contender stores the array, then fetches it into a new one."""
+    x = np.random.default_rng(0).random(BULK_BYTES // 4, np.float32)
+    with (
+        peer(sys.executable, PEERS / "servers.py", "socket") as socket_port,
+        socket.create_connection(("127.0.0.1", socket_port)) as link,
+        peer(sys.executable, PEERS / "servers.py", "flight") as flight_port,
+        flight.connect(f"grpc://127.0.0.1:{flight_port}") as flight_client,
+    ):
+
+        def by_socket() -> np.ndarray:
+            link.sendall(x)
+            link.sendall(link.recv(1))
+            link.recv_into(back := np.empty_like(x), BULK_BYTES, socket.MSG_WAITALL)
+            return back
+
+        def by_flight() -> np.ndarray:
+            table = pa.table({"x": x})
+            writer, _ = flight_client.do_put(flight.FlightDescriptor.for_path("x"), table.schema)
+            writer.write_table(table, max_chunksize=1 << 18)  # 1 MiB, as ours.
+            writer.close()
+            return flight_client.do_get(flight.Ticket(b"x")).read_all()["x"].to_numpy()
+
+        ways = lambda: c.run(c.put("bulk", x)), by_socket, by_flight
+        for way in ways:
+            np.testing.assert_array_equal(way(), x)
+        ours, raw, arrow = interleaved(7, *(timer(way, 1) for way in ways))
+    yield figure("64 MB up and down", 2 * BULK_BYTES / ours / 1e6, "MB/s", "higher")
+    yield figure("The same, times a raw socket's speed", raw / ours, "x", "higher", 0.55)
+    yield figure("The same, times Arrow Flight's speed", arrow / ours, "x", "higher", 1.2)
+
+
+def many_clients(address: str) -> Iterator[dict]:
+    """The clients are tasks of one process, each with its own connection."""
+
+    async def client(seconds: list[float]) -> None:
+        async with ts.aio.connect(address) as c:
+            await c.run(ts.topk(TINY, 5))
+            end = time.perf_counter() + LOAD_SECONDS
+            while (began := time.perf_counter()) < end:
+                await c.run(ts.topk(TINY, 5))
+                seconds.append(time.perf_counter() - began)
+
+    async def load(count: int) -> list[float]:
+        seconds: list[float] = []
+        await asyncio.gather(*(client(seconds) for _ in range(count)))
+        return seconds
+
+    for count in (1, 8, 64):
+        seconds, label = asyncio.run(load(count)), f"Tiny calls from {count} client{'s' * (count > 1)}"
+        yield figure(label, len(seconds) / LOAD_SECONDS, "calls/s", "higher")
+        for rank in (50, 99):
+            yield figure(f"{label}, p{rank}", np.percentile(seconds, rank) * 1e3, "ms", "lower")
+
+
+def beside_a_long_job(server: Server) -> Iterator[dict]:
+    c = server.client
+    large = ts.topk(c.put("large", np.random.default_rng(0).random((64, 1 << 20), np.float32)), 1000)
+    program, fields = _program((large[0][:, 0],), None, (), None, None)
+    request = service_pb2.RunRequest.FromString(program.request(fields))
+    running, seconds = [server.stub.Run.future(request) for _ in range(2)], []
+    for _ in range(2000):
+        if running[0].done():
+            running.pop(0).result()
+            running.append(server.stub.Run.future(request))
+        seconds.append(timer(lambda: c.run(ts.topk(TINY, 5)), 1)())
+    for call in running:
+        call.result()
+    c.delete("large")
+    yield figure("Tiny calls beside a large `topk`, p99", np.percentile(seconds, 99) * 1e3, "ms", "lower", 5)
+
+
+def fresh_server() -> Iterator[dict]:
+    began = time.perf_counter()
+    with Server("--device", "cpu") as server:
+        wait_until(server.is_serving)
+        yield figure("Ready after start, with kernels cached", time.perf_counter() - began, "s", "lower", 3)
+        before = server.resident_bytes()
+        client = float(subprocess.check_output([sys.executable, "-c", MEMORY_PROBE, server.address]))
+        extra = (server.peak_resident_bytes() - before) / 512e6
+    yield figure("Extra memory for 512 MB up and down, client", client, "x", "lower", 1.2)
+    yield figure("Extra memory for 512 MB up and down, server", extra, "x", "lower", 1.2)
+
+
+def measure() -> list[dict]:
+    with Server("--device", "cpu") as server:
+        wait_until(server.is_serving, 600)
+        c = server.client
+        figures = [*small_calls(c), *bulk(c), *many_clients(server.address), *beside_a_long_job(server)]
+    return [*figures, *fresh_server()]
+
+
+if __name__ == "__main__":
+    for one in measure():
+        print(f"{one['name']:60}{one['value']:10.2f} {one['unit']:8}{one['goal'] or ''}")

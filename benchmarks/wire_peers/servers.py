@@ -1,0 +1,57 @@
+"""The peers of the wire benchmark: `servers.py echo|socket|flight` listens on loopback and prints its port."""
+
+import asyncio
+import socket
+import sys
+
+import grpc
+
+BULK_BYTES = 64_000_000
+
+
+def echo() -> None:
+    """The least that a grpc.aio server can do: no message is even parsed."""
+
+    async def answer(request: bytes, _: object) -> bytes:
+        return request
+
+    async def serve() -> None:
+        server = grpc.aio.server()
+        methods = {"Echo": grpc.unary_unary_rpc_method_handler(answer)}
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Bare", methods)])
+        port = server.add_insecure_port("127.0.0.1:0")
+        await server.start()
+        print(port, flush=True)
+        await server.wait_for_termination()
+
+    asyncio.run(serve())
+
+
+def raw_socket() -> None:
+    """Receives the bulk into one buffer and acknowledges it, then sends it back when asked."""
+    listener, kept = socket.create_server(("127.0.0.1", 0)), bytearray(BULK_BYTES)
+    print(listener.getsockname()[1], flush=True)
+    peer, _ = listener.accept()
+    while peer.recv_into(kept, BULK_BYTES, socket.MSG_WAITALL):
+        peer.sendall(b"k")
+        peer.recv(1)
+        peer.sendall(kept)
+
+
+def flight() -> None:
+    from pyarrow import flight
+
+    class Keeper(flight.FlightServerBase):
+        def do_put(self, context, descriptor, reader, writer):
+            self.table = reader.read_all()
+
+        def do_get(self, context, ticket):
+            return flight.RecordBatchStream(self.table)
+
+    server = Keeper("grpc://127.0.0.1:0")
+    print(server.port, flush=True)
+    server.serve()
+
+
+if __name__ == "__main__":
+    {"echo": echo, "socket": raw_socket, "flight": flight}[sys.argv[1]]()
