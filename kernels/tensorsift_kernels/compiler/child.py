@@ -1,5 +1,6 @@
 """A compiler process: reads a specialisation a line, caches it, and answers with null or an error."""
 
+import fcntl
 import hashlib
 import json
 import os
@@ -7,14 +8,24 @@ import sys
 import traceback
 
 from tensorsift_kernels.compiler.specialisation import Specialisation
+from tensorsift_kernels.compiler.workshop import cached
 
 
 def _compile(wanted: Specialisation) -> None:
-    code, path = wanted.build(), wanted.path
+    """Servers may share the cache. A lock on the draft lets one compile, while the others wait for it."""
+    path = wanted.path
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.{os.getpid()}")
-    draft.write_bytes(hashlib.sha256(code).digest() + code)
-    draft.replace(path)  # Other servers may share the cache.
+    draft = path.with_name(f"{path.name}.draft")
+    with draft.open("ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if cached(wanted) is not None:
+            draft.unlink(missing_ok=True)
+            return
+        code = wanted.build()
+        file.truncate(0)
+        file.write(hashlib.sha256(code).digest() + code)
+        file.flush()
+        draft.replace(path)
 
 
 def main() -> None:
