@@ -34,18 +34,18 @@ lint: $(VENV)/.lint check-generated
 	$(BIN)/buf lint protos
 
 test-cuda: $(VENV)/.test $(VENV)/.cuda
-	$(PYTEST) --backend ptx -m "not large" tests/kernels tests/cuda tests/service/conformance \
+	$(PYTEST) --backend ptx tests/kernels tests/cuda tests/service/conformance \
 		tests/service/faults/test_devices.py
 
 test-gpu: $(VENV)/.test $(VENV)/.cuda
-	$(PYTEST) --backend gpu tests/kernels tests/service/conformance tests/service/test_concurrency.py \
+	$(PYTEST) --backend gpu tests/kernels tests/cuda tests/service/conformance tests/service/test_concurrency.py \
 		tests/service/faults/test_devices.py
 
 examples: $(VENV)/.test $(VENV)/.peers kernels
 	$(PYTEST) tests/examples
 
 # For example: make bench ARGS="sweep --only topk", or ARGS=--record.
-bench: $(VENV)/.peers kernels
+bench: $(VENV)/.peers .venv-kserve/.base kernels
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-gpu: $(VENV)/.peers $(VENV)/.cuda
@@ -89,6 +89,12 @@ $(VENV)/.cuda $(VENV)/.ray: $(VENV)/.%: $(VENV)/.base
 .venv-proto/.base:
 	$(PYTHON) -m venv .venv-proto
 	.venv-proto/bin/pip install --quiet --disable-pip-version-check $(GENERATOR) "setuptools<81"
+	touch $@
+
+# A peer of the wire benchmark. It pins an older protobuf.
+.venv-kserve/.base:
+	$(PYTHON) -m venv .venv-kserve
+	.venv-kserve/bin/pip install --quiet --disable-pip-version-check "kserve==0.21.*"
 	touch $@
 
 # The images' dependencies. Versions stay as they are, unless UPGRADE=--upgrade.

@@ -1,4 +1,4 @@
-"""The peers of the wire benchmark: `servers.py echo|socket|flight` listens on loopback and prints its port."""
+"""Peers of the wire benchmark. `servers.py echo|socket|flight` listens on loopback and prints its port."""
 
 import asyncio
 import socket

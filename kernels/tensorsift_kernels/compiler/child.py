@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import json
 import os
+import signal
 import sys
 import traceback
 
@@ -30,6 +31,7 @@ def _compile(wanted: Specialisation) -> None:
 
 def main() -> None:
     os.nice(5)  # Calls come first.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly if the parent has.
     answers, sys.stdout = sys.stdout, sys.stderr
     for line in sys.stdin:
         module, name, variant, target = json.loads(line)
