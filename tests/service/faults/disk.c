@@ -23,7 +23,7 @@ enum kind { CREATE, MKDIR, WRITE, TRUNCATE, ALLOCATE, SYNC, RENAME, UNLINK };
 static volatile struct {
     int64_t calls, syncs;                              // Counts.
     int64_t fail_from, fail_until, fail_kinds, error;  // Which calls fail, by number and by kind, and how.
-    int64_t capacity;                                  // The size of the disk, or 0.
+    int64_t capacity, error_when_full;                 // The size of the disk, or 0.
     int64_t sync_microseconds, file_sync_microseconds;  // The second is added for a tensor's file.
 } *controls;
 static char root[PATH_MAX];
@@ -75,7 +75,8 @@ static int refuse(enum kind kind, const char *path, int64_t offset, const void *
     controls->syncs += kind == SYNC;
     int chosen = number >= controls->fail_from && number < controls->fail_until && controls->fail_kinds >> kind & 1;
     int error = chosen ? controls->error : 0;
-    if (!error && (kind == WRITE || kind == ALLOCATE) && !fits(path, offset + size)) error = ENOSPC;
+    if (!error && (kind == WRITE || kind == ALLOCATE) && !fits(path, offset + size))
+        error = controls->error_when_full ?: ENOSPC;
     int64_t header[] = {kind, error, offset, strlen(path), error ? 0 : size};
     struct iovec parts[] = {{header, sizeof header}, {(void *)path, header[3]}, {(void *)data, header[4]}};
     if (writev(trace, parts, 3) < 0) _exit(99);

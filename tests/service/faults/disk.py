@@ -18,7 +18,7 @@ class Controls(ctypes.Structure):
         (name, ctypes.c_int64)
         for name in (
             *("calls", "syncs", "fail_from", "fail_until", "fail_kinds", "error"),
-            *("capacity", "sync_microseconds", "file_sync_microseconds"),
+            *("capacity", "error_when_full", "sync_microseconds", "file_sync_microseconds"),
         )
     )
 

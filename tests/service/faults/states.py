@@ -102,20 +102,21 @@ class Ledger:
         step = step or self._rng.choice(self.STEPS, p=[0.75, 0.12, 0.03, 0.1])
         table, log, total, extra = (self.prefix + name for name in ("table", "log", "total", "extra"))
         old = {name: stored.array for name, stored in self.state.items()}
-        rows, mark = self._numbers((self._updated, self.WIDTH)), self._numbers((1,))
+        rows, mark = self._numbers((4, self.WIDTH)), self._numbers((1,))
         writes, deletes = {}, []
-        if not old or step == "replace":  # Its upload is small, whatever its size.
-            picks = self._rng.integers(len(rows), size=self._rows)
-            writes = {table: (ts.gather(rows, picks), rows[picks]), log: (mark, mark)}
+        count = self._updated if step == "update" else 1 + self._updated // 8
+        if not old or step == "replace":
+            writes = {table: self._drawn(rows, self._rows), log: (mark, mark)}
         else:
             writes[log] = ts.concat([client[log], mark]), np.concatenate([old[log], mark])
         if old and step == "update":
-            at, new = self._rng.choice(len(old[table]), len(rows), replace=False), old[table].copy()
-            new[at] += rows
-            writes[table] = ts.scatter(client[table], at, rows, reduce="add"), new
+            value, array = self._drawn(rows, count)
+            at, new = self._rng.choice(len(old[table]), count, replace=False), old[table].copy()
+            new[at] += array
+            writes[table] = ts.scatter(client[table], at, value, reduce="add"), new
         elif old and step == "append":
-            tail = rows[: 1 + len(rows) // 8]
-            writes[table] = ts.concat([client[table], tail]), np.concatenate([old[table], tail])
+            value, array = self._drawn(rows, count)
+            writes[table] = ts.concat([client[table], value]), np.concatenate([old[table], array])
         elif step == "toggle" and extra in old:
             deletes = [extra]
         elif step == "toggle":
@@ -151,6 +152,11 @@ class Ledger:
         assert self.pending, seen
         assert same_state(own, self._next), seen
         return True
+
+    def _drawn(self, rows, count):
+        """Many rows from a few, so that the request stays small: as a value, and as an array."""
+        picks = self._rng.integers(len(rows), size=count)
+        return ts.gather(rows, picks), rows[picks]
 
     def _numbers(self, shape):
         return self._rng.integers(1 << 16, size=shape, dtype=np.int32)

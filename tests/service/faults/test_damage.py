@@ -22,9 +22,14 @@ def originals(nursery, tmp_path_factory):
     with ForkedServer(nursery, root / "stopped") as server:
         c = server.client
         c.run(
-            store={"file": LARGE[:20_000], "grown": LARGE[:10], "small": np.arange(500), "other": np.eye(3)}
+            store={
+                "file": LARGE[:20_000],
+                "grown": LARGE.reshape(-1, 1000),
+                "small": np.arange(500),
+                "other": np.eye(3),
+            }
         )
-        c.put("grown", ts.concat([c["grown"], LARGE]))
+        c.put("grown", ts.concat([c["grown"], LARGE.reshape(-1, 1000)[:140]]))
         for number in range(3):
             c.put("small", ts.scatter(c["small"], [number], [-77_000 - number]), ttl=86_400)
         state = served(server)
@@ -87,6 +92,7 @@ def refusal(start, folder, *flags):
 @pytest.mark.parametrize("remedy", ["replace", "delete"])
 def test_damage_is_data_loss_by_name(start, folder, state, name, file, harm, cause, remedy):
     files = sorted(folder.glob("tensors/*"), key=lambda path: path.stat().st_size)
+    assert len(files) == 3  # The second is a patch.
     harm(folder / "catalogue.db" if file is None else files[file])
     others = {other: stored for other, stored in state.items() if other != name}
     with start(folder) as server:

@@ -33,7 +33,7 @@ def test_every_kind_of_tensor_comes_back_on_its_device_or_another(serve, start, 
     assert c.info().durable
     table = c.put("checkpointed", np.zeros((64, 256)))
     (first_file,) = tmp_path.glob("tensors/*")
-    for number in range(20):
+    for number in range(30):
         c.put("checkpointed", ts.scatter(table, [number], np.full((1, 256), number + 0.5)))
     wait_until(lambda: not first_file.exists())
     store_every_kind(c, rng)

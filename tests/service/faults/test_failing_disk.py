@@ -144,7 +144,9 @@ def test_a_commit_in_doubt_keeps_its_files(start, disk):
 
 
 @pytest.mark.parametrize("size", [1 << 20, 60_000], ids=["files", "catalogue"])
-def test_a_full_disk_refuses_writes_and_lets_deletes_make_room(start, disk, size):
+@pytest.mark.parametrize("error", [errno.ENOSPC, errno.EDQUOT], ids=["disk", "quota"])
+def test_a_full_disk_refuses_writes_and_lets_deletes_make_room(start, disk, size, error):
+    disk.controls.error_when_full = error
     disk.controls.capacity, value = 14 << 20, np.arange(size, dtype=np.uint32).astype(np.uint8)
     with start(disk) as server:
         c = server.client

@@ -39,8 +39,8 @@ def test_every_acknowledged_write_survives_and_no_partial_one(
 ):
     place = request.getfixturevalue("disk") if power_loss else tmp_path / "data"
     files = (place.path if power_loss else place) / "tensors"
-    # The last table takes a checkpoint of three steps after every five updates.
-    ledgers = [Ledger("a/", 1), Ledger("b/", 2, rows=50), Ledger("c/", 3, rows=9000, updated=1800)]
+    # The last table's updates are files, and every fifth or so starts a checkpoint of several steps.
+    ledgers = [Ledger("a/", 1), Ledger("b/", 2, rows=50), Ledger("c/", 3, rows=9000, updated=2100)]
     kills, unanswered, half_written = 200 if full else 8, 0, 0
     with ThreadPoolExecutor(len(ledgers)) as writers:
         for _ in range(kills):

@@ -6,6 +6,7 @@ final values, reaches memory only after the disk, and is applied again by every 
 
 import asyncio
 import contextlib
+import contextvars
 import logging
 import sqlite3
 import time
@@ -47,7 +48,8 @@ class Checkpoints:
             await asyncio.wait([self._running[chain]])
         if chain.weight > DUE * unit and chain not in self._running and chain not in self._paused:
             whole = Piece(chain.id, chain.last, 0, nbytes)
-            self._running[chain] = asyncio.create_task(self._take(name, chain, whole, chain.weight))
+            work = self._take(name, chain, whole, chain.weight)
+            self._running[chain] = asyncio.create_task(work, context=contextvars.Context())  # Of no call.
 
     def tidy(self) -> None:
         self._paused = {chain: until for chain, until in self._paused.items() if until > time.monotonic()}
@@ -59,8 +61,9 @@ class Checkpoints:
     async def _take(self, name: str, chain: Chain, whole: Piece, replaced_weight: int) -> None:
         try:
             async with self._turns, self._shelf.adding() as pieces:
-                pieces.append(await self._copy(name, chain, whole))
-                replaced = await self._database.write(lambda db: _replace(db, pieces[0]))
+                whole = await self._copy(name, chain, whole)
+                pieces.append(whole)
+                replaced = await self._database.write(lambda db: _replace(db, whole))
             chain.weight += whole.weight - replaced_weight
             await self._shelf.remove(replaced)
             is_current = self._chains.get(name) is chain
@@ -78,6 +81,8 @@ class Checkpoints:
     async def _copy(self, name: str, chain: Chain, whole: Piece) -> Piece:
         if whole.is_inline:
             return whole.holding([await self._read(name, chain, 0, whole.size)])
+        # Trying in vain would fill the disk for every other writer.
+        await self._shelf.run(self._shelf.folder.check_room, whole.size)
         file = await self._shelf.run(PieceFile, self._shelf.folder, whole)
         try:
             for start in range(0, whole.size, STEP_BYTES):

@@ -101,6 +101,7 @@ class Database:
         await self.read(vacuum)
 
     def close(self) -> None:
+        self._waiting.clear()  # Only checkpoints can be left.
         self._thread.shutdown()
         self.connection.close()
 
@@ -128,7 +129,7 @@ class Database:
         try:
             self.connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         except sqlite3.Error as failure:
-            if not errors.is_full(failure):
+            if not errors.is_full(self._diagnosed(failure)):
                 raise
             self._folder.release_reserve()
             self.connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
@@ -171,15 +172,24 @@ class Database:
             db.execute("UPDATE state SET commits = ?", (self.commits + 1,))
             logged = True
             db.execute("COMMIT")
-        except BaseException as failure:
+        except Exception as reported:
+            failure = self._diagnosed(reported)
             # A write that finds the disk full leaves the log without the commit's last frame.
             self._in_doubt |= logged and not errors.is_full(failure)
             db.rollback()
-            raise
+            raise failure from None
         self._in_doubt = False
         self.commits += 1
         self._folder.note_commits(self.commits)
         return results
+
+    def _diagnosed(self, failure: Exception) -> Exception:
+        if getattr(failure, "sqlite_errorcode", None) == sqlite3.SQLITE_IOERR_WRITE:
+            try:
+                self._folder.try_longer_log()
+            except OSError as cause:
+                return cause if errors.is_full(cause) else failure
+        return failure
 
     def _error(self, failure: BaseException) -> Error:
         """After a failed sync, the commit may be on disk or not. The next one overwrites it in the log."""

@@ -1,10 +1,12 @@
 """The data folder: its lock, its format, and every file in it but SQLite's."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from tensorsift_server.store.disk.records import seal, unseal
 FORMAT = 1
 #: Held back so that deletes can be recorded on a full disk. It covers copying a full log into the catalogue.
 RESERVE_BYTES = 8 << 20
+PAGE_BYTES = 4096
 _FORMAT_LINE = re.compile(rb"tensorsift data folder, format (\d+)\r?\n")
 _FILE_NAME = re.compile("[0-9a-f]{32}")
 
@@ -91,7 +94,22 @@ class Folder:
         except (FileNotFoundError, Damage):
             return 0
 
-    # The reserve
+    # Room
+
+    def check_room(self, nbytes: int) -> None:
+        if shutil.disk_usage(self.path).free < nbytes:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def try_longer_log(self) -> None:
+        """Raise what stops SQLite's log from growing. It reports a full quota as any other failure."""
+        probe = self.path / "probe"
+        try:
+            with probe.open("wb", buffering=0) as file:
+                file.seek(max(one.stat().st_size for one in self.path.glob("catalogue.db*")))
+                file.write(bytes(PAGE_BYTES))
+                file.write(bytes(PAGE_BYTES))  # The first may have been cut short.
+        finally:
+            probe.unlink(missing_ok=True)
 
     def take_reserve(self) -> None:
         if self._reserved:

@@ -91,7 +91,7 @@ class DiskJournal:
     async def record(self, commit: Commit) -> None:
         update, drafts = await self._drafted(commit)
         async with self._shelf.adding(drafts) as pieces:
-            await self._apply(update, pieces, {piece.chain: piece.weight for piece in pieces})
+            await self._apply(update, pieces, _weights(drafts))
 
     async def stage(self, transaction: str, commit: Commit) -> None:
         update, drafts = await self._drafted(commit)
@@ -103,7 +103,7 @@ class DiskJournal:
 
         async with self._shelf.adding(drafts) as pieces:
             await self._database.write(change, frees=not update.records)
-        self._staged[transaction] = update, {piece.chain: piece.weight for piece in pieces}
+        self._staged[transaction] = update, _weights(drafts)
 
     async def settle(self, transaction: str, keep: bool) -> None:
         if transaction not in self._staged:
@@ -162,7 +162,11 @@ class DiskJournal:
         return Update(records, list(commit.deletes), commit.receipt, dict(commit.notes)), drafts
 
     async def _apply(
-        self, update: Update, pieces: list[Piece], weights: Mapping[str, int], staged: str | None = None
+        self,
+        update: Update,
+        pieces: list[Piece | Draft],
+        weights: Mapping[str, int],
+        staged: str | None = None,
     ) -> None:
         """Make `update` current, and drop the chains that it replaces."""
         new_chains = dict.fromkeys(update.deletes, "") | {
@@ -227,6 +231,10 @@ class DiskJournal:
         unused, orphans = await self._database.read(leftovers)
         await self._shelf.remove(orphans)
         await self._shelf.drop(unused)
+
+
+def _weights(drafts: list[Draft]) -> dict[str, int]:
+    return {draft.piece.chain: draft.piece.weight for draft in drafts}
 
 
 def _write(db: sqlite3.Connection, update: Update) -> None:

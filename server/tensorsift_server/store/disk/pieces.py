@@ -14,6 +14,7 @@ import numpy as np
 import xxhash
 
 from tensorsift._dtypes import Array
+from tensorsift_kernels.backend import DeviceFault
 from tensorsift_kernels.view import View
 from tensorsift_server.ops.core.elements import bytes_of
 from tensorsift_server.ops.core.virtual import Patch
@@ -84,6 +85,13 @@ class Draft(NamedTuple):
         for start in range(0, self.view.nbytes, STEP_BYTES):
             part = span(self.view, start, STEP_BYTES)
             yield bytes_of(part) if self.device.name == "cpu" else downloaded(self.device, part)
+
+    def insert(self, db: sqlite3.Connection) -> None:
+        """On the catalogue's thread, so that only one such copy is ever outside the budget."""
+        try:
+            self.piece.holding(self.parts()).insert(db)
+        except DeviceFault as fault:
+            raise self.device.lose(fault) from None
 
     def in_file(self, folder: Folder) -> Piece:
         file = PieceFile(folder, self.piece)

@@ -52,16 +52,19 @@ class Shelf:
             raise device.lose(fault) from None
 
     @contextlib.asynccontextmanager
-    async def adding(self, drafts: Iterable[Draft] = ()) -> AsyncIterator[list[Piece]]:
+    async def adding(self, drafts: Iterable[Draft] = ()) -> AsyncIterator[list[Piece | Draft]]:
         """The pieces, with their files synced, for the body to insert. If it fails, the files go."""
-        pieces: list[Piece] = []
+        pieces: list[Piece | Draft] = []
         try:
             for draft in drafts:
-                pieces.append(await self._piece(draft))
+                if draft.piece.is_inline:
+                    pieces.append(draft)
+                else:
+                    pieces.append(await self.run(draft.in_file, self.folder, device=draft.device))
             yield pieces
         except Error as error:
             if error.reason != "WRITE_IN_DOUBT":
-                await self.remove(piece.file for piece in pieces)
+                await self.remove(piece.file for piece in pieces if isinstance(piece, Piece))
             raise
 
     async def drop(
@@ -87,13 +90,6 @@ class Shelf:
 
     def close(self) -> None:
         self._threads.shutdown()
-
-    async def _piece(self, draft: Draft) -> Piece:
-        if not draft.piece.is_inline:
-            return await self.run(draft.in_file, self.folder, device=draft.device)
-        if draft.device.name == "cpu":
-            return draft.piece.holding(draft.parts())
-        return await self.run(draft.piece.holding, draft.parts(), device=draft.device)
 
 
 def drop_some(db: sqlite3.Connection, stretches: Sequence[Stretch]) -> list[list[str | None]]:
