@@ -110,6 +110,8 @@ def _run_nursery(channel):
 
     for kernel in CpuBackend().specialisations():
         _ = kernel.path  # Hashes the sources once for all servers.
+    # With a cold cache, each of hundreds of killed servers would leave compilers at work on all the kernels.
+    CpuBackend.specialisations = lambda _: []
     gc.freeze()
     while True:
         message, files, *_ = socket.recv_fds(channel, 1 << 16, 3)
