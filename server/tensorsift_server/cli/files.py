@@ -2,18 +2,19 @@
 
 import contextlib
 import functools
+import json
 import math
 import os
 import tempfile
 import warnings
+import weakref
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple, TypeAlias
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from tensorsift._dtypes import BFLOAT16, Array, code_of, unsupported
 from tensorsift._errors import Error, InvalidArgument
@@ -30,6 +31,21 @@ _SAFETENSORS_DTYPES = {
     },
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
 }
+_SAFETENSORS_LABELS = {name: label for label, name in _SAFETENSORS_DTYPES.items()}
+#: A mapping takes a file descriptor, so the tensors of a file share one for as long as any is in use.
+_MAPPINGS: weakref.WeakValueDictionary[tuple[int, int], Array] = weakref.WeakValueDictionary()
+
+#: The next bytes of one tensor.
+Chunk: TypeAlias = bytes | memoryview
+
+
+class Layout(NamedTuple):
+    dtype: np.dtype[np.generic]
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class FileTensor(NamedTuple):
@@ -68,41 +84,81 @@ def check_writable(path: Path) -> None:
         raise InvalidArgument("BAD_FILE", f"cannot write {path}: there is no folder {path.parent}")
 
 
-def write_tensors(path: Path, arrays: Mapping[str, Array]) -> None:
-    """Replace the file at once, so that a failure leaves an older one whole."""
+def write_tensors(path: Path, layouts: Mapping[str, Layout], chunks: Iterator[Chunk]) -> None:
+    """`chunks` has their bytes in order. The file is replaced at once: a failure leaves the older one."""
     suffix = path.suffix.lower()
+    if problem := _unfit(suffix, layouts):
+        raise InvalidArgument("BAD_FILE", f"cannot write {path}: {problem}")
     with (
-        _blamed(path, "write"),
+        _blamed(path, "write", (OSError, safetensors.SafetensorError)),
         tempfile.TemporaryDirectory(prefix=".tensorsift-", dir=path.parent) as folder,
     ):
         draft = Path(folder, f"draft{suffix}")
-        if suffix == ".safetensors":
-            if "__metadata__" in arrays:
-                raise ValueError("safetensors reserves the name __metadata__; use .npz")
-            safetensors.numpy.save_file(dict(arrays), draft)
-        elif any(array.dtype == BFLOAT16 for array in arrays.values()):
-            raise ValueError("NumPy's formats have no bfloat16; use .safetensors")
-        elif suffix == ".npz":
-            with zipfile.ZipFile(draft, "w") as archive:  # np.savez would take some names as its options.
-                for name, array in arrays.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array)
-        elif len(arrays) == 1:
-            np.save(draft, next(iter(arrays.values())))
-        else:
-            raise ValueError(f"a .npy file holds one tensor, not {len(arrays)}; use .safetensors or .npz")
-        with draft.open("rb") as written:
-            os.fsync(written.fileno())
+        with draft.open("wb") as file:
+            _WRITERS[suffix](file, layouts, chunks)
+            file.flush()
+            os.fsync(file)
+        if suffix == ".safetensors":  # The library limits the size of the header that it will read.
+            with safetensors.safe_open(draft, "numpy"):
+                pass
         draft.replace(path)
+        with contextlib.suppress(OSError):  # Not every file system can sync a folder.
+            descriptor = os.open(path.parent, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def _unfit(suffix: str, layouts: Mapping[str, Layout]) -> str | None:
+    if suffix == ".safetensors":
+        return "safetensors reserves the name __metadata__; use .npz" if "__metadata__" in layouts else None
+    if any(layout.dtype == BFLOAT16 for layout in layouts.values()):
+        return "NumPy's formats have no bfloat16; use .safetensors"
+    if suffix == ".npy" and len(layouts) != 1:
+        return f"a .npy file holds one tensor, not {len(layouts)}; use .safetensors or .npz"
+    return None
+
+
+def _write_safetensors(file: IO[bytes], layouts: Mapping[str, Layout], chunks: Iterator[Chunk]) -> None:
+    """The library's own writer needs every tensor in memory."""
+    entries, end = {}, 0
+    for name, layout in layouts.items():
+        start, end = end, end + layout.nbytes
+        label = _SAFETENSORS_LABELS[layout.dtype.name]
+        entries[name] = {"dtype": label, "shape": layout.shape, "data_offsets": (start, end)}
+    header = json.dumps(entries, ensure_ascii=False, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    file.write(len(header).to_bytes(8, "little") + header)
+    file.writelines(chunks)
+
+
+def _write_npy(file: IO[bytes], layouts: Mapping[str, Layout], chunks: Iterator[Chunk]) -> None:
+    (layout,) = layouts.values()
+    np.lib.format.write_array_header_1_0(
+        file, {"descr": layout.dtype.str, "fortran_order": False, "shape": layout.shape}
+    )
+    left = layout.nbytes
+    while left:
+        left -= file.write(next(chunks))
+
+
+def _write_npz(file: IO[bytes], layouts: Mapping[str, Layout], chunks: Iterator[Chunk]) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, layout in layouts.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                _write_npy(member, {name: layout}, chunks)
 
 
 @contextlib.contextmanager
-def _blamed(what: object, verb: str = "read") -> Iterator[None]:
+def _blamed(
+    what: object, verb: str = "read", failures: tuple[type[Exception], ...] = (Exception,)
+) -> Iterator[None]:
     """The readers of these formats fail in many ways on a damaged file."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
-    except Exception as error:
+    except failures as error:
         cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
         reason = error.reason if isinstance(error, Error) else "BAD_FILE"
         raise InvalidArgument(reason, f"cannot {verb} {what}: {' '.join(cause.split())[:300]}") from None
@@ -145,7 +201,10 @@ def _list_safetensors(path: Path) -> Iterator[FileTensor]:
 def _mapped(path: Path, dtype: np.dtype[np.generic], offset: int, shape: tuple[int, ...]) -> Array:
     if not math.prod(shape):
         return np.empty(shape, dtype)
-    return np.memmap(path, dtype, "r", offset, math.prod(shape)).reshape(shape)
+    status = path.stat()
+    if (whole := _MAPPINGS.get(key := (status.st_dev, status.st_ino))) is None:
+        whole = _MAPPINGS[key] = np.memmap(path, np.uint8, "r")
+    return np.ndarray(shape, dtype, whole, offset)
 
 
 def _list_npy(path: Path) -> Iterator[FileTensor]:
@@ -168,3 +227,4 @@ def _list_npz(path: Path) -> Iterator[FileTensor]:
 
 
 _LISTERS = {".safetensors": _list_safetensors, ".npy": _list_npy, ".npz": _list_npz}
+_WRITERS = {".safetensors": _write_safetensors, ".npy": _write_npy, ".npz": _write_npz}

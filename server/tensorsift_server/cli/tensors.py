@@ -1,21 +1,17 @@
 """`ls`, `put`, `get`, `rm` and `info`."""
 
+import contextlib
 import math
+import resource
 from collections.abc import Iterable
 from pathlib import Path
 
 import click
 
 import tensorsift as ts
-from tensorsift._dtypes import Array
-from tensorsift_server.cli import files
+from tensorsift_server.cli import files, snapshot
 from tensorsift_server.cli.connection import connected, showing_progress
 from tensorsift_server.cli.progress import readable_size
-from tensorsift_server.plan.messages import MAX_ITEMS
-
-SNAPSHOT_ATTEMPTS = 20
-#: One call can name `MAX_ITEMS` tensors. This many fit its messages even with the longest names.
-NAMES_AT_ONCE = MAX_ITEMS // 4
 
 
 @click.command()
@@ -60,9 +56,11 @@ def put(
     found = files.find_tensors([file])
     if name is not None and len(found) != 1:
         raise click.ClickException(f"{file} holds {len(found)} tensors, and --name is for a file of one")
-    arrays = [(key if name is None else name, tensor.read()) for key, tensor in found.items()]
-    for start in range(0, len(arrays), NAMES_AT_ONCE):
-        batch = dict(arrays[start : start + NAMES_AT_ONCE])
+    with contextlib.suppress(ValueError, OSError):  # Every mapped file stays open.
+        resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    arrays = {key if name is None else name: tensor.read() for key, tensor in found.items()}
+    for names in snapshot.batches(arrays):
+        batch = {one: arrays[one] for one in names}
         with showing_progress(client, "sending"):
             handles = client._drive(client._calls.put(batch, ttl, {}, True, device, sharded, None))
         _table(map(_row, handles))
@@ -84,11 +82,9 @@ def get(client: ts.Client, names: tuple[str, ...], everything: bool, output: Pat
     if bool(names) == everything:
         raise click.UsageError("give either names or --all")
     files.check_writable(output)
-    with showing_progress(client, "receiving"):
-        arrays = _snapshot(client) if everything else client.run({name: client[name] for name in names})
-    files.write_tensors(output, arrays)
-    size = readable_size(sum(array.nbytes for array in arrays.values()))
-    click.echo(f"saved {len(arrays)} tensor{'s' * (len(arrays) != 1)}, {size}, to {output}")
+    saved = snapshot.save(client, None if everything else names, output)
+    size = readable_size(sum(layout.nbytes for layout in saved.values()))
+    click.echo(f"saved {len(saved)} tensor{'s' * (len(saved) != 1)}, {size}, to {output}")
 
 
 @click.command()
@@ -97,25 +93,6 @@ def get(client: ts.Client, names: tuple[str, ...], everything: bool, output: Pat
 def rm(client: ts.Client, names: tuple[str, ...]) -> None:
     """Delete tensors: all of them, or if one does not exist, none."""
     client.run(delete=list(dict.fromkeys(names)))
-
-
-def _snapshot(client: ts.Client) -> dict[str, Array]:
-    """One call reads one snapshot. Several do too, if they insist on the etags of one listing."""
-    for _ in range(SNAPSHOT_ATTEMPTS):
-        listed = client.list()
-        arrays: dict[str, Array] = {}
-        try:
-            for start in range(0, len(listed), NAMES_AT_ONCE):
-                batch = listed[start : start + NAMES_AT_ONCE]
-                etags = {one.name: one.etag for one in batch} if len(listed) > NAMES_AT_ONCE else None
-                arrays |= client.run({one.name: one for one in batch}, etags=etags)
-        except (ts.NotFound, ts.Conflict):
-            continue
-        if all(one.name in arrays for one in client.list()):
-            return arrays
-    raise click.ClickException(
-        f"tensors came or went during each of {SNAPSHOT_ATTEMPTS} attempts; pause the writers"
-    )
 
 
 def _row(handle: ts.Handle) -> list[str]:

@@ -1,0 +1,154 @@
+"""`get --all` and `put`, as a backup and its restore."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import tensorsift as ts
+from tensorsift_server.cli import files, snapshot
+from tests.arrays import DTYPES, any_bits
+from tests.servers import COMMAND
+from tests.service.faults.states import same_array, same_state, served
+
+ROWS = 24  # Of 1 MiB: more than one message, so the server sends them from the table itself.
+
+
+def command(server, *arguments, limits="true"):
+    line = [
+        "sh",
+        "-c",
+        f'{limits} && exec "$@"',
+        "sh",
+        *COMMAND,
+        *arguments,
+        "--server",
+        server.client.address,
+    ]
+    return subprocess.run(line, capture_output=True, text=True)
+
+
+def saved(path):
+    return {name: tensor.read() for name, tensor in files.find_tensors([path]).items()}
+
+
+def after_each(monkeypatch, owner, name, *actions):
+    """Each call of the function is followed by the next action, until none is left."""
+    original, left = getattr(owner, name), list(actions)
+
+    def followed(*arguments):
+        result = original(*arguments)
+        if left:
+            left.pop(0)()
+        return result
+
+    monkeypatch.setattr(owner, name, followed)
+
+
+def test_a_backup_restores_every_kind_of_tensor_in_one_commit(start, tmp_path, rng):
+    arrays = {f'{dtype} "名/..': any_bits(rng, dtype, (3, 5)) for dtype in DTYPES}
+    arrays |= {"scalar": np.array(2.5), "empty": np.zeros((0, 2)), "large": any_bits(rng, "int8", (3 << 20,))}
+    arrays |= {str(number): np.array([number]) for number in range(300)}
+    source, path = start(None), tmp_path / "backup.safetensors"
+    source.client.run(store=arrays)
+    assert command(source, "get", "--all", "-o", path).stderr == ""
+    assert all(array.flags.aligned for array in saved(path).values())
+    with safetensors.safe_open(path, "numpy") as file:
+        assert all(same_array(file.get_tensor(name), array) for name, array in arrays.items())
+    with start(tmp_path / "data") as target:
+        assert command(target, "put", path, limits="ulimit -n 128").stderr == ""
+    assert int.from_bytes((tmp_path / "data" / "commits").read_bytes()[8:], "little") == 1
+    expected = {name: (None, array) for name, array in arrays.items()}
+    assert same_state(served(start(tmp_path / "data")), expected)
+
+
+def test_a_folder_of_more_files_than_may_be_open(start, tmp_path):
+    for number in range(200):
+        np.save(tmp_path / f"{number}.npy", [number])
+    server = start(None)
+    assert command(server, "put", tmp_path, limits="ulimit -Sn 128").stderr == ""
+    assert len(server.client.list()) == 200
+
+
+def test_an_empty_server(start, tmp_path):
+    assert snapshot.save(start(None).client, None, tmp_path / "none.safetensors") == {}
+    assert saved(tmp_path / "none.safetensors") == {}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
+@pytest.mark.parametrize("suffix", files.SUFFIXES)
+def test_the_client_holds_no_tensor_in_memory(start, tmp_path, suffix):
+    c, path, nbytes = start(None).client, tmp_path / f"t{suffix}", 160 << 20
+    c.put("t", ts.full((nbytes,), 7, "uint8"))
+    script = (
+        "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()));"
+        "from tensorsift_server.cli.main import main; main()"
+    )
+    line = [sys.executable, "-c", script, "get", "--all", "-o", path, "--server", c.address]
+    status = subprocess.run(line, capture_output=True, text=True, check=True).stdout
+    assert int(status.split("VmHWM:")[1].split()[0]) << 10 < nbytes
+    assert (saved(path)["t"] == 7).sum() == nbytes
+    path.unlink()
+
+
+def test_writes_during_the_download_neither_show_nor_restart_it(start, tmp_path, monkeypatch):
+    c, path = start(None).client, tmp_path / "backup.safetensors"
+    c.run(store={name: ts.full((ROWS, 1 << 20), 1, "uint8") for name in "ab"} | {"gone": [1]})
+
+    def write():
+        c.run(store={name: ts.scatter(c[name], [0, -1], 2) for name in "ab"} | {"new": [2]}, delete=["gone"])
+
+    after_each(monkeypatch, snapshot, "_counted", write)
+    snapshot.save(c, None, path)
+    assert {name: int(array.max()) for name, array in saved(path).items()} == {"a": 1, "b": 1, "gone": 1}
+    assert [one.name for one in c.list()] == ["a", "b", "new"]
+
+
+@pytest.mark.parametrize("at_once", [1, 100], ids=["several-calls", "one-call"])
+@pytest.mark.parametrize("change", ["update", "create", "delete"])
+def test_a_commit_just_after_the_listing_is_saved_whole(start, tmp_path, monkeypatch, at_once, change):
+    c, path = start(None).client, tmp_path / "backup.safetensors"
+    c.run(store={"a": [1], "b": [1], "c": [1]})
+    store = {"a": [2, 2], "b": [2]} | ({"d": [2]} if change == "create" else {})
+    monkeypatch.setattr(snapshot, "MAX_ITEMS", at_once)
+    after_each(monkeypatch, c, "list", lambda: c.run(store=store, delete=["c"] * (change == "delete")))
+    snapshot.save(c, None, path)
+    expected = store | ({} if change == "delete" else {"c": [1]})
+    assert {name: array.tolist() for name, array in saved(path).items()} == expected
+
+
+def test_a_commit_between_two_calls_starts_it_again(start, tmp_path, monkeypatch):
+    c, path = start(None).client, tmp_path / "backup.safetensors"
+    c.run(store={"a": [1], "b": [1]})
+    monkeypatch.setattr(snapshot, "MAX_ITEMS", 1)
+    after_each(monkeypatch, snapshot, "_counted", lambda: c.run(store={"a": [2], "b": [2]}))
+    snapshot.save(c, None, path)
+    assert {name: array.tolist() for name, array in saved(path).items()} == {"a": [2], "b": [2]}
+
+
+@pytest.mark.parametrize(("length", "count"), [(128, 16_384), (1024, 4_915)])
+def test_the_largest_batch_fits_one_call(start, tmp_path, full, length, count):
+    names = [f"{number:0{length}}" for number in range(count + 1)]
+    assert list(map(len, snapshot.batches(names))) == [count, 1]
+    if full:
+        server, path = start(None), tmp_path / "in.safetensors"
+        safetensors.numpy.save_file({name: np.full((1,) * 32, int(name)) for name in names}, path)
+        assert command(server, "put", path).stderr == ""
+        assert command(server, "get", "--all", "-o", tmp_path / "out.safetensors").stderr == ""
+        found = {name: array.item() for name, array in saved(tmp_path / "out.safetensors").items()}
+        assert found == {name: int(name) for name in names}
+
+
+def test_a_failure_leaves_the_older_backup(start, tmp_path, monkeypatch):
+    server, path = start(None), tmp_path / "backup.safetensors"
+    server.client.put("t", ts.full((4 * ROWS, 1 << 20), 1, "uint8"))
+    path.write_text("older")
+    error = command(server, "get", "--all", "-o", path, limits="ulimit -f 1000").stderr
+    assert error == f"Error: cannot write {path}: File too large\n"
+    after_each(monkeypatch, snapshot, "_counted", server.kill)
+    with pytest.raises(ts.Unavailable):
+        snapshot.save(server.client, None, path)
+    assert (os.listdir(tmp_path), path.read_text()) == ([path.name], "older")
