@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import builtins
-import contextlib
 from collections.abc import Generator, Iterable, Mapping
 from typing import Any, Self, TypeVar
 
@@ -127,12 +126,19 @@ class Client(BaseClient):
         if isinstance(action, Pause):
             return await asyncio.sleep(action.seconds)
         stream = self._link().stream(timeout=action.timeout, metadata=self._metadata)
+        # A write fails once the server has ended the call, and gRPC then replaces the server's status with
+        # INTERNAL. So ask for the status beforehand.
+        status = asyncio.gather(stream.code(), stream.trailing_metadata(), stream.details())
         try:
-            # A write fails once the server has ended the call. Reading then gives its reason.
-            with contextlib.suppress(asyncio.InvalidStateError, grpc.RpcError):
+            try:
                 for message in action.messages:
                     await stream.write(message)
                 await stream.done_writing()
+            except (asyncio.InvalidStateError, grpc.RpcError, grpc.aio.InternalError):
+                code, trailers, details = await status
+                if code is grpc.StatusCode.INTERNAL and not trailers:  # The failed write was heard of first.
+                    code, details = grpc.StatusCode.UNAVAILABLE, "the server ended the upload early"
+                raise grpc.aio.AioRpcError(code, grpc.aio.Metadata(), trailers, details) from None
             async for reply in stream:
                 action.feed(reply)
         finally:

@@ -134,10 +134,11 @@ def test_a_slow_call_is_logged_with_where_its_time_went(watched):
     assert not slow_lines(watched, "quick")
 
 
-def test_a_burst_of_slow_calls_does_not_flood_the_log(watched):
+def test_a_burst_of_slow_calls_does_not_flood_the_log(serve):
+    server = serve("--memory", "8GiB")  # A small budget would end paused uploads to make room for others.
     with ThreadPoolExecutor(40) as threads:
-        list(threads.map(lambda _: slow_upload(watched, "burst"), range(40)))
-    assert 1 <= len(slow_lines(watched, "burst")) < 40
+        list(threads.map(lambda _: slow_upload(server, "burst"), range(40)))
+    assert 1 <= len(slow_lines(server, "burst")) < 40
 
 
 def test_sync_time_and_the_disk(watched, tmp_path):

@@ -122,7 +122,7 @@ class Gateway(Executor):
         self, visit: Visit, piped: set[int], call: Call, snapshot: Mapping[str, Entry], key: bytes
     ) -> Result:
         program, sources = call.program, self._sources(call, snapshot)
-        plan = self.plans.plan(program, sources)
+        plan = await self._plan(call, sources)
         placement = _placement(plan, snapshot)
         evaluation = Evaluation(
             self._starting_values(call, plan, snapshot, visit, piped),

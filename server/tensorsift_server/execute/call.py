@@ -14,6 +14,7 @@ from tensorsift_server.plan.program import Footprint, Program
 from tensorsift_server.pool.device import Device
 from tensorsift_server.store.pins import Pin
 
+SMALL_BYTES = 16 << 10  # A reply up to this size is paid for with the call itself.
 #: Takes the next bytes of a streamed input.
 Sink: TypeAlias = Callable[[memoryview | bytes], Awaitable[None]]
 
@@ -35,6 +36,8 @@ class Call:
     readable: bool = False
     #: When the caller stops waiting, by `time.monotonic`.
     deadline: float = math.inf
+    #: Pays for host memory until the reply has left. Any thread may call it.
+    charge: Callable[[int], None] | None = None
 
     @property
     def footprint(self) -> Footprint:

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorsift._errors import Error, InvalidArgument, ResourceExhausted
-from tensorsift._wire import MAX_MESSAGE_BYTES
+from tensorsift._wire import CHUNK_BYTES, MAX_MESSAGE_BYTES
 from tensorsift_kernels.view import View
-from tensorsift_server.execute.call import Call
+from tensorsift_server.execute.call import SMALL_BYTES, Call
 from tensorsift_server.execute.transfer import moved
 from tensorsift_server.ops.core.context import Context, Scan
 from tensorsift_server.ops.core.elements import array_of, bytes_of
@@ -29,6 +29,8 @@ from tensorsift_server.store.store import Change
 #: Besides its elements, a reply has at most this for each tensor, and for each name that it mentions.
 _TENSOR_BYTES, _EXTENT_BYTES, _READABLE_BYTES = 32, 10, 10
 _NAME_BYTES = 512
+#: How many times over a reply is held while it is encoded and sent.
+_REPLY_COPIES, _READABLE_COPIES, _CHUNK_COPIES = 2, 5, 3
 
 
 def host_values(plan: Plan, inputs: Mapping[int, View], host: Arena) -> dict[int, View]:
@@ -199,14 +201,23 @@ class Execution:
         for write in program.writes:
             self.changes.append(self._change(write, taken))
         outputs = [self._values.get(slot) or self._away[slot][0] for slot in program.outputs]
-        self.detached = self._reply_bytes(outputs) <= MAX_MESSAGE_BYTES
+        reply_bytes = self._reply_bytes(outputs)
+        self.detached = reply_bytes <= MAX_MESSAGE_BYTES
         if self.detached:
             self.outputs = [self._host_copy(slot, taken) for slot in program.outputs]
         else:
             self._check_streamable(outputs)
             values = [self._value(slot) for slot in program.outputs]
             self.outputs = [as_view(self.cx, one) if isinstance(one, Patch) else one for one in values]
+        if reply_bytes > SMALL_BYTES and self._call.charge:  # Now, since after the commit is too late.
+            self._call.charge(self._sending_bytes(reply_bytes, outputs))
         self.clear()
+
+    def _sending_bytes(self, reply_bytes: int, outputs: list[Any]) -> int:
+        if not self._call.streamed:
+            return reply_bytes * (_READABLE_COPIES if self._call.readable else _REPLY_COPIES)
+        data = sum(map(most_bytes, outputs))
+        return _REPLY_COPIES * (reply_bytes - data) + _CHUNK_COPIES * min(data, CHUNK_BYTES)
 
     def _change(self, write: Write, taken: set[object]) -> Change:
         """`taken` has the buffers that some name already owns."""

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextvars
 import hashlib
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,7 +27,7 @@ from tensorsift_server.plan.explain import Report, explain
 from tensorsift_server.plan.messages import quoted
 from tensorsift_server.plan.program import Footprint
 from tensorsift_server.plan.steps import Plan, Source
-from tensorsift_server.pool.device import INLINE_BYTES, Device
+from tensorsift_server.pool.device import INLINE_BYTES, Device, to_completion
 from tensorsift_server.pool.memory import size_class
 from tensorsift_server.pool.pool import Pool
 from tensorsift_server.pool.scans import ScanMerger
@@ -33,6 +37,7 @@ from tensorsift_server.store.journal import Commit, Receipt
 from tensorsift_server.store.store import Change, Store
 
 _DIGEST_BYTES = 16
+_Result = TypeVar("_Result")
 
 
 class Executor:
@@ -43,6 +48,7 @@ class Executor:
         self.store = store
         self.plans = PlanCache(optimise)
         self._mergers = {device: ScanMerger(device) for device in pool}
+        self._clerk = ThreadPoolExecutor(1, "clerk")
 
     async def run(self, call: Call) -> Result:
         footprint, trace = call.footprint, TRACE.get()
@@ -70,16 +76,26 @@ class Executor:
         release = await self.store.hold(Footprint(read, frozenset()))
         try:
             snapshot = self._snapshot(call, call.footprint)
-            plan = self.plans.plan(call.program, self._sources(call, snapshot, absent))
+            plan = await self._plan(call, self._sources(call, snapshot, absent))
         finally:
             release()
-        where, report = self._report(call, plan, snapshot, absent)
+        where, report = await self.aside(self._report, call, plan, snapshot, absent)
         memory_bytes = min(report.memory_bytes, MAX_BYTES)
         response = service_pb2.ExplainResponse(device=where, memory_bytes=memory_bytes, text=report.text)
         for slot in call.program.outputs:
             element, shape = plan.types[slot]
             response.outputs.add(dtype=CODE[element], shape=[n if isinstance(n, int) else -1 for n in shape])
         return response
+
+    async def aside(self, job: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Run Python that would hold up the event loop. Jobs take turns, which bounds their scratch."""
+        submitted = self._clerk.submit(contextvars.copy_context().run, job, *arguments)
+        return await to_completion(asyncio.wrap_future(submitted), submitted.cancel)
+
+    async def _plan(self, call: Call, sources: Mapping[int, Source]) -> Plan:
+        if call.program.is_long:
+            return await self.aside(self.plans.plan, call.program, sources)
+        return self.plans.plan(call.program, sources)
 
     def streaming(self, call: Call, streamed: set[int]) -> AbstractContextManager[Mapping[int, Sink]]:
         """Spans a stream. It gives a sink for each of the `streamed` inputs that is not to be held here."""
@@ -119,7 +135,7 @@ class Executor:
         return result
 
     async def _compute(self, call: Call, snapshot: Mapping[str, Entry]) -> tuple[Result, list[Change]]:
-        plan = self.plans.plan(call.program, self._sources(call, snapshot))
+        plan = await self._plan(call, self._sources(call, snapshot))
         device = self._place(call, plan, snapshot)
         trace = TRACE.get()
         trace.device = device.name

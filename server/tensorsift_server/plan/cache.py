@@ -1,5 +1,6 @@
 """Keeps recent programs and plans, so that a repeated call skips parsing and planning."""
 
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,14 +15,16 @@ LARGEST_BYTES = CACHE_BYTES // 4
 
 
 class PlanCache:
-    """For the event loop's thread alone."""
+    """Any thread may use it."""
 
     def __init__(self, optimise: bool = True) -> None:
         self._optimise = optimise
+        self._lock = threading.Lock()
         self._recent: cachetools.LRUCache[Any, Any] = cachetools.LRUCache(CACHE_BYTES, _size_of)
 
     def program(self, encoded: bytes, input_names: tuple[str, ...]) -> Program:
-        program: Program | None = self._recent.get((encoded, input_names))
+        with self._lock:
+            program: Program | None = self._recent.get((encoded, input_names))
         if program is None:
             program = Program(encoded, input_names)
             self._keep((encoded, input_names), program)
@@ -30,7 +33,8 @@ class PlanCache:
     def plan(self, program: Program, sources: Mapping[int, Source]) -> Plan:
         """Shapes are part of the key, so a hit also skips inference."""
         key = (program, *sources.values())
-        plan: Plan | None = self._recent.get(key)
+        with self._lock:
+            plan: Plan | None = self._recent.get(key)
         if plan is None:
             plan = make_plan(program, sources, self._optimise)
             self._keep(key, plan)
@@ -38,7 +42,8 @@ class PlanCache:
 
     def _keep(self, key: Any, item: Program | Plan) -> None:
         if _size_of(item) <= LARGEST_BYTES:
-            self._recent[key] = item
+            with self._lock:
+                self._recent[key] = item
 
 
 def _size_of(item: Program | Plan) -> int:

@@ -14,11 +14,13 @@ from tensorsift._errors import Error, InvalidArgument
 from tensorsift.v1 import ops_pb2, service_pb2
 from tensorsift_server.ops import OPS
 from tensorsift_server.ops.core.op import Op, Role
-from tensorsift_server.ops.core.types import Type
+from tensorsift_server.ops.core.types import Type, most_elements
 from tensorsift_server.plan.messages import check_count, check_name, quoted, read_tensor, reject_unknown
 
 MAX_NODES = 4096
 MAX_OPERANDS = 16 * MAX_NODES
+LONG_VALUES = 512  # With more slots and operands than this, planning takes over a few milliseconds.
+_LISTED_BYTES = 24  # What the parsed request keeps for each number of a readable list.
 MAX_TTL_SECONDS = 100 * 365 * 24 * 3600
 
 
@@ -92,9 +94,13 @@ class Program:
             for role, slot in zip(node.roles, node.operands, strict=True)
             if slot is not None and role in (Role.COUNT, Role.AXIS)
         }
+        self.is_long = self.slots + self._operand_count > LONG_VALUES
         #: Roughly the memory that it holds, and that a plan of it does.
         self.nbytes = 4096 + 3 * len(encoded) + 512 * (self.slots + self._operand_count)
-        self.nbytes += sum(len(constant.data) for constant in self.constants.values())
+        for declared, data, _ in self.constants.values():
+            self.nbytes += len(data) + (
+                0 if isinstance(data, bytes) else _LISTED_BYTES * most_elements(declared)
+            )
         self.nbytes += sum(map(len, input_names))
 
     def footprint(self, guarded: Iterable[str]) -> Footprint:

@@ -95,7 +95,7 @@ class Device:
             self.backend.synchronize()
 
 
-async def to_completion(work: Awaitable[_Result], on_cancel: Callable[[], None] | None = None) -> _Result:
+async def to_completion(work: Awaitable[_Result], on_cancel: Callable[[], object] | None = None) -> _Result:
     """Await `work` to its end. A cancellation meanwhile calls `on_cancel`, and is raised afterwards."""
     future, cancelled = asyncio.ensure_future(work), False
     while not future.done():

@@ -1,85 +1,221 @@
-"""Lets calls in before their messages are read, and cancels transfers that have stopped.
+"""Lets calls in, pays for what gRPC holds on their behalf, and cancels transfers that have stopped.
 
-gRPC holds a message of up to 16 MiB before we learn its size. So only a few calls may be reading their first
-message at once; the others wait, and flow control keeps their bytes with their senders.
+Until we ask for a message, flow control keeps all but a window of it with its sender. Once we ask, gRPC takes
+in up to 16 MiB before we learn the size. So each read needs a *place*. A few places are part of the fixed
+overhead, more are paid for while the budget has plenty of room, and beyond that reads wait in line.
+
+Time is counted in patrols, so that a busy event loop does not make every caller look slow.
 """
 
+from __future__ import annotations
+
 import asyncio
-import time
+import collections
 from typing import Any
 
-from tensorsift._errors import DeadlineExceeded, ResourceExhausted
-from tensorsift._wire import MAX_MESSAGE_BYTES
-from tensorsift_server.pool.memory import Arena, Lease
+import grpc
 
+from tensorsift._errors import DeadlineExceeded, Error, ResourceExhausted, to_status
+from tensorsift._wire import MAX_MESSAGE_BYTES
+from tensorsift_server.execute.call import SMALL_BYTES
+from tensorsift_server.pool.memory import Arena, Lease
+from tensorsift_server.rpc import resets
+
+PATROL_SECONDS = 0.25
 STALL_SECONDS = 30.0
-GRACE_SECONDS = 0.5  # A slower reader gives its turn to the next, so that it holds up nobody.
-MIN_READERS = 4
-MAX_CALLS = 2048
+#: How long a transfer may stall while others wait for its place, or are refused for want of memory.
+PLACE_SECONDS, MEMORY_SECONDS = 0.75, 2.0
+WAIT_SECONDS = 1.5  # In line for a place. It outlasts any stalled read ahead, but not a crowd of them.
 RETRY_SECONDS = 0.05
-#: A call's own objects, and how many times over its message is held while it is decoded.
-CALL_BYTES, MESSAGE_COPIES = 8 << 10, 2
-#: Small calls may pass the budget by this much together, so that a full server can still list and delete.
-OVERDRAFT_BYTES, SMALL_MESSAGE_BYTES = 4 << 20, 64 << 10
+MAX_CALLS = 2048
+FREE_PLACES = 4
+PAID_SHARE = 4  # Places take at most a quarter of the memory that is otherwise free.
+WINDOW_BYTES = 256 << 10  # What gRPC accepts on each call unasked. A larger message takes a round trip more.
+PROGRESS_BYTES = 4 << 10  # Less than this does not end a stall, so that empty chunks cannot hold memory.
+#: A call's own objects, and how many times over a message is held on its way in or out.
+CALL_BYTES, MESSAGE_COPIES = 2 * SMALL_BYTES, 2
+#: Calls may pass the budget by this much together, so that a full server can still list, send and delete.
+OVERDRAFT_BYTES = 8 << 20
 
 
 class Admission:
     """For the event loop's thread alone."""
 
-    def __init__(self, host: Arena) -> None:
+    def __init__(
+        self, host: Arena, max_calls: int = MAX_CALLS, free_places: int = FREE_PLACES, may_pay: bool = True
+    ) -> None:
         self.calls = 0
-        self._host = host
-        self._turns = asyncio.Semaphore(max(MIN_READERS, host.limit // (8 * MAX_MESSAGE_BYTES)))
-        #: Each transfer under way, with when it began; and those of them that hold a turn.
-        self._watched: dict[asyncio.Timeout, float] = {}
-        self._with_turn: set[asyncio.Timeout] = set()
+        self.host = host
+        #: Seconds of patrols so far.
+        self.clock = 0.0
+        self.reading: set[Ticket] = set()
+        self.writing: set[Ticket] = set()
+        self._max_calls = max_calls
+        self._free = free_places
+        self._may_pay = may_pay
+        self._paid: list[Lease] = []
+        self._line: collections.deque[tuple[asyncio.Future[bool], float]] = collections.deque()
+        self._short_of_memory = False
 
     def enter(self) -> None:
-        if self.calls >= MAX_CALLS:
-            raise ResourceExhausted(
-                "QUEUE_FULL", f"{MAX_CALLS} calls are in flight; try again", RETRY_SECONDS
-            )
+        if self.calls >= self._max_calls:
+            raise _busy(f"{self._max_calls} calls are in flight")
         self.calls += 1
 
     def leave(self) -> None:
         self.calls -= 1
 
-    async def first_message(self, context: Any) -> Any:
-        """The call's first message, or `grpc.aio.EOF`."""
-        await self._turns.acquire()
-        return await self.transfer(context.read(), has_turn=True)
+    def note(self, error: Error) -> None:
+        """Told of each failed call."""
+        self._short_of_memory |= error.reason == "MEMORY_FULL" and error.retry_after is not None
 
-    def charge(self, nbytes: int) -> Lease:
-        """Pay for a call whose message has this size."""
-        overdraft = OVERDRAFT_BYTES if nbytes <= SMALL_MESSAGE_BYTES else 0
-        return self._host.charge(CALL_BYTES + MESSAGE_COPIES * nbytes, overdraft)
+    def take_place(self) -> bool:
+        if self._free:
+            self._free -= 1
+            return True
+        paid = len(self._paid) * MAX_MESSAGE_BYTES
+        if not self._may_pay or PAID_SHARE * (paid + MAX_MESSAGE_BYTES) > self.host.room() + paid:
+            return False
+        self._paid.append(self.host.charge(MAX_MESSAGE_BYTES))
+        return True
 
-    async def transfer(self, step: Any, has_turn: bool = False) -> Any:
-        """Await one read or write. `patrol` sets its timeout, which saves a timer for each."""
-        timeout = asyncio.timeout(None)
-        self._watched[timeout] = time.monotonic()
-        if has_turn:
-            self._with_turn.add(timeout)
+    async def wait_for_place(self) -> None:
+        _window = self.host.charge(WINDOW_BYTES, OVERDRAFT_BYTES // 2)
+        turn: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._line.append((turn, self.clock))
         try:
-            async with timeout:
-                return await step
-        except TimeoutError:
-            raise DeadlineExceeded("TRANSFER_STALLED", f"no message moved for {STALL_SECONDS:g} s") from None
-        finally:
-            self._watched.pop(timeout, None)
-            self._end_turn(timeout)
+            if not await turn:
+                raise _busy("too many messages are arriving at once")
+        except asyncio.CancelledError:
+            if not turn.cancelled() and turn.result():
+                self.leave_place()
+            raise
+
+    def leave_place(self) -> None:
+        while self._line:
+            turn, _ = self._line.popleft()
+            if not turn.done():
+                return turn.set_result(True)
+        if self._paid:
+            self._paid.pop()
+        else:
+            self._free += 1
 
     def patrol(self) -> None:
-        """To be called a few times a second."""
-        now = time.monotonic()
-        for timeout, began in list(self._watched.items()):
-            if now - began > GRACE_SECONDS:
-                self._end_turn(timeout)
-            if now - began > STALL_SECONDS:
-                del self._watched[timeout]
-                timeout.reschedule(0)
+        self.clock += PATROL_SECONDS
+        line = self._line
+        while line and (line[0][0].done() or self.clock - line[0][1] > WAIT_SECONDS):
+            if not (turn := line.popleft()[0]).done():
+                turn.set_result(False)
+        patience = MEMORY_SECONDS if self._short_of_memory else STALL_SECONDS
+        self._short_of_memory = False
+        for ticket in [one for one in self.writing if one.stalled_seconds() > patience]:
+            ticket.reset()
+        for at, ticket in enumerate(sorted(self.reading, key=Ticket.stalled_seconds, reverse=True)):
+            seconds = ticket.stalled_seconds()
+            if seconds > STALL_SECONDS:
+                ticket.end(DeadlineExceeded("TRANSFER_STALLED", f"no message came for {STALL_SECONDS:g} s"))
+            elif seconds > (PLACE_SECONDS if at < len(line) else patience):
+                message = f"no message came for {seconds:g} s, and other calls need the room; try again"
+                ticket.end(ResourceExhausted("TRANSFER_STALLED", message, RETRY_SECONDS))
 
-    def _end_turn(self, timeout: asyncio.Timeout) -> None:
-        if timeout in self._with_turn:
-            self._with_turn.remove(timeout)
-            self._turns.release()
+
+class Ticket:
+    """One call. Its messages pass through here."""
+
+    __slots__ = ("_admission", "_ending", "_moved", "_since", "_task", "charges", "context", "verdict")
+
+    def __init__(self, admission: Admission, context: Any) -> None:
+        self.context = context
+        #: Held until gRPC has let go of the reply.
+        self.charges: list[Lease] = []
+        #: Why the call was ended from outside, if it was.
+        self.verdict: Error | None = None
+        self._admission = admission
+        self._ending: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[Any] | None = None
+        self._since, self._moved = admission.clock, 0
+
+    def charge(self, nbytes: int) -> None:
+        """Any thread may call this. Half of the overdraft is kept for small calls."""
+        overdraft = OVERDRAFT_BYTES if nbytes < WINDOW_BYTES else OVERDRAFT_BYTES // 2
+        self.charges.append(self._admission.host.charge(nbytes, overdraft))
+
+    async def receive(self, has_place: bool = False) -> Any:
+        """The next message, or `grpc.aio.EOF`."""
+        admission = self._admission
+        if not (has_place or admission.take_place()):
+            await admission.wait_for_place()
+            self._since = admission.clock
+        elif self._moved >= PROGRESS_BYTES:
+            self._since, self._moved = admission.clock, 0
+        admission.reading.add(self)
+        try:
+            raw = await self.context.read()
+        except grpc.aio.AbortError as abort:
+            abort.__traceback__ = None
+        finally:
+            admission.reading.discard(self)
+            admission.leave_place()
+        if self.verdict:
+            raise self.verdict
+        if raw is not grpc.aio.EOF:
+            self._moved += len(raw)
+        return raw
+
+    async def send(self, message: bytes) -> None:
+        self._watch_write()
+        try:
+            await self.context.write(message)
+        finally:
+            self._admission.writing.discard(self)
+
+    def finish(self, reply_bytes: int) -> None:
+        """gRPC sends a unary reply after its handler has returned, but in the same task."""
+        if reply_bytes > SMALL_BYTES:
+            self._watch_write().add_done_callback(self._close)
+        else:
+            self._close()
+
+    def stalled_seconds(self) -> float:
+        return self._admission.clock - self._since
+
+    def end(self, error: Error) -> None:
+        """Send the status, which ends the read. Cancelling the read would leak a message that just came."""
+        self._admission.reading.discard(self)
+        self.verdict = error
+        self._ending = asyncio.create_task(_abort(self.context, to_status(error)))
+
+    async def abort(self, status: tuple[Any, ...]) -> None:
+        """Fail the call, unless `end` has. The handler then returns."""
+        ending, self._ending, self.verdict = self._ending, None, None
+        await (ending or _abort(self.context, status))
+
+    def reset(self) -> None:
+        self._admission.writing.discard(self)
+        if self._task:
+            resets.reset(self._task)
+
+    def _watch_write(self) -> asyncio.Task[Any]:
+        self._task, self._since = asyncio.current_task(), self._admission.clock
+        assert self._task
+        self._admission.writing.add(self)
+        return self._task
+
+    def _close(self, _: object = None) -> None:
+        self._admission.writing.discard(self)
+        self._task = None
+        self.charges.clear()
+
+
+async def _abort(context: Any, status: tuple[Any, ...]) -> None:
+    try:
+        await context.abort(*status)
+    except grpc.aio.AbortError as abort:
+        abort.__traceback__ = None  # The call keeps it, and this cycle would keep the call and its buffers.
+    except grpc.aio.InternalError:
+        pass  # The caller has gone.
+
+
+def _busy(cause: str) -> ResourceExhausted:
+    return ResourceExhausted("QUEUE_FULL", f"{cause}; try again", RETRY_SECONDS)

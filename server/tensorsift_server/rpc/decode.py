@@ -36,9 +36,21 @@ def parsed(parse: Callable[[bytes], Any], raw: bytes) -> Any:
         raise InvalidArgument("BAD_MESSAGE", f"the request is not valid protobuf: {error}") from None
 
 
-def run_request_of(request: service_pb2.ApplyRequest) -> service_pb2.RunRequest:
-    """A program of one node, all of whose results are sent back."""
+def run_request_in(kind: Any, raw: bytes) -> service_pb2.RunRequest:
+    """The program that a request of this kind has in it."""
+    request = parsed(kind.FromString, raw)
+    if kind is service_pb2.RunRequest:
+        return request  # type: ignore[no-any-return]
     reject_unknown_fields(request)
+    if kind is service_pb2.ApplyRequest:
+        return _one_node(request)
+    if kind is service_pb2.RunStreamRequest and (not request.HasField("header") or request.header.readable):
+        raise InvalidArgument("BAD_STREAM", "a stream starts with its header, which cannot set readable")
+    return request.run if kind is service_pb2.ExplainRequest else request.header  # type: ignore[no-any-return]
+
+
+def _one_node(request: service_pb2.ApplyRequest) -> service_pb2.RunRequest:
+    """A program of one node, all of whose results are sent back."""
     name = request.op.WhichOneof("kind")
     results = [str(number) for number in range(OPS[name].results if name else 0)]
     run = service_pb2.RunRequest(device=request.device, readable=request.readable)

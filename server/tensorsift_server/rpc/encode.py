@@ -1,14 +1,18 @@
 """From a `Result` to a reply's bytes."""
 
 import ctypes
+import math
 from typing import Any
 
 import numpy as np
 
+from tensorsift._dtypes import Array
 from tensorsift.v1 import service_pb2, tensor_pb2
-from tensorsift_kernels.view import Kind, View
+from tensorsift_kernels.view import Element, Kind, View
 from tensorsift_server.execute.call import Result
 from tensorsift_server.ops.core.elements import CODE, array_of
+
+_AT_ONCE = 16 << 10  # Each number of a readable reply passes through a Python object.
 
 
 def whole_reply(result: Result, response: Any, readable: bool) -> bytes:
@@ -17,11 +21,17 @@ def whole_reply(result: Result, response: Any, readable: bool) -> bytes:
         assert isinstance(output, View)
         tensor = response.outputs.add(dtype=CODE[output.element], shape=output.shape)
         if readable:
-            _fill_readable(tensor, output)
+            numbers = array_of(output).reshape(-1)
+            for start in range(0, len(numbers), _AT_ONCE):
+                _extend(tensor, numbers[start : start + _AT_ONCE], output.element)
         else:
             tensor.data = ctypes.string_at(output.address, output.nbytes)
     reply: bytes = response.SerializeToString()
     return reply
+
+
+def count(result: Result) -> int:
+    return sum(math.prod(output.shape) for output in result.outputs)
 
 
 def stream_header(result: Result) -> bytes:
@@ -30,8 +40,7 @@ def stream_header(result: Result) -> bytes:
     return service_pb2.RunStreamResponse(header=result.response).SerializeToString()
 
 
-def _fill_readable(tensor: tensor_pb2.Tensor, output: View) -> None:
-    numbers, element = array_of(output).reshape(-1), output.element
+def _extend(tensor: tensor_pb2.Tensor, numbers: Array, element: Element) -> None:
     if element.is_float:
         with np.errstate(invalid="ignore"):  # A signalling NaN.
             tensor.floats.extend(numbers.astype(np.float64).tolist())

@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
+from grpc_health.v1.health import SERVICE_NAME as HEALTH_SERVICE
+from grpc_reflection.v1alpha.reflection import SERVICE_NAME as REFLECTION_SERVICE
 
 from tensorsift import _wire
 from tensorsift._errors import Error, InvalidArgument, ResourceExhausted, Unavailable, to_status
@@ -14,13 +16,14 @@ from tensorsift.v1 import service_pb2
 from tensorsift_kernels.compiler.workshop import CompileError
 from tensorsift_server.pool.trace import TRACE, Trace
 from tensorsift_server.rpc.access import Access, Grant
-from tensorsift_server.rpc.admission import Admission
+from tensorsift_server.rpc.admission import CALL_BYTES, MESSAGE_COPIES, Admission, Ticket
 from tensorsift_server.rpc.monitor import Monitor
 from tensorsift_server.rpc.service import Service
+from tensorsift_server.rpc.standard import Health, reflect
 
 log = logging.getLogger(__name__)
 
-_Method = Callable[[bytes, Any, Grant], Awaitable[bytes | None]]
+_Method = Callable[[bytes, Ticket, Grant], Awaitable[bytes | None]]
 
 
 class _Cancelled(Error):
@@ -29,50 +32,61 @@ class _Cancelled(Error):
     code = grpc.StatusCode.CANCELLED
 
 
-def handlers(service: Service, admission: Admission, access: Access, monitor: Monitor) -> dict[str, Any]:
-    """One for each method of the schema.
+class Routes(grpc.GenericRpcHandler):
+    """Every method of every service.
 
     All are registered as taking a stream, which looks the same on the wire. gRPC would otherwise read a
     unary call's message before we could check its token and admit it.
     """
-    found: dict[str, Any] = {}
-    for method in service_pb2.DESCRIPTOR.pool.FindServiceByName(_wire.SERVICE).methods:
-        implementation = getattr(service, re.sub("(?<=.)(?=[A-Z])", "_", method.name).lower())
-        kind = (
-            grpc.stream_stream_rpc_method_handler
-            if method.name == "RunStream"
-            else grpc.stream_unary_rpc_method_handler
+
+    def __init__(self, service: Service, health: Health, guard: Callable[[str, _Method], Any]) -> None:
+        self._routes = {f"/{HEALTH_SERVICE}/{name}": one for name, one in health.handlers().items()}
+        self._routes[f"/{REFLECTION_SERVICE}/ServerReflectionInfo"] = grpc.stream_stream_rpc_method_handler(
+            guard("ServerReflectionInfo", reflect)
         )
-        found[method.name] = kind(_guarded(method.name, implementation, admission, access, monitor))
-    return found
+        for method in service_pb2.DESCRIPTOR.pool.FindServiceByName(_wire.SERVICE).methods:
+            implementation = getattr(service, re.sub("(?<=.)(?=[A-Z])", "_", method.name).lower())
+            kind = (
+                grpc.stream_stream_rpc_method_handler
+                if method.name == "RunStream"
+                else grpc.stream_unary_rpc_method_handler
+            )
+            self._routes[f"/{_wire.SERVICE}/{method.name}"] = kind(guard(method.name, implementation))
+
+    def service(self, handler_call_details: Any) -> Any:
+        return self._routes.get(handler_call_details.method)
 
 
-def _guarded(name: str, method: _Method, admission: Admission, access: Access, monitor: Monitor) -> Any:
-    async def serve(context: Any, trace: Trace) -> bytes | None:
-        grant = access.authenticate(context)
+def guarded(admission: Admission, access: Access, monitor: Monitor, name: str, method: _Method) -> Any:
+    async def serve(ticket: Ticket, trace: Trace) -> bytes | None:
+        grant, reply = access.authenticate(ticket.context), None
         admission.enter()
         try:
-            raw = await admission.first_message(context)
+            raw = await ticket.receive()
             if raw is grpc.aio.EOF:
                 raise InvalidArgument("BAD_MESSAGE", "the call has no request")
             trace.received += len(raw)
-            _paid = admission.charge(len(raw))
-            return await method(raw, context, grant)
+            ticket.charge(CALL_BYTES + MESSAGE_COPIES * len(raw))
+            reply = await method(raw, ticket, grant)
+            return reply
         finally:
             admission.leave()
+            ticket.finish(len(reply or b""))
 
     def report(error: Error, trace: Trace, context: Any) -> Any:
+        admission.note(error)
         monitor.finish(trace, error, context)
         return to_status(error)
 
     async def handle(_: object, context: Any) -> bytes | None:
         TRACE.set(trace := Trace(name))
+        ticket = Ticket(admission, context)
         try:
-            reply = await serve(context, trace)
+            reply = await serve(ticket, trace)
         except BaseException as failure:
             try:
                 if not isinstance(failure, Exception):
-                    monitor.finish(trace, _Cancelled("CANCELLED", "the caller gave up"), context)
+                    monitor.finish(trace, _Cancelled("CANCELLED", "the caller gave up or stalled"), context)
                     raise
                 status = report(_as_error(name, failure), trace, context)
             finally:
@@ -81,7 +95,7 @@ def _guarded(name: str, method: _Method, admission: Admission, access: Access, m
             trace.sent += len(reply or b"")
             monitor.finish(trace, None, context)
             return reply
-        await context.abort(*status)
+        await ticket.abort(status)
         return None
 
     return handle

@@ -1,32 +1,39 @@
 """A running server: the listener, health, reflection and housekeeping."""
 
 import asyncio
+import functools
 import logging
 from collections.abc import Awaitable, Callable
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_health.v1 import health_pb2
 
 from tensorsift import _wire
 from tensorsift._errors import FailedPrecondition
 from tensorsift_kernels.compiler.workshop import CompileError
 from tensorsift_server.execute.executor import Executor
+from tensorsift_server.pool.heap import Heap
+from tensorsift_server.rpc import resets
 from tensorsift_server.rpc.access import Access
-from tensorsift_server.rpc.admission import Admission
-from tensorsift_server.rpc.handlers import handlers
+from tensorsift_server.rpc.admission import PATROL_SECONDS, WINDOW_BYTES, Admission
+from tensorsift_server.rpc.handlers import Routes, guarded
 from tensorsift_server.rpc.monitor import Monitor
 from tensorsift_server.rpc.service import Service
+from tensorsift_server.rpc.standard import Health
 
 log = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 20.0  # Less than Kubernetes waits before it kills.
-PATROL_SECONDS, TIDY_SECONDS = 0.25, 1.0
+TIDY_SECONDS = 1.0
 _OPTIONS = {
     "grpc.max_receive_message_length": _wire.MAX_MESSAGE_BYTES,
     "grpc.so_reuseport": 0,  # Otherwise two servers silently share a port.
     "grpc.http2.min_ping_interval_without_data_ms": 5000,  # The SDK pings every 10 s during a long call.
     "grpc.keepalive_time_ms": 60_000,
+    # Left to itself, gRPC widens every call's window to 4 MiB or more, and fills it without being asked.
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": WINDOW_BYTES,
+    "grpc.http2.max_frame_size": 4 << 20,
 }
 _HEALTH = health_pb2.HealthCheckResponse
 
@@ -37,16 +44,14 @@ class Server:
         self.admission = Admission(executor.pool.host.memory)
         self.monitor = Monitor()
         self._grpc = grpc.aio.server(options=list(_OPTIONS.items()))
-        self._health = health.aio.HealthServicer()
+        self._health = Health(executor.pool.host.memory)
+        self._heap = Heap(executor.pool.host.memory.limit)
         self._compiled = False
         self.serving: bool | None = None
         self._tasks: list[asyncio.Task[None]] = []
-        methods = handlers(Service(executor, self.admission, access), self.admission, access, self.monitor)
-        self._grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_wire.SERVICE, methods)])
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
-        reflection.enable_server_reflection(
-            [_wire.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc
-        )
+        service = Service(executor, access)
+        guard = functools.partial(guarded, self.admission, access, self.monitor)
+        self._grpc.add_generic_rpc_handlers([Routes(service, self._health, guard)])
 
     def bind(self, address: str, tls: grpc.ServerCredentials | None) -> int:
         """Take the port, and return its number."""
@@ -60,13 +65,14 @@ class Server:
 
     async def start(self) -> None:
         await self._report_health()
+        resets.prepare()
         await self._grpc.start()
         chores = self._compile(), _every(PATROL_SECONDS, self._patrol), _every(TIDY_SECONDS, self._tidy)
         self._tasks = [asyncio.create_task(chore) for chore in chores]
 
     async def stop(self) -> None:
         """Refuse new calls, and give those under way time to finish."""
-        await self._health.enter_graceful_shutdown()
+        await self._health.servicer.enter_graceful_shutdown()
         await self._grpc.stop(DRAIN_SECONDS)
         for task in self._tasks:
             task.cancel()
@@ -86,11 +92,13 @@ class Server:
 
     async def _patrol(self) -> None:
         self.admission.patrol()
+        self._health.admission.patrol()
 
     async def _tidy(self) -> None:
         await self._report_health()
         for device in self.executor.pool:
             device.memory.trim()
+        await self._heap.trim()
         await self.executor.tidy()
 
     async def _report_health(self) -> None:
@@ -98,7 +106,7 @@ class Server:
         if serving != self.serving:
             self.serving = serving
             for service in ("", _wire.SERVICE):
-                await self._health.set(service, _HEALTH.SERVING if serving else _HEALTH.NOT_SERVING)
+                await self._health.servicer.set(service, _HEALTH.SERVING if serving else _HEALTH.NOT_SERVING)
 
 
 async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:

@@ -18,66 +18,65 @@ from tensorsift_server.plan.messages import check_name, reject_unknown_fields
 from tensorsift_server.pool.trace import TRACE
 from tensorsift_server.rpc import decode, encode
 from tensorsift_server.rpc.access import Access, Grant
-from tensorsift_server.rpc.admission import Admission
+from tensorsift_server.rpc.admission import CALL_BYTES, MESSAGE_COPIES, WINDOW_BYTES, Ticket
 from tensorsift_server.rpc.upload import Upload
+from tensorsift_server.rpc.weighing import LIGHT_BYTES, LIGHT_FIELDS, LIGHT_NUMBERS, decoding_bytes, is_light
 
 MAX_PAGE_SIZE = 1000
 
 
 class Service:
-    def __init__(self, executor: Executor, admission: Admission, access: Access) -> None:
+    def __init__(self, executor: Executor, access: Access) -> None:
         self._executor = executor
-        self._admission = admission
         self._access = access
         self._host = executor.pool.host
 
-    async def apply(self, raw: bytes, context: Any, grant: Grant) -> bytes:
-        call = self._inline_call(decode.run_request_of(decode.parsed(pb.ApplyRequest.FromString, raw)), grant)
-        result = await self._executor.run(_timed(call, context))
-        return encode.whole_reply(result, pb.ApplyResponse(device=result.response.device), call.readable)
+    async def apply(self, raw: bytes, ticket: Ticket, grant: Grant) -> bytes:
+        call, streamed = await self._call(pb.ApplyRequest, raw, ticket, grant)
+        result = await self._executor.run(_inline(call, streamed))
+        return await self._reply(call, result, pb.ApplyResponse(device=result.response.device))
 
-    async def run(self, raw: bytes, context: Any, grant: Grant) -> bytes:
-        call = self._inline_call(decode.parsed(pb.RunRequest.FromString, raw), grant)
-        result = await self._executor.run(_timed(call, context))
-        return encode.whole_reply(result, result.response, call.readable)
+    async def run(self, raw: bytes, ticket: Ticket, grant: Grant) -> bytes:
+        call, streamed = await self._call(pb.RunRequest, raw, ticket, grant)
+        result = await self._executor.run(_inline(call, streamed))
+        return await self._reply(call, result, result.response)
 
-    async def run_stream(self, raw: bytes, context: Any, grant: Grant) -> None:
-        first = _message(pb.RunStreamRequest, raw)
-        if not first.HasField("header") or first.header.readable:
-            raise InvalidArgument("BAD_STREAM", "a stream starts with its header, which cannot set readable")
-        call, streamed = self._call(first.header, grant)
+    async def run_stream(self, raw: bytes, ticket: Ticket, grant: Grant) -> None:
+        call, streamed = await self._call(pb.RunStreamRequest, raw, ticket, grant)
         call.streamed = True
-        with self._executor.streaming(_timed(call, context), streamed) as sinks:
+        ticket.charge(WINDOW_BYTES)
+        with self._executor.streaming(call, streamed) as sinks:
             upload = Upload(call, streamed, self._host.memory, sinks)
-            while (raw := await self._admission.transfer(context.read())) is not grpc.aio.EOF:
+            while (raw := await ticket.receive()) is not grpc.aio.EOF:
                 TRACE.get().received += len(raw)
                 await upload.feed(raw)
+                del raw  # Nothing pays for it while the next one arrives.
             upload.finish()
             # The token may have been withdrawn during the upload.
-            self._access.authorise(call, self._access.authenticate(context))
-            await self._send(await self._executor.run(call), context)
+            self._access.authorise(call, self._access.authenticate(ticket.context))
+            await self._send(await self._executor.run(call), ticket)
 
-    async def _send(self, result: Result, context: Any) -> None:
+    async def _send(self, result: Result, ticket: Ticket) -> None:
         try:
-            await self._write(encode.stream_header(result), context)
+            await _write(encode.stream_header(result), ticket)
             async for position, parts in chunks(result, self._host):
-                await self._write(_wire.encode_chunk(position, *parts), context)
+                await _write(_wire.encode_chunk(position, *parts), ticket)
         finally:
             if result.pin:
                 result.pin.release()
 
-    async def explain(self, raw: bytes, context: Any, grant: Grant) -> bytes:
-        call, streamed = self._call(_message(pb.ExplainRequest, raw).run, grant)
-        return (await self._executor.explain(call, streamed)).SerializeToString()
+    async def explain(self, raw: bytes, ticket: Ticket, grant: Grant) -> bytes:
+        call, streamed = await self._call(pb.ExplainRequest, raw, ticket, grant)
+        return _paid(await self._executor.explain(call, streamed), ticket)
 
-    async def get_tensor(self, raw: bytes, context: Any, grant: Grant) -> bytes:
+    async def get_tensor(self, raw: bytes, ticket: Ticket, grant: Grant) -> bytes:
         name = check_name(_message(pb.GetTensorRequest, raw).name)
         grant.check_name(name)
         return pb.GetTensorResponse(
             tensor=self._executor.store.catalogue.get(name).info()
         ).SerializeToString()
 
-    async def list_tensors(self, raw: bytes, context: Any, grant: Grant) -> bytes:
+    async def list_tensors(self, raw: bytes, ticket: Ticket, grant: Grant) -> bytes:
         request = _message(pb.ListTensorsRequest, raw)
         if request.page_size < 0:
             raise InvalidArgument(
@@ -88,9 +87,9 @@ class Service:
         page = pb.ListTensorsResponse(tensors=[entry.info() for entry in itertools.islice(entries, size)])
         if next(entries, None):
             page.next_page_token = page.tensors[-1].name
-        return page.SerializeToString()
+        return _paid(page, ticket)
 
-    async def get_server_info(self, raw: bytes, context: Any, grant: Grant) -> bytes:
+    async def get_server_info(self, raw: bytes, ticket: Ticket, grant: Grant) -> bytes:
         _message(pb.GetServerInfoRequest, raw)
         durable = self._executor.store.journal.durable
         info = pb.GetServerInfoResponse(version=tensorsift.__version__, ops=list(OPS), durable=durable)
@@ -108,31 +107,54 @@ class Service:
             info.devices.append(remote)
         return info.SerializeToString()
 
-    async def _write(self, message: bytes, context: Any) -> None:
-        await self._admission.transfer(context.write(message))
-        TRACE.get().sent += len(message)
+    async def _call(self, kind: Any, raw: bytes, ticket: Ticket, grant: Grant) -> tuple[Call, set[int]]:
+        """The call, and the positions of its streamed inputs."""
+        if is_light(raw, kind):
+            call, streamed = self._decode(kind, raw, grant)
+        else:
+            ticket.charge(await self._executor.aside(decoding_bytes, raw, kind))
+            call, streamed = await self._executor.aside(self._decode, kind, raw, grant)
+        if call.program.nbytes > CALL_BYTES:  # The cache may drop it and its plan while the call has them.
+            ticket.charge(2 * call.program.nbytes)
+        if (seconds := ticket.context.time_remaining()) is not None:
+            call.deadline = time.monotonic() + seconds
+        call.charge = ticket.charge
+        return call, streamed
 
-    def _call(self, request: pb.RunRequest, grant: Grant) -> tuple[Call, set[int]]:
-        call, inputs = decode.call_of(request, self._executor.plans)
+    def _decode(self, kind: Any, raw: bytes, grant: Grant) -> tuple[Call, set[int]]:
+        call, inputs = decode.call_of(decode.run_request_in(kind, raw), self._executor.plans)
         trace = TRACE.get()
         trace.program, trace.request_id = call.program, call.request_id
         self._access.authorise(call, grant)
         return call, decode.add_inputs(call, inputs, self._host.memory)
 
-    def _inline_call(self, request: pb.RunRequest, grant: Grant) -> Call:
-        call, streamed = self._call(request, grant)
-        if streamed:
-            raise InvalidArgument("BAD_STREAM", f"inputs[{min(streamed)}] is streamed; use RunStream")
-        return call
+    async def _reply(self, call: Call, result: Result, response: Any) -> bytes:
+        if call.program.is_long or (call.readable and encode.count(result) > LIGHT_NUMBERS):
+            return await self._executor.aside(encode.whole_reply, result, response, call.readable)
+        return encode.whole_reply(result, response, call.readable)
 
 
-def _timed(call: Call, context: Any) -> Call:
-    if (seconds := context.time_remaining()) is not None:
-        call.deadline = time.monotonic() + seconds
+def _inline(call: Call, streamed: set[int]) -> Call:
+    if streamed:
+        raise InvalidArgument("BAD_STREAM", f"inputs[{min(streamed)}] is streamed; use RunStream")
     return call
 
 
-def _message(message_type: Any, raw: bytes) -> Any:
-    message = decode.parsed(message_type.FromString, raw)
+async def _write(message: bytes, ticket: Ticket) -> None:
+    await ticket.send(message)
+    TRACE.get().sent += len(message)
+
+
+def _paid(response: Any, ticket: Ticket) -> bytes:
+    reply: bytes = response.SerializeToString()
+    ticket.charge(MESSAGE_COPIES * len(reply))
+    return reply
+
+
+def _message(kind: Any, raw: bytes) -> Any:
+    """A request that has no program."""
+    if len(raw) > LIGHT_BYTES:
+        decoding_bytes(raw, kind, LIGHT_FIELDS)
+    message = decode.parsed(kind.FromString, raw)
     reject_unknown_fields(message)
     return message

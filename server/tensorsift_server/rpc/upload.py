@@ -1,7 +1,7 @@
 """Receives a stream's chunks straight into the buffers of its inputs."""
 
-import functools
 from collections.abc import Mapping
+from typing import Any
 
 from tensorsift import _wire
 from tensorsift._errors import InvalidArgument
@@ -11,8 +11,17 @@ from tensorsift_server.ops.core.elements import bytes_of
 from tensorsift_server.plan.messages import reject_unknown_fields
 from tensorsift_server.pool.memory import Arena
 from tensorsift_server.rpc.decode import parsed
+from tensorsift_server.rpc.weighing import is_light
 
-_decode_part = functools.partial(_wire.decode_part, service_pb2.RunStreamRequest)
+
+class _Part:
+    """Parses a message that is not laid out as the usual chunk, unless it is too intricate to be one."""
+
+    @staticmethod
+    def FromString(raw: bytes) -> Any:
+        if not is_light(raw, service_pb2.RunStreamRequest):
+            raise InvalidArgument("BAD_STREAM", "after the header, send only chunks")
+        return parsed(service_pb2.RunStreamRequest.FromString, raw)
 
 
 class Upload:
@@ -27,7 +36,7 @@ class Upload:
             self._buffers[position] = bytes_of(view).data
 
     async def feed(self, raw: bytes) -> None:
-        chunk = parsed(_decode_part, raw)
+        chunk = _wire.decode_part(_Part, raw)
         if not isinstance(chunk, _wire.Chunk):
             reject_unknown_fields(chunk)
             if not chunk.HasField("chunk"):
