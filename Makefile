@@ -101,6 +101,7 @@ $(VENV)/.cuda $(VENV)/.ray: $(VENV)/.%: $(VENV)/.base
 lock: $(VENV)/.deploy
 	$(LOCK) pyproject.toml -o deploy/requirements/cpu.txt
 	$(LOCK) pyproject.toml --extra cuda -c deploy/requirements/cpu.txt -o deploy/requirements/cuda.txt
+	$(LOCK) pyproject.toml --extra ray -c deploy/requirements/cpu.txt -o deploy/requirements/ray.txt
 	echo hatchling | $(LOCK) - -c deploy/requirements/cpu.txt -o deploy/requirements/build.txt
 
 build/deploy/.tools: tests/deploy/tools.sh

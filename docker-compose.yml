@@ -25,6 +25,21 @@ x-server: &server
   stop_grace_period: 30s # Calls under way get 20 s.
   restart: unless-stopped
 
+x-ray-node: &ray-node
+  <<: *confined
+  profiles: [ray]
+  image: tensorsift:ray
+  build:
+    <<: *build
+    target: ray
+  init: true
+  environment: &ray-environment
+    TENSORSIFT_RAY: ray-head:6379
+  networks: [ray]
+  shm_size: 1g # Ray's object store, which large messages pass through.
+  mem_limit: ${TENSORSIFT_MEMORY_LIMIT:-4g}
+  restart: unless-stopped
+
 services:
   server:
     <<: [*server, *cpu-image]
@@ -49,6 +64,33 @@ services:
       resources:
         reservations:
           devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
+
+  ray-head:
+    <<: *ray-node
+    command: [head]
+    healthcheck: {disable: true}
+
+  ray-worker:
+    <<: *ray-node
+    command: [worker, --num-cpus=2] # Room for both shards, while the other worker is down.
+    volumes: ["cluster-data:/var/lib/tensorsift/data"]
+    healthcheck: {disable: true}
+    depends_on: [ray-head]
+    deploy: {replicas: 2}
+
+  gateway:
+    <<: *ray-node
+    command: [gateway, --no-auth, --shards, "2"]
+    environment:
+      <<: *ray-environment
+      TENSORSIFT_METRICS_LISTEN: 0.0.0.0:9464
+    volumes: ["cluster-data:/var/lib/tensorsift/data"]
+    networks: [ray, gateway]
+    ports:
+      - 127.0.0.1:${TENSORSIFT_GATEWAY_PORT:-50053}:50051
+      - 127.0.0.1:${TENSORSIFT_GATEWAY_METRICS_PORT:-9466}:9464
+    depends_on: [ray-worker]
+    stop_grace_period: 30s
 
   demo:
     <<: *confined
@@ -86,7 +128,12 @@ services:
     cap_drop: [ALL]
     restart: unless-stopped
 
+networks:
+  ray: {internal: true} # Whoever reaches Ray's ports can run code on its nodes.
+  gateway: {}
+
 volumes:
+  cluster-data:
   data:
   gpu-data:
   prometheus:

@@ -1,4 +1,4 @@
-# Targets: cpu (the default) and cuda. Build from the repository's root; docs/deploy.md has the details.
+# Targets: cpu (the default), cuda and ray. Build from the repository's root; docs/deploy.md has the details.
 # BASE is any Debian-like image with Python 3.11 or later and its venv module.
 ARG BASE=python:3.11-slim-bookworm
 
@@ -12,6 +12,10 @@ RUN python3 -m venv /opt/tensorsift && pip install --require-hashes -r /requirem
 FROM cpu-packages AS cuda-packages
 COPY deploy/requirements/cuda.txt /requirements/
 RUN pip install --require-hashes -r /requirements/cuda.txt
+
+FROM cpu-packages AS ray-packages
+COPY deploy/requirements/ray.txt /requirements/
+RUN pip install --require-hashes -r /requirements/ray.txt && mkdir /empty
 
 # The kernel stages see no other source, and their cache mount keeps the kernels that an edit has not touched.
 FROM cpu-packages AS cpu-kernels
@@ -58,6 +62,15 @@ ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 COPY --from=cuda-packages /opt/tensorsift /opt/tensorsift
 COPY --from=cuda-kernels /opt/kernels /opt/kernels
 COPY --from=product /product/opt /opt
+
+# The data folder is made here so that a volume mounted on it belongs to the user.
+FROM runtime AS ray
+COPY --from=ray-packages --chown=10001:10001 /empty /var/lib/tensorsift/data
+COPY deploy/image/ray.sh /opt/
+COPY --from=ray-packages /opt/tensorsift /opt/tensorsift
+COPY --from=product /product/opt /opt
+ENTRYPOINT ["sh", "/opt/ray.sh"]
+CMD ["gateway"]
 
 FROM runtime AS cpu
 COPY --from=cpu-packages /opt/tensorsift /opt/tensorsift
