@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,12 +11,17 @@ from typing import Any
 import ray
 
 from tensorsift._errors import FailedPrecondition, Unavailable
-from tensorsift_server.cluster.protocol import ShardSettings, Transport
+from tensorsift_server.cluster.protocol import PIECE_BYTES, ShardSettings, Transport
 from tensorsift_server.cluster.shard import Shard
 from tensorsift_server.pool.pool import Pool
 
 #: The gateway admits calls and the shard's pool queues them, so Ray need hold none back.
 MAX_MESSAGES = 1 << 16
+#: Ray passes anything over 100 KB through its object store, which takes 5 ms more than its own connection.
+_INLINE = {
+    "RAY_max_direct_call_object_size": str(4 * PIECE_BYTES),
+    "RAY_task_rpc_inlined_bytes_limit": str(16 * PIECE_BYTES),
+}
 
 
 class ShardActor:
@@ -53,6 +59,7 @@ def started(
     Each takes one of a node's CPUs as Ray counts them, and a GPU if there is one for every shard: scores from
     different kinds of device may differ in their last bits.
     """
+    os.environ.update(_INLINE)
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address=address, logging_level=logging.WARNING)
@@ -71,6 +78,7 @@ def started(
             max_concurrency=MAX_MESSAGES,
             scheduling_strategy="SPREAD",
             enable_task_events=False,
+            runtime_env={"env_vars": _INLINE},
         )
         yield [_Actor(kind.remote(settings, set_up)) for settings in shards]
     finally:
