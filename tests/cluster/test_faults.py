@@ -17,6 +17,7 @@ from tensorsift import _calls, _wire
 from tensorsift.v1 import service_pb2, service_pb2_grpc
 from tensorsift_server.cluster import folder
 from tensorsift_server.ops.core.elements import bytes_of
+from tensorsift_server.rpc.admission import Ticket
 from tensorsift_server.store.journal import Commit
 from tests.arrays import assert_same
 from tests.cluster.isolation import require_loopback_only
@@ -196,6 +197,25 @@ def test_a_shard_that_is_full_fails_the_whole_write():
         assert_same(c.get("t"), X)
 
 
+def test_a_reply_from_the_shards_is_charged_like_any_other(c, monkeypatch):
+    charges, charge, largest = [], Ticket.charge, []
+    monkeypatch.setattr(Ticket, "charge", lambda *both: (charges.append(both[1]), charge(*both)))
+    for sharded in (False, True):
+        table = c.put("t", np.ones((8, 1 << 16), "u1"), sharded=sharded)
+        charges.clear()
+        rows = c.run(ts.gather(table, [0, 7, 2, 4]))
+        largest.append(max(charges))
+    assert largest[0] >= 2 * rows.nbytes
+    assert largest[1] == pytest.approx(largest[0], rel=0.01)
+
+
+@pytest.mark.parametrize("mebibytes", [3, 4, 7, 8, 15])
+def test_a_small_gateway_sends_a_table_of_any_size(mebibytes):
+    with Simulated(3, memory=32 << 20) as cluster:
+        table = cluster.client.put("t", ts.full((mebibytes * 4, 1 << 18), 7, "uint8"), sharded=True)
+        assert_same(cluster.client.run(table), np.full(table.shape, 7, "u1"))
+
+
 @pytest.mark.usefixtures("no_retries")
 def test_a_decision_in_doubt_is_ruled_out_before_the_shards_forget_the_write(cluster, monkeypatch):
     c, journal = cluster.client, cluster.gateway.store.journal
@@ -312,6 +332,22 @@ def test_the_format_is_the_documented_one(cluster, tmp_path):
 def test_a_server_without_shards_never_imports_ray():
     code = "import sys, tensorsift_server.cli.cluster; sys.exit('ray' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--shards", "2"], "--ray and --shards go together"),
+        (["--ray", "127.0.0.1:1"], "--ray and --shards go together"),
+        (["--ray", "127.0.0.1:1", "--shards", "2"], "install tensorsift[ray]"),
+    ],
+)
+def test_a_gateway_that_lacks_something_says_what(flags, words):
+    code = "import sys; sys.modules['ray'] = None; import tensorsift_server.__main__"
+    command = [sys.executable, "-c", code, "serve", "--listen", "127.0.0.1:0", "--device", "cpu", *flags]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1
+    assert words in done.stderr.splitlines()[-1]
 
 
 def test_ray_is_not_started_beside_a_real_interface(monkeypatch):

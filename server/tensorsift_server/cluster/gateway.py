@@ -141,7 +141,7 @@ class Gateway(Executor):
             [one for one in outputs if not isinstance(one, Download)],
             {name: value for name, value in values.items() if not isinstance(value, Spread)},
         )
-        result, changes = await self._locally(call, snapshot, rest, call.streamed)
+        result, changes = await self._locally(call, snapshot, rest, is_reply=True)
         held = iter(result.outputs)
         result = result._replace(
             outputs=[one if isinstance(one, Download) else next(held) for one in outputs]
@@ -182,7 +182,7 @@ class Gateway(Executor):
 
     async def _arrays(self, call: Call, snapshot: Mapping[str, Entry], terms: Sequence[Term]) -> list[Array]:
         """Compute terms here, as copies in host memory."""
-        result, _ = await self._locally(call, snapshot, Subprogram(terms, {}), streamed=True)
+        result, _ = await self._locally(call, snapshot, Subprogram(terms, {}), is_reply=False)
         if not result.pin:
             return [array_of(output) for output in result.outputs]  # type: ignore[arg-type]
         try:
@@ -195,15 +195,15 @@ class Gateway(Executor):
             result.pin.release()
 
     async def _locally(
-        self, call: Call, snapshot: Mapping[str, Entry], part: Subprogram, streamed: bool
+        self, call: Call, snapshot: Mapping[str, Entry], part: Subprogram, is_reply: bool
     ) -> tuple[Result, list[Change]]:
         given: list[Any] = part.inputs
         program = self.plans.program(part.encoded, input_names(len(given)))
         inputs = [copied_to_host(one.array, self.pool.host) for one in given]  # Execution may overwrite them.
         literals = [one.literal for one in given]
-        own = Call(
-            program, inputs, literals, call.device, streamed=streamed, readable=call.readable and not streamed
-        )
+        own = Call(program, inputs, literals, call.device, streamed=True)
+        if is_reply:
+            own.streamed, own.readable, own.charge = call.streamed, call.readable, call.charge
         names = own.footprint.read | own.footprint.written
         try:
             return await self._compute(own, {name: snapshot[name] for name in names if name in snapshot})

@@ -24,7 +24,7 @@ from tensorsift_server.ops.core.elements import array_of, bytes_of
 from tensorsift_server.pool.memory import Arena
 
 #: A unary reply is held a few times over, so its sharded outputs may take this part of the budget.
-UNARY_SHARE = 4
+UNARY_SHARE = 8
 
 
 class Download(Piped):
