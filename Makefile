@@ -53,7 +53,7 @@ bench-gpu: $(VENV)/.peers $(VENV)/.cuda
 	$(BIN)/python -m benchmarks gpu $(ARGS)
 
 # Ray probes cloud metadata addresses, so these run in a network namespace that has only loopback.
-test-cluster: $(VENV)/.test $(VENV)/.ray kernels
+test-cluster: $(VENV)/.test $(VENV)/.ray $(VENV)/.cuda kernels
 	$(ISOLATED) $(PYTEST) tests/cluster
 
 bench-cluster: $(VENV)/.ray kernels

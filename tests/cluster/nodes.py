@@ -36,7 +36,7 @@ class Nodes:
         from ray.cluster_utils import Cluster
 
         self._cluster = Cluster(shutdown_at_exit=False)
-        self._add(num_cpus=0, include_dashboard=False)
+        self._add(num_cpus=0, num_gpus=0, include_dashboard=False)
         self.workers = []
         for _ in range(workers):
             self.add_worker()
@@ -46,8 +46,8 @@ class Nodes:
             wait=False, node_ip_address="127.0.0.1", object_store_memory=OBJECT_STORE_BYTES, **options
         )
 
-    def add_worker(self):
-        self.workers.append(self._add(num_cpus=4))
+    def add_worker(self, gpus=0):
+        self.workers.append(self._add(num_cpus=4, num_gpus=gpus))
 
     def kill_worker(self, node):
         """With no warning, and with its shards."""
@@ -67,11 +67,9 @@ class Nodes:
                     continue
         return found
 
-    def gateway(self, shards, *flags, **options):
+    def gateway(self, shards, *flags):
         require_loopback_only()
-        server = Server(
-            "--ray", self._cluster.address, "--shards", shards, "--device", "cpu", *flags, **options
-        )
+        server = Server("--ray", self.address, "--shards", shards, *flags)
         wait_for_shards(server.client)
         return server
 

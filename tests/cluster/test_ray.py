@@ -16,6 +16,7 @@ from tests.arrays import DTYPES, assert_same, moderate
 from tests.cluster.ledger import Ledger
 from tests.cluster.nodes import Nodes, wait_for_shards
 from tests.cluster.sharded import PROMISED, check_case, check_each_op, check_program
+from tests.cuda.backends import emulated_environment
 from tests.servers import COMMAND, wait_until
 from tests.service.conformance.test_cases import CASES
 
@@ -35,7 +36,7 @@ class Durable:
     """A gateway with a data folder, which can be replaced."""
 
     def __init__(self, nodes, path):
-        self._nodes, self.flags = nodes, ("--memory", MEMORY, "--data-dir", path)
+        self._nodes, self.flags = nodes, ("--device", "cpu", "--memory", MEMORY, "--data-dir", path)
         self.server = nodes.gateway(SHARDS, *self.flags)
 
     def kill(self):
@@ -85,7 +86,7 @@ def test_programs(c, rng):
     assert sum(ran) >= len(ran) // 2
 
 
-def test_a_table_twice_the_size_of_any_budget(c, rng):
+def test_a_table_twice_the_size_of_any_budget(c, durable, rng, tmp_path):
     x = moderate(rng, "f4", (4096, 128))[rng.integers(4096, size=2 * MEMORY // 512)]
     query, at, added = (
         moderate(rng, "f4", 128),
@@ -93,7 +94,9 @@ def test_a_table_twice_the_size_of_any_budget(c, rng):
         moderate(rng, "f4", (3000, 128)),
     )
     assert x.nbytes >= 2 * max(device.memory_limit for device in c.info().devices)
-    table = c.put("table", x, sharded=True)
+    table, peak = c["table"], durable.server.peak_resident_bytes()
+    np.save(file := tmp_path / "table.npy", x)
+    subprocess.run([*COMMAND, "put", "--sharded", file, "--server", c.address], check=True)
     c.put("table", ts.scatter(table, at, query, reduce="add"))
     c.put("table", ts.concat([table, added]))
     np.add.at(x, at, query)
@@ -103,6 +106,7 @@ def test_a_table_twice_the_size_of_any_budget(c, rng):
     ):
         assert_same(got, want)
     assert np.array_equal(c.get("table"), x)
+    assert durable.server.peak_resident_bytes() - peak < MEMORY
 
 
 def test_the_bytes_of_a_search_depend_on_k_and_not_on_the_table(c, rng):
@@ -202,7 +206,7 @@ def test_a_second_gateway_is_refused(c, nodes, durable):
 
 def test_without_a_data_folder_a_killed_shard_is_data_loss(nodes):
     others = set(nodes.shards())
-    with nodes.gateway(1) as server:
+    with nodes.gateway(1, "--device", "cpu") as server:
         table = server.client.put("table", np.arange(10), sharded=True)
         (shard,) = set(nodes.shards()) - others
         shard.kill()
@@ -213,3 +217,24 @@ def test_without_a_data_folder_a_killed_shard_is_data_loss(nodes):
         server.process.terminate()
         assert server.process.wait(60) == 0
     wait_until(lambda: set(nodes.shards()) <= others)
+
+
+def test_a_shard_uses_the_gpu_that_ray_gives_it(nodes, monkeypatch, tmp_path, rng):
+    """The PTX runner stands in for the driver, on a new node alone."""
+    with monkeypatch.context() as patch:
+        for name, value in emulated_environment(1, tmp_path).items():
+            patch.setenv(name, value)
+        nodes.add_worker(gpus=1)
+    x, query = moderate(rng, "f4", (1500, 8)), moderate(rng, "f4", 8)
+    with nodes.gateway(1) as server:
+        c = server.client
+        table = c.put("table", x[:1000], sharded=True)
+        c.put("table", ts.concat([table, x[1000:]]))
+        shard = c.info().devices[-1]
+        assert shard.description.startswith("cuda:0: Emulated")
+        assert shard.memory_used >= x.nbytes
+        for got, want in zip(
+            c.run(ts.topk(ts.score(table, query), 9)), reference.topk(x @ query, 9), strict=True
+        ):
+            assert_same(got, want)
+        assert_same(c.get("table"), x)
