@@ -5,7 +5,7 @@ import functools
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -31,8 +31,8 @@ SCAN, BATCH_SCAN, TINY = "Search, 1 query", f"Search, {BATCH} queries", f"Search
 class Results(NamedTuple):
     #: By workload and count of shards, 0 being a plain server: the median milliseconds.
     times: dict[str, dict[int, float]]
-    #: By count of shards: the gateway's milliseconds of CPU for one search, under load.
-    gateway: dict[int, float]
+    #: By count of queries and of shards: the gateway's milliseconds of CPU for one search, under load.
+    gateway: dict[int, dict[int, float]]
 
 
 @contextlib.contextmanager
@@ -41,7 +41,8 @@ def loaded_servers() -> Iterator[dict[int, Server]]:
     with contextlib.ExitStack() as running:
         nodes = running.enter_context(contextlib.closing(Nodes(workers=3)))
         servers = {0: running.enter_context(Server("--device", "cpu"))}
-        servers |= {shards: running.enter_context(nodes.gateway(shards)) for shards in (1, 2, MANY_SHARDS)}
+        for shards in (1, 2, MANY_SHARDS):
+            servers[shards] = running.enter_context(nodes.gateway(shards, "--device", "cpu"))
         for shards, server in servers.items():
             wait_until(server.is_serving, 600)
             server.client.put("tiny", table[:TINY_ROWS], sharded=True)
@@ -73,7 +74,11 @@ def measure(servers: Mapping[int, Server]) -> Results:
     }
     clients = {shards: server.client for shards, server in servers.items() if shards != MANY_SHARDS}
     times = {name: _interleaved(clients, *workload) for name, workload in workloads.items()}
-    return Results(times, {shards: _gateway_ms(server, tiny) for shards, server in servers.items() if shards})
+    gateway = {
+        count: {shards: _gateway_ms(server, call) for shards, server in servers.items() if shards}
+        for count, call in {1: tiny, BATCH: functools.partial(search, "tiny", queries)}.items()
+    }
+    return Results(times, gateway)
 
 
 def _interleaved(clients: Mapping[int, ts.Client], call: Callable, repeats: int) -> dict[int, float]:
@@ -89,7 +94,7 @@ def _interleaved(clients: Mapping[int, ts.Client], call: Callable, repeats: int)
     return {shards: 1000 * statistics.median(each) for shards, each in seconds.items()}
 
 
-def _gateway_ms(server: Server, call: Callable, calls: int = 300) -> float:
+def _gateway_ms(server: Server, call: Callable, calls: int = 200) -> float:
     process = psutil.Process(server.process.pid)
     call(server.client)
     with ThreadPoolExecutor(8) as threads:
@@ -100,30 +105,48 @@ def _gateway_ms(server: Server, call: Callable, calls: int = 300) -> float:
 
 def report(results: Results) -> str:
     times, gateway = results
-    per_shard = (gateway[MANY_SHARDS] - gateway[1]) / (MANY_SHARDS - 1)
-    fan_out = gateway[1] + per_shard * (TARGET_NODES - 1)
-    scale = TARGET_ROWS / TARGET_NODES / ROWS
-    scan, batch_scan = (
-        scale * (times[SCAN][1] - times[TINY][1]),
-        scale * (times[BATCH_SCAN][1] - times[TINY][1]),
-    )
-    costs = ", ".join(f"{number(ms)} ms with {shards}" for shards, ms in gateway.items())
     lines = [
-        "| Milliseconds | Plain server | 1 shard | 2 shards |",
+        "| Milliseconds for a call | Plain server | 1 shard | 2 shards |",
         "|---|---:|---:|---:|",
-        *(f"| {name} | {' | '.join(map(number, row.values()))} |" for name, row in times.items()),
+        *(_row(name, row.values()) for name, row in times.items()),
         "",
-        f"The gateway's CPU time for one search is {costs} shards: {number(per_shard)} ms for each shard.",
+        f"| The gateway's CPU, ms a search | 1 shard | 2 shards | {MANY_SHARDS} shards | Each more |",
+        "|---|---:|---:|---:|---:|",
+        *(_row(_queries(count), [*row.values(), _per_shard(row)]) for count, row in gateway.items()),
         "",
-        "| **Estimate** for a billion rows on 64 such nodes | | From |",
-        "|---|---:|---|",
-        f"| A shard's scan, 1 query | {number(scan)} ms | {number(scale)} times the measured scan |",
-        f"| The gateway's work for a call | {number(fan_out)} ms | its cost for a shard, 64 times |",
-        f"| Latency of one search | {number(scan + fan_out + times[TINY][1])} ms | both, and a round trip |",
-        f"| The shards' limit | {number(1000 * BATCH / batch_scan)} queries/s | {BATCH} to a scan |",
-        f"| The gateway's limit | {number(1000 / fan_out)} calls/s | one core |",
+        f"| **Estimate** for a billion rows on {TARGET_NODES} such nodes "
+        f"| {' | '.join(f'{_queries(count)} a call' for count in gateway)} |",
+        "|---|---:|---:|",
     ]
-    return "\n".join(lines)
+    estimates = [_estimate(results, SCAN, 1), _estimate(results, BATCH_SCAN, BATCH)]
+    return "\n".join([*lines, *(_row(name, [one[name] for one in estimates]) for name in estimates[0])])
+
+
+def _estimate(results: Results, workload: str, queries: int) -> dict[str, float]:
+    """A scan's time is taken to grow with its rows, and the gateway's with the count of shards."""
+    times, gateway = results.times, results.gateway[queries]
+    round_trip, scale = times[TINY][1], TARGET_ROWS / TARGET_NODES / ROWS
+    scan = scale * (times[workload][1] - round_trip)
+    fan_out = gateway[1] + _per_shard(gateway) * (TARGET_NODES - 1)
+    return {
+        "A shard's scan, ms": scan,
+        "The gateway's work, ms": fan_out,
+        "Latency, ms": scan + fan_out + round_trip,
+        "The shards' limit, queries/s": 1000 * queries / scan,
+        "The gateway's limit, queries/s": 1000 * queries / fan_out,
+    }
+
+
+def _per_shard(gateway: Mapping[int, float]) -> float:
+    return (gateway[MANY_SHARDS] - gateway[1]) / (MANY_SHARDS - 1)
+
+
+def _queries(count: int) -> str:
+    return "1 query" if count == 1 else f"{count} queries"
+
+
+def _row(name: str, figures: Iterable[float]) -> str:
+    return f"| {name} | {' | '.join(map(number, figures))} |"
 
 
 def publish(text: str) -> None:

@@ -2,6 +2,7 @@
 
 import collections
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import tensorsift as ts
 from tensorsift_server.cluster.layout import Layout
 from tests.arrays import DTYPES, FLOATS, assert_same, awkward
 from tests.cluster.sharded import PROMISED, check_case, check_each_op, check_program, with_sharded_data
+from tests.cluster.simulated import Simulated
 from tests.service.conformance.test_cases import CASES
 from tests.service.conformance.test_refusals import REFUSED
 
@@ -142,6 +144,20 @@ def test_explain_says_what_runs_on_the_shards(c):
     assert lines["topk"] == "on the gateway, merged from each shard's best"
     assert lines["gather"] == "on the gateway"
     assert plan.outputs == [(np.int64, (None,))]
+
+
+def test_the_documented_way_to_change_the_count_of_shards(c):
+    page = (Path(__file__).parents[2] / "docs/cluster.md").read_text()
+    code = re.search(r"## Changing the number of shards.*?```python(.*?)```", page, re.DOTALL)[1]
+    c.put("table", X, sharded=True)
+    c.put("whole", X)
+    with Simulated(2) as other:
+        exec(code, {"ts": ts, "old": c, "new": other.client})
+        assert [(one.name, one.device) for one in other.client.list()] == [
+            ("table", "shards"),
+            ("whole", "cpu"),
+        ]
+        assert_same(other.client.get("table"), X)
 
 
 @pytest.mark.parametrize("shape", [(700, 1501), (3, 1_100_000), (4000, 1000)])
