@@ -22,12 +22,12 @@ FROM cpu-packages AS cpu-kernels
 ARG VECTOR_LEVELS=host
 COPY kernels deploy/image/bake.py /src/
 RUN --mount=type=cache,id=tensorsift-kernels,target=/cache \
-    TENSORSIFT_CACHE_DIR=/cache python /src/bake.py /opt/kernels "${VECTOR_LEVELS}"
+    PYTHONPATH=/src TENSORSIFT_CACHE_DIR=/cache python /src/bake.py /opt/kernels "${VECTOR_LEVELS}"
 
 FROM cuda-packages AS cuda-kernels
 COPY kernels deploy/image/bake.py /src/
 RUN --mount=type=cache,id=tensorsift-kernels,target=/cache \
-    TENSORSIFT_CACHE_DIR=/cache python /src/bake.py /opt/kernels cuda
+    PYTHONPATH=/src TENSORSIFT_CACHE_DIR=/cache python /src/bake.py /opt/kernels cuda
 
 FROM cpu-packages AS product
 COPY deploy/requirements/build.txt /requirements/
