@@ -3,13 +3,18 @@
 set -euo pipefail
 mkdir -p "$1" && cd "$1"
 
-[ -x conda/bin/grpcurl ] || micromamba create --yes --quiet --prefix "$PWD/conda" --channel conda-forge \
-    docker-compose=5 go-nocgo grpcurl=1.9 'nodejs>=20'
+rm -rf conda
+micromamba create --yes --quiet --prefix "$PWD/conda" --channel conda-forge \
+    docker-compose=5 go-nocgo grpcurl=1.9 'nodejs>=20' &
+conda=$!
 
 # Prometheus, and Go's gRPC libraries, so that the tests need no image registry and no module proxy.
 # They are unpacked from Debian 13, with an apt state of their own, and not installed.
 rm -rf apt debian && mkdir -p apt/lists/partial apt/archives/partial && touch apt/status
-mirror=${DEBIAN_MIRROR:-$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -m1 '/debian/$')}
+# shellcheck disable=SC2016
+sources=$(apt-get indextargets --no-release-info --format '$(REPO_URI)')
+mirror=${DEBIAN_MIRROR:-$(grep -m1 '/debian/$' <<<"$sources")}
+echo "$mirror" >mirror
 echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" >apt/sources.list
 apt=(apt-get -qq -o Acquire::Retries=3 -o APT::Sandbox::User="$(id -un)" -o Dir::Cache="$PWD/apt"
     -o Dir::State="$PWD/apt" -o Dir::State::status="$PWD/apt/status"
@@ -23,3 +28,4 @@ for package in apt/archives/*.deb; do
     dpkg-deb --extract "$package" debian
 done
 rm -rf apt
+wait "$conda"

@@ -1,0 +1,42 @@
+"""Checks that need no container."""
+
+import json
+
+import yaml
+
+from tests.deploy.engine import HERE, ROOT, run
+
+DEPLOY = ROOT / "deploy"
+
+
+def test_hadolint():
+    run("hadolint", DEPLOY / "Dockerfile")
+
+
+def test_the_manifests_fit_the_kubernetes_schema():
+    manifests = sorted((DEPLOY / "kubernetes").glob("*.yaml"))
+    assert run("kubernetes-validate", "--strict", *manifests).count(" passed ") == len(manifests) == 2
+
+
+def test_the_prometheus_configuration():
+    run("promtool", "check", "config", DEPLOY / "prometheus/prometheus.yml")
+
+
+def test_each_alert_fires_when_it_should():
+    run("promtool", "test", "rules", HERE / "alerts_test.yml")
+    (group,) = yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"]
+    cases = (HERE / "alerts_test.yml").read_text()
+    assert [rule["alert"] for rule in group["rules"] if rule["alert"] not in cases] == []
+
+
+def test_every_profile_is_valid_and_publishes_on_loopback_only():
+    config = json.loads(run("docker-compose", "--profile", "*", "config", "--format", "json", cwd=ROOT))
+    assert {"server", "gpu", "demo", "prometheus", "grafana"} <= config["services"].keys()
+    hosts = {port["host_ip"] for service in config["services"].values() for port in service.get("ports", [])}
+    assert hosts == {"127.0.0.1"}
+
+
+def test_the_dashboard_reads_the_provisioned_source():
+    provisioned = yaml.safe_load((DEPLOY / "grafana/provisioning/datasources/prometheus.yml").read_text())
+    panels = json.loads((DEPLOY / "grafana/dashboards/tensorsift.json").read_text())["panels"]
+    assert {panel["datasource"]["uid"] for panel in panels} == {provisioned["datasources"][0]["uid"]}
