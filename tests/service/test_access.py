@@ -10,8 +10,10 @@ import grpc
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_health.v1.health_pb2 import HealthCheckRequest
-from grpc_health.v1.health_pb2_grpc import HealthStub
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 
 import tensorsift as ts
 from tensorsift._errors import from_rpc
@@ -24,7 +26,6 @@ from tensorsift_server.rpc.access import read_tokens
 from tests.servers import Server, error_of, wait_until
 
 TOKENS = "s3cret-all\ns3cret-read read\ns3cret-team write team/\ns3cret-guest read team/\n"
-METHODS = pb.DESCRIPTOR.services_by_name["TensorService"].methods_by_name
 ONE = {"tensor": {"ints": [1]}}
 
 
@@ -62,6 +63,15 @@ REQUESTS = {
     "GetServerInfo": lambda name: [(pb.GetServerInfoRequest(), False)],
 }
 NAMELESS = {"GetServerInfo"}
+#: The RPCs of gRPC's own services: a request, and whether it needs a token.
+STANDARD = {
+    "grpc.health.v1.Health/Check": (HealthCheckRequest(), False),
+    "grpc.health.v1.Health/Watch": (HealthCheckRequest(), False),
+    "grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": (
+        ServerReflectionRequest(list_services=""),
+        True,
+    ),
+}
 #: For each kind of token: why it may not read inside team/, write there, read outside and write outside.
 REFUSALS = {
     "none": ([], ["NO_TOKEN"] * 4),
@@ -122,8 +132,27 @@ def reload(guarded, token_file):
     load(TOKENS)
 
 
-def test_the_table_lists_every_rpc():
-    assert set(REQUESTS) == set(METHODS)
+def test_the_tables_list_every_rpc_that_a_server_offers(server):
+    offered = ProtoReflectionDescriptorDatabase(server.channel)
+    files = map(DescriptorPool(offered).FindFileContainingSymbol, offered.get_services())
+    services = [service for file in files for service in file.services_by_name.values()]
+    rpcs = {f"{service.full_name}/{method.name}" for service in services for method in service.methods}
+    listed = {*STANDARD, *(f"tensorsift.v1.TensorService/{method}" for method in REQUESTS)}
+    assert listed <= rpcs
+    for rpc in rpcs - listed:  # The health service's schema has more than its Python package serves.
+        assert error_of(server.channel.unary_unary(f"/{rpc}"), b"").reason == "UNIMPLEMENTED", rpc
+
+
+@pytest.mark.parametrize("kind", REFUSALS)
+@pytest.mark.parametrize("rpc", STANDARD)
+def test_health_needs_no_token_and_reflection_needs_any(guarded, rpc, kind):
+    (request, needs_token), (metadata, refusals) = STANDARD[rpc], REFUSALS[kind]
+    replies = guarded.channel.unary_stream(f"/{rpc}")(request.SerializeToString(), metadata=metadata)
+    if needs_token and refusals[0]:
+        assert error_of(next, replies).reason == refusals[0]
+    else:
+        assert next(replies)
+    replies.cancel()
 
 
 @pytest.mark.parametrize("kind", REFUSALS)
@@ -211,10 +240,6 @@ def test_sighup_replaces_the_tokens_unless_the_file_is_bad(guarded, reload):
         assert not accepted("s3cret-all")
 
 
-def test_health_needs_no_token(guarded):
-    assert HealthStub(guarded.channel).Check(HealthCheckRequest()).status
-
-
 @pytest.mark.parametrize(
     ("mark", "encoding"),
     [
@@ -225,13 +250,16 @@ def test_health_needs_no_token(guarded):
     ],
 )
 def test_the_token_file_as_notepad_saves_it(tmp_path, mark, encoding):
-    text = "a#1\r\n\r\n# Reports\r\n b\tRead \r\nc write équipe 2/  # Paris\r\nd read x/"
+    text = (
+        "a#1\r\n\r\n# Reports\r\n b\tRead \r\nc write équipe 2/  # Paris\r\nd read x/\r\ne write #ops #1/ #"
+    )
     (path := tmp_path / "tokens").write_bytes(mark + text.encode(encoding))
     assert {token: (grant.writes, grant.prefix) for token, grant in read_tokens(path).items()} == {
         "a#1": (True, ""),
         "b": (False, ""),
         "c": (True, "équipe 2/"),
         "d": (False, "x/"),
+        "e": (True, "#ops #1/"),
     }
 
 
@@ -240,7 +268,9 @@ def test_the_token_file_as_notepad_saves_it(tmp_path, mark, encoding):
     [
         (None, "No such file"),
         (b"# s3cret\n", "no tokens"),
-        (b"a\nread s3cret\n", "second word of line 2"),
+        (b"a\nread s3cret\n", "line 2 starts with read or write"),
+        (b"s3cret\nread\n", "line 2 starts with read or write"),
+        ("a read b\u2028s3cret".encode(), "prefix on line 1"),
         (b"s3cret team/", "second word of line 1"),
         (b"s3cret read\ns3cret", "line 2 is on an earlier line"),
         ("s3cret\u200b".encode(), "line 1 is not printable"),

@@ -14,7 +14,10 @@ from tensorsift_server.plan.messages import quoted
 
 log = logging.getLogger(__name__)
 
-_COMMENT = re.compile(r"(^|\s)#.*")
+# Taking the end of `TOKEN write #general/` as a comment would leave that token unconfined.
+_COMMENT = re.compile(r"^\s*#.*|\s#(\s.*|$)")
+_LINE_END = re.compile(r"\r\n?|\n")  # `splitlines` also splits where an editor shows no new line.
+_ROLES = ("read", "write")
 
 
 class Grant(NamedTuple):
@@ -110,13 +113,15 @@ def read_tokens(path: Path) -> dict[str, Grant]:
     except UnicodeDecodeError:
         raise bad("it is not Unicode text; save it as UTF-8") from None
     grants: dict[str, Grant] = {}
-    for number, line in enumerate(text.splitlines(), 1):
+    for number, line in enumerate(_LINE_END.split(text), 1):
         if not (words := _COMMENT.sub("", line).strip().split(maxsplit=2)):
             continue
         token, role, prefix = words + ["", "write", ""][len(words) :]
         if not (token.isascii() and token.isprintable()):
             raise bad(f"the token on line {number} is not printable ASCII")
-        if role.lower() not in ("read", "write"):
+        if token.lower() in _ROLES:
+            raise bad(f"line {number} starts with read or write; put its token first")
+        if role.lower() not in _ROLES:
             raise bad(f"the second word of line {number} is neither read nor write; use TOKEN read PREFIX")
         if not prefix.isprintable():
             raise bad(f"the prefix on line {number} has a tab or another character that no name can have")
