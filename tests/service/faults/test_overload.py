@@ -1,11 +1,10 @@
-"""Whatever callers do, resident memory stays within the budget and a fixed overhead, and others are served."""
+"""Whatever callers do, memory stays within the budget and a fixed overhead, and others are served."""
 
 import asyncio
 import collections
 import contextlib
 import itertools
 import queue
-import re
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -32,6 +31,7 @@ MIB = 1 << 20
 BUDGET = 128 * MIB
 OVERHEAD = 512 * MIB  # As docs/operations.md states it.
 LARGE = _wire.MAX_MESSAGE_BYTES - 1024
+LEVEL_SECONDS = 60  # In a shorter run, memory may still be rising to its level.
 UINT8 = tensor_pb2.DTYPE_UINT8
 
 
@@ -39,10 +39,6 @@ def start():
     server = Server("--device", "cpu", "--memory", BUDGET)
     wait_until(server.is_serving, 280)
     return server
-
-
-def peak_bytes(server):
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
 
 
 def request(*outputs, store=None):
@@ -83,9 +79,9 @@ def small(shared):
     shared.client.put("table", ts.full(BUDGET // 2, 1, "uint8"))
     Path(f"/proc/{shared.process.pid}/clear_refs").write_text("5")
     yield shared
-    print(f"peak: the budget and {(peak_bytes(shared) - BUDGET) / MIB:.0f} MiB")
+    print(f"peak: the budget and {(shared.peak_resident_bytes() - BUDGET) / MIB:.0f} MiB")
     shared.client.run(delete=[handle.name for handle in shared.client.list()])
-    assert peak_bytes(shared) < BUDGET + OVERHEAD
+    assert shared.peak_resident_bytes() < BUDGET + OVERHEAD
     wait_until(lambda: shared.used_bytes() < 64 << 10, 10)
 
 
@@ -110,9 +106,7 @@ def stalled():
         began = time.monotonic()
         connection.pump()
         wait_until(lambda: server.used_bytes() > 26 * MIB, 10)
-        server.client.put(
-            "table", ts.scatter(table, [0], 2)
-        )  # The download has it pinned, so this copies it.
+        server.client.put("table", ts.scatter(table, [0], 2))  # A download has it pinned, so this copies.
         assert server.used_bytes() > 46 * MIB
         yield server, connection, streams, began
 
@@ -278,7 +272,7 @@ async def offer(server, call, rate, seconds):
             watcher.cancel()
     tenths = [round(part.max() / MIB) for part in np.array_split(np.array(resident), 10)]
     print(f"{dict(reasons)}; MiB by tenth {tenths}; health checks", np.percentile(waits, [50, 99, 100]))
-    assert max(tenths[5:]) < max(tenths[:5]) + 32
+    assert seconds < LEVEL_SECONDS or max(tenths[5:]) < max(tenths[:5]) + 32
     return reasons
 
 
@@ -315,9 +309,10 @@ def test_ten_times_the_load_that_the_cpu_can_carry(small, full):
     async def call(channel, _):
         await channel.unary_unary(SERVICE + "Run")(search, timeout=None if full else 2)
 
-    reasons = asyncio.run(offer(small, call, 10 * capacity, 30 if full else 2))
+    reasons = asyncio.run(offer(small, call, 10 * capacity, LEVEL_SECONDS if full else 2))
     assert set(reasons) <= {"OK", "MEMORY_FULL", "QUEUE_FULL", "DEADLINE_EXCEEDED"}
     assert 0 < reasons["OK"] < reasons.total()
+    assert not full or reasons["QUEUE_FULL"] > reasons.total() / 2
 
 
 def test_stalled_transfers_are_cancelled_and_their_pins_released(stalled):
