@@ -65,8 +65,8 @@ def truncate(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
 
 
-def flip_at(pattern):
-    return lambda path: flip(path, path.read_bytes().index(pattern))
+def flip_at(pattern, bit=0):
+    return lambda path: flip(path, path.read_bytes().index(pattern), bit)
 
 
 def refusal(start, folder, *flags):
@@ -133,6 +133,7 @@ def test_a_file_put_back_mends_its_tensor(start, folder, state, tmp_path):
         ("catalogue.db", lambda path: path.write_bytes(b""), "missing or empty"),
         ("catalogue.db", lambda path: path.unlink(), "missing or empty"),
         ("catalogue.db", lambda path: flip(path, 0), "not a database"),
+        ("catalogue.db", flip_at(b"ize, checksum", 7), "not those of its format"),
         ("format", lambda path: path.unlink(), "`format` is missing"),
         ("format", truncate, "names no format"),
     ],

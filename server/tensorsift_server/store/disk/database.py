@@ -114,6 +114,10 @@ class Database:
             db.execute("PRAGMA locking_mode = EXCLUSIVE")
             if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
                 raise Damage(f"{folder.catalogue.name} fails SQLite's check ({' '.join(verdict.split())})")
+            with contextlib.closing(sqlite3.connect(":memory:")) as sound:
+                sound.executescript(_SCHEMA)
+                if _tables(db) != _tables(sound):  # SQLite's check passes a column with another name.
+                    raise Damage(f"the tables of {folder.catalogue.name} are not those of its format")
             if (lost := folder.noted_commits() - _commits(db)) > 0:
                 raise Damage(
                     f"{folder.catalogue.name} and its log lack the last {lost:,} commits; "
@@ -207,6 +211,11 @@ def _connect(folder: Folder, options: str) -> sqlite3.Connection:
     db = sqlite3.connect(uri, timeout=0, isolation_level=None, check_same_thread=False, uri=True)
     db.text_factory = lambda text: text.decode(errors="replace")  # Checksums find what is damaged.
     return db
+
+
+def _tables(db: sqlite3.Connection) -> list[list[str]]:
+    rows = db.execute("SELECT sql FROM sqlite_master WHERE sql NOT NULL ORDER BY name")
+    return [str(definition).split() for (definition,) in rows]
 
 
 def _commits(db: sqlite3.Connection) -> int:

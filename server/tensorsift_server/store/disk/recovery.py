@@ -110,8 +110,9 @@ class Loader:
             if piece.file is None
             else f"the file tensors/{piece.file}"
         )
+        path = None if piece.file is None else self._folder.file(piece.file)
         try:
-            with self._opened(piece) as source:
+            with path.open("rb") if path else io.BytesIO(piece.data or b"") as source:
                 if (size := source.seek(0, io.SEEK_END)) != piece.size:
                     raise Damage(f"has {size:,} bytes of {piece.size:,}")
                 source.seek(0)
@@ -126,11 +127,6 @@ class Loader:
             raise Damage(f"{where} {damage}") from None
         except OSError as failure:
             raise Damage(f"{where} cannot be read ({cause(failure)})") from None
-
-    def _opened(self, piece: Piece) -> _Source:
-        return (
-            io.BytesIO(piece.data or b"") if piece.file is None else self._folder.file(piece.file).open("rb")
-        )
 
     def _verify(self, source: _Source, piece: Piece, out: View | None, device: Device) -> None:
         """Read all of it, and on the way copy it to the start of `out`."""
