@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 SWITCH_SECONDS = 0.0005  # How long a worker's Python may keep the event loop waiting.
 
 
@@ -20,6 +20,12 @@ def default_memory() -> int:
         with contextlib.suppress(OSError, ValueError):  # No such cgroup, or "max".
             limits.append(int(Path(path).read_text()))
     return min(limits) // 2
+
+
+def share_one_heap() -> None:
+    """To be called before any thread starts. Each would keep its own freed messages, outside the budget."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def tune() -> None:

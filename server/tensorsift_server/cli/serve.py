@@ -86,6 +86,7 @@ class Settings:
 )
 def serve(**flags: Any) -> None:
     """Run the server."""
+    process.share_one_heap()
     settings = Settings(**flags)
     check_exposure(settings.listen, bool(settings.token_file or settings.tls_client_ca), settings.no_auth)
     tls = _credentials(settings)

@@ -1,5 +1,6 @@
 """gRPC's health and reflection services. Their stock handlers would read messages outside any budget."""
 
+import traceback
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -40,8 +41,10 @@ class Health:
             if self.admission.take_place():
                 request = _small(type(request), await ticket.receive(has_place=True))
         except Error as error:
-            return await ticket.abort(to_status(error))
-        return await self.servicer.Check(request, context)
+            status = _refusal(error)
+        else:
+            return await self.servicer.Check(request, context)
+        return await ticket.abort(status)
 
     async def _watch(self, _: object, context: Any) -> None:
         ticket = Ticket(self.admission, context)
@@ -54,7 +57,10 @@ class Health:
             finally:
                 self.admission.leave()
         except Error as error:
-            await ticket.abort(to_status(error))
+            status = _refusal(error)
+        else:
+            return
+        await ticket.abort(status)
 
 
 async def reflect(raw: bytes, ticket: Ticket, grant: Grant) -> None:
@@ -66,6 +72,12 @@ async def reflect(raw: bytes, ticket: Ticket, grant: Grant) -> None:
     servicer: Any = reflection.aio.ReflectionServicer(_SERVICES)
     async for reply in servicer.ServerReflectionInfo(requests(raw), ticket.context):
         await ticket.send(reply.SerializeToString())
+
+
+def _refusal(error: Error) -> tuple[Any, ...]:
+    """Send it outside the `except` block. The call would otherwise keep the error, and its message too."""
+    traceback.clear_frames(error.__traceback__)
+    return to_status(error)
 
 
 def _small(message_type: Any, raw: Any) -> Any:
