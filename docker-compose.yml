@@ -35,6 +35,7 @@ x-ray-node: &ray-node
   init: true
   environment: &ray-environment
     TENSORSIFT_RAY: ray-head:6379
+  volumes: ["ray-token:/var/lib/ray", "cluster-data:/var/lib/tensorsift/data"]
   networks: [ray]
   shm_size: 1g # Ray's object store, which large messages pass through.
   mem_limit: ${TENSORSIFT_MEMORY_LIMIT:-4g}
@@ -68,12 +69,12 @@ services:
   ray-head:
     <<: *ray-node
     command: [head]
+    volumes: ["ray-token:/var/lib/ray"]
     healthcheck: {disable: true}
 
   ray-worker:
     <<: *ray-node
     command: [worker, --num-cpus=2] # Room for both shards, while the other worker is down.
-    volumes: ["cluster-data:/var/lib/tensorsift/data"]
     healthcheck: {disable: true}
     depends_on: [ray-head]
     deploy: {replicas: 2}
@@ -84,7 +85,6 @@ services:
     environment:
       <<: *ray-environment
       TENSORSIFT_METRICS_LISTEN: 0.0.0.0:9464
-    volumes: ["cluster-data:/var/lib/tensorsift/data"]
     networks: [ray, gateway]
     ports:
       - 127.0.0.1:${TENSORSIFT_GATEWAY_PORT:-50053}:50051
@@ -137,3 +137,4 @@ volumes:
   data:
   gpu-data:
   prometheus:
+  ray-token:

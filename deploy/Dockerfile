@@ -63,8 +63,10 @@ COPY --from=cuda-packages /opt/tensorsift /opt/tensorsift
 COPY --from=cuda-kernels /opt/kernels /opt/kernels
 COPY --from=product /product/opt /opt
 
-# The data folder is made here so that a volume mounted on it belongs to the user.
+# The shared folders are made here so that the volumes mounted on them belong to the user.
 FROM runtime AS ray
+ENV RAY_AUTH_TOKEN_PATH=/var/lib/ray/token
+COPY --from=ray-packages --chown=10001:10001 /empty /var/lib/ray
 COPY --from=ray-packages --chown=10001:10001 /empty /var/lib/tensorsift/data
 COPY deploy/image/ray.sh /opt/
 COPY --from=ray-packages /opt/tensorsift /opt/tensorsift

@@ -4,6 +4,20 @@
 set -eu
 role=$1
 shift
+
+# Ray wants the same token on every node. Unless one is given, the head makes it in a volume that they share.
+if [ -z "${RAY_AUTH_TOKEN:-}" ]; then
+    token=$RAY_AUTH_TOKEN_PATH
+    if [ "$role" = head ] && [ ! -s "$token" ]; then
+        (umask 077 && python -c 'import secrets; print(secrets.token_hex(32), end="")' >"$token.new")
+        mv "$token.new" "$token"
+    fi
+    until [ -s "$token" ]; do
+        echo "waiting for the head's token in $token; share that folder, or set RAY_AUTH_TOKEN" >&2
+        sleep 2
+    done
+fi
+
 start="ray start --disable-usage-stats --object-store-memory=${OBJECT_STORE_BYTES:-536870912}"
 if [ "$role" = head ]; then
     exec $start --head --block --num-cpus=0 --include-dashboard=false --port="${TENSORSIFT_RAY##*:}" "$@"

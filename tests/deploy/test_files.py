@@ -36,6 +36,19 @@ def test_every_profile_is_valid_and_publishes_on_loopback_only():
     assert hosts == {"127.0.0.1"}
 
 
+def test_the_ray_profile_publishes_none_of_rays_ports():
+    config = json.loads(run("docker-compose", "--profile", "ray", "config", "--format", "json", cwd=ROOT))
+    services = config["services"]
+    assert config["networks"]["ray"]["internal"]
+    assert services["ray-worker"]["deploy"]["replicas"] == 2
+    for name in ("ray-head", "ray-worker"):
+        assert "ports" not in services[name]
+        assert list(services[name]["networks"]) == ["ray"]
+    assert {port["target"] for port in services["gateway"]["ports"]} == {50051, 9464}
+    for name in ("ray-head", "ray-worker", "gateway"):  # Without the same token, no node starts.
+        assert "ray-token" in [volume["source"] for volume in services[name]["volumes"]]
+
+
 def test_the_dashboard_reads_the_provisioned_source():
     provisioned = yaml.safe_load((DEPLOY / "grafana/provisioning/datasources/prometheus.yml").read_text())
     panels = json.loads((DEPLOY / "grafana/dashboards/tensorsift.json").read_text())["panels"]
