@@ -18,8 +18,6 @@ from pyarrow import flight
 
 import tensorsift as ts
 from benchmarks.wire_peers.servers import BULK_BYTES
-from tensorsift._calls import _program
-from tensorsift.v1 import service_pb2
 from tests.servers import Server, wait_until
 
 PEERS = Path(__file__).parent / "wire_peers"
@@ -33,6 +31,13 @@ MEMORY_PROBE = """if True:
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     c.run(c.put("x", x))
     print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / x.nbytes)
+"""
+RIVAL = """if True:
+    import sys, tensorsift as ts
+    c = ts.connect(sys.argv[1])
+    print(flush=True)
+    while True:
+        c.run(ts.topk(c["large"], 1000)[0][:, 0])
 """
 
 
@@ -165,20 +170,17 @@ def many_clients(address: str) -> Iterator[dict]:
 
 
 def beside_a_long_job(server: Server) -> Iterator[dict]:
+    """Each rival is a process that repeats a `topk` of [64,1M] with k=1,000."""
     c = server.client
-    large = ts.topk(c.put("large", np.random.default_rng(0).random((64, 1 << 20), np.float32)), 1000)
-    program, fields = _program((large[0][:, 0],), None, (), None, None)
-    request = service_pb2.RunRequest.FromString(program.request(fields))
-    running, seconds = [server.stub.Run.future(request) for _ in range(2)], []
-    for _ in range(2000):
-        if running[0].done():
-            running.pop(0).result()
-            running.append(server.stub.Run.future(request))
-        seconds.append(timer(lambda: c.run(ts.topk(TINY, 5)), 1)())
-    for call in running:
-        call.result()
+    c.put("large", np.random.default_rng(0).random((64, 1 << 20), np.float32))
+    with contextlib.ExitStack() as rivals:
+        for label, goal in (("one large `topk`", 5), ("two at once", None)):
+            rivals.enter_context(child(sys.executable, "-c", RIVAL, server.address)).stdout.readline()
+            seconds = [timer(lambda: c.run(ts.topk(TINY, 5)), 1)() for _ in range(3000)]
+            yield figure(
+                f"Tiny calls beside {label}, p99", np.percentile(seconds, 99) * 1e3, "ms", "lower", goal
+            )
     c.delete("large")
-    yield figure("Tiny calls beside a large `topk`, p99", np.percentile(seconds, 99) * 1e3, "ms", "lower", 5)
 
 
 def fresh_server() -> Iterator[dict]:

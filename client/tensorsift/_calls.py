@@ -26,6 +26,7 @@ from tensorsift.v1 import service_pb2
 RETRY_SECONDS = 3.0  # How long after its first failure a call is still tried again.
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.02, 0.5
 MAX_HINTS = 1024
+_SEQUENCES = (tuple, list)
 
 
 class Unary(NamedTuple):
@@ -244,12 +245,14 @@ def _program(
     return Program(_leaves(outputs, []), writes), fields
 
 
-def _leaves(nest: Any, found: list[Source]) -> list[Source]:
-    for item in nest.values() if isinstance(nest, Mapping) else nest:
+def _leaves(nest: Iterable[Any], found: list[Source]) -> list[Source]:
+    for item in nest:
         if isinstance(item, Value):
             found.append(item._source)
-        elif isinstance(item, tuple | list | Mapping):
+        elif isinstance(item, _SEQUENCES):
             _leaves(item, found)
+        elif isinstance(item, Mapping):
+            _leaves(item.values(), found)
         else:
             found.append(as_source(item))
     return found
@@ -259,8 +262,8 @@ def _filled(nest: Any, arrays: Iterator[Array]) -> Any:
     """`nest`, with the next array in place of each leaf."""
     if isinstance(nest, Value):
         return next(arrays)
-    if isinstance(nest, tuple | list):
-        items = [_filled(item, arrays) for item in nest]
+    if isinstance(nest, _SEQUENCES):
+        items = [next(arrays) if type(item) is Value else _filled(item, arrays) for item in nest]
         return items if isinstance(nest, list) else getattr(nest, "_make", tuple)(items)
     if isinstance(nest, Mapping):
         return {key: _filled(item, arrays) for key, item in nest.items()}

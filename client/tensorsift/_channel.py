@@ -18,6 +18,7 @@ _UNARY_METHODS = ("Run", "Explain", "GetTensor", "ListTensors", "GetServerInfo")
 _OPTIONS = {
     "grpc.max_receive_message_length": _wire.MAX_MESSAGE_BYTES,
     "grpc.use_local_subchannel_pool": 1,  # A forked child must not share its parent's connection.
+    "grpc.enable_channelz": 0,  # Its counters add to every call.
     "grpc.enable_retries": 0,  # We retry, and gRPC's own layer would hold on to a stream's messages.
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,

@@ -35,21 +35,20 @@ class Program:
 
     def request(self, fields: dict[str, Any]) -> bytes:
         """Small inputs are inline, until they fill `INLINE_BYTES`. The rest are marked as streamed."""
-        request, room = service_pb2.RunRequest(**fields), INLINE_BYTES
+        parts, room = [self.structure], INLINE_BYTES
         self._streamed = []
         for position, one in enumerate(self.inputs):
             array = one.array
-            added = request.inputs.add(name=str(~position), literal=one.literal)
-            tensor = added.tensor
-            tensor.dtype = one.code
-            tensor.shape.extend(array.shape)
-            if array.nbytes <= room:
-                tensor.data = (array if array.dtype.isnative else array.byteswap()).tobytes()
-                room -= array.nbytes
-            else:
-                added.streamed = True
+            streamed = array.nbytes > room
+            parts.append(_input_head(position, one.literal, one.code, array.shape, array.nbytes, streamed))
+            if streamed:
                 self._streamed.append(position)
-        return self.structure + request.SerializeToString()
+            else:
+                parts.append((array if array.dtype.isnative else array.byteswap()).tobytes())
+                room -= array.nbytes
+        if fields:
+            parts.append(service_pb2.RunRequest(**fields).SerializeToString())
+        return b"".join(parts)
 
     def chunks(self) -> Iterator[bytes]:
         """The messages that carry the inputs which `request` left out."""
@@ -83,6 +82,18 @@ class Program:
             self._input_numbers[source.key] = ~len(self.inputs)
             self.inputs.append(source)
         return self._input_numbers[source.key]
+
+
+@functools.lru_cache(maxsize=1024)
+def _input_head(
+    position: int, literal: bool, code: Any, shape: tuple[int, ...], nbytes: int, streamed: bool
+) -> bytes:
+    """An item of `inputs`, up to its data."""
+    inline = 0 if streamed else nbytes
+    tensor = _wire.tensor_head(code, shape, inline)
+    head = service_pb2.Input(name=str(~position), literal=literal, streamed=streamed).SerializeToString()
+    head += _wire.field_head(service_pb2.Input.TENSOR_FIELD_NUMBER, len(tensor) + inline) + tensor
+    return _wire.field_head(service_pb2.RunRequest.INPUTS_FIELD_NUMBER, len(head) + inline) + head
 
 
 @functools.lru_cache(maxsize=256)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorsift._dtypes import Array
+from tensorsift.v1 import tensor_pb2
 
 SERVICE = "tensorsift.v1.TensorService"
 MAX_MESSAGE_BYTES = 16 << 20
@@ -30,6 +31,17 @@ def encode_chunk(tensor: int, *parts: Any) -> bytes:
     size = sum(map(len, parts))
     fields = (_TENSOR + _varint(tensor) if tensor else b"") + _DATA + _varint(size)
     return b"".join((_CHUNK, _varint(len(fields) + size), fields, *parts))
+
+
+def field_head(number: int, size: int) -> bytes:
+    """What comes before the `size` bytes of a field that holds a message or bytes."""
+    return _varint(number << 3 | 2) + _varint(size)
+
+
+def tensor_head(code: Any, shape: tuple[int, ...], nbytes: int) -> bytes:
+    """A `Tensor` up to its data, so that callers can cache this and copy the data just once."""
+    head = tensor_pb2.Tensor(dtype=code, shape=shape).SerializeToString()
+    return head + _DATA + _varint(nbytes) if nbytes else head
 
 
 def decode_part(message_type: Any, raw: bytes) -> Any:

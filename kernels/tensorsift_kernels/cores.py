@@ -1,7 +1,15 @@
 """How kernel threads share the machine's cores."""
 
+import ctypes
 import os
+import platform
+import struct
 import sys
+
+SLICE_NANOSECONDS = 10_000_000
+_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}  # The system call, which most C libraries do not wrap.
+#: Its argument: size, policy, flags, niceness, priority, slice, deadline and period.
+_ATTRIBUTES = struct.Struct("IIQiIQQQ")
 
 
 def usable_cores() -> int:
@@ -10,6 +18,13 @@ def usable_cores() -> int:
 
 
 def yield_to_calls() -> None:
-    """Lower this thread's priority, so that the thread which answers small calls can preempt it."""
+    """Let the threads that answer small calls preempt this one.
+
+    Niceness is not enough from Linux 6.12, where a waking thread cuts in only if it has a shorter slice.
+    """
     if sys.platform == "linux":  # Elsewhere, niceness belongs to the whole process.
-        os.nice(10)
+        niceness = os.nice(10)
+        if call := _SCHED_SETATTR.get(platform.machine()):
+            size = _ATTRIBUTES.size
+            attributes = _ATTRIBUTES.pack(size, os.SCHED_OTHER, 0, niceness, 0, SLICE_NANOSECONDS, 0, 0)
+            ctypes.CDLL(None).syscall(call, 0, attributes, 0)  # A refusal costs only latency.

@@ -32,10 +32,11 @@ class BadElement(Exception):
 class Launch:
     """One call's allocator and stop flag."""
 
-    __slots__ = ("alloc", "stop")
+    __slots__ = ("alloc", "spare_cores", "stop")
 
     def __init__(self, alloc: Allocator) -> None:
         self.alloc = alloc
+        self.spare_cores = 0  #: How many of the host's cores its kernels should leave to other work.
         self.stop = ctypes.c_int64(0)  #: Nonzero once cancelled. Native loops poll it by address.
 
     def cancel(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from typing import NamedTuple, Protocol
 
@@ -55,6 +56,7 @@ class Buffer(Protocol):
     def address(self) -> int: ...
 
 
+@functools.lru_cache(4096)  # Views are made all the time, and their shapes repeat.
 def dense_strides(shape: Shape) -> Shape:
     strides, step = [], 1
     for extent in reversed(shape):
@@ -82,12 +84,14 @@ class View:
         self.size: int = math.prod(shape)
         dense = dense_strides(shape)
         #: Row-major with no gaps. The strides of a dense view are exactly `dense_strides(shape)`.
-        self.is_dense: bool = (
-            strides is None
-            or self.size == 0
-            or all(n == 1 or a == b for n, a, b in zip(shape, strides, dense, strict=True))
-        )
-        self.strides: Shape = dense if self.is_dense or strides is None else strides
+        self.is_dense: bool = True
+        self.strides: Shape = dense
+        if (
+            strides
+            and self.size
+            and any(n != 1 and a != b for n, a, b in zip(shape, strides, dense, strict=True))
+        ):
+            self.is_dense, self.strides = False, strides
 
     def __repr__(self) -> str:
         return f"View({self.element}, shape={self.shape}, strides={self.strides}, offset={self.offset})"

@@ -235,3 +235,24 @@ def test_a_repeated_request_writes_once(c, server):
     server.stub.Run(add)
     assert type(error_of(server.stub.Run, add)) is ts.AlreadyApplied
     assert c.get("t").tolist() == [2]
+
+
+def test_requests_that_look_alike_are_each_taken_at_their_word(c, server):
+    """The server remembers where a request's data lies, and then skips decoding for one like it."""
+
+    def top(k, *numbers, ahead=b""):
+        x = {"name": "x", "tensor": {"dtype": "DTYPE_UINT8", "shape": [3], "data": bytes(numbers)}}
+        nodes = [{"op": {"topk": {"x": {"value": "x"}, "k": k}}, "outputs": ["v" * 100, ""]}]
+        padding = pb.RunRequest(outputs=[{"value": "v" * 100}]).SerializeToString()
+        given = ahead + pb.Input(**x).SerializeToString()
+        given = _wire.field_head(pb.RunRequest.INPUTS_FIELD_NUMBER, len(given)) + given
+        return list(run(padding + pb.RunRequest(nodes=nodes).SerializeToString() + given).outputs[0].data)
+
+    run = server.channel.unary_unary(f"/{_wire.SERVICE}/Run", None, pb.RunResponse.FromString)
+    assert [top(2, 1, 2, 3), top(2, 9, 7, 8), top(1, 9, 7, 8), top(1, 4, 6, 5)] == [[3, 2], [9, 8], [9], [6]]
+    overridden = pb.Input(tensor={"data": b"\xff\xff\xff"}).SerializeToString()
+    assert [top(1, 1, 2, 3, ahead=overridden), top(1, 6, 5, 4, ahead=overridden)] == [[3], [6]]
+    for numbers in ([1.0, 2.0], [4.0, 3.0]):
+        inputs = [{"name": "x", "tensor": {"shape": [2], "floats": numbers}}]
+        reply = server.stub.Run(pb.RunRequest(inputs=inputs, outputs=[{"value": "x"}], readable=True))
+        assert list(reply.outputs[0].floats) == numbers

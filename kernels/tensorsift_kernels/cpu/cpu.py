@@ -62,5 +62,5 @@ class Cpu:
                 launch.check()
                 results[job] = task(*jobs[job])
 
-        self._crew.run(work, min(len(jobs), self.threads) - 1)
+        self._crew.run(work, min(len(jobs), self.threads - launch.spare_cores) - 1)
         return results

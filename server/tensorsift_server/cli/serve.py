@@ -11,6 +11,7 @@ from typing import Any
 
 import click
 import grpc
+import uvloop
 
 from tensorsift_server.cli import certificates, files, logs, options, process
 from tensorsift_server.cli.options import Address, option
@@ -97,7 +98,7 @@ def serve(**flags: Any) -> None:
     logs.configure()
     if settings.token_file and not tls and not settings.listen.is_loopback:
         log.warning("tokens cross the network in clear text; add --tls-cert and --tls-key")
-    asyncio.run(_serve(settings, tls))
+    uvloop.run(_serve(settings, tls))
 
 
 def check_exposure(listen: Address, authenticates: bool, no_auth: bool) -> None:

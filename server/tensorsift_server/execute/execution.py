@@ -242,14 +242,16 @@ class Execution:
     def _host_copy(self, slot: int, taken: set[object]) -> View:
         """An output that no later commit can change."""
         cx = self.cx
-        if slot in self._values:
-            view, source = cx.dense(as_view(cx, self._values[slot])), self._device
+        if view := self._values.get(slot):
+            source = self._device
+            if type(view) is not View or not view.is_dense:
+                view = cx.dense(as_view(cx, view))
         else:
             view, source = self._away[slot]
         if source is not self._host:
             return moved(cx, view, source, self._host, self._host)
         if view.buffer not in taken:
-            return view
+            return view  # type: ignore[no-any-return]
         copy = self._host.memory.empty(view.element, view.shape)
         bytes_of(copy)[:] = bytes_of(view)
         return copy

@@ -93,9 +93,10 @@ class Executor:
         return await to_completion(asyncio.wrap_future(submitted), submitted.cancel)
 
     async def _plan(self, call: Call, sources: Mapping[int, Source]) -> Plan:
-        if call.program.is_long:
-            return await self.aside(self.plans.plan, call.program, sources)
-        return self.plans.plan(call.program, sources)
+        program, plans = call.program, self.plans
+        if program.is_long:
+            return plans.find(program, sources) or await self.aside(plans.plan, program, sources)
+        return plans.plan(program, sources)
 
     def streaming(self, call: Call, streamed: set[int]) -> AbstractContextManager[Mapping[int, Sink]]:
         """Spans a stream. It gives a sink for each of the `streamed` inputs that is not to be held here."""

@@ -30,14 +30,18 @@ class PlanCache:
             self._keep((encoded, input_names), program)
         return program
 
-    def plan(self, program: Program, sources: Mapping[int, Source]) -> Plan:
+    def find(self, program: Program, sources: Mapping[int, Source]) -> Plan | None:
         """Shapes are part of the key, so a hit also skips inference."""
-        key = (program, *sources.values())
         with self._lock:
-            plan: Plan | None = self._recent.get(key)
-        if plan is None:
+            try:  # `get` would hash the key once more.
+                return self._recent[program, *sources.values()]  # type: ignore[no-any-return]
+            except KeyError:
+                return None
+
+    def plan(self, program: Program, sources: Mapping[int, Source]) -> Plan:
+        if (plan := self.find(program, sources)) is None:
             plan = make_plan(program, sources, self._optimise)
-            self._keep(key, plan)
+            self._keep((program, *sources.values()), plan)
         return plan
 
     def _keep(self, key: Any, item: Program | Plan) -> None:

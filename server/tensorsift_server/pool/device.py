@@ -1,7 +1,10 @@
 """One device, and the threads that run jobs on it."""
 
 import asyncio
+import collections
 import logging
+import math
+import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -23,6 +26,8 @@ EXPRESS_BYTES = 16 << 20
 EXPRESS_WORKERS = 2
 MAX_QUEUED = 128  # In each of the two queues.
 RETRY_SECONDS = 0.05
+#: After this many tiny calls within this time, all beside long ones, the next long job leaves them a core.
+BUSY_CALLS, BUSY_SECONDS = 8, 0.025
 
 
 class Device:
@@ -36,6 +41,7 @@ class Device:
         self.runs_inline = False
         #: Calls that have been let in and have not finished: the long ones, and the express ones.
         self.queued = [0, 0]
+        self._crowded_times = collections.deque([-math.inf], BUSY_CALLS)
         # Each kernel spreads over the whole device, so more workers only add fairness between long jobs.
         self._workers = (
             ThreadPoolExecutor(min(max(2, usable_cores()), 8), f"{self.name}-long", yield_to_calls),
@@ -49,6 +55,8 @@ class Device:
             message = f"{MAX_QUEUED} calls are already waiting for {self.name}; try again"
             raise ResourceExhausted("QUEUE_FULL", message, RETRY_SECONDS)
         self.queued[express] += 1
+        if traffic <= INLINE_BYTES and self.queued[False]:
+            self._crowded_times.append(time.monotonic())
 
     def leave(self, traffic: int) -> None:
         self.queued[traffic <= EXPRESS_BYTES] -= 1
@@ -61,6 +69,8 @@ class Device:
         """
         if self.runs_inline and traffic <= INLINE_BYTES:
             return job()
+        if launch and traffic > EXPRESS_BYTES:
+            launch.spare_cores = int(time.monotonic() - self._crowded_times[0] < BUSY_SECONDS)
         trace = TRACE.get()
         phase = trace.phase
         trace.enter("queue")

@@ -6,6 +6,7 @@ Memory is handed out as leases, which return when their last view is dropped. No
 from __future__ import annotations
 
 import collections
+import functools
 import math
 import threading
 import time
@@ -21,6 +22,7 @@ IDLE_SECONDS = 10.0  # A buffer that nothing has wanted for this long goes back 
 RETRY_SECONDS = 0.05
 
 
+@functools.lru_cache(4096)
 def size_class(nbytes: int) -> int:
     """What the budget takes for a buffer: sixteen sizes to each doubling, and whole huge pages."""
     nbytes += OBJECT_BYTES if nbytes < HUGE_PAGE_BYTES // 2 else 0
@@ -101,7 +103,8 @@ class Arena:
             if idle := self._idle.get(capacity):  # It is paid for already.
                 self._pooled -= capacity
                 self._used += capacity
-                self.peak = max(self.peak, self._used)
+                if self._used > self.peak:
+                    self.peak = self._used
                 return Lease(self._returned, idle.pop()[0], capacity)
             self._take(capacity, overdraft)
         try:

@@ -1,14 +1,16 @@
 """From a `Result` to a reply's bytes."""
 
 import ctypes
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
+from tensorsift import _wire
 from tensorsift._dtypes import Array
 from tensorsift.v1 import service_pb2, tensor_pb2
-from tensorsift_kernels.view import Element, Kind, View
+from tensorsift_kernels.view import Element, Kind, Shape, View
 from tensorsift_server.execute.call import Result
 from tensorsift_server.ops.core.elements import CODE, array_of
 
@@ -17,17 +19,26 @@ _AT_ONCE = 16 << 10  # Each number of a readable reply passes through a Python o
 
 def whole_reply(result: Result, response: Any, readable: bool) -> bytes:
     """`response`, which is a `RunResponse` or an `ApplyResponse`, with the outputs inline."""
+    parts: list[bytes] = []
     for output in result.outputs:
         assert isinstance(output, View)
-        tensor = response.outputs.add(dtype=CODE[output.element], shape=output.shape)
         if readable:
+            tensor = response.outputs.add(dtype=CODE[output.element], shape=output.shape)
             numbers = array_of(output).reshape(-1)
             for start in range(0, len(numbers), _AT_ONCE):
                 _extend(tensor, numbers[start : start + _AT_ONCE], output.element)
         else:
-            tensor.data = ctypes.string_at(output.address, output.nbytes)
-    reply: bytes = response.SerializeToString()
-    return reply
+            head, nbytes = _output_head(output.element, output.shape)
+            parts += head, ctypes.string_at(output.address, nbytes)
+    return b"".join([*parts, response.SerializeToString()])  # Protobuf merges messages that are joined.
+
+
+@functools.lru_cache(1024)
+def _output_head(element: Element, shape: Shape) -> tuple[bytes, int]:
+    """An item of `outputs` up to its data, and the size of that data."""
+    nbytes = math.prod(shape) * element.size
+    head = _wire.tensor_head(CODE[element], shape, nbytes)
+    return _wire.field_head(service_pb2.RunResponse.OUTPUTS_FIELD_NUMBER, len(head) + nbytes) + head, nbytes
 
 
 def count(result: Result) -> int:

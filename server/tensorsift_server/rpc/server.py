@@ -27,6 +27,7 @@ DRAIN_SECONDS = 20.0  # Less than Kubernetes waits before it kills.
 TIDY_SECONDS = 1.0
 _OPTIONS = {
     "grpc.max_receive_message_length": _wire.MAX_MESSAGE_BYTES,
+    "grpc.enable_channelz": 0,  # Its counters add to every call.
     "grpc.so_reuseport": 0,  # Otherwise two servers silently share a port.
     "grpc.http2.min_ping_interval_without_data_ms": 5000,  # The SDK pings every 10 s during a long call.
     "grpc.keepalive_time_ms": 60_000,

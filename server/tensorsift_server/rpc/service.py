@@ -19,6 +19,7 @@ from tensorsift_server.pool.trace import TRACE
 from tensorsift_server.rpc import decode, encode
 from tensorsift_server.rpc.access import Access, Grant
 from tensorsift_server.rpc.admission import CALL_BYTES, MESSAGE_COPIES, WINDOW_BYTES, Ticket
+from tensorsift_server.rpc.stencils import Stencils
 from tensorsift_server.rpc.upload import Upload
 from tensorsift_server.rpc.weighing import LIGHT_BYTES, LIGHT_FIELDS, LIGHT_NUMBERS, decoding_bytes, is_light
 
@@ -30,6 +31,7 @@ class Service:
         self._executor = executor
         self._access = access
         self._host = executor.pool.host
+        self._stencils = Stencils()
 
     async def apply(self, raw: bytes, ticket: Ticket, grant: Grant) -> bytes:
         call, streamed = await self._call(pb.ApplyRequest, raw, ticket, grant)
@@ -37,8 +39,14 @@ class Service:
         return await self._reply(call, result, pb.ApplyResponse(device=result.response.device))
 
     async def run(self, raw: bytes, ticket: Ticket, grant: Grant) -> bytes:
-        call, streamed = await self._call(pb.RunRequest, raw, ticket, grant)
-        result = await self._executor.run(_inline(call, streamed))
+        if stencil := self._stencils.find(raw):
+            call = self._authorised(stencil.call(), grant)
+            stencil.add_inputs(call, raw, self._host.memory)
+            _attach(call, ticket)
+        else:
+            call = _inline(*await self._call(pb.RunRequest, raw, ticket, grant))
+            self._stencils.learn(raw, call)
+        result = await self._executor.run(call)
         return await self._reply(call, result, result.response)
 
     async def run_stream(self, raw: bytes, ticket: Ticket, grant: Grant) -> None:
@@ -114,24 +122,31 @@ class Service:
         else:
             ticket.charge(await self._executor.aside(decoding_bytes, raw, kind))
             call, streamed = await self._executor.aside(self._decode, kind, raw, grant)
-        if call.program.nbytes > CALL_BYTES:  # The cache may drop it and its plan while the call has them.
-            ticket.charge(2 * call.program.nbytes)
-        if (seconds := ticket.context.time_remaining()) is not None:
-            call.deadline = time.monotonic() + seconds
-        call.charge = ticket.charge
+        _attach(call, ticket)
         return call, streamed
 
     def _decode(self, kind: Any, raw: bytes, grant: Grant) -> tuple[Call, set[int]]:
         call, inputs = decode.call_of(decode.run_request_in(kind, raw), self._executor.plans)
+        return call, decode.add_inputs(self._authorised(call, grant), inputs, self._host.memory)
+
+    def _authorised(self, call: Call, grant: Grant) -> Call:
         trace = TRACE.get()
         trace.program, trace.request_id = call.program, call.request_id
         self._access.authorise(call, grant)
-        return call, decode.add_inputs(call, inputs, self._host.memory)
+        return call
 
     async def _reply(self, call: Call, result: Result, response: Any) -> bytes:
-        if call.program.is_long or (call.readable and encode.count(result) > LIGHT_NUMBERS):
+        if len(result.outputs) > LIGHT_FIELDS or (call.readable and encode.count(result) > LIGHT_NUMBERS):
             return await self._executor.aside(encode.whole_reply, result, response, call.readable)
         return encode.whole_reply(result, response, call.readable)
+
+
+def _attach(call: Call, ticket: Ticket) -> None:
+    if call.program.nbytes > CALL_BYTES:  # The cache may drop it and its plan while the call has them.
+        ticket.charge(2 * call.program.nbytes)
+    if (seconds := ticket.context.time_remaining()) is not None:
+        call.deadline = time.monotonic() + seconds
+    call.charge = ticket.charge
 
 
 def _inline(call: Call, streamed: set[int]) -> Call:

@@ -4,6 +4,7 @@ Two bytes on the wire can become an object of a hundred, and one byte of a list 
 the fields by the schema, and steps over the data of tensors.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,19 +60,8 @@ def _weigh(raw: bytes, schema: Any, most_fields: int) -> _Weight:
                 return _Weight(fields, nbytes + FIELD_BYTES * fields)
             end, known = outer.pop()
         fields += 1
-        tag, at = _varint(raw, at, end)
-        size, wire = 0, tag & 7
-        if wire == _SIZED:
-            size, at = _varint(raw, at, end)
-        elif wire == _VARINT:
-            _, at = _varint(raw, at, end)
-        elif wire in (_FIXED64, _FIXED32):
-            size = 8 if wire == _FIXED64 else 4
-        else:
-            raise _malformed(at)
-        if at + size > end:
-            raise _malformed(at)
-        field = known.get(tag >> 3) if wire == _SIZED else None
+        tag, at, size = _field(raw, at, end)
+        field = known.get(tag >> 3) if tag & 7 == _SIZED else None
         if field and field.message_type:
             outer.append((end, known))
             end, known = at + size, field.message_type.fields_by_number
@@ -79,6 +69,31 @@ def _weigh(raw: bytes, schema: Any, most_fields: int) -> _Weight:
             nbytes += _expansion(field, raw, at, size) if field else 0
             at += size
     return _Weight(fields, nbytes + FIELD_BYTES * fields)
+
+
+def fields_of(raw: bytes, at: int, end: int) -> Iterator[tuple[int, int, int]]:
+    """Each field's number, and the start and end of its bytes, for the message between `at` and `end`."""
+    while at < end:
+        tag, start, size = _field(raw, at, end)
+        at = start + size
+        yield tag >> 3, start, at
+
+
+def _field(raw: bytes, at: int, end: int) -> tuple[int, int, int]:
+    """The tag of the field at `at`, and the start and size of its bytes. A varint is stepped over."""
+    tag, at = _varint(raw, at, end)
+    size, wire = 0, tag & 7
+    if wire == _SIZED:
+        size, at = _varint(raw, at, end)
+    elif wire == _VARINT:
+        _, at = _varint(raw, at, end)
+    elif wire in (_FIXED64, _FIXED32):
+        size = 8 if wire == _FIXED64 else 4
+    else:
+        raise _malformed(at)
+    if at + size > end:
+        raise _malformed(at)
+    return tag, at, size
 
 
 def _expansion(field: Any, raw: bytes, at: int, size: int) -> int:
