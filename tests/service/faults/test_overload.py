@@ -270,7 +270,7 @@ async def offer(server, call, rate, seconds):
                 await asyncio.sleep(began + number / rate - time.monotonic())
                 tasks.create_task(one(number))
             watcher.cancel()
-    tenths = [round(part.max() / MIB) for part in np.array_split(np.array(resident), 10)]
+    tenths = [round(part.max(initial=0) / MIB) for part in np.array_split(np.array(resident), 10)]
     print(f"{dict(reasons)}; MiB by tenth {tenths}; health checks", np.percentile(waits, [50, 99, 100]))
     assert seconds < LEVEL_SECONDS or max(tenths[5:]) < max(tenths[:5]) + 32
     return reasons
