@@ -65,6 +65,8 @@ COPY --from=product /product/opt /opt
 
 # The shared folders are made here so that the volumes mounted on them belong to the user.
 FROM runtime AS ray
+# This is where the token is kept, and not the token.
+# hadolint ignore=DL3064
 ENV RAY_AUTH_TOKEN_PATH=/var/lib/ray/token
 COPY --from=ray-packages --chown=10001:10001 /empty /var/lib/ray
 COPY --from=ray-packages --chown=10001:10001 /empty /var/lib/tensorsift/data
