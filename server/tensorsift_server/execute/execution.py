@@ -251,7 +251,7 @@ class Execution:
         if source is not self._host:
             return moved(cx, view, source, self._host, self._host)
         if view.buffer not in taken:
-            return view  # type: ignore[no-any-return]
+            return view
         copy = self._host.memory.empty(view.element, view.shape)
         bytes_of(copy)[:] = bytes_of(view)
         return copy
