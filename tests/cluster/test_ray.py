@@ -204,6 +204,15 @@ def test_a_second_gateway_is_refused(c, nodes, durable):
     assert "another server is using" in second.stderr
 
 
+def test_a_gateway_without_rays_token_says_so(nodes, monkeypatch, tmp_path):
+    monkeypatch.delenv("RAY_AUTH_TOKEN")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    flags = ["--listen", "127.0.0.1:0", "--device", "cpu", "--ray", nodes.address, "--shards", "1"]
+    done = subprocess.run([*COMMAND, "serve", *flags], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1
+    assert "set RAY_AUTH_TOKEN" in done.stderr.splitlines()[-1]
+
+
 def test_without_a_data_folder_a_killed_shard_is_data_loss(nodes):
     others = set(nodes.shards())
     with nodes.gateway(1, "--device", "cpu") as server:

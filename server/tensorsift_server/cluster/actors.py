@@ -63,6 +63,10 @@ def started(
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address=address, logging_level=logging.WARNING)
+    except ray.exceptions.AuthenticationError:
+        raise FailedPrecondition(
+            "NO_RAY", f"cannot join Ray at {address} without its token; set RAY_AUTH_TOKEN as on its nodes"
+        ) from None
     except (ConnectionError, RuntimeError, ValueError) as failure:
         raise FailedPrecondition(
             "NO_RAY", f"cannot join Ray at {address}; run `ray start` on this machine first ({failure})"
