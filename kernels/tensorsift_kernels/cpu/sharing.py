@@ -25,6 +25,7 @@ from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cpu.cpu import Cpu
 from tensorsift_kernels.cpu.simd import I64, Lowering, call
 from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import View
 
 UNITS_PER_SPLIT = 4  # The shortest part, as a fraction of the least work that is worth splitting.
 SHARES_PER_THREAD = 3
@@ -36,6 +37,11 @@ _FIELDS = 6
 _Table = ctypes.c_int64 * _FIELDS
 
 
+def team_for(cpu: Cpu, traffic: int) -> int:
+    """How many threads are worth waking for work that reads and writes so many bytes."""
+    return min(cpu.threads, 1 + traffic // cpu.split_bytes)
+
+
 def share(
     cpu: Cpu,
     launch: Launch,
@@ -44,19 +50,26 @@ def share(
     count: int,
     traffic: int,
     multiple: int = 1,
+    scratch: View | None = None,
 ) -> list[Any]:
     """Run `function(work, *args)` over `range(count)`, and return each thread's result.
 
-    Parts start on a `multiple`. `traffic` is the bytes that the whole range reads and writes.
+    Parts start on a `multiple`. `traffic` is the bytes that the whole range reads and writes. With `scratch`,
+    there is a thread for each of its rows, which is that thread's last argument.
     """
+    threads = team_for(cpu, traffic) if scratch is None else scratch.shape[0]
     stop_flag = ctypes.addressof(launch.stop)
     if traffic < cpu.split_bytes:
-        results = [function(_Table(0, count, count or 1, 1, 1, stop_flag), *args)]
+        work = _Table(0, count, count or 1, 1, 1, stop_flag)
+        results = [function(work, *args) if scratch is None else function(work, *args, scratch)]
     else:
         unit = -(-count * cpu.split_bytes // (traffic * UNITS_PER_SPLIT * multiple)) * multiple
         most_units = max(1, count * cpu.part_bytes // (traffic * unit))
-        work = _Table(0, count, unit, most_units, SHARES_PER_THREAD * cpu.threads, stop_flag)
-        results = cpu.map(launch, function, [(work, *args)] * cpu.threads)
+        work = _Table(0, count, unit, most_units, SHARES_PER_THREAD * threads, stop_flag)
+        jobs = [(work, *args)] * threads
+        if scratch is not None:
+            jobs = [(*job, scratch.address + row * scratch.nbytes // threads) for row, job in enumerate(jobs)]
+        results = cpu.map(launch, function, jobs)
     launch.check()
     return results
 

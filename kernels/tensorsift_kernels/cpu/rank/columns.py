@@ -1,6 +1,6 @@
 """The top-k of any shape, through a shortlist for each column.
 
-Threads claim batches of columns. When columns are few and long, each is cut into parts that are sifted
+Threads share the columns, in panels. When columns are few and long, each is cut into parts that are sifted
 apart and merged. On an inner axis, a panel of neighbouring columns is transposed a chunk at a time, so
 that every line of the input is read once.
 """
@@ -13,18 +13,18 @@ import numpy as np
 
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.cpu import Cpu
+from tensorsift_kernels.cpu.fetching import prefetch_far
 from tensorsift_kernels.cpu.kernel import inline, int64s, kernel
 from tensorsift_kernels.cpu.rank.finish import finish, finish_parts, finish_words
 from tensorsift_kernels.cpu.rank.intrinsics import (
     SQUARE,
-    claim,
     invoke,
-    prefetch_far,
     transpose_square,
     unpack,
 )
 from tensorsift_kernels.cpu.rank.masks import Axes
 from tensorsift_kernels.cpu.rank.order import Order
+from tensorsift_kernels.cpu.rank.problem import PLANS_KEPT, Problem, Table, parts_for
 from tensorsift_kernels.cpu.rank.shortlist import (
     LANES,
     TILE,
@@ -35,7 +35,7 @@ from tensorsift_kernels.cpu.rank.shortlist import (
     sizes_for,
 )
 from tensorsift_kernels.cpu.rank.sift import CHUNK, Chunk, sieve_at, sieve_words, sift
-from tensorsift_kernels.cpu.rank.team import PLANS_KEPT, Problem, Table, batch_for, parts_for, run_team
+from tensorsift_kernels.cpu.sharing import Work, parts, share
 from tensorsift_kernels.cpu.simd import address, load, poll, recast, stack, store
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import INT64, Shape
@@ -45,7 +45,6 @@ PANEL_BYTES = 4 << 20  # Longer lists make a narrower panel. Sorting them outwei
 
 
 class Plan(NamedTuple):
-    batch: int  #: Columns in a claim.
     panel: int
     span: int  #: Elements in a part.
     chunk: int
@@ -59,33 +58,37 @@ class Plan(NamedTuple):
 
 def rank_columns(cpu: Cpu, launch: Launch, problem: Problem, threads: int) -> None:
     x, order, values, indices, _ = problem
-    sizes, sizes_table, plan, scratch_shape = _prepare(x.shape, values.shape[1], x.element.size, threads)
+    sizes, sizes_table, plan, units, scratch_shape = _prepare(
+        x.shape, values.shape[1], x.element.size, threads
+    )
     word = WORD_OF_SIZE[x.element.size]
     scan, complete = cpu.load(_scan, launch, word), cpu.load(finish, launch, word)
     shared = (x, values, indices, order, sizes_table, ctypes.byref(launch.stop))
     scratch, lists = launch.alloc.empty(INT64, scratch_shape), None
     if sizes.parts > 1:
         lists = launch.alloc.empty(INT64, (sizes.parts * sizes.columns * sizes.list_words,))
-    run_team(cpu, launch, scan, (*shared, *problem.masking, plan, complete, lists), scratch)
+    args = *shared, *problem.masking, plan, complete, lists
+    share(cpu, launch, scan, args, units, problem.traffic, scratch=scratch)
     if lists is not None:
         finish_parts(cpu, launch, functools.partial(complete, *shared), sizes, lists, scratch)
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _prepare(shape: Shape, k: int, size: int, threads: int) -> tuple[Sizes, Table, Table, Shape]:
-    """The sizes, the tables of those and of the `Plan`, and the shape of the scratch."""
+def _prepare(shape: Shape, k: int, size: int, threads: int) -> tuple[Sizes, Table, Table, int, Shape]:
+    """The sizes, the tables of those and of the `Plan`, the units of work, and the shape of the scratch."""
     outer, n, inner = shape
-    parts = parts_for(n, k, threads) if outer * -(-inner // PANEL) < 2 * threads else 1
-    sizes = sizes_for((outer, n, inner), k, size, parts)
+    cuts = parts_for(n, k, threads) if outer * -(-inner // PANEL) < 2 * threads else 1
+    sizes = sizes_for((outer, n, inner), k, size, cuts)
     plan = _plan(sizes, size, threads)
-    threads = min(threads, parts * -(-sizes.columns // plan.batch))
-    return sizes, int64s(sizes), int64s(plan), (threads, plan.finish_at + finish_words(sizes, size))
+    units = cuts * (outer * -(-inner // plan.panel) if inner > 1 else -(-outer // plan.panel))
+    scratch_shape = min(threads, units), plan.finish_at + finish_words(sizes, size)
+    return sizes, int64s(sizes), int64s(plan), units, scratch_shape
 
 
 def _plan(sizes: Sizes, size: int, threads: int) -> Plan:
     columns, n, inner = sizes.columns, sizes.n, sizes.inner
-    share = columns if sizes.parts > 1 else -(-columns // threads)
-    panel = max(1, min(PANEL, share, PANEL_BYTES // (sizes.list_words * WORD_BYTES)))
+    each = columns if sizes.parts > 1 else -(-columns // threads)
+    panel = max(1, min(PANEL, each, PANEL_BYTES // (sizes.list_words * WORD_BYTES)))
     if inner > 1:
         panel = min(panel, inner)
     elif n >= CHUNK // PANEL:  # Rows gain from a panel only while the call that finishes them counts.
@@ -93,18 +96,17 @@ def _plan(sizes: Sizes, size: int, threads: int) -> Plan:
     span = -(-n // sizes.parts)
     chunk = min(span, CHUNK // panel // TILE * TILE if inner > 1 else CHUNK)
     tiles = -(-chunk // (TILE * TILE)) * TILE
-    pitch = (
-        -(-chunk // TILE) | 1
-    ) * TILE  # An odd multiple, so that columns use different sets of the cache.
+    # An odd multiple, so that columns use different sets of the cache.
+    pitch = (-(-chunk // TILE) | 1) * TILE
     sieve_at = 0 if sizes.parts > 1 else panel * sizes.list_words
     stage_at = sieve_at + sieve_words(tiles, size)
     finish_at = stage_at + (panel * pitch * size // WORD_BYTES if inner > 1 else 0)
-    batch = batch_for(columns, span, panel, threads)
-    return Plan(batch, panel, span, chunk, pitch, tiles, sieve_at, stage_at, finish_at)
+    return Plan(panel, span, chunk, pitch, tiles, sieve_at, stage_at, finish_at)
 
 
 @kernel(T=WORDS)
 def _scan(
+    work: Work,
     x: Ptr[T],
     values: Ptr[T],
     indices: Ptr[np.int64],
@@ -116,24 +118,26 @@ def _scan(
     plan_table: Ptr[np.int64],
     finisher: Ptr[np.uint8],
     part_lists: Ptr[np.int64],
-    claims: Ptr[np.int64],
     scratch: Ptr[np.int64],
 ) -> None:
-    """Finish whole columns through `finisher`, or fill `part_lists` if they are in parts."""
+    """Finish whole columns through `finisher`, or fill `part_lists` if they are in parts.
+
+    The unit of work is one part of a panel.
+    """
     order, sizes, plan = unpack(order_table, Order), unpack(sizes_table, Sizes), unpack(plan_table, Plan)
     n, inner, steps = sizes.n, sizes.inner, unpack(mask_table, Axes)
     sieve, stage = sieve_at(scratch + plan.sieve_at, plan.tiles, x), recast(scratch + plan.stage_at, x)
     readable = address(x + sizes.columns * n if inner == 1 else stage + plan.panel * plan.pitch)
     # From one column of a panel to the next.
     pitch, mask_pitch = (n, steps.outer) if inner == 1 else (plan.pitch, steps.inner)
-    while not poll(stop):
-        batch, part = divmod(claim(claims), sizes.parts)
-        first, last = batch * plan.batch, min((batch + 1) * plan.batch, sizes.columns)
-        if first >= last:
-            return
-        while first < last:
+    # On an inner axis, a panel stays within one run of neighbouring columns.
+    run = inner if inner > 1 else sizes.columns
+    for first_unit, last_unit in parts(work):
+        for unit in range(first_unit, last_unit):
+            panel, part = divmod(unit, sizes.parts)
+            runs, panel = divmod(panel, -(-run // plan.panel))
+            first, width = runs * run + panel * plan.panel, min(plan.panel, run - panel * plan.panel)
             outer, place = divmod(first, inner)
-            width = min(plan.panel, last - first, inner - place if inner > 1 else plan.panel)
             lists = scratch
             if sizes.parts > 1:
                 lists = part_lists + (part * sizes.columns + first) * sizes.list_words
@@ -157,7 +161,6 @@ def _scan(
             if sizes.parts == 1:
                 shared = (x, values, indices, order_table, sizes_table, stop)
                 invoke(finisher, shared + (lists, scratch + plan.finish_at, first, width))  # noqa: RUF005
-            first += width
 
 
 @inline

@@ -10,6 +10,7 @@ from tensorsift_kernels.cpu.cpu import Cpu
 from tensorsift_kernels.cpu.kernel import inline, kernel
 from tensorsift_kernels.cpu.rank.intrinsics import unpack
 from tensorsift_kernels.cpu.rank.order import NO_INDEX, Order, from_keys
+from tensorsift_kernels.cpu.rank.problem import RESULT_BYTES
 from tensorsift_kernels.cpu.rank.shortlist import (
     COUNT,
     LANES,
@@ -24,7 +25,7 @@ from tensorsift_kernels.cpu.rank.shortlist import (
     wanted,
 )
 from tensorsift_kernels.cpu.rank.sort import FEW, Entries, sort, spare_words
-from tensorsift_kernels.cpu.rank.team import RESULT_BYTES, team_for
+from tensorsift_kernels.cpu.sharing import team_for
 from tensorsift_kernels.cpu.simd import (
     address,
     convert,

@@ -26,7 +26,7 @@ def shuffle(builder: Any, x: Any, y: Any, lanes: Any) -> Any:
     return builder.shuffle_vector(x, y, ir.VectorType(I32, len(chosen))(chosen))
 
 
-# ---- Calls and threads
+# ---- Calls
 
 
 @intrinsic
@@ -53,25 +53,6 @@ def invoke(_: Any, entry: Any, arguments: Any) -> Lowering:
         builder.call(builder.bitcast(args[0], kind.as_pointer()), values)
 
     return types.void(entry, arguments), emit
-
-
-@intrinsic
-def claim(_: Any, counter: Any) -> Lowering:
-    """Take the next number from a counter that threads share."""
-    return types.int64(counter), lambda context, builder, _, args: builder.atomic_rmw(
-        "add", args[0], I64(1), "monotonic"
-    )
-
-
-@intrinsic
-def prefetch_far(_: Any, pointer: Any) -> Lowering:
-    """Start loading a line into the second-level cache, which can wait for more lines than the first."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        where = builder.bitcast(args[0], cgutils.voidptr_t)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), where, I32(0), I32(1), I32(1))
-
-    return types.void(pointer), emit
 
 
 # ---- Scalars

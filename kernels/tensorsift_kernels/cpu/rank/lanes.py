@@ -12,22 +12,22 @@ import numpy as np
 
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.cpu import Cpu
+from tensorsift_kernels.cpu.fetching import prefetch_far
 from tensorsift_kernels.cpu.kernel import inline, int64s, kernel
 from tensorsift_kernels.cpu.rank.intrinsics import (
     SQUARE,
-    claim,
     gather,
     key_type,
     lowest,
-    prefetch_far,
     transpose_square,
     unpack,
     zero,
 )
 from tensorsift_kernels.cpu.rank.masks import Axes
 from tensorsift_kernels.cpu.rank.order import NO_INDEX, Order, from_keys, to_keys
+from tensorsift_kernels.cpu.rank.problem import PLANS_KEPT, Problem, Table
 from tensorsift_kernels.cpu.rank.shortlist import LANES, key_words, whole_vectors
-from tensorsift_kernels.cpu.rank.team import PLANS_KEPT, Problem, Table, batch_for, run_team
+from tensorsift_kernels.cpu.sharing import Work, parts, share
 from tensorsift_kernels.cpu.simd import (
     Vec,
     address,
@@ -65,7 +65,6 @@ class Plan(NamedTuple):
     inner: int
     k: int
     panel: int
-    batch: int  #: Columns in a claim.
 
 
 class Operand(NamedTuple):
@@ -85,26 +84,27 @@ class Results(NamedTuple):
 
 def rank_lanes(cpu: Cpu, launch: Launch, problem: Problem, threads: int) -> None:
     x, order, values, indices, _ = problem
-    plan, scratch_shape = _plan(x.shape, values.shape[1], x.element.size, threads)
+    plan, panels, scratch_shape = _plan(x.shape, values.shape[1], x.element.size, threads)
     work = cpu.load(_rank, launch, WORD_OF_SIZE[x.element.size])
     args = (x, values, indices, order, *problem.masking, plan, ctypes.byref(launch.stop))
-    run_team(cpu, launch, work, args, launch.alloc.empty(INT64, scratch_shape))
+    share(cpu, launch, work, args, panels, problem.traffic, scratch=launch.alloc.empty(INT64, scratch_shape))
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _plan(shape: Shape, k: int, size: int, threads: int) -> tuple[Table, Shape]:
-    """A `Plan`, and the shape of its scratch."""
+def _plan(shape: Shape, k: int, size: int, threads: int) -> tuple[Table, int, Shape]:
+    """A `Plan`, its count of panels, and the shape of its scratch."""
     outer, n, inner = shape
     columns = outer * inner
     panel = min(PANEL, whole_vectors(min(_PLACES // k, -(-columns // threads))))
     if inner < LANES:  # Such columns lie one after another, so a narrow panel streams too.
         panel = min(panel, whole_vectors(max(1, _NARROW_ELEMENTS // n)))
-    plan = Plan(columns, n, inner, k, panel, batch_for(columns, n, panel, threads))
-    return int64s(plan), (threads, key_words(2 * k * panel, size))
+    plan = Plan(columns, n, inner, k, panel)
+    return int64s(plan), -(-columns // panel), (threads, key_words(2 * k * panel, size))
 
 
 @kernel(T=WORDS)
 def _rank(
+    work: Work,
     x: Ptr[T],
     values: Ptr[T],
     indices: Ptr[np.int64],
@@ -113,7 +113,6 @@ def _rank(
     mask_table: Ptr[np.int64],
     plan_table: Ptr[np.int64],
     stop: Ptr[np.int64],
-    claims: Ptr[np.int64],
     scratch: Ptr[np.int64],
 ) -> None:
     order, plan, steps = unpack(order_table, Order), unpack(plan_table, Plan), unpack(mask_table, Axes)
@@ -125,35 +124,30 @@ def _rank(
     out = Results(values, indices, stack(np.int64, PANEL))
     # For each vector of columns, k places, each a vector of keys and a vector of positions.
     places = recast(scratch, key_type(x))
-    first = last = 0
-    while True:
-        if first >= last:
-            first = claim(claims) * plan.batch
-            last = min(first + plan.batch, plan.columns)
-            if first >= last:
-                return
-        width = min(plan.panel, last - first)
-        _locate(source.starts, source.steps, first, width, inner)
-        _locate(out.starts, Axes(k * inner, inner, zero() + 1), first, width, inner)
-        if address(mask):
-            _locate(kept.starts, steps, first, width, inner)
-        for at in range(0, 2 * k * (width + -width % LANES), 2 * LANES):
-            store(places + at, splat(places, LANES, lowest(places)))
-            store(places + (at + LANES), splat(places, LANES, _EMPTY))
-        for position in range(0, n, _SLAB):
-            if poll(stop):
-                return
+    for start, end in parts(work):
+        for panel in range(start, end):
+            first = panel * plan.panel
+            width = min(plan.panel, plan.columns - first)
+            _locate(source.starts, source.steps, first, width, inner)
+            _locate(out.starts, Axes(k * inner, inner, zero() + 1), first, width, inner)
+            if address(mask):
+                _locate(kept.starts, steps, first, width, inner)
+            for at in range(0, 2 * k * (width + -width % LANES), 2 * LANES):
+                store(places + at, splat(places, LANES, lowest(places)))
+                store(places + (at + LANES), splat(places, LANES, _EMPTY))
+            for position in range(0, n, _SLAB):
+                if poll(stop):
+                    return
+                for column in range(0, width, LANES):
+                    _prefetch(source, column, position, plan)
+                    _offer(source, kept, (column, position), order, places + 2 * k * column, plan)
             for column in range(0, width, LANES):
-                _prefetch(source, column, position, plan)
-                _offer(source, kept, (column, position), order, places + 2 * k * column, plan)
-        for column in range(0, width, LANES):
-            held, lanes = places + 2 * k * column, min(LANES, width - column)
-            if not _write_neighbours(source, column, held, out, order, plan):
-                for one in range(lanes):
-                    done = _write_column(source, column + one, held + one, out, plan)
-                    if done < k:
-                        _fill(source, kept, (column + one, done), out, order, plan)
-        first += width
+                held = places + 2 * k * column
+                if not _write_neighbours(source, column, held, out, order, plan):
+                    for one in range(min(LANES, width - column)):
+                        done = _write_column(source, column + one, held + one, out, plan)
+                        if done < k:
+                            _fill(source, kept, (column + one, done), out, order, plan)
 
 
 @inline

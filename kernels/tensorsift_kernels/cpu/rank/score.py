@@ -16,6 +16,7 @@ import numpy as np
 from tensorsift_kernels.backend import Metric
 from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cpu.cpu import Cpu
+from tensorsift_kernels.cpu.fetching import prefetch_far
 from tensorsift_kernels.cpu.floats import FLOATS, float_type, wide, widen
 from tensorsift_kernels.cpu.kernel import inline, int64s, kernel
 from tensorsift_kernels.cpu.rank.intrinsics import (
@@ -23,7 +24,6 @@ from tensorsift_kernels.cpu.rank.intrinsics import (
     gather,
     join,
     multiply_add,
-    prefetch_far,
     register_items,
     square_root,
     unpack,

@@ -1,7 +1,7 @@
 """The top-k of scores that are never all held.
 
-Threads claim a part of the table and a batch of queries. They list a chunk of the rows that the mask lets
-through, score it into a buffer that stays in the cache, and offer the scores to a shortlist for each query.
+The unit of work is a part of the table and a batch of queries. A thread lists a chunk of the rows that the
+mask lets through, scores it into a buffer in the cache, and offers the scores to a shortlist for each query.
 """
 
 import ctypes
@@ -16,9 +16,10 @@ from tensorsift_kernels.cpu.cpu import Cpu
 from tensorsift_kernels.cpu.floats import float_type
 from tensorsift_kernels.cpu.kernel import inline, int64s, kernel
 from tensorsift_kernels.cpu.rank.finish import finish, finish_parts, finish_words
-from tensorsift_kernels.cpu.rank.intrinsics import claim, gather, invoke, null, store_chosen, unpack
+from tensorsift_kernels.cpu.rank.intrinsics import gather, invoke, null, store_chosen, unpack
 from tensorsift_kernels.cpu.rank.masks import kept_bits
 from tensorsift_kernels.cpu.rank.order import Order, order_of, to_keys
+from tensorsift_kernels.cpu.rank.problem import RESULT_BYTES, parts_for
 from tensorsift_kernels.cpu.rank.score import PASS, WIDEST, Scoring, chunk_rows, scan_traffic, score_rows
 from tensorsift_kernels.cpu.rank.shortlist import (
     LANES,
@@ -37,7 +38,7 @@ from tensorsift_kernels.cpu.rank.shortlist import (
     sizes_for,
     wanted,
 )
-from tensorsift_kernels.cpu.rank.team import RESULT_BYTES, parts_for, run_team, team_for
+from tensorsift_kernels.cpu.sharing import Work, parts, share, team_for
 from tensorsift_kernels.cpu.simd import (
     address,
     iota,
@@ -54,7 +55,7 @@ from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import INT64, View
 
 LIST_BYTES = 32 << 20  # Queries whose shortlists need more take another round.
-BATCH = 256  # The most queries in a claim. They and their lists stay in the second-level cache.
+BATCH = 256  # The most queries in a unit. They and their lists stay in the second-level cache.
 # A row is scored for a whole batch if any query wants it, so batches with a mask for each query are small.
 OWN_MASK_BATCH = 2 * WIDEST
 _SPARSE = 4  # So few rows of a tile are listed faster one by one.
@@ -97,16 +98,17 @@ def search(
     if not values.size:
         return
     (n, d), (q, k), size = table.shape, values.shape, values.element.size
-    threads = team_for(cpu, scan_traffic(table, queries) + values.size * RESULT_BYTES)
-    parts = parts_for(n, k, threads) if q < 2 * threads * BATCH else 1
-    sizes = sizes_for((q, n, 1), k, size, parts)
-    at_once = min(q, max(-(-threads // parts), LIST_BYTES // (parts * sizes.list_words * WORD_BYTES)))
+    traffic = scan_traffic(table, queries) + values.size * RESULT_BYTES
+    threads = team_for(cpu, traffic)
+    cuts = parts_for(n, k, threads) if q < 2 * threads * BATCH else 1
+    sizes = sizes_for((q, n, 1), k, size, cuts)
+    at_once = min(q, max(-(-threads // cuts), LIST_BYTES // (cuts * sizes.list_words * WORD_BYTES)))
     mask_pitch = mask.strides[0] if mask is not None and q > 1 else 0
     # The queries are shared out only if there are too few parts.
     batch = min(
-        OWN_MASK_BATCH if mask_pitch else BATCH, at_once if parts > threads else -(-at_once // threads)
+        OWN_MASK_BATCH if mask_pitch else BATCH, at_once if cuts > threads else -(-at_once // threads)
     )
-    plan = int64s(Plan(batch, -(-n // parts), d * table.element.size, mask_pitch))
+    plan = int64s(Plan(batch, -(-n // cuts), d * table.element.size, mask_pitch))
 
     chunk, word, stop = chunk_rows(table), WORD_OF_SIZE[size], ctypes.byref(launch.stop)
     scoring, order = int64s(Scoring(d, metric, chunk, chunk + LANES)), order_of(values.element, largest)
@@ -114,19 +116,21 @@ def search(
     scorer = cpu.load(score_rows, launch, float_type(table.element))
     scan_words = chunk + TILE + key_words(min(batch, PASS) * (chunk + LANES), size)
     scratch = launch.alloc.empty(INT64, (threads, max(scan_words, finish_words(sizes, size))))
-    lists = launch.alloc.empty(INT64, (parts * at_once * sizes.list_words,))
+    lists = launch.alloc.empty(INT64, (cuts * at_once * sizes.list_words,))
     for first in range(0, q, at_once):
         sizes = sizes._replace(columns=min(at_once, q - first))
         shared = (order, int64s(sizes), stop)
         asked = queries.address + first * d * size
         kept = None if mask is None else mask.address + first * mask_pitch
-        run_team(cpu, launch, scan, (table, asked, kept, scoring, scorer, plan, *shared, lists), scratch)
+        args = table, asked, kept, scoring, scorer, plan, *shared, lists
+        share(cpu, launch, scan, args, cuts * -(-sizes.columns // batch), traffic, scratch=scratch)
         out = (values.address + first * k * size, indices.address + first * k * WORD_BYTES)
         finish_parts(cpu, launch, functools.partial(complete, None, *out, *shared), sizes, lists, scratch)
 
 
 @kernel(T=("int32", "int64"))
 def _scan(
+    work: Work,
     table: Ptr[np.uint8],
     queries: Ptr[T],
     mask: Ptr[np.int8],
@@ -137,7 +141,6 @@ def _scan(
     sizes_table: Ptr[np.int64],
     stop: Ptr[np.int64],
     part_lists: Ptr[np.int64],
-    claims: Ptr[np.int64],
     scratch: Ptr[np.int64],
 ) -> None:
     """Fill `part_lists` with the scores that `scorer` gives, which are seen here only as bits."""
@@ -146,38 +149,39 @@ def _scan(
     listed = scratch if address(mask) else null(scratch)
     scores = recast(scratch + scoring.chunk + TILE, queries)
     earlier, earlier_batch = part_lists, -1
-    while not poll(stop):
-        batch, part = divmod(claim(claims), sizes.parts)
-        first = batch * plan.batch
-        width = min(plan.batch, sizes.columns - first)
-        if width <= 0:
-            return
-        lists = part_lists + (part * sizes.columns + first) * sizes.list_words
-        for query in range(width):
-            best = shortlist_at(lists + query * sizes.list_words, sizes, queries, stop)
-            clear(best)
-            if batch == earlier_batch:
-                follow(best, shortlist_at(earlier + query * sizes.list_words, sizes, queries, stop))
-        earlier, earlier_batch = lists, batch
-        start, end = part * plan.span, min((part + 1) * plan.span, sizes.n)
-        while start < end and not poll(stop):
-            count = min(scoring.chunk, end - start)
-            rows, after = table + start * plan.row_bytes, start + count
-            if address(mask):
-                masks = Masks(
-                    mask + first * plan.mask_pitch, width if plan.mask_pitch else 1, plan.mask_pitch
-                )
-                rows, (count, after) = table, _list_rows(masks, (start, end), listed, scoring.chunk, stop)
-            for done in range(0, width, PASS):
-                some, asked = min(PASS, width - done), queries + (first + done) * scoring.d
-                invoke(scorer, (rows, listed, count, asked, some, scores, scoring_table, stop))
-                for query in range(done, done + some):
-                    own = mask + (first + query) * plan.mask_pitch if plan.mask_pitch else null(mask)
-                    scored = Scored(scores + (query - done) * scoring.pitch, count, start, listed, own)
-                    _offer(
-                        scored, order, shortlist_at(lists + query * sizes.list_words, sizes, queries, stop)
+    for first_unit, last_unit in parts(work):
+        for unit in range(first_unit, last_unit):
+            batch, part = divmod(unit, sizes.parts)
+            first = batch * plan.batch
+            width = min(plan.batch, sizes.columns - first)
+            lists = part_lists + (part * sizes.columns + first) * sizes.list_words
+            for query in range(width):
+                best = shortlist_at(lists + query * sizes.list_words, sizes, queries, stop)
+                clear(best)
+                if batch == earlier_batch:
+                    follow(best, shortlist_at(earlier + query * sizes.list_words, sizes, queries, stop))
+            earlier, earlier_batch = lists, batch
+            start, end = part * plan.span, min((part + 1) * plan.span, sizes.n)
+            while start < end and not poll(stop):
+                count = min(scoring.chunk, end - start)
+                rows, after = table + start * plan.row_bytes, start + count
+                if address(mask):
+                    masks = Masks(
+                        mask + first * plan.mask_pitch, width if plan.mask_pitch else 1, plan.mask_pitch
                     )
-            start = after
+                    rows, (count, after) = table, _list_rows(masks, (start, end), listed, scoring.chunk, stop)
+                for done in range(0, width, PASS):
+                    some, asked = min(PASS, width - done), queries + (first + done) * scoring.d
+                    invoke(scorer, (rows, listed, count, asked, some, scores, scoring_table, stop))
+                    for query in range(done, done + some):
+                        own = mask + (first + query) * plan.mask_pitch if plan.mask_pitch else null(mask)
+                        scored = Scored(scores + (query - done) * scoring.pitch, count, start, listed, own)
+                        _offer(
+                            scored,
+                            order,
+                            shortlist_at(lists + query * sizes.list_words, sizes, queries, stop),
+                        )
+                start = after
 
 
 @inline

@@ -4,8 +4,9 @@ from tensorsift_kernels.cpu.cpu import Cpu
 from tensorsift_kernels.cpu.rank import lanes
 from tensorsift_kernels.cpu.rank.columns import rank_columns
 from tensorsift_kernels.cpu.rank.order import order_of
+from tensorsift_kernels.cpu.rank.problem import Problem
 from tensorsift_kernels.cpu.rank.shortlist import LANES
-from tensorsift_kernels.cpu.rank.team import RESULT_BYTES, Problem, team_for
+from tensorsift_kernels.cpu.sharing import team_for
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import Shape, View
 
@@ -21,9 +22,10 @@ def topk(
     cpu: Cpu, launch: Launch, x: View, largest: bool, values: View, indices: View, mask: View | None = None
 ) -> None:
     if values.size:
-        threads = team_for(cpu, x.size * x.element.size + values.size * RESULT_BYTES)
+        problem = Problem(x, order_of(x.element, largest), values, indices, mask)
+        threads = team_for(cpu, problem.traffic)
         rank = lanes.rank_lanes if _suits_lanes(x.shape, values.shape[1], threads) else rank_columns
-        rank(cpu, launch, Problem(x, order_of(x.element, largest), values, indices, mask), threads)
+        rank(cpu, launch, problem, threads)
 
 
 def _suits_lanes(shape: Shape, k: int, threads: int) -> bool:
