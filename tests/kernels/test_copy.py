@@ -72,8 +72,8 @@ def test_a_strided_output_keeps_its_gaps(device, rng, dtype, shape):
 
 
 @pytest.mark.parametrize("dtype", WORDS)
-@pytest.mark.parametrize("width", [1, 2, 3, 5, 9])
-def test_short_rows_that_skip_or_reverse(device, rng, dtype, width):
+@pytest.mark.parametrize("width", [1, 2, 3, 5, 8, 9, 64, 67])
+def test_rows_that_skip_or_reverse(device, rng, dtype, width):
     for height in (40, 131, 700):
         x = any_bits(rng, dtype, (height, 2 * width + 1))
         for view in (x[:, :width], x[:, 1::2], x[:, :width:-1], x[::-1, :width], x[::3, :width]):

@@ -52,15 +52,20 @@ def test_scores_are_accurate(device, rng, dtype, metric):
 
 @pytest.mark.parametrize("metric", [Metric.DOT, Metric.L2])
 def test_whole_numbers_score_exactly_at_every_length(device, rng, metric):
-    for d in range(35):
-        table, queries = moderate(rng, np.float16, (2 * d + 1, d)), moderate(rng, np.float32, (d % 4 + 1, d))
+    for d, q in [
+        *((d, d % 8 + 1) for d in range(35)),
+        *((d, 1) for d in range(72, 80)),
+        (256, 15),
+        (257, 15),
+    ]:
+        table, queries = moderate(rng, np.float16, (2 * d + 1, d)), moderate(rng, np.float32, (q, d))
         want = reference.score(table, queries, metric.name.lower())
         np.testing.assert_array_equal(score(device, table, queries, metric), want)
 
 
 @each_metric
 @each_float
-@pytest.mark.parametrize("d", [6, 21])
+@pytest.mark.parametrize("d", [6, 21, 77, 259])
 def test_a_score_depends_only_on_its_row_and_query(device, rng, dtype, metric, d):
     table, queries = normal(rng, dtype, 83, d, 47)
     table[:9], queries[:3] = awkward(rng, dtype, (9, d)), awkward(rng, queries.dtype, (3, d))

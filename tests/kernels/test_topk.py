@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from tensorsift_kernels.cpu.rank import guess
 from tensorsift_kernels.launch import Cancelled
 from tests import reference
 from tests.arrays import DTYPES, assert_same, awkward, coin, scrambled
@@ -112,7 +113,13 @@ def test_inner_axes(device, rng, dtype, shape):
     ],
 )
 def test_order_and_ties_do_not_matter(device, rng, pattern):
-    for shape, k in [((1, 9001, 1), 10), ((1, 9001, 1), 1500), ((2, 1500, 2), 50), ((1, 300, 33), 5)]:
+    for shape, k in [
+        ((1, 9001, 1), 10),
+        ((1, 9001, 1), 1500),
+        ((1, 9001, 1), 37),
+        ((2, 1500, 2), 50),
+        ((1, 300, 33), 5),
+    ]:
         check(device, patterned(rng, pattern, shape), k, largest=k != 50)
 
 
@@ -148,8 +155,16 @@ def test_masks_of_any_layout(device, rng, shape, k, density):
 def test_long_rows(device, rng, pattern):
     x = patterned(rng, pattern, (1, 400_002, 1))
     check(device, x, 100)
+    check(device, x, 30_000)
     check(device, x, 60_000, mask=coin(rng, x.shape, 0.9))
     check(device, x.astype(np.float64).reshape(1, -1, 2), 200_001, largest=False)
+
+
+@pytest.mark.large
+def test_a_sample_that_misleads_changes_nothing(device, rng, monkeypatch):
+    monkeypatch.setattr(guess, "MARGIN", -3)  # Nearly every guess is then too high.
+    check(device, awkward(rng, np.float64, (7, 70_001, 1)), 2500)
+    check(device, patterned(rng, "periodic", (7, 70_002, 1)), 2500, largest=False)
 
 
 @pytest.mark.large

@@ -5,8 +5,19 @@ import numpy as np
 from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cpu.kernel import inline, routine
 from tensorsift_kernels.cpu.runs import Bytes, copy_run, copy_short, fill_run, repeated
-from tensorsift_kernels.cpu.shuffles import permute, permute_bytes
-from tensorsift_kernels.cpu.simd import LINE_BYTES, Vec, convert, iota, item_bytes, load, recast, stack, store
+from tensorsift_kernels.cpu.shuffles import permute, permute_bytes, reverse
+from tensorsift_kernels.cpu.simd import (
+    LINE_BYTES,
+    Vec,
+    convert,
+    iota,
+    item_bytes,
+    load,
+    per_line,
+    recast,
+    stack,
+    store,
+)
 
 Pair = tuple[int, int]
 
@@ -57,6 +68,18 @@ def _copy_rows(out: Bytes, x: Bytes, pitches: Pair, rows: int, nbytes: int, stre
 
 
 @inline
+def _reverse_rows(out: Ptr[T], x: Ptr[T], pitches: Pair, shape: Pair, lanes: int) -> None:
+    """For rows of `lanes` items or more. The last vector of each may overlap the one before it."""
+    rows, columns = shape
+    for row in range(rows):
+        target, source, column = out + row * pitches[0], x + (row * pitches[1] + 1 - lanes), 0
+        while column < columns - lanes:
+            store(target + column, reverse(load(source - column, lanes)))
+            column += lanes
+        store(target + (columns - lanes), reverse(load(source - (columns - lanes), lanes)))
+
+
+@inline
 def _copy_items(out: Ptr[T], out_strides: Pair, x: Ptr[T], x_strides: Pair, shape: Pair) -> None:
     if shape[1] < min(shape[0], FEW_COLUMNS):
         shape, out_strides, x_strides = shape[::-1], out_strides[::-1], x_strides[::-1]
@@ -86,6 +109,10 @@ def copy_block(
     elif out_step == 1 and x_step == 0:
         for row in range(rows):
             fill_run(target + row * out_pitch * size, repeated(x + row * x_pitch), row_bytes, streaming)
+    elif out_step == 1 and x_step == -1 and row_bytes >= LINE_BYTES:
+        _reverse_rows(out, x, (out_pitch, x_pitch), (rows, columns), per_line(x))
+    elif out_step == 1 and x_step == -1 and columns >= FEW_COLUMNS:
+        _reverse_rows(out, x, (out_pitch, x_pitch), (rows, columns), FEW_COLUMNS)
     else:
         _copy_items(out, (out_pitch, out_step), x, (x_pitch, x_step), (rows, columns))
     done = rows * row_bytes

@@ -9,7 +9,15 @@ import numpy as np
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.copying import in_reading_order
 from tensorsift_kernels.cpu.cpu import Cpu
-from tensorsift_kernels.cpu.cursor import CURSOR_SIZE, PITCH, STEP, Cursor, Layout, layout_of, read, seek
+from tensorsift_kernels.cpu.cursor import (
+    CHUNK_ITEMS,
+    CHUNK_ROOM,
+    CURSOR_SIZE,
+    Layout,
+    layout_of,
+    read_chunk,
+    seek,
+)
 from tensorsift_kernels.cpu.fetching import read_ahead
 from tensorsift_kernels.cpu.kernel import inline, kernel
 from tensorsift_kernels.cpu.runs import Bytes, put_line
@@ -17,8 +25,6 @@ from tensorsift_kernels.cpu.sharing import Work, parts, share
 from tensorsift_kernels.cpu.simd import LINE_BYTES, fence, load, per_line, select, stack
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View
-
-CHUNK_ITEMS = 1024
 
 
 @inline
@@ -34,14 +40,6 @@ def _blend(condition: Bytes, x: Ptr[T], y: Ptr[T], out: Ptr[T], count: int, stre
         out[i] = x[i] if condition[i] else y[i]
 
 
-@inline
-def _next_chunk(x: Ptr[T], cursor: Cursor, count: int, stage: Ptr[T], is_first: bool) -> Ptr[T]:
-    """As `read`, but a scalar is staged only once. Merged axes have no two zero strides side by side."""
-    if is_first or cursor[STEP] or cursor[PITCH]:
-        return read(x, cursor, count, stage)
-    return stage
-
-
 @kernel(T=WORDS)
 def _where(
     work: Work,
@@ -54,18 +52,18 @@ def _where(
     out: Ptr[T],
     streaming: bool,
 ) -> None:
-    in_condition, condition_stage = stack(np.int64, CURSOR_SIZE), stack(condition, CHUNK_ITEMS)
-    in_x, x_stage = stack(np.int64, CURSOR_SIZE), stack(x, CHUNK_ITEMS)
-    in_y, y_stage = stack(np.int64, CURSOR_SIZE), stack(y, CHUNK_ITEMS)
+    in_condition, condition_stage = stack(np.int64, CURSOR_SIZE), stack(condition, CHUNK_ROOM)
+    in_x, x_stage = stack(np.int64, CURSOR_SIZE), stack(x, CHUNK_ROOM)
+    in_y, y_stage = stack(np.int64, CURSOR_SIZE), stack(y, CHUNK_ROOM)
     for start, stop in parts(work):
         seek(in_condition, condition_layout, start)
         seek(in_x, x_layout, start)
         seek(in_y, y_layout, start)
         for at in range(start, stop, CHUNK_ITEMS):
-            count, is_first = min(CHUNK_ITEMS, stop - at), at == start
-            conditions = _next_chunk(condition, in_condition, count, condition_stage, is_first)
-            xs = _next_chunk(x, in_x, count, x_stage, is_first)
-            ys = _next_chunk(y, in_y, count, y_stage, is_first)
+            count = min(CHUNK_ITEMS, stop - at)
+            conditions = read_chunk(condition, in_condition, count, condition_stage, at - start)
+            xs = read_chunk(x, in_x, count, x_stage, at - start)
+            ys = read_chunk(y, in_y, count, y_stage, at - start)
             _blend(conditions, xs, ys, out + at, count, streaming)
     fence()
 

@@ -13,7 +13,15 @@ from tensorsift_kernels.backend import Relation
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.copying import in_reading_order
 from tensorsift_kernels.cpu.cpu import Cpu
-from tensorsift_kernels.cpu.cursor import CURSOR_SIZE, PITCH, STEP, Layout, layout_of, read, seek
+from tensorsift_kernels.cpu.cursor import (
+    CHUNK_ITEMS,
+    CHUNK_ROOM,
+    CURSOR_SIZE,
+    Layout,
+    layout_of,
+    read_chunk,
+    seek,
+)
 from tensorsift_kernels.cpu.fetching import prefetch_far
 from tensorsift_kernels.cpu.floats import FLOATS, float_type, widen
 from tensorsift_kernels.cpu.kernel import inline, kernel
@@ -36,7 +44,6 @@ from tensorsift_kernels.cpu.tails import load_tail, store_tail
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import Kind, View
 
-CHUNK_ITEMS = 1024
 CLOSE = len(Relation)  # `isclose`, as one more relation.
 
 
@@ -106,19 +113,15 @@ def _test_pairs(
     streaming: bool,
 ) -> None:
     x, x_layout, y, y_layout = operands
-    in_x, x_stage = stack(np.int64, CURSOR_SIZE), stack(x, CHUNK_ITEMS)
-    in_y, y_stage = stack(np.int64, CURSOR_SIZE), stack(y, CHUNK_ITEMS)
+    in_x, x_stage = stack(np.int64, CURSOR_SIZE), stack(x, CHUNK_ROOM)
+    in_y, y_stage = stack(np.int64, CURSOR_SIZE), stack(y, CHUNK_ROOM)
     for start, stop in parts(work):
         seek(in_x, x_layout, start)
         seek(in_y, y_layout, start)
-        xs, ys = x, y
         for at in range(start, stop, CHUNK_ITEMS):
             count = min(CHUNK_ITEMS, stop - at)
-            # A scalar is staged only once.
-            if at == start or in_x[STEP] or in_x[PITCH]:
-                xs = read(x, in_x, count, x_stage)
-            if at == start or in_y[STEP] or in_y[PITCH]:
-                ys = read(y, in_y, count, y_stage)
+            xs = read_chunk(x, in_x, count, x_stage, at - start)
+            ys = read_chunk(y, in_y, count, y_stage, at - start)
             tail = count - count % LINE_BYTES
             for i in range(0, tail, LINE_BYTES):
                 # Memory then stays busy while a broadcast operand's next chunk is staged.

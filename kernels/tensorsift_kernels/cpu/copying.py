@@ -6,6 +6,8 @@ from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.blocks import copy_block
 from tensorsift_kernels.cpu.cpu import Cpu
 from tensorsift_kernels.cpu.cursor import (
+    CHUNK_ITEMS,
+    CHUNK_ROOM,
     CURSOR_SIZE,
     HEIGHT,
     OFFSET,
@@ -18,7 +20,7 @@ from tensorsift_kernels.cpu.cursor import (
     layout,
     layout_of,
     next_block,
-    read,
+    read_chunk,
     seek,
 )
 from tensorsift_kernels.cpu.kernel import inline, kernel
@@ -30,7 +32,6 @@ from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import Shape, View, merge_axes
 
 BLOCK_ITEMS = 2048  # A block may be walked a column at a time, so it has to fit in the first-level cache.
-STAGED_ITEMS = 1024
 LONG_ROW_BYTES = 4096  # Streaming shorter rows loses more on the lines that they split than it gains.
 TILE_BYTES = 32 << 10
 TILE_ROW_BYTES = 512
@@ -60,13 +61,13 @@ def _copy(work: Work, x: Ptr[T], x_layout: Layout, out: Ptr[T], out_layout: Layo
 @kernel(T=WORDS)
 def _copy_to_dense(work: Work, x: Ptr[T], x_layout: Layout, out: Ptr[T], streaming: bool) -> None:
     """Short rows are collected on the stack if they are to be streamed, so that lines are written whole."""
-    source, stage = stack(work, CURSOR_SIZE), stack(x, STAGED_ITEMS)
+    source, stage = stack(work, CURSOR_SIZE), stack(x, CHUNK_ROOM)
     for start, stop in parts(work):
         seek(source, x_layout, start)
-        for at in range(start, stop, STAGED_ITEMS):
-            count = min(STAGED_ITEMS, stop - at)
+        for at in range(start, stop, CHUNK_ITEMS):
+            count = min(CHUNK_ITEMS, stop - at)
             if streaming:
-                chunk = recast(read(x, source, count, stage), np.int8)
+                chunk = recast(read_chunk(x, source, count, stage, at - start), np.int8)
                 copy_run(recast(out + at, np.int8), chunk, count * item_bytes(x), True)
             else:
                 collect(x, source, count, out + at)

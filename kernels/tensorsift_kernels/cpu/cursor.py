@@ -23,6 +23,8 @@ EXTENT, STRIDE, INDEX, AXIS_FIELDS = range(4)
 #: The fields of the three innermost axes.
 WIDTH, STEP, COLUMN, HEIGHT, PITCH, ROW, DEPTH, PLANE_PITCH, PLANE = range(AXES, AXES + 3 * AXIS_FIELDS)
 CURSOR_SIZE = AXES + AXIS_FIELDS * 64  # Extents of 1 are dropped, so no size in 64 bits has more axes.
+CHUNK_ITEMS = 1024
+CHUNK_ROOM = 2 * CHUNK_ITEMS
 SMALL_PLANE_ITEMS = 32  # A block of fewer items takes longer to start than to copy.
 
 
@@ -126,3 +128,18 @@ def read(x: Ptr[T], cursor: Cursor, count: int, stage: Ptr[T]) -> Ptr[T]:
         return found
     collect(x, cursor, count, stage)
     return stage
+
+
+@inline
+def read_chunk(x: Ptr[T], cursor: Cursor, count: int, stage: Ptr[T], done: int) -> Ptr[T]:
+    """As `read`, for a chunk that is `done` elements after a `seek`, and a stage of `CHUNK_ROOM`.
+
+    A scalar, or one short row that repeats, is staged only once, with enough laps for a chunk to start on any
+    of its items. Merged axes have no two zero strides side by side.
+    """
+    period = cursor[WIDTH] if cursor[STEP] else 1
+    if cursor[RANK] > 2 or cursor[PITCH] or period > CHUNK_ITEMS:
+        return read(x, cursor, count, stage)
+    if not done:
+        collect(x, cursor, count + period - 1 if count == CHUNK_ITEMS else count, stage)
+    return stage + done % period

@@ -7,13 +7,11 @@ of bounds only sets a flag.
 
 import math
 
-import numpy as np
-
 from tensorsift_kernels.cpu.copying import in_reading_order
 from tensorsift_kernels.cpu.cpu import Cpu
 from tensorsift_kernels.cpu.cursor import CURSOR_SIZE, Layout, layout_of, merged_layout, read, seek
 from tensorsift_kernels.cpu.kernel import inline, kernel
-from tensorsift_kernels.cpu.positions import Indices, check_indices, clamp
+from tensorsift_kernels.cpu.positions import Indices, check_indices, is_narrow, scale, screen
 from tensorsift_kernels.cpu.rows import AHEAD_ROWS, Hints, Offsets, move_words, plan_prefetch
 from tensorsift_kernels.cpu.runs import Bytes
 from tensorsift_kernels.cpu.sharing import Work, parts, share
@@ -55,13 +53,14 @@ def _place(places: Layout, position: int) -> int:
 
 @inline
 def _list_offsets(
-    indices: Indices, axis: tuple[int, int], corner: int, pattern: Offsets, count: int, offsets: Offsets
+    indices: Indices, axis: tuple[int, int, bool], places: tuple[int, Offsets], count: int, offsets: Offsets
 ) -> bool:
-    (extent, stride), farthest = axis, np.uint64(0)
+    (extent, stride, narrow), (corner, pattern), any_bad = axis, places, 0
     for i in range(count):
-        index, farthest = clamp(indices[i], extent, farthest)
-        offsets[i] = corner + pattern[i] + index * stride
-    return bool(farthest >= np.uint64(extent))
+        index, is_bad = screen(indices[i], extent)
+        offsets[i] = corner + pattern[i] + scale(index, stride, narrow)
+        any_bad |= is_bad
+    return any_bad != 0
 
 
 @kernel()
@@ -95,10 +94,14 @@ def _gather_elements(
             chunk = read(indices, cursor, goal - listed, stage)
             while listed < goal:
                 count, phase = min(goal - listed, span - listed % span), listed % period
-                corner = _place(places, listed - phase) * size
-                any_bad |= _list_offsets(
-                    chunk, (extent, stride * size), corner, pattern + phase, count, offsets + (listed - at)
+                found, rest = (
+                    (_place(places, listed - phase) * size, pattern + phase),
+                    offsets + (listed - at),
                 )
+                if is_narrow(extent, stride * size):
+                    any_bad |= _list_offsets(chunk, (extent, stride * size, True), found, count, rest)
+                else:
+                    any_bad |= _list_offsets(chunk, (extent, stride * size, False), found, count, rest)
                 chunk, listed = chunk + count, listed + count
             count = min(BATCH_ITEMS, stop - at)
             for unknown in range(listed - at, count + ahead):

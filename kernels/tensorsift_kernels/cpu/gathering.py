@@ -21,15 +21,13 @@ from tensorsift_kernels.cpu.rows import (
     plan_prefetch,
     prefetch_run,
 )
-from tensorsift_kernels.cpu.runs import Bytes, copy_run, drain, fill_run, repeated
+from tensorsift_kernels.cpu.runs import Bytes, copy_run, fill_run, repeated
 from tensorsift_kernels.cpu.sharing import Work, parts, share
 from tensorsift_kernels.cpu.simd import LINE_BYTES, address, fence, stack
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View
 
 BATCH_ROWS = 512
-BATCH_BYTES = 8 << 10
-STAGE_BYTES = LINE_BYTES + BATCH_BYTES
 LONG_ROW_BYTES = 4 << 10  # From here up, the processor's own prefetching covers most of a row.
 REUSED_INDICES = 8192  # The offsets of up to this many indices are computed once, for every slab.
 TABLE_ROWS = REUSED_INDICES + BATCH_ROWS + AHEAD_ROWS
@@ -51,37 +49,32 @@ def _gather(
     pace: float,
 ) -> bool:
     """Gather rows from each of the `outer` slabs of `x`. The unit of work is a row of the output."""
-    table, stage = stack(indices, TABLE_ROWS), stack(x, STAGE_BYTES) + LINE_BYTES
-    # Rows that straddle lines are collected on the stack, so that each line is streamed whole.
-    grain = row_bytes if is_word(row_bytes) else LINE_BYTES
-    stages = streaming and (address(out) | row_bytes) % grain != 0
-    batch = min(BATCH_ROWS, BATCH_BYTES // row_bytes) if stages else BATCH_ROWS
-    slab_bytes, any_bad = n * row_bytes, False
+    table, slab_bytes, any_bad = stack(indices, TABLE_ROWS), n * row_bytes, False
+    # Rows that straddle lines are not streamed: collecting them into whole lines costs more than it saves.
+    streaming &= not (address(out) | row_bytes) % (row_bytes if is_word(row_bytes) else LINE_BYTES)
     # A table that runs on into the following slabs lets a batch cross them, however few the indices.
     reuses = outer > 1 and m <= REUSED_INDICES
     if reuses:
         any_bad = to_offsets(indices, m, n, row_bytes, table)
-        for row in range(m, min(m + batch, outer * m) + ahead):
+        for row in range(m, min(m + BATCH_ROWS, outer * m) + ahead):
             table[row] = table[row - m] + slab_bytes
     for start, stop in parts(work):
         row = start
         while row < stop:
             slab, first = divmod(row, m)
             # After a batch that was cut short by the end of a slab, get back in step with the lines of `out`.
-            count = min(batch if stages else batch - row % LINE_BYTES, stop - row)
+            count = min(BATCH_ROWS - row % LINE_BYTES, stop - row)
             offsets, upcoming = table + first, table
             if not reuses:
-                count, offsets, upcoming = min(count, m - first), table, indices + first + batch + ahead
+                count, offsets, upcoming = min(count, m - first), table, indices + first + BATCH_ROWS + ahead
                 known = min(count + ahead, m - first)
                 any_bad |= to_offsets(indices + first, known, n, row_bytes, table)
                 for unknown in range(known, count + ahead):
                     table[unknown] = 0
             hints = Hints(ahead, x + lead + int(row * pace), math.ceil(pace), upcoming)
-            source, target = x + slab * slab_bytes, stage if stages else out + row * row_bytes
-            move_rows(target, source, offsets, count, row_bytes, hints, streaming and not stages)
-            if stages:
-                sent, final = (row - start) * row_bytes, row + count == stop
-                drain(out + start * row_bytes, sent, stage, count * row_bytes, final, streaming)
+            move_rows(
+                out + row * row_bytes, x + slab * slab_bytes, offsets, count, row_bytes, hints, streaming
+            )
             row += count
     fence()
     return any_bad

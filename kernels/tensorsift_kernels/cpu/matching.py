@@ -30,6 +30,8 @@ from tensorsift_kernels.view import INT64, View
 WORD_BITS = 64
 SECTION_WORDS = 16
 SECTION_ITEMS = SECTION_WORDS * WORD_BITS
+# A part is read as several streams, which take short turns: one alone keeps too few lines on their way.
+STREAMS, TURN_WORDS = 4, 2
 
 #: A `KeyRange` as vector units can test it: `(x ^ (sign(x) & flip)) - low <= span`, all signed.
 Bounds = tuple[int, int, int]
@@ -93,6 +95,24 @@ def section_counts(words: Ptr[np.int64], size: int) -> Ptr[np.int64]:
     return words + -(-size // SECTION_ITEMS) * SECTION_WORDS
 
 
+@inline
+def _mark_turn(
+    x: Ptr[T], place: tuple[int, int], bounds: Bounds, invert: int, words: Ptr[np.int64], room: Ptr[T]
+) -> int:
+    """Fill a few words from the first, for a tensor of some size, and count their ones."""
+    (first, size), count = place, 0
+    for word in range(first, first + TURN_WORDS):
+        at, bits = word * WORD_BITS, 0
+        if at + WORD_BITS <= size:
+            bits = to_bits(_beyond(x + at, bounds)) ^ invert
+        elif at < size:
+            bits = to_bits(_beyond(_padded(x + at, size - at, room), bounds)) ^ invert
+            bits &= (1 << size - at) - 1
+        words[word] = bits
+        count += popcount(bits)
+    return count
+
+
 @kernel(T=WORDS)
 def _mark(
     work: Work, x: Ptr[T], size: int, flip: int, low: int, span: int, outside: bool, words: Ptr[np.int64]
@@ -101,19 +121,15 @@ def _mark(
     bounds, room, counts = (flip, low, span), stack(x, WORD_BITS), section_counts(words, size)
     invert, total = 0 if outside else -1, 0
     for start, stop in parts(work):
+        run = -((start - stop) // STREAMS)
         for section in range(start, stop):
-            count = 0
-            for word in range(section * SECTION_WORDS, (section + 1) * SECTION_WORDS):
-                at, bits = word * WORD_BITS, 0
-                if at + WORD_BITS <= size:
-                    bits = to_bits(_beyond(x + at, bounds)) ^ invert
-                elif at < size:
-                    bits = to_bits(_beyond(_padded(x + at, size - at, room), bounds)) ^ invert
-                    bits &= (1 << size - at) - 1
-                words[word] = bits
-                count += popcount(bits)
-            counts[section] = count
-            total += count
+            counts[section] = 0
+        for first in range(start * SECTION_WORDS, (start + run) * SECTION_WORDS, TURN_WORDS):
+            word = first
+            while word < stop * SECTION_WORDS:
+                count = _mark_turn(x, (word, size), bounds, invert, words, room)
+                counts[word // SECTION_WORDS] += count
+                word, total = word + run * SECTION_WORDS, total + count
     return total
 
 

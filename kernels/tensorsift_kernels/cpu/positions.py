@@ -8,13 +8,13 @@ from tensorsift_kernels.cpu.cpu import Cpu
 from tensorsift_kernels.cpu.cursor import CURSOR_SIZE, Layout, layout_of, read, seek
 from tensorsift_kernels.cpu.kernel import inline, int64s, kernel, routine
 from tensorsift_kernels.cpu.sharing import Work, parts, share
-from tensorsift_kernels.cpu.simd import LINE_BYTES, stack
+from tensorsift_kernels.cpu.simd import LINE_BYTES, Vec, stack
 from tensorsift_kernels.launch import BadElement, Launch
 from tensorsift_kernels.view import Kind, Shape, View
 
 Indices = Ptr[np.int64]
 
-INT32_MIN, INT32_MAX, INT64_MAX = -(2**31), 2**31 - 1, 2**63 - 1
+INT32_MIN, INT32_MAX, UINT32_MAX, INT64_MAX = -(2**31), 2**31 - 1, 2**32 - 1, 2**63 - 1
 CHUNK_ITEMS = 512
 NONE_BAD = INT64_MAX
 
@@ -28,23 +28,43 @@ def resolve(index: int, extent: int) -> tuple[int, bool]:
 
 
 @inline
-def clamp(index: int, extent: int, farthest: np.uint64) -> tuple[int, np.uint64]:
-    """As `resolve`, for vector loops over an axis that is not empty: a bad index becomes the last.
+def screen(index: Vec, extent: int) -> tuple[Vec, Vec]:
+    """As `resolve`, for vectors and the loops that become them. A bad index is flagged with all ones.
 
-    It also raises `farthest`, which starts at 0 and is `extent` or more once any index has been bad.
+    Signs do the work, since few processors can compare vectors of unsigned int64s.
     """
-    unsigned = np.uint64(index + (extent & index >> 63))
-    return int(np.int64(min(unsigned, np.uint64(extent - 1)))), max(farthest, unsigned)
+    index += index >> 63 & extent
+    flags = (index | extent - 1 - index) >> 63
+    return index & ~flags, flags
+
+
+@inline
+def is_narrow(extent: int, stride: int) -> bool:
+    return not (extent | stride) >> 32
+
+
+@inline
+def scale(index: Vec, stride: int, narrow: bool) -> Vec:
+    """`index * stride`. If they are `narrow`, that takes one vector instruction and not seven."""
+    return (index & UINT32_MAX) * (stride & UINT32_MAX) if narrow else index * stride
+
+
+@inline
+def _to_offsets(indices: Indices, count: int, axis: tuple[int, int, bool], offsets: Ptr[np.int64]) -> bool:
+    (extent, stride, narrow), any_bad = axis, 0
+    for i in range(count):
+        index, is_bad = screen(indices[i], extent)
+        offsets[i] = scale(index, stride, narrow)
+        any_bad |= is_bad
+    return any_bad != 0
 
 
 @routine
 def to_offsets(indices: Indices, count: int, extent: int, stride: int, offsets: Ptr[np.int64]) -> bool:
-    """Clamp indices and multiply them by `stride`. Return whether any is out of bounds."""
-    farthest = np.uint64(0)
-    for i in range(count):
-        index, farthest = clamp(indices[i], extent, farthest)
-        offsets[i] = index * stride
-    return bool(farthest >= np.uint64(extent))
+    """Resolve indices and multiply them by `stride`. Return whether any is out of bounds."""
+    if is_narrow(extent, stride):
+        return _to_offsets(indices, count, (extent, stride, True), offsets)
+    return _to_offsets(indices, count, (extent, stride, False), offsets)
 
 
 @kernel()

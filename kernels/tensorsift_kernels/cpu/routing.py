@@ -29,17 +29,14 @@ from tensorsift_kernels.cpu.cursor import (
 )
 from tensorsift_kernels.cpu.fetching import prefetch_far
 from tensorsift_kernels.cpu.kernel import inline, int64s, routine
-from tensorsift_kernels.cpu.positions import Indices
-from tensorsift_kernels.cpu.shuffles import compress
+from tensorsift_kernels.cpu.positions import Indices, screen
+from tensorsift_kernels.cpu.shuffles import store_chosen
 from tensorsift_kernels.cpu.simd import (
     LINE_BYTES,
     Vec,
     address,
     iota,
-    largest_lane,
     load,
-    maximum,
-    minimum,
     popcount,
     reinterpret,
     select,
@@ -137,11 +134,10 @@ def make_plan(
     sweep = x_bytes * 256 // rows if sweeps and slabs > 1 else 0
     lead = line * -(-AHEAD_INDICES // share_width) or AHEAD_INDICES
     block_bits = (max(BLOCK_BYTES, reached // 32) // size).bit_length() - 1
-    is_direct = width == owners == stride == period == 1 and not place_strides[-1] and reached <= CACHED_BYTES
-    shares, fetching = (
-        (line, share_width, owners, block_bits),
-        (0 if is_direct else ahead, is_direct, lead, sweep),
-    )
+    is_direct = width == stride == period == 1 and not place_strides[-1]
+    if is_direct and owners == 1 and reached <= CACHED_BYTES:
+        ahead = 0
+    shares, fetching = (line, share_width, owners, block_bits), (ahead, is_direct, lead, sweep)
     sizes = Sizes(extent, stride, width, slabs, rows // slabs, period, span, *shares, *fetching)
     layouts = layout(place_extents, place_strides), layout(index_extents, index_steps)
     return Plan(*layouts, int64s(sizes), columns * owners * slabs, rows, traffic)
@@ -185,11 +181,30 @@ def are_offsets(indices: Indices, count: int, sizes: Sizes) -> bool:
     """Whether a batch's indices can stand for its targets as they are, which saves listing those."""
     if not sizes.is_direct or count % LANES:
         return False
-    highest = splat(np.uint64, LANES, 0)
+    signs = splat(indices, LANES, 0)
     for i in range(0, count, LANES):
         prefetch_far(indices + sizes.lead + i)
-        highest = maximum(highest, reinterpret(load(indices + i, LANES), np.uint64))
-    return bool(largest_lane(highest) < np.uint64(sizes.extent))
+        signs |= load(indices + i, LANES) | sizes.extent - 1 - load(indices + i, LANES)
+    return not to_bits(signs < 0)
+
+
+@apart
+def keep_own(
+    batch: tuple[Indices, int],
+    origins: tuple[int, int],
+    owned: int,
+    block_bits: int,
+    out: tuple[Offsets, Offsets],
+) -> int:
+    """As `locate`, for a batch whose indices `are_offsets`. Packing vectors would be slower."""
+    keep_apart()
+    (indices, count), (targets, sources), kept = batch, out, 0
+    for first in range(0, count, LANES):
+        for i in range(LANES):
+            offset = indices[first + i] + origins[0]
+            targets[kept], sources[kept] = offset, origins[1] + first + i
+            kept += owned >> (offset >> block_bits & 63) & 1
+    return kept
 
 
 @apart
@@ -207,28 +222,21 @@ def locate(
     keep_apart()
     (indices, places, count), (targets, sources) = batch, out
     updates, kept, tail = iota(sources, LANES) * sizes.width + origins[1], 0, count - count % LANES
-    coming, highest = indices + sizes.lead, splat(np.uint64, LANES, 0)
+    coming, any_bad = indices + sizes.lead, splat(indices, LANES, 0)
     for i in range(0, tail, LANES):
         prefetch_far(coming + i)
-        index = _from_front(load(indices + i, LANES), sizes.extent)
-        highest = maximum(highest, index)
-        offsets = reinterpret(index, np.int64) * sizes.stride + load(places + i, LANES) + origins[0]
+        index, is_bad = screen(load(indices + i, LANES), sizes.extent)
+        offsets = index * sizes.stride + load(places + i, LANES) + origins[0]
         kept += _keep(offsets, updates, LANES, owned, sizes.block_bits, (targets + kept, sources + kept))
-        updates += LANES * sizes.width
+        updates, any_bad = updates + LANES * sizes.width, any_bad | is_bad
     left = count - tail
     if left:
         last = load_tail(indices + tail, LANES, left, address(indices + count))
-        index = _from_front(select(iota(last, LANES) < left, last, 0), sizes.extent)
-        highest = maximum(highest, index)
-        offsets = reinterpret(index, np.int64) * sizes.stride + load(places + tail, LANES) + origins[0]
+        index, is_bad = screen(select(iota(last, LANES) < left, last, 0), sizes.extent)
+        offsets = index * sizes.stride + load(places + tail, LANES) + origins[0]
         kept += _keep(offsets, updates, left, owned, sizes.block_bits, (targets + kept, sources + kept))
-    return kept if largest_lane(highest) < np.uint64(sizes.extent) else -1
-
-
-@inline
-def _from_front(index: Vec, extent: int) -> Vec:
-    """As unsigned numbers. Of an index and its sum with the extent, a negative one is the greater."""
-    return minimum(reinterpret(index, np.uint64), reinterpret(index + extent, np.uint64))
+        any_bad |= is_bad
+    return -1 if to_bits(any_bad < 0) else kept
 
 
 @inline
@@ -236,11 +244,12 @@ def _keep(
     offsets: Vec, updates: Vec, count: int, owned: int, block_bits: int, out: tuple[Offsets, Offsets]
 ) -> int:
     """Store those of the first `count` lanes whose blocks are `owned`, and count them."""
-    if owned != EVERY_BLOCK:
-        own = to_bits(owned << (offsets >> block_bits & 63) < 0) & (1 << count) - 1
-        if not own:
-            return 0
-        offsets, updates, count = compress(offsets, own), compress(updates, own), popcount(own)
-    store(out[0], offsets)
-    store(out[1], updates)
-    return count
+    if owned == EVERY_BLOCK:
+        store(out[0], offsets)
+        store(out[1], updates)
+        return count
+    blocks = reinterpret(reinterpret(offsets, np.uint64) >> block_bits, np.int64)
+    own = to_bits(owned << (~blocks & 63) < 0) & (1 << count) - 1
+    store_chosen(out[0], offsets, own)
+    store_chosen(out[1], updates, own)
+    return int(popcount(own))

@@ -31,6 +31,7 @@ from tensorsift_kernels.cpu.routing import (
     Plan,
     Sizes,
     are_offsets,
+    keep_own,
     list_places,
     locate,
     make_plan,
@@ -192,12 +193,16 @@ def _scatter(
                     if poll(stop_flag):
                         return True
                     rows, source = min(BATCH_ROWS, count - i), (at + i) * sizes.width + skipped
-                    if are_offsets(segment + i, rows, sizes):
+                    is_direct = are_offsets(segment + i, rows, sizes)
+                    if is_direct and not sizes.ahead:
                         _prefetch_in_order(x, updates, at + i, rows, sizes)
                         apply(x, updates + source, (segment + i, in_turn, rows, 1, 0, origin), *how)
                         continue
                     ends = targets + queued, sources + queued
-                    kept = locate((segment + i, shifts + i, rows), (origin, source), owned, sizes, ends)
+                    if is_direct:
+                        kept = keep_own((segment + i, rows), (origin, source), owned, sizes.block_bits, ends)
+                    else:
+                        kept = locate((segment + i, shifts + i, rows), (origin, source), owned, sizes, ends)
                     if kept < 0:
                         return True
                     if kept:

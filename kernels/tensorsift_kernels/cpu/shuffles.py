@@ -1,5 +1,6 @@
 """Intrinsics that move lanes within vectors and between them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -22,8 +23,15 @@ def _constant(value: int, like: Any) -> Lowering:
     return types.literal(value)(like), lambda *_: I64(value)
 
 
-def _shuffle(builder: Any, x: Any, y: Any, order: list[int]) -> Any:
-    return builder.shuffle_vector(x, y, ir.VectorType(I32, len(order))(order))
+def register_bytes() -> int:
+    """The size of a vector register on the level being built."""
+    return 64 if target.building.has("avx512f") else 32 if target.building.has("avx2") else 16
+
+
+def shuffle(builder: Any, x: Any, y: Any, lanes: Iterable[int]) -> Any:
+    """The given lanes of `x` followed by `y`."""
+    chosen = list(lanes)
+    return builder.shuffle_vector(x, y, ir.VectorType(I32, len(chosen))(chosen))
 
 
 def _permuted(builder: Any, source: Any, order: Any) -> Any:
@@ -41,9 +49,15 @@ def first_lanes(_: Any, vec: Any, lanes: Any) -> Lowering:
     count = lanes.literal_value
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _shuffle(builder, args[0], args[0], list(range(count)))
+        return shuffle(builder, args[0], args[0], range(count))
 
     return VecType(vec.dtype, count)(vec, lanes), emit
+
+
+@intrinsic
+def reverse(_: Any, vec: Any) -> Lowering:
+    order = range(vec.lanes - 1, -1, -1)
+    return vec(vec), lambda context, builder, _, args: shuffle(builder, args[0], args[0], order)
 
 
 @intrinsic
@@ -93,6 +107,45 @@ def compress(_: Any, vec: Any, bits: Any) -> Lowering:
 
 
 @intrinsic
+def store_chosen(_: Any, pointer: Any, vec: Any, bits: Any) -> Lowering:
+    """Store the 4 or 8-byte lanes whose bit is set, side by side. It may write a whole vector."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        out, whole, chosen = args
+        # Below AVX2 there is no variable permute, so each lane is a piece.
+        lanes = register_bytes() * 8 // vec.dtype.bitwidth if target.building.has("avx2") else 1
+        for first in range(0, vec.lanes, lanes):
+            piece = shuffle(builder, whole, whole, range(first, first + lanes))
+            mask = builder.and_(builder.lshr(chosen, I64(first)), I64((1 << lanes) - 1))
+            packed = _pack(builder, piece, mask) if lanes > 1 else piece
+            builder.store(packed, builder.bitcast(out, piece.type.as_pointer()), align=1)
+            out = builder.gep(out, [builder.ctpop(mask)])
+
+    return types.void(pointer, vec, types.int64), emit
+
+
+def _pack(builder: Any, piece: Any, mask: Any) -> Any:
+    """Move one register's chosen lanes to its front."""
+    kind = piece.type
+    if target.building.has("avx512f"):
+        chosen = builder.bitcast(builder.trunc(mask, ir.IntType(kind.count)), ir.VectorType(I1, kind.count))
+        name = f"llvm.experimental.vector.compress.{suffix(kind)}"
+        return call(builder, name, kind, piece, chosen, piece)
+    words, per_lane = ir.VectorType(I32, 8), 8 // kind.count
+    orders = b"".join(
+        bytes(word for word in range(8) if bits >> word // per_lane & 1).ljust(8, b"\0")
+        for bits in range(1 << kind.count)
+    )
+    table = cgutils.global_constant(
+        builder, builder.module.get_unique_name("orders"), cgutils.make_bytearray(orders)
+    )
+    rows = builder.bitcast(table, ir.VectorType(ir.IntType(8), 8).as_pointer())
+    order = builder.zext(builder.load(builder.gep(rows, [mask]), align=1), words)
+    moved = call(builder, "llvm.x86.avx2.permd", words, builder.bitcast(piece, words), order)
+    return builder.bitcast(moved, kind)
+
+
+@intrinsic
 def permute_bytes(_: Any, pointer: Any) -> Lowering:
     """How many bytes `permute` takes at once, as a constant."""
     return _constant(LINE_BYTES if target.building.has("avx512vbmi") else 16, pointer)
@@ -137,7 +190,7 @@ def transpose_square(_: Any, out: Any, out_pitch: Any, x: Any, x_pitch: Any) -> 
 
         rows = [builder.load(row_at(*args[2:], row), align=1) for row in range(side)]
         for _ in range(half.bit_length()):  # Each round rotates the bits of (row, lane) by one place.
-            rows = [_shuffle(builder, rows[i], rows[i + half], order) for i in range(half) for order in zips]
+            rows = [shuffle(builder, rows[i], rows[i + half], order) for i in range(half) for order in zips]
         for row, items in enumerate(rows):
             builder.store(items, row_at(*args[:2], row), align=1)
 

@@ -16,6 +16,7 @@ from tensorsift_kernels.cpu.cpu import Cpu
 from tensorsift_kernels.cpu.fetching import prefetch_far
 from tensorsift_kernels.cpu.kernel import inline, int64s, kernel
 from tensorsift_kernels.cpu.rank.finish import finish, finish_parts, finish_words
+from tensorsift_kernels.cpu.rank.guess import guess_floor, plan_guess
 from tensorsift_kernels.cpu.rank.intrinsics import (
     SQUARE,
     invoke,
@@ -26,6 +27,7 @@ from tensorsift_kernels.cpu.rank.masks import Axes
 from tensorsift_kernels.cpu.rank.order import Order
 from tensorsift_kernels.cpu.rank.problem import PLANS_KEPT, Problem, Table, parts_for
 from tensorsift_kernels.cpu.rank.shortlist import (
+    COUNT,
     LANES,
     TILE,
     WORD_BYTES,
@@ -50,6 +52,9 @@ class Plan(NamedTuple):
     chunk: int
     pitch: int  #: Elements from one transposed column to the next.
     tiles: int
+    #: From `plan_guess`.
+    samples: int
+    reaching: int
     # Where the pieces of a thread's scratch start. Its lists come first.
     sieve_at: int
     stage_at: int
@@ -101,7 +106,8 @@ def _plan(sizes: Sizes, size: int, threads: int) -> Plan:
     sieve_at = 0 if sizes.parts > 1 else panel * sizes.list_words
     stage_at = sieve_at + sieve_words(tiles, size)
     finish_at = stage_at + (panel * pitch * size // WORD_BYTES if inner > 1 else 0)
-    return Plan(panel, span, chunk, pitch, tiles, sieve_at, stage_at, finish_at)
+    guess = plan_guess(n, sizes.k) if sizes.parts == inner == 1 else (0, 0)
+    return Plan(panel, span, chunk, pitch, tiles, *guess, sieve_at, stage_at, finish_at)
 
 
 @kernel(T=WORDS)
@@ -144,6 +150,10 @@ def _scan(
             for column in range(width):
                 clear(shortlist_at(lists + column * sizes.list_words, sizes, x, stop))
             start, end = part * plan.span, min((part + 1) * plan.span, n)
+            is_guessed = plan.samples > 0 and not address(mask)  # Such a panel is one whole column.
+            if is_guessed:
+                only = shortlist_at(lists, sizes, x, stop)
+                guess_floor(x + first * n, n, (plan.samples, plan.reaching), order, only)
             while start < end:
                 if poll(stop):
                     return
@@ -158,6 +168,9 @@ def _scan(
                     )
                     sift(chunk, order, shortlist_at(lists + column * sizes.list_words, sizes, x, stop), sieve)
                 start += count
+                if is_guessed and start == end and lists[COUNT] < sizes.k:
+                    clear(shortlist_at(lists, sizes, x, stop))
+                    start, is_guessed = 0, False
             if sizes.parts == 1:
                 shared = (x, values, indices, order_table, sizes_table, stop)
                 invoke(finisher, shared + (lists, scratch + plan.finish_at, first, width))  # noqa: RUF005

@@ -36,8 +36,8 @@ from tensorsift_kernels.cpu.simd import (
     select,
     stack,
     store,
-    store_first,
 )
+from tensorsift_kernels.cpu.tails import store_tail
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View
 
@@ -128,8 +128,8 @@ def _write(
     found = select(from_bits(real, LANES), found, order.worst)
     where = select(from_bits(real, LANES), load(best.indices + rank, LANES), NO_INDEX)
     if step == 1:
-        store_first(values, found, count)
-        store_first(indices, where, count)
+        store_tail(values, found, LANES, count)
+        store_tail(indices, where, LANES, count)
     else:
         held_values, held_indices = stack(values, LANES), stack(indices, LANES)
         store(held_values, found)

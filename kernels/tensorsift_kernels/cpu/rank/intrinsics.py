@@ -9,21 +9,11 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from tensorsift_kernels.cpu import target
-from tensorsift_kernels.cpu.simd import I1, I32, I64, Lowering, VecType, call, suffix
+from tensorsift_kernels.cpu.shuffles import register_bytes, shuffle
+from tensorsift_kernels.cpu.simd import I32, I64, Lowering, VecType, call, suffix
 
 _SIDE = 16
 SQUARE = _SIDE * _SIDE  #: The items that `transpose_square` moves.
-
-
-def register_bytes() -> int:
-    """The size of a vector register on the level being built."""
-    return 64 if target.building.has("avx512f") else 32 if target.building.has("avx2") else 16
-
-
-def shuffle(builder: Any, x: Any, y: Any, lanes: Any) -> Any:
-    """The given lanes of `x` followed by `y`."""
-    chosen = list(lanes)
-    return builder.shuffle_vector(x, y, ir.VectorType(I32, len(chosen))(chosen))
 
 
 # ---- Calls
@@ -154,6 +144,24 @@ def unzip_fours(_: Any, vec: Any) -> Lowering:
 
 
 @intrinsic
+def transpose_fours(_: Any, one: Any, two: Any, three: Any, four: Any) -> Lowering:
+    """Transpose the square that four vectors make in each run of four lanes. Such shuffles are cheap."""
+    result = types.UniTuple(one, 4)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def mixed(x: Any, y: Any, picks: tuple[int, ...]) -> list[Any]:
+            orders = ([run + at + shift for run in range(0, n, 4) for at in picks] for shift in (0, 2))
+            return [shuffle(builder, x, y, order) for order in orders]
+
+        n = one.lanes
+        zips = mixed(args[0], args[1], (0, n, 1, n + 1)), mixed(args[2], args[3], (0, n, 1, n + 1))
+        columns = [each for pair in zip(*zips, strict=True) for each in mixed(*pair, (0, 1, n, n + 1))]
+        return context.make_tuple(builder, result, columns)
+
+    return result(one, one, one, one), emit
+
+
+@intrinsic
 def multiply_add(_: Any, x: Any, y: Any, total: Any) -> Lowering:
     """`x * y + total`, rounded once. An x86 without FMA rounds twice, as it would take a call a lane."""
 
@@ -220,42 +228,3 @@ def transpose_square(_: Any, rows: Any, step: Any, out: Any) -> Lowering:
             builder.store(line, builder.bitcast(builder.gep(args[2], [I64(row * _SIDE)]), vector), align=1)
 
     return types.void(rows, types.int64, out), emit
-
-
-@intrinsic
-def store_chosen(_: Any, pointer: Any, vec: Any, bits: Any) -> Lowering:
-    """Store the 4 or 8-byte lanes whose bit is set, side by side. It may write a whole vector."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        out, whole, chosen = args
-        # Below AVX2 there is no variable permute, so each lane is a piece.
-        lanes = register_bytes() * 8 // vec.dtype.bitwidth if target.building.has("avx2") else 1
-        for first in range(0, vec.lanes, lanes):
-            piece = shuffle(builder, whole, whole, range(first, first + lanes))
-            mask = builder.and_(builder.lshr(chosen, I64(first)), I64((1 << lanes) - 1))
-            packed = _pack(builder, piece, mask) if lanes > 1 else piece
-            builder.store(packed, builder.bitcast(out, piece.type.as_pointer()), align=1)
-            out = builder.gep(out, [builder.ctpop(mask)])
-
-    return types.void(pointer, vec, types.int64), emit
-
-
-def _pack(builder: Any, piece: Any, mask: Any) -> Any:
-    """Move one register's chosen lanes to its front."""
-    kind = piece.type
-    if target.building.has("avx512f"):
-        chosen = builder.bitcast(builder.trunc(mask, ir.IntType(kind.count)), ir.VectorType(I1, kind.count))
-        name = f"llvm.experimental.vector.compress.{suffix(kind)}"
-        return call(builder, name, kind, piece, chosen, piece)
-    words, per_lane = ir.VectorType(I32, 8), 8 // kind.count
-    orders = b"".join(
-        bytes(word for word in range(8) if bits >> word // per_lane & 1).ljust(8, b"\0")
-        for bits in range(1 << kind.count)
-    )
-    table = cgutils.global_constant(
-        builder, builder.module.get_unique_name("orders"), cgutils.make_bytearray(orders)
-    )
-    rows = builder.bitcast(table, ir.VectorType(ir.IntType(8), 8).as_pointer())
-    order = builder.zext(builder.load(builder.gep(rows, [mask]), align=1), words)
-    moved = call(builder, "llvm.x86.avx2.permd", words, builder.bitcast(piece, words), order)
-    return builder.bitcast(moved, kind)

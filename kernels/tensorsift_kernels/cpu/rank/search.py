@@ -15,12 +15,14 @@ from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, Ptr, T
 from tensorsift_kernels.cpu.cpu import Cpu
 from tensorsift_kernels.cpu.floats import float_type
 from tensorsift_kernels.cpu.kernel import inline, int64s, kernel
+from tensorsift_kernels.cpu.rank.along import WIDEST
 from tensorsift_kernels.cpu.rank.finish import finish, finish_parts, finish_words
-from tensorsift_kernels.cpu.rank.intrinsics import gather, invoke, null, store_chosen, unpack
+from tensorsift_kernels.cpu.rank.intrinsics import gather, invoke, null, unpack
 from tensorsift_kernels.cpu.rank.masks import kept_bits
 from tensorsift_kernels.cpu.rank.order import Order, order_of, to_keys
 from tensorsift_kernels.cpu.rank.problem import RESULT_BYTES, parts_for
-from tensorsift_kernels.cpu.rank.score import PASS, WIDEST, Scoring, chunk_rows, scan_traffic, score_rows
+from tensorsift_kernels.cpu.rank.score import chunk_rows, scan_traffic, score_rows, scoring_for
+from tensorsift_kernels.cpu.rank.scoring import PASS, Scoring
 from tensorsift_kernels.cpu.rank.shortlist import (
     LANES,
     TILE,
@@ -39,6 +41,7 @@ from tensorsift_kernels.cpu.rank.shortlist import (
     wanted,
 )
 from tensorsift_kernels.cpu.sharing import Work, parts, share, team_for
+from tensorsift_kernels.cpu.shuffles import store_chosen
 from tensorsift_kernels.cpu.simd import (
     address,
     iota,
@@ -111,7 +114,7 @@ def search(
     plan = int64s(Plan(batch, -(-n // cuts), d * table.element.size, mask_pitch))
 
     chunk, word, stop = chunk_rows(table), WORD_OF_SIZE[size], ctypes.byref(launch.stop)
-    scoring, order = int64s(Scoring(d, metric, chunk, chunk + LANES)), order_of(values.element, largest)
+    scoring, order = scoring_for(table, metric, chunk + LANES), order_of(values.element, largest)
     scan, complete = cpu.load(_scan, launch, word), cpu.load(finish, launch, word)
     scorer = cpu.load(score_rows, launch, float_type(table.element))
     scan_words = chunk + TILE + key_words(min(batch, PASS) * (chunk + LANES), size)

@@ -11,7 +11,8 @@ import numpy as np
 
 from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cpu.kernel import inline, routine
-from tensorsift_kernels.cpu.rank.intrinsics import key_type, lowest, store_chosen, zero
+from tensorsift_kernels.cpu.rank.intrinsics import key_type, lowest, zero
+from tensorsift_kernels.cpu.shuffles import store_chosen
 from tensorsift_kernels.cpu.simd import (
     Vec,
     iota,
@@ -122,8 +123,9 @@ def least_wanted(best: Shortlist) -> int:
 @inline
 def wanted(best: Shortlist, keys: Vec) -> int:
     """A bit for each of the keys that may join."""
-    above, level = to_bits(keys > best.tally[FLOOR]), to_bits(keys >= best.tally[FLOOR])
-    bits: int = level if best.tally[COUNT] < best.tally[TIES_UNTIL] else above
+    # One comparison. LLVM would merge two into a choice between masks, which AVX2 makes a lane at a time.
+    is_closed = (best.tally[COUNT] >= best.tally[TIES_UNTIL]) & (best.tally[FLOOR] == ~lowest(best.keys))
+    bits: int = to_bits(keys >= least_wanted(best)) & is_closed - 1
     return bits
 
 
@@ -169,7 +171,7 @@ def first_bits(count: int) -> int:
 def prune(best: Shortlist) -> None:
     """Drop most of what is not among the best k, from a list of k or more."""
     count = best.tally[COUNT]
-    floor, above = find_floor(best.keys, count, best.k, best.stop)
+    floor, above = find_floor(best.keys, count, (best.k, best.k // 4), best.stop)
     kept, ties = 0, best.k - above
     for at in range(0, count, LANES):
         if poll(best.stop):
@@ -184,13 +186,14 @@ def prune(best: Shortlist) -> None:
 
 
 @routine
-def find_floor(keys: Ptr[Any], count: int, k: int, stop: Ptr[np.int64]) -> tuple[int, int]:
+def find_floor(keys: Ptr[Any], count: int, goal: tuple[int, int], stop: Ptr[np.int64]) -> tuple[int, int]:
     """A value that k of the keys reach, and a number of them that are sure to be above it.
 
-    Either it is the k-th largest and the number is exact, or at most a quarter more than k reach it. Each
-    pass halves a range of values and shrinks it to the keys inside, so no input takes more passes than a
-    key has bits. It overwrites a vector after the keys.
+    The `goal` is k and a slack. Either the value is the k-th largest and the number is exact, or no more
+    than k and the slack reach it. Each pass halves a range of values and shrinks it to the keys inside, so no
+    input takes more passes than a key has bits. It overwrites a vector after the keys.
     """
+    k, slack = goal
     low, high, above = lowest(keys), ~lowest(keys), zero()
     store(keys + count, splat(keys, LANES, low))
     while low < high:
@@ -208,6 +211,6 @@ def find_floor(keys: Ptr[Any], count: int, k: int, stop: Ptr[np.int64]) -> tuple
             high, above = largest_lane(next_down), reached
         else:
             low = smallest_lane(next_up)
-            if reached <= k + k // 4:
+            if reached <= k + slack:
                 break
     return low, above

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorsift_kernels.compiler.signature import Ptr
+from tensorsift_kernels.cpu.fetching import read_ahead
 from tensorsift_kernels.cpu.kernel import inline
 from tensorsift_kernels.cpu.rank.intrinsics import fold_maximum, key_type, lowest, unzip
 from tensorsift_kernels.cpu.rank.masks import kept_bits
@@ -43,12 +44,15 @@ from tensorsift_kernels.cpu.simd import (
     select,
     smallest_lane,
     splat,
+    stack,
     store,
 )
 
 CHUNK = 1 << 16  #: The most elements at once. They stay in the second-level cache for the second pass.
 _BAND = LANES * TILE  # Elements whose tiles' maxima fill a vector.
 _BAND_LANES = LANES * LANES
+_FOLDED = 4  # Folding a tile further, by itself, would waste most lanes.
+_BAND_FOLDED = LANES * _FOLDED
 _COUNTED = 2 * LANES  # Up to here, comparing every pair finds a floor sooner than bisecting.
 
 
@@ -104,6 +108,8 @@ def sift(chunk: Chunk, order: Order, best: Shortlist, sieve: Sieve) -> None:
         if reaching > min(best.k, tiles // 2):
             maxima, total = (sieve.lane_maxima, tiles * LANES) if by_lane else (sieve.tile_maxima, tiles)
             raise_floor(best, _floor_of(maxima, total, order, sieve.groups, best))
+            if not (by_lane or address(chunk.mask)):
+                raise_floor(best, _least_of_last(chunk, best.k, order))
 
     for first in range(0, tiles, TILE):
         pending, least = first_bits(tiles - first), lowest(best.keys)
@@ -127,22 +133,45 @@ def _kept(chunk: Chunk, start: int) -> int:
 @inline
 def _survey(chunk: Chunk, last: Ptr[Any], order: Order, sieve: Sieve, keep_lanes: bool) -> None:
     """Fill the maxima, in whole bands. What is masked or past the end counts as the worst element."""
-    whole, out = chunk.count - chunk.count % TILE, sieve.lane_maxima
+    whole, out, folded = chunk.count - chunk.count % TILE, sieve.lane_maxima, stack(last, _BAND_FOLDED)
     for band in range(0, chunk.count, _BAND):
         if band + _BAND <= whole and not address(chunk.mask):
             for tile in range(LANES):
+                read_ahead(chunk.x + (band + tile * TILE), TILE)
                 rough = to_rough(load(chunk.x + (band + tile * TILE), TILE), order)
-                store(out + tile * LANES, fold_maximum(rough, LANES))
+                _keep_maxima(rough, out + tile * LANES, folded + tile * _FOLDED)
         else:
             store(out, splat(out, _BAND_LANES, lowest(out)))
-            for start in range(band, min(band + _BAND, chunk.count), TILE):
+            store(folded, splat(out, _BAND_FOLDED, lowest(out)))
+            for tile in range(min(LANES, -((band - chunk.count) // TILE))):
+                start = band + tile * TILE
+                read_ahead(chunk.x + start, TILE)
                 rough = to_rough(load(last if start == whole else chunk.x + start, TILE), order)
-                rough = select(from_bits(_kept(chunk, start), TILE), rough, lowest(out))
-                store(out + (start - band) // (TILE // LANES), fold_maximum(rough, LANES))
-        maxima = _larger_of_pairs(_larger_of_pairs(load(out, _BAND_LANES)))
-        store(sieve.tile_maxima + band // TILE, _larger_of_pairs(_larger_of_pairs(maxima)))
+                if start == whole or address(chunk.mask):
+                    rough = select(from_bits(_kept(chunk, start), TILE), rough, lowest(out))
+                _keep_maxima(rough, out + tile * LANES, folded + tile * _FOLDED)
+        store(
+            sieve.tile_maxima + band // TILE, _larger_of_pairs(_larger_of_pairs(load(folded, _BAND_FOLDED)))
+        )
         if keep_lanes:
             out += _BAND_LANES
+
+
+@inline
+def _keep_maxima(tile: Vec, lanes: Ptr[Any], folded: Ptr[Any]) -> None:
+    store(lanes, fold_maximum(tile, LANES))
+    store(folded, fold_maximum(tile, _FOLDED))
+
+
+@inline
+def _least_of_last(chunk: Chunk, k: int, order: Order) -> int:
+    """What the last k elements all reach. If the chunk rises, no floor is higher."""
+    end = chunk.x + (chunk.count - LANES)
+    least = to_keys(load(end, LANES), order)
+    for back in range(LANES, k, LANES):
+        least = minimum(least, to_keys(load(end - back, LANES), order))
+    floor: int = smallest_lane(least)
+    return floor
 
 
 @inline
@@ -169,7 +198,7 @@ def _floor_of(maxima: Ptr[Any], total: int, order: Order, groups: Ptr[Any], best
             at += count
         store(groups + first, convert(refine(folded, order), groups))
     if count > _COUNTED:
-        return find_floor(groups, count, best.k, best.stop)[0]
+        return find_floor(groups, count, (best.k, best.k // 4), best.stop)[0]
     floors = splat(groups, LANES, ~lowest(groups))
     for first in range(0, count, LANES):
         some = load(groups + first, LANES)

@@ -28,13 +28,15 @@ from tensorsift_kernels.cpu.simd import (
     splat,
     stack,
     store,
-    store_first,
     to_bits,
 )
+from tensorsift_kernels.cpu.tails import store_tail
 
 FEW = 64  #: Up to here, comparing every pair beats another digit.
 RUN = 32  # Neighbouring buckets are ranked together up to this size, which fills the vectors.
-DIGIT_BITS = 11  # The lines being written for this many buckets stay in the second-level cache.
+DIGIT_BITS = 11
+# More entries than this leave the first-level cache. The lines being written for fewer buckets still fit it.
+_CACHED, _UNCACHED_BITS = 8192, 8
 BUCKETS = 1 << DIGIT_BITS
 _UNROLL = 8
 
@@ -138,7 +140,7 @@ def _sort_many(home: Entries, count: int, scratch: Ptr[np.int64], stop: Ptr[np.i
             if is_away:
                 _copy(away, home, start, end, stop)
             continue
-        bits = min(DIGIT_BITS, bit_length(end - start) - 2)
+        bits = _UNCACHED_BITS if end - start >= _CACHED else min(DIGIT_BITS, bit_length(end - start) - 2)
         shift = max(0, bit_length(high - low) - bits)
         digit = Digit(high, shift, shift_down(high - low, shift) + 1)
         if not _distribute(source, moved, (start, end), digit, ends, stop):
@@ -215,5 +217,5 @@ def _copy(source: Entries, out: Entries, start: int, end: int, stop: Ptr[np.int6
     for at in range(start, end, LANES):
         if poll(stop):
             return
-        store_first(out.keys + at, load(source.keys + at, LANES), end - at)
-        store_first(out.indices + at, load(source.indices + at, LANES), end - at)
+        store_tail(out.keys + at, load(source.keys + at, LANES), LANES, end - at)
+        store_tail(out.indices + at, load(source.indices + at, LANES), LANES, end - at)

@@ -1,0 +1,52 @@
+"""What the two ways of scoring share, so that a score has the same bits whichever way it is made.
+
+Only the length of a row decides the order of its sum. Its items go in turn to `CHAINS` running sums, which
+are then added in neighbouring pairs. The items of a last, partial turn go to the last sums. A row with fewer
+items than that is summed from left to right.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorsift_kernels.backend import Metric
+from tensorsift_kernels.compiler.signature import Ptr
+from tensorsift_kernels.cpu.kernel import inline
+from tensorsift_kernels.cpu.simd import Vec, select
+
+CHAINS = 8  # This fixes the order of summation, so it must not follow the host's vector width.
+PASS = 32  #: Queries in one pass over a chunk. They stay in the first-level cache.
+COSINE, L2 = int(Metric.COSINE), int(Metric.L2)
+
+
+class Scoring(NamedTuple):
+    d: int
+    metric: int
+    chunk: int  #: The rows that are scored at once, in whole blocks.
+    pitch: int  #: From one query's scores to the next.
+    turning: int  #: The fewest queries that repay turning rows into columns.
+
+
+class Chunk(NamedTuple):
+    table: Ptr[Any]
+    listed: Ptr[np.int64]  #: Null if the rows are the table's first.
+    count: int
+
+
+class Queries(NamedTuple):
+    items: Ptr[Any]
+    count: int
+    lengths: Ptr[Any]  #: Set only for cosines.
+    out: Ptr[Any]
+
+
+@inline
+def cosines(dots: Vec, lengths: Vec, query_length: float) -> Vec:
+    return select((lengths == 0) | (query_length == 0), 0, dots / (lengths * query_length))
+
+
+@inline
+def plain(scores: Vec) -> Vec:
+    """Zeros and NaNs lose their signs and payloads, which `search` could not get back from its keys."""
+    return select(scores == scores, scores + 0, math.nan)
