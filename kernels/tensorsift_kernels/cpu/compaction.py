@@ -71,7 +71,9 @@ def _list_sparse(words: Words, first: int, positions: Positions) -> None:
 def _pack(out: Ptr[T], items: Vec, bits: int) -> Ptr[T]:
     """Store the items whose bit is set, and some waste after them. Return the end of the former."""
     store(out, compress(items, bits))
-    return out + popcount(bits if compress_lanes(out) == WORD_BITS else bits & (1 << compress_lanes(out)) - 1)
+    lanes = compress_lanes(out)
+    kept: int = popcount(bits if lanes == WORD_BITS else bits & (1 << lanes) - 1)
+    return out + kept
 
 
 @inline

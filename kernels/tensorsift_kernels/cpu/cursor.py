@@ -123,7 +123,7 @@ def collect(x: Ptr[T], cursor: Cursor, count: int, out: Ptr[T]) -> None:
 def read(x: Ptr[T], cursor: Cursor, count: int, stage: Ptr[T]) -> Ptr[T]:
     """The next `count` elements side by side: where they are if they are adjacent, else in `stage`."""
     if cursor[STEP] == 1 and cursor[COLUMN] + count <= cursor[WIDTH]:
-        found = x + cursor[OFFSET]
+        found: Ptr[T] = x + cursor[OFFSET]
         advance(cursor, 1, count)
         return found
     collect(x, cursor, count, stage)

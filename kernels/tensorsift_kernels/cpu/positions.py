@@ -159,7 +159,7 @@ def _flatten(
             if any_bad:
                 for i in range(count * depth):
                     if resolve(points[i], extents[i % depth])[1]:
-                        return start * depth + i
+                        return int(start * depth + i)
             start, batch = start + count, batch + 1
     return NONE_BAD
 

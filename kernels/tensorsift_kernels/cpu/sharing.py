@@ -91,8 +91,8 @@ def parts(_: Any, work: Any) -> Lowering:
     return _PartsType()(work), lambda context, builder, signature, args: args[0]
 
 
-@lower_builtin("iternext", _PartsType)  # type: ignore[untyped-decorator]
-@iternext_impl(RefType.UNTRACKED)  # type: ignore[untyped-decorator]
+@lower_builtin("iternext", _PartsType)
+@iternext_impl(RefType.UNTRACKED)
 def _claim(context: Any, builder: Any, signature: Any, args: Any, result: Any) -> None:
     next_start, *fields = (builder.gep(args[0], [I64(field)]) for field in range(_FIELDS))
     count, unit, most_units, shares, stop_flag = map(builder.load, fields)

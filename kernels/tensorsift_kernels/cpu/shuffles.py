@@ -188,10 +188,10 @@ def transpose_square(_: Any, out: Any, out_pitch: Any, x: Any, x_pitch: Any) -> 
         def row_at(pointer: Any, pitch: Any, row: int) -> Any:
             return builder.bitcast(builder.gep(pointer, [builder.mul(pitch, I64(row))]), vector.as_pointer())
 
-        rows = [builder.load(row_at(*args[2:], row), align=1) for row in range(side)]
+        rows = [builder.load(row_at(args[2], args[3], row), align=1) for row in range(side)]
         for _ in range(half.bit_length()):  # Each round rotates the bits of (row, lane) by one place.
             rows = [shuffle(builder, rows[i], rows[i + half], order) for i in range(half) for order in zips]
         for row, items in enumerate(rows):
-            builder.store(items, row_at(*args[:2], row), align=1)
+            builder.store(items, row_at(args[0], args[1], row), align=1)
 
     return types.void(out, types.int64, x, types.int64), emit

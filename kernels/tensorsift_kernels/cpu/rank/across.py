@@ -48,11 +48,11 @@ class _Block(NamedTuple):
 @apart
 def score_across(chunk: Chunk, queries: Queries, scoring: Scoring, stop: Ptr[np.int64]) -> None:
     keep_apart()
-    d, q, starts = scoring.d, queries.count, stack(np.int64, _TWO_BLOCKS)
+    d, q, starts = scoring.d, queries.size, stack(np.int64, _TWO_BLOCKS)
     columns, chains = stack(queries.items, _BLOCK_ITEMS), stack(queries.items, _TILE_CHAINS)
     block, lengths = _Block(columns, d, chains, chunk.table, starts + ROWS), splat(columns, ROWS, 0)
     _find_rows(chunk, zero(), d, starts + ROWS)
-    for first in range(0, chunk.count, ROWS):
+    for first in range(0, chunk.size, ROWS):
         if poll(stop):
             return
         store(starts, load(starts + ROWS, ROWS))
@@ -70,7 +70,7 @@ def score_across(chunk: Chunk, queries: Queries, scoring: Scoring, stop: Ptr[np.
                     scores = cosines(scores, lengths, queries.lengths[query])
                 out = queries.out + (query * scoring.pitch + first)
                 prefetch_far(out + 4 * ROWS)
-                store_tail(out, plain(scores), ROWS, chunk.count - first)
+                store_tail(out, plain(scores), ROWS, chunk.size - first)
             done += width
         for row in range(fetched, ROWS):
             _prefetch(block, row)
@@ -81,9 +81,9 @@ def _find_rows(chunk: Chunk, first: int, d: int, starts: Ptr[np.int64]) -> None:
     """Any that lie past the chunk repeat its last."""
     if address(chunk.listed):
         for row in range(ROWS):
-            starts[row] = chunk.listed[min(first + row, chunk.count - 1)] * d
+            starts[row] = chunk.listed[min(first + row, chunk.size - 1)] * d
     else:
-        store(starts, minimum(iota(np.int64, ROWS) + first, chunk.count - 1) * d)
+        store(starts, minimum(iota(np.int64, ROWS) + first, chunk.size - 1) * d)
 
 
 @inline

@@ -66,7 +66,7 @@ _Rows = tuple[Ptr[Any], Ptr[Any], Ptr[Any], Ptr[Any]]
 def score_along(chunk: Chunk, queries: Queries, scoring: Scoring, stop: Ptr[np.int64]) -> None:
     """For rows of `CHAINS` items or more."""
     keep_apart()
-    d, q, cosine, share = scoring.d, queries.count, scoring.metric == COSINE, -(-chunk.count // STREAMS)
+    d, q, cosine, share = scoring.d, queries.size, scoring.metric == COSINE, -(-chunk.size // STREAMS)
     # A block holds `_RUN` tiles in turn. There is one for each query, and one for the rows' lengths.
     blocks, lengths = stack(queries.items, _PASS_SCORES), stack(queries.items, BLOCK)
     for first in range(0, share, _RUN):
@@ -84,17 +84,17 @@ def score_along(chunk: Chunk, queries: Queries, scoring: Scoring, stop: Ptr[np.i
             scores = load(blocks + query * BLOCK, BLOCK)
             if cosine:
                 scores = cosines(scores, load(lengths, BLOCK), queries.lengths[query])
-            _write(scores, queries.out + query * scoring.pitch, first, share, chunk.count)
+            _write(scores, queries.out + query * scoring.pitch, first, share, chunk.size)
 
 
 @inline
 def measure(queries: Queries, d: int) -> None:
     """Set their lengths."""
     if d >= CHAINS:
-        for query in range(0, queries.count, STREAMS):
-            store(queries.lengths + query, _lengths(_rows(queries.items, d, query, 1, queries.count), d))
+        for query in range(0, queries.size, STREAMS):
+            store(queries.lengths + query, _lengths(_rows(queries.items, d, query, 1, queries.size), d))
         return
-    for query in range(queries.count):
+    for query in range(queries.size):
         total = splat(queries.items, 1, 0)
         for at in range(query * d, (query + 1) * d):
             total = multiply_add(load(queries.items + at, 1), load(queries.items + at, 1), total)
@@ -116,8 +116,8 @@ def _rows(table: Ptr[Any], d: int, first: int, step: int, count: int) -> _Rows:
 @inline
 def _tile_rows(chunk: Chunk, d: int, tile: int, share: int) -> _Rows:
     if not address(chunk.listed):
-        return _rows(chunk.table, d, tile, share, chunk.count)
-    one, two, three, four = _rows(chunk.listed, 1, tile, share, chunk.count)
+        return _rows(chunk.table, d, tile, share, chunk.size)
+    one, two, three, four = _rows(chunk.listed, 1, tile, share, chunk.size)
     table = chunk.table
     return table + one[0] * d, table + two[0] * d, table + three[0] * d, table + four[0] * d
 

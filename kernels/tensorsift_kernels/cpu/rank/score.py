@@ -88,7 +88,7 @@ def score_rows(
             some = Queries(queries + query * scoring.d, min(PASS, q - query), lengths, scores)
             if scoring.metric == COSINE:
                 measure(some, scoring.d)
-            if some.count >= scoring.turning:
+            if some.size >= scoring.turning:
                 score_across(chunk, some, scoring, stop)
             else:
                 score_along(chunk, some, scoring, stop)

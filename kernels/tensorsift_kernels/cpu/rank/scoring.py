@@ -31,12 +31,12 @@ class Scoring(NamedTuple):
 class Chunk(NamedTuple):
     table: Ptr[Any]
     listed: Ptr[np.int64]  #: Null if the rows are the table's first.
-    count: int
+    size: int
 
 
 class Queries(NamedTuple):
     items: Ptr[Any]
-    count: int
+    size: int
     lengths: Ptr[Any]  #: Set only for cosines.
     out: Ptr[Any]
 

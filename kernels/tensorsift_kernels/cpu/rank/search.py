@@ -73,7 +73,7 @@ class Plan(NamedTuple):
 
 class Masks(NamedTuple):
     first: Ptr[np.int8]
-    count: int
+    size: int
     pitch: int
 
 
@@ -81,7 +81,7 @@ class Scored(NamedTuple):
     """One query's scores for a chunk."""
 
     bits: Ptr[Any]
-    count: int
+    size: int
     first: int  #: The first row, if they are neighbours.
     listed: Ptr[np.int64]  #: Otherwise the rows.
     mask: Ptr[np.int8]  #: Null if the query wants them all.
@@ -195,7 +195,7 @@ def _list_rows(
     (at, end), count = span, 0
     while at < end and not poll(stop):
         bits = 0
-        for one in range(masks.count):
+        for one in range(masks.size):
             bits |= kept_bits(masks.first + (one * masks.pitch + at), 1, end - at)
         found = popcount(bits)
         if count + found > room:
@@ -213,15 +213,15 @@ def _list_rows(
 @inline
 def _offer(scored: Scored, order: Order, best: Shortlist) -> None:
     least = least_wanted(best)
-    for start in range(0, scored.count, TILE):
+    for start in range(0, scored.size, TILE):
         if not to_bits(to_keys(load(scored.bits + start, TILE), order) >= least):
             continue
-        for at in range(start, min(start + TILE, scored.count), LANES):
+        for at in range(start, min(start + TILE, scored.size), LANES):
             keys, rows = (
                 to_keys(load(scored.bits + at, LANES), order),
                 iota(np.int64, LANES) + (scored.first + at),
             )
-            bits = wanted(best, keys) & first_bits(scored.count - at)
+            bits = wanted(best, keys) & first_bits(scored.size - at)
             if address(scored.listed):
                 rows = load(scored.listed + at, LANES)
             if address(scored.mask):

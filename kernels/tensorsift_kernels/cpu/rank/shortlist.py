@@ -117,7 +117,8 @@ def follow(best: Shortlist, earlier: Shortlist) -> None:
 def least_wanted(best: Shortlist) -> int:
     """No smaller key can join."""
     floor: int = best.tally[FLOOR]
-    return floor + ((best.tally[COUNT] >= best.tally[TIES_UNTIL]) & (floor != ~lowest(best.keys)))
+    ties_lose: bool = (best.tally[COUNT] >= best.tally[TIES_UNTIL]) & (floor != ~lowest(best.keys))
+    return floor + ties_lose
 
 
 @inline

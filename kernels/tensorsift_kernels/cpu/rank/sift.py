@@ -58,7 +58,7 @@ _COUNTED = 2 * LANES  # Up to here, comparing every pair finds a floor sooner th
 
 class Chunk(NamedTuple):
     x: Ptr[Any]
-    count: int
+    size: int
     first_index: int
     readable: int  #: The address at which the array that holds `x` ends.
     mask: Ptr[np.int8]  #: May be null.
@@ -92,10 +92,10 @@ def sieve_at(memory: Ptr[np.int64], tiles: int, like: Ptr[Any]) -> Sieve:
 @inline
 def sift(chunk: Chunk, order: Order, best: Shortlist, sieve: Sieve) -> None:
     # The last tile is read whole, and so from a copy if that would leave the array.
-    whole, tiles = chunk.count - chunk.count % TILE, -(-chunk.count // TILE)
+    whole, tiles = chunk.size - chunk.size % TILE, -(-chunk.size // TILE)
     last = chunk.x + whole
     if address(last + TILE) > chunk.readable:
-        for at in range(chunk.count - whole):
+        for at in range(chunk.size - whole):
             sieve.last_tile[at] = last[at]
         last = sieve.last_tile
 
@@ -126,15 +126,15 @@ def sift(chunk: Chunk, order: Order, best: Shortlist, sieve: Sieve) -> None:
 @inline
 def _kept(chunk: Chunk, start: int) -> int:
     if address(chunk.mask):
-        return kept_bits(chunk.mask + start * chunk.mask_step, chunk.mask_step, chunk.count - start)
-    return first_bits(chunk.count - start)
+        return kept_bits(chunk.mask + start * chunk.mask_step, chunk.mask_step, chunk.size - start)
+    return first_bits(chunk.size - start)
 
 
 @inline
 def _survey(chunk: Chunk, last: Ptr[Any], order: Order, sieve: Sieve, keep_lanes: bool) -> None:
     """Fill the maxima, in whole bands. What is masked or past the end counts as the worst element."""
-    whole, out, folded = chunk.count - chunk.count % TILE, sieve.lane_maxima, stack(last, _BAND_FOLDED)
-    for band in range(0, chunk.count, _BAND):
+    whole, out, folded = chunk.size - chunk.size % TILE, sieve.lane_maxima, stack(last, _BAND_FOLDED)
+    for band in range(0, chunk.size, _BAND):
         if band + _BAND <= whole and not address(chunk.mask):
             for tile in range(LANES):
                 read_ahead(chunk.x + (band + tile * TILE), TILE)
@@ -143,7 +143,7 @@ def _survey(chunk: Chunk, last: Ptr[Any], order: Order, sieve: Sieve, keep_lanes
         else:
             store(out, splat(out, _BAND_LANES, lowest(out)))
             store(folded, splat(out, _BAND_FOLDED, lowest(out)))
-            for tile in range(min(LANES, -((band - chunk.count) // TILE))):
+            for tile in range(min(LANES, -((band - chunk.size) // TILE))):
                 start = band + tile * TILE
                 read_ahead(chunk.x + start, TILE)
                 rough = to_rough(load(last if start == whole else chunk.x + start, TILE), order)
@@ -166,7 +166,7 @@ def _keep_maxima(tile: Vec, lanes: Ptr[Any], folded: Ptr[Any]) -> None:
 @inline
 def _least_of_last(chunk: Chunk, k: int, order: Order) -> int:
     """What the last k elements all reach. If the chunk rises, no floor is higher."""
-    end = chunk.x + (chunk.count - LANES)
+    end = chunk.x + (chunk.size - LANES)
     least = to_keys(load(end, LANES), order)
     for back in range(LANES, k, LANES):
         least = minimum(least, to_keys(load(end - back, LANES), order))
