@@ -127,10 +127,21 @@ def _case(search: Search) -> Case:
         return ts.topk(ts.score(table, queries, metric=search.metric), K, largest=not is_l2, mask=mask)
 
     def check(scores: Array, rows: Array) -> bool:
-        want_scores, want_rows = peers["Faiss"]()
+        want_scores, want_rows = _exact(table, queries, mask, is_l2)
         return np.allclose(scores, want_scores, 1e-5) and np.array_equal(np.sort(rows), np.sort(want_rows))
 
     return Case([table, queries] + ([] if mask is None else [mask]), program, peers, check)
+
+
+def _exact(table: Array, queries: Array, mask: Array | None, is_l2: bool) -> tuple[Array, Array]:
+    """In float64. Faiss is no reference: on some CPUs it rounds the queries to the table's bfloat16."""
+    asked = tensor(queries).double()
+    chunks = (rows.double() for rows in tensor(table).split(CHUNK))
+    scores = torch.cat([torch.cdist(asked, rows) ** 2 if is_l2 else asked @ rows.T for rows in chunks], 1)
+    if mask is not None:
+        scores.masked_fill_(~tensor(mask), np.inf if is_l2 else -np.inf)
+    best = scores.topk(K, largest=not is_l2)
+    return best.values.numpy(), best.indices.numpy()
 
 
 @functools.lru_cache(1)
