@@ -35,6 +35,12 @@ def test_a_program_runs_where_most_of_its_bytes_are(server):
     assert (c.stat("table").device, c.stat("ids").device) == ("cuda:1", "cuda:0")
 
 
+def test_an_operand_from_elsewhere_may_be_given_twice(server):
+    c = server.client
+    for x in (X, c.put("x", X, device="cuda:1")):
+        assert_same(c.run(ts.where(X > 9, x, x), device="cuda:0"), X)
+
+
 def test_a_tensor_stays_on_its_device_until_a_caller_moves_it(server):
     c = server.client
     table = c.put("table", X[:4], device="cuda:0")

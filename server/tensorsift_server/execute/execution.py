@@ -164,9 +164,10 @@ class Execution:
         """Make views on the device of the operands at these positions."""
         for at in positions:
             slot, kind = step.operands[at], type(operands[at])
-            if slot is None or (kind is View and slot in self._values) or step.node.roles[at] is Role.SHAPE:
+            if slot is None or step.node.roles[at] is Role.SHAPE:
                 continue
-            if kind in (View, Regions, Patch):
+            # Its slot may have moved here since the operand was listed.
+            if kind in (Regions, Patch) or (kind is View and operands[at] is not self._values.get(slot)):
                 operands[at] = as_view(self.cx, self._value(slot))
 
     def _results(self, step: Step, operands: list[Any]) -> Any:
