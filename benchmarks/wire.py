@@ -26,11 +26,12 @@ TINY = np.random.default_rng(0).standard_normal((1, 64), np.float32)
 LOAD_SECONDS = 1.5
 
 MEMORY_PROBE = """if True:
-    import resource, sys, numpy as np, tensorsift as ts
+    import sys, numpy as np, tensorsift as ts
+    from tests.servers import peak_resident_bytes as peak
     c, x = ts.connect(sys.argv[1]), np.arange(64_000_000)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak()
     c.run(c.put("x", x))
-    print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / x.nbytes)
+    print((peak() - before) / x.nbytes)
 """
 RIVAL = """if True:
     import sys, tensorsift as ts

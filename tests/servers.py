@@ -28,6 +28,11 @@ def wait_until(condition, seconds=60):
     return found
 
 
+def peak_resident_bytes(pid="self"):
+    """`getrusage` would start from the peak of the parent process."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
+
+
 def error_of(call, *arguments, **options):
     """The SDK's error for a raw call that must fail."""
     try:
@@ -69,8 +74,7 @@ class Server:
         return psutil.Process(self.process.pid).memory_info().rss
 
     def peak_resident_bytes(self):
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024
+        return peak_resident_bytes(self.process.pid)
 
     def used_bytes(self):
         return sum(device.memory_used for device in self.client.info().devices)

@@ -99,8 +99,8 @@ def test_sigterm_lets_a_running_call_finish(serve):
 
 
 ROUND_TRIP = """if True:
-    import resource, sys, numpy as np, tensorsift as ts
-    peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    import sys, numpy as np, tensorsift as ts
+    from tests.servers import peak_resident_bytes as peak
     c, x = ts.connect(sys.argv[1]), np.arange(3 << 27)
     before = peak()
     c.put("x", x)
@@ -119,4 +119,5 @@ def test_three_gibibytes_go_up_and_come_back(serve):
     client_extra = int(subprocess.check_output([sys.executable, "-c", ROUND_TRIP, server.address]))
     server_extra = server.peak_resident_bytes() - before
     print(f"extra memory: client {client_extra / (3 << 30):.3f}, server {server_extra / (3 << 30):.3f}")
-    assert 3 << 30 <= max(client_extra, server_extra) <= 1.2 * (3 << 30)
+    for extra in (client_extra, server_extra):
+        assert 0.99 <= extra / (3 << 30) <= 1.2
