@@ -4,6 +4,8 @@ import contextlib
 import os
 import secrets
 import tempfile
+import warnings
+from pathlib import Path
 
 import psutil
 
@@ -17,7 +19,7 @@ ENVIRONMENT = {
     "RAY_enable_worker_prestart": "0",  # Idle workers only cost time.
     "RAY_prestart_worker_first_driver": "0",
     "RAY_memory_monitor_refresh_ms": "0",  # It would judge by what else runs on the machine.
-    "RAY_raylet_start_wait_time_s": "120",
+    "RAY_raylet_start_wait_time_s": "60",
 }
 
 
@@ -42,9 +44,15 @@ class Nodes:
             self.add_worker()
 
     def _add(self, **options):
-        return self._cluster.add_node(
-            wait=False, node_ip_address="127.0.0.1", object_store_memory=OBJECT_STORE_BYTES, **options
-        )
+        """Now and then a node of Ray's never registers, before any code of ours has run on it."""
+        options |= {"wait": False, "node_ip_address": "127.0.0.1", "object_store_memory": OBJECT_STORE_BYTES}
+        try:
+            return self._cluster.add_node(**options)
+        except Exception as failure:  # Ray raises nothing more exact.
+            logs = Path(self._folder.name).glob("ray/session_latest/logs/raylet*")
+            said = "\n".join(log.read_text(errors="replace")[-2000:] for log in logs)
+            warnings.warn(f"starting a Ray node again: {failure}\n{said}", stacklevel=1)
+            return self._cluster.add_node(**options)
 
     def add_worker(self, gpus=0):
         self.workers.append(self._add(num_cpus=4, num_gpus=gpus))
