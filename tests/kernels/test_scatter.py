@@ -116,6 +116,30 @@ def test_long_runs_of_one_index(device, rng, mode, n):
         check_scatter(device, rng, dtype, (1, n, 1), indices, mode)
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_sorted_indices_that_cross_blocks(device, rng, mode):
+    indices = np.sort(rng.integers(0, 5000, 4003))
+    indices[[130, 1000]] = 4999, 0
+    for dtype in [FLOAT32, np.dtype(np.int64)]:
+        check_scatter(device, rng, dtype, (1, 5000, 1), indices, mode)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("mode", ["add", "min", "max"])
+def test_many_updates_of_few_places(device, rng, dtype, mode):
+    for width, m in [(1, 601), (3, 302)]:
+        check_scatter(device, rng, dtype, (1, 45, width), rng.integers(-40, -3, m), mode)
+
+
+@pytest.mark.parametrize("position", [0, 300, 600])
+def test_a_bad_index_among_many_updates_of_few_places(device, position):
+    indices = np.zeros(601, np.int64)
+    indices[position] = 5
+    with pytest.raises(BadElement) as caught:
+        scatter(device, np.ones((1, 5, 1), np.int32), indices, np.ones((1, 601, 1), np.int32), "add")
+    assert caught.value.position == position
+
+
 @pytest.mark.parametrize("axis", range(3))
 def test_strided_indices(device, rng, axis):
     for distinct in [(5, 6, 7), (5, 6, 1), (5, 1, 1), (1, 6, 7)]:

@@ -150,6 +150,18 @@ def test_masks_of_any_layout(device, rng, shape, k, density):
         check(device, x, k, True, coin(rng, (*shape[:axis], 1, *shape[axis + 1 :]), density))
 
 
+@pytest.mark.parametrize("density", [None, 0, 0.003, 0.3])
+@pytest.mark.parametrize("dtype", SIZES, ids=str)
+def test_one_row_with_a_large_k(device, rng, dtype, density):
+    """Threads share its sort by bands of keys, which ties and padding make uneven or empty."""
+    for n, k in [(700, 700), (900, 301), (9000, 70)]:
+        mask = None if density is None else coin(rng, (1, n, 1), density)
+        varied = awkward(rng, dtype, (1, n, 1))
+        extremes = np.sort(varied, 1)[:, rng.choice([0, -1], n)]
+        for x in (varied, extremes, varied[:, np.zeros(n, int)]):
+            check(device, x, k, largest=n != 900, mask=mask)
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("pattern", ["ascending", "periodic", "relu", "every magnitude"])
 def test_long_rows(device, rng, pattern):

@@ -20,6 +20,7 @@ from tensorsift_kernels.cpu.simd import (
     recast,
     select,
     store,
+    to_bits,
 )
 from tensorsift_kernels.view import Kind
 
@@ -101,7 +102,7 @@ def _apply(x: Ptr[U], updates: Ptr[T], batch: Batch, rule: Rule, setting: int) -
 def _apply_items(x: Ptr[U], updates: Ptr[T], batch: Batch, rule: Rule, setting: int) -> None:
     keep_apart()
     targets, sources, count, _, ahead, _ = batch
-    if count > LONG_RUN and targets[0] == targets[LONG_RUN] == targets[LONG_RUN // 2]:
+    if count > LONG_RUN and not to_bits(load(targets + 1, LONG_RUN) != targets[0]):
         # Keep the value in a register: waiting for each store takes several times as long as the update.
         target = targets[0]
         held = load(x + target, 1)

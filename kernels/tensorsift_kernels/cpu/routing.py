@@ -199,12 +199,29 @@ def keep_own(
     """As `locate`, for a batch whose indices `are_offsets`. Packing vectors would be slower."""
     keep_apart()
     (indices, count), (targets, sources), kept = batch, out, 0
+    if _in_one_block(indices, count, origins[0], block_bits):  # As sorted indices mostly are.
+        if not owned >> (indices[0] + origins[0] >> block_bits & 63) & 1:
+            return 0
+        for i in range(0, count, LANES):
+            store(targets + i, load(indices + i, LANES) + origins[0])
+            store(sources + i, iota(sources, LANES) + (origins[1] + i))
+        return count
     for first in range(0, count, LANES):
         for i in range(LANES):
             offset = indices[first + i] + origins[0]
             targets[kept], sources[kept] = offset, origins[1] + first + i
             kept += owned >> (offset >> block_bits & 63) & 1
     return kept
+
+
+@inline
+def _in_one_block(indices: Indices, count: int, origin: int, block_bits: int) -> bool:
+    first, differences = indices[0] + origin, splat(indices, LANES, 0)
+    if (first ^ indices[count - 1] + origin) >> block_bits:
+        return False
+    for i in range(0, count, LANES):
+        differences |= load(indices + i, LANES) + origin ^ first
+    return not to_bits(differences >> block_bits != 0)
 
 
 @apart

@@ -38,31 +38,72 @@ from tensorsift_kernels.cpu.routing import (
     owned_blocks,
     read_sizes,
 )
-from tensorsift_kernels.cpu.sharing import Work, parts, share
+from tensorsift_kernels.cpu.sharing import Work, parts, share, team_for
 from tensorsift_kernels.cpu.simd import LINE_BYTES, item_bytes, poll, recast, stack
 from tensorsift_kernels.launch import Launch
-from tensorsift_kernels.view import FLOAT32, INT64, Shape, View
+from tensorsift_kernels.view import FLOAT32, INT64, Kind, Shape, View
 
 BATCH_ROWS = 128  # Few enough that the memory system stays busy while a batch is applied.
 QUEUE_ROWS = 512
 QUEUE_ROOM = QUEUE_ROWS + BATCH_ROWS + AHEAD_ROWS + LANES
 SWEEP_LEAD_BYTES = 4 << 10
+UPDATES_PER_COPIED_ROW = 2  # With fewer, making and merging a thread's copy costs more than it saves.
 CHAIN_ITEMS = 32  # Finding an update's duplicates costs as much as widening this many items and back.
 
 
 def scatter(cpu: Cpu, launch: Launch, x: View, indices: View, updates: View, reduce: Reduce) -> None:
-    if not (x.size and updates.size) or _update(cpu, launch, x, indices, (0, 1, 0), updates, 1, reduce):
+    if not (x.size and updates.size):
+        return check_indices(cpu, launch, indices, x.shape[1])
+    if (copies := _copies_wanted(cpu, x, updates, reduce)) > 1:
+        any_bad = _update_copies(cpu, launch, x, indices, updates, reduce, copies)
+    else:
+        any_bad = _update(cpu, launch, x, indices, (0, 1, 0), updates, 1, reduce)
+    if any_bad:
         check_indices(cpu, launch, indices, x.shape[1])
 
 
 def scatter_elements(
     cpu: Cpu, launch: Launch, x: View, indices: View, updates: View, axis: int, reduce: Reduce
 ) -> None:
+    if x.rank == 1 and x.is_dense and indices.is_dense:
+        x, updates = x.reshaped((1, x.size, 1)), updates.reshaped((1, updates.size, 1))
+        return scatter(cpu, launch, x, indices, updates, reduce)
     indices = in_reading_order(cpu, launch, indices)
     if not (x.size and updates.size) or _update(
         cpu, launch, x, indices, indices.strides, updates, axis, reduce
     ):
         check_indices(cpu, launch, indices, x.shape[axis])
+
+
+def _copies_wanted(cpu: Cpu, x: View, updates: View, reduce: Reduce) -> int:
+    """How many threads should reduce into copies of `x`, which saves each from reading every index.
+
+    Grouping the updates so must not change a bit of the result, and would change a sum of floats.
+    """
+    (outer, n, inner), element = x.shape, x.element
+    is_exact = reduce in (Reduce.MIN, Reduce.MAX) or (reduce == Reduce.ADD and not element.is_float)
+    if not is_exact or element.kind is Kind.BOOL or outer > 1 or inner * element.size >= LINE_BYTES:
+        return 1
+    m = updates.shape[1]
+    return min(team_for(cpu, 8 * m + updates.nbytes), m // (n * UPDATES_PER_COPIED_ROW))
+
+
+def _update_copies(
+    cpu: Cpu, launch: Launch, x: View, indices: View, updates: View, reduce: Reduce, count: int
+) -> bool:
+    """Give each of `count` copies a run of the updates, reduce the copies into `x`, and apply the rest."""
+    (_, n, inner), (each, left) = x.shape, divmod(indices.size, count)
+    zero, copies = launch.alloc.empty(INT64, ()), launch.alloc.empty(x.element, (count, n, inner))
+    ctypes.memset(zero.address, 0, zero.nbytes)
+    start = View(zero.buffer, x.element, (), None, zero.offset * 8 // x.element.size)
+    copy(cpu, launch, (start if reduce == Reduce.ADD else x).broadcast_to(copies.shape), copies)
+    runs = updates.sliced(1, 0, count * each).reshaped((count, each, inner))
+    if _update(cpu, launch, copies, indices, (each, 1, 0), runs, 1, reduce):
+        return True
+    as_rows = x.reshaped((1, 1, x.size)), copies.reshaped((1, count, x.size))
+    _update(cpu, launch, as_rows[0], zero, (0, 0, 0), as_rows[1], 1, reduce)
+    rest = indices.sliced(0, count * each, left), updates.sliced(1, count * each, left)
+    return left > 0 and _update(cpu, launch, x, rest[0], (0, 1, 0), rest[1], 1, reduce)
 
 
 def _update(

@@ -15,6 +15,7 @@ from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.cpu import Cpu
 from tensorsift_kernels.cpu.fetching import prefetch_far
 from tensorsift_kernels.cpu.kernel import inline, int64s, kernel
+from tensorsift_kernels.cpu.rank.bands import finish_in_bands
 from tensorsift_kernels.cpu.rank.finish import finish, finish_parts, finish_words
 from tensorsift_kernels.cpu.rank.guess import guess_floor, plan_guess
 from tensorsift_kernels.cpu.rank.intrinsics import (
@@ -25,7 +26,7 @@ from tensorsift_kernels.cpu.rank.intrinsics import (
 )
 from tensorsift_kernels.cpu.rank.masks import Axes
 from tensorsift_kernels.cpu.rank.order import Order
-from tensorsift_kernels.cpu.rank.problem import PLANS_KEPT, Problem, Table, parts_for
+from tensorsift_kernels.cpu.rank.problem import PLANS_KEPT, RESULT_BYTES, Problem, Table, parts_for
 from tensorsift_kernels.cpu.rank.shortlist import (
     COUNT,
     LANES,
@@ -37,7 +38,7 @@ from tensorsift_kernels.cpu.rank.shortlist import (
     sizes_for,
 )
 from tensorsift_kernels.cpu.rank.sift import CHUNK, Chunk, sieve_at, sieve_words, sift
-from tensorsift_kernels.cpu.sharing import Work, parts, share
+from tensorsift_kernels.cpu.sharing import Work, parts, share, team_for
 from tensorsift_kernels.cpu.simd import address, load, poll, recast, stack, store
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import INT64, Shape
@@ -72,9 +73,12 @@ def rank_columns(cpu: Cpu, launch: Launch, problem: Problem, threads: int) -> No
     scratch, lists = launch.alloc.empty(INT64, scratch_shape), None
     if sizes.parts > 1:
         lists = launch.alloc.empty(INT64, (sizes.parts * sizes.columns * sizes.list_words,))
-    args = *shared, *problem.masking, plan, complete, lists
+    bands = team_for(cpu, sizes.k * RESULT_BYTES // 2) if sizes.columns == 1 else 1
+    args = *shared, *problem.masking, plan, None if bands > 1 else complete, lists
     share(cpu, launch, scan, args, units, problem.traffic, scratch=scratch)
-    if lists is not None:
+    if bands > 1:
+        finish_in_bands(cpu, launch, problem, sizes, lists or scratch, bands)
+    elif lists is not None:
         finish_parts(cpu, launch, functools.partial(complete, *shared), sizes, lists, scratch)
 
 
@@ -126,7 +130,7 @@ def _scan(
     part_lists: Ptr[np.int64],
     scratch: Ptr[np.int64],
 ) -> None:
-    """Finish whole columns through `finisher`, or fill `part_lists` if they are in parts.
+    """Finish whole columns through `finisher`, if there is one, or fill `part_lists` if they are in parts.
 
     The unit of work is one part of a panel.
     """
@@ -171,7 +175,7 @@ def _scan(
                 if is_guessed and start == end and lists[COUNT] < sizes.k:
                     clear(shortlist_at(lists, sizes, x, stop))
                     start, is_guessed = 0, False
-            if sizes.parts == 1:
+            if sizes.parts == 1 and address(finisher):
                 shared = (x, values, indices, order_table, sizes_table, stop)
                 invoke(finisher, shared + (lists, scratch + plan.finish_at, first, width))  # noqa: RUF005
 

@@ -83,10 +83,7 @@ def finish(
     n, k, inner = sizes.n, sizes.k, sizes.inner
     for column in range(count):
         best = shortlist_at(lists + column * sizes.list_words, sizes, x, stop)
-        for part in range(1, sizes.parts):
-            _merge(best, shortlist_at(best.tally + part * sizes.columns * sizes.list_words, sizes, x, stop))
-        if best.tally[COUNT] > max(FEW, k + k // 4 + LANES):
-            prune(best)
+        merge_parts(best, sizes)
         if poll(stop):
             return
         sort(Entries(best.keys, best.indices), best.tally[COUNT], scratch, stop)
@@ -104,6 +101,16 @@ def finish(
                 values[here] = x[(outer * n + indices[here]) * inner + place]
                 shared &= shared - 1
             outer, place = (outer + 1, 0) if place + 1 == inner else (outer, place + 1)
+
+
+@inline
+def merge_parts(best: Shortlist, sizes: Sizes) -> None:
+    """Add a column's later lists to its first, and leave little more than k."""
+    for part in range(1, sizes.parts):
+        later = best.tally + part * sizes.columns * sizes.list_words
+        _merge(best, shortlist_at(later, sizes, best.keys, best.stop))
+    if best.tally[COUNT] > max(FEW, best.k + best.k // 4 + LANES):
+        prune(best)
 
 
 @inline
