@@ -3,6 +3,7 @@
 import numpy as np
 
 from tensorsift_kernels.compiler.signature import Ptr, T
+from tensorsift_kernels.cpu.fetching import AHEAD_BYTES
 from tensorsift_kernels.cpu.kernel import inline, routine
 from tensorsift_kernels.cpu.runs import Bytes, copy_run, copy_short, fill_run, repeated
 from tensorsift_kernels.cpu.shuffles import permute, permute_bytes, reverse
@@ -14,6 +15,7 @@ from tensorsift_kernels.cpu.simd import (
     item_bytes,
     load,
     per_line,
+    prefetch,
     recast,
     stack,
     store,
@@ -63,8 +65,15 @@ def _shuffle_rows(out: Bytes, x: Ptr[T], strides: Pair, shape: Pair) -> bool:
 
 @routine
 def _copy_rows(out: Bytes, x: Bytes, pitches: Pair, rows: int, nbytes: int, streaming: bool) -> None:
+    if streaming or nbytes > AHEAD_BYTES or pitches[0] < LINE_BYTES // 2:
+        for row in range(rows):
+            copy_run(out + row * pitches[0], x + row * pitches[1], nbytes, streaming)
+        return
+    later = out + -(-AHEAD_BYTES // pitches[0]) * pitches[0]  # For the reason that `write_ahead` gives.
     for row in range(rows):
-        copy_run(out + row * pitches[0], x + row * pitches[1], nbytes, streaming)
+        for at in range(0, nbytes, LINE_BYTES):
+            prefetch(later + (row * pitches[0] + at))
+        copy_run(out + row * pitches[0], x + row * pitches[1], nbytes, False)
 
 
 @inline

@@ -10,9 +10,9 @@ from numba.extending import intrinsic
 
 from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cpu.kernel import inline
-from tensorsift_kernels.cpu.simd import I32, I64, LINE_BYTES, Lowering, VecType, call, per_line, recast
+from tensorsift_kernels.cpu.simd import I32, I64, LINE_BYTES, Lowering, VecType, call, per_line, prefetch, recast
 
-READ_AHEAD_BYTES = 1 << 10
+AHEAD_BYTES = 1 << 10
 
 
 @intrinsic
@@ -30,7 +30,14 @@ def prefetch_far(_: Any, pointer: Any) -> Lowering:
 def read_ahead(x: Ptr[T], count: int) -> None:
     """Call it while reading `count` items in order: the processor alone keeps too few lines on their way."""
     for at in range(0, count, per_line(x)):
-        prefetch_far(recast(x + at, np.int8) + READ_AHEAD_BYTES)
+        prefetch_far(recast(x + at, np.int8) + AHEAD_BYTES)
+
+
+@inline
+def write_ahead(out: Ptr[T], count: int) -> None:
+    """Call it while writing `count` items in order: a store that straddles lines waits for both."""
+    for at in range(0, count, per_line(out)):
+        prefetch(recast(out + at, np.int8) + AHEAD_BYTES)
 
 
 @intrinsic

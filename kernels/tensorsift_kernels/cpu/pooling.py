@@ -6,6 +6,7 @@ Offsets and indices are checked as they are used; only after a failure does a se
 """
 
 import ctypes
+from collections.abc import Callable
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from tensorsift_kernels.backend import Pooling
 from tensorsift_kernels.compiler.signature import Ptr, T, U
 from tensorsift_kernels.cpu.apart import apart, keep_apart
 from tensorsift_kernels.cpu.cpu import Cpu
-from tensorsift_kernels.cpu.fetching import prefetch_far
+from tensorsift_kernels.cpu.fetching import prefetch_far, write_ahead
 from tensorsift_kernels.cpu.floats import FLOATS, float_type, narrow, wide, widen
 from tensorsift_kernels.cpu.kernel import inline, kernel
 from tensorsift_kernels.cpu.pairs import pair_up, unpair
@@ -106,13 +107,40 @@ def _pool_bags(
     rows = table, n, d, indices, m, recast(weights, wide(table)), window, stop_flag
     for start, stop in parts(work):
         last = bags if stop == m + bags else _first_bag_from(stop, offsets, bags)
-        for bag in range(_first_bag_from(start, offsets, bags), last):
-            begin, end = offsets[bag], offsets[bag + 1] if bag + 1 < bags else m
-            if not 0 <= begin <= end <= m or offsets[0] != 0:
-                return True
-            if not _pool_bag(rows, (begin, end, pooling), out + bag * d):
-                return True
+        run = offsets, bags, _first_bag_from(start, offsets, bags), last
+        if d <= 4:
+            is_sound = _pool_run(rows, run, pooling, out, _pool_four)
+        elif d <= 8:
+            is_sound = _pool_run(rows, run, pooling, out, _pool_eight)
+        else:
+            is_sound = _pool_run(rows, run, pooling, out, _pool_bag)
+        if not is_sound or offsets[0] != 0:
+            return True
     return False
+
+
+@apart
+def _pool_run(
+    rows: Rows[T, U], run: tuple[Indices, int, int, int], pooling: int, out: Ptr[T], pool: Callable[..., bool]
+) -> bool:
+    """Narrow rows get a loop of their own, since for short bags the choice of panels outweighs the sums."""
+    keep_apart()
+    (offsets, bags, first, last), d, m = run, rows[2], rows[4]
+    for bag in range(first, last):
+        begin, end = offsets[bag], offsets[bag + 1] if bag + 1 < bags else m
+        if not (0 <= begin <= end <= m and pool(rows, (begin, end, pooling), out + bag * d)):
+            return False
+    return True
+
+
+@inline
+def _pool_four(rows: Rows[T, U], bag: tuple[int, int, int], out: Ptr[T]) -> bool:
+    return _pool_panel(rows, bag, 0, out, 4)
+
+
+@inline
+def _pool_eight(rows: Rows[T, U], bag: tuple[int, int, int], out: Ptr[T]) -> bool:
+    return _pool_panel(rows, bag, 0, out, 8)
 
 
 @inline
@@ -141,10 +169,8 @@ def _move_window(window: Window, first: int, indices: Indices, m: int, n: int, d
 def _pool_bag(rows: Rows[T, U], bag: tuple[int, int, int], out: Ptr[T]) -> bool:
     """Cover the columns with the widest panels that fit. The last may overlap the one before it."""
     d, column, is_sound = rows[2], 0, True
-    if d <= 4:
-        return _pool_panel(rows, bag, 0, out, 4)
     if d < NARROW:
-        return _pool_panel(rows, bag, 0, out, 8) and (d <= 8 or _pool_panel(rows, bag, d - 8, out, 8))
+        return _pool_panel(rows, bag, 0, out, 8) and _pool_panel(rows, bag, d - 8, out, 8)
     while column < d and is_sound:
         left = d - column
         if d >= 128 and left > 96:
@@ -169,6 +195,7 @@ def _pool_panel(rows: Rows[T, U], bag: tuple[int, int, int], column: int, out: P
     begin, end, pooling = bag
     panel, panel_bytes = table + column, lanes * item_bytes(table)
     ahead, is_cached = min(AHEAD_BYTES // panel_bytes, AHEAD_ROWS), n * d * item_bytes(table) <= CACHED_BYTES
+    write_ahead(out + column, lanes)
     total = splat(weights, lanes, -np.inf if pooling == Pooling.MAX and begin < end else 0.0)
     for block in range(begin, end, BLOCK_ROWS):
         block_end = min(block + BLOCK_ROWS, end)

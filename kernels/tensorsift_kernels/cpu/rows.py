@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorsift_kernels.compiler.signature import Ptr, T
-from tensorsift_kernels.cpu.fetching import gather_line, prefetch_far
+from tensorsift_kernels.cpu.fetching import gather_line, prefetch_far, write_ahead
 from tensorsift_kernels.cpu.kernel import inline, routine
 from tensorsift_kernels.cpu.runs import Bytes, copy_run, copy_short, put_line, skew
 from tensorsift_kernels.cpu.simd import (
@@ -109,6 +109,7 @@ def _move_short(out: Bytes, x: Bytes, offsets: Offsets, count: int, size: int, h
         stop = min(count, first + group)
         _sweep(hints, first, group)
         prefetch_far(hints.indices + first)
+        write_ahead(out + first * size, group * size)
         if hints.ahead:
             for row in range(first + hints.ahead, stop + hints.ahead):
                 prefetch_far(x + offsets[row])
@@ -148,4 +149,6 @@ def move_rows(
             prefetch_far(hints.indices + row)
             if hints.ahead:
                 prefetch_run(x + offsets[row + hints.ahead], size)
+            if not streaming:
+                write_ahead(out + row * size, size)
             copy_run(out + row * size, x + offsets[row], size, streaming)

@@ -27,7 +27,7 @@ from tensorsift_kernels.cpu.tails import store_tail
 
 LONGEST = 256  #: A block of longer rows would crowd the queries out of the first-level cache.
 ROWS = 16
-_WIDEST = 6  # The most queries in a tile.
+_WIDEST = 12  # The most queries in a tile.
 _BLOCK_ITEMS, _TILE_SUMS, _TILE_CHAINS = LONGEST * ROWS, _WIDEST * ROWS, _WIDEST * CHAINS * ROWS
 _TWO_BLOCKS = 2 * ROWS
 _PRODUCTS, _DISTANCES, _SQUARES = range(3)
@@ -140,14 +140,16 @@ def _sum_metric(block: _Block, queries: _Some, width: int, metric: int, fetched:
 
 @inline
 def _sum(block: _Block, queries: _Some, tile: tuple[int, int], fetched: int) -> int:
-    """Fill `block.chains`, and count the coming rows that are `fetched` by then, one for each chain.
+    """Fill `block.chains`, and count the coming rows that are `fetched` by then.
 
+    Each chain fetches one, or in the last tile its share of them all.
     The tile's width and its kind of terms are constants once inlined, so its sums become registers.
     """
     d, width, sums = block.d, tile[0], stack(block.columns, _TILE_SUMS)
     chains, whole = (CHAINS, d - d % CHAINS) if d >= CHAINS else (1, d)
     for chain in range(chains):
-        if fetched < ROWS:
+        due = min(ROWS, fetched + (1 if queries[1] > width else ROWS // CHAINS))
+        while fetched < due:
             _prefetch(block, fetched)
             fetched += 1
         for query in range(width):
