@@ -31,7 +31,7 @@ _WIDEST = 12  # The most queries in a tile.
 _BLOCK_ITEMS, _TILE_SUMS, _TILE_CHAINS = LONGEST * ROWS, _WIDEST * ROWS, _WIDEST * CHAINS * ROWS
 _TWO_BLOCKS = 2 * ROWS
 _PRODUCTS, _DISTANCES, _SQUARES = range(3)
-_FOLLOWED = 32  # The processor prefetches adjacent rows of fewer items by itself.
+_FOLLOWED = 16  # The processor prefetches adjacent rows of fewer items by itself.
 
 #: Queries, and their count.
 _Some = tuple[Ptr[Any], int]

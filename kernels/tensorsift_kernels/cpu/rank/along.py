@@ -126,10 +126,15 @@ def _tile_rows(chunk: Chunk, d: int, tile: int, share: int) -> _Rows:
 def _prefetch(rows: _Rows, d: int) -> None:
     line = per_line(rows[0])
     for at in range(min(-(-d // line), _LINES_AHEAD)):
-        prefetch_far(rows[0] + at * line)
-        prefetch_far(rows[1] + at * line)
-        prefetch_far(rows[2] + at * line)
-        prefetch_far(rows[3] + at * line)
+        _prefetch_at(rows, at * line)
+
+
+@inline
+def _prefetch_at(rows: _Rows, at: int) -> None:
+    prefetch_far(rows[0] + at)
+    prefetch_far(rows[1] + at)
+    prefetch_far(rows[2] + at)
+    prefetch_far(rows[3] + at)
 
 
 @inline
@@ -228,6 +233,7 @@ def _lengths(rows: _Rows, d: int) -> Vec:
     for at in range(0, d - CHAINS + 1, CHAINS):
         x = _read(rows, at)
         sums = multiply_add(x, x, sums)
+        _prefetch_at(rows, d + at)  # These rows are in the cache by now, so memory is free to send the next.
     if d % CHAINS:
         x = _read_last(rows, d)
         sums = multiply_add(x, x, sums)
