@@ -118,7 +118,6 @@ def test_nonzero_where_density_changes(device, rng):
     check_nonzero(device, patchy(rng, 35 * 36 * 37).reshape(35, 36, 37))
 
 
-@pytest.mark.large
 def test_large(device, rng):
     shape = (211, 107, 97)
     for mask in (patchy(rng, np.prod(shape)).reshape(shape), coin(rng, shape, 0.01)):

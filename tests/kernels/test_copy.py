@@ -94,7 +94,6 @@ def test_many_axes(device, rng):
     check_copy(device, x.transpose(rng.permutation(32)))
 
 
-@pytest.mark.large
 def test_large(device, rng):
     x = any_bits(rng, "u4", (1536, 1408))
     for view in (x, x.T, x[1:].T, x[:, 1:], np.broadcast_to(x[0, 0], x.shape)):

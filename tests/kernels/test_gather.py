@@ -116,7 +116,6 @@ def test_gather_elements_from_a_corner(device, rng, shape):
         check_gather_elements(device, rng, whole[tuple(map(slice, shape))], axis, extent)
 
 
-@pytest.mark.large
 @pytest.mark.parametrize("width", [1, 2, 3, 4, 8, 33, 64, 100, 192])
 def test_sources_beyond_the_cache(device, rng, width):
     """These are prefetched by offset, which lists offsets past the end of each batch."""
@@ -169,7 +168,6 @@ def test_put_rows(device, rng, dtype, width):
         assert_same(device.get(table), x)
 
 
-@pytest.mark.large
 def test_large(device, rng):
     x = any_bits(rng, "u4", (1200, 1920))
     for shape, m in [((1, 18_000, 128), 20_000), ((1, 92_160, 25), 90_000), ((1200, 1920, 1), 1900)]:

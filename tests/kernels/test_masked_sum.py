@@ -53,7 +53,7 @@ def test_every_choice_of_axes(device, rng, dtype):
         (3, 700, 2),
         (3, 2, 1100),
         *(
-            pytest.param(shape, marks=pytest.mark.large)
+            shape
             for shape in [(600_001,), (300, 2100), (100_000, 7), (3, 140, 5, 430), (7, 3, 41, 2, 3, 5, 4)]
         ),
     ],
@@ -95,13 +95,12 @@ def test_nan_and_infinity_reach_only_their_own_sums(device, rng, dtype, shape):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("n", [4096, pytest.param(1 << 19, marks=pytest.mark.large)])
+@pytest.mark.parametrize("n", [4096, 1 << 19])
 def test_short_floats_are_summed_wide(device, dtype, n):
     x = np.full((n, 2), 1 / 16, dtype)
     assert_same(masked_sum(device, np.array(True), True, x, (1, 2)), np.full((1, 2), n / 16, dtype))
 
 
-@pytest.mark.large
 def test_a_long_sum_stays_accurate(device):
     x = np.broadcast_to(np.float32(0.1), (1 << 22,))
     np.testing.assert_allclose(masked_sum(device, np.array(True), True, x, (1,)), 0.1 * x.size, rtol=1e-5)

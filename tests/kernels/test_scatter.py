@@ -66,8 +66,8 @@ def test_every_element_and_reduction(device, rng, dtype, mode):
         ((7, 5, 4), 9),
         ((1, 200, 64), 40),
         ((1, 3, 1100), 5),
-        pytest.param((2, 2, 9001), 3, marks=pytest.mark.large),
-        pytest.param((1, 70_000, 1), 70_001, marks=pytest.mark.large),
+        ((2, 2, 9001), 3),
+        ((1, 70_000, 1), 70_001),
     ],
     ids=str,
 )
@@ -89,8 +89,8 @@ def test_scatter_shapes(device, rng, shape, m):
         ((150, 3, 4), (140, 5, 3), 1),
         ((4, 6, 5, 3), (3, 9, 4, 2), 1),
         ((4, 6, 5, 3), (4, 1, 1, 8), 3),
-        pytest.param((300, 333), (200, 301), 0, marks=pytest.mark.large),
-        pytest.param((3, 150, 200), (2, 170, 200), 1, marks=pytest.mark.large),
+        ((300, 333), (200, 301), 0),
+        ((3, 150, 200), (2, 170, 200), 1),
     ],
     ids=str,
 )
@@ -149,7 +149,7 @@ def test_strided_indices(device, rng, axis):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("n", [1, pytest.param(200_000, marks=pytest.mark.large)])
+@pytest.mark.parametrize("n", [1, 200_000])
 def test_many_ones_add_up_in_one_place(device, dtype, n):
     got = scatter(device, np.zeros((1, n, 1), dtype), [-1] * 4096, np.ones((1, 4096, 1), dtype), "add")
     assert (got[0, -1, 0], np.count_nonzero(got)) == (4096, 1)

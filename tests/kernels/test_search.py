@@ -122,7 +122,6 @@ def test_masked_search(device, rng, n, q, masks, density):
     check_search(device, table, queries, Metric.L2, 12, False, coin(rng, (masks, n), density), scores)
 
 
-@pytest.mark.large
 @pytest.mark.parametrize(
     ("n", "d", "q", "k"),
     [(150_001, 7, 3, 10), (40_001, 9, 1, 10), (1500, 700, 41, 4), (300, 4, 1600, 7), (30_000, 3, 90, 29_000)],
@@ -135,7 +134,6 @@ def test_many_chunks_batches_and_rounds(device, rng, n, d, q, k):
         check_search(device, table, queries, Metric.DOT, k, mask=mask, scores=scores)
 
 
-@pytest.mark.large
 def test_search_never_holds_all_the_scores(device, rng):
     table, queries = map(device.put, normal(rng, np.float32, 1 << 20, 1, 256))
     values, indices = device.out(np.float32, (256, 10)), device.out(np.int64, (256, 10))

@@ -162,7 +162,6 @@ def test_one_row_with_a_large_k(device, rng, dtype, density):
             check(device, x, k, largest=n != 900, mask=mask)
 
 
-@pytest.mark.large
 @pytest.mark.parametrize("pattern", ["ascending", "periodic", "relu", "every magnitude"])
 def test_long_rows(device, rng, pattern):
     x = patterned(rng, pattern, (1, 400_002, 1))
@@ -172,14 +171,12 @@ def test_long_rows(device, rng, pattern):
     check(device, x.astype(np.float64).reshape(1, -1, 2), 200_001, largest=False)
 
 
-@pytest.mark.large
 def test_a_sample_that_misleads_changes_nothing(device, rng, monkeypatch):
     monkeypatch.setattr(guess, "MARGIN", -3)  # Nearly every guess is then too high.
     check(device, awkward(rng, np.float64, (7, 70_001, 1)), 2500)
     check(device, patterned(rng, "periodic", (7, 70_002, 1)), 2500, largest=False)
 
 
-@pytest.mark.large
 def test_an_inner_axis_is_not_transposed_whole(device, rng):
     x = device.put(rng.standard_normal((1, 20_000, 200), np.float32))
     values, indices = device.out(np.float32, (1, 40, 200)), device.out(np.int64, (1, 40, 200))

@@ -57,7 +57,6 @@ def test_in_place(device, rng, dtype, into):
     assert_same(device.get(views[into]), reference.where(condition, x, y))
 
 
-@pytest.mark.large
 def test_large(device, rng):
     x = any_bits(rng, "u4", (3, 4, 401, 503))
     check_where(device, coin(rng, (3, 1, 401, 503)), x, any_bits(rng, "u4", ()))

@@ -10,7 +10,17 @@ from numba.extending import intrinsic
 
 from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cpu.kernel import inline
-from tensorsift_kernels.cpu.simd import I32, I64, LINE_BYTES, Lowering, VecType, call, per_line, prefetch, recast
+from tensorsift_kernels.cpu.simd import (
+    I32,
+    I64,
+    LINE_BYTES,
+    Lowering,
+    VecType,
+    call,
+    per_line,
+    prefetch,
+    recast,
+)
 
 AHEAD_BYTES = 1 << 10
 
