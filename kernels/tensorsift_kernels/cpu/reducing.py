@@ -131,8 +131,9 @@ def _apply_rows(x: Ptr[U], updates: Ptr[T], batch: Batch, rule: Rule, setting: i
     keep_apart()
     targets, sources, count, width, ahead, _ = batch
     for i in range(count):
-        prefetch_row(x + targets[i + ahead], width)
-        prefetch_row(updates + sources[i + ahead], width)
+        if ahead:
+            prefetch_row(x + targets[i + ahead], width)
+            prefetch_row(updates + sources[i + ahead], width)
         held, update, column = x + targets[i], updates + sources[i], 0
         while column + 16 <= width:
             _meet(held + column, update + column, rule, setting, 16)

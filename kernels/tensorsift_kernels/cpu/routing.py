@@ -135,7 +135,7 @@ def make_plan(
     lead = line * -(-AHEAD_INDICES // share_width) or AHEAD_INDICES
     block_bits = (max(BLOCK_BYTES, reached // 32) // size).bit_length() - 1
     is_direct = width == stride == period == 1 and not place_strides[-1]
-    if is_direct and owners == 1 and reached <= CACHED_BYTES:
+    if (is_direct or (slabs == 1 and row_bytes < LINE_BYTES)) and owners == 1 and reached <= CACHED_BYTES:
         ahead = 0
     shares, fetching = (line, share_width, owners, block_bits), (ahead, is_direct, lead, sweep)
     sizes = Sizes(extent, stride, width, slabs, rows // slabs, period, span, *shares, *fetching)

@@ -24,6 +24,7 @@ from tensorsift_kernels.cpu.positions import Indices, check_indices, resolve
 from tensorsift_kernels.cpu.reducing import reduce_floats, reduce_integers
 from tensorsift_kernels.cpu.routing import (
     AHEAD_ROWS,
+    BLOCK_BYTES,
     LANES,
     PATTERN_ROWS,
     SEGMENT_ROWS,
@@ -93,15 +94,22 @@ def _update_copies(
 ) -> bool:
     """Give each of `count` copies a run of the updates, reduce the copies into `x`, and apply the rest."""
     (_, n, inner), (each, left) = x.shape, divmod(indices.size, count)
-    zero, copies = launch.alloc.empty(INT64, ()), launch.alloc.empty(x.element, (count, n, inner))
+    pitch = (
+        x.size + BLOCK_BYTES // x.element.size
+    )  # Threads that wrote closer would steal each other's lines.
+    zero, room = launch.alloc.empty(INT64, ()), launch.alloc.empty(x.element, (count, pitch))
+    copies = room.restrided((count, n, inner), (pitch, inner, 1))
     ctypes.memset(zero.address, 0, zero.nbytes)
     start = View(zero.buffer, x.element, (), None, zero.offset * 8 // x.element.size)
     copy(cpu, launch, (start if reduce == Reduce.ADD else x).broadcast_to(copies.shape), copies)
     runs = updates.sliced(1, 0, count * each).reshaped((count, each, inner))
     if _update(cpu, launch, copies, indices, (each, 1, 0), runs, 1, reduce):
         return True
-    as_rows = x.reshaped((1, 1, x.size)), copies.reshaped((1, count, x.size))
-    _update(cpu, launch, as_rows[0], zero, (0, 0, 0), as_rows[1], 1, reduce)
+    whole = x.reshaped((1, 1, x.size))
+    for one in range(count):
+        _update(
+            cpu, launch, whole, zero, (0, 0, 0), copies.sliced(0, one, 1).reshaped(whole.shape), 1, reduce
+        )
     rest = indices.sliced(0, count * each, left), updates.sliced(1, count * each, left)
     return left > 0 and _update(cpu, launch, x, rest[0], (0, 1, 0), rest[1], 1, reduce)
 

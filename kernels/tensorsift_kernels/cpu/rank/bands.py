@@ -44,7 +44,7 @@ def finish_in_bands(
     merge, cut, fill = (cpu.load(one, launch, key) for one in (_merge, _cut, _fill))
     complete, whole = cpu.load(finish, launch, WORD_OF_SIZE[size]), (lists, int64s(sizes), stop)
     total = merge(*whole)
-    share = max(1, min(total, sizes.k) // bands)
+    share = max(1, total // bands)
 
     def edge(rank: int) -> tuple[int, int]:
         floor = ctypes.c_int64()

@@ -25,13 +25,15 @@ from tensorsift_kernels.view import View
 
 _CHUNK_BYTES = 512 << 10  # Long streams, which are still in the second-level cache for the next pass.
 _CHUNK_ROWS = 4096
-_ITEMS_PER_QUERY = 24  # Turning this many items of a row costs what adding up its lanes for one query does.
+# Turning this many items of a row costs what adding up its lanes for one query does. AVX-512 halves the
+# latter, since its tiles have room for queries that share their shuffles.
+_ITEMS_PER_QUERY = 24
 
 
-def scoring_for(table: View, metric: Metric, pitch: int) -> ctypes.Array[ctypes.c_int64]:
+def scoring_for(cpu: Cpu, table: View, metric: Metric, pitch: int) -> ctypes.Array[ctypes.c_int64]:
     """A `Scoring`, ready to pass to a kernel."""
-    d = table.shape[1]
-    turning = d // _ITEMS_PER_QUERY if d <= LONGEST else PASS + 1
+    d, items = table.shape[1], _ITEMS_PER_QUERY // (2 if cpu.level == "avx512" else 1)
+    turning = d // items if d <= LONGEST else PASS + 1
     return int64s(Scoring(d, metric, chunk_rows(table), pitch, turning))
 
 
@@ -51,7 +53,7 @@ def score(cpu: Cpu, launch: Launch, table: View, queries: View, metric: Metric, 
         return
     (q, n), d = out.shape, table.shape[1]
     work, stop = cpu.load(score_rows, launch, float_type(table.element)), ctypes.byref(launch.stop)
-    scoring, traffic = scoring_for(table, metric, n), scan_traffic(table, queries)
+    scoring, traffic = scoring_for(cpu, table, metric, n), scan_traffic(table, queries)
 
     def part(first: int, last: int, first_query: int, last_query: int) -> None:
         rows = table.address + first * d * table.element.size

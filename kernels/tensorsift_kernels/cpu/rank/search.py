@@ -114,7 +114,7 @@ def search(
     plan = int64s(Plan(batch, -(-n // cuts), d * table.element.size, mask_pitch))
 
     chunk, word, stop = chunk_rows(table), WORD_OF_SIZE[size], ctypes.byref(launch.stop)
-    scoring, order = scoring_for(table, metric, chunk + LANES), order_of(values.element, largest)
+    scoring, order = scoring_for(cpu, table, metric, chunk + LANES), order_of(values.element, largest)
     scan, complete = cpu.load(_scan, launch, word), cpu.load(finish, launch, word)
     scorer = cpu.load(score_rows, launch, float_type(table.element))
     scan_words = chunk + TILE + key_words(min(batch, PASS) * (chunk + LANES), size)
