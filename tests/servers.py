@@ -66,6 +66,10 @@ class Server:
         self._log.seek(0)
         return self._log.read()
 
+    def check_log(self):
+        failures = [line for line in self.log().splitlines() if "Traceback" in line]
+        assert not failures, "\n".join(failures[:3])
+
     def is_serving(self):
         reply = health_pb2_grpc.HealthStub(self.channel).Check(health_pb2.HealthCheckRequest(), timeout=30)
         return reply.status == reply.SERVING

@@ -19,7 +19,7 @@ X = np.arange(4000, dtype="f4").reshape(-1, 8)
 def server(tmp_path):
     with Server(env=emulated_environment(2, tmp_path)) as started:
         yield started
-        assert "Traceback" not in started.log()
+        started.check_log()
 
 
 def test_a_program_runs_where_most_of_its_bytes_are(server):

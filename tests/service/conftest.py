@@ -23,7 +23,7 @@ def backend_server(pytestconfig, tmp_path_factory):
 def server(backend_server):
     with backend_server() as shared:
         yield shared
-        assert "Traceback" not in shared.log(), shared.log()
+        shared.check_log()
 
 
 @pytest.fixture

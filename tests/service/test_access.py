@@ -110,7 +110,7 @@ def guarded(token_file):
     with Server("--device", "cpu", "--token-file", token_file) as server:
         yield server
         assert "s3cret" not in server.log()
-        assert "Traceback" not in server.log()
+        server.check_log()
 
 
 @pytest.fixture

@@ -95,7 +95,7 @@ def test_sigterm_lets_a_running_call_finish(serve):
     server.process.terminate()
     assert call.result().outputs[0].data == bytes(4 * 4096)
     assert server.process.wait(60) == 0
-    assert "Traceback" not in server.log()
+    server.check_log()
 
 
 ROUND_TRIP = """if True:

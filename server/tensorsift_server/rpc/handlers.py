@@ -101,6 +101,12 @@ def guarded(admission: Admission, access: Access, monitor: Monitor, name: str, m
     return handle
 
 
+def is_worth_logging(record: logging.LogRecord) -> bool:
+    """A filter for gRPC's log, which has a traceback for each reply whose caller left while it was sent."""
+    failure = record.exc_info[1] if record.exc_info else None
+    return not (isinstance(failure, grpc.aio.InternalError) and "SendMessageOperation" in str(failure))
+
+
 def _as_error(method: str, failure: Exception) -> Error:
     if isinstance(failure, Error):
         return failure

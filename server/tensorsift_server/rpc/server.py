@@ -16,7 +16,7 @@ from tensorsift_server.pool.heap import Heap
 from tensorsift_server.rpc import resets
 from tensorsift_server.rpc.access import Access
 from tensorsift_server.rpc.admission import PATROL_SECONDS, WINDOW_BYTES, Admission
-from tensorsift_server.rpc.handlers import Routes, guarded
+from tensorsift_server.rpc.handlers import Routes, guarded, is_worth_logging
 from tensorsift_server.rpc.monitor import Monitor
 from tensorsift_server.rpc.service import Service
 from tensorsift_server.rpc.standard import Health
@@ -67,6 +67,7 @@ class Server:
     async def start(self) -> None:
         await self._report_health()
         resets.prepare()
+        logging.getLogger("grpc._cython.cygrpc").addFilter(is_worth_logging)
         await self._grpc.start()
         chores = self._compile(), _every(PATROL_SECONDS, self._patrol), _every(TIDY_SECONDS, self._tidy)
         self._tasks = [asyncio.create_task(chore) for chore in chores]

@@ -59,7 +59,7 @@ def test_generated_and_mutated_requests(serve, tmp_path, full, kind):
         print(dict(reasons.most_common()))
         assert reasons["OK"] > reasons.total() / 5
         assert len(reasons) > 20
-        assert "Traceback" not in server.log()
+        server.check_log()
         assert "Warning:" not in server.log()
         assert kind != "confined" or owner.stat(SECRET).etag == secret.etag
         owner.run(delete=[handle.name for handle in owner.list()])

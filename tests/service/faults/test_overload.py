@@ -70,7 +70,7 @@ def shared():
     with start() as server:
         print(f"idle: {server.resident_bytes() / MIB:.0f} MiB resident")
         yield server
-        assert "Traceback" not in server.log()
+        server.check_log()
 
 
 @pytest.fixture
@@ -320,4 +320,4 @@ def test_stalled_transfers_are_cancelled_and_their_pins_released(stalled):
     wait_until(lambda: connection.pump() or connection.ended == streams, 3 * STALL_SECONDS)
     assert time.monotonic() - began > STALL_SECONDS
     wait_until(lambda: server.used_bytes() < 21 * MIB, 10)
-    assert "Traceback" not in server.log()
+    server.check_log()
