@@ -98,25 +98,35 @@ def test_sigterm_lets_a_running_call_finish(serve):
     server.check_log()
 
 
-ROUND_TRIP = """if True:
+UPLOAD = """if True:
     import sys, numpy as np, tensorsift as ts
     from tests.servers import peak_resident_bytes as peak
     c, x = ts.connect(sys.argv[1]), np.arange(3 << 27)
     before = peak()
     c.put("x", x)
+    print(peak() - before)
+"""
+DOWNLOAD = """if True:
+    import sys, numpy as np, tensorsift as ts
+    from tests.servers import peak_resident_bytes as peak
+    c = ts.connect(sys.argv[1])
+    before = peak()
     back = c.get("x")
     print(peak() - before)
-    assert all(map(np.array_equal, x.reshape(384, -1), back.reshape(384, -1)))
+    assert (back.dtype, back.shape) == (np.int64, (3 << 27,))
+    for number, part in enumerate(back.reshape(384, -1)):
+        assert np.array_equal(part, np.arange(number << 20, (number + 1) << 20))
 """
 
 
-@pytest.mark.skipif(
-    sys.platform != "linux" or psutil.virtual_memory().total < 12 << 30, reason="needs 12 GiB"
-)
+@pytest.mark.skipif(sys.platform != "linux" or psutil.virtual_memory().total < 8 << 30, reason="needs 8 GiB")
 def test_three_gibibytes_go_up_and_come_back(serve):
     server = serve("--memory", "4GiB")
     before = server.resident_bytes()
-    client_extra = int(subprocess.check_output([sys.executable, "-c", ROUND_TRIP, server.address]))
+    client_extra = sum(
+        int(subprocess.check_output([sys.executable, "-c", script, server.address]))
+        for script in (UPLOAD, DOWNLOAD)
+    )
     server_extra = server.peak_resident_bytes() - before
     print(f"extra memory: client {client_extra / (3 << 30):.3f}, server {server_extra / (3 << 30):.3f}")
     for extra in (client_extra, server_extra):
