@@ -60,7 +60,7 @@ bench-cluster: $(VENV)/.ray kernels
 	$(ISOLATED) $(BIN)/python -m benchmarks.cluster $(ARGS)
 
 test-deploy: $(VENV)/.test $(VENV)/.deploy build/deploy/.tools
-	$(PYTEST) --timeout 1200 tests/deploy # The first test builds the image.
+	$(BIN)/python -m tests.deploy.confine $(PYTEST) --timeout 1200 tests/deploy # The first test builds the image.
 
 generate: OUT := client
 generate: .venv-proto/.base

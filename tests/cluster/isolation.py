@@ -23,11 +23,15 @@ def require_loopback_only():
         )
 
 
+def bring_up_loopback():
+    with socket.socket() as control:
+        fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+
+
 def _supervise(command):
     """As the namespace's first process, which must reap the orphans of killed nodes."""
     require_loopback_only()
-    with socket.socket() as control:
-        fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+    bring_up_loopback()
     child = subprocess.Popen(command)
     while (ended := os.wait())[0] != child.pid:
         pass

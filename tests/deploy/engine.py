@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import secrets
-import shutil
 import socket
 import subprocess
 import tempfile
@@ -12,6 +11,7 @@ import time
 import zlib
 from pathlib import Path
 
+from tests.deploy.confine import docker_answers, online
 from tests.servers import wait_until
 
 HERE = Path(__file__).parent
@@ -45,7 +45,8 @@ class Docker:
         return run(self.program, *arguments, env=self.env, cwd=ROOT)
 
     def build(self, *flags):
-        self("build", *flags, "--target", "cpu", "-t", IMAGE, "-f", "deploy/Dockerfile", ".")
+        command = [self.program, "build", *flags, "--target=cpu", "-t", IMAGE, "-f", "deploy/Dockerfile", "."]
+        run(*online(*command), env=self.env, cwd=ROOT)
 
     def inspect(self, container):
         return json.loads(self("inspect", container))[0]
@@ -69,7 +70,7 @@ class Podman(Docker):
             "DOCKER_HOST": f"unix://{path}",
             "PROMETHEUS_IMAGE": "localhost/tensorsift-test-prometheus",
         }
-        run(HERE / "podman.sh", TOOLS, env=self.env)
+        run(*online(HERE / "podman.sh", TOOLS), env=self.env)
         command = ["podman", "system", "service", "--time=0", f"unix://{path}"]
         self._service = subprocess.Popen(command, env=os.environ | self.env)
         wait_until(path.exists)
@@ -91,9 +92,7 @@ class Podman(Docker):
 
 
 def open_engine():
-    if shutil.which("docker") and subprocess.run(["docker", "info"], capture_output=True).returncode == 0:
-        return Docker()
-    return Podman()
+    return Docker() if docker_answers() else Podman()
 
 
 class Stack:

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import tensorsift as ts
+from tests.deploy.confine import online
 from tests.deploy.engine import ROOT, TOOLS, run
 
 MANUAL = (ROOT / "docs/wire-api.md").read_text()
@@ -62,7 +63,7 @@ def test_the_go_client(stack, tmp_path):
 
 def test_the_node_client(stack):
     folder = ROOT / "examples/node"
-    run("npm", "ci", "--no-audit", "--no-fund", "--ignore-scripts", cwd=folder)
+    run(*online("npm", "ci", "--no-audit", "--no-fund", "--ignore-scripts"), cwd=folder)
     *rows, error = run("node", "search.js", stack.address, cwd=folder).splitlines()
     assert rows == NEAREST
     assert error.startswith("INVALID_ARGUMENT INDEX_OUT_OF_BOUNDS: ")
@@ -94,7 +95,8 @@ def test_the_sdk_alone(stack, tmp_path, pins):
         pins = pins[:1]  # The others have no wheels for it.
     python = tmp_path / "bin/python"
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path)
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", ROOT / "client", *pins)
+    pip = online(sys.executable, "-m", "pip", "--python", python)
+    run(*pip, "install", "--no-compile", ROOT / "client", *pins)
     reason, major = run(python, "-I", "-c", SDK_SCRIPT, stack.address).split()
     assert reason == "INDEX_OUT_OF_BOUNDS"
     assert int(major) == 4 if pins else int(major) >= 7
