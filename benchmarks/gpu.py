@@ -5,26 +5,30 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import click
+import numpy as np
 import torch
 
 import tensorsift as ts
 from benchmarks.case import Case
 from benchmarks.data import Data, M
 from benchmarks.ops import indexing, ranking, selecting
+from benchmarks.peers import tensor
 from benchmarks.record import Figure, Trial, figure
 from benchmarks.runners import InProcess
 from benchmarks.timing import fastest, race
+from tensorsift._dtypes import Array
 
 N = 64 * M
 SECONDS = 1.0
-BANDWIDTH_GOAL, PEER_GOAL = 0.8, 1.5
+BANDWIDTH_GOAL, PEER_GOAL, SEARCH_GOAL = 0.8, 1.5, 2
+SEARCH_TABLE, SEARCH_K = (M, 128), 10
 
 
 class Workload(NamedTuple):
     build: Callable[[Data], Case]
     #: Both take the case's inputs on the card, and the second takes the `cupy` module before them.
     pytorch: Callable[..., Any]
-    cupy: Callable[..., Any]
+    cupy: Callable[..., Any] | None
     bandwidth_goal: float | None
     peer_goal: float | None
 
@@ -57,6 +61,26 @@ def _topk(shape: tuple[int, int], k: int) -> Workload:
     )
 
 
+def _search(count: int, dtype: str) -> Workload:
+    """PyTorch multiplies in the table's dtype, so for bfloat16 it rounds the queries and the scores."""
+
+    def build(d: Data) -> Case:
+        table, queries = d.values(SEARCH_TABLE, dtype), d.values((count, SEARCH_TABLE[1]))
+
+        def check(scores: Array, rows: Array) -> bool:
+            exact = tensor(queries).cuda().double() @ tensor(table).cuda().double().T
+            wanted = exact.topk(SEARCH_K).values, exact.gather(1, tensor(rows).cuda())
+            distinct = (np.diff(np.sort(rows)) > 0).all()
+            return distinct and all(np.allclose(scores, one.cpu(), 1e-5) for one in wanted)
+
+        return Case([table, queries], lambda *given: ts.topk(ts.score(*given), SEARCH_K), {}, check)
+
+    def pytorch(table: torch.Tensor, queries: torch.Tensor) -> Any:
+        return (queries.to(table.dtype) @ table.T).topk(SEARCH_K)
+
+    return Workload(build, pytorch, None, None, SEARCH_GOAL)
+
+
 WORKLOADS = {
     "where 64M": Workload(
         lambda d: selecting.where(d.coin(N), d.values(N), d.values(N)),
@@ -82,6 +106,11 @@ WORKLOADS = {
     "topk [1M,64] k=8": _topk((M, 64), 8),
     "topk [1,64M] k=100": _topk((1, N), 100),
     "topk [1,64M] k=100,000": _topk((1, N), 100_000),
+    **{
+        f"search [1M,128] {dtype}, batch of {count}": _search(count, dtype)
+        for dtype in ("float32", "bfloat16")
+        for count in (1, 8, 64, 512)
+    },
 }
 
 
@@ -105,11 +134,11 @@ def measure(runner: InProcess, name: str) -> list[Figure]:
     workload = WORKLOADS[name]
     case = workload.build(Data(name))
     kernel, traffic = runner.checked(case)
-    tensors = [torch.from_numpy(array).cuda() for array in case.inputs]
+    tensors = [tensor(array).cuda() for array in case.inputs]
     source = torch.randint(256, (traffic // 2,), dtype=torch.uint8, device="cuda")
     peers = {
         "PyTorch": waited(workload.pytorch, *tensors),
-        "CuPy": waited(workload.cupy, cupy, *map(cupy.asarray, case.inputs)),
+        "CuPy": workload.cupy and waited(workload.cupy, cupy, *map(cupy.asarray, case.inputs)),
     }
     times = race({"kernel": kernel, "copy": waited(torch.empty_like(source).copy_, source)}, peers, SECONDS)
     (peer, peer_ms), kernel_ms = fastest(times, peers), times["kernel"]
