@@ -186,10 +186,13 @@ class Builder:
 
     def op_embedding_bag(self, x):
         if self.is_table(x) and len(x.array):
-            at, offsets = self.indices(len(x.array), (6,)), np.sort([0, *self.rng.integers(7, size=2)])
+            dtype, offsets = self.pick(INTEGERS), np.sort([0, *self.rng.integers(7, size=2)])
+            padding = self.pick([None, 0, -1 if dtype.kind == "i" else 127])
+            at = self.rng.integers(min(len(x.array), 127), size=6)
+            at = self.source(np.where(coin(self.rng, 6, 0.3), padding or 0, at).astype(dtype))
             weights = self.data((6,), x.array.dtype) if self.chance(0.3) else None
             mode = "sum" if weights is not None else self.pick(["sum", "max"])
-            return self.call("embedding_bag", x, at, offsets, mode=mode, weights=weights)
+            return self.call("embedding_bag", x, at, offsets, mode=mode, weights=weights, padding_idx=padding)
 
     def op_score(self, x):
         if self.is_table(x):

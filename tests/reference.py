@@ -135,12 +135,15 @@ def _scatter_like(gatherer):
 scatter, scatter_nd, scatter_elements = map(_scatter_like, (gather, gather_nd, gather_elements))
 
 
-def embedding_bag(table, indices, offsets, mode="sum", weights=None):
-    rows = numbers(gather(table, indices))
+def embedding_bag(table, indices, offsets, mode="sum", weights=None, padding_idx=None):
+    pooled = np.array([index != padding_idx for index in indices.tolist()], bool)
+    if (indices[pooled] < 0).any():
+        raise IndexError("a bag has a negative index")
+    rows = numbers(gather(table, indices[pooled]))
     if weights is not None:
-        rows = rows * numbers(weights)[:, None]
+        rows = rows * numbers(weights)[pooled, None]
     out = np.zeros((len(offsets), table.shape[1]))
-    edges = [*map(int, offsets), len(indices)]
+    edges = [pooled[:edge].sum() for edge in [*map(int, offsets), len(indices)]]
     with np.errstate(all="ignore"):
         for bag in range(len(offsets)):
             if edges[bag] < edges[bag + 1]:
@@ -149,13 +152,17 @@ def embedding_bag(table, indices, offsets, mode="sum", weights=None):
 
 
 def score(table, queries, metric="dot"):
-    rows, asked = numbers(table), numbers(queries)[..., None, :]
+    """In x86's long double, where no square of a float64 overflows."""
+    dtype = np.float64 if table.dtype == np.float64 else np.float32
+    rows, asked = numbers(table).astype(np.longdouble), numbers(queries)[..., None, :].astype(np.longdouble)
     with np.errstate(all="ignore"):
         scores = ((rows - asked) ** 2 if metric == "l2" else rows * asked).sum(-1)
         if metric == "cosine":
             lengths = np.sqrt((rows * rows).sum(-1)) * np.sqrt((asked * asked).sum(-1))
             scores = np.where(lengths == 0, 0, scores / lengths)
-        return scores.astype(np.float64 if table.dtype == np.float64 else np.float32)
+        return np.where(np.isfinite(rows).all(-1), scores, np.inf if metric == "l2" else -np.inf).astype(
+            dtype
+        )
 
 
 def isclose(x, y, tolerance):

@@ -166,23 +166,30 @@ def embedding_bag(
     *,
     mode: Literal["sum", "mean", "max"] = "sum",
     weights: "Operand | None" = None,
+    padding_idx: int | None = None,
 ) -> Value:
     """One pooled row of `table` for each bag. Bag `b` starts at `indices[offsets[b]]`.
+
+    Indices that equal `padding_idx` are skipped. No other may be negative.
 
     >>> c.run(ts.embedding_bag([[1.0, 2.0], [3.0, 6.0]], [0, 1, 1], [0, 2], mode="mean"))
     array([[2., 4.],
            [3., 6.]])
+    >>> c.run(ts.embedding_bag([[1.0, 2.0], [3.0, 6.0]], [0, -1], [0], padding_idx=-1))
+    array([[1., 2.]])
     """
     operands = {"table": table, "indices": indices, "offsets": offsets}
     if weights is not None:
         operands["weights"] = weights
-    return build("embedding_bag", operands, mode=_one("mode", mode, _MODES))
+    padding = {} if padding_idx is None else {"padding_idx": integer("padding_idx", padding_idx)}
+    return build("embedding_bag", operands, mode=_one("mode", mode, _MODES), **padding)
 
 
 def score(table: Operand, queries: Operand, *, metric: Literal["dot", "cosine", "l2"] = "dot") -> Value:
     """Each row of `table [n, d]` against `queries`, `[d]` or `[q, d]`. "l2" is the squared distance.
 
-    `topk` of a score is one scan, which never holds all the scores.
+    `topk` of a score is one scan, which never holds all the scores. A row that is not finite gets the worst
+    score, and a query that is not finite is refused.
 
     >>> points = np.float32([[0, 0], [3, 4], [1, 1]])
     >>> c.run(ts.topk(ts.score(points, [3, 3], metric="l2"), 2, largest=False))

@@ -74,8 +74,16 @@ class Pooling(enum.IntEnum):
 
 class Metric(enum.IntEnum):
     DOT = 0
-    COSINE = 1  # 0 when either vector is zero.
+    COSINE = 1  # Within [-1, 1], and 0 when either vector is zero.
     L2 = 2  # Squared, and subtracted before it is squared.
+
+
+#: A row's length between these is measured accurately in float32, where its square neither overflows nor
+#: loses bits to underflow. A cosine with any other row is computed again, in float64.
+SHORTEST_ROW, LONGEST_ROW = 2.0**-50, 2.0**60
+#: A vector whose largest magnitude lies outside `2**±400` is scaled by `2**∓600` for that second computation,
+#: which keeps its squares within float64.
+EXTREME, RESCALE = 2.0**400, 2.0**600
 
 
 class Backend(Protocol):
@@ -175,8 +183,11 @@ class Backend(Protocol):
     def put_rows(self, launch: Launch, x: View, positions: View, rows: View) -> None:
         """Write `rows [m, inner]` into `x [n, inner]` at distinct `positions [m]`, all in `[0, n)`.
 
-        It allocates nothing, so that a commit can rely on it.
+        It allocates nothing, and after `load_put_rows` compiles nothing, so that a commit can rely on it.
         """
+
+    def load_put_rows(self, launch: Launch) -> None:
+        """Load every kernel that `put_rows` can need."""
 
     def embedding_bag(
         self,
@@ -187,12 +198,15 @@ class Backend(Protocol):
         weights: View | None,
         pooling: Pooling,
         out: View,
+        padding: int | None = None,
     ) -> None:
         """Pool rows of the float `table [n, d]` into `out [bags, d]`; an empty bag gives zeros.
 
         Bag `b` is `indices[offsets[b]:offsets[b + 1]]`, and the last runs to the end. `weights` match
         `indices`, and are float32, or float64 for such a table. Before the indices are checked, a first
         offset other than 0, or one below its predecessor or past the end, raises `BadElement` for "offsets".
+
+        An index that equals `padding` is no part of its bag. The others lie in `[0, n)`.
         """
 
     # Ranking. Best first; ties go to the lower index, the zeros are equal, and any NaN is above all numbers.
@@ -212,8 +226,9 @@ class Backend(Protocol):
     def score(self, launch: Launch, table: View, queries: View, metric: Metric, out: View) -> None:
         """Score the float `table [n, d]` against `queries [q, d]`, into `out [q, n]`.
 
-        Queries and scores are float32, or float64 for such a table. A score's bits depend only on its
-        row and its query.
+        Queries and scores are float32, or float64 for such a table. Queries are finite, and for cosines,
+        each is zero or has a length between `SHORTEST_ROW` and `LONGEST_ROW`. No score is NaN: a row that
+        is not finite scores -inf, or inf for L2. A score's bits depend only on its row and its query.
         """
 
     def search(

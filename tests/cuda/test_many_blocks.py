@@ -53,7 +53,7 @@ def test_a_scatter_that_sorts_three_digits_over_many_tiles(device, rng):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_bags_round_as_on_the_cpu(device, rng, dtype):
-    table, indices = rng.standard_normal((50, 37)).astype(dtype), rng.integers(-50, 50, 400)
+    table, indices = rng.standard_normal((50, 37)).astype(dtype), rng.integers(50, size=400)
     weights = rng.standard_normal(400).astype("f8" if dtype.itemsize == 8 else "f4")
 
     def pool(on, pooling, weighted):

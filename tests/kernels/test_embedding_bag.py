@@ -7,17 +7,17 @@ from tests import reference
 from tests.arrays import FLOATS, assert_same, awkward, moderate
 
 
-def embedding_bag(device, table, indices, offsets, mode="sum", weights=None, skew=0):
+def embedding_bag(device, table, indices, offsets, mode="sum", weights=None, padding_idx=None, skew=0):
     out = device.out(table.dtype, (len(offsets), table.shape[1]), skew)
     operands = [device.put(np.array(one, np.int64), skew) for one in (indices, offsets)]
     weights = None if weights is None else device.put(weights, skew)
-    pooling = Pooling[mode.upper()]
-    device.backend.embedding_bag(device.launch, device.put(table, skew), *operands, weights, pooling, out)
+    pooling, held = Pooling[mode.upper()], device.put(table, skew)
+    device.backend.embedding_bag(device.launch, held, *operands, weights, pooling, out, padding_idx)
     return device.get(out)
 
 
 def random_bags(rng, n, m, bags):
-    return rng.integers(-n, n, m), np.sort([0, *rng.integers(0, m + 1, bags - 1)])
+    return rng.integers(n, size=m), np.sort([0, *rng.integers(0, m + 1, bags - 1)])
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -43,6 +43,27 @@ def test_max_propagates_nan_and_infinities(device, rng, dtype):
     got = embedding_bag(device, table, indices, offsets, "max")
     want = reference.embedding_bag(table, indices, offsets, "max")
     np.testing.assert_array_equal(reference.numbers(got), reference.numbers(want))
+
+
+@pytest.mark.parametrize("padding_idx", [-1, 0, 4, 23, 2**63 - 1, -(2**63)])
+@pytest.mark.parametrize("d", [3, 13, 130])
+def test_padding_is_no_part_of_a_bag(device, rng, d, padding_idx):
+    table, weights = moderate(rng, np.float32, (23, d)), moderate(rng, np.float32, 2600)
+    table[[0, 4]] = np.where(np.isin([[0], [4]], padding_idx), np.nan, table[[0, 4]])
+    indices, offsets = random_bags(rng, 23, 2600, 900)
+    indices[rng.random(2600) < 0.6] = padding_idx
+    for options in ({"mode": "sum"}, {"mode": "max"}, {"mode": "mean"}, {"weights": weights}):
+        got = embedding_bag(device, table, indices, offsets, padding_idx=padding_idx, **options)
+        want = reference.embedding_bag(table, indices, offsets, padding_idx=padding_idx, **options)
+        np.testing.assert_allclose(got, want, rtol=1e-6, equal_nan=False)
+
+
+def test_padding_needs_no_rows_and_excuses_no_other_index(device):
+    table = np.ones((5, 2), np.float32)
+    assert_same(embedding_bag(device, table[:0], [-1, -1], [0], padding_idx=-1), np.zeros((1, 2), np.float32))
+    with pytest.raises(BadElement) as caught:
+        embedding_bag(device, table, [-1, 4, -2], [0], padding_idx=-1)
+    assert caught.value.position == 2
 
 
 def test_max_keeps_the_first_of_equal_zeros(device):
@@ -95,7 +116,7 @@ def test_bad_offsets_are_named_before_bad_indices(device, offsets, position):
     assert (caught.value.position, caught.value.operand) == (position, "offsets")
 
 
-@pytest.mark.parametrize("bad", [5, -6, 2**63 - 1, -(2**63)])
+@pytest.mark.parametrize("bad", [5, -1, -6, 2**63 - 1, -(2**63)])
 @pytest.mark.parametrize(("d", "offsets"), [(4, [0, 100, 600]), (0, [0]), (4, [])])
 def test_the_first_bad_index_is_named(device, bad, d, offsets):
     indices = np.zeros(1000, np.int64)

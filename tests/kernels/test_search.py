@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -68,7 +69,7 @@ def test_whole_numbers_score_exactly_at_every_length(device, rng, metric):
 @pytest.mark.parametrize("d", [6, 21, 77, 259])
 def test_a_score_depends_only_on_its_row_and_query(device, rng, dtype, metric, d):
     table, queries = normal(rng, dtype, 83, d, 47)
-    table[:9], queries[:3] = awkward(rng, dtype, (9, d)), awkward(rng, queries.dtype, (3, d))
+    table[:9], table[9], queries[0] = awkward(rng, dtype, (9, d)), 0, 0
     scores = score(device, table, queries, metric)
     for n, q in [(1, 47), (83, 1), (30, 2), (5, 7), (70, 12)]:
         rows, asked = rng.permutation(83)[:n], rng.permutation(47)[:q]
@@ -89,6 +90,51 @@ def test_cosine_with_a_zero_vector_is_zero(device, repeats):
     np.testing.assert_allclose(
         score(device, vectors, vectors, Metric.COSINE), [[0, 0, 0], [0, 1, -1], [0, -1, 1]], rtol=1e-6
     )
+
+
+@each_metric
+@each_float
+@pytest.mark.parametrize(("d", "q"), [(2, 1), (19, 1), (24, 40), (300, 9)])
+def test_a_row_that_is_not_finite_gets_the_worst_score(device, rng, dtype, metric, d, q):
+    table, queries = normal(rng, dtype, 150, d, q)
+    queries[1:2], sound = 0, score(device, table, queries * (np.arange(q) != 1)[:, None], metric)
+    spoilt = rng.permutation(150)[:30]
+    table[spoilt, rng.integers(d, size=30)] = [np.nan, np.inf, -np.inf] * 10
+    sound[:, spoilt] = np.inf if metric is Metric.L2 else -np.inf
+    assert_same(score(device, table, queries, metric), sound)
+    for mask in (None, coin(rng, (1, 150))):
+        check_search(device, table, queries, metric, 140, metric is not Metric.L2, mask, sound)
+
+
+@each_float
+@pytest.mark.parametrize("d", [3, 50, 384])
+def test_cosines_stay_within_one(device, rng, dtype, d):
+    table, queries = normal(rng, dtype, 60, d, 0)
+    queries = np.concatenate([table, -table]).astype(queries.dtype)
+    for asked in (queries, queries[:1]):
+        scores = score(device, table, asked, Metric.COSINE)
+        assert np.abs(scores).max() <= 1
+        np.testing.assert_allclose(scores.diagonal(), 1, 8 * np.finfo(scores.dtype).eps)
+
+
+@each_float
+@pytest.mark.parametrize(("d", "q"), [(2, 1), (19, 1), (24, 40)])
+def test_cosines_are_right_at_every_magnitude(device, rng, dtype, d, q):
+    limits = ml_dtypes.finfo(dtype)
+    exponents = np.linspace(limits.minexp - limits.nmant, limits.maxexp - 1, 280).astype(int)
+    table = np.ldexp(rng.uniform(-1.9, 1.9, (280, d)), exponents[:, None]).astype(dtype)
+    queries = normal(rng, dtype, 0, d, q)[1]
+    want, tolerance = reference.score(table, queries, "cosine"), 8 * np.finfo(queries.dtype).eps
+    np.testing.assert_allclose(score(device, table, queries, Metric.COSINE), want, 0, tolerance)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("repeats", [1, 8])
+def test_a_product_that_overflows_on_its_way_is_still_right(device, dtype, repeats):
+    huge = 2.0 ** (np.finfo(dtype).maxexp - 1)
+    table = np.array([[huge, huge], [huge, huge * 0.75], [huge, -huge], [-huge, huge]], dtype)
+    table, queries = (np.pad(x, ((0, 0), (0, 2 * repeats - 2))) for x in (table, np.array([[4, -4]], dtype)))
+    assert_same(score(device, table, queries, Metric.DOT), np.array([[0, huge, np.inf, -np.inf]], dtype))
 
 
 @pytest.mark.parametrize(("n", "d", "q", "k"), [(0, 3, 2, 0), (5, 3, 0, 2), (5, 3, 2, 0), (5, 0, 2, 3)])

@@ -276,18 +276,20 @@ class ScatterElements(_message.Message):
     def __init__(self, x: _Optional[_Union[Operand, _Mapping]] = ..., indices: _Optional[_Union[Operand, _Mapping]] = ..., updates: _Optional[_Union[Operand, _Mapping]] = ..., axis: _Optional[int] = ..., reduce: _Optional[_Union[Reduce, str]] = ...) -> None: ...
 
 class EmbeddingBag(_message.Message):
-    __slots__ = ("table", "indices", "offsets", "mode", "weights")
+    __slots__ = ("table", "indices", "offsets", "mode", "weights", "padding_idx")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     INDICES_FIELD_NUMBER: _ClassVar[int]
     OFFSETS_FIELD_NUMBER: _ClassVar[int]
     MODE_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    PADDING_IDX_FIELD_NUMBER: _ClassVar[int]
     table: Operand
     indices: Operand
     offsets: Operand
     mode: Pooling
     weights: Operand
-    def __init__(self, table: _Optional[_Union[Operand, _Mapping]] = ..., indices: _Optional[_Union[Operand, _Mapping]] = ..., offsets: _Optional[_Union[Operand, _Mapping]] = ..., mode: _Optional[_Union[Pooling, str]] = ..., weights: _Optional[_Union[Operand, _Mapping]] = ...) -> None: ...
+    padding_idx: int
+    def __init__(self, table: _Optional[_Union[Operand, _Mapping]] = ..., indices: _Optional[_Union[Operand, _Mapping]] = ..., offsets: _Optional[_Union[Operand, _Mapping]] = ..., mode: _Optional[_Union[Pooling, str]] = ..., weights: _Optional[_Union[Operand, _Mapping]] = ..., padding_idx: _Optional[int] = ...) -> None: ...
 
 class Score(_message.Message):
     __slots__ = ("table", "queries", "metric")

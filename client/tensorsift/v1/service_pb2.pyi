@@ -1,4 +1,5 @@
 from google.protobuf import duration_pb2 as _duration_pb2
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from tensorsift.v1 import ops_pb2 as _ops_pb2
 from tensorsift.v1 import tensor_pb2 as _tensor_pb2
 from google.protobuf.internal import containers as _containers
@@ -27,7 +28,7 @@ class ApplyResponse(_message.Message):
     def __init__(self, outputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., device: _Optional[str] = ...) -> None: ...
 
 class RunRequest(_message.Message):
-    __slots__ = ("nodes", "inputs", "outputs", "writes", "device", "request_id", "etags", "deletes", "readable")
+    __slots__ = ("nodes", "inputs", "outputs", "writes", "device", "request_id", "etags", "deletes", "readable", "describe")
     class EtagsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -44,6 +45,7 @@ class RunRequest(_message.Message):
     ETAGS_FIELD_NUMBER: _ClassVar[int]
     DELETES_FIELD_NUMBER: _ClassVar[int]
     READABLE_FIELD_NUMBER: _ClassVar[int]
+    DESCRIBE_FIELD_NUMBER: _ClassVar[int]
     nodes: _containers.RepeatedCompositeFieldContainer[_ops_pb2.Node]
     inputs: _containers.RepeatedCompositeFieldContainer[Input]
     outputs: _containers.RepeatedCompositeFieldContainer[_ops_pb2.Operand]
@@ -53,7 +55,8 @@ class RunRequest(_message.Message):
     etags: _containers.ScalarMap[str, str]
     deletes: _containers.RepeatedScalarFieldContainer[str]
     readable: bool
-    def __init__(self, nodes: _Optional[_Iterable[_Union[_ops_pb2.Node, _Mapping]]] = ..., inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[_ops_pb2.Operand, _Mapping]]] = ..., writes: _Optional[_Iterable[_Union[Write, _Mapping]]] = ..., device: _Optional[str] = ..., request_id: _Optional[str] = ..., etags: _Optional[_Mapping[str, str]] = ..., deletes: _Optional[_Iterable[str]] = ..., readable: bool = ...) -> None: ...
+    describe: bool
+    def __init__(self, nodes: _Optional[_Iterable[_Union[_ops_pb2.Node, _Mapping]]] = ..., inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[_ops_pb2.Operand, _Mapping]]] = ..., writes: _Optional[_Iterable[_Union[Write, _Mapping]]] = ..., device: _Optional[str] = ..., request_id: _Optional[str] = ..., etags: _Optional[_Mapping[str, str]] = ..., deletes: _Optional[_Iterable[str]] = ..., readable: bool = ..., describe: bool = ...) -> None: ...
 
 class Input(_message.Message):
     __slots__ = ("name", "tensor", "streamed", "literal")
@@ -68,21 +71,23 @@ class Input(_message.Message):
     def __init__(self, name: _Optional[str] = ..., tensor: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., streamed: bool = ..., literal: bool = ...) -> None: ...
 
 class Write(_message.Message):
-    __slots__ = ("name", "value", "ttl", "create_only", "sharded")
+    __slots__ = ("name", "value", "ttl", "create_only", "sharded", "expire_time")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
     TTL_FIELD_NUMBER: _ClassVar[int]
     CREATE_ONLY_FIELD_NUMBER: _ClassVar[int]
     SHARDED_FIELD_NUMBER: _ClassVar[int]
+    EXPIRE_TIME_FIELD_NUMBER: _ClassVar[int]
     name: str
     value: _ops_pb2.Operand
     ttl: _duration_pb2.Duration
     create_only: bool
     sharded: bool
-    def __init__(self, name: _Optional[str] = ..., value: _Optional[_Union[_ops_pb2.Operand, _Mapping]] = ..., ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., create_only: bool = ..., sharded: bool = ...) -> None: ...
+    expire_time: _timestamp_pb2.Timestamp
+    def __init__(self, name: _Optional[str] = ..., value: _Optional[_Union[_ops_pb2.Operand, _Mapping]] = ..., ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., create_only: bool = ..., sharded: bool = ..., expire_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class RunResponse(_message.Message):
-    __slots__ = ("outputs", "device", "writes", "etags")
+    __slots__ = ("outputs", "device", "writes", "etags", "reads", "tensor_count")
     class EtagsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -94,11 +99,15 @@ class RunResponse(_message.Message):
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     WRITES_FIELD_NUMBER: _ClassVar[int]
     ETAGS_FIELD_NUMBER: _ClassVar[int]
+    READS_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_COUNT_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     device: str
     writes: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorInfo]
     etags: _containers.ScalarMap[str, str]
-    def __init__(self, outputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., device: _Optional[str] = ..., writes: _Optional[_Iterable[_Union[_tensor_pb2.TensorInfo, _Mapping]]] = ..., etags: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    reads: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorInfo]
+    tensor_count: int
+    def __init__(self, outputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., device: _Optional[str] = ..., writes: _Optional[_Iterable[_Union[_tensor_pb2.TensorInfo, _Mapping]]] = ..., etags: _Optional[_Mapping[str, str]] = ..., reads: _Optional[_Iterable[_Union[_tensor_pb2.TensorInfo, _Mapping]]] = ..., tensor_count: _Optional[int] = ...) -> None: ...
 
 class Chunk(_message.Message):
     __slots__ = ("tensor", "data")

@@ -57,3 +57,4 @@ class CpuBackend(Arithmetic, Ranking):
     gather = gathering.gather
     gather_elements = elements.gather_elements
     put_rows = gathering.put_rows
+    load_put_rows = gathering.load_put_rows

@@ -146,6 +146,10 @@ def _put_rows(work: Work, x: Bytes, positions: Indices, m: int, rows: Bytes, row
             copy_run(x + positions[row] * row_bytes, rows + row * row_bytes, row_bytes, False)
 
 
+def load_put_rows(cpu: Cpu, launch: Launch) -> None:
+    cpu.load(_put_rows, launch)
+
+
 def put_rows(cpu: Cpu, launch: Launch, x: View, positions: View, rows: View) -> None:
     if rows.size:
         m, row_bytes = positions.size, x.shape[1] * x.element.size

@@ -16,9 +16,9 @@ from tensorsift_kernels.cpu.apart import apart, keep_apart
 from tensorsift_kernels.cpu.cpu import Cpu
 from tensorsift_kernels.cpu.fetching import prefetch_far, write_ahead
 from tensorsift_kernels.cpu.floats import FLOATS, float_type, narrow, wide, widen
-from tensorsift_kernels.cpu.kernel import inline, kernel
+from tensorsift_kernels.cpu.kernel import inline, int64s, kernel
 from tensorsift_kernels.cpu.pairs import pair_up, unpair
-from tensorsift_kernels.cpu.positions import Indices, check_indices, to_offsets
+from tensorsift_kernels.cpu.positions import NONE_BAD, Indices, is_narrow, raise_first, scale
 from tensorsift_kernels.cpu.sharing import Work, parts, share
 from tensorsift_kernels.cpu.simd import (
     LINE_BYTES,
@@ -42,9 +42,9 @@ CACHED_BYTES = 512 << 10  # A smaller table stays in a core's own cache, where p
 NARROW = 16  # A row of fewer columns is one panel, padded with lanes that are never stored.
 BLOCK_ROWS = 256  # A long bag is taken in blocks that fit a window.
 
-#: The offsets in the table of some consecutive indices' rows, after these fields.
+#: The offsets in the table of some consecutive indices' rows, after these fields. Padding has offset -1.
 Window = Ptr[np.int64]
-FIRST, LAST, WINDOW_FIELDS = range(3)
+FIRST, LAST, PADDING, HAS_PADDING, WINDOW_FIELDS = range(5)
 WINDOW_ROWS = 1024
 WINDOW_ROOM = WINDOW_FIELDS + WINDOW_ROWS + AHEAD_ROWS
 #: The table, its shape, the indices, their count, the weights, a window, and the stop flag.
@@ -60,11 +60,14 @@ def embedding_bag(
     weights: View | None,
     pooling: Pooling,
     out: View,
+    padding: int | None = None,
 ) -> None:
     (n, d), m, bags = table.shape, indices.size, offsets.size
-    if out.size and (n or not m):
+    skipped = None if padding is None else int64s([padding])
+    if out.size:
         function = cpu.load(_pool_bags, launch, float_type(table.element))
-        args = table, n, d, indices, m, offsets, bags, weights, pooling, out, ctypes.addressof(launch.stop)
+        stop = ctypes.addressof(launch.stop)
+        args = table, n, d, indices, m, skipped, offsets, bags, weights, pooling, out, stop
         traffic = (m + bags) * max(d * table.element.size, LINE_BYTES)
         if not any(share(cpu, launch, function, args, m + bags, traffic)):
             return
@@ -73,7 +76,17 @@ def embedding_bag(
     )
     if bad < bags:
         raise BadElement(bad, "offsets")
-    check_indices(cpu, launch, indices, n)
+    find = cpu.load(_first_bad_index, launch)
+    raise_first(share(cpu, launch, find, (indices, n, skipped), m, indices.nbytes))
+
+
+@kernel()
+def _first_bad_index(work: Work, indices: Indices, n: int, padding: Indices) -> int:
+    for start, stop in parts(work):
+        for i in range(start, stop):
+            if not (0 <= indices[i] < n or (address(padding) and indices[i] == padding[0])):
+                return int(i)
+    return NONE_BAD
 
 
 @kernel()
@@ -94,6 +107,7 @@ def _pool_bags(
     d: int,
     indices: Indices,
     m: int,
+    padding: Indices,
     offsets: Indices,
     bags: int,
     weights: Ptr[np.uint8],
@@ -101,9 +115,13 @@ def _pool_bags(
     out: Ptr[T],
     stop_flag: Ptr[np.int64],
 ) -> bool:
-    """Each index and each bag is a unit of work. `weights` may be null. Returns whether it gave up."""
+    """Each index and each bag is a unit of work. Returns whether it gave up.
+
+    `padding` and `weights` may be null.
+    """
     window = stack(indices, WINDOW_ROOM)
     window[FIRST] = window[LAST] = 0
+    window[PADDING], window[HAS_PADDING] = (padding[0], -1) if address(padding) else (0, 0)
     rows = table, n, d, indices, m, recast(weights, wide(table)), window, stop_flag
     for start, stop in parts(work):
         last = bags if stop == m + bags else _first_bag_from(stop, offsets, bags)
@@ -161,8 +179,12 @@ def _move_window(window: Window, first: int, indices: Indices, m: int, n: int, d
     """Start it at index `first`. Returns whether all its indices are in bounds."""
     keep_apart()
     window[FIRST], window[LAST] = first, first + WINDOW_ROWS
-    count = min(WINDOW_ROWS + AHEAD_ROWS, m - first)
-    return not to_offsets(indices + first, count, n, d, window + WINDOW_FIELDS)
+    listed, starts, narrow_product, any_bad = indices + first, window + WINDOW_FIELDS, is_narrow(n, d), 0
+    for i in range(min(WINDOW_ROWS + AHEAD_ROWS, m - first)):
+        is_padding = -(listed[i] == window[PADDING]) & window[HAS_PADDING]
+        starts[i] = scale(listed[i], d, narrow_product) | is_padding
+        any_bad |= (listed[i] | n - 1 - listed[i]) & ~is_padding
+    return bool(any_bad >= 0)
 
 
 @inline
@@ -196,7 +218,8 @@ def _pool_panel(rows: Rows[T, U], bag: tuple[int, int, int], column: int, out: P
     panel, panel_bytes = table + column, lanes * item_bytes(table)
     ahead, is_cached = min(AHEAD_BYTES // panel_bytes, AHEAD_ROWS), n * d * item_bytes(table) <= CACHED_BYTES
     write_ahead(out + column, lanes)
-    total = splat(weights, lanes, -np.inf if pooling == Pooling.MAX and begin < end else 0.0)
+    total = splat(weights, lanes, -np.inf if pooling == Pooling.MAX else 0.0)
+    count = end - begin
     for block in range(begin, end, BLOCK_ROWS):
         block_end = min(block + BLOCK_ROWS, end)
         is_listed = window[FIRST] <= block and block_end <= window[LAST]
@@ -209,6 +232,9 @@ def _pool_panel(rows: Rows[T, U], bag: tuple[int, int, int], column: int, out: P
                 for byte in range(0, panel_bytes, LINE_BYTES):
                     prefetch_far(coming + byte)
                 prefetch_far(coming + panel_bytes - 1)
+            if starts[i] < 0:
+                count -= 1
+                continue
             if lanes < NARROW:
                 items = load_tail(panel + starts[i], lanes, d, address(table + n * d))
             else:
@@ -220,8 +246,10 @@ def _pool_panel(rows: Rows[T, U], bag: tuple[int, int, int], column: int, out: P
                 total += row * weights[i]
             else:
                 total += row
-    if pooling == Pooling.MEAN:
-        total /= max(end - begin, 1)
+    if not count:
+        total = splat(weights, lanes, 0)
+    elif pooling == Pooling.MEAN:
+        total /= count
     if lanes < NARROW:
         store_tail(out + column, pair_up(narrow(total, out)), lanes, d)
     else:

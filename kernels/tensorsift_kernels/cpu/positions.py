@@ -81,7 +81,7 @@ def _first_bad(work: Work, indices: Indices, layout: Layout, extent: int) -> int
     return NONE_BAD
 
 
-def _raise_first(positions: list[int]) -> None:
+def raise_first(positions: list[int]) -> None:
     """Each thread stops at its first bad element, and parts are claimed in order, so none is missed."""
     if (position := min(positions)) != NONE_BAD:
         raise BadElement(position)
@@ -90,7 +90,7 @@ def _raise_first(positions: list[int]) -> None:
 def check_indices(cpu: Cpu, launch: Launch, indices: View, extent: int) -> None:
     """Raise `BadElement` for the first of the strided indices that is out of bounds."""
     args = indices, layout_of(indices), extent
-    _raise_first(share(cpu, launch, cpu.load(_first_bad, launch), args, indices.size, indices.nbytes))
+    raise_first(share(cpu, launch, cpu.load(_first_bad, launch), args, indices.size, indices.nbytes))
 
 
 @kernel(T=("int32", "uint32", "int16", "uint16", "int8", "uint8"))
@@ -167,4 +167,4 @@ def _flatten(
 def flatten_coordinates(cpu: Cpu, launch: Launch, coordinates: View, extents: Shape, out: View) -> None:
     args = coordinates, int64s(extents), len(extents), out.shape[1], out
     traffic = coordinates.nbytes + out.nbytes
-    _raise_first(share(cpu, launch, cpu.load(_flatten, launch), args, out.size, traffic))
+    raise_first(share(cpu, launch, cpu.load(_flatten, launch), args, out.size, traffic))

@@ -41,6 +41,7 @@ class CudaBackend(Ranking):
     gather = gathering.gather
     gather_elements = gathering.gather_elements
     put_rows = gathering.put_rows
+    load_put_rows = gathering.load_put_rows
     scatter = scattering.scatter
     scatter_elements = scattering.scatter_elements
     embedding_bag = pooling.embedding_bag

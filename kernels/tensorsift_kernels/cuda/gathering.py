@@ -91,6 +91,11 @@ def _pick_items(
     gpu.run(launch, _gather_items[word_type(x)], gpu.blocks_for(layout.runs), *views, layout, *along, *if_bad)
 
 
+def load_put_rows(gpu: Gpu, launch: Launch) -> None:
+    for word in WORDS:
+        gpu.load(_put_rows[word], launch)
+
+
 def put_rows(gpu: Gpu, launch: Launch, x: View, positions: View, rows: View) -> None:
     if rows.size:
         x, rows = _in_widest_words(x.reshaped((1, *x.shape)), rows.reshaped((1, *rows.shape)))

@@ -99,7 +99,7 @@ class Gpu:
             return
         variant = kernel[()] if isinstance(kernel, Kernel) else kernel
         stream = self._stream()
-        function = self._loaded.get(variant) or self._load(variant, launch)
+        function = self.load(variant, launch)
         packed = _Arguments(arguments, stream.tables.address)
         if packed.tables:
             stream.upload(np.array(packed.tables, np.uint64).view(np.uint8), stream.tables.address)
@@ -110,7 +110,11 @@ class Gpu:
         driver.call("cuLaunchKernel", function, *shape, 0, stream.handle, places, None)
         stream.hold(*packed.views)
 
-    def _load(self, variant: Variant, launch: Launch) -> int:
+    def load(self, variant: Variant, launch: Launch) -> int:
+        """The driver's handle of a kernel. The first use compiles it, unless it is cached."""
+        if function := self._loaded.get(variant):
+            return function
+        self._context.bind()
         ptx = WORKSHOP.fetch(variant.kernel.specialisation(variant.types, toolkit.TARGET), launch)
         (entry,) = re.findall(rb"\.entry (\w+)", ptx)
         function = driver.ask("cuModuleGetFunction", driver.ask("cuModuleLoadData", ptx), entry)

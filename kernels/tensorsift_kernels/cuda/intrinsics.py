@@ -454,6 +454,12 @@ def _rounded(builder: Any, name: str, *values: Any) -> Any:
 
 
 @intrinsic
+def as_type_of(_: Any, value: Any, number: Any) -> _Lowering:
+    """`number` in the type of `value`. Numba would compute a float32 and a constant in float64."""
+    return _lowering(value(value, value), lambda b, _, converted: converted)
+
+
+@intrinsic
 def multiply(_: Any, left: Any, right: Any) -> _Lowering:
     """A product in the type of `left`, which, unlike `*`, is never fused with an addition."""
     return _lowering(left(left, left), lambda b, *values: _rounded(b, "mul", *values))

@@ -27,7 +27,7 @@ from tensorsift_kernels.cuda.intrinsics import (
     widen,
 )
 from tensorsift_kernels.cuda.kernel import Int64s, inline, kernel
-from tensorsift_kernels.cuda.positions import FirstBad, check_indices, checking, resolve
+from tensorsift_kernels.cuda.positions import FirstBad, checking
 from tensorsift_kernels.cuda.runs import fetch, put
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View
@@ -40,6 +40,8 @@ class _Bags(NamedTuple):
     bags: int
     extent: int  #: Of the table's first axis.
     width: int
+    has_padding: bool
+    padding: int
 
 
 def embedding_bag(
@@ -51,11 +53,14 @@ def embedding_bag(
     weights: View | None,
     pooling: Pooling,
     out: View,
+    padding: int | None = None,
 ) -> None:
-    bags = _Bags(indices, indices.size, offsets, offsets.size, *table.shape)
+    (n, d), has_padding = table.shape, padding is not None
+    bags = _Bags(indices, indices.size, offsets, offsets.size, n, d, has_padding, padding or 0)
     with checking(gpu, launch, "offsets") as first_bad:
         gpu.run(launch, _check_offsets, gpu.blocks_for(offsets.size), bags, first_bad)
-    check_indices(gpu, launch, indices, table.shape[0])
+    with checking(gpu, launch) as first_bad:
+        gpu.run(launch, _check_rows, gpu.blocks_for(indices.size), bags, first_bad)
     if out.size:
         per_row = -(-bags.width * table.element.size // CHUNK_BYTES)
         blocks = gpu.blocks_for(offsets.size * per_row)
@@ -72,9 +77,16 @@ def _check_offsets(bags: _Bags, first_bad: FirstBad) -> None:
             atomic_min(first_bad, bag)
 
 
+@kernel()
+def _check_rows(bags: _Bags, first_bad: FirstBad) -> None:
+    for position in steps(grid_thread(), bags.size, grid_threads()):
+        if not (0 <= bags.indices[position] < bags.extent or _is_padding(bags, position)):
+            atomic_min(first_bad, position)
+
+
 @inline
-def _fetch_row(held: Ptr[T], columns: Ptr[T], count: int, bags: _Bags, position: int) -> None:
-    fetch(held, columns + resolve(bags.indices[position], bags.extent) * bags.width, 1, count, columns)
+def _is_padding(bags: _Bags, position: int) -> bool:
+    return bool(bags.has_padding & (bags.indices[position] == bags.padding))
 
 
 @kernel(T=FLOATS)
@@ -90,21 +102,22 @@ def _pool(
         start, stop = bags.offsets[bag], bags.offsets[bag + 1] if bag + 1 < bags.bags else bags.size
         for i in range(per_chunk(table)):
             totals[i], pooled[i] = 0, from_bits(table, 0)
-        if pooling == Pooling.MAX:
-            for position in range(start, stop):
-                _fetch_row(row, table + column, count, bags, position)
+        rows = 0
+        for position in range(start, stop):
+            if _is_padding(bags, position):
+                continue
+            fetch(row, table + (bags.indices[position] * bags.width + column), 1, count, table)
+            if pooling == Pooling.MAX:
                 for i in range(per_chunk(table)):
                     old, new = widen(pooled[i]), widen(row[i])
-                    if (position == start) | (old == old) & (not new <= old):
+                    if (rows == 0) | (old == old) & (not new <= old):
                         pooled[i] = row[i]
-        elif start < stop:
-            for position in range(start, stop):
-                _fetch_row(row, table + column, count, bags, position)
+            else:
                 weight = pointer_to(totals, weights)[position] if address_of(weights) else np.float32(1)
                 for i in range(per_chunk(table)):
                     totals[i] += multiply(widen(row[i]), weight)
+            rows += 1
+        if rows and pooling != Pooling.MAX:
             for i in range(per_chunk(table)):
-                pooled[i] = narrow(
-                    divide(totals[i], stop - start) if pooling == Pooling.MEAN else totals[i], out
-                )
+                pooled[i] = narrow(divide(totals[i], rows) if pooling == Pooling.MEAN else totals[i], out)
         put(out + bag * bags.width + column, 1, count, pooled, table)

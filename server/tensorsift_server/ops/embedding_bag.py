@@ -57,16 +57,29 @@ def run(
         weights = cx.cast(weights, FLOAT64 if table.element == FLOAT64 else FLOAT32)
     operands = cx.dense(table), cx.indices(indices), cx.indices(offsets), weights
     try:
-        cx.backend.embedding_bag(cx.launch, *operands, _POOLINGS[op.mode], out)
+        cx.backend.embedding_bag(cx.launch, *operands, _POOLINGS[op.mode], out, padding_of(op))
     except BadElement as bad:
         if bad.operand != "offsets":
-            raise indexing.out_of_bounds(cx, indices, bad.position, table.shape, 0) from None
+            raise bad_index(cx, indices, bad.position, table.shape[0]) from None
         raise InvalidArgument(
             "BAD_OFFSETS",
             f"{indexing.quote(cx, 'offsets', offsets, bad.position)}; offsets must start at 0, "
             f"never decrease, and be at most {indices.size}, the number of indices",
         ) from None
     return out
+
+
+def padding_of(op: pb.EmbeddingBag) -> int | None:
+    return op.padding_idx if op.HasField("padding_idx") else None
+
+
+def bad_index(cx: Context, indices: View, position: int, rows: int) -> InvalidArgument:
+    """Unlike a gather's, a negative index is refused: in a bag it is nearly always padding."""
+    return InvalidArgument(
+        "INDEX_OUT_OF_BOUNDS",
+        f"{indexing.quote(cx, 'indices', indices, position)}, but the table has {rows} rows; use an index in "
+        f"[0, {rows}), or if it is padding, pass padding_idx={cx.item(indices, (position,))} to skip it",
+    )
 
 
 def traffic(op: pb.EmbeddingBag, results: Sequence[Typed], table: Typed, indices: Typed, *_: object) -> int:

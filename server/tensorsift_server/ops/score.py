@@ -3,7 +3,10 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from tensorsift._errors import InvalidArgument
+from tensorsift._wire import flat_bytes
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.backend import Metric
 from tensorsift_kernels.view import (
@@ -12,8 +15,9 @@ from tensorsift_kernels.view import (
     Element,
     View,
 )
-from tensorsift_server.ops.core import checks
+from tensorsift_server.ops.core import checks, indexing
 from tensorsift_server.ops.core.context import Context
+from tensorsift_server.ops.core.elements import DTYPE
 from tensorsift_server.ops.core.op import Op, Role, Sharding
 from tensorsift_server.ops.core.types import (
     Type,
@@ -26,6 +30,7 @@ from tensorsift_server.ops.core.types import (
 )
 
 METRICS = {0: Metric.DOT, pb.METRIC_DOT: Metric.DOT, pb.METRIC_COSINE: Metric.COSINE, pb.METRIC_L2: Metric.L2}
+CHECKED_AT_ONCE = 1 << 16  # Elements of queries, which bounds NumPy's temporaries.
 
 
 def infer(op: pb.Score, table: Typed, queries: Typed) -> Type:
@@ -44,16 +49,38 @@ def infer(op: pb.Score, table: Typed, queries: Typed) -> Type:
 
 def run(op: pb.Score, cx: Context, table: View, queries: View) -> View:
     out = cx.output()
+    batch = query_batch(op, cx, queries, out.element)
     if out.size:
-        batch = query_batch(cx, queries, out.element)
         scores = out.reshaped((batch.shape[0], table.shape[0]))
         cx.backend.score(cx.launch, cx.dense(table), batch, METRICS[op.metric], scores)
     return out
 
 
-def query_batch(cx: Context, queries: View, element: Element) -> View:
-    """The queries as the kernels take them."""
-    return cx.cast(queries, element).reshaped((math.prod(queries.shape[:-1]), queries.shape[-1]))
+def query_batch(op: pb.Score, cx: Context, queries: View, element: Element) -> View:
+    """The queries as the kernels take them: `[q, d]`, finite, and for cosines, of moderate length.
+
+    Cosines ignore length, so each query is scaled by a power of two, which changes no ordinary one's bits.
+    """
+    given = cx.dense(queries).reshaped((math.prod(queries.shape[:-1]), queries.shape[-1]))
+    (count, width), is_cosine = given.shape, op.metric == pb.METRIC_COSINE
+    batch = given if given.element == element and not is_cosine else cx.empty(element, given.shape)
+    at_once = max(1, CHECKED_AT_ONCE // max(width, 1))
+    for first in range(0, count if width else 0, at_once):
+        cx.launch.check()
+        rows = min(at_once, count - first)
+        block = cx.download(given.sliced(0, first, rows))
+        if block.itemsize < element.size:
+            block = block.astype(DTYPE[element])
+        with np.errstate(all="ignore"):
+            if is_cosine:
+                block = np.ldexp(block, -np.frexp(np.abs(block).max(1, keepdims=True))[1])
+            block = block.astype(DTYPE[element], copy=False)
+        if not (is_finite := np.isfinite(block)).all():
+            culprit = indexing.quote(cx, "queries", queries, first * width + int(is_finite.argmin()))
+            raise InvalidArgument("BAD_QUERY", f"{culprit}; use finite numbers that fit {DTYPE[element]}")
+        if batch is not given:
+            cx.backend.upload(flat_bytes(block), batch.sliced(0, first, rows))
+    return batch
 
 
 def traffic(op: pb.Score, results: Sequence[Typed], table: Typed, queries: Typed) -> int:

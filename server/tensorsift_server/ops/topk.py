@@ -32,6 +32,7 @@ def infer(op: pb.TopK, x: Typed, k: Extent | None, axis: int | None, mask: Typed
     too_many = mask is None and isinstance(extent, int) and isinstance(count, int) and count > extent
     if too_many or bound(count) < 0:
         accepted = "0 or more" if mask is not None else f"0 to {extent}"
+        accepted += ", or pass mask=True to ask for up to k" if too_many else ""
         raise InvalidArgument("BAD_K", f"k is {count}, and axis {axis} has size {extent}; use {accepted}")
     if mask is not None:
         checks.require_bool("mask", mask)
@@ -54,9 +55,9 @@ def run(
     elif mask is not None:
         count = 0
     values, indices = cx.empty(x.element, (outer, count, inner)), cx.empty(INT64, (outer, count, inner))
-    if values.size and isinstance(x, Absorbed):
+    if isinstance(x, Absorbed):
         _search(op, cx, x, values, indices, mask)
-    elif values.size and isinstance(x, View):
+    elif values.size:
         cx.backend.topk(cx.launch, cx.dense(x).reshaped(folded), not op.smallest, values, indices, mask)
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
     return values.reshaped(shape), cx.indices(indices, cx.types[1].element).reshaped(shape)
@@ -66,12 +67,14 @@ def _search(
     op: pb.TopK, cx: Context, scores: Absorbed, values: View, indices: View, mask: View | None
 ) -> None:
     table, queries = scores.operands
+    batch, metric = query_batch(scores.op, cx, queries, scores.element), METRICS[scores.op.metric]
+    if not values.size:
+        return
     shape = values.shape[:2]
     if mask is not None:
         mask = mask.reshaped(mask.shape[:2])
         shared = mask.strides[0] == 0
         mask = cx.dense(mask.sliced(0, 0, 1)).broadcast_to(mask.shape) if shared else cx.dense(mask)
-    batch, metric = query_batch(cx, queries, scores.element), METRICS[scores.op.metric]
     scan = Scan(
         cx.dense(table), batch, metric, not op.smallest, values.reshaped(shape), indices.reshaped(shape), mask
     )

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorsift._errors import Error, InvalidArgument
-from tensorsift_kernels.view import BOOL, FLOAT32, FLOAT64, INT64, Element
+from tensorsift_kernels.view import BOOL, FLOAT64, INT64, Element
 from tensorsift_server.ops.core import checks
 from tensorsift_server.ops.core.literals import default_element
 from tensorsift_server.ops.core.op import Role
@@ -90,5 +90,7 @@ def _literal_element(node: Node, at: int, own: Type, partner: Element | None, da
         return own.element if own.element.size == 8 and 0 not in own.shape else INT64
     if role is Role.SHAPE:
         return own.element
+    if role is Role.QUERY:  # The op rounds them, once it has scaled any that would not fit.
+        return FLOAT64
     shared: Element = node.op.literal_element(node.message) or partner or default_element(data)
-    return shared if role is not Role.QUERY else FLOAT64 if shared == FLOAT64 else FLOAT32
+    return shared

@@ -11,6 +11,7 @@ T, F, nan, inf = True, False, np.nan, np.inf
 i64, f32, f64 = (lambda x, t=t: np.array(x, t) for t in (np.int64, np.float32, np.float64))
 ZEROS = f64([-0.0, 0.0, -0.0])
 BAG = f32([[-1, -2], [-3, -6]])
+SPOILT = [[1, 0], [nan, 0], [0, 1], [0.9, 0.1]]
 FAR = f32([[50000, 50002], [50001, 50000]])
 
 CASES = {
@@ -60,6 +61,23 @@ CASES = {
     "far l2": (ts.score(FAR, [50000, 50000], metric="l2"), f32([4, 1])),
     "far l2, batched": (ts.score(FAR, [[50000, 50000]] * 32, metric="l2"), f32([[4, 1]] * 32)),
     "zero cosine": (ts.score(f32([[0, 0], [0, 2]]), [0, 5], metric="cosine"), f32([0, 1])),
+    "a nan row ranks last": (ts.topk(ts.score(SPOILT, [1, 0]), 2)[1], i64([0, 3])),
+    "a nan row is farthest": (ts.score(SPOILT, [1, 0], metric="l2")[:3], f64([0, inf, 2])),
+    "an infinite row": (ts.score(f32([[inf, 0], [1, 0]]), [1, 0]), f32([-inf, 1])),
+    "cosines of extreme rows": (
+        ts.score(f32([[1e20, 0], [-1e-25, 0], [0, 1e-45]]), [3, 0], metric="cosine"),
+        f32([1, -1, 0]),
+    ),
+    "cosines of extreme queries": (
+        ts.score(f32([[2, 0]]), [[1e20, 0], [-1e-25, 0], [1e300, 0], [1e-320, 0], [0, 0]], metric="cosine"),
+        f32([[1], [-1], [1], [1], [0]]),
+    ),
+    "cosines of extreme doubles": (
+        ts.score(f64([[1e300, 0], [-5e-324, 0]]), f64([1e-300, 0]), metric="cosine"),
+        f64([1, -1]),
+    ),
+    "padding": (ts.embedding_bag(BAG, [0, 1, -1], [0], mode="mean", padding_idx=-1), f32([[-2, -4]])),
+    "a row as padding": (ts.embedding_bag(BAG, [0, 1, 0], [0, 2], padding_idx=0), f32([[-3, -6], [0, 0]])),
     "empty bags": (ts.embedding_bag(BAG, [0, 1], [0, 0, 2], mode="max"), f32([[0, 0], [-1, -2], [0, 0]])),
     "big integers": (
         ts.where([T, F], np.uint64([2**64 - 1, 0]), 2**63 + 1),

@@ -21,7 +21,18 @@ from tensorsift_kernels.cpu.rank.intrinsics import (
     transpose_fours,
     zero,
 )
-from tensorsift_kernels.cpu.rank.scoring import CHAINS, COSINE, L2, Chunk, Queries, Scoring, cosines, plain
+from tensorsift_kernels.cpu.rank.scoring import (
+    CHAINS,
+    COSINE,
+    L2,
+    Chunk,
+    Queries,
+    Scoring,
+    cosines,
+    measurable,
+    not_finite,
+    unsigned_zeros,
+)
 from tensorsift_kernels.cpu.simd import Vec, address, iota, load, minimum, per_line, poll, splat, stack, store
 from tensorsift_kernels.cpu.tails import store_tail
 
@@ -46,22 +57,24 @@ class _Block(NamedTuple):
 
 
 @apart
-def score_across(chunk: Chunk, queries: Queries, scoring: Scoring, stop: Ptr[np.int64]) -> None:
+def score_across(chunk: Chunk, queries: Queries, scoring: Scoring, stop: Ptr[np.int64]) -> bool:
+    """Returns whether some score is not finite."""
     keep_apart()
     d, q, starts = scoring.d, queries.size, stack(np.int64, _TWO_BLOCKS)
     columns, chains = stack(queries.items, _BLOCK_ITEMS), stack(queries.items, _TILE_CHAINS)
     block, lengths = _Block(columns, d, chains, chunk.table, starts + ROWS), splat(columns, ROWS, 0)
     _find_rows(chunk, zero(), d, starts + ROWS)
+    doubtful = 0
     for first in range(0, chunk.size, ROWS):
         if poll(stop):
-            return
+            return False
         store(starts, load(starts + ROWS, ROWS))
         _find_rows(chunk, first + ROWS, d, starts + ROWS)
         _turn(chunk.table, starts, d, columns)
         done, fetched = 0, zero() if d >= _FOLLOWED or address(chunk.listed) else ROWS
         if scoring.metric == COSINE:
             fetched = _sum(block, (columns, zero() + 1), (zero() + 1, zero() + _SQUARES), fetched)
-            lengths = square_root(_total(chains, d))
+            lengths = measurable(square_root(_total(chains, d)))
         while done < q:
             width, fetched = _tile(block, (queries.items + done * d, q - done), scoring.metric, fetched)
             for query in range(done, done + width):
@@ -70,10 +83,12 @@ def score_across(chunk: Chunk, queries: Queries, scoring: Scoring, stop: Ptr[np.
                     scores = cosines(scores, lengths, queries.lengths[query])
                 out = queries.out + (query * scoring.pitch + first)
                 prefetch_far(out + 4 * ROWS)
-                store_tail(out, plain(scores), ROWS, chunk.size - first)
+                store_tail(out, unsigned_zeros(scores), ROWS, chunk.size - first)
+                doubtful |= not_finite(scores)
             done += width
         for row in range(fetched, ROWS):
             _prefetch(block, row)
+    return doubtful != 0
 
 
 @inline

@@ -32,7 +32,9 @@ from tensorsift_kernels.cpu.rank.scoring import (
     Queries,
     Scoring,
     cosines,
-    plain,
+    measurable,
+    not_finite,
+    unsigned_zeros,
 )
 from tensorsift_kernels.cpu.simd import (
     Vec,
@@ -63,28 +65,31 @@ _Rows = tuple[Ptr[Any], Ptr[Any], Ptr[Any], Ptr[Any]]
 
 
 @apart
-def score_along(chunk: Chunk, queries: Queries, scoring: Scoring, stop: Ptr[np.int64]) -> None:
-    """For rows of `CHAINS` items or more."""
+def score_along(chunk: Chunk, queries: Queries, scoring: Scoring, stop: Ptr[np.int64]) -> bool:
+    """For rows of `CHAINS` items or more. Returns whether some score may not be finite."""
     keep_apart()
     d, q, cosine, share = scoring.d, queries.size, scoring.metric == COSINE, -(-chunk.size // STREAMS)
     # A block holds `_RUN` tiles in turn. There is one for each query, and one for the rows' lengths.
     blocks, lengths = stack(queries.items, _PASS_SCORES), stack(queries.items, BLOCK)
+    doubtful = 0
     for first in range(0, share, _RUN):
         for tile in range(first, min(first + _RUN, share)):
             if poll(stop):
-                return
+                return False
             rows = _tile_rows(chunk, d, tile, share)
             if address(chunk.listed) or q >= _PREFETCH_QUERIES:
                 _prefetch(_tile_rows(chunk, d, min(tile + _TILES_AHEAD, share - 1), share), d)
             at = (tile - first) * STREAMS
             _tiles(rows, queries.items, q, blocks + at, scoring)
             if cosine:
-                store(lengths + at, _lengths(rows, d))
+                store(lengths + at, measurable(_lengths(rows, d)))
         for query in range(q):
             scores = load(blocks + query * BLOCK, BLOCK)
             if cosine:
                 scores = cosines(scores, load(lengths, BLOCK), queries.lengths[query])
+            doubtful |= not_finite(scores)
             _write(scores, queries.out + query * scoring.pitch, first, share, chunk.size)
+    return doubtful != 0
 
 
 @inline
@@ -243,7 +248,7 @@ def _lengths(rows: _Rows, d: int) -> Vec:
 @inline
 def _write(block: Vec, out: Ptr[Any], first: int, share: int, count: int) -> None:
     """Put a block's scores in the order of their rows."""
-    even, odd = unzip(plain(block))
+    even, odd = unzip(unsigned_zeros(block))
     (one, three), (two, four) = unzip(even), unzip(odd)
     run, left = share - first, count - first
     store_tail(out + first, one, _RUN, run)

@@ -14,6 +14,7 @@ from tensorsift_kernels.cpu.rank.along import BLOCK, WIDEST, measure, score_alon
 from tensorsift_kernels.cpu.rank.intrinsics import (
     unpack,
 )
+from tensorsift_kernels.cpu.rank.rescore import rescore
 from tensorsift_kernels.cpu.rank.scoring import CHAINS, COSINE, PASS, Chunk, Queries, Scoring
 from tensorsift_kernels.cpu.simd import (
     poll,
@@ -91,7 +92,9 @@ def score_rows(
             if scoring.metric == COSINE:
                 measure(some, scoring.d)
             if some.size >= scoring.turning:
-                score_across(chunk, some, scoring, stop)
+                is_doubtful = score_across(chunk, some, scoring, stop)
             else:
-                score_along(chunk, some, scoring, stop)
+                is_doubtful = score_along(chunk, some, scoring, stop)
+            if is_doubtful:
+                rescore(chunk, some, scoring, stop)
         first += scoring.chunk

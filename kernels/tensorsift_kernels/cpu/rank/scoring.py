@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorsift_kernels.backend import Metric
+from tensorsift_kernels.backend import LONGEST_ROW, SHORTEST_ROW, Metric
 from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cpu.kernel import inline
-from tensorsift_kernels.cpu.simd import Vec, select
+from tensorsift_kernels.cpu.simd import Vec, select, to_bits
 
 CHAINS = 8  # This fixes the order of summation, so it must not follow the host's vector width.
 PASS = 32  #: Queries in one pass over a chunk. They stay in the first-level cache.
@@ -42,11 +42,25 @@ class Queries(NamedTuple):
 
 
 @inline
-def cosines(dots: Vec, lengths: Vec, query_length: float) -> Vec:
-    return select((lengths == 0) | (query_length == 0), 0, dots / (lengths * query_length))
+def measurable(lengths: Vec) -> Vec:
+    """Rows' lengths, with NaN for those that cannot be trusted. Their cosines are then NaN too."""
+    return select((lengths >= SHORTEST_ROW) & (lengths <= LONGEST_ROW), lengths, math.nan)
 
 
 @inline
-def plain(scores: Vec) -> Vec:
-    """Zeros and NaNs lose their signs and payloads, which `search` could not get back from its keys."""
-    return select(scores == scores, scores + 0, math.nan)
+def cosines(dots: Vec, lengths: Vec, query_length: float) -> Vec:
+    """The products with a zero query are zero, so any length serves for it."""
+    ratios = dots / (lengths * query_length if query_length else lengths)
+    return select(ratios > 1, 1, select(ratios < -1, -1, ratios))
+
+
+@inline
+def unsigned_zeros(scores: Vec) -> Vec:
+    """`search` could not get the sign of a zero back from its key."""
+    return scores + 0
+
+
+@inline
+def not_finite(scores: Vec) -> int:
+    """A bit for each score that `rescore` must look at."""
+    return int(to_bits(scores - scores != 0))

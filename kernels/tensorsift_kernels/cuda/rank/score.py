@@ -5,25 +5,28 @@ row and the query. A block stages 128 rows and its queries in shared memory, a s
 and each thread keeps the sums of a few rows by a few queries in registers. Under a mask, the block first
 lists the rows that any of its queries wants, and stages only those.
 
-A score is never -0.0, and NaN has one form, so every score can be had back from its key.
+A score is never -0.0 or NaN, so every score can be had back from its key.
 """
 
+import math
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from tensorsift_kernels.backend import Metric
+from tensorsift_kernels.backend import LONGEST_ROW, SHORTEST_ROW, Metric
 from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cuda.division import Divisor, divisor, split
 from tensorsift_kernels.cuda.gpu import Gpu
 from tensorsift_kernels.cuda.intrinsics import (
     CHUNK_BYTES,
     address_of,
+    as_type_of,
     atomic_add,
     block,
     divide,
     fma,
     from_bits,
+    leading_zeros,
     local,
     move,
     multiply,
@@ -39,7 +42,7 @@ from tensorsift_kernels.cuda.intrinsics import (
     widen,
 )
 from tensorsift_kernels.cuda.kernel import THREADS, inline, kernel
-from tensorsift_kernels.cuda.rank.order import sign_bit
+from tensorsift_kernels.cuda.rank.rescore import rescored
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import FLOAT32, FLOAT64, Element, Kind, View
 
@@ -134,7 +137,7 @@ def _score_span(job: _Job, shape: _Shape, tile: Ptr[Any], lengths: Ptr[Any], lis
     )
     per, sums = per_chunk(tile), local(tile, _MOST_ITEMS)
     for start in range(0, count, TILE_ROWS):
-        rows, square = min(TILE_ROWS, count - start), from_bits(tile, 0)
+        rows, square, is_zero = min(TILE_ROWS, count - start), from_bits(tile, 0), True
         for i in range(shape.rows * shape.queries):
             sums[i] = 0
         for column in steps(0, job.d, _CHUNKS * per):
@@ -149,19 +152,29 @@ def _score_span(job: _Job, shape: _Shape, tile: Ptr[Any], lengths: Ptr[Any], lis
                     else:
                         _accumulate(sums, shape, mine[0], mine[1], False)
                 if job.metric == _COSINE and thread() < TILE_ROWS + asked:
-                    square = _add_squares(square, _line(tile, thread()) + at)
+                    square, is_zero = _add_squares(square, is_zero, _line(tile, thread()) + at)
             sync_block()
         if thread() < _LINES:
-            lengths[thread()] = square_root(square)
+            lengths[thread()] = _length(square, is_zero)
         sync_block()
+        doubtful = 0
         for i in range(shape.rows):
             for j in range(shape.queries):
                 row, query = my_row + (i << shape.across_bits), my_query + j
                 if row < rows and query < asked:
                     total = sums[i * shape.queries + j]
                     if job.metric == _COSINE:
-                        total = _cosine(tile, total, lengths[row], lengths[TILE_ROWS + query])
-                    out[query * job.n + listed[start + row]] = _canonical(tile, total)
+                        total = _cosine(total, lengths[row], lengths[TILE_ROWS + query])
+                    out[query * job.n + listed[start + row]] = total + from_bits(tile, 0)  # Never -0.0.
+                    doubtful |= (total - total != 0) << i * shape.queries + j
+        while doubtful:
+            place = 63 - leading_zeros(doubtful)
+            doubtful ^= 1 << place
+            row = listed[start + my_row + (place // shape.queries << shape.across_bits)]
+            query = my_query + place % shape.queries
+            out[query * job.n + row] = rescored(
+                table + row * job.d, queries + query * job.d, job.d, job.metric
+            )
         sync_block()
 
 
@@ -234,21 +247,24 @@ def _accumulate(sums: Ptr[Any], shape: _Shape, rows: Ptr[Any], queries: Ptr[Any]
 
 
 @inline
-def _add_squares(total: Any, chunk: Ptr[Any]) -> Any:
+def _add_squares(total: Any, is_zero: bool, chunk: Ptr[Any]) -> tuple[Any, bool]:
     items = local(chunk, per_chunk(chunk))
     move(items, chunk, per_chunk(chunk))
     for i in range(per_chunk(chunk)):
         total = fma(items[i], items[i], total)
-    return total
+        is_zero &= items[i] == 0
+    return total, is_zero
 
 
 @inline
-def _cosine(like: Ptr[Any], dot: Any, length: Any, other_length: Any) -> Any:
-    zero = from_bits(like, 0)
-    return zero if length == zero or other_length == zero else divide(dot, multiply(length, other_length))
+def _length(square: Any, is_zero: bool) -> Any:
+    """NaN if it cannot be trusted. The products with a zero vector are zero, so any length serves for it."""
+    length = square_root(square)
+    is_measured = as_type_of(square, SHORTEST_ROW) <= length <= as_type_of(square, LONGEST_ROW)
+    return as_type_of(square, 1) if is_zero else length if is_measured else as_type_of(square, math.nan)
 
 
 @inline
-def _canonical(like: Ptr[Any], total: Any) -> Any:
-    """Adding zero clears the sign of -0.0."""
-    return total + from_bits(like, 0) if total == total else from_bits(like, sign_bit(like) - 1)
+def _cosine(dot: Any, length: Any, other_length: Any) -> Any:
+    ratio, one = divide(dot, multiply(length, other_length)), as_type_of(dot, 1)
+    return one if ratio > one else -one if ratio < -one else ratio

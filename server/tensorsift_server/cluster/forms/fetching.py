@@ -19,6 +19,7 @@ from tensorsift_server.cluster.forms.form import (
     require_whole,
 )
 from tensorsift_server.cluster.terms import Given, Spread, Term
+from tensorsift_server.ops import embedding_bag
 from tensorsift_server.ops.core import indexing
 from tensorsift_server.ops.core.types import Extents
 
@@ -156,13 +157,25 @@ def _place_pool(
         raise refusal("pooling a table that is sharded by its columns", "shard it by its rows")
 
 
-async def _pool(op: object, site: Site, table: Spread, indices: Given, *others: Given | None) -> list[Term]:
+async def _pool(
+    op: pb.EmbeddingBag, site: Site, table: Spread, indices: Given, *others: Given | None
+) -> list[Term]:
     """Sums of the shards' partial sums would round differently, so the rows themselves are fetched."""
-    rows = (await checked(site, indices, table, range(1))).reshape(-1)
-    distinct, places = await site.work(
-        lambda: np.unique(rows, return_inverse=True), rows.size * POSITION_BYTES
-    )
-    return site.again(Given(await fetch_rows(site, table, distinct)), Given(places), *others)
+
+    def distinct_rows() -> tuple[Array, Array]:
+        """The rows, and for each index its place among them, or -1 for padding."""
+        rows, padding = _widened(indices.array), embedding_bag.padding_of(op)
+        pooled = np.ones(len(rows), bool) if padding is None else rows != padding
+        if (bad := pooled & ((rows < 0) | (rows >= table.extent))).any():
+            cx = site.context()
+            raise embedding_bag.bad_index(cx, cx.upload(indices.array), int(bad.argmax()), table.extent)
+        places = np.full(len(rows), -1)
+        distinct, places[pooled] = np.unique(rows[pooled], return_inverse=True)
+        return distinct, places
+
+    distinct, places = await site.work(distinct_rows, indices.array.size * POSITION_BYTES)
+    message, fetched = pb.EmbeddingBag(mode=op.mode, padding_idx=-1), await fetch_rows(site, table, distinct)
+    return site.apply("embedding_bag", message, Given(fetched), Given(places), *others)
 
 
 FETCH = Form(_place_gather, _gather, "fetched from the shards that hold its rows")

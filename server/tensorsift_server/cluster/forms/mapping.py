@@ -8,6 +8,7 @@ from tensorsift_server.cluster.forms.form import Form, Operand, Placed, Site, re
 from tensorsift_server.cluster.terms import Spread
 from tensorsift_server.ops.core.elements import is_integer
 from tensorsift_server.ops.core.types import Extents, differ
+from tensorsift_server.ops.score import query_batch
 
 
 def shared_axis(shape: Extents, *operands: Placed | Operand | None) -> int:
@@ -63,6 +64,9 @@ def _place_score(op: pb.Score, shape: Extents, table: Placed, queries: Placed) -
 
 
 async def _score(op: pb.Score, site: Site, table: Spread, queries: Any) -> list[Spread]:
+    cx, element = site.context(), site.types[0].element
+    # A bad query is refused here, whether or not any shard is then asked for a score.
+    await site.work(lambda: query_batch(op, cx, cx.upload(queries.array), element), queries.array.nbytes)
     return site.on_each(lambda shard: site.again(table.parts[shard], queries))
 
 

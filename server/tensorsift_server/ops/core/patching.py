@@ -30,6 +30,7 @@ def patched(cx: Context, x: View | Patch, shape: Shape, rows: Array, updates: Vi
     old = x if isinstance(x, Patch) else Patch.unchanged(cx, x)
     if not updates.size:
         return Patch(old.base, shape, old.positions, old.placed, old.values)
+    cx.backend.load_put_rows(cx.launch)  # A commit applies the patch after its sync, too late for a compile.
     length = _common_length(x, updates.shape[1])
     _reserved = cx.host.empty(UINT8, ((old.values.size + updates.size) // length * POSITION_BYTES,))
     before = _cut(old.positions, old.values.shape[1] // length) if old.values.size else old.positions
