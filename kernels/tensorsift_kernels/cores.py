@@ -1,10 +1,13 @@
 """How kernel threads share the machine's cores."""
 
 import ctypes
+import math
 import os
 import platform
 import struct
 import sys
+
+from tensorsift_kernels import cgroups
 
 SLICE_NANOSECONDS = 10_000_000
 _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}  # The system call, which most C libraries do not wrap.
@@ -13,8 +16,9 @@ _ATTRIBUTES = struct.Struct("IIQiIQQQ")
 
 
 def usable_cores() -> int:
-    """The cores that this process may be scheduled on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may be scheduled on, or as many as its quota keeps busy."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(cores, cgroups.cpu_quota()))
 
 
 def yield_to_calls() -> None:

@@ -3,6 +3,7 @@
 import atexit
 import collections
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -12,17 +13,25 @@ import threading
 from collections.abc import Iterable
 from concurrent import futures
 
+from tensorsift_kernels import cgroups
 from tensorsift_kernels.compiler.specialisation import Specialisation
 from tensorsift_kernels.cores import usable_cores
 from tensorsift_kernels.launch import Launch
 
-MAX_CHILDREN = 8  # Each takes about 200 MB.
+MAX_CHILDREN = 8
+CHILD_BYTES = 900 << 20  # What the largest kernel takes to compile.
 IDLE_SECONDS = 2.0  # A child outlives its work briefly, since starting one costs as much as a compile.
 POLL_SECONDS = 0.01
 
 
 class CompileError(Exception):
     """A kernel could not be compiled or cached."""
+
+
+@functools.cache
+def most_children() -> int:
+    """They share the half of the memory that the default budget leaves."""
+    return max(1, min(usable_cores(), MAX_CHILDREN, cgroups.memory_limit() // 2 // CHILD_BYTES))
 
 
 def cached(wanted: Specialisation) -> bytes | None:
@@ -75,7 +84,7 @@ class Workshop:
             if urgent and wanted in self._queue:
                 self._queue.remove(wanted)
                 self._queue.appendleft(wanted)
-            if len(self._queue) > self._idle and self._workers < min(usable_cores(), MAX_CHILDREN):
+            if len(self._queue) > self._idle and self._workers < most_children():
                 self._add_worker()
             self._changed.notify()
             return self._orders[wanted]

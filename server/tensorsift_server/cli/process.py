@@ -1,25 +1,18 @@
 """Settings of the server's whole process."""
 
-import contextlib
 import ctypes
 import gc
 import sys
-from pathlib import Path
 
-import psutil
+from tensorsift_kernels import cgroups
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 SWITCH_SECONDS = 0.0005  # How long a worker's Python may keep the event loop waiting.
 
 
 def default_memory() -> int:
     """Half of the machine's memory, or of the container's."""
-    limits = [psutil.virtual_memory().total]
-    for path in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # No such cgroup, or "max".
-            limits.append(int(Path(path).read_text()))
-    return min(limits) // 2
+    return cgroups.memory_limit() // 2
 
 
 def share_one_heap() -> None:
