@@ -1,18 +1,27 @@
-"""Turns what callers pass as operands into NumPy arrays."""
+"""Turns what callers pass as operands into NumPy arrays with the same values, or refuses it."""
 
 import ctypes
+import itertools
 import math
+import numbers
+import reprlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from tensorsift._dtypes import BFLOAT16, Array
-from tensorsift._errors import InvalidArgument
+from tensorsift import _exact
+from tensorsift._dtypes import BFLOAT16, CODE_OF, Array, unsupported
+from tensorsift._errors import Error, InvalidArgument
+from tensorsift._exact import Position, refused
 
 _DLPACK_CPU, _DLPACK_PINNED = 1, 3
 _DLPACK_UINT, _DLPACK_BFLOAT = 1, 4
 _DLPACK_CODE_OFFSET = 20  # In a DLTensor: after the data pointer, the device and the rank.
 _BELOW_INT64 = math.nextafter(-(2.0**63), -math.inf)
+_DEEPEST = 64  # NumPy's limit. A list may contain itself.
+_LISTS = {list, tuple, range}
+_MISSING = ("NoneType", "NAType", "NaTType", "MaskedConstant")
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -20,51 +29,177 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def to_array(operand: Any) -> tuple[Array, bool]:
-    """The operand's elements, and whether it is a literal, which takes its dtype from its role."""
-    if isinstance(operand, np.ma.MaskedArray):
-        raise InvalidArgument("BAD_OPERAND", "a masked array would lose its mask; pass .filled() or .data")
-    if isinstance(operand, np.ndarray):
-        return np.asarray(operand), False
-    if isinstance(operand, bool | int | float | np.generic | list | tuple | range):
-        return _from_literal(operand), True
-    if hasattr(operand, "__dlpack__"):
-        return _from_dlpack(operand), False
-    raise InvalidArgument(
-        "BAD_OPERAND",
-        f"{type(operand).__name__} is not an operand; pass a value such as client[name], a number, a list, "
-        "a NumPy array or a tensor with DLPack",
+    """The operand's elements, and whether it is a literal, which takes its dtype from its role.
+
+    Numbers are literals, and so is whatever holds Python objects: a list, or a column of vectors.
+    """
+    if isinstance(operand, int) and not -(2**63) <= operand < 2**64:
+        return np.asarray(_nearest_float(operand)), True
+    try:
+        array = _converted(operand, ())
+    except Error:
+        raise
+    except Exception as failure:
+        name = f"{_library(operand)} {type(operand).__name__}"
+        message = f"this {name} cannot be read as a dense array of numbers; convert it to a NumPy array first"
+        raise InvalidArgument("BAD_OPERAND", message) from failure
+    is_python = isinstance(operand, numbers.Number | np.generic | list | tuple | range)
+    return array, is_python or str(getattr(operand, "dtype", "")) == "object"
+
+
+def _nearest_float(number: int) -> float:
+    """For a lone integer past 64 bits. One below int64's range never rounds into it."""
+    try:
+        return min(float(number), _BELOW_INT64) if number < 0 else float(number)
+    except OverflowError:
+        raise refused((), "an integer that no dtype can hold; use an infinity") from None
+
+
+def _library(thing: Any) -> str:
+    """That of its class, or of the base class that a caller's own derives from."""
+    roots = [kind.__module__.partition(".")[0] for kind in type(thing).__mro__]
+    return next((root for root in roots if root in ("pandas", "polars", "pyarrow")), roots[0])
+
+
+def _converted(thing: Any, at: Position) -> Array:
+    if type(thing).__name__ in _MISSING:
+        raise _missing(at)
+    if isinstance(thing, np.ma.MaskedArray):
+        raise refused(at, "a masked array, which would lose its mask; pass .filled() or .data")
+    if isinstance(thing, np.ndarray | np.generic):
+        return _from_numpy(np.asarray(thing), at)
+    if isinstance(thing, numbers.Number):
+        return _exact.number(thing, at)
+    if isinstance(thing, list | tuple | range):
+        return _from_list(thing, at)
+    if reader := _READERS.get(_library(thing)):
+        return reader(thing, at)
+    if hasattr(thing, "__dlpack__"):
+        return _from_dlpack(thing, at)
+    if hasattr(thing, "__array__"):
+        return _converted(np.asanyarray(thing), at)
+    raise refused(
+        at,
+        f"{reprlib.repr(thing)}, a {type(thing).__name__}; pass a value such as client[name], a number, "
+        "a list, or an array or column of numbers",
     )
 
 
-def _from_literal(literal: Any) -> Array:
-    try:
-        array = np.asarray(literal)
-        # NumPy makes floats of integers that it cannot fit in int64, or gives up on them.
-        if array.dtype == object or (array.dtype == np.float64 and array.ndim and (array >= 2.0**63).any()):
-            numbers = np.array(literal, object)
-            if all(isinstance(number, int) and 0 <= number < 2**64 for number in numbers.flat):
-                return numbers.astype(np.uint64)
-            return np.reshape([_as_float(number) for number in numbers.flat], numbers.shape)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise InvalidArgument("BAD_OPERAND", f"cannot make a tensor of this literal: {error}") from None
+def _missing(at: Position) -> InvalidArgument:
+    return refused(at, "missing; fill it in, or drop its row")
+
+
+def _from_numpy(array: Array, at: Position) -> Array:
+    if array.dtype == object:
+        return _converted(array.tolist(), at)
+    if (array.dtype if array.dtype.isnative else array.dtype.newbyteorder()) not in CODE_OF:
+        raise unsupported(f"{array.dtype} at {list(at)}" if at else array.dtype)
     return array
 
 
-def _as_float(number: Any) -> float:
-    """The nearest float, except that an integer below int64's range never rounds into it."""
-    return min(float(number), _BELOW_INT64) if number < -(2**63) else float(number)
+def _from_list(items: Any, at: Position) -> Array:
+    """NumPy converts it if all its leaves are alike. It would round or drop a part of any others."""
+    leaves, kinds = items, set(map(type, items))
+    for depth in itertools.count(len(at)):
+        if depth >= _DEEPEST:
+            raise refused((), "nested too deeply; use at most 32 axes")
+        if not kinds or not kinds <= _LISTS:
+            break
+        leaves = list(itertools.chain.from_iterable(leaves))
+        kinds = set(map(type, leaves))
+    is_plain = kinds <= {bool, int, float}
+    is_numpy = len(kinds) == 1 and all(kind is np.ndarray or issubclass(kind, np.generic) for kind in kinds)
+    if is_plain or (is_numpy and len({leaf.dtype for leaf in leaves}) == 1):
+        try:
+            array = np.asarray(items)
+        except ValueError:  # It is ragged, and `stacked` says where.
+            return _from_rows(items, at)
+        may_have_rounded = int in kinds and array.dtype.kind == "f" and (np.abs(array) >= 2.0**53).any()
+        if may_have_rounded and float not in kinds and array.min() >= 0:  # Such as 64-bit hashes.
+            return np.asarray(items, np.uint64)
+        if array.dtype in CODE_OF and not (may_have_rounded and _has_long_integer(leaves)):
+            return array
+    return _from_rows(items, at)
 
 
-def _from_dlpack(tensor: Any) -> Array:
+def _has_long_integer(leaves: Iterable[Any]) -> bool:
+    return any(type(leaf) is int and abs(leaf) > 2**53 for leaf in leaves)
+
+
+def _from_rows(rows: Iterable[Any], at: Position) -> Array:
+    return _exact.stacked([_converted(row, (*at, number)) for number, row in enumerate(rows)], at)
+
+
+def _from_columns(columns: Iterable[Any], at: Position) -> Array:
+    """A frame, whose own conversion would pass integer columns through floats."""
+    arrays = []
+    for number, column in enumerate(columns):
+        try:
+            arrays.append(_converted(column, at))
+        except Error as error:
+            raise InvalidArgument(error.reason, f"column {number}: {error}") from None
+    return _exact.stacked(arrays, at, axis=1)
+
+
+def _from_pandas(column: Any, at: Position) -> Array:
+    """A NaN in a plain float column is a value, as in NumPy. In any other, it marks a missing one."""
+    if hasattr(column, "columns"):
+        return _from_columns((one for _, one in column.items()), at)
+    if hasattr(column.dtype, "pyarrow_dtype"):
+        return _from_arrow(getattr(column, "array", column).__arrow_array__(), at)
+    is_plain = isinstance(column.dtype, np.dtype) and column.dtype.kind != "O"
+    if not is_plain and (missing := np.asarray(column.isna())).any():
+        raise _missing((*at, int(missing.argmax())))
+    return _from_numpy(column.to_numpy(getattr(column.dtype, "numpy_dtype", None)), at)
+
+
+def _from_arrow(column: Any, at: Position) -> Array:
+    if hasattr(column, "columns"):
+        return _from_columns(column.columns, at)
+    if hasattr(column, "as_py"):
+        return _converted(column.as_py(), at)
+    level = column = column.combine_chunks() if hasattr(column, "chunks") else column
+    shape: tuple[int, ...] = (len(column),)
+    while True:
+        level = getattr(level, "storage", level)
+        level = level.dictionary_decode() if hasattr(level, "dictionary") else level
+        if level.null_count:
+            first = level.is_null().to_numpy(zero_copy_only=False).argmax()
+            raise _missing((*at, *map(int, np.unravel_index(first, shape))))
+        if not hasattr(level, "value_lengths"):
+            break
+        lengths = level.value_lengths().to_numpy()
+        width = int(lengths[0]) if len(lengths) else getattr(level.type, "list_size", 0)
+        if (odd := lengths != width).any():
+            place = (*at, *map(int, np.unravel_index(odd.argmax(), shape)))
+            raise _exact.ragged(place, (int(lengths[odd][0]),), (width,))
+        level, shape = level.flatten(), (*shape, width)
+    if hasattr(column, "to_numpy_ndarray"):  # A column of tensors, whose axes may be permuted.
+        return _from_numpy(column.to_numpy_ndarray(), at)
+    array = _from_numpy(level.to_numpy(zero_copy_only=False), at)
+    return array.reshape(shape)
+
+
+def _from_polars(column: Any, at: Position) -> Array:
+    if hasattr(column, "columns"):
+        return _from_columns(column.get_columns(), at)
+    flat = column
+    while flat.dtype.is_nested():
+        flat = flat.explode()
+    return _from_rows(column, at) if flat.null_count() else _from_numpy(column.to_numpy(), at)
+
+
+_READERS = {"pandas": _from_pandas, "polars": _from_polars, "pyarrow": _from_arrow}
+
+
+def _from_dlpack(tensor: Any, at: Position) -> Array:
     if tensor.__dlpack_device__()[0] not in (_DLPACK_CPU, _DLPACK_PINNED):
-        raise InvalidArgument("BAD_OPERAND", "the tensor is not in host memory; move it to the CPU first")
-    try:
-        # PyTorch will not export a parameter.
-        exported = _Exported(tensor.detach() if getattr(tensor, "requires_grad", False) else tensor)
-        array = np.from_dlpack(exported)
-    except (BufferError, RuntimeError) as error:
-        raise InvalidArgument("BAD_OPERAND", f"cannot read the tensor through DLPack: {error}") from None
-    return array.view(BFLOAT16) if exported.was_bfloat else array
+        raise refused(at, "not in host memory; move it to the CPU first")
+    if hasattr(tensor, "resolve_neg"):
+        # PyTorch will not export a parameter, and its export ignores a negation that is still lazy.
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+    array = np.from_dlpack(exported := _Exported(tensor))
+    return array.view(BFLOAT16) if exported.was_bfloat else _from_numpy(array, at)
 
 
 class _Exported:

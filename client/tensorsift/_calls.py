@@ -6,25 +6,22 @@ and sends back the reply or throws in the error.
 
 from __future__ import annotations
 
-import datetime
 import math
 import os
-import random
-import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from tensorsift import _wire
+from tensorsift._arguments import Ttl, checked_name, checked_timeout, refusal, text, ttl_seconds
 from tensorsift._dtypes import DTYPE_OF, Array
-from tensorsift._errors import DeadlineExceeded, Error, InvalidArgument, Unavailable
+from tensorsift._errors import Error
 from tensorsift._program import INLINE_BYTES, Program
 from tensorsift._replies import Download, inline_array
 from tensorsift._reports import DeviceInfo, Explanation, ServerInfo
-from tensorsift._values import Fields, Handle, Message, Source, Value, as_source, checked_name
+from tensorsift._retries import Attempts
+from tensorsift._values import Fields, Handle, Message, Source, Value, as_source
 from tensorsift.v1 import service_pb2
 
-RETRY_SECONDS = 3.0  # How long after its first failure a call is still tried again.
-FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.02, 0.5
 MAX_HINTS = 1024
 _SEQUENCES = (tuple, list)
 
@@ -35,6 +32,7 @@ class Unary(NamedTuple):
     method: str
     request: bytes
     timeout: float | None
+    is_write: bool = False
 
 
 class Stream(NamedTuple):
@@ -43,6 +41,7 @@ class Stream(NamedTuple):
     messages: Iterator[bytes]
     feed: Callable[[bytes], None]
     timeout: float | None
+    is_write: bool
 
 
 class Pause(NamedTuple):
@@ -51,37 +50,19 @@ class Pause(NamedTuple):
 
 _Result = TypeVar("_Result")
 Call: TypeAlias = Generator[Unary | Stream | Pause, Any, _Result]
-Ttl: TypeAlias = float | datetime.timedelta | None
 
 
-class Attempts:
-    """One call's deadline, and when to try it again. Writes carry a request id, so a repeat is safe."""
+def write_options(ttl: Ttl, overwrite: bool, sharded: bool = False) -> Fields:
+    """The fields of a `Write`, apart from its name and its value."""
+    options: Fields = (("create_only", not overwrite), ("sharded", bool(sharded)))
+    if ttl is None:
+        return options
+    seconds, nanos = divmod(math.ceil(ttl_seconds(ttl) * 10**9), 10**9)
+    return (*options, ("ttl", Message([("seconds", seconds), ("nanos", nanos)])))
 
-    __slots__ = ("_deadline", "_give_up", "_pause")
 
-    def __init__(self, timeout: float | None) -> None:
-        self._deadline = None if timeout is None or timeout == math.inf else time.monotonic() + timeout
-        self._give_up: float | None = None
-        self._pause = FIRST_PAUSE_SECONDS
-
-    def time_left(self) -> float | None:
-        if self._deadline is None:
-            return None
-        if (left := self._deadline - time.monotonic()) <= 0:
-            raise DeadlineExceeded("DEADLINE_EXCEEDED", "the timeout passed before the call was answered")
-        return left
-
-    def after(self, error: Error) -> Pause:
-        """How long to wait before the next attempt. Raises `error` if there is to be none."""
-        if error.retry_after is None and not isinstance(error, Unavailable):
-            raise error
-        now = time.monotonic()
-        self._give_up = self._give_up or min(now + RETRY_SECONDS, self._deadline or math.inf)
-        pause = max(self._pause, error.retry_after or 0) * (1 + random.SystemRandom().random() / 2)
-        self._pause = min(2 * self._pause, LONGEST_PAUSE_SECONDS)
-        if now + pause >= self._give_up:
-            raise error
-        return Pause(pause)
+def timestamp(microseconds: int) -> Message:
+    return Message([("seconds", microseconds // 10**6), ("nanos", microseconds % 10**6 * 1000)])
 
 
 class Calls:
@@ -100,30 +81,25 @@ class Calls:
         etags: Mapping[str, str] | None,
         device: str | None,
         timeout: float | None,
+        ttl: Ttl = None,
+        overwrite: bool = True,
+        request_id: str | None = None,
     ) -> Call[Any]:
-        program, fields = _program(outputs, store, delete, etags, device)
+        program, fields = _program(outputs, store, delete, etags, device, ttl, overwrite, request_id)
         _, arrays = yield from self._run(program, fields, timeout)
         return _filled(outputs[0] if len(outputs) == 1 else outputs, iter(arrays)) if outputs else None
 
     def put(
         self,
-        values: Mapping[str, Any],
-        ttl: Ttl,
-        etags: Mapping[str, str | None],
-        overwrite: bool,
+        writes: Iterable[tuple[str, Any, Fields]],
+        etags: Mapping[str, str] | None,
         device: str | None,
-        sharded: bool,
+        request_id: str | None,
         timeout: float | None,
     ) -> Call[list[Handle]]:
-        options: Fields = (("create_only", not overwrite), ("sharded", sharded))
-        if ttl is not None:
-            options += (("ttl", _duration(ttl)),)
-        writes = [
-            ((("name", checked_name(name)), *options), as_source(value)) for name, value in values.items()
-        ]
-        guards = {name: etag for name, etag in etags.items() if etag is not None}
-        fields = {"request_id": _request_id(), "device": device, "etags": guards}
-        response, _ = yield from self._run(Program((), writes), fields, timeout)
+        """Each write is a name, a value and its options."""
+        program = Program((), [_write(*one) for one in writes])
+        response, _ = yield from self._run(program, _fields(True, etags, device, request_id), timeout)
         return [Handle(info) for info in response.writes]
 
     def explain(
@@ -134,10 +110,13 @@ class Calls:
         etags: Mapping[str, str] | None,
         device: str | None,
         timeout: float | None,
+        ttl: Ttl,
+        overwrite: bool,
+        request_id: str | None,
     ) -> Call[Explanation]:
-        program, fields = _program(outputs, store, delete, etags, device)
+        program, fields = _program(outputs, store, delete, etags, device, ttl, overwrite, request_id)
         request = _wire.encode_header(program.request(fields))
-        raw = yield from _ask("Explain", request, self._attempts(timeout))
+        raw = yield from _ask("Explain", request, self.attempts(timeout))
         plan = service_pb2.ExplainResponse.FromString(raw)
         types = [
             (DTYPE_OF[one.dtype], tuple(None if n < 0 else n for n in one.shape)) for one in plan.outputs
@@ -146,13 +125,13 @@ class Calls:
 
     def stat(self, name: str, timeout: float | None) -> Call[Handle]:
         request = service_pb2.GetTensorRequest(name=checked_name(name))
-        raw = yield from _ask("GetTensor", request.SerializeToString(), self._attempts(timeout))
+        raw = yield from _ask("GetTensor", request.SerializeToString(), self.attempts(timeout))
         return Handle(service_pb2.GetTensorResponse.FromString(raw).tensor)
 
     def handles(self, prefix: str, timeout: float | None) -> Call[list[Handle]]:
         request, attempts = (
             service_pb2.ListTensorsRequest(prefix=checked_name(prefix)),
-            self._attempts(timeout),
+            self.attempts(timeout),
         )
         handles: list[Handle] = []
         while True:
@@ -164,30 +143,31 @@ class Calls:
             request.page_token = page.next_page_token
 
     def info(self, timeout: float | None) -> Call[ServerInfo]:
-        raw = yield from _ask("GetServerInfo", b"", self._attempts(timeout))
+        raw = yield from _ask("GetServerInfo", b"", self.attempts(timeout))
         info = service_pb2.GetServerInfoResponse.FromString(raw)
         devices = [
             DeviceInfo(d.name, d.description, d.memory_limit, d.memory_used, d.fault) for d in info.devices
         ]
         return ServerInfo(info.version, devices, list(info.ops), info.durable, info.read_only)
 
-    def _attempts(self, timeout: float | None) -> Attempts:
-        return Attempts(self._timeout if timeout is None else timeout)
+    def attempts(self, timeout: float | None, request_id: str | None = None) -> Attempts:
+        return Attempts(self._timeout if timeout is None else checked_timeout(timeout), request_id)
 
     def _run(
         self, program: Program, fields: dict[str, Any], timeout: float | None
     ) -> Call[tuple[service_pb2.RunResponse, list[Array]]]:
-        attempts, request, hint = self._attempts(timeout), program.request(fields), hash(program.structure)
+        attempts, is_write = self.attempts(timeout, fields.get("request_id")), "request_id" in fields
+        request, hint = program.request(fields), hash(program.structure)
         streamed = program.input_bytes > INLINE_BYTES or hint in self._large
         while True:
+            left, download = attempts.time_left(), Download(self.progress) if streamed else None
             try:
-                if streamed:
-                    download = Download(self.progress)
-                    yield Stream(self._upload(request, program), download.feed, attempts.time_left())
+                if download:
+                    yield Stream(self._upload(request, program), download.feed, left, is_write)
                     response, arrays = download.finish()
                     self._remember(hint, sum(array.nbytes for array in arrays))
                     return response, arrays
-                raw = yield Unary("Run", request, attempts.time_left())
+                raw = yield Unary("Run", request, left, is_write)
                 if len(raw) > INLINE_BYTES:
                     self._remember(hint, len(raw))
                 response = service_pb2.RunResponse.FromString(raw)
@@ -196,7 +176,7 @@ class Calls:
                 if error.reason == "REPLY_TOO_LARGE" and not streamed:
                     streamed = True
                 else:
-                    yield attempts.after(error)
+                    yield Pause(attempts.pause_after(error, bool(download and download.has_begun)))
 
     def _upload(self, request: bytes, program: Program) -> Iterator[bytes]:
         yield _wire.encode_header(request)
@@ -215,11 +195,12 @@ class Calls:
 
 def _ask(method: str, request: bytes, attempts: Attempts) -> Call[bytes]:
     while True:
+        left = attempts.time_left()
         try:
-            reply: bytes = yield Unary(method, request, attempts.time_left())
+            reply: bytes = yield Unary(method, request, left)
             return reply
         except Error as error:
-            yield attempts.after(error)
+            yield Pause(attempts.pause_after(error))
 
 
 def _program(
@@ -228,21 +209,50 @@ def _program(
     delete: Iterable[str],
     etags: Mapping[str, str] | None,
     device: str | None,
+    ttl: Ttl = None,
+    overwrite: bool = True,
+    request_id: str | None = None,
 ) -> tuple[Program, dict[str, Any]]:
     """The program, and the request's other fields."""
-    fields: dict[str, Any] = {}
     writes: list[tuple[Fields, Source]] = []
-    if store:
-        writes = [((("name", checked_name(name)),), as_source(value)) for name, value in store.items()]
-    if delete:
-        fields["deletes"] = [delete] if isinstance(delete, str) else list(map(checked_name, delete))
-    if store or delete:
-        fields["request_id"] = _request_id()
-    if etags:
-        fields["etags"] = {checked_name(name): etag for name, etag in etags.items()}
-    if device:
-        fields["device"] = device
+    if store is not None:
+        if not isinstance(store, Mapping):
+            raise refusal("store", store, "a dict of names and values")
+        options = write_options(ttl, overwrite)
+        writes = [_write(name, value, options) for name, value in store.items()]
+    if not writes and (ttl is not None or not overwrite):
+        raise refusal("store", store, "ttl= and overwrite= only with tensors to store")
+    if type(delete) is not tuple and not isinstance(delete, Iterable | None):
+        raise refusal("delete", delete, "a name, or a list of names")
+    deletes = list(
+        map(checked_name, [delete] if isinstance(delete, str) else () if delete is None else delete)
+    )
+    fields = _fields(bool(writes or deletes), etags, device, request_id)
+    if deletes:
+        fields["deletes"] = deletes
     return Program(_leaves(outputs, []), writes), fields
+
+
+def _write(name: str, value: Any, options: Fields) -> tuple[Fields, Source]:
+    return (("name", checked_name(name)), *options), as_source(value)
+
+
+def _fields(
+    is_write: bool, etags: Mapping[str, str] | None, device: str | None, request_id: str | None
+) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    if request_id == "":  # The server would take it as no id at all.
+        raise refusal("request_id", request_id, "1 to 128 bytes of text", "BAD_REQUEST_ID")
+    if is_write:
+        given = _request_id() if request_id is None else request_id
+        fields["request_id"] = text("request_id", given, "BAD_REQUEST_ID")
+    if etags is not None:
+        if not isinstance(etags, Mapping):
+            raise refusal("etags", etags, "a dict of names and etags")
+        fields["etags"] = {checked_name(name): text("an etag", etag) for name, etag in etags.items()}
+    if device is not None:
+        fields["device"] = text("device", device, "BAD_DEVICE")
+    return fields
 
 
 def _leaves(nest: Iterable[Any], found: list[Source]) -> list[Source]:
@@ -272,11 +282,3 @@ def _filled(nest: Any, arrays: Iterator[Array]) -> Any:
 
 def _request_id() -> str:
     return os.urandom(16).hex()
-
-
-def _duration(ttl: float | datetime.timedelta) -> Message:
-    seconds = ttl.total_seconds() if isinstance(ttl, datetime.timedelta) else ttl
-    if not 0 <= seconds < 2**63:
-        raise InvalidArgument("BAD_TTL", f"ttl is {ttl}; use a number of seconds, or 0 for no expiry")
-    whole, nanos = divmod(math.ceil(seconds * 10**9), 10**9)
-    return Message([("seconds", whole), ("nanos", nanos)])

@@ -1,85 +1,110 @@
-"""What the two clients share: the channel, its settings, and names as operands."""
+"""What the two clients share: their settings, their connections, and names as operands."""
 
 import os
+from collections.abc import Hashable, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import grpc
 
-from tensorsift import _wire
+from tensorsift._arguments import checked_name, checked_timeout, refusal
 from tensorsift._calls import Calls
 from tensorsift._errors import FailedPrecondition, InvalidArgument
-from tensorsift._values import Value, checked_name
+from tensorsift._links import Links
+from tensorsift._values import Value
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
-Tls: TypeAlias = bool | str | os.PathLike[str] | grpc.ChannelCredentials | None
-
-_UNARY_METHODS = ("Run", "Explain", "GetTensor", "ListTensors", "GetServerInfo")
-_OPTIONS = {
-    "grpc.max_receive_message_length": _wire.MAX_MESSAGE_BYTES,
-    "grpc.use_local_subchannel_pool": 1,  # A forked child must not share its parent's connection.
-    "grpc.enable_channelz": 0,  # Its counters add to every call.
-    "grpc.enable_retries": 0,  # We retry, and gRPC's own layer would hold on to a stream's messages.
-    "grpc.initial_reconnect_backoff_ms": 100,
-    "grpc.max_reconnect_backoff_ms": 1000,
-    "grpc.min_reconnect_backoff_ms": 5000,  # Despite its name, how long one attempt to connect may take.
-    "grpc.keepalive_time_ms": 10_000,  # With no deadline, only pings notice a host that has vanished.
-    "grpc.http2.max_pings_without_data": 0,
-}
+_File: TypeAlias = str | os.PathLike[str]
+Tls: TypeAlias = bool | _File | tuple[_File, _File, _File] | grpc.ChannelCredentials | None
 
 
-class Link:
-    """An open channel, sync or asyncio, and its methods. They take and give bytes."""
+class _Pems(NamedTuple):
+    """The arguments of `grpc.ssl_channel_credentials`, which, unlike its result, can be pickled."""
 
-    def __init__(self, api: Any, address: str, credentials: grpc.ChannelCredentials | None) -> None:
-        local = address.startswith(("127.", "localhost:", "[::1]:"))
-        options = [*_OPTIONS.items(), ("grpc.enable_http_proxy", int(not local))]
-        if credentials is None:
-            self.channel = api.insecure_channel(address, options)
-        else:
-            self.channel = api.secure_channel(address, credentials, options)
-        self.unary = {name: self.channel.unary_unary(f"/{_wire.SERVICE}/{name}") for name in _UNARY_METHODS}
-        self.stream = self.channel.stream_stream(f"/{_wire.SERVICE}/RunStream")
+    authorities: bytes | None = None
+    key: bytes | None = None
+    certificate: bytes | None = None
 
 
 class BaseClient:
-    def __init__(self, api: Any, address: str, token: str | None, tls: Tls, timeout: float | None) -> None:
-        if token and not (token.isascii() and token.isprintable()):
-            raise InvalidArgument("BAD_TOKEN", "a token is printable ASCII; look for a stray line break")
-        #: The server's HOST:PORT.
-        self.address = address
-        self._api = api
-        self._credentials = _credentials(tls)
+    _api: Any
+
+    def __init__(
+        self, address: str | Sequence[str], token: str | None, tls: Tls | _Pems, timeout: float | None
+    ) -> None:
+        if token and not (isinstance(token, str) and token.isascii() and token.isprintable()):
+            raise InvalidArgument("BAD_TOKEN", "a token is printable ASCII text; look for a stray line break")
+        self._addresses = _addresses(address)
+        #: The server's HOST:PORT, or the first replica's.
+        self.address = self._addresses[0]
+        self._token, self._tls, self._timeout = token, _read_tls(tls), checked_timeout(timeout)
         self._metadata = (("authorization", f"Bearer {token}"),) if token else None
-        self._calls = Calls(timeout)
-        self._links: dict[int, Link] = {}  # By process: a channel does not survive a fork.
+        self._calls = Calls(self._timeout)
+        self._links: dict[Hashable, Links] = {}
         self._closed = False
 
     def __getitem__(self, name: str) -> Value:
         """The tensor that has this name when a call runs."""
         return Value(checked_name(name))
 
-    __iter__ = None  # Otherwise `name in client` would try client[0], client[1] and so on.
+    __iter__ = None  # Otherwise Python would try client[0], client[1] and so on.
 
-    def _link(self) -> Link:
+    def _settings(self) -> tuple[Any, ...]:
+        """What a pickle holds. The copy makes connections of its own."""
+        if isinstance(self._tls, grpc.ChannelCredentials):
+            raise InvalidArgument(
+                "BAD_CERTIFICATE",
+                "a client with gRPC credentials cannot be pickled; "
+                "give its files instead, as tls=(authorities, key, certificate)",
+            )
+        return self._addresses, self._token, self._tls, self._timeout
+
+    def _links_of(self, owner: Hashable) -> Links:
+        """A channel serves only the process, and the event loop, that made it."""
         if self._closed:
-            raise FailedPrecondition("CLIENT_CLOSED", "this client is closed; connect again")
-        pid = os.getpid()
-        return self._links.get(pid) or self._links.setdefault(
-            pid, Link(self._api, self.address, self._credentials)
-        )
+            raise closed_error()
+        if not (links := self._links.get(owner)):
+            tls = grpc.ssl_channel_credentials(*self._tls) if isinstance(self._tls, _Pems) else self._tls
+            links = self._links.setdefault(owner, Links(self._api, self._addresses, tls))
+        return links
 
-    def _detach(self) -> Any:
-        """Refuse further calls, and give up this process's channel, if it has one."""
+    def _detach(self, owner: Hashable) -> list[Any]:
+        """Refuse further calls, and give up this owner's channels."""
         self._closed = True
-        link = self._links.pop(os.getpid(), None)
-        return link and link.channel
+        links = self._links.pop(owner, None)
+        return links.detach() if links else []
 
 
-def _credentials(tls: Tls) -> grpc.ChannelCredentials | None:
-    if isinstance(tls, str | os.PathLike):
-        pem = Path(tls).read_bytes()
-        if (start := pem.find(b"-----BEGIN CERTIFICATE-----")) < 0:
-            raise InvalidArgument("BAD_CERTIFICATE", f"{tls} is not a PEM file of certificates")
-        return grpc.ssl_channel_credentials(pem[start:])
-    return grpc.ssl_channel_credentials() if tls is True else tls or None
+def closed_error() -> FailedPrecondition:
+    return FailedPrecondition("CLIENT_CLOSED", "this client is closed; connect again")
+
+
+def _addresses(given: Any) -> tuple[str, ...]:
+    addresses = tuple(given) if isinstance(given, list | tuple) else (given,)
+    if not addresses or not all(isinstance(one, str) and one.isprintable() and one for one in addresses):
+        raise refusal("the address", given, "HOST:PORT, or a list of them")
+    if url := next((one for one in addresses if one.startswith(("http://", "https://", "grpc://"))), None):
+        raise refusal("the address", url, "HOST:PORT alone, with tls= if it speaks TLS")
+    return tuple(dict.fromkeys(addresses))
+
+
+def _read_tls(tls: Any) -> _Pems | grpc.ChannelCredentials | None:
+    if isinstance(tls, _Pems | grpc.ChannelCredentials):
+        return tls
+    if isinstance(tls, bool | None):
+        return _Pems() if tls else None
+    paths = tls if isinstance(tls, tuple) and len(tls) == len(_Pems._fields) else (tls,)
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
+        accepted = "True, the path of a PEM file of authorities, or paths (authorities, key, certificate)"
+        raise InvalidArgument("BAD_CERTIFICATE", f"tls is a {type(tls).__name__}; use {accepted}")
+    return _Pems(*map(_read_pem, paths, ("CERTIFICATE", "PRIVATE KEY", "CERTIFICATE")))
+
+
+def _read_pem(path: _File, label: str) -> bytes:
+    try:
+        pem = Path(path).read_bytes()
+    except OSError as error:
+        raise InvalidArgument("BAD_CERTIFICATE", f"cannot read {path}: {error.strerror}") from None
+    if (start := pem.find(b"-----BEGIN ")) < 0 or f"{label}-----".encode() not in pem:
+        raise InvalidArgument("BAD_CERTIFICATE", f"{path} is not a PEM file of {label.lower()}s")
+    return pem[start:]

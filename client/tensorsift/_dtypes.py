@@ -23,11 +23,11 @@ DTYPE_OF: dict[int, np.dtype[Any]] = {code: dtype for dtype, code in CODE_OF.ite
 
 
 def code_of(dtype: DTypeLike) -> Any:
-    """The wire's code for a dtype of either byte order."""
+    """The wire's code for a dtype of NumPy's, in either byte order, or of PyTorch's."""
     try:
-        native = np.dtype(dtype)
+        native = np.dtype(str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype)
         return CODE_OF[native if native.isnative else native.newbyteorder()]
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, ValueError):
         raise unsupported(dtype) from None
 
 

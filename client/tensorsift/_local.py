@@ -7,8 +7,6 @@ import subprocess
 import sys
 import tempfile
 
-import grpc
-
 from tensorsift._client import Client
 from tensorsift._errors import FailedPrecondition
 
@@ -36,7 +34,7 @@ def local(*serve_flags: str | os.PathLike[str]) -> Client:
     }
     with tempfile.TemporaryFile("a+") as log:
         server = subprocess.Popen(
-            [*command, *serve_flags],
+            [*command, *map(str, serve_flags)],
             stdin=subprocess.PIPE,  # It stops when this closes.
             stdout=subprocess.PIPE,
             stderr=log,
@@ -60,7 +58,7 @@ def local(*serve_flags: str | os.PathLike[str]) -> Client:
 
 class _LocalClient(Client):
     def __init__(self, address: str, server: subprocess.Popen[str]) -> None:
-        super().__init__(grpc, address, None, None, None)
+        super().__init__(address, None, None, None)
         self._server = server
         self._owner = os.getpid()
 

@@ -6,9 +6,9 @@ from typing import Any, Literal, SupportsIndex, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tensorsift._arguments import integer, real, refusal
 from tensorsift._dtypes import code_of
-from tensorsift._errors import InvalidArgument
-from tensorsift._values import Message, Node, Operand, Value, build, build_pair, integer
+from tensorsift._values import Message, Node, Operand, Selection, Value, build, build_pair, integers
 from tensorsift.v1 import ops_pb2
 
 ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
@@ -19,13 +19,13 @@ _MODES = {"sum": ops_pb2.POOLING_SUM, "mean": ops_pb2.POOLING_MEAN, "max": ops_p
 _METRICS = {"dot": ops_pb2.METRIC_DOT, "cosine": ops_pb2.METRIC_COSINE, "l2": ops_pb2.METRIC_L2}
 
 
-def cond_take(x: Operand, mask: Operand, *, index_dtype: DTypeLike = "int64") -> tuple[Value, Value]:
+def cond_take(x: Operand, mask: Operand, *, index_dtype: DTypeLike = "int64") -> Selection:
     """The elements of `x` where `mask`, of the same shape, is true, and their flat indices.
 
     >>> c.run(ts.cond_take([[1, 2], [3, 4]], [[True, False], [False, True]]))
     (array([1, 4]), array([0, 3]))
     """
-    return build_pair("cond_take", {"x": x, "mask": mask}, index_dtype=code_of(index_dtype))
+    return Selection(*build_pair("cond_take", {"x": x, "mask": mask}, index_dtype=code_of(index_dtype)))
 
 
 def nonzero(x: Operand, *, tolerance: float = 0.0, index_dtype: DTypeLike = "int64") -> Value:
@@ -35,7 +35,9 @@ def nonzero(x: Operand, *, tolerance: float = 0.0, index_dtype: DTypeLike = "int
     array([[0, 1],
            [1, 1]])
     """
-    return build("nonzero", {"x": x}, tolerance=float(tolerance), index_dtype=code_of(index_dtype))
+    return build(
+        "nonzero", {"x": x}, tolerance=real("tolerance", tolerance), index_dtype=code_of(index_dtype)
+    )
 
 
 def where(condition: Operand, x: Operand, y: Operand) -> Value:
@@ -61,7 +63,7 @@ def where_grad(
         if isinstance(shape, Value):
             operands[f"{side}_like"] = shape
         else:
-            extents = _integers(f"{side}_shape", getattr(shape, "shape", shape))
+            extents = integers(f"{side}_shape", getattr(shape, "shape", shape))
             fields[f"{side}_shape"] = Message([("extents", extents)])
     return build_pair("where_grad", operands, **fields)
 
@@ -105,7 +107,7 @@ def topk(
     largest: bool = True,
     mask: "Operand | None" = None,
     index_dtype: DTypeLike = "int64",
-) -> tuple[Value, Value]:
+) -> Selection:
     """The `k` best elements along `axis`, best first, and their indices.
 
     Ties go to the lower index, and NaN ranks above every number. Elements where `mask` is false never
@@ -113,12 +115,13 @@ def topk(
 
     >>> c.run(ts.topk([5, 9, 7, 1], 2))
     (array([9, 7]), array([1, 2]))
-    >>> c.run(ts.topk([5, 9, 7, 1], 3, mask=[True, False, False, True]))
-    (array([5, 1]), array([0, 3]))
+    >>> c.run(ts.topk([5, 9, 7, 1], 3, mask=[True, False, False, True]).indices)
+    array([0, 3])
     """
     operands = {"x": x} if mask is None else {"x": x, "mask": mask}
     fields = _setting("k", k, 64, operands) | _setting("axis", axis, 32, operands)
-    return build_pair("topk", operands, smallest=not largest, index_dtype=code_of(index_dtype), **fields)
+    fields |= {"smallest": not largest, "index_dtype": code_of(index_dtype)}
+    return Selection(*build_pair("topk", operands, **fields))
 
 
 def scatter(x: Operand, indices: Operand, updates: Operand, axis: int = 0, *, reduce: Reduce = None) -> Value:
@@ -204,7 +207,7 @@ def isclose(x: Operand, y: Operand, tolerance: float) -> Value:
     >>> c.run(ts.isclose([1.0, 1.25, 2.0], 1.0, 0.5))
     array([ True,  True, False])
     """
-    return build("isclose", {"x": x, "y": y}, tolerance=float(tolerance))
+    return build("isclose", {"x": x, "y": y}, tolerance=real("tolerance", tolerance))
 
 
 def cast(x: Operand, dtype: DTypeLike) -> Value:
@@ -222,7 +225,7 @@ def reshape(x: Operand, shape: ShapeLike) -> Value:
     >>> c.run(ts.reshape([[1, 2], [3, 4]], -1))
     array([1, 2, 3, 4])
     """
-    return build("reshape", {"x": x}, shape=_integers("shape", shape))
+    return build("reshape", {"x": x}, shape=integers("shape", shape))
 
 
 def transpose(x: Operand, axes: Iterable[SupportsIndex] | None = None) -> Value:
@@ -232,7 +235,7 @@ def transpose(x: Operand, axes: Iterable[SupportsIndex] | None = None) -> Value:
     array([[1],
            [2]])
     """
-    return build("transpose", {"x": x}, axes=() if axes is None else _integers("axes", axes, 32))
+    return build("transpose", {"x": x}, axes=() if axes is None else integers("axes", axes, 32))
 
 
 def concat(values: Iterable[Operand], axis: int = 0) -> Value:
@@ -242,6 +245,8 @@ def concat(values: Iterable[Operand], axis: int = 0) -> Value:
     >>> c.put("log", ts.concat([log, [3]])).shape
     (3,)
     """
+    if isinstance(values, Value) or not isinstance(values, Iterable):
+        raise refusal("values", values, "a list of tensors")
     parts = list(values)
     fields = (("axis", integer("axis", axis, 32)),)
     return Value((Node("concat", ("values",) * len(parts), parts, fields, 1), 0))
@@ -253,7 +258,7 @@ def full(shape: ShapeLike, value: Operand, dtype: DTypeLike) -> Value:
     >>> c.run(ts.full(3, 7, "uint8"))
     array([7, 7, 7], dtype=uint8)
     """
-    return build("full", {"value": value}, shape=_integers("shape", shape), dtype=code_of(dtype))
+    return build("full", {"value": value}, shape=integers("shape", shape), dtype=code_of(dtype))
 
 
 def _setting(name: str, given: Any, bits: int, operands: dict[str, Any]) -> dict[str, int]:
@@ -264,12 +269,7 @@ def _setting(name: str, given: Any, bits: int, operands: dict[str, Any]) -> dict
     return {}
 
 
-def _integers(what: str, given: Any, bits: int = 64) -> tuple[int, ...]:
-    numbers = given if isinstance(given, Iterable) else (given,)
-    return tuple(integer(f"an item of {what}", number, bits) for number in numbers)
-
-
 def _one(what: str, given: str | None, choices: Mapping[Any, int]) -> int:
-    if given not in choices:
-        raise InvalidArgument("BAD_ARGUMENT", f"{what} is {given!r}; use one of {list(choices)}")
+    if not isinstance(given, str | None) or given not in choices:
+        raise refusal(what, given, f"one of {list(choices)}")
     return choices[given]

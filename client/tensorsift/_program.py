@@ -78,10 +78,10 @@ class Program:
             return self._first_results[source[0]] + source[1]
         if isinstance(source, str):
             return source
-        if source.key not in self._input_numbers:
-            self._input_numbers[source.key] = ~len(self.inputs)
+        if (key := id(source.array)) not in self._input_numbers:  # Sent once, however many ops read it.
+            self._input_numbers[key] = ~len(self.inputs)
             self.inputs.append(source)
-        return self._input_numbers[source.key]
+        return self._input_numbers[key]
 
 
 @functools.lru_cache(maxsize=1024)

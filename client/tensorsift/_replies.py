@@ -1,12 +1,13 @@
 """Decodes the tensors of a reply."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from tensorsift import _wire
 from tensorsift._dtypes import DTYPE_OF, Array
-from tensorsift._errors import Unavailable
+from tensorsift._errors import ResourceExhausted, Unavailable
 from tensorsift.v1 import service_pb2, tensor_pb2
 
 
@@ -23,6 +24,11 @@ class Download:
         self._arrays: list[Array] = []
         self._unfilled: list[memoryview] = []
         self._received = self._total = 0
+
+    @property
+    def has_begun(self) -> bool:
+        """The header comes after the call's commit."""
+        return self._header is not None
 
     def feed(self, raw: bytes) -> None:
         part = _wire.decode_part(service_pb2.RunStreamResponse, raw)
@@ -44,6 +50,11 @@ class Download:
 
     def _begin(self, header: service_pb2.RunResponse) -> None:
         self._header = header
-        self._arrays = [np.empty(one.shape[:], DTYPE_OF[one.dtype]) for one in header.outputs]
+        try:
+            self._arrays = [np.empty(one.shape[:], DTYPE_OF[one.dtype]) for one in header.outputs]
+        except MemoryError:
+            nbytes = sum(math.prod(one.shape) * DTYPE_OF[one.dtype].itemsize for one in header.outputs)
+            message = f"this process has no memory for results of {nbytes:,} bytes; fetch them in slices"
+            raise ResourceExhausted("CLIENT_MEMORY_FULL", message) from None
         self._unfilled = [_wire.flat_bytes(array).data for array in self._arrays]
         self._total = sum(array.nbytes for array in self._arrays)

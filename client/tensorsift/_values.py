@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import datetime
-import operator
 import sys
-from typing import Any, NoReturn, Protocol, SupportsIndex, TypeAlias
+from collections.abc import Iterable
+from typing import Any, NamedTuple, NoReturn, Protocol, SupportsIndex, TypeAlias
 
 import numpy as np
 
+from tensorsift._arguments import integer, refusal
 from tensorsift._arrays import to_array
 from tensorsift._dtypes import CODE_OF, DTYPE_OF, Array, code_of
-from tensorsift._errors import InvalidArgument
+from tensorsift._errors import InvalidArgument, Misuse
 from tensorsift.v1 import ops_pb2, tensor_pb2
+
+_MAX_RANK = 32
 
 
 class SupportsDLPack(Protocol):
     def __dlpack_device__(self) -> Any: ...
 
 
+class SupportsArray(Protocol):
+    def __array__(self) -> Any: ...
+
+
 #: Anything that an op takes as a tensor.
-Operand: TypeAlias = "Value | SupportsDLPack | np.generic | float | list[Any] | tuple[Any, ...] | range"
+Operand: TypeAlias = "Value | SupportsDLPack | SupportsArray | float | list[Any] | tuple[Any, ...] | range"
 
 #: The fields of a message, hashable so that a program's encoding can be cached.
 Fields: TypeAlias = tuple[tuple[str, Any], ...]
@@ -46,14 +53,13 @@ class Node:
 class Input:
     """An array that travels with the call. It is read when the call is made, and is not copied before."""
 
-    __slots__ = ("array", "code", "key", "literal")
+    __slots__ = ("array", "code", "literal")
 
     def __init__(self, operand: Any) -> None:
         self.array: Array
-        self.array, self.literal = (operand, False) if type(operand) is np.ndarray else to_array(operand)
+        is_plain = type(operand) is np.ndarray and operand.dtype in CODE_OF
+        self.array, self.literal = (operand, False) if is_plain else to_array(operand)
         self.code = CODE_OF.get(self.array.dtype) or code_of(self.array.dtype)
-        #: The same array is sent once, however many ops read it.
-        self.key = id(self.array)
 
 
 #: A stored tensor's name, an input, or a result of a node.
@@ -74,31 +80,34 @@ def build_pair(op: str, operands: dict[str, Any], **fields: Any) -> tuple[Value,
     return Value((node, 0)), Value((node, 1))
 
 
-def integer(what: str, number: Any, bits: int = 64) -> int:
-    try:
-        whole = operator.index(number)
-    except TypeError:
-        raise InvalidArgument("BAD_ARGUMENT", f"{what} is {number!r}; use an integer") from None
-    if not -(1 << bits - 1) <= whole < 1 << bits - 1:
-        raise InvalidArgument("BAD_ARGUMENT", f"{what} is {whole}; use an integer that fits {bits} bits")
-    return whole
+class Selection(NamedTuple):
+    """Elements and where they were. Once run, it holds arrays."""
+
+    values: Value
+    indices: Value
+
+    def __repr__(self) -> str:
+        return tuple.__repr__(self)
 
 
-def checked_name(name: Any) -> str:
-    """The server has the rules for names. This refuses only what cannot be sent."""
-    if not isinstance(name, str) or name.encode(errors="replace").decode() != name:
-        raise InvalidArgument("BAD_NAME", f"the name {name!r} is not text; use a string of Unicode")
-    return name
+def integers(what: str, given: Any, bits: int = 64) -> tuple[int, ...]:
+    is_list = (
+        isinstance(given, Iterable) and getattr(given, "ndim", None) != 0 and not isinstance(given, Value)
+    )
+    return tuple(integer(f"an item of {what}", number, bits) for number in (given if is_list else [given]))
 
 
 class Value:
     """A tensor that the server will compute or read when a client runs it.
 
-    Comparisons, `&`, `|`, `~`, `abs` and basic slicing build more values. Nothing is downloaded implicitly.
+    Comparisons, `&`, `|`, `~`, `abs`, `.T`, `.reshape` and subscripts build more values. Nothing is
+    downloaded implicitly.
 
     >>> x = c.put("x", np.array([3, -8, 5, 1]))
     >>> c.run((abs(x) > 2) & (x != 5), x[::-2])
     (array([ True,  True, False, False]), array([ 1, -8]))
+    >>> c.run(x[x > 2], x[[3, 0]], x.reshape(2, 2).T[0])
+    (array([3, 5]), array([1, 3]), array([3, 5]))
     """
 
     __slots__ = ("_source",)
@@ -113,9 +122,10 @@ class Value:
         return f"<Value of {source[0].op if isinstance(source, tuple) else repr(source)}>"
 
     def _not_here(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError("a value is lazy: fetch it with client.run(value), and combine masks with & | ~")
+        message = "a value is lazy: fetch it with client.run(value), and combine masks with & | ~"
+        raise Misuse("BAD_OPERAND", message)
 
-    __bool__ = __iter__ = __array__ = _not_here
+    __bool__ = __iter__ = __array__ = __len__ = __int__ = __float__ = _not_here
 
     def _compare(self, other: Operand, relation: int) -> Value:
         if isinstance(other, int) and abs(other) > sys.float_info.max:
@@ -155,9 +165,58 @@ class Value:
     def __abs__(self) -> Value:
         return build("abs", {"x": self})
 
+    @property
+    def T(self) -> Value:
+        return build("transpose", {"x": self}, axes=())
+
+    def reshape(self, *shape: Any) -> Value:
+        """As `tensorsift.reshape`, with the extents given together or one by one."""
+        return build("reshape", {"x": self}, shape=integers("shape", shape[0] if len(shape) == 1 else shape))
+
     def __getitem__(self, key: Any) -> Value:
+        """NumPy's subscripts, of which one may be indices or a mask."""
         items = key if isinstance(key, tuple) else (key,)
-        return build("slice", {"x": self}, subscripts=tuple(Message([_subscript(item)]) for item in items))
+        advanced = [at for at, item in enumerate(items) if not _is_basic(item)]
+        if not advanced:
+            return build("slice", {"x": self}, subscripts=tuple(Message([_subscript(one)]) for one in items))
+        before, after = items[: advanced[0]], items[advanced[0] + 1 :]
+        # NumPy counts integers as indices too, and moves the axes of indices that stand apart to the front.
+        group = [at for at, item in enumerate(items) if at in advanced or _is_integer(item)]
+        if len(advanced) > 1 or group[-1] - group[0] >= len(group):
+            raise InvalidArgument(
+                "BAD_SUBSCRIPT",
+                "a subscript takes one tensor of indices or one mask, with any integers next to it; "
+                "subscript twice, or use gather_nd for coordinates",
+            )
+        if any(item is ... for item in before):
+            axis = -1 - sum(not _is_integer(item) for item in after)
+        else:
+            axis = sum(not _is_integer(item) for item in before)
+        x = self[*before, :, *after] if before or after else self
+        # How many axes a lazy mask covers is not known here, and would shift the subscripts after it.
+        mask_rank = _MAX_RANK if axis >= 0 and all(item is ... for item in after) else 1
+        operands = {"x": x, "indices": _as_key(items[advanced[0]])}
+        return build("gather", operands, axis=axis, max_mask_rank=mask_rank)
+
+
+def _is_integer(item: Any) -> bool:
+    return isinstance(item, int | np.integer) and not isinstance(item, bool)
+
+
+def _is_basic(item: Any) -> bool:
+    return item is None or item is ... or isinstance(item, slice) or _is_integer(item)
+
+
+def _as_key(item: Any) -> Any:
+    """Indices or a mask. A list of bools keeps its dtype, which as a literal it would not."""
+    if isinstance(item, Value):
+        return item
+    if isinstance(item, str | float):
+        raise refusal(
+            "a subscript", item, "an integer, a slice, None, ..., indices or a mask", "BAD_SUBSCRIPT"
+        )
+    array, is_literal = to_array(item)
+    return array.astype(np.int64) if is_literal and not array.size else array
 
 
 def _subscript(item: Any) -> tuple[str, Any]:
@@ -168,13 +227,7 @@ def _subscript(item: Any) -> tuple[str, Any]:
     if isinstance(item, slice):
         ends = {"start": item.start, "stop": item.stop, "step": item.step}
         return "range", Message((name, _clamped(name, end)) for name, end in ends.items() if end is not None)
-    if isinstance(item, int | np.integer) and not isinstance(item, bool):
-        return "index", integer("the index", item)
-    raise InvalidArgument(
-        "BAD_SUBSCRIPT",
-        f"a subscript is an integer, a slice, None or ..., not {type(item).__name__}; "
-        "use gather for indices and cond_take for a mask",
-    )
+    return "index", integer("the index", item)
 
 
 def _clamped(name: str, end: SupportsIndex) -> int:

@@ -11,6 +11,8 @@ from tensorsift.v1 import tensor_pb2
 SERVICE = "tensorsift.v1.TensorService"
 MAX_MESSAGE_BYTES = 16 << 20
 CHUNK_BYTES = 1 << 20
+#: How long a ping may wait behind a transfer: 9 MB of the network's buffers, at 30 kB/s.
+SLOW_PING_MILLISECONDS = 300_000
 
 # Protobuf's tags: `header` and `chunk` of a stream's message, and `tensor` and `data` of a chunk.
 _HEADER, _CHUNK, _TENSOR, _DATA = b"\x0a", b"\x12", b"\x08", b"\x7a"

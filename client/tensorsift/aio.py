@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import builtins
-from collections.abc import Generator, Iterable, Mapping
-from typing import Any, Self, TypeVar
+import os
+import time
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any, NoReturn, Self, TypeVar
 
 import grpc
 
-from tensorsift._calls import Call, Pause, Stream, Ttl, Unary
-from tensorsift._channel import DEFAULT_ADDRESS, BaseClient, Tls
+from tensorsift._arguments import Ttl, checked_name
+from tensorsift._calls import Call, Pause, Stream, Unary, write_options
+from tensorsift._channel import DEFAULT_ADDRESS, BaseClient, Tls, closed_error
 from tensorsift._dtypes import Array
-from tensorsift._errors import from_rpc
+from tensorsift._errors import Error, Misuse, from_rpc
+from tensorsift._forks import GATE
+from tensorsift._links import BULK_BYTES, Link
 from tensorsift._reports import Explanation, ServerInfo
 from tensorsift._values import Handle, Operand
 
@@ -22,7 +27,11 @@ _Result = TypeVar("_Result")
 
 
 def connect(
-    address: str = DEFAULT_ADDRESS, *, token: str | None = None, tls: Tls = None, timeout: float | None = None
+    address: str | Sequence[str] = DEFAULT_ADDRESS,
+    *,
+    token: str | None = None,
+    tls: Tls = None,
+    timeout: float | None = None,
 ) -> Client:
     """As `tensorsift.connect`.
 
@@ -33,11 +42,21 @@ def connect(
     >>> asyncio.run(best(c.address))
     (array([9]), array([1]))
     """
-    return Client(grpc.aio, address, token, tls, timeout)
+    return Client(address, token, tls, timeout)
 
 
 class Client(BaseClient):
     """Made by `connect`. The tasks of one event loop may share it."""
+
+    _api = grpc.aio
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Client, self._settings()
+
+    def __contains__(self, name: object) -> NoReturn:
+        raise Misuse(
+            "BAD_ARGUMENT", "`in` cannot be awaited; use `await client.stat(name)`, and catch NotFound"
+        )
 
     async def run(
         self,
@@ -45,10 +64,14 @@ class Client(BaseClient):
         store: Mapping[str, Operand] | None = None,
         delete: Iterable[str] = (),
         etags: Mapping[str, str] | None = None,
+        ttl: Ttl = None,
+        overwrite: bool = True,
         device: str | None = None,
+        request_id: str | None = None,
         timeout: float | None = None,
     ) -> Any:
-        return await self._drive(self._calls.run(outputs, store, delete, etags, device, timeout))
+        call = self._calls.run(outputs, store, delete, etags, device, timeout, ttl, overwrite, request_id)
+        return await self._drive(call)
 
     async def put(
         self,
@@ -60,9 +83,12 @@ class Client(BaseClient):
         overwrite: bool = True,
         device: str | None = None,
         sharded: bool = False,
+        request_id: str | None = None,
         timeout: float | None = None,
     ) -> Handle:
-        call = self._calls.put({name: value}, ttl, {name: etag}, overwrite, device, sharded, timeout)
+        write = name, value, write_options(ttl, overwrite, sharded)
+        etags = None if etag is None else {checked_name(name): etag}
+        call = self._calls.put([write], etags, device, request_id, timeout)
         return (await self._drive(call))[0]
 
     async def get(self, name: str, *, timeout: float | None = None) -> Array:
@@ -75,8 +101,8 @@ class Client(BaseClient):
     async def list(self, prefix: str = "", *, timeout: float | None = None) -> builtins.list[Handle]:
         return await self._drive(self._calls.handles(prefix, timeout))
 
-    async def delete(self, name: str, *, timeout: float | None = None) -> None:
-        await self.run(delete=[name], timeout=timeout)
+    async def delete(self, name: str, *, request_id: str | None = None, timeout: float | None = None) -> None:
+        await self.run(delete=[name], request_id=request_id, timeout=timeout)
 
     async def explain(
         self,
@@ -84,16 +110,20 @@ class Client(BaseClient):
         store: Mapping[str, Operand] | None = None,
         delete: Iterable[str] = (),
         etags: Mapping[str, str] | None = None,
+        ttl: Ttl = None,
+        overwrite: bool = True,
         device: str | None = None,
+        request_id: str | None = None,
         timeout: float | None = None,
     ) -> Explanation:
-        return await self._drive(self._calls.explain(outputs, store, delete, etags, device, timeout))
+        call = self._calls.explain(outputs, store, delete, etags, device, timeout, ttl, overwrite, request_id)
+        return await self._drive(call)
 
     async def info(self, *, timeout: float | None = None) -> ServerInfo:
         return await self._drive(self._calls.info(timeout))
 
     async def close(self) -> None:
-        if channel := self._detach():
+        for channel in self._detach((os.getpid(), asyncio.get_running_loop())):
             await channel.close()
 
     async def __aenter__(self) -> Self:
@@ -116,16 +146,34 @@ class Client(BaseClient):
                 return done.value  # type: ignore[no-any-return]
             try:
                 resume, outcome = call.send, await self._perform(action)
-            except grpc.RpcError as failure:
-                resume, outcome = call.throw, from_rpc(failure)
+            except Error as error:
+                resume, outcome = call.throw, error
 
     async def _perform(self, action: Unary | Stream | Pause) -> Any:
-        if isinstance(action, Unary):
-            method = self._link().unary[action.method]
-            return await method(action.request, timeout=action.timeout, metadata=self._metadata)
         if isinstance(action, Pause):
             return await asyncio.sleep(action.seconds)
-        stream = self._link().stream(timeout=action.timeout, metadata=self._metadata)
+        links, error, attempt = self._links_of((os.getpid(), asyncio.get_running_loop())), None, object()
+        is_bulk = isinstance(action, Stream) or len(action.request) > BULK_BYTES
+        link, began = links.borrow(attempt, is_bulk, action.is_write), time.monotonic()
+        try:
+            if isinstance(action, Stream):
+                return await self._stream(link, action)
+            method = link.unary[action.method]
+            return await method(action.request, timeout=action.timeout, metadata=self._metadata)
+        except grpc.RpcError as failure:
+            raise (error := from_rpc(failure, link.address)) from failure
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if self._closed and task and not task.cancelling():  # Closing a channel cancels its calls.
+                raise Error("CANCELLED", closed_error().message) from None
+            raise
+        finally:
+            GATE.leave(attempt)
+            if channel := links.give_back(link, began, error):
+                await channel.close()
+
+    async def _stream(self, link: Link, action: Stream) -> None:
+        stream = link.stream(timeout=action.timeout, metadata=self._metadata)
         # A write fails once the server has ended the call, and gRPC then replaces the server's status with
         # INTERNAL. So ask for the status beforehand.
         status = asyncio.gather(stream.code(), stream.trailing_metadata(), stream.details())

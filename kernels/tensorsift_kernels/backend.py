@@ -25,7 +25,11 @@ from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import Buffer, Shape, View
 
 
-class DeviceFault(Exception):
+class DeviceError(Exception):
+    """One operation of a device failed."""
+
+
+class DeviceFault(DeviceError):
     """The device failed and must not be used again."""
 
 

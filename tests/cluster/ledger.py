@@ -27,10 +27,10 @@ class Ledger:
         c.run(store=store, **options)
         self.acknowledged += 1
 
-    def check(self, c):
+    def check(self, c, **options):
         """Returns the number of steps that one snapshot holds."""
         least = self.acknowledged
-        table, log, (steps,) = c.run(c["table"], c["log"], c["steps"])
+        table, log, (steps,) = c.run(c["table"], c["log"], c["steps"], **options)
         assert least <= steps <= self.attempted
         expected = np.zeros(self._shape, "i8")
         expected[self._rows] = steps

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import tensorsift as ts
-from tensorsift import _calls, _wire
+from tensorsift import _retries, _wire
 from tensorsift.v1 import service_pb2, service_pb2_grpc
 from tensorsift_server.cluster import folder
 from tensorsift_server.ops.core.elements import bytes_of
@@ -39,7 +39,8 @@ def cluster(tmp_path):
 
 @pytest.fixture
 def no_retries(monkeypatch):
-    monkeypatch.setattr(_calls, "RETRY_SECONDS", 1e-9)
+    monkeypatch.setattr(_retries, "UNAVAILABLE_SECONDS", 1e-9)
+    monkeypatch.setattr(_retries, "PATIENT_SECONDS", 1e-9)
 
 
 def shard_bytes(c):
@@ -225,7 +226,7 @@ def test_a_decision_in_doubt_is_ruled_out_before_the_shards_forget_the_write(clu
         staged.append(len(cluster.wires[0]._shard._executor.store.journal.staged()))
         if len(staged) <= 2:
             raise ts.Unavailable("WRITE_IN_DOUBT", "the sync failed")
-        await record(commit)
+        return await record(commit)
 
     monkeypatch.setattr(journal, "record", failing_twice)
     with pytest.raises(ts.Unavailable):
@@ -277,14 +278,30 @@ def test_guards_hold_for_sharded_tensors(cluster):
         c.put("t", X, sharded=True, overwrite=False)
 
 
-def test_a_repeated_request_is_applied_once(cluster, monkeypatch):
+def test_a_repeated_request_is_applied_once(cluster):
     c = cluster.client
     ledger = Ledger(c, 2)
-    monkeypatch.setattr(_calls, "_request_id", lambda: "the same")
-    ledger.step(c)
-    ledger.step(c)
+    for _ in range(2):
+        ledger.step(c, request_id="the same")
     ledger.acknowledged = 1
     assert ledger.check(c) == 1
+
+
+@pytest.mark.parametrize("length", [3, 1 << 19], ids=["inline", "streamed"])
+def test_an_id_is_refused_with_other_rows(cluster, length):
+    c, rows = cluster.client, np.zeros((8, length), "f4")
+    etag = c.put("t", rows, sharded=True, request_id="once").etag
+    assert c.put("t", rows, sharded=True, request_id="once").etag == etag
+    rows[5, -1] = 1
+    with pytest.raises(ts.Error) as refusal:
+        c.put("t", rows, sharded=True, request_id="once")
+    assert (refusal.value.reason, c.stat("t").etag) == ("REQUEST_ID_REUSED", etag)
+
+
+def test_a_new_sharded_value_clears_the_expiry_and_an_update_keeps_it(c):
+    first = c.put("t", X, sharded=True, ttl=1000)
+    assert c.put("t", ts.scatter(first, [0], 1)).expires == first.expires
+    assert c.put("t", X, sharded=True).expires is None
 
 
 def test_a_folder_is_read_only_as_it_was_written(tmp_path):

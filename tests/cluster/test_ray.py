@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -226,6 +227,46 @@ def test_without_a_data_folder_a_killed_shard_is_data_loss(nodes):
         server.process.terminate()
         assert server.process.wait(60) == 0
     wait_until(lambda: set(nodes.shards()) <= others)
+
+
+def test_the_default_budgets_of_the_shards_that_a_node_can_hold_fit_it(nodes):
+    with nodes.gateway(2, "--device", "cpu") as server:
+        own, *shards = (device.memory_limit for device in server.client.info().devices)
+    assert shards == [own // 2] * 2
+
+
+def test_a_shard_whose_constructor_raises_is_reported_and_started_again(nodes, tmp_path):
+    script = """if True:
+        import asyncio, os, sys
+        import tensorsift as ts
+        from tensorsift_server.cluster import actors
+        from tensorsift_server.cluster.protocol import ShardSettings
+
+        address, obstacle = sys.argv[1:]
+
+        def set_up():
+            if os.path.exists(obstacle):
+                raise OSError("the driver is not loaded yet")
+            return 1 << 26
+
+        async def attach(actor):
+            for session in range(1, 5):
+                try:
+                    return print(await actor.send(session, "attach", {}))
+                except ts.Unavailable as error:
+                    print(error)
+                if session == 2:
+                    os.remove(obstacle)
+
+        with actors.started(address, [ShardSettings("", 0, None, None)], False, set_up) as (actor,):
+            asyncio.run(attach(actor))
+    """
+    (obstacle := tmp_path / "obstacle").touch()
+    first, second, *_, last = subprocess.check_output(
+        [sys.executable, "-c", script, nodes.address, obstacle], text=True, timeout=200
+    ).splitlines()
+    assert first == second == "it failed to start: OSError: the driver is not loaded yet"
+    assert last.startswith("cpu of ")
 
 
 def test_a_shard_uses_the_gpu_that_ray_gives_it(nodes, monkeypatch, tmp_path, rng):

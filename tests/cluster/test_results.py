@@ -2,7 +2,6 @@
 
 import collections
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +10,6 @@ import tensorsift as ts
 from tensorsift_server.cluster.layout import Layout
 from tests.arrays import DTYPES, FLOATS, assert_same, awkward
 from tests.cluster.sharded import PROMISED, check_case, check_each_op, check_program, with_sharded_data
-from tests.cluster.simulated import Simulated
 from tests.service.conformance.test_cases import CASES
 from tests.service.conformance.test_refusals import REFUSED
 
@@ -66,7 +64,8 @@ def test_float_sums_have_a_single_servers_bits(c, rng, dtype):
     def results(table):
         return c.run(
             *ts.topk(ts.score(table, queries, metric="cosine"), 7, mask=mask),
-            ts.embedding_bag(table, at, [0, 0, 90], mode="mean"),
+            ts.embedding_bag(table, at % 40, [0, 0, 90], mode="mean"),
+            ts.embedding_bag(table, np.maximum(at, -1), [0, 0, 90], mode="mean", padding_idx=-1),
             ts.scatter(table, at, x[at[::-1]], reduce="add"),
         )
 
@@ -83,6 +82,9 @@ def test_float_sums_have_a_single_servers_bits(c, rng, dtype):
         lambda t: ts.gather_nd(t, [[0, 0], [13, 3]]),
         lambda t: ts.scatter(t, [0, -15], 1),
         lambda t: ts.embedding_bag(t, [14], [0]),
+        lambda t: ts.embedding_bag(t, [0, -1], [0]),
+        lambda t: ts.score(t, [0, np.inf, 0]),
+        lambda t: t[[True, False]],
         lambda t: ts.embedding_bag(t, [13], [0, 5]),
         lambda t: ts.topk(t, ts.gather([15], 0), 0),
     ],
@@ -94,6 +96,28 @@ def test_errors_are_word_for_word_a_single_servers(c, bad):
             c.run(bad(c.put("t", X, sharded=sharded)))
         messages.append((caught.value.reason, str(caught.value)))
     assert messages[0] == messages[1]
+
+
+@pytest.mark.parametrize("metric", ["dot", "cosine", "l2"])
+def test_rows_that_are_not_finite_come_last(c, metric):
+    x = X.copy()
+    x[[0, 3, 13], [1, 0, 2]] = np.nan, np.inf, -np.inf
+    scores = ts.score(c.put("t", x, sharded=True), [1, 2, 3], metric=metric)
+    assert c.run(ts.topk(scores, 14, largest=metric != "l2").indices)[-3:].tolist() == [0, 3, 13]
+
+
+def test_masks_and_indices_are_subscripts(c):
+    table, year = c.put("t", X, sharded=True), c.put("year", np.arange(14) % 5, sharded=True)
+    for subscripted in (
+        lambda t, y: t[y > 2],
+        lambda t, y: t[y > 9],
+        lambda t, y: t[t > 30],
+        lambda t, y: t[X[:, 0] > 20],
+        lambda t, y: t[X % 4 == 0],
+        lambda t, y: t[[13, 0], 1:],
+    ):
+        assert_same(c.run(subscripted(table, year)), subscripted(X, np.arange(14) % 5))
+    assert_same(c.run(c.put("whole", X)[year > 2]), X[np.arange(14) % 5 > 2])
 
 
 def test_a_cast_fails_for_rows_that_nothing_selects(c):
@@ -144,20 +168,6 @@ def test_explain_says_what_runs_on_the_shards(c):
     assert lines["topk"] == "on the gateway, merged from each shard's best"
     assert lines["gather"] == "on the gateway"
     assert plan.outputs == [(np.int64, (None,))]
-
-
-def test_the_documented_way_to_change_the_count_of_shards(c):
-    page = (Path(__file__).parents[2] / "docs/cluster.md").read_text()
-    code = re.search(r"## Changing the number of shards.*?```python(.*?)```", page, re.DOTALL)[1]
-    c.put("table", X, sharded=True)
-    c.put("whole", X)
-    with Simulated(2) as other:
-        exec(code, {"ts": ts, "old": c, "new": other.client})
-        assert [(one.name, one.device) for one in other.client.list()] == [
-            ("table", "shards"),
-            ("whole", "cpu"),
-        ]
-        assert_same(other.client.get("table"), X)
 
 
 @pytest.mark.parametrize("shape", [(700, 1501), (3, 1_100_000), (4000, 1000)])

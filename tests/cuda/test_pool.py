@@ -77,17 +77,39 @@ def test_the_shortest_queue_breaks_a_tie(server):
 def test_a_failed_device_is_taken_out_and_the_rest_go_on(server, tmp_path):
     c = server.client
     lost, kept = c.put("lost", X, device="cuda:0"), c.put("kept", X, device="cuda:1")
+    wait_until(server.is_serving, 600)
     (tmp_path / "0").touch()
     with pytest.raises(ts.DataLoss, match="'lost' was on cuda:0"):
         c.run(ts.where(True, kept, lost), device="cuda:1")
     assert [device.name for device in c.info().devices if device.fault] == ["cuda:0"]
     assert "cuda:0 has failed" in server.log()
+    wait_until(lambda: not server.is_serving())
     assert "FAILED" in subprocess.check_output([*COMMAND, "info", "--server", c.address], text=True)
     with pytest.raises(ts.FailedPrecondition, match="cuda:0 has failed"):
         c.put("new", X, device="cuda:0")
     assert_same(c.run(abs(kept)), X)
     assert c.put("new", X, device="cuda").device == "cuda:1"
     assert_same(c.run(c.put("lost", X)), X)
+
+
+def test_an_error_that_is_not_sticky_fails_only_its_call(server, tmp_path):
+    c = server.client
+    table = c.put("table", X, device="cuda:0")
+    wait_until(server.is_serving, 600)
+    (refusing := tmp_path / "refuse-0").touch()
+    for value in (ts.scatter(table, [0], 7), abs(table)):
+        with pytest.raises(ts.Error, match="cuda:0 could not run this call") as failure:
+            c.put("table", value)
+        assert failure.value.reason == "DEVICE_ERROR"
+    refusing.unlink()
+    assert not any(device.fault for device in c.info().devices)
+    assert server.is_serving()
+    assert_same(c.run(abs(table)), X)
+
+
+def test_the_log_says_how_to_use_the_gpu(server):
+    assert server.client.put("x", X).device == "cpu"
+    assert "--device cuda" in server.log()
 
 
 def test_a_call_that_meets_a_fault_is_retried_elsewhere(tmp_path):

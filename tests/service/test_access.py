@@ -240,6 +240,36 @@ def test_sighup_replaces_the_tokens_unless_the_file_is_bad(guarded, reload):
         assert not accepted("s3cret-all")
 
 
+def test_a_mounted_secret_is_followed_without_a_signal(serve, tmp_path):
+    def mount(text):
+        """As the kubelet does: it swaps a link that the file's own leads through."""
+        (version := tmp_path / f"..{len(list(tmp_path.iterdir()))}").mkdir()
+        (version / "tokens").write_text(text)
+        (tmp_path / "..new").symlink_to(version)
+        (tmp_path / "..new").replace(tmp_path / "..data")
+
+    def accepted():
+        return {one for one in "abc" if not outcome(server, "GetServerInfo", request, bearer(one))}
+
+    mount("a\nb")
+    (tmp_path / "tokens").symlink_to("..data/tokens")
+    server, request = serve("--token-file", tmp_path / "tokens"), pb.GetServerInfoRequest()
+    with ts.connect(server.address, token="a") as client:
+        client.put("t", ts.full(128 << 20, 1, "uint8"))
+    asked = pb.RunStreamRequest(header={"outputs": [stored("t")]})
+    next(download := server.stub.RunStream(iter([asked]), metadata=bearer("a")))
+    for text, left in [("b\nc", {"b", "c"}), ("c raed\na", {"c"}), ("# nobody", set()), ("b", {"b"})]:
+        mount(text)
+        wait_until(lambda: accepted() == left)  # noqa: B023
+    assert error_of(list, download).reason == "UNKNOWN_TOKEN"
+
+
+def test_sighup_is_ignored_with_no_token_file(server):
+    server.process.send_signal(signal.SIGHUP)
+    assert server.client.info().devices
+    assert server.process.poll() is None
+
+
 @pytest.mark.parametrize(
     ("mark", "encoding"),
     [

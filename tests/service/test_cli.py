@@ -1,9 +1,14 @@
 """The command line, and tensor files as people save and damage them."""
 
+import gzip
 import json
 import os
 import pickle
+import re
+import shlex
 import subprocess
+import zipfile
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -109,6 +114,72 @@ def test_a_damaged_file_is_refused_by_name(tmp_path, name):
     path.write_bytes(DAMAGED[name](path))
     with pytest.raises(ts.InvalidArgument, match=name):
         [tensor.read() for tensor in find_tensors([path]).values()]
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (lambda path: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (lambda path: b"\n<!DOCTYPE html><title>Sign in</title>", "a web page"),
+        (lambda path: b'{"error": "Entry not found"}', "text"),
+        (lambda path: gzip.compress(one_tensor()), "decompress"),
+        (lambda path: pickle.dumps(X), "a pickle"),
+        (lambda path: saved(path.with_name("x.npy")), "a .npy file; rename"),
+        (lambda path: saved(path.with_name("x.npz"), np.savez), "a .npz file; rename"),
+        (lambda path: b"", "empty"),
+    ],
+)
+def test_a_file_that_is_not_what_its_name_says_is_called_what_it_is(tmp_path, content, words):
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(content(path))
+    with pytest.raises(ts.InvalidArgument, match=f"it is .*{words}"):
+        find_tensors([path])
+
+
+def test_a_checkpoints_index_settles_which_files_belong(tmp_path):
+    homes = {name: f"model-0000{number}-of-00002.safetensors" for number, name in enumerate("ab", 1)}
+    for name, shard in [*homes.items(), ("a", "consolidated.safetensors")]:
+        safetensors.numpy.save_file({name: X}, tmp_path / shard)
+    (tmp_path / "optimizer.pt").touch()
+    (index := tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    reported = []
+    found = find_tensors([tmp_path], report=reported.append)
+    assert {name: tensor.path.name for name, tensor in found.items()} == homes
+    assert ["consolidated" in reported[0], "optimizer.pt" in reported[1]] == [True, True]
+    for change, words in [
+        (lambda: safetensors.numpy.save_file({"c": X}, tmp_path / homes["b"]), "'b' in .* which lacks it"),
+        ((tmp_path / homes["b"]).unlink, "names the shard .*00002-of-00002.safetensors, which is missing"),
+        (index.unlink, "the shard .*00002-of-00002.safetensors is missing"),
+    ]:
+        change()
+        with pytest.raises(ts.InvalidArgument, match=words):
+            find_tensors([tmp_path])
+
+
+def test_a_tensor_of_another_dtype_can_be_left_out(c, tmp_path):
+    tensors = {
+        "w[0]": {"dtype": "F8_E4M3", "shape": [4], "data_offsets": [0, 4]},
+        "x": {"dtype": "F32", "shape": [1], "data_offsets": [4, 8]},
+    }
+    (tmp_path / "fp8.safetensors").write_bytes(raw_safetensors(tensors, bytes(8)))
+    np.savez(tmp_path / "words.npz", words=["a"], ids=[1])
+    put = "put", "--server", c.address
+    advised = re.search(r"--skip (\S+),.*--only GLOB", failure(*put, tmp_path / "fp8.safetensors"))[1]
+    assert (
+        "left out 1 of 2"
+        in command(*put, tmp_path / "fp8.safetensors", "--skip", *shlex.split(advised)).stderr
+    )
+    assert "'words'" in failure(*put, tmp_path / "words.npz")
+    assert "matches no tensor" in failure(*put, tmp_path / "words.npz", "--only", "IDS")
+    command(*put, tmp_path / "words.npz", "--only", "i*")
+    assert [one.name for one in c.list()] == ["ids", "x"]
+
+
+def test_an_archive_is_opened_once_for_all_its_arrays(tmp_path, monkeypatch):
+    np.savez(tmp_path / "many.npz", *X.flat)
+    monkeypatch.setattr(zipfile, "ZipFile", opened := mock.Mock(wraps=zipfile.ZipFile))
+    assert [tensor.read() for tensor in find_tensors([tmp_path]).values()] == list(X.flat)
+    assert opened.call_count == 1
 
 
 def test_serve_says_in_one_line_why_it_cannot_start(server, tmp_path):

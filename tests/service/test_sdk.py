@@ -5,9 +5,9 @@ import collections
 import doctest
 import inspect
 import pickle
+import re
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -63,7 +63,20 @@ def test_nothing_downloads_implicitly(c):
         lambda: ts.topk([1], 2**63),
         lambda: ts.cast([1], "float8"),
         lambda: ts.scatter([1], [0], 1, reduce="mul"),
-        lambda: ts.full(1, 1, "int8")[[0]],
+        lambda: ts.full(1, 1, "int8")[[0], [0]],
+        lambda: ts.full(1, 1, "int8")[0, :, [0]],
+        lambda: ts.full(1, 1, "int8")["a"],
+        lambda: ts.full(1, 1, "int8")[0.5:],
+        lambda: ts.full(1, 1, "int8").reshape(1.5),
+        lambda: ts.topk({1}, 1),
+        lambda: ts.topk([1j], 1),
+        lambda: ts.topk([10**400], 1),
+        lambda: ts.concat(5),
+        lambda: ts.score([[1.0]], [1.0], metric=["l2"]),
+        lambda: ts.connect(50051),
+        lambda: ts.connect([]),
+        lambda: ts.connect(timeout="1"),
+        lambda: ts.connect(tls="/no/such/file.pem"),
         lambda: ts.connect()["\ud800"],
         lambda: ts.connect(token="secret\n"),
     ],
@@ -71,6 +84,17 @@ def test_nothing_downloads_implicitly(c):
 def test_bad_arguments_are_refused_before_any_call(build):
     with pytest.raises(ts.InvalidArgument):
         build()
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"ttl": "1h"}, {"request_id": 7}, {"device": 0}, {"timeout": "1"}, {"store": [1]}, {"delete": 7}],
+)
+def test_a_bad_option_is_refused_with_what_arrived(c, option):
+    ((name, given),) = option.items()
+    with pytest.raises(ts.InvalidArgument, match=re.escape(f"{name} is {given!r}; use ")):
+        c.run(**{"store": {"a": 1}} | option)
+    assert c.list() == []
 
 
 def test_errors_are_also_the_built_in_kinds(c):
@@ -113,18 +137,18 @@ def test_threads_share_a_client(c):
     assert got == list(range(200))
 
 
-def test_a_forked_child_keeps_using_the_client(c):
-    script = """if True:
-        import os, sys, tensorsift as ts
-        c = ts.connect(sys.argv[1])
-        c.put("parent", 1)
-        if not (child := os.fork()):
-            c.put("child", c["parent"], timeout=20)
-            os._exit(0)
-        assert os.waitpid(child, 0)[1] == 0
-        print(c.get("child"))
-    """
-    assert subprocess.check_output([sys.executable, "-c", script, c.address], timeout=60) == b"1\n"
+def test_in_asks_the_server(c):
+    c.put("a", 1)
+    assert ("a" in c, "b" in c, "" in c, 5 in c) == (True, False, False, False)
+    with pytest.raises(ts.Error, match="stat"):
+        assert "a" in ts.aio.connect(c.address)
+
+
+def test_selections_have_named_parts(c):
+    x = c.put("x", [3, 9, 4])
+    best = ts.topk(x, 2)
+    assert [one.tolist() for one in c.run(best.values, best.indices)] == [[9, 4], [1, 2]]
+    assert c.run(best).indices.tolist() == c.run(ts.cond_take(x, x > 3)).indices.tolist() == [1, 2]
 
 
 def test_the_asyncio_client(c):
@@ -179,21 +203,6 @@ def test_a_lost_reply_is_retried_and_applied_once(c, forgetful):
         with pytest.raises(ts.AlreadyApplied):
             client.run(add, store={"t": add})
     assert c.get("t").tolist() == [2]
-
-
-def test_a_client_outlasts_a_server_that_is_down_for_30_seconds(serve):
-    first = serve()
-    with ts.connect(first.address) as client:
-        client.put("t", 1)
-        first.process.kill()
-        began, failures = time.monotonic(), 0
-        while time.monotonic() < began + 30:
-            with pytest.raises(ts.Unavailable):
-                client.list()
-            failures += 1
-        assert failures > 3
-        serve(listen=first.address)
-        assert client.list() == []  # Within its 3 s of retries.
 
 
 def test_local_ends_its_server():

@@ -58,13 +58,77 @@ def test_names_never_share_memory(c):
     assert [c.get(name)[0] for name in "abc"] == [9, 0, 0]
 
 
+@pytest.mark.parametrize(
+    ("write", "keeps"),
+    [
+        (lambda c, t: c.put("t", [2]), False),
+        (lambda c, t: c.put("t", np.zeros(MIB)), False),
+        (lambda c, t: c.put("t", c["other"]), False),
+        (lambda c, t: c.run(t, store={"t": [2], "other": t}), False),
+        (lambda c, t: c.run(store={"t": [2]}, etags={"other": c.stat("other").etag}), False),
+        (lambda c, t: c.put("t", t, ttl=0), False),
+        (lambda c, t: c.put("t", [2], etag=t.etag), True),
+        (lambda c, t: c.put("t", t), True),
+        (lambda c, t: c.put("t", ts.scatter(t, [0], 2)), True),
+        (lambda c, t: c.run(store={"t": ts.concat([c["other"], abs(t)])}), True),
+    ],
+)
+def test_an_update_keeps_the_expiry_and_new_data_has_none(c, write, keeps):
+    c.put("other", [5], ttl=7200)
+    lasting = c.put("t", [1], ttl=datetime.timedelta(hours=1))
+    assert abs(lasting.expires.timestamp() - time.time() - 3600) < 60
+    write(c, lasting)
+    assert c.stat("t").expires == (lasting.expires if keeps else None)
+
+
+def test_run_takes_the_options_of_put(c):
+    c.run(store={"a": 1, "b": 2}, ttl=3600, overwrite=False)
+    assert [abs(one.expires.timestamp() - time.time() - 3600) < 60 for one in c.list()] == [True, True]
+    with pytest.raises(ts.Conflict, match="'b'"):
+        c.run(store={"new": 3, "b": 3}, overwrite=False)
+    assert "new" not in c
+
+
+@pytest.mark.parametrize("length", [4, MIB], ids=["inline", "streamed"])
+def test_a_request_id_stands_for_one_write_and_its_data(c, length):
+    log, rows, once = c.put("log", np.zeros(0, "i4")), np.ones(length, "i4"), f"append {length}"
+    first = c.put("log", ts.concat([log, rows]), request_id=once)
+    assert c.put("log", ts.concat([log, rows]), request_id=once).etag == first.etag
+    for other in np.append(rows[1:], np.int32(2)), rows[1:], rows.view("u4"), rows.reshape(2, -1):
+        with pytest.raises(ts.InvalidArgument) as refusal:
+            c.put("log", ts.concat([log, other]), request_id=once)
+        assert refusal.value.reason == "REQUEST_ID_REUSED"
+    assert_same(c.get("log"), rows)
+    for _ in range(2):
+        c.delete("log", request_id=f"delete {length}")
+
+
+def test_columns_of_unequal_length_are_named(c):
+    table, year, price = c.put("table", np.ones((5, 2))), c.put("year", range(5)), c.put("price", range(4))
+    for program in (
+        ts.topk(ts.score(table, [1, 1]), 2, mask=price > 0),
+        (year > 0) & (price > 0),
+        price[ts.topk(year, 1).indices],
+    ):
+        with pytest.raises(ts.InvalidArgument, match=r"'price' int64\[4\]"):
+            c.run(program)
+
+
+def test_what_can_never_fit_is_not_retried(serve):
+    c = serve("--memory", "32MiB").client
+    c.put("kept", np.zeros(20 * MIB, "u1"))
+    for value in np.zeros(40 * MIB, "u1"), ts.full(40 * MIB, 0, "uint8"):
+        with pytest.raises(ts.ResourceExhausted, match=r"41,943,040.*33,554,432.*never fit") as refusal:
+            c.put("t", value)
+        assert refusal.value.retry_after is None
+    with pytest.raises(ts.ResourceExhausted, match="delete") as refusal:
+        c.put("t", np.zeros(20 * MIB, "u1"))
+    assert refusal.value.retry_after is None
+    assert "try again" not in str(refusal.value).lower()
+
+
 def test_expiry(c, server):
     idle = server.used_bytes()
-    lasting = c.put("kept", 1, ttl=datetime.timedelta(hours=1))
-    assert abs(lasting.expires.timestamp() - time.time() - 3600) < 60
-    assert c.put("kept", 2).expires == lasting.expires
-    assert c.put("kept", c["kept"], ttl=0).expires is None
-    c.delete("kept")
     c.put("brief", np.ones(MIB), ttl=0.2)
     wait_until(lambda: not c.list())
     with pytest.raises(ts.NotFound):

@@ -202,18 +202,20 @@ class WhereGrad(_message.Message):
     def __init__(self, condition: _Optional[_Union[Operand, _Mapping]] = ..., grad: _Optional[_Union[Operand, _Mapping]] = ..., x_shape: _Optional[_Union[Shape, _Mapping]] = ..., x_like: _Optional[_Union[Operand, _Mapping]] = ..., y_shape: _Optional[_Union[Shape, _Mapping]] = ..., y_like: _Optional[_Union[Operand, _Mapping]] = ...) -> None: ...
 
 class Gather(_message.Message):
-    __slots__ = ("x", "indices", "axis", "axis_from", "fill")
+    __slots__ = ("x", "indices", "axis", "axis_from", "fill", "max_mask_rank")
     X_FIELD_NUMBER: _ClassVar[int]
     INDICES_FIELD_NUMBER: _ClassVar[int]
     AXIS_FIELD_NUMBER: _ClassVar[int]
     AXIS_FROM_FIELD_NUMBER: _ClassVar[int]
     FILL_FIELD_NUMBER: _ClassVar[int]
+    MAX_MASK_RANK_FIELD_NUMBER: _ClassVar[int]
     x: Operand
     indices: Operand
     axis: int
     axis_from: Operand
     fill: Operand
-    def __init__(self, x: _Optional[_Union[Operand, _Mapping]] = ..., indices: _Optional[_Union[Operand, _Mapping]] = ..., axis: _Optional[int] = ..., axis_from: _Optional[_Union[Operand, _Mapping]] = ..., fill: _Optional[_Union[Operand, _Mapping]] = ...) -> None: ...
+    max_mask_rank: int
+    def __init__(self, x: _Optional[_Union[Operand, _Mapping]] = ..., indices: _Optional[_Union[Operand, _Mapping]] = ..., axis: _Optional[int] = ..., axis_from: _Optional[_Union[Operand, _Mapping]] = ..., fill: _Optional[_Union[Operand, _Mapping]] = ..., max_mask_rank: _Optional[int] = ...) -> None: ...
 
 class GatherNd(_message.Message):
     __slots__ = ("x", "indices", "batch_dims")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 from typing import TYPE_CHECKING
 
-from tensorsift_kernels.backend import DeviceFault
+from tensorsift_kernels.backend import DeviceError
 from tensorsift_kernels.cuda import driver
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def open_gpus() -> list[CudaBackend]:
     for ordinal in range(_count_cards()):
         try:
             backends.append(_open(ordinal))
-        except (CudaUnavailable, DeviceFault, MemoryError) as error:
+        except (CudaUnavailable, DeviceError, MemoryError) as error:
             refusals.append(f"cuda:{ordinal}: {error}")
     if not backends:
         raise CudaUnavailable("; ".join(refusals) or "no NVIDIA card was found; check `nvidia-smi`")

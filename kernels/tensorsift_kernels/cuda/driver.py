@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
 from typing import Any
 
-from tensorsift_kernels.backend import DeviceFault
+from tensorsift_kernels.backend import DeviceError, DeviceFault
 
 LIBRARY = "libcuda.so.1"
 
@@ -20,6 +20,29 @@ CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED = 115
 CU_EVENT_DISABLE_TIMING = 2
 CU_MEMPOOL_ATTR_RELEASE_THRESHOLD = 4
 CU_STREAM_NON_BLOCKING = 1
+
+#: The errors that leave a context unusable.
+STICKY_ERRORS = {
+    4: "DEINITIALIZED",
+    46: "DEVICE_UNAVAILABLE",
+    214: "ECC_UNCORRECTABLE",
+    220: "NVLINK_UNCORRECTABLE",
+    226: "CONTAINED",
+    700: "ILLEGAL_ADDRESS",
+    702: "LAUNCH_TIMEOUT",
+    709: "CONTEXT_IS_DESTROYED",
+    710: "ASSERT",
+    714: "HARDWARE_STACK_ERROR",
+    715: "ILLEGAL_INSTRUCTION",
+    716: "MISALIGNED_ADDRESS",
+    717: "INVALID_ADDRESS_SPACE",
+    718: "INVALID_PC",
+    719: "LAUNCH_FAILED",
+    721: "TENSOR_MEMORY_LEAK",
+    810: "MPS_CLIENT_TERMINATED",
+    911: "EXTERNAL_DEVICE",
+    999: "UNKNOWN",
+}
 
 #: Each function's parameters. Handles and host pointers are `c_void_p`; device addresses are `c_uint64`.
 PROTOTYPES: dict[str, list[Any]] = {
@@ -58,12 +81,16 @@ PROTOTYPES: dict[str, list[Any]] = {
 }
 
 
-class DriverError(DeviceFault):
+class DriverError(DeviceError):
     def __init__(self, call: str, status: int) -> None:
         text = c_char_p()
         _function("cuGetErrorString")(status, ctypes.byref(text))
         super().__init__(f"{call} failed with CUDA error {status}: {(text.value or b'unknown').decode()}")
         self.status = status
+
+
+class StickyError(DriverError, DeviceFault):
+    """Every later call on this card fails too, until the process ends."""
 
 
 @functools.cache
@@ -76,7 +103,7 @@ def _function(name: str) -> Callable[..., int]:
 def call(name: str, *arguments: Any) -> None:
     """Raises `MemoryError` or `DriverError`, or `OSError` if there is no driver. The GIL is released."""
     if status := _function(name)(*arguments):
-        error = DriverError(name, status)
+        error = (StickyError if status in STICKY_ERRORS else DriverError)(name, status)
         raise MemoryError(str(error)) if status == CUDA_ERROR_OUT_OF_MEMORY else error
 
 

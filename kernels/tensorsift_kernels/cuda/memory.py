@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import weakref
 
-from tensorsift_kernels.backend import DeviceFault
+from tensorsift_kernels.backend import DeviceError
 from tensorsift_kernels.cuda import driver
 
 
@@ -38,7 +38,7 @@ class Context:
 
     def clean_up(self, *calls: tuple[str, *tuple[int, ...]]) -> None:
         """Make a finaliser's calls. It may interrupt a thread bound to another card, or outlive this one."""
-        with contextlib.suppress(DeviceFault):
+        with contextlib.suppress(DeviceError):
             driver.call("cuCtxPushCurrent_v2", self._handle)
             try:
                 for one in calls:
@@ -47,7 +47,7 @@ class Context:
                 driver.ask("cuCtxPopCurrent_v2")
 
     def allocate(self, nbytes: int) -> DeviceBuffer:
-        if nbytes > self._total.value:  # The driver may call an absurd size invalid, which reads as a fault.
+        if nbytes > self._total.value:  # The driver may call an absurd size invalid.
             raise MemoryError(f"cannot allocate {nbytes} bytes on a card of {self._total.value}")
         self.bind()
         address = driver.ask("cuMemAllocAsync", max(nbytes, 1), self._stream)

@@ -42,13 +42,8 @@ def connected(default: str | None = DEFAULT_ADDRESS) -> Callable[[Callable[..., 
             identity = certificates.identity(certificate, key) if certificate else (None, None)
             secure = tls or ca or certificate
             credentials = grpc.ssl_channel_credentials(authorities, *identity) if secure else None
-            try:
-                with ts.connect(server, token=token, tls=credentials, timeout=timeout) as client:
-                    command(client, **flags)
-            except ts.Unavailable as error:
-                if error.reason != "UNAVAILABLE":
-                    raise
-                raise click.ClickException(f"cannot reach a server at {server}: {error}") from None
+            with ts.connect(server, token=token, tls=credentials, timeout=timeout) as client:
+                command(client, **flags)
 
         return run
 

@@ -45,3 +45,10 @@ def size(text: str) -> int:
     number, unit, binary = match.groups()
     power = "kmgt".index(unit.lower()) + 1 if unit else 0
     return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+def name_filters(make: Any = option) -> Any:
+    """`--only` and `--skip`, for a command that reads tensor files."""
+    only = make("--only", multiple=True, metavar="GLOB", help="Repeatable. Take only the tensors so named.")
+    skip = make("--skip", multiple=True, metavar="GLOB", help="Repeatable. Leave out the tensors so named.")
+    return lambda command: only(skip(command))

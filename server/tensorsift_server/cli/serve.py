@@ -7,7 +7,7 @@ import signal
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import click
 import grpc
@@ -27,6 +27,9 @@ _FILE = {"type": click.Path(path_type=Path), "metavar": "FILE"}
 class Settings:
     listen: Address
     load: tuple[Path, ...]
+    only: tuple[str, ...]
+    skip: tuple[str, ...]
+    load_conflict: Literal["file", "stored"] | None
     devices: tuple[str, ...]
     memory: int | None
     data_dir: Path | None
@@ -51,7 +54,13 @@ class Settings:
     "--load",
     multiple=True,
     type=click.Path(path_type=Path),
-    help="Repeatable: a .safetensors, .npy or .npz file, or a folder of them. It creates only absent names.",
+    help="Repeatable: a .safetensors, .npy or .npz file, or a folder of them.",
+)
+@options.name_filters()
+@option(
+    "--load-conflict",
+    type=click.Choice(["file", "stored"]),
+    help="Which to keep, where a stored tensor and its --load file have both changed.",
 )
 @option(
     "--device",
@@ -72,7 +81,7 @@ class Settings:
     metavar="DIR",
     help="Keep stored tensors in this folder, and sync each write before it is acknowledged.",
 )
-@option("--token-file", **_FILE, help="Lines of TOKEN [read|write [PREFIX]]. SIGHUP reads it again.")
+@option("--token-file", **_FILE, help="Lines of TOKEN [read|write [PREFIX]]. Changes take effect in seconds.")
 @option("--tls-cert", **_FILE, help="Serve TLS, with this PEM certificate chain.")
 @option("--tls-key", **_FILE, help="The private key of --tls-cert.")
 @option("--tls-client-ca", **_FILE, help="Accept only callers with a certificate from these authorities.")
@@ -87,6 +96,7 @@ class Settings:
 )
 def serve(**flags: Any) -> None:
     """Run the server."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Unless there is a token file to read again.
     process.share_one_heap()
     settings = Settings(**flags)
     check_exposure(settings.listen, bool(settings.token_file or settings.tls_client_ca), settings.no_auth)
@@ -95,6 +105,8 @@ def serve(**flags: Any) -> None:
         raise click.ClickException(f"--memory is {settings.memory} bytes; use 1MiB or more, with its unit")
     if bool(settings.ray) != bool(settings.shards):
         raise click.ClickException("--ray and --shards go together; give both or neither")
+    if (settings.only or settings.skip) and not settings.load:
+        raise click.ClickException("--only and --skip choose among the tensors of --load, which is not given")
     logs.configure()
     if settings.token_file and not tls and not settings.listen.is_loopback:
         log.warning("tokens cross the network in clear text; add --tls-cert and --tls-key")
@@ -143,7 +155,7 @@ async def _serve(settings: Settings, tls: grpc.ServerCredentials | None) -> None
     if settings.child:
         loop.add_reader(sys.stdin, stopping.set)
 
-    to_load = files.find_tensors(settings.load)
+    to_load = files.find_tensors(settings.load, settings.only, settings.skip, log.warning)
     if where := settings.metrics_listen:
         log.info("metrics are at http://%s/metrics", where._replace(port=metrics.listen(*where)))
     pool = Pool(settings.devices, settings.memory or process.default_memory())
@@ -158,6 +170,11 @@ async def _serve(settings: Settings, tls: grpc.ServerCredentials | None) -> None
             metrics.Metrics(server, settings.data_dir).attach()
         for device in pool.devices:
             log.info("%s: %s, %s bytes", device.name, device.backend.description, f"{device.memory.limit:,}")
+        if pool.host in pool.devices and len(pool.devices) > 1:
+            log.info(
+                'new tensors go to the CPU, unless put is given device="cuda"; '
+                "start the server with --device cuda to keep them all on a GPU"
+            )
         await running.enter_async_context(restored(server.executor, settings, stopping))
         if settings.data_dir:
             log.info(
@@ -168,7 +185,8 @@ async def _serve(settings: Settings, tls: grpc.ServerCredentials | None) -> None
         else:
             log.info("tensors live in memory only, and are lost when the server stops")
         if to_load:
-            await load(server.executor, to_load)
+            await load(server.executor, to_load, settings.load_conflict)
+            to_load.clear()  # Closes their files.
         process.tune()
         await server.start()
         click.echo(f"listening on {settings.listen._replace(port=port)}")

@@ -1,18 +1,18 @@
 """Saves tensors as they were at one moment, straight from the wire to a file."""
 
 import contextlib
+import datetime
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import click
-import grpc
 
 import tensorsift as ts
 from tensorsift import _wire
-from tensorsift._calls import Attempts
+from tensorsift._client import Attempt
 from tensorsift._dtypes import DTYPE_OF
-from tensorsift._errors import from_rpc
+from tensorsift._retries import Attempts
 from tensorsift.v1 import service_pb2
 from tensorsift_server.cli import files
 from tensorsift_server.cli.progress import byte_bar
@@ -21,6 +21,7 @@ from tensorsift_server.plan.messages import MAX_ITEMS
 ATTEMPTS = 20
 CALL_BYTES = 12 << 20  # Of names and shapes, which leaves room in a message for the inputs that are inline.
 TENSOR_BYTES = 512  # The most that a request or a reply spends on a tensor, apart from its name, twice.
+_EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
 
 
 def batches(names: Iterable[str]) -> Iterator[list[str]]:
@@ -38,18 +39,22 @@ def batches(names: Iterable[str]) -> Iterator[list[str]]:
         yield batch
 
 
-def save(client: ts.Client, names: Iterable[str] | None, path: Path) -> dict[str, files.Layout]:
+def save(client: ts.Client, names: Iterable[str] | None, path: Path) -> dict[str, files.Description]:
     """Save these tensors, or with None, all of them. Gives what was saved."""
     retries, changes = Attempts(None), 0
     while changes < ATTEMPTS:
         listed = client.list() if names is None else list(map(client.stat, dict.fromkeys(names)))
+        if not listed:
+            raise click.ClickException(
+                f"the server at {client.address} has no tensors that you may read, so {path} was not written"
+            )
         try:
             if (saved := _save(client, listed, path, names is None)) is not None:
                 return saved
         except (ts.NotFound, ts.Conflict):
             pass
         except (ts.Unavailable, ts.ResourceExhausted) as error:
-            time.sleep(retries.after(error).seconds)
+            time.sleep(retries.pause_after(error))
             continue
         changes += 1
     raise click.ClickException(f"the tensors changed during each of {ATTEMPTS} attempts; pause the writers")
@@ -57,59 +62,66 @@ def save(client: ts.Client, names: Iterable[str] | None, path: Path) -> dict[str
 
 def _save(
     client: ts.Client, listed: list[ts.Handle], path: Path, everything: bool
-) -> dict[str, files.Layout] | None:
+) -> dict[str, files.Description] | None:
     """The moment is that of the first call. Any others insist on etags that were listed before it."""
     # The widest elements go first, so that each tensor is aligned in the file.
     handles = {one.name: one for one in sorted(listed, key=lambda one: -one.dtype.itemsize)}
-    first, *others = list(batches(handles)) or [[]]
-    layouts = {name: files.Layout(one.dtype, one.shape) for name, one in handles.items()}
+    first, *others = batches(handles)
     with contextlib.ExitStack() as opened:
-        chunks = opened.enter_context(_reading(client, first, {}, layouts)) if first else iter(())
-        if everything and any(one.name not in handles for one in client.list()):
+        header, chunks = opened.enter_context(_reading(client, first, {}))
+        if everything and header.tensor_count != len(handles):  # Every listed name is there, but others too.
             return None
+        handles |= {info.name: ts.Handle(info) for info in header.reads}
+        tensors = {name: _description(one) for name, one in handles.items()}
+        is_plain = not any(one.expires or one.sharded for one in tensors.values())
+        if everything and path.suffix.lower() == ".npy" and not is_plain:
+            raise click.ClickException("a .npy file would lose the expiry or the sharding; use .safetensors")
         bar = opened.enter_context(byte_bar("receiving"))
-        bar.total = sum(layout.nbytes for layout in layouts.values())
+        bar.total = sum(one.layout.nbytes for one in tensors.values())
 
         def every_chunk() -> Iterator[files.Chunk]:
             yield from chunks
             for batch in others:
-                etags = {name: handles[name].etag for name in batch}
-                with _reading(client, batch, etags, {}) as more:
+                with _reading(client, batch, {name: handles[name].etag for name in batch}) as (_, more):
                     yield from more
 
-        files.write_tensors(path, layouts, _counted(every_chunk(), bar.update))
-    return layouts
+        files.write_tensors(path, tensors, _counted(every_chunk(), bar.update))
+    return tensors
+
+
+def _description(handle: ts.Handle) -> files.Description:
+    expires = (handle.expires - _EPOCH) // datetime.timedelta(microseconds=1) if handle.expires else None
+    return files.Description(files.Layout(handle.dtype, handle.shape), expires, handle.device == "shards")
 
 
 @contextlib.contextmanager
 def _reading(
-    client: ts.Client, names: list[str], etags: dict[str, str], layouts: dict[str, files.Layout]
-) -> Iterator[Iterator[files.Chunk]]:
-    """The bytes of these tensors, in order. On entry the server has its snapshot, and `layouts` its types."""
-    request = service_pb2.RunRequest(outputs=[{"stored": name} for name in names], etags=etags)
+    client: ts.Client, names: list[str], etags: dict[str, str]
+) -> Iterator[tuple[service_pb2.RunResponse, Iterator[files.Chunk]]]:
+    """A description of these tensors' snapshot, and their bytes in order."""
+    request = service_pb2.RunRequest(outputs=[{"stored": name} for name in names], etags=etags, describe=True)
     messages = iter([_wire.encode_header(request.SerializeToString())])
-    replies = client._link().stream(messages, client._calls._attempts(None).time_left(), client._metadata)
-    parts = (_wire.decode_part(service_pb2.RunStreamResponse, raw) for raw in replies)
 
     def chunks() -> Iterator[files.Chunk]:
-        for position, name in enumerate(names):
-            left = layouts[name].nbytes
+        for position, tensor in enumerate(header.outputs):
+            left = files.Layout(DTYPE_OF[tensor.dtype], tuple(tensor.shape)).nbytes
             while left:
                 part = next(parts, None)
                 chunk = getattr(part, "chunk", part)
                 if chunk is None or chunk.tensor != position or len(chunk.data) > left:
-                    raise ts.Unavailable("REPLY_CUT_SHORT", f"the reply lacks some bytes of {name!r}")
+                    message = f"the reply lacks some bytes of {names[position]!r}"
+                    raise ts.Unavailable("REPLY_CUT_SHORT", message)
                 left -= len(chunk.data)
                 yield chunk.data
 
-    try:
-        for name, tensor in zip(names, next(parts).header.outputs, strict=True):
-            layouts[name] = files.Layout(DTYPE_OF[tensor.dtype], tuple(tensor.shape))
-        yield chunks()
-    except grpc.RpcError as failure:
-        raise from_rpc(failure) from None
-    finally:
-        replies.cancel()
+    with Attempt(client, is_bulk=True, is_write=False) as link:
+        replies = link.stream(messages, client._calls.attempts(None).time_left(), client._metadata)
+        try:
+            parts = (_wire.decode_part(service_pb2.RunStreamResponse, raw) for raw in replies)
+            header = next(parts).header
+            yield header, chunks()
+        finally:
+            replies.cancel()
 
 
 def _counted(chunks: Iterable[files.Chunk], advance: Callable[[int], object]) -> Iterator[files.Chunk]:

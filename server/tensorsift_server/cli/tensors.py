@@ -1,16 +1,17 @@
 """`ls`, `put`, `get`, `rm` and `info`."""
 
-import contextlib
+import functools
 import math
-import resource
 from collections.abc import Iterable
 from pathlib import Path
 
 import click
 
 import tensorsift as ts
+from tensorsift._calls import timestamp, write_options
 from tensorsift_server.cli import files, snapshot
 from tensorsift_server.cli.connection import connected, showing_progress
+from tensorsift_server.cli.options import name_filters
 from tensorsift_server.cli.progress import readable_size
 
 
@@ -45,24 +46,41 @@ def ls(client: ts.Client, prefix: str) -> None:
 @click.command()
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--name", help="For a file of one tensor: its name on the server.")
-@click.option("--ttl", type=float, metavar="SECONDS", help="Delete them after this long.")
+@click.option("--ttl", type=float, metavar="SECONDS", help="Delete them after this long; 0 is never.")
 @click.option("--device", metavar="cpu|cuda|cuda:N", help="Where to keep them.")
 @click.option("--sharded", is_flag=True, help="Spread their rows over the server's shards.")
+@name_filters(click.option)
 @connected()
 def put(
-    client: ts.Client, file: Path, name: str | None, ttl: float | None, device: str | None, sharded: bool
+    client: ts.Client,
+    file: Path,
+    name: str | None,
+    ttl: float | None,
+    device: str | None,
+    sharded: bool,
+    only: tuple[str, ...],
+    skip: tuple[str, ...],
 ) -> None:
-    """Store the tensors of a .safetensors, .npy or .npz FILE, or of a folder of them, in one commit."""
-    found = files.find_tensors([file])
+    """Store the tensors of a .safetensors, .npy or .npz FILE, or of a folder of them, in one commit.
+
+    A backup's tensors get back their expiry, unless --ttl is given, and their sharding.
+    """
+    report = functools.partial(click.echo, err=True)
+    found = files.find_tensors([file], only, skip, report)
     if name is not None and len(found) != 1:
         raise click.ClickException(f"{file} holds {len(found)} tensors, and --name is for a file of one")
-    with contextlib.suppress(ValueError, OSError):  # Every mapped file stays open.
-        resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
-    arrays = {key if name is None else name: tensor.read() for key, tensor in found.items()}
-    for names in snapshot.batches(arrays):
-        batch = {one: arrays[one] for one in names}
+    if ttl is None:
+        found = files.unexpired(found, lambda line: report(f"{line}; --ttl would restore it"))
+    writes = {}
+    for key, tensor in found.items():
+        options = write_options(ttl, True, sharded or tensor.description.sharded)
+        if ttl is None and (expires := tensor.description.expires):
+            options += (("expire_time", timestamp(expires)),)
+        writes[key if name is None else name] = tensor.read(), options
+    for names in snapshot.batches(writes):
         with showing_progress(client, "sending"):
-            handles = client._drive(client._calls.put(batch, ttl, {}, True, device, sharded, None))
+            call = client._calls.put([(one, *writes[one]) for one in names], None, device, None, None)
+            handles = client._drive(call)
         _table(map(_row, handles))
 
 
@@ -83,7 +101,7 @@ def get(client: ts.Client, names: tuple[str, ...], everything: bool, output: Pat
         raise click.UsageError("give either names or --all")
     files.check_writable(output)
     saved = snapshot.save(client, None if everything else names, output)
-    size = readable_size(sum(layout.nbytes for layout in saved.values()))
+    size = readable_size(sum(one.layout.nbytes for one in saved.values()))
     click.echo(f"saved {len(saved)} tensor{'s' * (len(saved) != 1)}, {size}, to {output}")
 
 

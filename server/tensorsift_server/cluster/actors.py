@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import signal
@@ -25,29 +26,42 @@ _INLINE = {
 
 
 class ShardActor:
-    def __init__(self, settings: ShardSettings, set_up: Callable[[], int]) -> None:
-        """`set_up` tunes the process, and gives the default budget of its machine."""
+    def __init__(self, settings: ShardSettings, shards: int, set_up: Callable[[], int]) -> None:
+        """`set_up` tunes the process, and gives the default budget of its machine.
+
+        That is divided among all the shards that its node could be given, since others may fail over to it.
+        """
         logging.basicConfig(level=logging.INFO, format=f"%(levelname)s shard {settings.number}: %(message)s")
-        default_memory = set_up()
-        devices = ["cuda"] if ray.get_gpu_ids() else ["cpu"]
-        self._shard = Shard(settings, Pool(devices, settings.memory or default_memory))
+        node = next(one for one in ray.nodes() if one["NodeID"] == ray.get_runtime_context().get_node_id())
+        has_gpu = bool(ray.get_gpu_ids())
+        most = min(shards, node["Resources"]["CPU"], node["Resources"]["GPU"] if has_gpu else shards)
+        default_memory = set_up() // int(most)
+        self._shard = Shard(settings, Pool(["cuda" if has_gpu else "cpu"], settings.memory or default_memory))
 
     async def handle(self, session: int, method: str, *arguments: Any) -> Any:
         return await self._shard.handle(session, method, *arguments)
 
 
 class _Actor:
-    def __init__(self, handle: Any) -> None:
-        self._handle = handle
+    """Ray restarts an actor that dies, but gives up on one whose constructor raises. This starts another."""
+
+    def __init__(self, start: Callable[[], Any]) -> None:
+        self._start = start
+        self._handle = start()
 
     async def send(self, session: int, method: str, *arguments: Any) -> Any:
+        handle = self._handle
         try:
-            return await asyncio.wrap_future(self._handle.handle.remote(session, method, *arguments).future())
+            return await asyncio.wrap_future(handle.handle.remote(session, method, *arguments).future())
         except ray.exceptions.RayError as failure:
-            lines = str(failure).strip().splitlines() or [type(failure).__name__]
-            cause = lines[-1] if getattr(failure, "actor_init_failed", False) else "Ray cannot reach it"
             logging.getLogger(__name__).debug("a message was lost: %s", failure)
-            raise Unavailable("SHARD_UNAVAILABLE", cause) from None
+            if not getattr(failure, "actor_init_failed", False):
+                raise Unavailable("SHARD_UNAVAILABLE", "Ray cannot reach it") from None
+            if handle is self._handle:
+                ray.kill(handle)
+                self._handle = self._start()
+            last_line = str(failure).strip().rpartition("\n")[2]
+            raise Unavailable("SHARD_UNAVAILABLE", f"it failed to start: {last_line}") from None
 
 
 @contextlib.contextmanager
@@ -84,6 +98,6 @@ def started(
             enable_task_events=False,
             runtime_env={"env_vars": _INLINE},
         )
-        yield [_Actor(kind.remote(settings, set_up)) for settings in shards]
+        yield [_Actor(functools.partial(kind.remote, one, len(shards), set_up)) for one in shards]
     finally:
         ray.shutdown()

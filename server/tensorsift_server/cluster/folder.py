@@ -21,7 +21,9 @@ NOTE = "cluster"
 
 
 def made_for_shard(path: Path, number: int) -> Path:
-    make_folder(own := path.absolute() / "shards" / str(number))
+    own = path.absolute() / "shards" / str(number)
+    make_folder(own.parent)
+    make_folder(own)
     return own
 
 

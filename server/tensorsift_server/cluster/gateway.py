@@ -28,7 +28,7 @@ from tensorsift_server.execute.executor import Executor
 from tensorsift_server.execute.transfer import chunks, copied_to_host
 from tensorsift_server.ops.core.elements import array_of
 from tensorsift_server.plan.explain import Report
-from tensorsift_server.plan.program import Footprint, Program
+from tensorsift_server.plan.program import Footprint
 from tensorsift_server.plan.steps import Plan, Source
 from tensorsift_server.pool.device import to_completion
 from tensorsift_server.pool.pool import Pool
@@ -76,14 +76,17 @@ class Gateway(Executor):
 
     async def tidy(self) -> None:
         await super().tidy()
-        if names := self._tables.expired():
+        if names := set(self._tables.expired()) - self.store.pending_names():
             release = await self.store.hold(Footprint(frozenset(), frozenset(names)))
             try:
                 async with self._tables.gates(names, closed=True):
-                    still = set(names).intersection(self._tables.expired())
+                    still = names.intersection(self._tables.expired())
                     self._visit(math.inf).commit(self._tables.update(still, ()))
             finally:
                 release()
+
+    def has_failed_device(self) -> bool:
+        return super().has_failed_device() or any(link.has_failed_device for link in self.links)
 
     async def remote_devices(self) -> list[service_pb2.DeviceInfo]:
         return list(await asyncio.gather(*(link.described() for link in self.links)))
@@ -152,7 +155,7 @@ class Gateway(Executor):
             if call.footprint.written:
                 spreads = {name: value for name, value in values.items() if isinstance(value, Spread)}
                 manifests = await prepared(visit, spreads)
-                changes = self._changes(program, snapshot, changes, manifests)
+                changes = self._changes(call, snapshot, changes, manifests)
                 await self._decide(visit, call, changes, manifests, result.response, key)
                 await visit.settle()
         except BaseException:
@@ -212,7 +215,7 @@ class Gateway(Executor):
 
     def _changes(
         self,
-        program: Program,
+        call: Call,
         snapshot: Mapping[str, Entry],
         whole: list[Change],
         manifests: Mapping[str, Manifest],
@@ -221,7 +224,7 @@ class Gateway(Executor):
         host, changes = self.pool.host, {change.name: change for change in whole}
         for name, manifest in manifests.items():
             changes[name] = Change(name, manifest.encoded(host.memory), host, None, snapshot.get(name))
-        return [changes[write.name]._replace(ttl=write.ttl) for write in program.writes]
+        return [changes[write.name]._replace(expiry=call.expiry_of(write)) for write in call.program.writes]
 
     async def _decide(
         self,
@@ -237,14 +240,17 @@ class Gateway(Executor):
         entries = [Table.of(one, manifests[one.name]) if one.name in manifests else one for one in entries]
         names = [name for name in call.footprint.written if name in manifests or name in self._tables]
 
+        async def tell_shards() -> None:
+            visit.commit(self._tables.update(names, [one for one in entries if isinstance(one, Table)]))
+
         async def record() -> None:
             try:
-                await self._record(call, entries, patches, response, key)
+                await self._record(call, entries, patches, response, key, tell_shards)
             except Error as error:
                 if error.reason == "WRITE_IN_DOUBT":
                     await self._rule_out()
                 raise
-            visit.commit(self._tables.update(names, [one for one in entries if isinstance(one, Table)]))
+            visit.is_recorded = True
 
         async with self._tables.gates(names, closed=True):
             await to_completion(record())

@@ -38,6 +38,8 @@ class Link:
         self.session = 0
         #: Why not.
         self.fault = Error("SHARD_UNAVAILABLE", "it is starting")
+        #: Whether its device has failed in this session.
+        self.has_failed_device = False
         #: One for each write that the shard may have prepared, done once the gateway has decided it.
         self.undecided: set[asyncio.Future[None]] = set()
         self._transport = transport
@@ -71,6 +73,7 @@ class Link:
             self.end(session, error)
             raise self.unavailable() from None
         if isinstance(answer, Error):
+            self.has_failed_device |= answer.reason == "DEVICE_LOST"
             if answer.reason == "SESSION_ENDED":
                 self.end(session, answer)
                 raise self.unavailable()
@@ -134,7 +137,7 @@ class Link:
                 await asyncio.sleep(RETRY_SECONDS)
             elif not self._stale.is_set():
                 log.info("shard %d is ready: %s", self.number, where)
-                self.session = session
+                self.session, self.has_failed_device = session, False
                 self.spawn(self.send(session, "watch"))  # It fails when the shard dies.
                 await self._stale.wait()
 

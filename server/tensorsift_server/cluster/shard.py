@@ -22,6 +22,7 @@ from tensorsift_server.execute.call import Call, Result
 from tensorsift_server.execute.transfer import chunks, copied_to_host
 from tensorsift_server.ops.core.elements import bytes_of
 from tensorsift_server.pool.pool import Pool
+from tensorsift_server.pool.trace import TRACE, Trace
 from tensorsift_server.store.disk.journal import DiskJournal
 from tensorsift_server.store.journal import MemoryJournal
 from tensorsift_server.store.store import Store
@@ -40,6 +41,7 @@ class _Work:
     uploads: dict[int, tuple[View, Array]] = field(default_factory=dict)
     downloads: dict[int, tuple[Result, AsyncIterator[bytes]]] = field(default_factory=dict)
     transactions: list[str] = field(default_factory=list)
+    trace: Trace = field(default_factory=lambda: Trace("shard"), compare=False)
 
     async def stop(self) -> None:
         for task in self.running:
@@ -155,6 +157,7 @@ class Shard:
 
     async def _under_ticket(self, method: str, ticket: int, *arguments: Any) -> Any:
         work = self._work[ticket]
+        TRACE.set(work.trace)
         task = asyncio.create_task(getattr(self, f"_{method}")(work, *arguments))
         work.running.add(task)
         await asyncio.wait([task])

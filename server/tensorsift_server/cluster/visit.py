@@ -43,6 +43,9 @@ class Visit:
         self._voters: set[int] = set()
         self._decided: asyncio.Future[None] | None = None
         self._commits: dict[int, asyncio.Task[None]] = {}
+        #: Whether the gateway's journal has the decision to commit. Nothing may then be aborted.
+        self.is_recorded = False
+        self._is_committed = self._closes_on_commit = False
 
     def post(self, shard: int, method: str, *arguments: Any) -> asyncio.Task[Any]:
         link, unanswered = self._links[shard], self._unanswered[shard]
@@ -87,6 +90,9 @@ class Visit:
             session = self._sessions[shard] if shard in self._voters else link.session
             self._commits[shard] = link.spawn(self._commit(link, session, obsolete.get(shard, {})))
         self._decide()
+        self._is_committed = True
+        if self._closes_on_commit:
+            self.close()
 
     async def settle(self) -> None:
         """Wait for the shards to apply the decision, so that the memory which it frees is free."""
@@ -97,6 +103,9 @@ class Visit:
 
     def close(self) -> None:
         """Abort what is not committed, and free what the shards keep."""
+        if self.is_recorded and not self._is_committed:  # The gateway's own part of the commit is pending.
+            self._closes_on_commit = True
+            return
         self._decide()
         for shard in self._keeping:
             self._links[shard].spawn(self._release(shard))

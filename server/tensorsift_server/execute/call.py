@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -10,7 +10,7 @@ from tensorsift._dtypes import Array
 from tensorsift.v1 import service_pb2
 from tensorsift_kernels.view import Element, Shape, View
 from tensorsift_server.ops.core.virtual import Regions
-from tensorsift_server.plan.program import Footprint, Program
+from tensorsift_server.plan.program import Expiry, Footprint, Program, Write
 from tensorsift_server.pool.device import Device
 from tensorsift_server.store.pins import Pin
 
@@ -31,6 +31,13 @@ class Call:
     request_id: str = ""
     #: Who is calling. Request ids of different callers never meet.
     caller: bytes = b""
+    #: For a write with a request id: a digest of each input's name, type and bytes.
+    digests: list[bytes] = field(default_factory=list)
+    #: Whether the reply describes the snapshot, and which names the caller may know of.
+    describe: bool = False
+    prefix: str = ""
+    #: Changes to the journal's notes, which share the call's commit.
+    notes: Mapping[str, bytes | None] = field(default_factory=dict)
     #: Whether the reply may be of any size.
     streamed: bool = False
     readable: bool = False
@@ -42,6 +49,15 @@ class Call:
     @property
     def footprint(self) -> Footprint:
         return self.program.footprint(self.etags)
+
+    @property
+    def has_receipt(self) -> bool:
+        return bool(self.request_id and (self.program.writes or self.program.deletes))
+
+    def expiry_of(self, write: Write) -> Expiry | None:
+        """None keeps the name's expiry, as an update does. New data must not inherit the old data's."""
+        is_update = write.name in self.program.updated or write.name in self.etags
+        return write.expiry or (None if is_update else Expiry())
 
 
 class Piped(abc.ABC):

@@ -39,11 +39,11 @@ def host_values(plan: Plan, inputs: Mapping[int, View], host: Arena) -> dict[int
     for slot, (declared, data, _) in plan.program.constants.items():
         values[slot] = host.empty(*declared)  # type: ignore[arg-type]
         bytes_of(values[slot]).data[:] = data  # type: ignore[assignment]
-    for source, slot, element, place in plan.conversions:
+    for source, slot, element, place, is_guess in plan.conversions:
         if source in values:
             values[slot] = host.empty(element, values[source].shape)
             try:
-                fit_into(array_of(values[source]), array_of(values[slot]))
+                fit_into(array_of(values[source]), array_of(values[slot]), is_guess)
             except Error as error:
                 raise located(error, place) from None
     return values
@@ -55,7 +55,7 @@ def check_fits(nbytes: int, node: Node | None, device: Device) -> None:
         raise ResourceExhausted(
             "MEMORY_FULL",
             f"{node}: its result has {nbytes:,} bytes, and the whole budget of {device.name} is "
-            f"{device.memory.limit:,}; ask for less",
+            f"{device.memory.limit:,}, so it can never fit; ask for less",
         )
 
 
@@ -231,14 +231,14 @@ class Execution:
             if isinstance(value, View) and value.buffer is old.lease:
                 value = dataclasses.replace(Patch.unchanged(cx, old.view), shape=value.shape)
             if isinstance(value, Patch) and value.base.buffer is old.lease:
-                return Change(write.name, value, old.device, write.ttl, old)
+                return Change(write.name, value, old.device, self._call.expiry_of(write), old)
         view = as_view(cx, value)
         if home is not self._device:
             view = moved(cx, cx.dense(view), self._device, home, self._host)
         elif view.buffer in taken or not _fills_its_lease(view):
             view = cx.copy(view)
         taken.add(view.buffer)
-        return Change(write.name, view, home, write.ttl, old)
+        return Change(write.name, view, home, self._call.expiry_of(write), old)
 
     def _host_copy(self, slot: int, taken: set[object]) -> View:
         """An output that no later commit can change."""
@@ -264,7 +264,7 @@ class Execution:
             total += _TENSOR_BYTES + _EXTENT_BYTES * len(one.shape)
         program = self._plan.program
         for name in (*program.stored, *(write.name for write in program.writes)):
-            total += _NAME_BYTES + len(name.encode())
+            total += _NAME_BYTES + len(name.encode()) * (1 + self._call.describe)
         return total
 
     def _check_streamable(self, outputs: list[Any]) -> None:

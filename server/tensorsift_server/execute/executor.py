@@ -14,7 +14,7 @@ import numpy as np
 
 from tensorsift._errors import AlreadyApplied, Conflict, DataLoss, InvalidArgument, Unavailable
 from tensorsift.v1 import service_pb2
-from tensorsift_kernels.backend import DeviceFault
+from tensorsift_kernels.backend import DeviceError
 from tensorsift_kernels.view import Buffer, View
 from tensorsift_server.execute.call import Call, Result, Sink
 from tensorsift_server.execute.execution import Execution, check_fits, host_values
@@ -33,7 +33,7 @@ from tensorsift_server.pool.pool import Pool
 from tensorsift_server.pool.scans import ScanMerger
 from tensorsift_server.pool.trace import TRACE
 from tensorsift_server.store.entry import Entry
-from tensorsift_server.store.journal import Commit, Receipt
+from tensorsift_server.store.journal import Commit, Receipt, Step
 from tensorsift_server.store.store import Change, Store
 
 _DIGEST_BYTES = 16
@@ -57,14 +57,15 @@ class Executor:
         try:
             trace.enter("plan")
             # A repeat has the names of its original, and so has waited for it.
-            key = (
-                _digest(call.caller, call.request_id.encode())
-                if footprint.written and call.request_id
-                else b""
-            )
+            key = _digest(call.caller, call.request_id.encode()) if call.has_receipt else b""
             if key and (receipt := await self.store.journal.find_receipt(key)):
                 return self._repeat(call, receipt)
-            result = await self._perform(call, self._snapshot(call, footprint), key)
+            snapshot = self._snapshot(call, footprint)
+            count = self.store.catalogue.count(call.prefix) if call.describe else 0
+            result = await self._perform(call, snapshot, key)
+            if call.describe:
+                result.response.reads.extend(snapshot[name].info() for name in call.program.stored)
+                result.response.tensor_count = count
             trace.enter("send")
             return result
         finally:
@@ -105,6 +106,10 @@ class Executor:
     async def tidy(self) -> None:
         """To be called about once a second."""
         await self.store.tidy()
+
+    def has_failed_device(self) -> bool:
+        """Whether only a restart would bring back all of its devices and tensors."""
+        return any(device.fault for device in self.pool)
 
     async def remote_devices(self) -> list[service_pb2.DeviceInfo]:
         """The devices that it uses in other processes."""
@@ -240,16 +245,19 @@ class Executor:
         patches: dict[str, Patch],
         response: service_pb2.RunResponse,
         key: bytes,
+        then: Step | None = None,
     ) -> None:
         response.writes.extend(entry.info() for entry in entries)
-        receipt = Receipt(key, _digest(call.program.encoded) + response.SerializeToString()) if key else None
-        await self.store.commit(Commit(entries, patches, call.program.deletes, receipt))
+        receipt = Receipt(key, _fingerprint(call) + response.SerializeToString()) if key else None
+        await self.store.commit(Commit(entries, patches, call.program.deletes, receipt, call.notes, then))
 
     def _repeat(self, call: Call, receipt: bytes) -> Result:
-        if receipt[:_DIGEST_BYTES] != _digest(call.program.encoded):
+        # A receipt of format 1 covers only the program.
+        if receipt[:_DIGEST_BYTES] not in (_fingerprint(call), _digest(call.program.encoded)):
             raise InvalidArgument(
                 "REQUEST_ID_REUSED",
-                f"request id {quoted(call.request_id)} belongs to another program; use a new one",
+                f"request id {quoted(call.request_id)} belongs to another program or other inputs; "
+                "use a new one",
             )
         if call.program.outputs:
             raise AlreadyApplied(
@@ -263,12 +271,17 @@ def _setting(view: View, device: Device) -> int | None:
         return None
     try:
         return int(read_scalar(device.backend, view))
-    except DeviceFault as fault:
-        raise device.lose(fault) from None
+    except DeviceError as failure:
+        raise device.error_for(failure) from None
 
 
 def _buffer_of(output: View | Regions) -> Buffer:
     return (output if isinstance(output, View) else output.source).buffer
+
+
+def _fingerprint(call: Call) -> bytes:
+    """What a repeat must match. Inputs go by their names, so their order does not count."""
+    return _digest(call.program.encoded, *sorted(call.digests))
 
 
 def _digest(*parts: bytes) -> bytes:

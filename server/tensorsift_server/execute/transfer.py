@@ -8,7 +8,7 @@ import numpy as np
 from tensorsift._dtypes import Array
 from tensorsift._errors import Unavailable
 from tensorsift._wire import CHUNK_BYTES, flat_bytes
-from tensorsift_kernels.backend import DeviceFault
+from tensorsift_kernels.backend import DeviceError
 from tensorsift_kernels.view import UINT8, View
 from tensorsift_server.execute.call import Piped, Result
 from tensorsift_server.ops.core.context import Context
@@ -37,8 +37,8 @@ def moved(cx: Context, x: View, source: Device, target: Device, host: Device) ->
             if (working := target) is not host:
                 target.backend.upload(data, part_out)
         (working := target).backend.synchronize()
-    except DeviceFault as fault:
-        raise working.lose(fault) from None
+    except DeviceError as failure:
+        raise working.error_for(failure) from None
     return out
 
 

@@ -1,11 +1,15 @@
 """Slices along one axis."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tensorsift._dtypes import Array
+from tensorsift._errors import InvalidArgument
 from tensorsift.v1 import ops_pb2 as pb
+from tensorsift_kernels.backend import NONZERO
 from tensorsift_kernels.launch import BadElement
 from tensorsift_kernels.view import (
+    BOOL,
     View,
     fold,
 )
@@ -13,8 +17,12 @@ from tensorsift_server.ops.core import checks, indexing, regions
 from tensorsift_server.ops.core.context import Context
 from tensorsift_server.ops.core.op import Op, Role, Sharding
 from tensorsift_server.ops.core.types import (
+    Extents,
+    Symbol,
     Type,
     Typed,
+    most_elements,
+    shapes_differ,
 )
 from tensorsift_server.ops.core.virtual import Regions
 
@@ -26,17 +34,45 @@ def infer(op: pb.Gather, x: Typed, indices: Typed, axis: int | None, fill: Typed
     if fill is not None:
         checks.same_element("x", x, "fill", fill)
         checks.require_rank("fill", fill, 0)
+    if is_mask(op, indices):
+        return Type(x.element, _masked_shape(op, x, indices, checks.checked_axis(_axis(op, axis), x)))
     return Type(x.element, indexing.slices_shape(x, indices, _axis(op, axis)))
+
+
+def is_mask(op: pb.Gather, indices: Typed) -> bool:
+    return op.max_mask_rank > 0 and indices.element == BOOL
+
+
+def _masked_shape(op: pb.Gather, x: Typed, mask: Typed, axis: int) -> Extents:
+    end = axis + len(mask.shape)
+    if not 1 <= len(mask.shape) <= op.max_mask_rank:
+        raise InvalidArgument(
+            "BAD_RANK", f"the mask has shape {list(mask.shape)}; here, use rank 1 to {op.max_mask_rank}"
+        )
+    if shapes_differ(x.shape[axis:end], mask.shape):
+        raise InvalidArgument(
+            "SHAPE_MISMATCH",
+            f"x has shape {list(x.shape)} but the mask {list(mask.shape)}; "
+            f"it must have the extents of x from axis {axis}",
+        )
+    return (*x.shape[:axis], Symbol(most_elements(mask)), *x.shape[end:])
 
 
 def as_view(
     op: pb.Gather, out: Any, x: View, indices: Array, axis: int | None, fill: object
 ) -> View | Regions | None:
+    if indices.dtype == bool:
+        return None
     return regions.without_copy(x, indices, _axis(op, axis) % x.rank, out.shape)
 
 
 def run(op: pb.Gather, cx: Context, x: View, indices: View, axis: int | None, fill: View | None) -> View:
-    axis, count, out = _axis(op, axis) % x.rank, indices.size, cx.output()
+    axis = _axis(op, axis) % x.rank
+    if is_mask(op, indices):
+        x = cx.reshaped(x, (*x.shape[:axis], indices.size, *x.shape[axis + indices.rank :]))
+        found = cx.backend.nonzero(cx.launch, cx.dense(indices).reshaped((indices.size,)), NONZERO)
+        indices = found.reshaped((found.size,))
+    count, out = indices.size, cx.empty(x.element, indexing.slices_shape(x, indices, axis))  # type: ignore[arg-type]
     outer, extent, inner = fold(x.shape, axis)
     positions = cx.indices(indices).reshaped((count,))
     sparse = not x.is_dense and fill is None and 0 < out.size * SPARSE_RATIO < x.size
@@ -60,6 +96,11 @@ def _axis(op: pb.Gather, given: int | None) -> int:
     return op.axis if given is None else given
 
 
+def scratch(op: pb.Gather, results: Sequence[Typed], x: Typed, indices: Typed, *_: object) -> int:
+    """A mask's positions, in room for all of them and then trimmed, as `nonzero` makes them."""
+    return 17 * most_elements(indices) if is_mask(op, indices) else 0
+
+
 GATHER = Op(
     "gather",
     {"x": Role.DATA, "indices": Role.INDICES, "axis_from": Role.AXIS, "fill": Role.DATA},
@@ -68,5 +109,6 @@ GATHER = Op(
     optional=("axis_from", "fill"),
     as_view=as_view,
     traffic=indexing.sparse_traffic,
+    scratch=scratch,
     sharding=Sharding.FETCH,
 )

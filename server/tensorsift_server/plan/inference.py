@@ -62,7 +62,9 @@ def _step(plan: Plan, node: Node, sources: Mapping[int, Source]) -> Step:
             element = _literal_element(node, at, given[at], partner, [one.element for one, _ in data])
             if element != given[at].element:
                 given[at], operands[at] = Type(element, given[at].shape), len(plan.types)
-                plan.conversions.append(Conversion(slot, len(plan.types), element, f"{node}: {field}"))
+                is_guess = role in _DATA and not (partner or node.op.literal_element(node.message))
+                conversion = Conversion(slot, len(plan.types), element, f"{node}: {field}", is_guess)
+                plan.conversions.append(conversion)
                 plan.on_host.add(len(plan.types))
                 plan.types.append(given[at])
     exact = all(is_known(one.shape if isinstance(one, Type) else [one]) for one in given)

@@ -6,6 +6,8 @@ Every value has a numbered slot. The call's inputs come first.
 from __future__ import annotations
 
 import functools
+import operator
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +24,7 @@ MAX_OPERANDS = 16 * MAX_NODES
 LONG_VALUES = 512  # With more slots and operands than this, planning takes over a few milliseconds.
 _LISTED_BYTES = 24  # What the parsed request keeps for each number of a readable list.
 MAX_TTL_SECONDS = 100 * 365 * 24 * 3600
+LATEST_TIME = 253_402_214_400  # The last day that a protobuf Timestamp can hold.
 
 
 class Node(NamedTuple):
@@ -46,11 +49,21 @@ class Constant(NamedTuple):
     literal: bool
 
 
+class Expiry(NamedTuple):
+    """When a write's tensor is to be deleted: `ttl` seconds after its commit, at a Unix time, or never."""
+
+    ttl: float = 0
+    at: float | None = None
+
+    def unix_time(self) -> float | None:
+        return time.time() + self.ttl if self.ttl else self.at
+
+
 class Write(NamedTuple):
     name: str
     slot: int
-    #: Seconds. None keeps the name's expiry, and 0 clears it.
-    ttl: float | None
+    #: None if the request does not say.
+    expiry: Expiry | None
     create_only: bool
     sharded: bool
 
@@ -87,6 +100,8 @@ class Program:
         self.writes = [self._write(write) for write in request.writes]
         self.deletes = [check_name(name) for name in request.deletes]
         self._footprint = Footprint(frozenset(self.stored), _distinct(self.writes, self.deletes))
+        #: The names whose new value is computed from their old one.
+        self.updated = self._updated_names()
         #: Integer scalars that plans depend on, where they are known before anything runs.
         self.settings = {
             slot
@@ -107,6 +122,15 @@ class Program:
         """The names that it touches, with those whose etags the call checks."""
         read, written = self._footprint
         return Footprint(read.union(guarded), written) if guarded else self._footprint
+
+    def _updated_names(self) -> frozenset[str]:
+        candidates = [write for write in self.writes if write.name in self.stored]
+        #: For each slot, a bit for each candidate whose stored value it depends on.
+        sources: dict[int | None, int] = {self.stored[w.name]: 1 << bit for bit, w in enumerate(candidates)}
+        for node in self.nodes if candidates else ():
+            bits = functools.reduce(operator.or_, (sources.get(slot, 0) for slot in node.operands))
+            sources.update(dict.fromkeys(node.outputs, bits))
+        return frozenset(w.name for bit, w in enumerate(candidates) if sources.get(w.slot, 0) >> bit & 1)
 
     @functools.cached_property
     def main_op(self) -> str:
@@ -183,15 +207,24 @@ class Program:
                     yield f"{field}[{at}]", role, self._slot(operand, f"{field}[{at}]")
 
     def _write(self, write: service_pb2.Write) -> Write:
-        name, ttl = check_name(write.name), None
-        if write.HasField("ttl"):
-            ttl = write.ttl.seconds + write.ttl.nanos / 1e9
-            if not 0 <= ttl <= MAX_TTL_SECONDS:
-                raise InvalidArgument(
-                    "BAD_TTL", f"the ttl of {quoted(name)} is {ttl} s; use 0 s to 100 years"
-                )
+        name = check_name(write.name)
         slot = self._slot(write.value, f"the value of {quoted(name)}")
-        return Write(name, slot, ttl, write.create_only, write.sharded)
+        return Write(name, slot, _expiry(write), write.create_only, write.sharded)
+
+
+def _expiry(write: service_pb2.Write) -> Expiry | None:
+    if write.HasField("expire_time"):
+        at = write.expire_time.seconds + write.expire_time.nanos / 1e9
+        if write.HasField("ttl") or not 0 <= at <= LATEST_TIME:
+            raise InvalidArgument(
+                "BAD_TTL", f"give {quoted(write.name)} either a ttl, or an expire_time from 1970 to 9999"
+            )
+        return Expiry(at=at)
+    if not write.HasField("ttl"):
+        return None
+    if not 0 <= (ttl := write.ttl.seconds + write.ttl.nanos / 1e9) <= MAX_TTL_SECONDS:
+        raise InvalidArgument("BAD_TTL", f"the ttl of {quoted(write.name)} is {ttl} s; use 0 s to 100 years")
+    return Expiry(ttl)
 
 
 def _distinct(writes: list[Write], deletes: list[str]) -> frozenset[str]:

@@ -24,6 +24,8 @@ class Conversion(NamedTuple):
     slot: int
     element: Element
     place: str
+    #: Whether only other literals chose that dtype.
+    is_guess: bool
 
 
 @dataclass(slots=True)

@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from tensorsift._errors import ResourceExhausted, Unavailable
-from tensorsift_kernels.backend import Backend, DeviceFault
+from tensorsift._errors import Error, ResourceExhausted, Unavailable
+from tensorsift_kernels.backend import Backend, DeviceError, DeviceFault
 from tensorsift_kernels.cores import usable_cores, yield_to_calls
 from tensorsift_kernels.launch import Launch
 from tensorsift_server.pool.memory import Arena
@@ -83,14 +83,17 @@ class Device:
 
         try:
             return await to_completion(asyncio.wrap_future(submitted), cancel)
-        except DeviceFault as fault:
-            raise self.lose(fault) from None
+        except DeviceError as failure:
+            raise self.error_for(failure) from None
 
-    def lose(self, fault: DeviceFault) -> Unavailable:
-        """Take the device out of the pool, and give the error for the call that met the fault."""
+    def error_for(self, failure: DeviceError) -> Error:
+        """The error for the call that met this failure. A fault also takes the device out of the pool."""
+        if not isinstance(failure, DeviceFault):
+            log.error("a call failed on %s: %s", self.name, failure)
+            return Error("DEVICE_ERROR", f"{self.name} could not run this call, but still works: {failure}")
         if not self.fault:
-            self.fault = str(fault)
-            log.error("%s has failed and is out of the pool: %s", self.name, fault)
+            self.fault = str(failure)
+            log.error("%s has failed and is out of the pool: %s", self.name, failure)
         return Unavailable("DEVICE_LOST", f"{self.name} has failed: {self.fault}")
 
     def close(self) -> None:
@@ -98,6 +101,7 @@ class Device:
             workers.shutdown(cancel_futures=True)
 
     def _work(self, job: Callable[[], _Result], trace: Trace, phase: Phase) -> _Result:
+        TRACE.set(trace)
         trace.enter(phase)
         try:
             return job()

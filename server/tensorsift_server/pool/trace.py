@@ -15,6 +15,7 @@ class Trace:
     __slots__ = (
         "_since",
         "device",
+        "held",
         "method",
         "phase",
         "program",
@@ -30,6 +31,8 @@ class Trace:
         self.device = self.request_id = ""
         #: Bytes of messages.
         self.received = self.sent = 0
+        #: The bytes that the call holds now, by the name of the device. Each arena keeps its own count.
+        self.held: dict[str, int] = {}
         self.phase: Phase = "receive"
         self.seconds: dict[Phase, float] = {}
         self._since = perf_counter()

@@ -1,5 +1,7 @@
 """Who is calling, and what they may do."""
 
+import asyncio
+import functools
 import hashlib
 import json
 import logging
@@ -18,6 +20,9 @@ log = logging.getLogger(__name__)
 _COMMENT = re.compile(r"^\s*#.*|\s#(\s.*|$)")
 _LINE_END = re.compile(r"\r\n?|\n")  # `splitlines` also splits where an editor shows no new line.
 _ROLES = ("read", "write")
+WATCH_SECONDS = 0.5
+#: How long a valid token file must stay the same to take effect, and one that is not valid, or empty.
+_STABLE_LOOKS, _SETTLED_LOOKS = 1, 6
 
 
 class Grant(NamedTuple):
@@ -54,17 +59,61 @@ class Access:
         self.read_only = read_only
         self._token_file = token_file
         self._secret = secrets.token_bytes(32)
-        self._grants = self._load(token_file) if token_file else None
+        self._grants: dict[bytes, Grant] | None = None
+        #: The file's bytes when it was last looked at, and for how many looks they have been the same.
+        self._seen, self._looks = b"", 0
+        #: Its bytes when it last took effect.
+        self._loaded = b""
+        if token_file:
+            self._loaded = _read(token_file)
+            self._grants = self._keyed(_parse(self._loaded, token_file))
 
     def reload(self) -> None:
         """Read the token file again. If it is not valid, the tokens stay as they were."""
         assert self._token_file
         try:
-            self._grants = self._load(self._token_file)
+            self._replace(_read(self._token_file))
         except InvalidArgument as error:
             log.error("keeping the old tokens: %s", error)
+
+    async def watch(self) -> None:
+        """To be called every `WATCH_SECONDS`. A change counts once the file has stopped changing: half of
+        the line `TOKEN read` would allow more than the whole."""
+        path = self._token_file
+        try:
+            if not path or not await asyncio.to_thread(path.is_file):  # A pipe can be read only once.
+                return
+            raw = await asyncio.to_thread(_read, path)
+        except (InvalidArgument, OSError):
+            return
+        self._seen, self._looks = raw, self._looks + 1 if raw == self._seen else 0
+        if self._looks not in (_STABLE_LOOKS, _SETTLED_LOOKS) or raw == self._loaded:
+            return
+        try:
+            self._replace(raw)
+        except InvalidArgument as error:
+            if self._looks == _SETTLED_LOOKS:
+                self._withdraw(raw, error)
+
+    def _replace(self, raw: bytes) -> None:
+        assert self._token_file
+        self._grants, self._loaded = self._keyed(_parse(raw, self._token_file)), raw
+        log.info("reloaded %d tokens from %s", len(self._grants), self._token_file)
+
+    def _withdraw(self, raw: bytes, error: InvalidArgument) -> None:
+        """A file that is not valid grants nothing new, but the tokens that were taken out of it must go.
+
+        One that has words and none of the tokens is some other file, put there by mistake.
+        """
+        assert self._grants is not None
+        lines = _LINE_END.split(raw.decode(json.detect_encoding(raw), errors="replace"))
+        words = {self._fingerprint(word) for line in lines for word in _COMMENT.sub("", line).split()}
+        kept = {key: grant for key, grant in self._grants.items() if key in words}
+        if kept or not words:
+            log.error("keeping only the %d old tokens that the file still has: %s", len(kept), error)
+            self._grants, self._loaded = kept, raw
         else:
-            log.info("reloaded %d tokens from %s", len(self._grants), self._token_file)
+            log.error("keeping the old tokens: %s", error)
 
     def authenticate(self, context: Any) -> Grant:
         if self._grants is None:
@@ -80,7 +129,7 @@ class Access:
         raise Unauthenticated("UNKNOWN_TOKEN", "this server does not know the token that was sent")
 
     def authorise(self, call: Call, grant: Grant) -> None:
-        call.caller = grant.caller
+        call.caller, call.prefix = grant.caller, grant.prefix
         if call.program.writes or call.program.deletes:
             if self.read_only:
                 raise FailedPrecondition("READ_ONLY", "this server is read-only, so it refuses every write")
@@ -95,21 +144,30 @@ class Access:
         """Only these are compared. Nobody knows the key, so the time that takes says nothing of a token."""
         return hashlib.blake2b(token.encode(errors="replace"), key=self._secret).digest()
 
-    def _load(self, path: Path) -> dict[bytes, Grant]:
-        return {self._fingerprint(token): grant for token, grant in read_tokens(path).items()}
+    def _keyed(self, grants: dict[str, Grant]) -> dict[bytes, Grant]:
+        return {self._fingerprint(token): grant for token, grant in grants.items()}
 
 
 def read_tokens(path: Path) -> dict[str, Grant]:
-    """Each line is `TOKEN [read|write [PREFIX]]`. Errors quote none of it: any word could be a token."""
+    return _parse(_read(path), path)
 
-    def bad(problem: str) -> InvalidArgument:
-        return InvalidArgument("BAD_TOKEN_FILE", f"cannot use the token file {path}: {problem}")
 
+def _bad_file(path: Path, problem: str) -> InvalidArgument:
+    return InvalidArgument("BAD_TOKEN_FILE", f"cannot use the token file {path}: {problem}")
+
+
+def _read(path: Path) -> bytes:
     try:
-        raw = path.read_bytes()
-        text = raw.decode(json.detect_encoding(raw))  # UTF-8 or UTF-16, as Notepad saves them.
+        return path.read_bytes()
     except OSError as error:
-        raise bad(str(error.strerror)) from None
+        raise _bad_file(path, str(error.strerror)) from None
+
+
+def _parse(raw: bytes, path: Path) -> dict[str, Grant]:
+    """Each line is `TOKEN [read|write [PREFIX]]`. Errors quote none of it: any word could be a token."""
+    bad = functools.partial(_bad_file, path)
+    try:
+        text = raw.decode(json.detect_encoding(raw))  # UTF-8 or UTF-16, as Notepad saves them.
     except UnicodeDecodeError:
         raise bad("it is not Unicode text; save it as UTF-8") from None
     grants: dict[str, Grant] = {}

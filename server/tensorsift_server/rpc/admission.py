@@ -2,7 +2,11 @@
 
 Until we ask for a message, flow control keeps all but a window of it with its sender. Once we ask, gRPC takes
 in up to 16 MiB before we learn the size. So each read needs a *place*. A few places are part of the fixed
-overhead, more are paid for while the budget has plenty of room, and beyond that reads wait in line.
+overhead, more are paid for while the budget has plenty of room, and beyond that reads wait in line. A slow
+caller's read gives up its place to those in line, and goes on without one.
+
+The budget cannot count the windows of calls in line, which gRPC widens to suit the network, or the reads with
+no place. So while there are any, the process's resident memory is watched, and past a ceiling they are ended.
 
 Time is counted in patrols, so that a busy event loop does not make every caller look slow.
 """
@@ -11,6 +15,7 @@ from __future__ import annotations
 
 import asyncio
 import collections
+import math
 from typing import Any
 
 import grpc
@@ -18,19 +23,23 @@ import grpc
 from tensorsift._errors import DeadlineExceeded, Error, ResourceExhausted, to_status
 from tensorsift._wire import MAX_MESSAGE_BYTES
 from tensorsift_server.execute.call import SMALL_BYTES
+from tensorsift_server.pool.heap import Heap
 from tensorsift_server.pool.memory import Arena, Lease
 from tensorsift_server.rpc import resets
+from tensorsift_server.rpc.connections import Meter
 
 PATROL_SECONDS = 0.25
 STALL_SECONDS = 30.0
-#: How long a transfer may stall while others wait for its place, or are refused for want of memory.
-PLACE_SECONDS, MEMORY_SECONDS = 0.75, 2.0
-WAIT_SECONDS = 1.5  # In line for a place. It outlasts any stalled read ahead, but not a crowd of them.
+MEMORY_SECONDS = 2.0  # How long a transfer may stall while others are refused for want of memory.
+PLACE_SECONDS = 0.25  # How long a read keeps its place while others wait for one.
+WAIT_SECONDS = 1.5  # In line for a place, for a call's first message. An upload under way waits on.
+WATCH_SECONDS = 0.02  # Between looks at resident memory, which can grow by 1 GB a second.
 RETRY_SECONDS = 0.05
 MAX_CALLS = 2048
 FREE_PLACES = 4
 PAID_SHARE = 4  # Places take at most a quarter of the memory that is otherwise free.
-WINDOW_BYTES = 256 << 10  # What gRPC accepts on each call unasked. A larger message takes a round trip more.
+WINDOW_BYTES = 256 << 10  # What gRPC accepts on each call unasked, until it has measured the network.
+FRAMING_BYTES = 512  # More than HTTP/2 adds to a small call.
 PROGRESS_BYTES = 4 << 10  # Less than this does not end a stall, so that empty chunks cannot hold memory.
 #: A call's own objects, and how many times over a message is held on its way in or out.
 CALL_BYTES, MESSAGE_COPIES = 2 * SMALL_BYTES, 2
@@ -42,7 +51,12 @@ class Admission:
     """For the event loop's thread alone."""
 
     def __init__(
-        self, host: Arena, max_calls: int = MAX_CALLS, free_places: int = FREE_PLACES, may_pay: bool = True
+        self,
+        host: Arena,
+        heap: Heap,
+        max_calls: int = MAX_CALLS,
+        free_places: int = FREE_PLACES,
+        may_pay: bool = True,
     ) -> None:
         self.calls = 0
         self.host = host
@@ -50,12 +64,16 @@ class Admission:
         self.clock = 0.0
         self.reading: set[Ticket] = set()
         self.writing: set[Ticket] = set()
+        self.meter = Meter()
+        self._heap = heap
+        self._watcher: asyncio.TimerHandle | None = None
         self._max_calls = max_calls
         self._free = free_places
         self._may_pay = may_pay
         self._paid: list[Lease] = []
+        #: Each waiting read, and when it is to be refused.
         self._line: collections.deque[tuple[asyncio.Future[bool], float]] = collections.deque()
-        self._short_of_memory = False
+        self._short_of_memory = self._short_of_places = False
 
     def enter(self) -> None:
         if self.calls >= self._max_calls:
@@ -76,13 +94,14 @@ class Admission:
         paid = len(self._paid) * MAX_MESSAGE_BYTES
         if not self._may_pay or PAID_SHARE * (paid + MAX_MESSAGE_BYTES) > self.host.room() + paid:
             return False
-        self._paid.append(self.host.charge(MAX_MESSAGE_BYTES))
+        self._paid.append(self.host.charge(MAX_MESSAGE_BYTES, is_shared=True))
         return True
 
-    async def wait_for_place(self) -> None:
-        _window = self.host.charge(WINDOW_BYTES, OVERDRAFT_BYTES // 2)
+    async def wait_for_place(self, is_first: bool) -> None:
         turn: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        self._line.append((turn, self.clock))
+        self._line.append((turn, self.clock + WAIT_SECONDS if is_first else math.inf))
+        self._short_of_places = True
+        self.watch_memory()
         try:
             if not await turn:
                 raise _busy("too many messages are arriving at once")
@@ -101,29 +120,76 @@ class Admission:
         else:
             self._free += 1
 
+    def watch_memory(self) -> None:
+        if not self._watcher:
+            self._watcher = asyncio.get_running_loop().call_later(WATCH_SECONDS, self._check_memory)
+
     def patrol(self) -> None:
         self.clock += PATROL_SECONDS
-        line = self._line
-        while line and (line[0][0].done() or self.clock - line[0][1] > WAIT_SECONDS):
-            if not (turn := line.popleft()[0]).done():
-                turn.set_result(False)
+        self._credit_slow_transfers()
+        self._refuse_waiters(self.clock)
         patience = MEMORY_SECONDS if self._short_of_memory else STALL_SECONDS
-        self._short_of_memory = False
+        are_places_wanted = self._short_of_places or bool(self._line)
+        self._short_of_memory = self._short_of_places = False
         for ticket in [one for one in self.writing if one.stalled_seconds() > patience]:
             ticket.reset()
-        for at, ticket in enumerate(sorted(self.reading, key=Ticket.stalled_seconds, reverse=True)):
+        for ticket in list(self.reading):
             seconds = ticket.stalled_seconds()
             if seconds > STALL_SECONDS:
-                ticket.end(DeadlineExceeded("TRANSFER_STALLED", f"no message came for {STALL_SECONDS:g} s"))
-            elif seconds > (PLACE_SECONDS if at < len(line) else patience):
-                message = f"no message came for {seconds:g} s, and other calls need the room; try again"
+                ticket.end(DeadlineExceeded("TRANSFER_STALLED", f"no bytes came for {STALL_SECONDS:g} s"))
+            elif seconds > patience:
+                message = f"no bytes came for {seconds:g} s, and other calls need the room; try again"
                 ticket.end(ResourceExhausted("TRANSFER_STALLED", message, RETRY_SECONDS))
+            elif are_places_wanted and ticket.has_place and self.clock - ticket.began > PLACE_SECONDS:
+                ticket.has_place, ticket.is_slow = False, True
+                self.leave_place()
+                self.watch_memory()
+
+    def _credit_slow_transfers(self) -> None:
+        """A message that is still on its way makes progress whenever its connection does."""
+        by_peer: dict[str, list[Ticket]] = collections.defaultdict(list)
+        for ticket in (*self.reading, *self.writing):
+            if self.clock - ticket.began > PATROL_SECONDS or ticket.is_slow:
+                by_peer[ticket.context.peer()].append(ticket)
+        for peer, nbytes in self.meter.measure(by_peer.keys()).items():
+            for ticket in by_peer[peer]:
+                ticket.credit(nbytes, len(by_peer[peer]))
+
+    def _check_memory(self) -> None:
+        self._watcher = None
+        slow = [ticket for ticket in self.reading if ticket.is_slow]
+        if self._line or slow:
+            if self._heap.is_overgrown():
+                self._refuse_waiters(math.inf)
+                for ticket in slow:
+                    ticket.end(_busy("too many large messages are arriving at once"))
+            self.watch_memory()
+
+    def _refuse_waiters(self, now: float) -> None:
+        for turn, give_up in self._line:
+            if give_up <= now and not turn.done():
+                turn.set_result(False)
+        self._line = collections.deque(waiter for waiter in self._line if not waiter[0].done())
 
 
 class Ticket:
     """One call. Its messages pass through here."""
 
-    __slots__ = ("_admission", "_ending", "_moved", "_since", "_task", "charges", "context", "verdict")
+    __slots__ = (
+        "_admission",
+        "_credited",
+        "_ending",
+        "_has_read",
+        "_moved",
+        "_since",
+        "_task",
+        "began",
+        "charges",
+        "context",
+        "has_place",
+        "is_slow",
+        "verdict",
+    )
 
     def __init__(self, admission: Admission, context: Any) -> None:
         self.context = context
@@ -131,10 +197,16 @@ class Ticket:
         self.charges: list[Lease] = []
         #: Why the call was ended from outside, if it was.
         self.verdict: Error | None = None
+        #: Whether its read has a place, and whether it once kept others waiting, and so takes none.
+        self.has_place = self.is_slow = False
         self._admission = admission
         self._ending: asyncio.Task[None] | None = None
         self._task: asyncio.Task[Any] | None = None
-        self._since, self._moved = admission.clock, 0
+        self._has_read = False
+        #: When its current message began to move, and when it last made progress.
+        self.began = self._since = admission.clock
+        #: The bytes since that progress, and those that its connection has moved during this message.
+        self._moved = self._credited = 0
 
     def charge(self, nbytes: int) -> None:
         """Any thread may call this. Half of the overdraft is kept for small calls."""
@@ -144,11 +216,19 @@ class Ticket:
     async def receive(self, has_place: bool = False) -> Any:
         """The next message, or `grpc.aio.EOF`."""
         admission = self._admission
-        if not (has_place or admission.take_place()):
-            await admission.wait_for_place()
+        if self.is_slow:
+            admission.watch_memory()
+        elif not (has_place or admission.take_place()):
+            await admission.wait_for_place(is_first=not self._has_read)
             self._since = admission.clock
-        elif self._moved >= PROGRESS_BYTES:
+        if self._moved >= PROGRESS_BYTES:
             self._since, self._moved = admission.clock, 0
+        self.has_place, self._has_read, self.began, self._credited = (
+            not self.is_slow,
+            True,
+            admission.clock,
+            0,
+        )
         admission.reading.add(self)
         try:
             raw = await self.context.read()
@@ -156,12 +236,27 @@ class Ticket:
             abort.__traceback__ = None
         finally:
             admission.reading.discard(self)
-            admission.leave_place()
+            if self.has_place:
+                self.has_place = False
+                admission.leave_place()
         if self.verdict:
             raise self.verdict
         if raw is not grpc.aio.EOF:
             self._moved += len(raw)
+            if admission.meter.watched and len(raw) <= SMALL_BYTES:
+                admission.meter.discount(self.context.peer(), len(raw) + FRAMING_BYTES)
         return raw
+
+    def credit(self, nbytes: int, transfers: int) -> None:
+        """Its connection, which has this many slow transfers, has moved these bytes.
+
+        Once it has moved more than all their messages can hold, the bytes must be other calls'.
+        """
+        self._credited += nbytes
+        if self._credited <= (transfers + 1) * MAX_MESSAGE_BYTES:
+            self._moved += nbytes
+        if self._moved >= PROGRESS_BYTES:
+            self._since, self._moved = self._admission.clock, 0
 
     async def send(self, message: bytes) -> None:
         self._watch_write()
@@ -174,8 +269,10 @@ class Ticket:
         """gRPC sends a unary reply after its handler has returned, but in the same task."""
         if reply_bytes > SMALL_BYTES:
             self._watch_write().add_done_callback(self._close)
-        else:
-            self._close()
+            return
+        if self._admission.meter.watched:
+            self._admission.meter.discount(self.context.peer(), reply_bytes)
+        self._close()
 
     def stalled_seconds(self) -> float:
         return self._admission.clock - self._since
@@ -197,7 +294,8 @@ class Ticket:
             resets.reset(self._task)
 
     def _watch_write(self) -> asyncio.Task[Any]:
-        self._task, self._since = asyncio.current_task(), self._admission.clock
+        self._task, self._credited = asyncio.current_task(), 0
+        self.began = self._since = self._admission.clock
         assert self._task
         self._admission.writing.add(self)
         return self._task

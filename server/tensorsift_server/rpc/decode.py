@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Callable
 from typing import Any
 
+import xxhash
 from google.protobuf.message import DecodeError
 
 from tensorsift._errors import Error, InvalidArgument
@@ -11,7 +12,7 @@ from tensorsift.v1 import service_pb2
 from tensorsift_kernels.view import View
 from tensorsift_server.execute.call import Call
 from tensorsift_server.ops import OPS
-from tensorsift_server.ops.core.elements import bytes_of
+from tensorsift_server.ops.core.elements import CODE, bytes_of
 from tensorsift_server.plan.cache import PlanCache
 from tensorsift_server.plan.messages import (
     check_count,
@@ -25,7 +26,7 @@ from tensorsift_server.plan.program import located
 from tensorsift_server.pool.memory import Arena
 
 MAX_REQUEST_ID_BYTES = 128
-_PER_CALL_FIELDS = ("inputs", "device", "request_id", "etags", "readable")
+_PER_CALL_FIELDS = ("inputs", "device", "request_id", "etags", "readable", "describe")
 _NO_BYTES: Any = None
 
 
@@ -72,17 +73,18 @@ def call_of(request: service_pb2.RunRequest, plans: PlanCache) -> tuple[Call, li
             "BAD_REQUEST_ID",
             f"the request id is {quoted(request_id)}; use at most {MAX_REQUEST_ID_BYTES} bytes",
         )
+    describe = request.describe
     for field in _PER_CALL_FIELDS:
         request.ClearField(field)
     program = plans.program(request.SerializeToString(), tuple([one.name for one in listed]))
-    return Call(program, [], [], device, guards, request_id, readable=readable), listed
+    return Call(program, [], [], device, guards, request_id, describe=describe, readable=readable), listed
 
 
 def add_inputs(call: Call, inputs: list[service_pb2.Input], host: Arena) -> set[int]:
     """Give the call its inputs, and return the positions of the streamed ones, which have no memory yet."""
-    streamed = set()
+    streamed, has_receipt = set(), call.has_receipt
     for position, one in enumerate(inputs):
-        tensor = one.tensor
+        tensor, digest = one.tensor, b""
         try:
             reject_unknown_fields(one)
             reject_unknown_fields(tensor)
@@ -92,6 +94,8 @@ def add_inputs(call: Call, inputs: list[service_pb2.Input], host: Arena) -> set[
             else:
                 declared, data = read_tensor(tensor)
                 view = host.empty(*declared)  # type: ignore[arg-type]
+                if has_receipt:
+                    digest = xxhash.xxh3_128_digest(data)  # type: ignore[arg-type]
                 if isinstance(data, bytes):
                     ctypes.memmove(view.address, data, len(data))
                 else:
@@ -99,7 +103,11 @@ def add_inputs(call: Call, inputs: list[service_pb2.Input], host: Arena) -> set[
         except Error as error:
             raise located(error, f"input {quoted(one.name)}") from None
         call.inputs.append(view)
-        call.literals.append(one.literal or not tensor.dtype)
+        call.literals.append(literal := one.literal or not tensor.dtype)
+        if has_receipt:
+            label = f"{one.name.encode().hex()} {CODE[view.element]} {list(view.shape)} {literal:d}\n"
+            # An upload adds the digest of a streamed input's bytes.
+            call.digests.append(label.encode() + digest)
     return streamed
 
 

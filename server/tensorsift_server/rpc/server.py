@@ -14,8 +14,8 @@ from tensorsift_kernels.compiler.workshop import CompileError
 from tensorsift_server.execute.executor import Executor
 from tensorsift_server.pool.heap import Heap
 from tensorsift_server.rpc import resets
-from tensorsift_server.rpc.access import Access
-from tensorsift_server.rpc.admission import PATROL_SECONDS, WINDOW_BYTES, Admission
+from tensorsift_server.rpc.access import WATCH_SECONDS, Access
+from tensorsift_server.rpc.admission import MAX_CALLS, PATROL_SECONDS, WINDOW_BYTES, Admission
 from tensorsift_server.rpc.handlers import Routes, guarded, is_worth_logging
 from tensorsift_server.rpc.monitor import Monitor
 from tensorsift_server.rpc.service import Service
@@ -29,10 +29,16 @@ _OPTIONS = {
     "grpc.max_receive_message_length": _wire.MAX_MESSAGE_BYTES,
     "grpc.enable_channelz": 0,  # Its counters add to every call.
     "grpc.so_reuseport": 0,  # Otherwise two servers silently share a port.
-    "grpc.http2.min_ping_interval_without_data_ms": 5000,  # The SDK pings every 10 s during a long call.
+    "grpc.http2.min_ping_interval_without_data_ms": 5000,  # The SDK pings every 10 s, idle or not.
+    "grpc.keepalive_permit_without_calls": 1,
     "grpc.keepalive_time_ms": 60_000,
-    # Left to itself, gRPC widens every call's window to 4 MiB or more, and fills it without being asked.
-    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.max_pings_without_data": 0,
+    # Answers to pings and settings wait behind a slow upload.
+    "grpc.http2.ping_timeout_ms": _wire.SLOW_PING_MILLISECONDS,
+    "grpc.http2.settings_timeout": _wire.SLOW_PING_MILLISECONDS,
+    # gRPC answers a bare CANCELLED to calls beyond these, before admission could refuse them properly.
+    "grpc.server.max_pending_requests": 4 * MAX_CALLS,
+    "grpc.server.max_pending_requests_hard_limit": 4 * MAX_CALLS,
     "grpc.http2.lookahead_bytes": WINDOW_BYTES,
     "grpc.http2.max_frame_size": 4 << 20,
 }
@@ -42,11 +48,12 @@ _HEALTH = health_pb2.HealthCheckResponse
 class Server:
     def __init__(self, executor: Executor, access: Access) -> None:
         self.executor = executor
-        self.admission = Admission(executor.pool.host.memory)
+        self._access = access
+        self._heap = Heap(executor.pool.host.memory.limit)
+        self.admission = Admission(executor.pool.host.memory, self._heap)
         self.monitor = Monitor()
         self._grpc = grpc.aio.server(options=list(_OPTIONS.items()))
-        self._health = Health(executor.pool.host.memory)
-        self._heap = Heap(executor.pool.host.memory.limit)
+        self._health = Health(executor.pool.host.memory, self._heap)
         self._compiled = False
         self.serving: bool | None = None
         self._tasks: list[asyncio.Task[None]] = []
@@ -69,7 +76,12 @@ class Server:
         resets.prepare()
         logging.getLogger("grpc._cython.cygrpc").addFilter(is_worth_logging)
         await self._grpc.start()
-        chores = self._compile(), _every(PATROL_SECONDS, self._patrol), _every(TIDY_SECONDS, self._tidy)
+        chores = (
+            self._compile(),
+            _every(PATROL_SECONDS, self._patrol),
+            _every(TIDY_SECONDS, self._tidy),
+            _every(WATCH_SECONDS, self._access.watch),
+        )
         self._tasks = [asyncio.create_task(chore) for chore in chores]
 
     async def stop(self) -> None:
@@ -104,7 +116,7 @@ class Server:
         await self.executor.tidy()
 
     async def _report_health(self) -> None:
-        serving = self._compiled and not all(device.fault for device in self.executor.pool.devices)
+        serving = self._compiled and not self.executor.has_failed_device()
         if serving != self.serving:
             self.serving = serving
             for service in ("", _wire.SERVICE):

@@ -19,9 +19,11 @@ from tensorsift_server.pool.trace import TRACE
 from tensorsift_server.rpc import decode, encode
 from tensorsift_server.rpc.access import Access, Grant
 from tensorsift_server.rpc.admission import CALL_BYTES, MESSAGE_COPIES, WINDOW_BYTES, Ticket
+from tensorsift_server.rpc.hints import naming_tensors
 from tensorsift_server.rpc.stencils import Stencils
 from tensorsift_server.rpc.upload import Upload
 from tensorsift_server.rpc.weighing import LIGHT_BYTES, LIGHT_FIELDS, LIGHT_NUMBERS, decoding_bytes, is_light
+from tensorsift_server.store.store import pending_error
 
 MAX_PAGE_SIZE = 1000
 
@@ -35,7 +37,7 @@ class Service:
 
     async def apply(self, raw: bytes, ticket: Ticket, grant: Grant) -> bytes:
         call, streamed = await self._call(pb.ApplyRequest, raw, ticket, grant)
-        result = await self._executor.run(_inline(call, streamed))
+        result = await self._run(_inline(call, streamed))
         return await self._reply(call, result, pb.ApplyResponse(device=result.response.device))
 
     async def run(self, raw: bytes, ticket: Ticket, grant: Grant) -> bytes:
@@ -46,7 +48,7 @@ class Service:
         else:
             call = _inline(*await self._call(pb.RunRequest, raw, ticket, grant))
             self._stencils.learn(raw, call)
-        result = await self._executor.run(call)
+        result = await self._run(call)
         return await self._reply(call, result, result.response)
 
     async def run_stream(self, raw: bytes, ticket: Ticket, grant: Grant) -> None:
@@ -62,12 +64,19 @@ class Service:
             upload.finish()
             # The token may have been withdrawn during the upload.
             self._access.authorise(call, self._access.authenticate(ticket.context))
-            await self._send(await self._executor.run(call), ticket)
+            await self._send(await self._run(call), ticket)
+
+    async def _run(self, call: Call) -> Result:
+        try:
+            return await self._executor.run(call)
+        except InvalidArgument as error:
+            raise naming_tensors(error, call.program, self._executor.store.catalogue) from None
 
     async def _send(self, result: Result, ticket: Ticket) -> None:
         try:
             await _write(encode.stream_header(result), ticket)
             async for position, parts in chunks(result, self._host):
+                self._access.authenticate(ticket.context)  # A withdrawn token's downloads end too.
                 await _write(_wire.encode_chunk(position, *parts), ticket)
         finally:
             if result.pin:
@@ -75,11 +84,16 @@ class Service:
 
     async def explain(self, raw: bytes, ticket: Ticket, grant: Grant) -> bytes:
         call, streamed = await self._call(pb.ExplainRequest, raw, ticket, grant)
-        return _paid(await self._executor.explain(call, streamed), ticket)
+        try:
+            return _paid(await self._executor.explain(call, streamed), ticket)
+        except InvalidArgument as error:
+            raise naming_tensors(error, call.program, self._executor.store.catalogue) from None
 
     async def get_tensor(self, raw: bytes, ticket: Ticket, grant: Grant) -> bytes:
         name = check_name(_message(pb.GetTensorRequest, raw).name)
         grant.check_name(name)
+        if name in self._executor.store.pending_names():
+            raise pending_error(name)
         return pb.GetTensorResponse(
             tensor=self._executor.store.catalogue.get(name).info()
         ).SerializeToString()
@@ -91,7 +105,10 @@ class Service:
                 "BAD_PAGE_SIZE", f"page_size is {request.page_size}; use 0 to {MAX_PAGE_SIZE}"
             )
         size = min(request.page_size or MAX_PAGE_SIZE, MAX_PAGE_SIZE)
-        entries = self._executor.store.catalogue.listed(grant.narrowed(request.prefix), request.page_token)
+        store, prefix = self._executor.store, grant.narrowed(request.prefix)
+        if behind := [name for name in store.pending_names() if name.startswith(prefix)]:
+            raise pending_error(min(behind))
+        entries = store.catalogue.listed(prefix, request.page_token)
         page = pb.ListTensorsResponse(tensors=[entry.info() for entry in itertools.islice(entries, size)])
         if next(entries, None):
             page.next_page_token = page.tensors[-1].name

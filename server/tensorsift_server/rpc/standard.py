@@ -10,6 +10,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from tensorsift import _wire
 from tensorsift._errors import Error, InvalidArgument, to_status
+from tensorsift_server.pool.heap import Heap
 from tensorsift_server.pool.memory import Arena
 from tensorsift_server.rpc.access import Grant
 from tensorsift_server.rpc.admission import Admission, Ticket
@@ -23,9 +24,9 @@ _SERVICES = (_wire.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
 class Health:
     """It needs no token, so it has a place of its own to read in, and takes nothing from other calls."""
 
-    def __init__(self, host: Arena) -> None:
+    def __init__(self, host: Arena, heap: Heap) -> None:
         self.servicer = health.aio.HealthServicer()
-        self.admission = Admission(host, MAX_WATCHERS, free_places=1, may_pay=False)
+        self.admission = Admission(host, heap, MAX_WATCHERS, free_places=1, may_pay=False)
 
     def handlers(self) -> dict[str, Any]:
         encode = health_pb2.HealthCheckResponse.SerializeToString

@@ -68,7 +68,8 @@ class Stencils:
 
     def learn(self, raw: bytes, call: Call) -> None:
         """`call` is what `raw` was decoded as."""
-        if len(raw) > MAX_REQUEST_BYTES or call.request_id or call.etags:  # Those two change each time.
+        # Request ids and etags change each time, and backups are rare.
+        if len(raw) > MAX_REQUEST_BYTES or call.request_id or call.etags or call.describe:
             return
         spans = _data_spans(raw)
         if spans is None or [stop - start for start, stop in spans] != [one.nbytes for one in call.inputs]:

@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
+import xxhash
+
 from tensorsift import _wire
 from tensorsift._errors import InvalidArgument
 from tensorsift.v1 import service_pb2
 from tensorsift_server.execute.call import Call, Sink
 from tensorsift_server.ops.core.elements import bytes_of
 from tensorsift_server.plan.messages import reject_unknown_fields
-from tensorsift_server.pool.memory import Arena
+from tensorsift_server.pool.memory import Arena, size_class
 from tensorsift_server.rpc.decode import parsed
 from tensorsift_server.rpc.weighing import is_light
 
@@ -30,7 +32,11 @@ class Upload:
         self._sinks = sinks
         self._missing = {position: call.inputs[position].nbytes for position in streamed}
         self._buffers: dict[int, memoryview] = {}
-        for position in streamed.difference(sinks):
+        self._digests = call.digests
+        self._hashers = {position: xxhash.xxh3_128() for position in streamed if call.has_receipt}
+        held = streamed.difference(sinks)
+        host.check_possible(sum(size_class(call.inputs[position].nbytes) for position in held))
+        for position in held:
             declared = call.inputs[position]
             call.inputs[position] = view = host.empty(declared.element, declared.shape)
             self._buffers[position] = bytes_of(view).data
@@ -54,6 +60,8 @@ class Upload:
                 f"inputs[{position}] got {len(data) - missing} bytes more than it declared",
             )
         self._missing[position] -= len(data)
+        if hasher := self._hashers.get(position):
+            hasher.update(data)
         if position in self._sinks:
             await self._sinks[position](data)
         else:
@@ -68,3 +76,5 @@ class Upload:
                     "WRONG_BYTE_COUNT",
                     f"the stream ended with {missing} bytes of inputs[{position}] missing",
                 )
+        for position, hasher in self._hashers.items():
+            self._digests[position] += hasher.digest()

@@ -8,13 +8,15 @@ from sortedcontainers import SortedList
 
 from tensorsift._errors import NotFound
 from tensorsift_server.plan.messages import quoted
+from tensorsift_server.pool.memory import Arena
 from tensorsift_server.store.entry import Entry
 
 
 class Catalogue:
     """A name that has expired is absent at once, though its entry stays until a commit deletes it."""
 
-    def __init__(self) -> None:
+    def __init__(self, host: Arena) -> None:
+        self._host = host
         self._entries: dict[str, Entry] = {}
         self._names: SortedList[str] = SortedList()
         self._expiries: SortedList[tuple[float, str]] = SortedList()
@@ -36,6 +38,12 @@ class Catalogue:
         names = self._names.irange(max(prefix, after), inclusive=(prefix > after, True))
         return filter(None, map(self.find, itertools.takewhile(lambda name: name.startswith(prefix), names)))
 
+    def count(self, prefix: str) -> int:
+        """How many names `listed` would give."""
+        # No name has U+10FFFF, which is not printable.
+        present = self._names.bisect_left(prefix + "\U0010ffff") - self._names.bisect_left(prefix)
+        return present - sum(name.startswith(prefix) for name in self.expired())
+
     def expired(self) -> list[str]:
         return [name for _, name in self._expiries.irange(maximum=(time.time(), ""))]
 
@@ -45,7 +53,7 @@ class Catalogue:
         else:
             self._names.add(entry.name)
         self._entries[entry.name] = entry
-        entry.device.memory.stored += entry.stored_bytes
+        self._count(entry, 1)
         if entry.expires is not None:
             self._expiries.add((entry.expires, entry.name))
 
@@ -55,6 +63,11 @@ class Catalogue:
             self._names.remove(name)
 
     def _forget(self, old: Entry) -> None:
-        old.device.memory.stored -= old.stored_bytes
+        self._count(old, -1)
         if old.expires is not None:
             self._expiries.remove((old.expires, old.name))
+
+    def _count(self, entry: Entry, sign: int) -> None:
+        entry.device.memory.stored += sign * entry.stored_bytes
+        entry.device.memory.retained += sign * entry.capacity
+        self._host.retained += sign * entry.bookkeeping.capacity

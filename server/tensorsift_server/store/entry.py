@@ -23,6 +23,8 @@ class Entry:
     expires: float | None
     #: Pays for the entry's own objects, in host memory.
     bookkeeping: Lease
+    #: What its buffer takes of the device's budget.
+    capacity: int
     #: What is wrong with its copy on disk, if that could not be loaded. The view then has only a type.
     damage: str = ""
 

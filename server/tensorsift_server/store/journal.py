@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sqlite3
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 from tensorsift._errors import ResourceExhausted
 from tensorsift_server.ops.core.virtual import Patch
@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from tensorsift_server.store.store import Store
 
 RECEIPT_SECONDS = 3600
+
+#: A part of what follows a commit's sync. If it raises, it is run again, so it must be safe to repeat.
+Step: TypeAlias = Callable[[], Awaitable[None]]
 
 
 class Receipt(NamedTuple):
@@ -37,6 +40,8 @@ class Commit(NamedTuple):
     receipt: Receipt | None
     #: Changes to `Journal.notes`. None deletes one.
     notes: Mapping[str, bytes | None] = MappingProxyType({})
+    #: The committer's own last step, once the entries are published.
+    then: Step | None = None
 
 
 class Journal(Protocol):
@@ -59,9 +64,10 @@ class Journal(Protocol):
     async def find_receipt(self, key: bytes) -> bytes | None:
         """The reply that was recorded with this key in the last hour."""
 
-    async def record(self, commit: Commit) -> None:
+    async def record(self, commit: Commit) -> Step:
         """Record all of it, or raise and record nothing. It is never cancelled.
 
+        The step brings the journal's own memory up to date, and must pass before those names' next commit.
         After the reason WRITE_IN_DOUBT alone, a restart may find all of it, unless a later commit succeeds.
         """
 
@@ -72,7 +78,7 @@ class Journal(Protocol):
         """The transactions that are not settled, including those of an earlier process."""
 
     async def settle(self, transaction: str, keep: bool) -> None:
-        """Record a staged commit, or forget it. If this raises, it is still staged. A repeat does nothing."""
+        """Record a staged commit, or forget it. If this raises, call it again. A repeat does nothing."""
 
     async def tidy(self) -> None:
         """Called about once a second."""
@@ -103,7 +109,10 @@ class MemoryJournal:
         row = self._db.execute("SELECT reply FROM receipts WHERE key = ?", (key,)).fetchone()
         return row[0] if row else None
 
-    async def record(self, commit: Commit) -> None:
+    async def record(self, commit: Commit) -> Step:
+        async def remember() -> None:
+            update_notes(self.notes, commit.notes)
+
         if commit.receipt:
             key, reply = commit.receipt
             try:
@@ -112,7 +121,7 @@ class MemoryJournal:
                 raise ResourceExhausted(
                     "DISK_FULL", f"cannot keep the request id in a temporary file: {error}"
                 ) from None
-        update_notes(self.notes, commit.notes)
+        return remember
 
     async def stage(self, transaction: str, commit: Commit) -> None:
         self._staged[transaction] = commit
@@ -122,7 +131,8 @@ class MemoryJournal:
 
     async def settle(self, transaction: str, keep: bool) -> None:
         if keep and transaction in self._staged:
-            await self.record(self._staged[transaction])
+            remember = await self.record(self._staged[transaction])
+            await remember()
         self._staged.pop(transaction, None)
 
     async def tidy(self) -> None:

@@ -2,6 +2,9 @@
 
 There are two sets of locks. A writing call holds *locks* on its names from its snapshot to its commit, so
 writers take turns. A pure reader holds only *gates*, which a commit closes just while it changes a buffer.
+
+A commit takes effect at its sync, and its caller is told so whatever happens next. If bringing memory up to
+date then fails, the commit stays *pending*: its names refuse every call until a later try succeeds.
 """
 
 from __future__ import annotations
@@ -9,32 +12,41 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import logging
 import secrets
-import time
-from collections.abc import AsyncIterator, Callable, Iterable
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Callable, Iterable, Set
+from typing import NamedTuple, cast
 
-from tensorsift._errors import ResourceExhausted, Unavailable
+from tensorsift._errors import Unavailable
 from tensorsift_kernels.view import View
 from tensorsift_server.ops.core.context import Context
 from tensorsift_server.ops.core.virtual import Patch
-from tensorsift_server.plan.program import Footprint
+from tensorsift_server.plan.messages import quoted
+from tensorsift_server.plan.program import Expiry, Footprint
 from tensorsift_server.pool.device import Device, to_completion
-from tensorsift_server.pool.memory import Arena
+from tensorsift_server.pool.memory import Arena, Lease
 from tensorsift_server.pool.trace import TRACE
 from tensorsift_server.store.catalogue import Catalogue
 from tensorsift_server.store.entry import Entry
-from tensorsift_server.store.journal import Commit, Journal
+from tensorsift_server.store.journal import Commit, Journal, Step
 from tensorsift_server.store.locks import Claim, NameLocks
 from tensorsift_server.store.pins import Pins
+
+log = logging.getLogger(__name__)
 
 ENTRY_BYTES = 1024  # An entry's objects and its places in the catalogue, apart from its name.
 SPARE_SHARE = 4  # A table that must be copied to grow gets a quarter more, so appends take amortised time.
 EXPIRED_AT_ONCE = 1024
+PENDING_SECONDS = 0.25  # What callers are asked to wait. `tidy` tries a pending commit again.
 
 
 def entry_bytes(name: str) -> int:
     return ENTRY_BYTES + 4 * len(name)
+
+
+def pending_error(name: str) -> Unavailable:
+    message = f"the last write of {quoted(name)} is safe, but the server has yet to apply it; try again"
+    return Unavailable("COMMIT_PENDING", message, PENDING_SECONDS)
 
 
 class Change(NamedTuple):
@@ -44,8 +56,8 @@ class Change(NamedTuple):
     #: A dense view at the start of a lease of its own, or a patch of `old`.
     value: View | Patch
     device: Device
-    #: Seconds. None keeps the expiry of `old`, and 0 clears it.
-    ttl: float | None
+    #: None keeps that of `old`.
+    expiry: Expiry | None
     old: Entry | None
 
 
@@ -53,13 +65,15 @@ class Store:
     """For the event loop's thread alone."""
 
     def __init__(self, journal: Journal, host: Arena) -> None:
-        self.catalogue = Catalogue()
+        self.catalogue = Catalogue(host)
         self.journal = journal
         self.pins = Pins()
         self._host = host
         self._locks = NameLocks()
         self._gates = NameLocks()
         self._staged: dict[str, Commit] = {}
+        #: The steps that are left of each pending commit, by its names.
+        self._pending: dict[frozenset[str], list[Step]] = {}
 
     async def hold(self, footprint: Footprint) -> Callable[[], None]:
         """Keep the buffers of these names still, until the returned function is called.
@@ -70,22 +84,30 @@ class Store:
         locks = self._locks if written else self._gates
         claims = [(name, name in written) for name in sorted(read | written)]
         await locks.acquire(claims)
+        if self._pending and (behind := self.pending_names() & (read | written)):
+            locks.release(claims)
+            raise pending_error(min(behind))
         return functools.partial(locks.release, claims)
+
+    def pending_names(self) -> Set[str]:
+        """The names whose memory is behind their last commit."""
+        return frozenset().union(*self._pending)
 
     def new_entry(
         self, name: str, view: View, device: Device, etag: str, expires: float | None, damage: str = ""
     ) -> Entry:
-        return Entry(name, view, device, etag, expires, self._host.charge(entry_bytes(name)), damage)
+        bookkeeping, capacity = self._host.charge(entry_bytes(name)), cast(Lease, view.buffer).capacity
+        return Entry(name, view, device, etag, expires, bookkeeping, capacity, damage)
 
     async def prepare(self, changes: Iterable[Change]) -> tuple[list[Entry], dict[str, Patch]]:
         """Reserve all the memory that a commit needs. Nothing that a caller can see changes."""
         entries, patches = [], {}
-        for name, value, device, ttl, old in changes:
+        for name, value, device, expiry, old in changes:
             if isinstance(value, Patch):
                 assert old
                 patches[name] = value
                 value = await self._room_for(old, value)
-            expires = (old.expires if old else None) if ttl is None else time.time() + ttl if ttl else None
+            expires = expiry.unix_time() if expiry else old.expires if old else None
             # Random, so that no restart can repeat one, and none tells of another caller's writes.
             entries.append(self.new_entry(name, value, device, secrets.token_hex(12), expires))
         return entries, patches
@@ -111,9 +133,12 @@ class Store:
         await to_completion(self._settle(transaction, keep))
 
     async def tidy(self) -> None:
-        """Free what has expired."""
+        """Try pending commits again, and free what has expired."""
+        for pending in list(self._pending.items()):
+            await self._finish(*pending)
         await self.journal.tidy()
-        if names := self.catalogue.expired()[:EXPIRED_AT_ONCE]:
+        behind = self.pending_names()
+        if names := [name for name in self.catalogue.expired() if name not in behind][:EXPIRED_AT_ONCE]:
             release = await self.hold(Footprint(frozenset(), frozenset(names)))
             try:
                 await self.commit(
@@ -126,26 +151,47 @@ class Store:
         trace = TRACE.get()
         if self.journal.durable:
             trace.enter("sync")
-        await self.journal.record(commit)
+        remember = await self.journal.record(commit)
         trace.enter("commit")
-        await self._publish(commit)
+        await self._finish(_names_of(commit), [remember, *self._steps_of(commit)])
 
     async def _settle(self, transaction: str, keep: bool) -> None:
         await self.journal.settle(transaction, keep)
         if (commit := self._staged.pop(transaction, None)) and keep:
-            await self._publish(commit)
+            await self._finish(_names_of(commit), self._steps_of(commit))
+
+    def _steps_of(self, commit: Commit) -> list[Step]:
+        return [functools.partial(self._publish, commit), *filter(None, [commit.then])]
+
+    async def _finish(self, names: frozenset[str], steps: list[Step]) -> None:
+        """Run what follows a commit's sync. It never raises: the commit stands, or is left pending."""
+        try:
+            while steps:
+                await steps[0]()
+                del steps[0]
+        except Exception as failure:
+            if names not in self._pending:
+                listed = ", ".join(map(quoted, sorted(names)[:10]))
+                log.error("the commit of %s is recorded, but not applied yet: %r", listed, failure)
+            self._pending[names] = steps
+        else:
+            if self._pending.pop(names, None) is not None:
+                log.info("a pending commit has been applied")
 
     async def _publish(self, commit: Commit) -> None:
         entries = {entry.name: entry for entry in commit.entries}
-        pending = sorted(
+        in_place = sorted(
             name
             for name, patch in commit.patches.items()
             if patch.values.size and entries[name].view.buffer is patch.base.buffer
         )
-        async with self._closed(pending):
-            for name in pending:
-                with contextlib.suppress(Unavailable):  # The device has failed, and its tensors with it.
+        async with self._closed(in_place):
+            for name in in_place:
+                try:
                     entries[name] = await self._apply(entries[name], commit.patches[name])
+                except Exception:
+                    if not entries[name].device.fault:  # A failed device's tensors are never read again.
+                        raise
             for entry in entries.values():
                 self.catalogue.publish(entry)
             for name in commit.deletes:
@@ -165,7 +211,7 @@ class Store:
     async def _apply(self, entry: Entry, patch: Patch) -> Entry:
         device = entry.device
         if entry.lease in self.pins:  # By a download that began after `prepare`.
-            with contextlib.suppress(ResourceExhausted):
+            with contextlib.suppress(Exception):  # Without memory or a kernel for the copy, the write wins.
                 return dataclasses.replace(entry, view=await self._patched_copy(device, patch, 0))
             self.pins.revoke(entry.lease)
         cx = Context(device.backend, device.memory, self._host)
@@ -188,3 +234,7 @@ class Store:
             yield
         finally:
             self._gates.release(claims)
+
+
+def _names_of(commit: Commit) -> frozenset[str]:
+    return frozenset([*(entry.name for entry in commit.entries), *commit.deletes])

@@ -1,6 +1,7 @@
 // A stand-in for libcuda.so.1 that runs PTX on the CPU. NVIDIA's own header checks every prototype.
 //
-// EMULATED_GPUS is the number of cards. Card N fails for good once EMULATED_GPU_FAULTS holds a file named N.
+// EMULATED_GPUS is the number of cards. Card N fails for good once EMULATED_GPU_FAULTS holds a file named N,
+// and refuses to launch kernels while it holds one named refuse-N.
 //
 // It is as strict as the API allows: queued work runs only when someone waits for it, freed memory is gone at
 // once, and streams, kernels and memory work only on their own card. A kernel's fault, though, fails one wait
@@ -129,12 +130,16 @@ static CUcontext card_at(int ordinal) {
   return &cards[ordinal];
 }
 
+static bool is_planted(const std::string &prefix) {
+  const char *folder = getenv("EMULATED_GPU_FAULTS");
+  return folder && !access((folder + ("/" + prefix + std::to_string(current->ordinal))).c_str(), F_OK);
+}
+
 // A call that needs a working card, which must own the stream if there is one.
 template <class F> static CUresult on_card(F body) {
   return answer([&] {
     require(current, CUDA_ERROR_INVALID_CONTEXT, "this thread is not bound to a card");
-    const char *folder = getenv("EMULATED_GPU_FAULTS");
-    if (folder && !access((folder + ("/" + std::to_string(current->ordinal))).c_str(), F_OK)) current->lost = true;
+    if (is_planted("")) current->lost = true;
     require(!current->lost, CUDA_ERROR_ECC_UNCORRECTABLE, "uncorrectable ECC error encountered");
     body();
   });
@@ -295,6 +300,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
   return on_stream(stream, [&] {
     const Program &program = function->program;
     require(function->card == current, CUDA_ERROR_INVALID_HANDLE, "not a kernel of this card");
+    require(!is_planted("refuse-"), CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES, "too many resources requested for launch");
     require(grid_y * grid_z * block_y * block_z == 1 && !dynamic_bytes && !extra && threads % WARP == 0,
             CUDA_ERROR_NOT_SUPPORTED, "only launches of whole warps, in one dimension, are emulated");
     require(blocks && blocks <= INT_MAX && threads && threads <= program.max_threads, CUDA_ERROR_INVALID_VALUE,

@@ -31,7 +31,9 @@ def nursery(shim):
 def start(nursery):
     """Starts a server on a folder or a `Disk`. Leaving its `with` block, or the test, kills it."""
     with contextlib.ExitStack() as started:
-        yield lambda place, *flags: started.enter_context(ForkedServer(nursery, place, *flags))
+        yield lambda *arguments, **options: started.enter_context(
+            ForkedServer(nursery, *arguments, **options)
+        )
 
 
 @pytest.fixture

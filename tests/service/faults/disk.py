@@ -56,7 +56,7 @@ def _change(content, offset, data):
 class Disk:
     """Holds one data folder, `path`. A folder's entries, like a file's bytes, last only once it is synced."""
 
-    def __init__(self, scratch):
+    def __init__(self, scratch, original=None):
         self.path = scratch.resolve() / "data"
         self.path.mkdir()
         self._trace, controls = scratch / "trace", scratch / "controls"
@@ -70,6 +70,9 @@ class Disk:
         self._position = 0
         #: The kinds of the calls that were made to fail.
         self.failed = []
+        if original:
+            shutil.copytree(original, self.path, dirs_exist_ok=True)
+            self._take_as_synced()
 
     def fail(self, nth, count, error, kinds=Kind):
         """Of the calls from now on, fail those of these kinds among `count` from the `nth`."""
@@ -110,6 +113,9 @@ class Disk:
     def lose_power(self, rng=None):
         """Once the server has ended."""
         self.copy_after_power_loss(self.path, rng)
+        self._take_as_synced()
+
+    def _take_as_synced(self):
         self._seen = {one: File(one.read_bytes()) if one.is_file() else None for one in self.path.rglob("*")}
         self._synced = dict(self._seen)
 

@@ -5,12 +5,14 @@ import ctypes
 import gc
 import json
 import os
+import runpy
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import traceback
+from pathlib import Path
 
 import grpc
 
@@ -43,16 +45,19 @@ class Nursery:
 
 
 class ForkedServer:
-    """`tensorsift serve`. `place` is its data folder, a `Disk`, or None."""
+    """`tensorsift serve`. `place` is its data folder, a `Disk`, or None.
 
-    def __init__(self, nursery, place, *flags):
+    `injected` has the arguments of `injection.inject`, for its store.
+    """
+
+    def __init__(self, nursery, place, *flags, injected=None):
         self._nursery, self._disk = nursery, place if hasattr(place, "watch") else None
         flags += ("--data-dir", place.path if self._disk else place) if place else ()
         arguments = ["serve", "--child", "--listen", "127.0.0.1:0", "--device", "cpu", *map(str, flags)]
         self._closing = contextlib.ExitStack()
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
         (stdin, lifeline), (output, stdout) = os.pipe(), os.pipe()
-        request = {"arguments": arguments, "watch": self._disk and place.watch}
+        request = {"arguments": arguments, "watch": self._disk and place.watch, "injected": injected}
         self.pid = nursery.ask(request, [stdin, stdout, self._log.fileno()])
         os.close(stdin)
         os.close(stdout)
@@ -63,7 +68,7 @@ class ForkedServer:
             assert status == 1, self.log()
             raise StartFailed(self.log())
         address = line.split()[-1]
-        self.client = self._closing.enter_context(ts.connect(address, timeout=120))
+        self.client = self._closing.enter_context(ts.connect(address))
         self.channel = self._closing.enter_context(grpc.insecure_channel(address))
         self.stub = service_pb2_grpc.TensorServiceStub(self.channel)
 
@@ -128,6 +133,18 @@ def _run_nursery(channel):
         channel.send(b"%d" % answer)
 
 
+def _inject_into_store(arguments):
+    from tensorsift_server.store.store import Store
+
+    inject, construct = runpy.run_path(Path(__file__).parents[2] / "injection.py")["inject"], Store.__init__
+
+    def injected(store, *own):
+        construct(store, *own)
+        inject(store, *arguments)
+
+    Store.__init__ = injected
+
+
 def _become_server(main, request, files):
     status = 2
     try:
@@ -135,6 +152,8 @@ def _become_server(main, request, files):
             os.dup2(file, number)
         if request["watch"]:
             ctypes.CDLL(None).watch(*map(os.fsencode, request["watch"]))
+        if request["injected"]:
+            _inject_into_store(request["injected"])
         sys.argv[1:] = request["arguments"]
         main()
     except SystemExit as end:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import shutil
 from typing import NamedTuple
 
 import numpy as np
@@ -67,6 +68,15 @@ def recovered(folder):
     with local_store(folder) as store:
         asyncio.run(store.journal.restore(store, local_pool()))
         return held(store)
+
+
+def after_crashes(disk, rng):
+    """What is found after a kill, a power loss that keeps nothing unsynced, and one that keeps some."""
+    copy = disk.path.with_name("copy")
+    yield recovered(disk.copy_after_power_loss(copy))
+    yield recovered(disk.copy_after_power_loss(copy, rng))
+    shutil.rmtree(copy)
+    yield recovered(shutil.copytree(disk.path, copy, ignore=shutil.ignore_patterns("reserve")))
 
 
 def same_array(found, expected):

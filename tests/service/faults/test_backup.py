@@ -1,8 +1,12 @@
 """`get --all` and `put`, as a backup and its restore."""
 
+import contextlib
 import os
+import re
 import subprocess
 import sys
+import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +15,7 @@ import safetensors.numpy
 import tensorsift as ts
 from tensorsift_server.cli import files, snapshot
 from tests.arrays import DTYPES, any_bits
-from tests.servers import COMMAND
+from tests.servers import COMMAND, wait_until
 from tests.service.faults.states import same_array, same_state, served
 
 ROWS = 24  # Of 1 MiB: more than one message, so the server sends them from the table itself.
@@ -73,9 +77,82 @@ def test_a_folder_of_more_files_than_may_be_open(start, tmp_path):
     assert len(server.client.list()) == 200
 
 
-def test_an_empty_server(start, tmp_path):
-    assert snapshot.save(start(None).client, None, tmp_path / "none.safetensors") == {}
-    assert saved(tmp_path / "none.safetensors") == {}
+def test_an_empty_server_replaces_no_backup(start, tmp_path):
+    (path := tmp_path / "good.safetensors").write_text("older")
+    done = command(start(None), "get", "--all", "-o", path)
+    assert (done.returncode, path.read_text()) == (1, "older")
+    assert "has no tensors" in done.stderr
+
+
+def test_the_backups_of_format_1_restore(start, tmp_path):
+    with tarfile.open(Path(__file__).with_name("backups-1.tar.xz")) as tar:
+        tar.extractall(tmp_path, filter="data")
+    arrays = {
+        "a": np.arange(8, dtype="i2").reshape(4, 2),
+        "名前/b": np.array(2.5),
+        "none": np.zeros((0, 3), "u1"),
+    }
+    for name, held in ("backup.safetensors", arrays), ("backup.npz", arrays), ("empty.safetensors", {}):
+        server = start(None)
+        assert command(server, "put", tmp_path / name).returncode == 0
+        assert same_state(served(server), {key: (None, array) for key, array in held.items()})
+
+
+@pytest.mark.parametrize("suffix", files.SUFFIXES)
+def test_a_new_backup_is_private_and_a_replaced_one_keeps_its_mode_and_link(start, tmp_path, suffix):
+    c, real, link = start(None).client, tmp_path / "2026-01", tmp_path / f"latest{suffix}"
+    link.symlink_to(real.name)
+    for value, mode in enumerate([0o600, 0o640, 0o400]):
+        c.put("latest", value)
+        if real.exists():
+            real.chmod(mode)
+        snapshot.save(c, None, link)
+        assert (link.is_symlink(), real.stat().st_mode & 0o777, saved(link)["latest"]) == (True, mode, value)
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".npz"])
+def test_expiry_travels_with_a_backup(start, tmp_path, suffix):
+    server, path = start(None), tmp_path / f"backup{suffix}"
+    c = server.client
+    expires = c.put("lasting", 1, ttl=3600).expires
+    c.put("forever", 2)
+    c.put("brief", 3, ttl=1)
+    assert len(snapshot.save(c, None, path)) == 3
+    c.run(store={"lasting": 0, "forever": 0}, ttl=60)
+    wait_until(lambda: "brief" not in c)
+    assert re.match(r"left out 'brief', which expired at .* --ttl", command(server, "put", path).stderr)
+    assert {one.name: one.expires for one in c.list()} == {"forever": None, "lasting": expires}
+    assert start(None, "--load", path).client.stat("lasting").expires == expires
+    assert command(server, "put", path, "--ttl", "0").stderr == ""
+    assert [one.expires for one in c.list()] == [None] * 3
+
+
+def test_a_npy_backup_that_would_lose_the_expiry_is_refused(start, tmp_path):
+    server = start(None)
+    server.client.put("t", 1, ttl=3600)
+    assert "use .safetensors" in command(server, "get", "--all", "-o", tmp_path / "t.npy").stderr
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".npz"])
+def test_no_flipped_bit_restores_silently(start, tmp_path, full, suffix):
+    def restored():
+        return {
+            name: (one.description, one.read().tobytes()) for name, one in files.find_tensors([path]).items()
+        }
+
+    server, path = start(None), tmp_path / f"backup{suffix}"
+    server.client.run(store={"a": np.int32([[1, 2]]), "b": np.uint8([3])}, ttl=3600)
+    snapshot.save(server.client, None, path)
+    whole, expected = path.read_bytes(), restored()
+    for bit in range(0, 8 * len(whole), 1 if full else 3):
+        path.unlink()
+        path.write_bytes((int.from_bytes(whole, "little") ^ 1 << bit).to_bytes(len(whole), "little"))
+        with contextlib.suppress(ts.InvalidArgument):
+            assert restored() == expected, bit
+    path.write_bytes(whole.replace(np.int32([1, 2]).tobytes(), np.int32([1, 3]).tobytes()))
+    server.client.delete("b")
+    assert "damaged" in command(server, "put", path).stderr
+    assert "b" not in server.client
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")

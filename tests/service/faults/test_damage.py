@@ -1,6 +1,7 @@
 """Damaged files, and folders that a server must refuse."""
 
 import contextlib
+import fcntl
 import os
 import shutil
 import sqlite3
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import tensorsift as ts
+from tensorsift_server.store.disk.folder import FORMAT
 from tests.service.faults.forking import ForkedServer, StartFailed
 from tests.service.faults.states import recovered, same_array, same_state, served
 
@@ -191,9 +193,9 @@ def test_a_second_server_is_refused(start, folder, state):
 
 def test_a_newer_format_is_refused_untouched(start, originals, tmp_path):
     folder = shutil.copytree(originals[0] / "killed", tmp_path / "data")
-    (folder / "format").write_text("tensorsift data folder, format 2\nand whatever it adds\n")
+    (folder / "format").write_text(f"tensorsift data folder, format {FORMAT + 1}\nand whatever it adds\n")
     names = set(folder.rglob("*"))
-    assert "has format 2, and this release reads up to format 1" in refusal(start, folder)
+    assert f"has format {FORMAT + 1}, and this release reads up to format {FORMAT}" in refusal(start, folder)
     assert set(folder.rglob("*")) == names
 
 
@@ -226,3 +228,18 @@ def test_a_lost_patch_is_noticed(folder):
     with contextlib.closing(sqlite3.connect(folder / "catalogue.db")) as db, db:
         db.execute("DELETE FROM pieces WHERE number = 2")
     assert [name for name, found in recovered(folder).items() if found.array is None] == ["small"]
+
+
+def test_a_lock_on_the_file_alone_keeps_a_server_out_before_it_reads(start, folder):
+    """As another machine's server holds it over NFS, halfway through a write."""
+    (folder / "catalogue.db").write_bytes(b"torn")
+    with (folder / "lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert "another server is using" in refusal(start, folder)
+
+
+def test_a_folder_that_already_exists_gets_private_files(start, tmp_path):
+    (tmp_path / "theirs").touch()
+    tmp_path.chmod(0o755)
+    start(tmp_path).client.put("t", np.ones(2 << 20, "u1"))
+    assert [path.name for path in tmp_path.rglob("*") if path.stat().st_mode & 0o077] == ["theirs"]

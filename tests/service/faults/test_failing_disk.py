@@ -2,7 +2,6 @@
 
 import errno
 import itertools
-import shutil
 
 import grpc
 import numpy as np
@@ -13,7 +12,7 @@ from tensorsift._errors import from_rpc
 from tests.servers import error_of, wait_until
 from tests.service.faults.disk import FOREVER, Disk, Kind
 from tests.service.faults.forking import StartFailed
-from tests.service.faults.states import Ledger, recovered, same_array, same_state, served
+from tests.service.faults.states import Ledger, after_crashes, recovered, same_array, same_state, served
 
 FAILURES = {"once": (1, errno.EIO), "from-then-on": (FOREVER, errno.EIO), "full": (FOREVER, errno.ENOSPC)}
 QUICK = [("replace", "once"), ("update", "from-then-on")]
@@ -31,15 +30,6 @@ def attempt(ledger, server):
         return ledger.send(server)
     except grpc.RpcError as failure:
         return from_rpc(failure).reason
-
-
-def after_crashes(disk, rng):
-    """What is found after a kill, a power loss that keeps nothing unsynced, and one that keeps some."""
-    copy = disk.path.with_name("copy")
-    yield recovered(disk.copy_after_power_loss(copy))
-    yield recovered(disk.copy_after_power_loss(copy, rng))
-    shutil.rmtree(copy)
-    yield recovered(shutil.copytree(disk.path, copy, ignore=shutil.ignore_patterns("reserve")))
 
 
 def test_each_call_of_a_commit_fails_in_turn(start, disk, rng, step, failure):

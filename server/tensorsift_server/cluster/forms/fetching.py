@@ -8,20 +8,23 @@ import numpy as np
 
 from tensorsift._dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
-from tensorsift_kernels.view import fold
+from tensorsift_kernels.view import INT64, fold
 from tensorsift_server.cluster.forms.form import (
     POSITION_BYTES,
     Form,
+    Operand,
     Placed,
     Site,
     refusal,
     replaced,
     require_whole,
 )
+from tensorsift_server.cluster.forms.picking import coordinates
 from tensorsift_server.cluster.terms import Given, Spread, Term
 from tensorsift_server.ops import embedding_bag
 from tensorsift_server.ops.core import indexing
-from tensorsift_server.ops.core.types import Extents
+from tensorsift_server.ops.core.types import Extents, Type
+from tensorsift_server.ops.gather import is_mask
 
 _LARGEST_INDEX = np.iinfo(np.int64).max
 
@@ -77,6 +80,12 @@ def _place_gather(
     op: pb.Gather, shape: Extents, x: Placed, indices: Placed, given: int | None, fill: object
 ) -> int | None:
     axis = (op.axis if given is None else given) % len(x.shape)
+    if is_mask(op, indices):
+        if x.axis is not None and not axis <= x.axis < axis + len(indices.shape):
+            raise refusal("a mask of other axes than the sharded one", "gather at the result of nonzero")
+        if len(indices.shape) > 1 and axis:
+            raise refusal("a mask of several axes after the first", "transpose those axes to the front")
+        return None
     if x.axis is None:
         assert indices.axis is not None
         return axis + indices.axis
@@ -89,6 +98,8 @@ async def _gather(
 ) -> Sequence[Spread | Term]:
     axis = (op.axis if given is None else given) % len(x.shape)
     message = pb.Gather(axis=axis)
+    if is_mask(op, indices):
+        return await _masked(site, x, indices, axis)
     if isinstance(indices, Spread):  # A look-up in a table of the gateway's, which every shard is sent.
         (out,) = site.on_each(
             lambda shard: site.apply("gather", message, x, indices.parts[shard], None, fill)
@@ -112,6 +123,25 @@ async def _gather(
 
     rows, places = await site.work(split, indices.array.size * POSITION_BYTES)
     return site.apply("gather", message, Given(await fetch_rows(site, x, rows)), Given(places), None, fill)
+
+
+async def _masked(site: Site, x: Operand, mask: Operand, axis: int) -> Sequence[Spread | Term]:
+    """`x` at the mask's coordinates. A mask of several axes starts at the first."""
+    if isinstance(mask, Spread):
+        found = await coordinates(site, mask, INT64)
+    else:
+        found = await site.work(
+            lambda: np.array(mask.array.nonzero()), mask.array.size * 16 * mask.array.ndim
+        )
+    if len(found) == 1:
+        if isinstance(x, Spread):
+            return [Given(await fetch_rows(site, x, found[0]))]
+        return site.apply("gather", pb.Gather(axis=axis), x, Given(found[0]), None, None)
+    points = Given(np.ascontiguousarray(found.T))
+    if not isinstance(x, Spread):
+        return site.apply("gather_nd", pb.GatherNd(), x, points)
+    site.types = [Type(x.element, (found.shape[1], *x.shape[len(found) :]))]
+    return await _gather_nd(pb.GatherNd(), site, x, points)
 
 
 def _place_gather_nd(op: pb.GatherNd, shape: Extents, x: Any, indices: Any) -> int | None:

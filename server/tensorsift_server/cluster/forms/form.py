@@ -34,6 +34,7 @@ Operand: TypeAlias = Given | Spread
 class Placed(NamedTuple):
     """An operand, as far as choosing where its op runs depends on it."""
 
+    element: Element
     shape: Extents
     #: The axis that is spread over the shards, or None if it is on the gateway.
     axis: int | None

@@ -4,7 +4,7 @@ import numpy as np
 
 from tensorsift._dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
-from tensorsift_kernels.view import fold
+from tensorsift_kernels.view import Element, fold
 from tensorsift_server.cluster.forms.form import POSITION_BYTES, Form, Operand, Placed, Site
 from tensorsift_server.cluster.forms.mapping import aligned, shared_axis
 from tensorsift_server.cluster.terms import Given, Spread, Term
@@ -41,12 +41,17 @@ async def _pick(op: pb.CondTake, site: Site, x: Operand, mask: Operand) -> list[
 
 
 async def _locate(op: pb.NonZero, site: Site, x: Spread) -> list[Term]:
-    message = pb.NonZero(tolerance=op.tolerance)
+    return [Given(await coordinates(site, x, site.types[0].element, op.tolerance))]
+
+
+async def coordinates(site: Site, x: Spread, element: Element, tolerance: float = 0) -> Array:
+    """`nonzero` of `x`, on the gateway."""
+    message = pb.NonZero(tolerance=tolerance)
     found = await site.visit.fetch(
         {shard: site.apply("nonzero", message, x.parts[shard]) for shard in site.layout.holders(x.extent)}
     )
     count = sum(local.shape[1] for (local,) in found.values())
-    out = site.empty(site.types[0].element, (len(x.shape), count))
+    out = site.empty(element, (len(x.shape), count))
 
     def merge() -> None:
         for shard, (local,) in found.items():
@@ -57,7 +62,7 @@ async def _locate(op: pb.NonZero, site: Site, x: Spread) -> list[Term]:
 
     if count:
         await site.work(merge, count * (POSITION_BYTES + 16 * len(x.shape)))
-    return [Given(out)]
+    return out
 
 
 def _merged(keys: Array) -> Array:

@@ -8,18 +8,24 @@ from tensorsift_kernels.view import Element, Kind
 from tensorsift_server.ops.core.elements import DTYPE, ELEMENT_OF_DTYPE, integer_range
 
 BLOCK = 1 << 16  # Elements converted at a time, which bounds NumPy's temporaries.
+_UINT64 = Element(Kind.UINT, 8)
 
 
 def default_element(elements: list[Element]) -> Element:
-    """What NumPy would give literals of these dtypes together."""
+    """What NumPy would give literals of these dtypes together, except that integers stay integers."""
     if len(set(elements)) == 1:
         return elements[0]
+    if _UINT64 in elements and not any(element.is_float for element in elements):
+        return _UINT64
     dtypes = [np.float32 if element.kind is Kind.BFLOAT else DTYPE[element] for element in elements]
     return ELEMENT_OF_DTYPE[np.result_type(*dtypes)]
 
 
-def fit_into(numbers: Array, out: Array) -> None:
-    """Convert `numbers`, rounding floats to nearest and refusing any that `out` cannot hold."""
+def fit_into(numbers: Array, out: Array, is_guess: bool = False) -> None:
+    """Convert `numbers`, rounding floats to nearest and refusing any that `out` cannot hold.
+
+    If the dtype `is_guess`, because no operand has one, an integer is not rounded either.
+    """
     element, numbers, out = ELEMENT_OF_DTYPE[out.dtype], numbers.reshape(-1), out.reshape(-1)
     for start in range(0, numbers.size, BLOCK):
         block = numbers[start : start + BLOCK]
@@ -27,6 +33,8 @@ def fit_into(numbers: Array, out: Array) -> None:
             if element.is_float:
                 converted = rounded(block, element)
                 bad = np.isinf(converted) & np.isfinite(block)
+                if is_guess and block.dtype.kind in "iu":
+                    _refuse_rounded(block, converted)
             else:
                 converted, bad = block, _misfits(block, element)
         if bad.any():
@@ -35,6 +43,16 @@ def fit_into(numbers: Array, out: Array) -> None:
                 f"{block[bad.argmax()]} does not fit {out.dtype}; {_accepted(element)}",
             )
         out[start : start + BLOCK] = converted
+
+
+def _refuse_rounded(integers: Array, floats: Array) -> None:
+    large = np.flatnonzero(np.abs(floats) >= 2.0**53)
+    if (changed := large[integers[large].astype(object) != floats[large].astype(object)]).size:
+        raise InvalidArgument(
+            "LITERAL_DOES_NOT_FIT",
+            f"{integers[changed[0]]} would be rounded to join the floats beside it; "
+            "pass one of them as an array of the dtype that you want",
+        )
 
 
 def rounded(numbers: Array, element: Element) -> Array:

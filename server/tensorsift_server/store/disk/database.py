@@ -62,6 +62,7 @@ class Database:
         self._failing = False
         if not folder.is_new:
             self._inspect()
+        folder.begin_writing()
         #: Only for use before the first `read` or `write`.
         self.connection = _connect(folder, "mode=rwc")
         try:
@@ -184,7 +185,8 @@ class Database:
             raise failure from None
         self._in_doubt = False
         self.commits += 1
-        self._folder.note_commits(self.commits)
+        with contextlib.suppress(Exception):  # The commit stands, and the count may lag.
+            self._folder.note_commits(self.commits)
         return results
 
     def _diagnosed(self, failure: Exception) -> Exception:

@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 import shutil
+import stat
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -14,12 +15,14 @@ from tensorsift._errors import FailedPrecondition
 from tensorsift_server.store.disk.errors import Damage, folder_damaged
 from tensorsift_server.store.disk.records import seal, unseal
 
-FORMAT = 1
+FORMAT = 2
 #: Held back so that deletes can be recorded on a full disk. It covers copying a full log into the catalogue.
 RESERVE_BYTES = 8 << 20
 PAGE_BYTES = 4096
 _FORMAT_LINE = re.compile(rb"tensorsift data folder, format (\d+)\r?\n")
 _FILE_NAME = re.compile("[0-9a-f]{32}")
+#: All that a server keeps directly in its folder.
+_OWN_NAME = re.compile(r"format(\.new)?|catalogue\.db(-\w+)?|commits|reserve|probe|lock|tensors|shards")
 
 
 class Folder:
@@ -30,33 +33,56 @@ class Folder:
         self.catalogue = path / "catalogue.db"
         self.count = path / "commits"
         self._tensors, self._reserve = path / "tensors", path / "reserve"
-        self._reserved = False
+        self._lock_file = path / "lock"
+        self._reserved = self._stray_lock = False
         self._count: int | None = None
         make_folder(path)
-        self._lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        self._locks = contextlib.ExitStack()
         try:
-            self._take_lock()
-            self.is_new = not self._has_format()
+            self._take_locks()
+            self._format = self._read_format()
         except BaseException:
             self.close()
             raise
+        self.is_new = not self._format
+
+    def begin_writing(self) -> None:
+        """Once the folder is known to be sound: make its files private, and those that SQLite will add.
+
+        The folder itself stays as it is if it holds anything else, as /tmp does.
+        """
+        if self.is_new:
+            os.close(open_private(self.catalogue, os.O_WRONLY | os.O_CREAT))  # Its log takes the same mode.
+        entries = [entry for entry in self.path.iterdir() if entry.name != "lost+found"]
+        own = [entry for entry in entries if _OWN_NAME.fullmatch(entry.name)]
+        for path in (*own, *self._tensors.glob("*"), *[self.path] * (own == entries)):
+            with contextlib.suppress(PermissionError):  # It is another user's, as a volume's top may be.
+                if (mode := stat.S_IMODE(path.stat().st_mode)) & 0o077:
+                    path.chmod(mode & ~0o077)
 
     def finish_opening(self) -> None:
-        """Once the catalogue is on disk. `format` comes last, so that a first start can be cut short."""
-        self._tensors.mkdir(exist_ok=True)
-        self._count = os.open(self.count, os.O_WRONLY | os.O_CREAT, 0o666)
+        """Once the catalogue is on disk. `format` comes last, so that a first start can be cut short.
+
+        Every folder of format 1 is also one of format 2, so this rename is the whole migration.
+        """
+        self._tensors.mkdir(0o700, exist_ok=True)
+        self._count = open_private(self.count, os.O_WRONLY | os.O_CREAT)
         _sync(self.path)
-        if self.is_new:
-            draft = self.path / "format.new"
-            draft.write_bytes(b"tensorsift data folder, format %d\n" % FORMAT)
+        if self._format < FORMAT:
+            with open(draft := self.path / "format.new", "wb", opener=open_private) as file:
+                file.write(b"tensorsift data folder, format %d\n" % FORMAT)
             _sync(draft)
             draft.rename(self.path / "format")
             _sync(self.path)
+        self._stray_lock = False
 
     def close(self) -> None:
         if self._count is not None:
             os.close(self._count)
-        os.close(self._lock)
+        if self._stray_lock:  # A folder that could not be opened is left as it was.
+            with contextlib.suppress(OSError):
+                self._lock_file.unlink()
+        self._locks.close()
 
     # The files of pieces
 
@@ -85,8 +111,7 @@ class Folder:
     def note_commits(self, count: int) -> None:
         """After the commit's sync, and with none of its own: the count may lag, but is never ahead."""
         if self._count is not None:
-            with contextlib.suppress(OSError):
-                os.pwrite(self._count, seal(count.to_bytes(8, "little")), 0)
+            os.pwrite(self._count, seal(count.to_bytes(8, "little")), 0)
 
     def noted_commits(self) -> int:
         try:
@@ -104,7 +129,7 @@ class Folder:
         """Raise what stops SQLite's log from growing. It reports a full quota as any other failure."""
         probe = self.path / "probe"
         try:
-            with probe.open("wb", buffering=0) as file:
+            with open(probe, "wb", buffering=0, opener=open_private) as file:
                 file.seek(max(one.stat().st_size for one in self.path.glob("catalogue.db*")))
                 file.write(bytes(PAGE_BYTES))
                 file.write(bytes(PAGE_BYTES))  # The first may have been cut short.
@@ -115,7 +140,7 @@ class Folder:
         if self._reserved:
             return
         try:
-            with self._reserve.open("ab") as file:
+            with open(self._reserve, "ab", opener=open_private) as file:
                 if hasattr(os, "posix_fallocate"):  # macOS has none.
                     os.posix_fallocate(file.fileno(), 0, RESERVE_BYTES)
         except OSError:
@@ -128,20 +153,31 @@ class Folder:
         with contextlib.suppress(OSError):
             self._reserve.unlink()
 
-    def _take_lock(self) -> None:
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            message = f"another server is using {self.path}; stop it, or give this one a folder of its own"
-            raise FailedPrecondition("FOLDER_IN_USE", message) from None
+    def _take_locks(self) -> None:
+        """NFS shares only the locks of regular files, and a server of format 1 locks only the directory."""
+        in_use = FailedPrecondition(
+            "FOLDER_IN_USE",
+            f"another server is using {self.path}; stop it, or give this one a folder of its own",
+        )
+        existed = self._lock_file.exists()
+        for path, flags in (self.path, os.O_RDONLY), (self._lock_file, os.O_RDWR | os.O_CREAT):
+            self._locks.callback(os.close, descriptor := open_private(path, flags))
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise in_use from None
+        if not os.path.samestat(os.fstat(descriptor), self._lock_file.stat()):  # Its holder removed it.
+            raise in_use
+        self._stray_lock = not existed
 
-    def _has_format(self) -> bool:
+    def _read_format(self) -> int:
+        """Its number, or 0 if the folder is new."""
         try:
             line = _FORMAT_LINE.match((self.path / "format").read_bytes())
         except FileNotFoundError:
             if self.file_names() or self.noted_commits():
                 raise folder_damaged(self.path, "its file `format` is missing") from None
-            return False
+            return 0
         if not line or not int(line[1]):
             raise folder_damaged(self.path, "its file `format` names no format")
         if int(line[1]) > FORMAT:
@@ -150,7 +186,12 @@ class Folder:
                 f"{self.path} has format {int(line[1])}, and this release reads up to format {FORMAT}; "
                 "upgrade tensorsift. The folder was left as it is",
             )
-        return True
+        return int(line[1])
+
+
+def open_private(path: str | Path, flags: int) -> int:
+    """An opener whose new files only their owner can read."""
+    return os.open(path, flags, 0o600)
 
 
 def make_folder(path: Path) -> None:

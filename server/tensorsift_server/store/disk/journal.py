@@ -21,7 +21,7 @@ from tensorsift_server.store.disk.pieces import Draft, Piece, Stretch
 from tensorsift_server.store.disk.receipts import Receipts
 from tensorsift_server.store.disk.records import Record, Update, seal, unseal
 from tensorsift_server.store.disk.shelf import Chain, Shelf, drop_some
-from tensorsift_server.store.journal import Commit, update_notes
+from tensorsift_server.store.journal import Commit, Step, update_notes
 from tensorsift_server.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -82,16 +82,17 @@ class DiskJournal:
             await self._sweep({one.record.chain: one.first for one in loaded})
         if expired:
             with contextlib.suppress(Error):
-                await self._apply(Update([], expired, None, {}), [], {})
+                remember = await self._transact(Update([], expired, None, {}), [], {})
+                await remember()
         self._checkpoints = Checkpoints(store, self._shelf, self._database, self._chains)
 
     async def find_receipt(self, key: bytes) -> bytes | None:
         return await self._receipts.find(key)
 
-    async def record(self, commit: Commit) -> None:
+    async def record(self, commit: Commit) -> Step:
         update, drafts = await self._drafted(commit)
         async with self._shelf.adding(drafts) as pieces:
-            await self._apply(update, pieces, _weights(drafts))
+            return await self._transact(update, pieces, _weights(drafts))
 
     async def stage(self, transaction: str, commit: Commit) -> None:
         update, drafts = await self._drafted(commit)
@@ -110,7 +111,8 @@ class DiskJournal:
             return
         update, weights = self._staged[transaction]
         if keep:
-            await self._apply(update, [], weights, transaction)
+            remember = await self._transact(update, [], weights, transaction)
+            await remember()
         else:
             added = [
                 Stretch(record.chain, record.last, record.last)
@@ -161,14 +163,14 @@ class DiskJournal:
             )
         return Update(records, list(commit.deletes), commit.receipt, dict(commit.notes)), drafts
 
-    async def _apply(
+    async def _transact(
         self,
         update: Update,
         pieces: list[Piece | Draft],
         weights: Mapping[str, int],
         staged: str | None = None,
-    ) -> None:
-        """Make `update` current, and drop the chains that it replaces."""
+    ) -> Step:
+        """Make `update` current on disk. The step does so in memory, and drops the replaced chains."""
         new_chains = dict.fromkeys(update.deletes, "") | {
             record.name: record.chain for record in update.records
         }
@@ -187,19 +189,22 @@ class DiskJournal:
                 db.execute("DELETE FROM staged WHERE id = ?", (staged,))
             return dropped
 
+        async def remember() -> None:
+            for record in update.records:
+                chain = self._chains.get(record.name)
+                if not chain or chain.id != record.chain:
+                    chain = self._chains[record.name] = Chain(record.chain, 0)
+                chain.last = record.last
+                chain.weight += weights.get(chain.id, 0)
+            for name in update.deletes:
+                self._chains.pop(name, None)
+            update_notes(self._notes, update.notes)
+            await self._shelf.drop(replaced, dropped)
+
         if update.receipt:
             self._receipts.expect(update.receipt)
         dropped = await self._database.write(change, frees=staged is not None or not update.records)
-        for record in update.records:
-            chain = self._chains.get(record.name)
-            if not chain or chain.id != record.chain:
-                chain = self._chains[record.name] = Chain(record.chain, 0)
-            chain.last = record.last
-            chain.weight += weights.get(chain.id, 0)
-        for name in update.deletes:
-            self._chains.pop(name, None)
-        update_notes(self._notes, update.notes)
-        await self._shelf.drop(replaced, dropped)
+        return remember
 
     def _load(self, db: sqlite3.Connection, pool: Pool) -> tuple[list[recovery.Loaded], list[str]]:
         """Every tensor, and the names that have expired."""

@@ -14,12 +14,12 @@ import numpy as np
 import xxhash
 
 from tensorsift._dtypes import Array
-from tensorsift_kernels.backend import DeviceFault
+from tensorsift_kernels.backend import DeviceError
 from tensorsift_kernels.view import View
 from tensorsift_server.ops.core.elements import bytes_of
 from tensorsift_server.ops.core.virtual import Patch
 from tensorsift_server.pool.device import Device
-from tensorsift_server.store.disk.folder import Folder
+from tensorsift_server.store.disk.folder import Folder, open_private
 
 #: The catalogue writes each byte twice, and a file takes two more syncs. Whole tensors stay, and a start
 #: checks the whole catalogue, so theirs is the lower limit.
@@ -90,8 +90,8 @@ class Draft(NamedTuple):
         """On the catalogue's thread, so that only one such copy is ever outside the budget."""
         try:
             self.piece.holding(self.parts()).insert(db)
-        except DeviceFault as fault:
-            raise self.device.lose(fault) from None
+        except DeviceError as failure:
+            raise self.device.error_for(failure) from None
 
     def in_file(self, folder: Folder) -> Piece:
         file = PieceFile(folder, self.piece)
@@ -110,7 +110,7 @@ class PieceFile:
     def __init__(self, folder: Folder, piece: Piece) -> None:
         self._folder, self._piece, self._hasher = folder, piece, piece.hasher()
         self._path = folder.new_file()
-        self._file = self._path.open("xb", buffering=0)
+        self._file = open(self._path, "xb", buffering=0, opener=open_private)  # noqa: SIM115
         self._unsynced = 0
 
     def write(self, part: Array) -> None:

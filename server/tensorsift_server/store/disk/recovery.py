@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorsift._dtypes import Array
 from tensorsift._errors import ResourceExhausted
-from tensorsift_kernels.backend import DeviceFault
+from tensorsift_kernels.backend import DeviceError
 from tensorsift_kernels.cpu.memory import HUGE_PAGE_BYTES
 from tensorsift_kernels.view import View
 from tensorsift_server.ops.core.context import Context
@@ -90,8 +90,8 @@ class Loader:
             device.backend.synchronize()
         except (Damage, sqlite3.DatabaseError) as damage:
             return damaged(record, self._host, str(damage))
-        except DeviceFault as fault:
-            raise device.lose(fault) from None
+        except DeviceError as failure:
+            raise device.error_for(failure) from None
         return Loaded(record, view, device, first, weight)
 
     def _latest_whole(self, record: Record) -> int:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tensorsift._errors import Error
-from tensorsift_kernels.backend import DeviceFault
+from tensorsift_kernels.backend import DeviceError
 from tensorsift_server.pool.device import Device
 from tensorsift_server.store.disk import errors
 from tensorsift_server.store.disk.database import Database
@@ -47,9 +47,9 @@ class Shelf:
             return await asyncio.wrap_future(self._threads.submit(job, *arguments))
         except OSError as failure:
             raise errors.refused(failure) from None
-        except DeviceFault as fault:
+        except DeviceError as failure:
             assert device
-            raise device.lose(fault) from None
+            raise device.error_for(failure) from None
 
     @contextlib.asynccontextmanager
     async def adding(self, drafts: Iterable[Draft] = ()) -> AsyncIterator[list[Piece | Draft]]:

@@ -1,0 +1,62 @@
+"""Checks of the arguments that are not tensors. Each says what arrived, and what would be accepted."""
+
+import datetime
+import math
+import numbers
+import operator
+import reprlib
+from typing import Any, TypeAlias
+
+from tensorsift._errors import InvalidArgument
+
+Ttl: TypeAlias = float | datetime.timedelta | None
+
+_ENDLESS_SECONDS = 1e8  # Three years. gRPC's deadlines overflow not far beyond.
+
+
+def refusal(what: str, given: Any, accepted: str, reason: str = "BAD_ARGUMENT") -> InvalidArgument:
+    return InvalidArgument(reason, f"{what} is {reprlib.repr(given)}; use {accepted}")
+
+
+def integer(what: str, number: Any, bits: int = 64) -> int:
+    try:
+        whole = operator.index(number)
+    except TypeError:
+        raise refusal(what, number, "an integer") from None
+    if not -(1 << bits - 1) <= whole < 1 << bits - 1:
+        raise refusal(what, whole, f"an integer that fits {bits} bits")
+    return whole
+
+
+def real(what: str, number: Any) -> float:
+    try:
+        return float(number)
+    except (TypeError, ValueError, OverflowError):
+        raise refusal(what, number, "a number") from None
+
+
+def text(what: str, given: Any, reason: str = "BAD_ARGUMENT") -> str:
+    if not isinstance(given, str) or given.encode(errors="replace").decode() != given:
+        raise refusal(what, given, "a string of Unicode", reason)
+    return given
+
+
+def checked_name(name: Any) -> str:
+    """The server has the rules for names. This refuses only what cannot be sent."""
+    return text("the name", name, "BAD_NAME")
+
+
+def checked_timeout(timeout: Any) -> float | None:
+    """Seconds, which may be infinite."""
+    if timeout is None:
+        return None
+    if not isinstance(timeout, numbers.Real) or math.isnan(timeout):
+        raise refusal("timeout", timeout, "a number of seconds")
+    return math.inf if float(timeout) > _ENDLESS_SECONDS else float(timeout)
+
+
+def ttl_seconds(ttl: Any) -> float:
+    seconds = ttl.total_seconds() if isinstance(ttl, datetime.timedelta) else ttl
+    if not isinstance(seconds, numbers.Real) or not 0 <= float(seconds) < 2**63:
+        raise refusal("ttl", ttl, "a number of seconds or a timedelta, or 0 for no expiry", "BAD_TTL")
+    return float(seconds)

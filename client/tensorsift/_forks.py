@@ -1,0 +1,69 @@
+"""Makes a fork safe where gRPC allows it, and otherwise turns the child's calls into a clear error.
+
+gRPC survives a fork only while no thread is inside it. So a fork waits a little for calls to end, and keeps
+new ones out meanwhile. The asyncio client's polling thread never leaves gRPC.
+"""
+
+import os
+import threading
+import time
+import warnings
+
+from tensorsift._errors import FailedPrecondition
+
+DRAIN_SECONDS = 1.0
+SETTLE_SECONDS = 0.02  # The threads that gRPC starts for a stream end just after it.
+_POLLER = "_poll_wrapper"  # In the name of grpc.aio's thread.
+_ADVICE = (
+    'start workers with spawn, as in multiprocessing.get_context("spawn") or '
+    'DataLoader(multiprocessing_context="spawn")'
+)
+
+
+class _Gate:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._calls: set[object] = set()
+        self._last_end = 0.0
+        #: Why this process cannot use gRPC, and why the child that is being forked will not.
+        self._broken = self._hazard = ""
+
+    def enter(self, call: object) -> None:
+        if self._broken:
+            raise FailedPrecondition(
+                "FORKED",
+                f"this process was forked {self._broken}, which gRPC does not survive; {_ADVICE}",
+            )
+        with self._lock:
+            self._calls.add(call)
+
+    def leave(self, call: object) -> None:
+        self._last_end = time.monotonic()
+        self._calls.discard(call)
+
+    def before_fork(self) -> None:
+        self._lock.acquire()
+        if any(_POLLER in thread.name for thread in threading.enumerate()):
+            self._hazard = "while an asyncio client was in use"
+            if self._calls:
+                time.sleep(SETTLE_SECONDS)  # gRPC can finish short ones without the event loop.
+                message = f"gRPC may crash a child that is forked during an asyncio call; {_ADVICE}"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+            return
+        give_up = time.monotonic() + DRAIN_SECONDS
+        while (now := time.monotonic()) < give_up and (self._calls or now < self._last_end + SETTLE_SECONDS):
+            time.sleep(0.002)
+        self._hazard = "while another thread was in a long call" if self._calls else ""
+
+    def in_parent(self) -> None:
+        self._lock.release()
+
+    def in_child(self) -> None:
+        self._broken = self._broken or self._hazard
+        self._calls.clear()
+        self._lock.release()
+
+
+GATE = _Gate()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=GATE.before_fork, after_in_parent=GATE.in_parent, after_in_child=GATE.in_child)

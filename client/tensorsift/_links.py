@@ -1,0 +1,146 @@
+"""A client's connections: which one each attempt takes, and when one is replaced.
+
+gRPC drops a connection whose ping goes unanswered, and a ping waits behind the data that was sent before it.
+So each server gets two. Small calls have one that is given up within seconds of going silent. Transfers have
+one that outlasts a slow network, and is instead closed when it is idle or a call on it times out.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import grpc
+
+from tensorsift import _wire
+from tensorsift._errors import Error, Unreachable
+from tensorsift._forks import GATE
+
+BULK_BYTES = 64 << 10  # A larger request counts as a transfer.
+#: A channel that cannot connect is replaced after this long, since gRPC backs off for minutes from a name
+#: that did not resolve.
+RENEW_SECONDS = 1.0
+#: How long reads avoid a replica that refused a connection, and one that kept a call waiting.
+REFUSED_SECONDS, SILENT_SECONDS = 2.0, 30.0
+
+_UNARY_METHODS = ("Run", "Explain", "GetTensor", "ListTensors", "GetServerInfo")
+_OPTIONS = {
+    "grpc.max_receive_message_length": _wire.MAX_MESSAGE_BYTES,
+    "grpc.use_local_subchannel_pool": 1,  # A forked child must not share its parent's connection.
+    "grpc.enable_channelz": 0,  # Its counters add to every call.
+    "grpc.enable_retries": 0,  # We retry, and gRPC's own layer would hold on to a stream's messages.
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 1000,
+    "grpc.min_reconnect_backoff_ms": 5000,  # Despite its name, how long one attempt to connect may take.
+    "grpc.dns_min_time_between_resolutions_ms": 1000,
+    # Clients of a name with several addresses would otherwise all pick its first.
+    "grpc.service_config": json.dumps(
+        {"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": True}}]}
+    ),
+    "grpc.keepalive_time_ms": 10_000,  # With no deadline, only pings notice a host that has vanished.
+    "grpc.keepalive_permit_without_calls": 1,
+    "grpc.http2.max_pings_without_data": 0,
+}
+_SMALL_OPTIONS = {
+    "grpc.http2.ping_timeout_ms": 15_000,
+    # A fixed window needs no pings to measure it, which a large reply on a slow network would delay.
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": _wire.MAX_MESSAGE_BYTES,
+}
+_BULK_OPTIONS = {
+    "grpc.http2.ping_timeout_ms": _wire.SLOW_PING_MILLISECONDS,
+    "grpc.http2.settings_timeout": _wire.SLOW_PING_MILLISECONDS,
+    "grpc.client_idle_timeout_ms": 10_000,
+}
+
+
+class Link:
+    """An open channel, sync or asyncio, and its methods. They take and give bytes."""
+
+    def __init__(
+        self, api: Any, address: str, credentials: grpc.ChannelCredentials | None, is_bulk: bool
+    ) -> None:
+        is_local = address.startswith(("127.", "localhost:", "[::1]:"))
+        options = _OPTIONS | (_BULK_OPTIONS if is_bulk else _SMALL_OPTIONS)
+        listed = [*options.items(), ("grpc.enable_http_proxy", int(not is_local))]
+        if credentials is None:
+            self.channel = api.insecure_channel(address, listed)
+        else:
+            self.channel = api.secure_channel(address, credentials, listed)
+        self.unary = {name: self.channel.unary_unary(f"/{_wire.SERVICE}/{name}") for name in _UNARY_METHODS}
+        self.stream = self.channel.stream_stream(f"/{_wire.SERVICE}/RunStream")
+        self.address, self.is_bulk, self.opened = address, is_bulk, time.monotonic()
+        self.attempts = 0  #: Those that are using it now.
+
+
+class Links:
+    """Those of one process, or of one event loop. Threads may share them."""
+
+    def __init__(
+        self, api: Any, addresses: Sequence[str], credentials: grpc.ChannelCredentials | None
+    ) -> None:
+        self._api, self._addresses, self._credentials = api, addresses, credentials
+        self._lock = threading.Lock()
+        self._current: dict[tuple[str, bool], Link] = {}
+        #: Those that have been replaced, but are still in use.
+        self._retired: set[Link] = set()
+        #: For each replica that has failed, when to try it again.
+        self._avoided: dict[str, float] = {}
+        self._turns = itertools.count(id(self) // 16)  # So that short-lived clients start at different ones.
+
+    def borrow(self, attempt: object, is_bulk: bool, is_write: bool) -> Link:
+        """Reads take turns among the replicas. Writes go to the first, so a repeat finds its receipt."""
+        GATE.enter(attempt)
+        try:
+            with self._lock:
+                is_fixed = is_write or len(self._addresses) == 1
+                key = self._addresses[0] if is_fixed else self._next_replica(), is_bulk
+                if not (link := self._current.get(key)):
+                    link = self._current[key] = Link(self._api, key[0], self._credentials, is_bulk)
+                link.attempts += 1
+                return link
+        except BaseException:
+            GATE.leave(attempt)
+            raise
+
+    def give_back(self, link: Link, began: float, error: Error | None) -> Any:
+        """Gives the link's channel if it is now to be closed. The caller then leaves `GATE`."""
+        with self._lock:
+            link.attempts -= 1
+            if error and error.reason in ("UNAVAILABLE", "DEADLINE_EXCEEDED"):
+                self._note_failure(link, began, error)
+            elif self._avoided:
+                self._avoided.pop(link.address, None)
+            if link.attempts or link not in self._retired:
+                return None
+            self._retired.remove(link)
+            return link.channel
+
+    def detach(self) -> list[Any]:
+        """Give up every channel, for the caller to close."""
+        with self._lock:
+            channels = [link.channel for link in (*self._current.values(), *self._retired)]
+            self._current.clear()
+            self._retired.clear()
+            return channels
+
+    def _next_replica(self) -> str:
+        now = time.monotonic()
+        usable = [one for one in self._addresses if self._avoided.get(one, 0) <= now] or self._addresses
+        address = usable[next(self._turns) % len(usable)]
+        if address in self._avoided:  # One call finds out whether it is back, while the others go elsewhere.
+            self._avoided[address] = now + SILENT_SECONDS
+        return address
+
+    def _note_failure(self, link: Link, began: float, error: Error) -> None:
+        now, is_late = time.monotonic(), error.reason == "DEADLINE_EXCEEDED"
+        kept_waiting = is_late or now - began > REFUSED_SECONDS
+        self._avoided[link.address] = now + (SILENT_SECONDS if kept_waiting else REFUSED_SECONDS)
+        is_suspect = isinstance(error, Unreachable) or (is_late and link.is_bulk)
+        key = link.address, link.is_bulk
+        if is_suspect and now - link.opened > RENEW_SECONDS and self._current.get(key) is link:
+            self._retired.add(self._current.pop(key))

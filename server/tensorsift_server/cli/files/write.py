@@ -1,0 +1,142 @@
+"""Streams tensors into a file, which takes the place of an older one only once it is whole."""
+
+import contextlib
+import json
+import os
+import stat
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+import numpy as np
+import safetensors
+
+from tensorsift._dtypes import BFLOAT16
+from tensorsift._errors import InvalidArgument
+from tensorsift_server.cli.files import metadata
+from tensorsift_server.cli.files.errors import blamed, check_suffix
+from tensorsift_server.cli.files.metadata import CHECKSUM_KEY, RECORDS_KEY, Description, Layout
+
+_SAFETENSORS_LABELS = {name: label for label, name in metadata.SAFETENSORS_DTYPES.items()}
+
+#: The next bytes of one tensor.
+Chunk: TypeAlias = bytes | memoryview
+_Tensors: TypeAlias = Mapping[str, Description]
+
+
+def check_writable(path: Path) -> None:
+    check_suffix(path, is_input=False)
+    target = Path(os.path.realpath(path))
+    if not target.parent.is_dir():
+        raise InvalidArgument("BAD_FILE", f"cannot write {path}: there is no folder {target.parent}")
+    if os.path.lexists(target) and not target.is_file():
+        raise InvalidArgument("BAD_FILE", f"cannot write {path}: {target} is not a regular file")
+
+
+def write_tensors(path: Path, tensors: _Tensors, chunks: Iterator[Chunk]) -> None:
+    """`chunks` has their bytes in order. If `path` is a link, the file that it leads to is replaced."""
+    suffix, target = path.suffix.lower(), Path(os.path.realpath(path))
+    if problem := _unfit(suffix, tensors):
+        raise InvalidArgument("BAD_FILE", f"cannot write {path}: {problem}")
+    with (
+        blamed(path, "write", (OSError, safetensors.SafetensorError)),
+        tempfile.TemporaryDirectory(prefix=".tensorsift-", dir=target.parent) as folder,
+    ):
+        draft = Path(folder, f"draft{suffix}")
+        with draft.open("wb") as file:
+            _WRITERS[suffix](file, tensors, chunks)
+            for _ in chunks:  # Their source may have more to check, after the last byte.
+                raise InvalidArgument(
+                    "BAD_FILE", f"cannot write {path}: more bytes came than it has room for"
+                )
+            file.flush()
+            if suffix == ".safetensors":  # The library limits the size of the header that it will read.
+                with safetensors.safe_open(draft, "numpy"):
+                    pass
+            _copy_access(target, draft)
+            os.fsync(file)
+        draft.replace(target)
+        with contextlib.suppress(OSError):  # Not every file system can sync a folder.
+            descriptor = os.open(target.parent, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    """A new file is private. One that replaces another gets its mode, and if allowed, its owners."""
+    if not old.exists():
+        return new.chmod(0o600)
+    status = old.stat()
+    for owners in (status.st_uid, -1), (-1, status.st_gid):
+        with contextlib.suppress(OSError):
+            os.chown(new, *owners)
+    has_group = new.stat().st_gid == status.st_gid
+    new.chmod(stat.S_IMODE(status.st_mode) & ~(0 if has_group else stat.S_IRWXG))
+
+
+def _unfit(suffix: str, tensors: _Tensors) -> str | None:
+    if suffix == ".safetensors":
+        return "safetensors reserves the name __metadata__; use .npz" if "__metadata__" in tensors else None
+    if any(one.layout.dtype == BFLOAT16 for one in tensors.values()):
+        return "NumPy's formats have no bfloat16; use .safetensors"
+    if suffix == ".npy" and len(tensors) != 1:
+        return f"a .npy file holds one tensor, not {len(tensors)}; use .safetensors or .npz"
+    return None
+
+
+def _write_values(file: IO[bytes], layout: Layout, chunks: Iterator[Chunk]) -> str:
+    """Write one tensor's bytes, and give its checksum."""
+    hasher, left = layout.hasher(), layout.nbytes
+    while left:
+        hasher.update(chunk := next(chunks))
+        left -= file.write(chunk)
+    return hasher.hexdigest()
+
+
+def _write_safetensors(file: IO[bytes], tensors: _Tensors, chunks: Iterator[Chunk]) -> None:
+    """The library's own writer needs every tensor in memory. Checksums have one length, so the header can
+    be written first with any, and again at the end."""
+    entries: dict[str, Any] = {}
+    end = 0
+    for name, (layout, _, _) in tensors.items():
+        start, end = end, end + layout.nbytes
+        label = _SAFETENSORS_LABELS[layout.dtype.name]
+        entries[name] = {"dtype": label, "shape": layout.shape, "data_offsets": (start, end)}
+
+    def write_header(checksums: Mapping[str, str]) -> None:
+        records = {name: one.record(checksums[name]) for name, one in tensors.items()}
+        notes = {RECORDS_KEY: metadata.encoded(records), CHECKSUM_KEY: metadata.checksum_of(records)}
+        notes["format"] = "pt"  # Transformers refuses metadata that lacks it.
+        header = json.dumps({"__metadata__": notes} | entries, ensure_ascii=False, separators=(",", ":"))
+        data = header.encode()
+        data += b" " * (-len(data) % 8)
+        file.seek(0)
+        file.write(len(data).to_bytes(8, "little") + data)
+
+    write_header(dict.fromkeys(tensors, metadata.checksum_of({})))
+    write_header({name: _write_values(file, one.layout, chunks) for name, one in tensors.items()})
+
+
+def _write_npy(file: IO[bytes], tensors: _Tensors, chunks: Iterator[Chunk]) -> str:
+    ((layout, _, _),) = tensors.values()
+    np.lib.format.write_array_header_1_0(
+        file, {"descr": layout.dtype.str, "fortran_order": False, "shape": layout.shape}
+    )
+    return _write_values(file, layout, chunks)
+
+
+def _write_npz(file: IO[bytes], tensors: _Tensors, chunks: Iterator[Chunk]) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        records = {}
+        for name, one in tensors.items():
+            with archive.open(member := zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as stream:
+                records[name] = one.record(_write_npy(stream, {name: one}, chunks))
+            member.comment = f"{RECORDS_KEY} {metadata.encoded(records[name])}".encode()
+        archive.comment = f"{CHECKSUM_KEY} {metadata.checksum_of(records)}".encode()
+
+
+_WRITERS = {".safetensors": _write_safetensors, ".npy": _write_npy, ".npz": _write_npz}

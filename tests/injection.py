@@ -1,0 +1,35 @@
+"""Failures in the steps between a commit's sync and its publication."""
+
+import inspect
+import operator
+import os
+from pathlib import Path
+
+#: As attributes of a `Store`, in the order in which a commit reaches them.
+STEPS = ["journal._shelf.drop", "_publish", "_apply", "catalogue.publish", "catalogue.remove"]
+
+
+def inject(root, step, when, switch):
+    """While the file `switch` exists, the step raises "before" or "after" its work, and sizes it to 1."""
+    path, _, name = step.rpartition(".")
+    owner, switch = operator.attrgetter(path)(root) if path else root, Path(switch)
+    original = getattr(owner, name)
+
+    def check(now):
+        if now == when and switch.exists():
+            os.truncate(switch, 1)
+            raise OSError(f"injected {when} {step}")
+
+    def failing(*arguments):
+        check("before")
+        result = original(*arguments)
+        check("after")
+        return result
+
+    async def failing_later(*arguments):
+        check("before")
+        result = await original(*arguments)
+        check("after")
+        return result
+
+    setattr(owner, name, failing_later if inspect.iscoroutinefunction(original) else failing)

@@ -1,0 +1,51 @@
+"""For how long the SDK repeats a call, on a clock that only its pauses advance."""
+
+from types import SimpleNamespace
+
+import pytest
+
+import tensorsift as ts
+from tensorsift import _retries
+from tensorsift._errors import Unreachable
+
+ERRORS = {
+    "busy": lambda: ts.ResourceExhausted("QUEUE_FULL", "busy", 0.05),
+    "down": lambda: Unreachable("UNAVAILABLE", "down"),
+    "lost": lambda: ts.Unavailable("UNAVAILABLE", "lost"),
+    "full": lambda: ts.ResourceExhausted("MEMORY_FULL", "full"),
+    "unknown": lambda: ts.Unauthenticated("UNKNOWN_TOKEN", "unknown"),
+    "stale": lambda: ts.Conflict("STALE_ETAG", "stale"),
+}
+
+
+@pytest.mark.parametrize(
+    ("failures", "timeout", "is_write", "seconds", "is_in_doubt"),
+    [
+        ("busy", None, False, 60, False),
+        ("busy", 200, True, 200, False),
+        ("down", None, True, 3, False),
+        ("down", 200, False, 200, False),
+        ("lost", None, False, 3, False),
+        ("lost down", None, True, 60, True),
+        ("lost down", 7200, True, 3300, True),
+        ("full", 200, True, 0, False),
+        ("lost unknown", None, True, 0, True),
+        ("lost stale", None, True, 0, False),
+    ],
+)
+def test_when_it_gives_up(monkeypatch, failures, timeout, is_write, seconds, is_in_doubt):
+    """The last of the failures repeats."""
+
+    def keep_failing():
+        while True:
+            attempts.time_left()
+            clock.now += attempts.pause_after(ERRORS[coming.pop(0) if len(coming) > 1 else coming[0]]())
+
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now, time=lambda: clock.now)
+    monkeypatch.setattr(_retries, "time", clock)
+    attempts, coming = _retries.Attempts(timeout, "id" if is_write else None), failures.split()
+    with pytest.raises(ts.Error, match=coming[-1]) as caught:
+        keep_failing()
+    assert seconds - 1 < clock.now < seconds + 1
+    assert caught.value.request_id == ("id" if is_in_doubt else None)
+    assert ("in doubt" in str(caught.value)) == is_in_doubt
