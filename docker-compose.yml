@@ -74,10 +74,10 @@ services:
 
   ray-worker:
     <<: *ray-node
-    command: [worker, --num-cpus=2] # Room for both shards, while the other worker is down.
+    command: [worker, --num-cpus=1] # One shard, whose budget is half of the container's memory.
     healthcheck: {disable: true}
     depends_on: [ray-head]
-    deploy: {replicas: 2}
+    deploy: {replicas: 3} # One is a spare, for the shard of a worker that is down.
 
   gateway:
     <<: *ray-node

@@ -24,7 +24,7 @@ def main() -> None:
     except grpc.RpcError as failure:
         sys.exit(failure.details())
     if reply.status != reply.SERVING:
-        sys.exit("the server is compiling kernels, is stopping, or has lost every device")
+        sys.exit("the server is compiling kernels, is stopping, or has a device that failed")
 
 
 if __name__ == "__main__":

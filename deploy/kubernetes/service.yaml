@@ -6,5 +6,5 @@ spec:
   clusterIP: None
   selector: {app.kubernetes.io/name: tensorsift}
   ports:
-    - {name: grpc, port: 50051, targetPort: grpc, appProtocol: kubernetes.io/h2c}
+    - {name: grpc, port: 50051, targetPort: grpc}
     - {name: metrics, port: 9464, targetPort: metrics}

@@ -23,7 +23,14 @@ spec:
       containers:
         - name: server
           image: tensorsift:cpu # Push the image to your registry, and name it here.
-          args: [serve, --token-file=/run/secrets/tensorsift/tokens, "--metrics-listen=0.0.0.0:9464"]
+          args:
+            - serve
+            - --token-file=/run/secrets/tensorsift/tokens
+            - --tls-cert=/run/secrets/tensorsift/cert.pem
+            - --tls-key=/run/secrets/tensorsift/key.pem
+            - --metrics-listen=0.0.0.0:9464
+          env: # For the probes, which call localhost. Kubernetes' own gRPC probes cannot use TLS.
+            - {name: TENSORSIFT_TLS_CA, value: /run/secrets/tensorsift/ca.pem}
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: metrics, containerPort: 9464}
@@ -31,15 +38,15 @@ spec:
             requests: {cpu: "2", memory: 8Gi}
             limits: {memory: 8Gi} # The server's budget is half of it.
           startupProbe: # Allows 15 minutes to load the tensors, and for a new kind of host to compile.
-            grpc: {port: 50051}
+            exec: {command: [python, /opt/health.py]}
             periodSeconds: 5
-            timeoutSeconds: 5
+            timeoutSeconds: 10
             failureThreshold: 180
           readinessProbe:
-            grpc: {port: 50051}
-            timeoutSeconds: 5
+            exec: {command: [python, /opt/health.py]}
+            timeoutSeconds: 10
           livenessProbe:
-            grpc: {port: 50051}
+            exec: {command: [python, /opt/health.py]}
             timeoutSeconds: 10
             failureThreshold: 6
           securityContext:
@@ -49,10 +56,10 @@ spec:
           volumeMounts:
             - {name: data, mountPath: /var/lib/tensorsift}
             - {name: tmp, mountPath: /tmp}
-            - {name: tokens, mountPath: /run/secrets/tensorsift, readOnly: true}
+            - {name: secrets, mountPath: /run/secrets/tensorsift, readOnly: true}
       volumes:
         - {name: tmp, emptyDir: {}}
-        - {name: tokens, secret: {secretName: tensorsift, defaultMode: 288}} # 0440
+        - {name: secrets, secret: {secretName: tensorsift, defaultMode: 288}} # 0440
   volumeClaimTemplates:
     - metadata: {name: data}
       spec:

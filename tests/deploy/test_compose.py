@@ -7,6 +7,7 @@ import urllib.request
 import grpc
 import numpy as np
 import pytest
+import yaml
 
 import tensorsift as ts
 from tests.deploy.engine import ROOT, Stack, run
@@ -110,13 +111,35 @@ def test_prometheus_has_data_for_every_query_of_the_dashboard(stack):
     assert set(re.findall(r"tensorsift_\w+", " ".join(rule["query"] for rule in group["rules"]))) <= exported
 
 
-def test_the_secure_override_as_the_docs_set_it_up(engine, tmp_path):
+def as_in_kubernetes(folder):
+    """A compose override with the arguments, variables, secret and probes of the manifest's container."""
+    pod = yaml.safe_load((ROOT / "deploy/kubernetes/statefulset.yaml").read_text())["spec"]["template"][
+        "spec"
+    ]
+    (container,), (secret,) = pod["containers"], (one["name"] for one in pod["volumes"] if "secret" in one)
+    (probe,) = {tuple(value["exec"]["command"]) for key, value in container.items() if key.endswith("Probe")}
+    server = {
+        "command": container["args"],
+        "environment": {one["name"]: one["value"] for one in container["env"]},
+        "volumes": [
+            f"{folder}:{one['mountPath']}:ro" for one in container["volumeMounts"] if one["name"] == secret
+        ],
+        "healthcheck": {"test": ["CMD", *probe], "start_period": "10m"},
+    }
+    (path := folder.with_name("pod.json")).write_text(json.dumps({"services": {"server": server}}))
+    return path
+
+
+@pytest.mark.parametrize(
+    "override", [lambda _: "docker-compose.secure.yml", as_in_kubernetes], ids=["compose", "pod"]
+)
+def test_tokens_and_tls_as_the_docs_set_them_up(engine, tmp_path, override):
     page = (ROOT / "docs/deploy.md").read_text()
     script = re.search(r"```sh\n(mkdir -p secrets.*?)\nTENSORSIFT_SECRETS=", page, re.DOTALL)[1]
     run("bash", "-euc", script, cwd=tmp_path)
     folder = tmp_path / "secrets/server"
     tls = grpc.ssl_channel_credentials((folder / "ca.pem").read_bytes())
-    with Stack(engine, "docker-compose.secure.yml", TENSORSIFT_SECRETS=folder) as secure:
+    with Stack(engine, override(folder), TENSORSIFT_SECRETS=folder) as secure:
         secure.up()
         address, token = secure.address, (tmp_path / "secrets/token").read_text().strip()
         with ts.connect(address, tls=tls, token=token) as c:

@@ -40,7 +40,7 @@ def test_the_ray_profile_publishes_none_of_rays_ports():
     config = json.loads(run("docker-compose", "--profile", "ray", "config", "--format", "json", cwd=ROOT))
     services = config["services"]
     assert config["networks"]["ray"]["internal"]
-    assert services["ray-worker"]["deploy"]["replicas"] == 2
+    assert services["ray-worker"]["deploy"]["replicas"] > int(services["gateway"]["command"][-1])  # A spare.
     for name in ("ray-head", "ray-worker"):
         assert "ports" not in services[name]
         assert list(services[name]["networks"]) == ["ray"]

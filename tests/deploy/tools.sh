@@ -5,7 +5,7 @@ mkdir -p "$1" && cd "$1"
 
 rm -rf conda
 micromamba create --yes --quiet --prefix "$PWD/conda" --channel conda-forge \
-    docker-compose=5 go-nocgo grpcurl=1.9 'nodejs>=20' &
+    docker-compose=5 go-nocgo grpcurl=1.9 'nginx>=1.25.1' 'nodejs>=20' &
 conda=$!
 
 # Prometheus, and Go's gRPC libraries, so that the tests need no image registry and no module proxy.
