@@ -10,9 +10,10 @@ GENERATOR := grpcio-tools==1.62.3
 PROTOC := .venv-proto/bin/python -m grpc_tools.protoc -Iprotos
 LOCK := $(BIN)/uv pip compile --quiet --no-header --no-annotate --generate-hashes --python-version 3.11 \
 	--python-platform x86_64-manylinux_2_36 $(UPGRADE)
+LOWEST_SAMPLE := access.py cli.py monitoring.py operands.py processes.py sdk.py store.py wire.py
 
 .PHONY: lock test-deploy demo test test-faults lint generate check-generated kernels test-cuda test-gpu examples bench bench-gpu
-.PHONY: test-cluster bench-cluster
+.PHONY: test-cluster bench-cluster test-lowest
 
 demo: $(VENV)/.base
 	$(BIN)/tensorsift demo
@@ -40,6 +41,11 @@ test-cuda: $(VENV)/.test $(VENV)/.cuda
 test-gpu: $(VENV)/.test $(VENV)/.cuda
 	$(PYTEST) --backend gpu tests/kernels tests/cuda tests/service/conformance tests/service/test_concurrency.py \
 		tests/service/faults/test_devices.py
+
+# The oldest version of each dependency that pyproject.toml allows. test-deploy does so for the SDK alone.
+test-lowest: .venv-lowest/.base kernels
+	.venv-lowest/bin/python -m pytest $(addprefix tests/service/test_,$(LOWEST_SAMPLE)) \
+		$(addprefix tests/service/faults/test_,backup.py format.py load.py network.py)
 
 examples: $(VENV)/.test $(VENV)/.peers kernels
 	$(PYTEST) tests/examples
@@ -84,6 +90,13 @@ $(VENV)/.test $(VENV)/.lint $(VENV)/.deploy $(VENV)/.peers: $(VENV)/.%: $(VENV)/
 
 $(VENV)/.cuda $(VENV)/.ray: $(VENV)/.%: $(VENV)/.base
 	$(PIP) -e ".[$*]"
+	touch $@
+
+.venv-lowest/.base: pyproject.toml | $(VENV)/.deploy
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct \
+		--only-binary :all: --no-binary tensorsift -e .
+	$(BIN)/uv pip install --quiet --python .venv-lowest pytest pytest-timeout
 	touch $@
 
 .venv-proto/.base:

@@ -87,16 +87,15 @@ with ts.connect(sys.argv[1]) as c:
 """
 
 
-@pytest.mark.parametrize(
-    "pins", [["protobuf==4.*", "numpy==1.26.*", "grpcio==1.62.*"], []], ids=["old", "newest"]
-)
-def test_the_sdk_alone(stack, tmp_path, pins):
-    if pins and sys.version_info >= (3, 13):
-        pins = pins[:1]  # The others have no wheels for it.
-    python = tmp_path / "bin/python"
+@pytest.mark.parametrize("versions", ["lowest-direct", "highest"])
+def test_the_sdk_alone(stack, tmp_path, versions):
+    python, wheels_only = tmp_path / "bin/python", ["--only-binary=:all:", "--no-binary=tensorsift-client"]
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path)
-    pip = online(sys.executable, "-m", "pip", "--python", python)
-    run(*pip, "install", "--no-compile", ROOT / "client", *pins)
+    run(
+        *online("uv", "pip", "install", "--python", python, "--resolution", versions),
+        *wheels_only,
+        ROOT / "client",
+    )
     reason, major = run(python, "-I", "-c", SDK_SCRIPT, stack.address).split()
     assert reason == "INDEX_OUT_OF_BOUNDS"
-    assert int(major) == 4 if pins else int(major) >= 7
+    assert int(major) >= 7 if versions == "highest" else int(major) == 4
