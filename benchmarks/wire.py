@@ -18,6 +18,7 @@ from pyarrow import flight
 
 import tensorsift as ts
 from benchmarks.wire_peers.servers import BULK_BYTES
+from tests.network import Proxy
 from tests.servers import Server, wait_until
 
 PEERS = Path(__file__).parent / "wire_peers"
@@ -147,6 +148,22 @@ def bulk(c: ts.Client) -> Iterator[dict]:
     yield figure("The same, times Arrow Flight's speed", arrow / ours, "x", "higher", 1.2)
 
 
+def far_away(address: str) -> Iterator[dict]:
+    """Each transfer has a new connection, whose windows start small."""
+
+    def timed(transfer: Callable[[ts.Client], object]) -> float:
+        with ts.connect(proxy.address) as c:
+            return timer(lambda: transfer(c), 1)()
+
+    x = np.ones(BULK_BYTES, np.uint8)
+    with Proxy(address, delay=0.05) as proxy:
+        up, down = interleaved(
+            3, lambda: timed(lambda c: c.put("bulk", x)), lambda: timed(lambda c: c.get("bulk"))
+        )
+    yield figure("64 MB up, with a 100 ms round trip", BULK_BYTES / up / 1e6, "MB/s", "higher")
+    yield figure("The same, times a download's speed", down / up, "x", "higher", 0.5)
+
+
 def many_clients(address: str) -> Iterator[dict]:
     """The clients are tasks of one process, each with its own connection."""
 
@@ -200,7 +217,8 @@ def measure() -> list[dict]:
     with Server("--device", "cpu") as server:
         wait_until(server.is_serving, 600)
         c = server.client
-        figures = [*small_calls(c), *bulk(c), *many_clients(server.address), *beside_a_long_job(server)]
+        figures = [*small_calls(c), *bulk(c), *far_away(server.address)]
+        figures += [*many_clients(server.address), *beside_a_long_job(server)]
     return [*figures, *fresh_server()]
 
 
