@@ -43,7 +43,8 @@ test-gpu: $(VENV)/.test $(VENV)/.cuda
 		tests/service/faults/test_devices.py
 
 # The oldest version of each dependency that pyproject.toml allows. test-deploy does so for the SDK alone.
-test-lowest: .venv-lowest/.base kernels
+test-lowest: .venv-lowest/.base
+	.venv-lowest/bin/tensorsift compile --device cpu
 	.venv-lowest/bin/python -m pytest $(addprefix tests/service/test_,$(LOWEST_SAMPLE)) \
 		$(addprefix tests/service/faults/test_,backup.py format.py load.py network.py)
 

@@ -33,7 +33,7 @@ class Address(NamedTuple):
 def address(text: str) -> Address:
     host, _, port = str(text).rpartition(":")
     if not host or not port.isdecimal() or int(port) > 65535:
-        raise ValueError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:50051")
+        raise click.BadParameter(f"{text!r} is not HOST:PORT, such as 127.0.0.1:50051")
     return Address(host, int(port))
 
 
@@ -41,7 +41,7 @@ def size(text: str) -> int:
     """Bytes. KiB, MiB and so on are powers of 1,024, and KB, MB and so on of 1,000."""
     match = _SIZE.fullmatch(text.strip())
     if not match:
-        raise ValueError(f"{text!r} is not a size, such as 512MiB or 8GiB")
+        raise click.BadParameter(f"{text!r} is not a size, such as 512MiB or 8GiB")
     number, unit, binary = match.groups()
     power = "kmgt".index(unit.lower()) + 1 if unit else 0
     return int(float(number) * (1024 if binary else 1000) ** power)
