@@ -230,6 +230,7 @@ def test_without_a_data_folder_a_killed_shard_is_data_loss(nodes):
 
 
 def test_the_default_budgets_of_the_shards_that_a_node_can_hold_fit_it(nodes):
+    nodes.add_worker()  # In place of the one that was killed.
     with nodes.gateway(2, "--device", "cpu") as server:
         own, *shards = (device.memory_limit for device in server.client.info().devices)
     assert shards == [own // 2] * 2
