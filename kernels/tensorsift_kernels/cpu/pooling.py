@@ -180,8 +180,9 @@ def _move_window(window: Window, first: int, indices: Indices, m: int, n: int, d
     keep_apart()
     window[FIRST], window[LAST] = first, first + WINDOW_ROWS
     listed, starts, narrow_product, any_bad = indices + first, window + WINDOW_FIELDS, is_narrow(n, d), 0
+    padding, has_padding = window[PADDING], window[HAS_PADDING]  # So that the loop can be vectorised.
     for i in range(min(WINDOW_ROWS + AHEAD_ROWS, m - first)):
-        is_padding = -(listed[i] == window[PADDING]) & window[HAS_PADDING]
+        is_padding = -(listed[i] == padding) & has_padding
         starts[i] = scale(listed[i], d, narrow_product) | is_padding
         any_bad |= (listed[i] | n - 1 - listed[i]) & ~is_padding
     return bool(any_bad >= 0)
