@@ -2,26 +2,70 @@
 
 import asyncio
 import ctypes
+import time
+from collections.abc import Callable
 
 import psutil
 
 #: How far the process may outgrow its idle size and its budget. The rest of the stated overhead of 512 MiB is
 #: for that idle size, and for what arrives before anything can be refused.
 SLACK_BYTES = 128 << 20
+LOOK_SECONDS = 0.005  # Between looks at resident memory, which can grow by 2 GB a second.
+WATCH_SECONDS = 0.25
+SHRINK_SECONDS = 2.0  # An excess that outlasts this is not made of messages, and is allowed for from then on.
 
 
 class Heap:
-    """glibc keeps what small tensors and messages have freed, while the budget spends it again."""
+    """glibc keeps what small tensors and messages have freed, while the budget spends it again.
 
-    def __init__(self, budget: int) -> None:
+    While the process is overgrown, `throttle(True)` is called repeatedly, and afterwards `throttle(False)`.
+    """
+
+    def __init__(self, budget: int, throttle: Callable[[bool], None]) -> None:
+        self.is_overgrown = False
+        self._throttle = throttle
         self._process = psutil.Process()
         self._ceiling = self._process.memory_info().rss + budget
-        self._malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+        #: The excess that no refusal frees, such as a driver's memory.
+        self._lasting = 0
+        self._watcher: asyncio.Future[None] | None = None
+        self._watch_until = 0.0
+        self._malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 
-    def is_overgrown(self) -> bool:
-        return self._process.memory_info().rss > self._ceiling + SLACK_BYTES
+    def watch(self) -> None:
+        """Keep `is_overgrown` current for a while. A thread does it, since the event loop may be busy."""
+        self._watch_until = time.monotonic() + WATCH_SECONDS
+        if not self._watcher or self._watcher.done():
+            self._watcher = asyncio.get_running_loop().run_in_executor(None, self._watch)
 
     async def trim(self) -> None:
         """Only when the process has outgrown its budget, since the pages must be faulted in again."""
-        if self._malloc_trim and self._process.memory_info().rss > self._ceiling:
+        if self._excess():
             await asyncio.to_thread(self._malloc_trim, 0)
+        self._lasting = min(self._lasting, self._excess())
+
+    def _watch(self) -> None:
+        while time.monotonic() < self._watch_until:
+            if self._is_past_slack():
+                self._shrink()
+            time.sleep(LOOK_SECONDS)
+
+    def _shrink(self) -> None:
+        give_up = time.monotonic() + SHRINK_SECONDS
+        try:
+            while self._is_past_slack():
+                self._throttle(True)
+                self._malloc_trim(0)
+                self.is_overgrown = self._is_past_slack()
+                time.sleep(LOOK_SECONDS)
+                if time.monotonic() > give_up:
+                    self._lasting = self._excess()
+        finally:
+            self.is_overgrown = False
+            self._throttle(False)
+
+    def _is_past_slack(self) -> bool:
+        return self._excess() > self._lasting + SLACK_BYTES
+
+    def _excess(self) -> int:
+        return max(0, self._process.memory_info().rss - self._ceiling)

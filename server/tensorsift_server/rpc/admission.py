@@ -5,8 +5,10 @@ in up to 16 MiB before we learn the size. So each read needs a *place*. A few pl
 overhead, more are paid for while the budget has plenty of room, and beyond that reads wait in line. A slow
 caller's read gives up its place to those in line, and goes on without one.
 
-The budget cannot count the windows of calls in line, which gRPC widens to suit the network, or the reads with
-no place. So while there are any, the process's resident memory is watched, and past a ceiling they are ended.
+The budget cannot count the windows of waiting calls, which gRPC widens to 4 MiB or more, or the reads with no
+place. Nor do we see every waiting call: gRPC hands them over one at a time, so a crowd builds up inside it
+while large messages keep the event loop busy. At such times the process's resident memory is watched. Past a
+ceiling, senders are throttled, and waiting and slow reads are ended.
 
 Time is counted in patrols, so that a busy event loop does not make every caller look slow.
 """
@@ -33,7 +35,7 @@ STALL_SECONDS = 30.0
 MEMORY_SECONDS = 2.0  # How long a transfer may stall while others are refused for want of memory.
 PLACE_SECONDS = 0.25  # How long a read keeps its place while others wait for one.
 WAIT_SECONDS = 1.5  # In line for a place, for a call's first message. An upload under way waits on.
-WATCH_SECONDS = 0.02  # Between looks at resident memory, which can grow by 1 GB a second.
+WATCH_SECONDS = 0.02  # Between checks for reads that must end to free memory.
 RETRY_SECONDS = 0.05
 MAX_CALLS = 2048
 FREE_PLACES = 4
@@ -121,6 +123,7 @@ class Admission:
             self._free += 1
 
     def watch_memory(self) -> None:
+        self._heap.watch()
         if not self._watcher:
             self._watcher = asyncio.get_running_loop().call_later(WATCH_SECONDS, self._check_memory)
 
@@ -159,7 +162,7 @@ class Admission:
         self._watcher = None
         slow = [ticket for ticket in self.reading if ticket.is_slow]
         if self._line or slow:
-            if self._heap.is_overgrown():
+            if self._heap.is_overgrown:
                 self._refuse_waiters(math.inf)
                 for ticket in slow:
                     ticket.end(_busy("too many large messages are arriving at once"))
@@ -243,7 +246,9 @@ class Ticket:
             raise self.verdict
         if raw is not grpc.aio.EOF:
             self._moved += len(raw)
-            if admission.meter.watched and len(raw) <= SMALL_BYTES:
+            if len(raw) > WINDOW_BYTES:
+                admission.watch_memory()
+            elif admission.meter.watched and len(raw) <= SMALL_BYTES:
                 admission.meter.discount(self.context.peer(), len(raw) + FRAMING_BYTES)
         return raw
 

@@ -1,5 +1,8 @@
-"""Measures the bytes that cross a caller's connection. gRPC reports only whole messages, and on a slow
-network one takes longer than a stalled transfer may be allowed. It works on Linux, through `TCP_INFO`."""
+"""Measures and throttles the TCP connections beneath gRPC. It works on Linux, and does nothing elsewhere.
+
+gRPC reports only whole messages, and on a slow network one takes longer than a stalled transfer may be
+allowed. It also reads whatever its windows permit, and Python cannot give it a memory quota.
+"""
 
 import contextlib
 import ipaddress
@@ -12,6 +15,7 @@ from dataclasses import dataclass
 
 #: Where Linux's `struct tcp_info` has `tcpi_bytes_acked` and `tcpi_bytes_received`.
 _COUNTERS = struct.Struct("120xQQ")
+_NARROW_WINDOW, _WIDEST_WINDOW = 4 << 10, 1 << 30
 _Address = tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int]
 
 
@@ -48,6 +52,14 @@ class Meter:
                 connection = self.watched[peer] = _Connection(address, address and descriptors.get(address))
                 connection.counted = _total(connection) or 0
         return moved
+
+
+def throttle(is_on: bool) -> None:
+    """Narrow every connection's TCP receive window, or lift the limit. Any thread may call this."""
+    window = _NARROW_WINDOW if is_on else _WIDEST_WINDOW
+    for _, descriptor in _sockets():
+        with contextlib.suppress(OSError), _borrowed(descriptor) as sock:
+            sock.setsockopt(socket.SOL_TCP, socket.TCP_WINDOW_CLAMP, window)
 
 
 def _total(connection: _Connection) -> int | None:

@@ -13,7 +13,7 @@ from tensorsift._errors import FailedPrecondition
 from tensorsift_kernels.compiler.workshop import CompileError
 from tensorsift_server.execute.executor import Executor
 from tensorsift_server.pool.heap import Heap
-from tensorsift_server.rpc import resets
+from tensorsift_server.rpc import connections, resets
 from tensorsift_server.rpc.access import WATCH_SECONDS, Access
 from tensorsift_server.rpc.admission import MAX_CALLS, PATROL_SECONDS, WINDOW_BYTES, Admission
 from tensorsift_server.rpc.handlers import Routes, guarded, is_worth_logging
@@ -41,6 +41,8 @@ _OPTIONS = {
     "grpc.server.max_pending_requests_hard_limit": 4 * MAX_CALLS,
     "grpc.http2.lookahead_bytes": WINDOW_BYTES,
     "grpc.http2.max_frame_size": 4 << 20,
+    # Otherwise each fast connection's read buffer keeps doubling. Older versions of gRPC ignore this.
+    "grpc.experimental.tcp_max_read_buffer_size": 1 << 20,
 }
 _HEALTH = health_pb2.HealthCheckResponse
 
@@ -49,7 +51,7 @@ class Server:
     def __init__(self, executor: Executor, access: Access) -> None:
         self.executor = executor
         self._access = access
-        self._heap = Heap(executor.pool.host.memory.limit)
+        self._heap = Heap(executor.pool.host.memory.limit, connections.throttle)
         self.admission = Admission(executor.pool.host.memory, self._heap)
         self.monitor = Monitor()
         self._grpc = grpc.aio.server(options=list(_OPTIONS.items()))

@@ -153,7 +153,7 @@ def test_a_crowd_of_large_calls(small, full):
         (small.channel.unary_unary("/grpc.health.v1.Health/Check"), bytes(LARGE)),
     ]
     with ThreadPoolExecutor(64) as threads:
-        reasons = collections.Counter(threads.map(lambda call: outcome(*call), calls * (200 if full else 12)))
+        reasons = collections.Counter(threads.map(lambda call: outcome(*call), calls * (200 if full else 40)))
     print(reasons)
     assert reasons["OK"]
     assert reasons["MEMORY_FULL"]

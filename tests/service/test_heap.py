@@ -1,0 +1,76 @@
+"""The watch on resident memory, and the throttle that it works."""
+
+import asyncio
+import mmap
+import select
+import socket
+import sys
+
+import pytest
+
+from tensorsift_server.pool import heap
+from tensorsift_server.rpc import connections
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's MAP_POPULATE and TCP options")
+
+
+def resident(nbytes):
+    return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+
+
+async def watch_until(watched, condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            watched.watch()
+            await asyncio.sleep(0.001)
+
+
+def test_senders_are_throttled_until_the_memory_is_freed(monkeypatch):
+    async def main():
+        throttled = []
+        watched = heap.Heap(0, throttled.append)
+        with resident(2 * heap.SLACK_BYTES):
+            await watch_until(watched, lambda: watched.is_overgrown)
+            assert set(throttled) == {True}
+        await watch_until(watched, lambda: not throttled[-1])
+        assert not watched.is_overgrown
+
+    monkeypatch.setattr(heap, "SHRINK_SECONDS", 60)
+    asyncio.run(main())
+
+
+def test_an_excess_that_lasts_is_allowed_for_until_it_goes(monkeypatch):
+    async def main():
+        throttled = []
+        watched = heap.Heap(0, throttled.append)
+        for spells in (1, 2):
+            with resident(2 * heap.SLACK_BYTES):
+                await watch_until(watched, lambda spells=spells: throttled.count(False) == spells)
+                watched.watch()
+                await asyncio.sleep(2 * heap.WATCH_SECONDS)
+                assert (throttled.count(False), throttled[-1]) == (spells, False)
+            await watched.trim()
+
+    monkeypatch.setattr(heap, "SHRINK_SECONDS", 0.05)
+    asyncio.run(main())
+
+
+def test_a_throttled_connection_loses_nothing_and_is_opened_again():
+    def clamp():
+        return receiver.getsockopt(socket.SOL_TCP, socket.TCP_WINDOW_CLAMP)
+
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()) as sender,
+        listener.accept()[0] as receiver,
+    ):
+        before = clamp()
+        connections.throttle(True)
+        try:
+            assert clamp() < before / 4
+            sender.sendall(b"small")
+            assert select.select([receiver], [], [], 30)[0]
+            assert receiver.recv(8) == b"small"
+        finally:
+            connections.throttle(False)
+        assert clamp() >= before
