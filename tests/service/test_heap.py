@@ -1,4 +1,4 @@
-"""The watch on resident memory, and the throttle that it works."""
+"""Senders are throttled while resident memory is past its ceiling."""
 
 import asyncio
 import mmap
