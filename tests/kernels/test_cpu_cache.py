@@ -1,9 +1,12 @@
-"""Compiler processes that share a cache."""
+"""The kernel cache: its key, and compiler processes that share it."""
 
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from tensorsift_kernels.compiler import child
+import pytest
+
+from tensorsift_kernels.compiler import child, specialisation
 from tensorsift_kernels.compiler.specialisation import Specialisation
 from tensorsift_kernels.compiler.workshop import cached
 
@@ -27,3 +30,36 @@ def test_a_kernel_that_many_want_is_built_once_over_a_stale_draft(tmp_path, monk
     assert builds == [WANTED]
     assert cached(WANTED) == b"code"
     assert list(WANTED.path.parent.iterdir()) == [WANTED.path]
+
+
+@pytest.fixture
+def sources(tmp_path, monkeypatch):
+    """A copy of the package, which the key is computed from on every use."""
+    copy = shutil.copytree(
+        specialisation.PACKAGE, tmp_path / "copy", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    monkeypatch.setattr(specialisation, "PACKAGE", copy)
+    monkeypatch.setattr(specialisation, "_source_digest", specialisation._source_digest.__wrapped__)
+    return copy
+
+
+def test_the_key_does_not_depend_on_where_the_package_is_installed(request):
+    installed = WANTED.path
+    request.getfixturevalue("sources")
+    assert WANTED.path == installed
+
+
+def test_an_edit_to_any_file_outside_the_other_backend_changes_the_key(sources):
+    for source in sources.rglob("*.py"):
+        before = WANTED.path
+        source.write_text(source.read_text() + "\n")
+        assert (WANTED.path == before) == source.is_relative_to(sources / "cuda"), source
+
+
+@pytest.mark.parametrize("compiler", ["numba", "llvmlite"])
+def test_another_version_of_a_compiler_changes_the_key(sources, monkeypatch, compiler):
+    before, version = WANTED.path, specialisation.metadata.version
+    monkeypatch.setattr(
+        specialisation.metadata, "version", lambda name: "0" if name == compiler else version(name)
+    )
+    assert WANTED.path != before

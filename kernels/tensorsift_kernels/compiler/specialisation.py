@@ -1,6 +1,5 @@
 """One kernel for one choice of types and one target, and its place in the cache."""
 
-import ast
 import functools
 import hashlib
 import importlib
@@ -12,6 +11,8 @@ from typing import NamedTuple
 import platformdirs
 
 PACKAGE = Path(__file__).parent.parent
+BACKENDS = ("cpu", "cuda")
+COMPILERS = ("numba", "llvmlite")
 
 
 class Specialisation(NamedTuple):
@@ -33,8 +34,9 @@ class Specialisation(NamedTuple):
     @property
     def path(self) -> Path:
         """Its cache file. It depends on the source, but not on where that is installed."""
-        stem = "-".join((self.name, *self.variant))
-        return cache_folder() / self.target / f"{self.module}-{_fingerprint(self.module)}" / stem
+        _, backend, module = self.module.split(".", 2)
+        stem = "-".join((f"{module}.{self.name}", *self.variant))
+        return cache_folder() / self.target / _source_digest(backend) / stem
 
 
 def cache_folder() -> Path:
@@ -42,36 +44,14 @@ def cache_folder() -> Path:
 
 
 @functools.cache
-def _fingerprint(module: str) -> str:
-    """A hash of the compiler's version, a module, and every module of this package that it leads to."""
-    found, pending = set(), [module]
-    while pending:
-        if (name := pending.pop()) not in found:
-            found.add(name)
-            pending += _read(name)[1]
-    digest = hashlib.sha256(_numba_version().encode())
-    for name in sorted(found):
-        digest.update(_read(name)[0])
+def _source_digest(backend: str) -> str:
+    """A hash of the compilers' versions and of every source file outside the other backends' folders.
+
+    Following imports would recompile less, but one that is missed would serve stale machine code.
+    """
+    digest = hashlib.sha256(" ".join(map(metadata.version, COMPILERS)).encode())
+    for source in sorted(PACKAGE.rglob("*.py")):
+        relative = source.relative_to(PACKAGE)
+        if relative.parts[0] == backend or relative.parts[0] not in BACKENDS:
+            digest.update(relative.as_posix().encode() + hashlib.sha256(source.read_bytes()).digest())
     return digest.hexdigest()[:16]
-
-
-@functools.cache
-def _numba_version() -> str:
-    return metadata.version("numba")
-
-
-@functools.cache
-def _read(module: str) -> tuple[bytes, list[str]]:
-    """A module's source, and the modules of this package that its top level imports."""
-    source = _source_file(module).read_bytes()
-    names = []
-    for node in ast.parse(source).body:
-        if isinstance(node, ast.ImportFrom):
-            names += [f"{node.module}", *(f"{node.module}.{alias.name}" for alias in node.names)]
-        elif isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-    return source, [name for name in names if name.startswith(PACKAGE.name) and _source_file(name).exists()]
-
-
-def _source_file(module: str) -> Path:
-    return PACKAGE.parent.joinpath(*module.split(".")).with_suffix(".py")
