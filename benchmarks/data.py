@@ -9,7 +9,7 @@ from ml_dtypes import bfloat16
 from numpy.typing import DTypeLike
 
 from tensorsift._dtypes import Array
-from tensorsift_kernels.cpu.memory import allocate, host_bytes
+from tensorsift_kernels.cpu.runtime.memory import allocate, host_bytes
 
 M = 1 << 20
 POOL = 16_777_259  # A prime, so that no two rows of a longer tensor are equal.

@@ -14,7 +14,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidGraph, NotImpleme
 
 from benchmarks.data import BFLOAT16
 from tensorsift._dtypes import Array
-from tensorsift_kernels.cores import usable_cores
+from tensorsift_kernels.scheduling import usable_cores
 
 torch.set_num_threads(usable_cores())
 warnings.filterwarnings("ignore", r"index_reduce\(\) is in beta")

@@ -19,7 +19,7 @@ from benchmarks.record import Figure, Trial, figure
 from benchmarks.runners import in_process, remote, server
 from benchmarks.timing import fastest, race
 from tensorsift._dtypes import Array
-from tensorsift_kernels.cores import usable_cores
+from tensorsift_kernels.scheduling import usable_cores
 
 ROWS, WIDTH, K = M, 128, 10
 SECONDS = 0.5

@@ -9,7 +9,7 @@ import tensorsift as ts
 from benchmarks.case import Case, close_to, same_as
 from benchmarks.peers import onnx_op, reusing, tensor, torch_op
 from tensorsift._dtypes import Array
-from tensorsift_kernels.cpu.memory import LINE_BYTES
+from tensorsift_kernels.cpu.runtime.memory import LINE_BYTES
 
 
 def cond_take(x: Array, mask: Array) -> Case:

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from tensorsift_kernels.compiler.pool import WORKSHOP
 from tensorsift_kernels.compiler.specialisation import Specialisation, cache_folder
-from tensorsift_kernels.compiler.workshop import WORKSHOP
 from tensorsift_kernels.cpu.backend import CpuBackend
-from tensorsift_kernels.cpu.target import LEVELS, target_name
+from tensorsift_kernels.cpu.runtime.target import LEVELS, target_name
 
 
 def specialisations(target: str) -> Sequence[Specialisation]:

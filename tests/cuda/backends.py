@@ -13,8 +13,8 @@ import pytest
 from llvmlite import binding
 
 from tensorsift_kernels.compiler.specialisation import cache_folder
-from tensorsift_kernels.cuda.discovery import CudaUnavailable, open_gpus
-from tensorsift_kernels.cuda.driver import LIBRARY
+from tensorsift_kernels.cuda.runtime.discovery import CudaUnavailable, open_gpus
+from tensorsift_kernels.cuda.runtime.driver import LIBRARY
 
 RUNNER = Path(__file__).parent / "runner"
 TOOLKIT = Path(sysconfig.get_path("purelib"), "nvidia", "cu13")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tensorsift_kernels.compiler.workshop import WORKSHOP
+from tensorsift_kernels.compiler.pool import WORKSHOP
 from tests.kernels.harness import Harness
 
 

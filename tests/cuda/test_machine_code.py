@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tensorsift_kernels.compiler.workshop import WORKSHOP
-from tensorsift_kernels.cores import usable_cores
-from tensorsift_kernels.cuda import driver
+from tensorsift_kernels.compiler.pool import WORKSHOP
 from tensorsift_kernels.cuda.backend import CudaBackend
+from tensorsift_kernels.cuda.runtime import driver
+from tensorsift_kernels.scheduling import usable_cores
 from tests.cuda.backends import TOOLKIT
 
 MOST_SPECIALISATIONS = 130  # Each adds about half a second to a first start.

@@ -5,8 +5,8 @@ import pytest
 
 from tensorsift_kernels.backend import NONZERO, Pooling, Reduce
 from tensorsift_kernels.cpu.backend import CpuBackend
-from tensorsift_kernels.cuda import compaction
-from tensorsift_kernels.cuda.division import divisor
+from tensorsift_kernels.cuda.ops import compact
+from tensorsift_kernels.cuda.primitives.fast_divmod import divisor
 from tests import reference
 from tests.arrays import FLOATS, any_bits, assert_same, coin
 from tests.kernels.harness import Harness
@@ -23,7 +23,7 @@ def check_cond_take(device, x, mask):
 
 
 def test_look_back_over_more_tiles_than_a_warp_has_lanes(device, rng):
-    size = 100 * compaction.TILE + 5
+    size = 100 * compact.TILE + 5
     for density in rng.random(12):
         check_cond_take(device, any_bits(rng, "u1", size), coin(rng, size, density))
 

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from tensorsift_kernels.backend import Metric
-from tensorsift_kernels.compiler.workshop import WORKSHOP
-from tensorsift_kernels.cuda import stream
+from tensorsift_kernels.compiler.pool import WORKSHOP
 from tensorsift_kernels.cuda.backend import CudaBackend
-from tensorsift_kernels.cuda.kernel import Variant
-from tensorsift_kernels.cuda.rank.entries import variant_for
-from tensorsift_kernels.cuda.rank.order import order_of
-from tensorsift_kernels.cuda.rank.ranker import Ranker
+from tensorsift_kernels.cuda.ops.topk.dispatch import Ranker
+from tensorsift_kernels.cuda.ops.topk.keys import order_of
+from tensorsift_kernels.cuda.ops.topk.packed_keys import variant_for
+from tensorsift_kernels.cuda.runtime import stream
+from tensorsift_kernels.cuda.runtime.kernel import Variant
 from tensorsift_kernels.view import FLOAT32, UINT8, View
 from tests import reference
 from tests.arrays import assert_same, awkward, coin, moderate, scrambled

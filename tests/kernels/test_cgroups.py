@@ -6,8 +6,8 @@ import os
 import pytest
 
 from tensorsift_kernels import cgroups
-from tensorsift_kernels.compiler import workshop
-from tensorsift_kernels.cores import usable_cores
+from tensorsift_kernels.compiler import pool
+from tensorsift_kernels.scheduling import usable_cores
 
 GIB = 1 << 30
 V2 = "30 25 0:26 {root} {top} rw - cgroup2 cgroup2 rw"
@@ -63,4 +63,4 @@ def test_memory_threads_and_compilers_follow_the_tightest_limit(tmp_path, monkey
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(32), raising=False)
     assert (cgroups.memory_limit(), cgroups.cpu_quota()) == (memory, quota)
     assert usable_cores() == math.ceil(min(32, quota))
-    assert workshop.most_children.__wrapped__() == {4 * GIB: 2, 64 * GIB: 8}.get(memory, 1)
+    assert pool.most_children.__wrapped__() == {4 * GIB: 2, 64 * GIB: 8}.get(memory, 1)

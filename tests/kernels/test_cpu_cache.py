@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tensorsift_kernels.compiler import child, specialisation
+from tensorsift_kernels.compiler import specialisation, worker
+from tensorsift_kernels.compiler.pool import cached
 from tensorsift_kernels.compiler.specialisation import Specialisation
-from tensorsift_kernels.compiler.workshop import cached
 
-WANTED = Specialisation("tensorsift_kernels.cpu.signs", "_absolute", ("int8",), "any")
+WANTED = Specialisation("tensorsift_kernels.cpu.ops.abs", "_absolute", ("int8",), "any")
 
 
 def test_a_kernel_that_many_want_is_built_once_over_a_stale_draft(tmp_path, monkeypatch):
@@ -26,7 +26,7 @@ def test_a_kernel_that_many_want_is_built_once_over_a_stale_draft(tmp_path, monk
     WANTED.path.parent.mkdir(parents=True)
     WANTED.path.with_name(f"{WANTED.path.name}.draft").write_bytes(b"left by a killed compiler")
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(child._compile, [WANTED] * 4))
+        list(pool.map(worker._compile, [WANTED] * 4))
     assert builds == [WANTED]
     assert cached(WANTED) == b"code"
     assert list(WANTED.path.parent.iterdir()) == [WANTED.path]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tensorsift_kernels.cpu.rank import guess
+from tensorsift_kernels.cpu.ops.topk import sample_threshold
 from tensorsift_kernels.launch import Cancelled
 from tests import reference
 from tests.arrays import DTYPES, assert_same, awkward, coin, scrambled
@@ -172,7 +172,7 @@ def test_long_rows(device, rng, pattern):
 
 
 def test_a_sample_that_misleads_changes_nothing(device, rng, monkeypatch):
-    monkeypatch.setattr(guess, "MARGIN", -3)  # Nearly every guess is then too high.
+    monkeypatch.setattr(sample_threshold, "MARGIN", -3)  # Nearly every guess is then too high.
     check(device, awkward(rng, np.float64, (7, 70_001, 1)), 2500)
     check(device, patterned(rng, "periodic", (7, 70_002, 1)), 2500, largest=False)
 

@@ -6,20 +6,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorsift_kernels.compiler.specialisation import Specialisation
-from tensorsift_kernels.cpu import (
-    choosing,
-    compaction,
-    copying,
-    elements,
-    gathering,
-    matching,
-    memory,
-    positions,
-    target,
-)
 from tensorsift_kernels.cpu.arithmetic import Arithmetic
-from tensorsift_kernels.cpu.kernel import KERNELS
+from tensorsift_kernels.cpu.ops import compact, indices
+from tensorsift_kernels.cpu.ops import copy as copying
+from tensorsift_kernels.cpu.ops import gather as gathering
+from tensorsift_kernels.cpu.ops import gather_elements as elements
+from tensorsift_kernels.cpu.ops import match as matching
+from tensorsift_kernels.cpu.ops import where as choosing
 from tensorsift_kernels.cpu.ranking import Ranking
+from tensorsift_kernels.cpu.runtime import memory, target
+from tensorsift_kernels.cpu.runtime.kernel import KERNELS
 from tensorsift_kernels.view import View
 
 
@@ -50,10 +46,10 @@ class CpuBackend(Arithmetic, Ranking):
     copy = copying.copy
     where = choosing.where
     match = matching.match
-    convert_indices = positions.convert_indices
-    cond_take = compaction.cond_take
-    nonzero = compaction.nonzero
-    flatten_coordinates = positions.flatten_coordinates
+    convert_indices = indices.convert_indices
+    cond_take = compact.cond_take
+    nonzero = compact.nonzero
+    flatten_coordinates = indices.flatten_coordinates
     gather = gathering.gather
     gather_elements = elements.gather_elements
     put_rows = gathering.put_rows

@@ -3,26 +3,23 @@
 from collections.abc import Sequence
 
 from tensorsift_kernels.compiler.specialisation import Specialisation
-from tensorsift_kernels.cuda import (
-    casting,
-    compaction,
-    comparing,
-    copying,
-    gathering,
-    pooling,
-    positions,
-    scattering,
-    summing,
-    toolkit,
-)
-from tensorsift_kernels.cuda.kernel import KERNELS
-from tensorsift_kernels.cuda.ranking import Ranking
+from tensorsift_kernels.cuda.ops import cast as casting
+from tensorsift_kernels.cuda.ops import compact, indices
+from tensorsift_kernels.cuda.ops import compare as comparing
+from tensorsift_kernels.cuda.ops import copy as copying
+from tensorsift_kernels.cuda.ops import embedding_bag as pooling
+from tensorsift_kernels.cuda.ops import gather as gathering
+from tensorsift_kernels.cuda.ops import masked_sum as summing
+from tensorsift_kernels.cuda.ops import scatter as scattering
+from tensorsift_kernels.cuda.ops.search import Ranking
+from tensorsift_kernels.cuda.runtime import numba_compat
+from tensorsift_kernels.cuda.runtime.kernel import KERNELS
 
 
 class CudaBackend(Ranking):
     @staticmethod
     def specialisations() -> Sequence[Specialisation]:
-        by_kernel = [kernel.specialisations(toolkit.TARGET) for kernel in KERNELS]
+        by_kernel = [kernel.specialisations(numba_compat.TARGET) for kernel in KERNELS]
         # Kernels list their commonest types first.
         return [one for _, one in sorted(pair for listed in by_kernel for pair in enumerate(listed))]
 
@@ -35,9 +32,9 @@ class CudaBackend(Ranking):
     cast = casting.cast
     convert_indices = casting.convert_indices
     masked_sum = summing.masked_sum
-    cond_take = compaction.cond_take
-    nonzero = compaction.nonzero
-    flatten_coordinates = positions.flatten_coordinates
+    cond_take = compact.cond_take
+    nonzero = compact.nonzero
+    flatten_coordinates = indices.flatten_coordinates
     gather = gathering.gather
     gather_elements = gathering.gather_elements
     put_rows = gathering.put_rows

@@ -7,9 +7,9 @@ from concurrent import futures
 
 import click
 
+from tensorsift_kernels.compiler.pool import WORKSHOP, CompileError
 from tensorsift_kernels.compiler.specialisation import Specialisation, cache_folder
-from tensorsift_kernels.compiler.workshop import WORKSHOP, CompileError
-from tensorsift_kernels.cuda.discovery import CudaUnavailable, open_gpus
+from tensorsift_kernels.cuda.runtime.discovery import CudaUnavailable, open_gpus
 from tensorsift_server.cli.options import option
 from tensorsift_server.cli.progress import bar
 

@@ -11,8 +11,8 @@ from typing import TypeVar
 
 from tensorsift._errors import Error, ResourceExhausted, Unavailable
 from tensorsift_kernels.backend import Backend, DeviceError, DeviceFault
-from tensorsift_kernels.cores import usable_cores, yield_to_calls
 from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.scheduling import usable_cores, yield_to_calls
 from tensorsift_server.pool.memory import Arena
 from tensorsift_server.pool.trace import TRACE, Phase, Trace
 

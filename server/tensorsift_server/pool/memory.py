@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 from tensorsift._errors import ResourceExhausted
 from tensorsift_kernels.backend import Backend
-from tensorsift_kernels.cpu.memory import HUGE_PAGE_BYTES
+from tensorsift_kernels.cpu.runtime.memory import HUGE_PAGE_BYTES
 from tensorsift_kernels.view import Buffer, Element, Shape, View
 from tensorsift_server.pool.trace import TRACE
 

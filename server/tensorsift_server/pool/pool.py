@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from tensorsift._errors import FailedPrecondition, InvalidArgument, Unavailable
-from tensorsift_kernels.compiler.workshop import WORKSHOP
+from tensorsift_kernels.compiler.pool import WORKSHOP
 from tensorsift_kernels.cpu.backend import CpuBackend
-from tensorsift_kernels.cuda.discovery import CudaUnavailable, open_gpus
+from tensorsift_kernels.cuda.runtime.discovery import CudaUnavailable, open_gpus
 from tensorsift_server.plan.messages import quoted
 from tensorsift_server.pool.device import Device
 

@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha.reflection import SERVICE_NAME as REFLECTION_SERVIC
 from tensorsift import _wire
 from tensorsift._errors import Error, InvalidArgument, ResourceExhausted, Unavailable, to_status
 from tensorsift.v1 import service_pb2
-from tensorsift_kernels.compiler.workshop import CompileError
+from tensorsift_kernels.compiler.pool import CompileError
 from tensorsift_server.pool.trace import TRACE, Trace
 from tensorsift_server.rpc.access import Access, Grant
 from tensorsift_server.rpc.admission import CALL_BYTES, MESSAGE_COPIES, Admission, Ticket

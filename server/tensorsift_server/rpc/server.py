@@ -10,7 +10,7 @@ from grpc_health.v1 import health_pb2
 
 from tensorsift import _wire
 from tensorsift._errors import FailedPrecondition
-from tensorsift_kernels.compiler.workshop import CompileError
+from tensorsift_kernels.compiler.pool import CompileError
 from tensorsift_server.execute.executor import Executor
 from tensorsift_server.pool.heap import Heap
 from tensorsift_server.rpc import connections, resets

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorsift._dtypes import BFLOAT16, CODE_OF, NAMES, Array
 from tensorsift._errors import InvalidArgument, Unimplemented
-from tensorsift_kernels.cpu.memory import host_bytes
+from tensorsift_kernels.cpu.runtime.memory import host_bytes
 from tensorsift_kernels.view import Element, Kind, View
 
 _KINDS = {"b": Kind.BOOL, "i": Kind.INT, "u": Kind.UINT, "f": Kind.FLOAT}

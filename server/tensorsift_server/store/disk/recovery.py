@@ -12,7 +12,7 @@ import numpy as np
 from tensorsift._dtypes import Array
 from tensorsift._errors import ResourceExhausted
 from tensorsift_kernels.backend import DeviceError
-from tensorsift_kernels.cpu.memory import HUGE_PAGE_BYTES
+from tensorsift_kernels.cpu.runtime.memory import HUGE_PAGE_BYTES
 from tensorsift_kernels.view import View
 from tensorsift_server.ops.core.context import Context
 from tensorsift_server.ops.core.elements import DTYPE, ELEMENT_OF_DTYPE, bytes_of

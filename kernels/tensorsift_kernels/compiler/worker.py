@@ -1,0 +1,49 @@
+"""A compiler process: reads a specialisation a line, caches it, and answers with null or an error."""
+
+import fcntl
+import hashlib
+import json
+import os
+import signal
+import sys
+import traceback
+
+from tensorsift_kernels.compiler.pool import cached
+from tensorsift_kernels.compiler.specialisation import Specialisation
+
+
+def _compile(wanted: Specialisation) -> None:
+    """Servers may share the cache. A lock on the draft lets one compile, while the others wait for it."""
+    path = wanted.path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.draft")
+    with draft.open("ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if cached(wanted) is not None:
+            draft.unlink(missing_ok=True)
+            return
+        code = wanted.build()
+        file.truncate(0)
+        file.write(hashlib.sha256(code).digest() + code)
+        file.flush()
+        draft.replace(path)
+
+
+def main() -> None:
+    os.nice(5)  # Calls come first.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly if the parent has.
+    answers, sys.stdout = sys.stdout, sys.stderr
+    for line in sys.stdin:
+        module, name, variant, target = json.loads(line)
+        error = None
+        try:
+            _compile(Specialisation(module, name, tuple(variant), target))
+        except OSError as failure:
+            error = f"{failure}; set TENSORSIFT_CACHE_DIR to a folder that can be written"
+        except Exception:
+            error = traceback.format_exc()
+        print(json.dumps(error), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

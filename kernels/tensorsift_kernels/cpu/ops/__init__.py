@@ -1,0 +1,1 @@
+"""The CPU kernels, one module or package for each op."""

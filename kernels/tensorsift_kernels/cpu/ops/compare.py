@@ -1,0 +1,172 @@
+"""`compare` and `isclose`.
+
+As in `where`, operands are read in chunks that ignore their rows, so one vector loop serves every broadcast.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tensorsift_kernels.backend import Relation
+from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
+from tensorsift_kernels.cpu.ops.copy import in_reading_order
+from tensorsift_kernels.cpu.runtime.device import Cpu
+from tensorsift_kernels.cpu.runtime.kernel import inline, kernel
+from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, share
+from tensorsift_kernels.cpu.simd.floats import FLOATS, float_type, widen
+from tensorsift_kernels.cpu.simd.partial import load_tail, store_tail
+from tensorsift_kernels.cpu.simd.prefetch import prefetch_far
+from tensorsift_kernels.cpu.simd.vector import (
+    LINE_BYTES,
+    Vec,
+    address,
+    convert,
+    fence,
+    item_bytes,
+    load,
+    maximum,
+    minimum,
+    per_line,
+    stack,
+)
+from tensorsift_kernels.cpu.strided.cursor import (
+    CHUNK_ITEMS,
+    CHUNK_ROOM,
+    CURSOR_SIZE,
+    Layout,
+    layout_of,
+    read_chunk,
+    seek,
+)
+from tensorsift_kernels.cpu.strided.memcpy import Bytes, put_line
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import Kind, View
+
+CLOSE = len(Relation)  # `isclose`, as one more relation.
+
+
+def compare(cpu: Cpu, launch: Launch, relation: Relation, x: View, y: View, out: View) -> None:
+    _relate(cpu, launch, relation, 0.0, x, y, out)
+
+
+def isclose(cpu: Cpu, launch: Launch, x: View, y: View, tolerance: float, out: View) -> None:
+    _relate(cpu, launch, CLOSE, tolerance, x, y, out)
+
+
+def _relate(cpu: Cpu, launch: Launch, relation: int, tolerance: float, x: View, y: View, out: View) -> None:
+    element = x.element
+    if element.is_float:
+        function = cpu.load(_relate_floats, launch, float_type(element))
+        test: tuple[float, ...] = relation, tolerance
+    else:
+        function = cpu.load(_relate_integers, launch, WORD_OF_SIZE[element.size])
+        widest = 2 * element.magnitude_mask + 1
+        gap = 0 if not tolerance > 0 else widest if tolerance > widest else math.ceil(tolerance) - 1
+        test = relation, element.kind, gap
+    x, y = in_reading_order(cpu, launch, x), in_reading_order(cpu, launch, y)
+    streaming = out.size >= cpu.stream_bytes and not out.address % LINE_BYTES
+    args = x, layout_of(x), y, layout_of(y), out, streaming, *test
+    share(cpu, launch, function, args, out.size, 2 * x.nbytes + out.size, LINE_BYTES)
+
+
+@kernel(T=FLOATS)
+def _relate_floats(
+    work: Work,
+    x: Ptr[T],
+    x_layout: Layout,
+    y: Ptr[T],
+    y_layout: Layout,
+    out: Bytes,
+    streaming: bool,
+    relation: int,
+    tolerance: float,
+) -> None:
+    _test_pairs(work, (x, x_layout, y, y_layout), _test_floats, (relation, tolerance), out, streaming)
+
+
+@kernel(T=WORDS)
+def _relate_integers(
+    work: Work,
+    x: Ptr[T],
+    x_layout: Layout,
+    y: Ptr[T],
+    y_layout: Layout,
+    out: Bytes,
+    streaming: bool,
+    relation: int,
+    kind: int,
+    gap: int,
+) -> None:
+    """`gap` is the greatest distance that is close, as an unsigned word."""
+    _test_pairs(work, (x, x_layout, y, y_layout), _test_integers, (relation, kind, gap), out, streaming)
+
+
+@inline
+def _test_pairs(
+    work: Work,
+    operands: tuple[Ptr[T], Layout, Ptr[T], Layout],
+    test: Callable[[Vec, Vec, Any], Vec],
+    settings: Any,
+    out: Bytes,
+    streaming: bool,
+) -> None:
+    x, x_layout, y, y_layout = operands
+    in_x, x_stage = stack(np.int64, CURSOR_SIZE), stack(x, CHUNK_ROOM)
+    in_y, y_stage = stack(np.int64, CURSOR_SIZE), stack(y, CHUNK_ROOM)
+    for start, stop in parts(work):
+        seek(in_x, x_layout, start)
+        seek(in_y, y_layout, start)
+        for at in range(start, stop, CHUNK_ITEMS):
+            count = min(CHUNK_ITEMS, stop - at)
+            xs = read_chunk(x, in_x, count, x_stage, at - start)
+            ys = read_chunk(y, in_y, count, y_stage, at - start)
+            tail = count - count % LINE_BYTES
+            for i in range(0, tail, LINE_BYTES):
+                # Memory then stays busy while a broadcast operand's next chunk is staged.
+                for ahead in range(item_bytes(x)):
+                    prefetch_far(xs + CHUNK_ITEMS + i + ahead * per_line(x))
+                    prefetch_far(ys + CHUNK_ITEMS + i + ahead * per_line(x))
+                line = test(load(xs + i, LINE_BYTES), load(ys + i, LINE_BYTES), settings)
+                put_line(out + at + i, line, streaming)
+            if tail < count:
+                last_xs = load_tail(xs + tail, LINE_BYTES, count - tail, address(xs + count))
+                last_ys = load_tail(ys + tail, LINE_BYTES, count - tail, address(ys + count))
+                store_tail(out + at + tail, test(last_xs, last_ys, settings), LINE_BYTES, count - tail)
+    fence()
+
+
+@inline
+def _test_floats(x: Vec, y: Vec, settings: tuple[int, float]) -> Vec:
+    relation, tolerance = settings
+    if relation != CLOSE:
+        return _order(widen(x), widen(y), relation)
+    a, b = convert(widen(x), np.float64), convert(widen(y), np.float64)
+    return convert((a == b) | (a - b < tolerance) & (b - a < tolerance), np.int8)
+
+
+@inline
+def _test_integers(x: Vec, y: Vec, settings: tuple[int, int, int]) -> Vec:
+    relation, kind, gap = settings
+    top_bit = 1 << 8 * item_bytes(x) - 1  # Flipping it turns unsigned order into signed order.
+    if item_bytes(x) == 1 and kind == Kind.BOOL:
+        x, y = convert(x != 0, x), convert(y != 0, y)
+        if relation == Relation.AND:
+            return convert(x & y, np.int8)
+        if relation == Relation.OR:
+            return convert(x | y, np.int8)
+    elif kind == Kind.UINT:
+        x, y = x ^ top_bit, y ^ top_bit
+    if relation == CLOSE:
+        return convert(maximum(x, y) - minimum(x, y) ^ top_bit <= gap ^ top_bit, np.int8)
+    return _order(x, y, relation)
+
+
+@inline
+def _order(x: Vec, y: Vec, relation: int) -> Vec:
+    if relation == Relation.LESS:
+        return convert(x < y, np.int8)
+    if relation == Relation.LESS_EQUAL:
+        return convert(x <= y, np.int8)
+    return convert(x == y, np.int8) ^ (relation == Relation.NOT_EQUAL)

@@ -1,0 +1,157 @@
+"""`gather` and `put_rows`.
+
+Indices are turned into byte offsets a batch at a time, which also checks them, and then the batch's rows are
+moved. An index out of bounds reads some row and sets a flag; only then does a second pass find it, or write
+the fill.
+"""
+
+import math
+
+from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
+from tensorsift_kernels.cpu.ops.copy import copy
+from tensorsift_kernels.cpu.ops.indices import Indices, check_indices, resolve, to_offsets
+from tensorsift_kernels.cpu.runtime.device import Cpu
+from tensorsift_kernels.cpu.runtime.kernel import kernel
+from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, share
+from tensorsift_kernels.cpu.simd.vector import LINE_BYTES, address, fence, stack
+from tensorsift_kernels.cpu.strided.copy_rows import (
+    AHEAD_BYTES,
+    AHEAD_ROWS,
+    Hints,
+    is_word,
+    move_rows,
+    plan_prefetch,
+    prefetch_run,
+)
+from tensorsift_kernels.cpu.strided.memcpy import Bytes, copy_run, fill_run, repeated
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import View
+
+BATCH_ROWS = 512
+LONG_ROW_BYTES = 4 << 10  # From here up, the processor's own prefetching covers most of a row.
+REUSED_INDICES = 8192  # The offsets of up to this many indices are computed once, for every slab.
+TABLE_ROWS = REUSED_INDICES + BATCH_ROWS + AHEAD_ROWS
+
+
+@kernel()
+def _gather(
+    work: Work,
+    x: Bytes,
+    outer: int,
+    n: int,
+    row_bytes: int,
+    indices: Indices,
+    m: int,
+    out: Bytes,
+    streaming: bool,
+    ahead: int,
+    lead: int,
+    pace: float,
+) -> bool:
+    """Gather rows from each of the `outer` slabs of `x`. The unit of work is a row of the output."""
+    table, slab_bytes, any_bad = stack(indices, TABLE_ROWS), n * row_bytes, False
+    # Rows that straddle lines are not streamed: collecting them into whole lines costs more than it saves.
+    streaming &= not (address(out) | row_bytes) % (row_bytes if is_word(row_bytes) else LINE_BYTES)
+    # A table that runs on into the following slabs lets a batch cross them, however few the indices.
+    reuses = outer > 1 and m <= REUSED_INDICES
+    if reuses:
+        any_bad = to_offsets(indices, m, n, row_bytes, table)
+        for row in range(m, min(m + BATCH_ROWS, outer * m) + ahead):
+            table[row] = table[row - m] + slab_bytes
+    for start, stop in parts(work):
+        row = start
+        while row < stop:
+            slab, first = divmod(row, m)
+            # After a batch that was cut short by the end of a slab, get back in step with the lines of `out`.
+            count = min(BATCH_ROWS - row % LINE_BYTES, stop - row)
+            offsets, upcoming = table + first, table
+            if not reuses:
+                count, offsets, upcoming = min(count, m - first), table, indices + first + BATCH_ROWS + ahead
+                known = min(count + ahead, m - first)
+                any_bad |= to_offsets(indices + first, known, n, row_bytes, table)
+                for unknown in range(known, count + ahead):
+                    table[unknown] = 0
+            hints = Hints(ahead, x + lead + int(row * pace), math.ceil(pace), upcoming)
+            move_rows(
+                out + row * row_bytes, x + slab * slab_bytes, offsets, count, row_bytes, hints, streaming
+            )
+            row += count
+    fence()
+    return any_bad
+
+
+@kernel()
+def _gather_long(
+    work: Work, x: Bytes, n: int, row_bytes: int, indices: Indices, m: int, out: Bytes, streaming: bool
+) -> bool:
+    """The unit of work is a byte of the output, so that threads can share even one row."""
+    any_bad = False
+    for start, stop in parts(work):
+        at = start
+        while at < stop:
+            row, column = divmod(at, row_bytes)
+            index, is_bad = resolve(indices[row % m], n)
+            following = (row + 1) // m * n + resolve(indices[(row + 1) % m], n)[0]
+            prefetch_run(x + following * row_bytes, LONG_ROW_BYTES)
+            nbytes = min(row_bytes - column, stop - at)
+            copy_run(out + at, x + (row // m * n + index) * row_bytes + column, nbytes, streaming)
+            any_bad |= is_bad
+            at += nbytes
+    fence()
+    return any_bad
+
+
+@kernel(T=WORDS)
+def _fill_missing(
+    work: Work, fill: Ptr[T], n: int, row_bytes: int, indices: Indices, m: int, out: Bytes
+) -> None:
+    line = repeated(fill)
+    for start, stop in parts(work):
+        i = start % m
+        for row in range(start, stop):
+            if resolve(indices[i], n)[1]:
+                fill_run(out + row * row_bytes, line, row_bytes, False)
+            i = i + 1 if i + 1 < m else 0
+
+
+def gather(cpu: Cpu, launch: Launch, x: View, indices: View, out: View, fill: View | None = None) -> None:
+    (outer, n, inner), m = x.shape, indices.size
+    if not (x.size and m):
+        if fill is None:
+            return check_indices(cpu, launch, indices, n)
+        return copy(cpu, launch, fill.restrided(out.shape, (0, 0, 0)), out)
+    rows, row_bytes, nbytes = outer * m, inner * x.element.size, out.nbytes
+    traffic = nbytes + rows * max(row_bytes, min(LINE_BYTES, n * row_bytes // m + 8))
+    args = n, row_bytes, indices, m, out
+    streaming = nbytes >= cpu.stream_bytes
+    if row_bytes < LONG_ROW_BYTES:
+        function, plan = cpu.load(_gather, launch), plan_prefetch(outer, n * row_bytes, m, row_bytes)
+        bad = share(cpu, launch, function, (x, outer, *args, streaming, *plan), rows, traffic, LINE_BYTES)
+    else:
+        function = cpu.load(_gather_long, launch)
+        bad = share(cpu, launch, function, (x, *args, streaming), nbytes, traffic, LINE_BYTES)
+    if any(bad):
+        if fill is None:
+            return check_indices(cpu, launch, indices, n)
+        function = cpu.load(_fill_missing, launch, WORD_OF_SIZE[x.element.size])
+        share(cpu, launch, function, (fill, *args), rows, traffic)
+
+
+@kernel()
+def _put_rows(work: Work, x: Bytes, positions: Indices, m: int, rows: Bytes, row_bytes: int) -> None:
+    ahead, wanted = max(1, min(AHEAD_ROWS, AHEAD_BYTES // row_bytes)), min(row_bytes, AHEAD_BYTES)
+    for start, stop in parts(work):
+        for row in range(start, stop):
+            prefetch_run(x + positions[min(row + ahead, m - 1)] * row_bytes, wanted)
+            copy_run(x + positions[row] * row_bytes, rows + row * row_bytes, row_bytes, False)
+
+
+def load_put_rows(cpu: Cpu, launch: Launch) -> None:
+    cpu.load(_put_rows, launch)
+
+
+def put_rows(cpu: Cpu, launch: Launch, x: View, positions: View, rows: View) -> None:
+    if rows.size:
+        m, row_bytes = positions.size, x.shape[1] * x.element.size
+        args = x, positions, m, rows, row_bytes
+        share(cpu, launch, cpu.load(_put_rows, launch), args, m, m * (2 * row_bytes + LINE_BYTES))

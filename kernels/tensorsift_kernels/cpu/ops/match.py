@@ -1,0 +1,142 @@
+"""Tests elements against a `KeyRange`, into bools for `match` or into a bitmap for compaction."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorsift_kernels.backend import KeyRange
+from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
+from tensorsift_kernels.cpu.runtime.device import Cpu
+from tensorsift_kernels.cpu.runtime.kernel import inline, kernel
+from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, share
+from tensorsift_kernels.cpu.simd.vector import (
+    LINE_BYTES,
+    Vec,
+    convert,
+    fence,
+    item_bytes,
+    load,
+    popcount,
+    recast,
+    splat,
+    stack,
+    store,
+    to_bits,
+)
+from tensorsift_kernels.cpu.strided.memcpy import Bytes, copy_run, copy_short, put_line
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import INT64, View
+
+WORD_BITS = 64
+SECTION_WORDS = 16
+SECTION_ITEMS = SECTION_WORDS * WORD_BITS
+# A part is read as several streams, which take short turns: one alone keeps too few lines on their way.
+STREAMS, TURN_WORDS = 4, 2
+
+#: A `KeyRange` as vector units can test it: `(x ^ (sign(x) & flip)) - low <= span`, all signed.
+Bounds = tuple[int, int, int]
+
+
+class Bitmap(NamedTuple):
+    """One bit for each element, padded with zeros to whole sections, then each section's count of ones."""
+
+    words: View
+    sections: int
+    total: int  #: The count of ones.
+
+
+def _bounds(x: View, test: KeyRange) -> Bounds:
+    """Moving both sides by half the range turns the unsigned comparison into a signed one."""
+    half = x.element.magnitude_mask + 1
+    return half - 1 if x.element.is_float else 0, test.low - half, test.span - half
+
+
+@inline
+def _beyond(x: Ptr[T], bounds: Bounds) -> Vec:
+    """Whether each of a word's worth of elements lies outside the range."""
+    flip, low, span = bounds
+    items = load(x, WORD_BITS)
+    return (items ^ (items >> 8 * item_bytes(x) - 1 & flip)) - low > span
+
+
+@inline
+def _padded(x: Ptr[T], count: int, room: Ptr[T]) -> Ptr[T]:
+    """The last few elements, in a place from which a word's worth can be read."""
+    store(room, splat(x, WORD_BITS, 0))
+    copy_run(recast(room, np.int8), recast(x, np.int8), count * item_bytes(x), False)
+    return room
+
+
+@kernel(T=WORDS)
+def _match(
+    work: Work, x: Ptr[T], flip: int, low: int, span: int, outside: bool, out: Bytes, streaming: bool
+) -> None:
+    bounds, room, last = (flip, low, span), stack(x, WORD_BITS), stack(out, WORD_BITS)
+    for start, stop in parts(work):
+        tail = stop - stop % WORD_BITS
+        for at in range(start, tail, WORD_BITS):
+            put_line(out + at, convert(_beyond(x + at, bounds), out) ^ (not outside), streaming)
+        if tail < stop:
+            store(last, convert(_beyond(_padded(x + tail, stop - tail, room), bounds), out) ^ (not outside))
+            copy_short(out + tail, last, stop - tail)
+    fence()
+
+
+def match(cpu: Cpu, launch: Launch, x: View, test: KeyRange, out: View) -> None:
+    streaming = out.size >= cpu.stream_bytes and not out.address % LINE_BYTES
+    function = cpu.load(_match, launch, WORD_OF_SIZE[x.element.size])
+    args = x, *_bounds(x, test), test.outside, out, streaming
+    share(cpu, launch, function, args, x.size, x.nbytes + out.size, WORD_BITS)
+
+
+@inline
+def section_counts(words: Ptr[np.int64], size: int) -> Ptr[np.int64]:
+    """The counts that follow the bits of `size` elements."""
+    return words + -(-size // SECTION_ITEMS) * SECTION_WORDS
+
+
+@inline
+def _mark_turn(
+    x: Ptr[T], place: tuple[int, int], bounds: Bounds, invert: int, words: Ptr[np.int64], room: Ptr[T]
+) -> int:
+    """Fill a few words from the first, for a tensor of some size, and count their ones."""
+    (first, size), count = place, 0
+    for word in range(first, first + TURN_WORDS):
+        at, bits = word * WORD_BITS, 0
+        if at + WORD_BITS <= size:
+            bits = to_bits(_beyond(x + at, bounds)) ^ invert
+        elif at < size:
+            bits = to_bits(_beyond(_padded(x + at, size - at, room), bounds)) ^ invert
+            bits &= (1 << size - at) - 1
+        words[word] = bits
+        count += popcount(bits)
+    return count
+
+
+@kernel(T=WORDS)
+def _mark(
+    work: Work, x: Ptr[T], size: int, flip: int, low: int, span: int, outside: bool, words: Ptr[np.int64]
+) -> int:
+    """Fill sections of a bitmap, and return how many ones they hold."""
+    bounds, room, counts = (flip, low, span), stack(x, WORD_BITS), section_counts(words, size)
+    invert, total = 0 if outside else -1, 0
+    for start, stop in parts(work):
+        run = -((start - stop) // STREAMS)
+        for section in range(start, stop):
+            counts[section] = 0
+        for first in range(start * SECTION_WORDS, (start + run) * SECTION_WORDS, TURN_WORDS):
+            word = first
+            while word < stop * SECTION_WORDS:
+                count = _mark_turn(x, (word, size), bounds, invert, words, room)
+                counts[word // SECTION_WORDS] += count
+                word, total = word + run * SECTION_WORDS, total + count
+    return total
+
+
+def mark(cpu: Cpu, launch: Launch, x: View, test: KeyRange) -> Bitmap:
+    """Which elements pass."""
+    sections = -(-x.size // SECTION_ITEMS)
+    words = launch.alloc.empty(INT64, (sections * (SECTION_WORDS + 1),))
+    function = cpu.load(_mark, launch, WORD_OF_SIZE[x.element.size])
+    args = x, x.size, *_bounds(x, test), test.outside, words
+    return Bitmap(words, sections, sum(share(cpu, launch, function, args, sections, x.nbytes)))

@@ -1,0 +1,1 @@
+"""`scatter` and `scatter_elements` on the CPU."""

@@ -1,0 +1,159 @@
+"""Applies a batch of updates to their places, in order: the inner loops of the scatters."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tensorsift_kernels.backend import Reduce
+from tensorsift_kernels.compiler.signature import Ptr, T, U
+from tensorsift_kernels.cpu.ops.scatter.partition import Offsets
+from tensorsift_kernels.cpu.runtime.apart import apart, keep_apart
+from tensorsift_kernels.cpu.runtime.kernel import inline
+from tensorsift_kernels.cpu.simd.floats import wide, widen
+from tensorsift_kernels.cpu.simd.prefetch import prefetch_far
+from tensorsift_kernels.cpu.simd.vector import (
+    LINE_BYTES,
+    Vec,
+    convert,
+    item_bytes,
+    load,
+    recast,
+    select,
+    store,
+    to_bits,
+)
+from tensorsift_kernels.view import Kind
+
+#: The offsets of rows in `x` and of their updates, how many there are, the items in a row, how many rows
+#: early to prefetch, and where in `x` offsets count from. Both tables can be read that early past their ends.
+Batch = tuple[Offsets, Offsets, int, int, int, int]
+#: Takes the held values, their updates and a setting, and gives the new values.
+Rule = Callable[[Vec, Vec, int], Vec]
+
+UNROLLED = 4
+LONG_RUN = 16  # Runs of one target this long repay the branch that is mispredicted at the end of each.
+PREFETCHED_BYTES = 4 << 10  # Further into a row, the processor's own prefetching takes over.
+
+
+@inline
+def reduce_integers(x: Ptr[T], updates: Ptr[T], batch: Batch, reduce: int, kind: int) -> None:
+    """Integers and bools, and the replacement of any element."""
+    if reduce == Reduce.REPLACE:
+        _apply(x, updates, batch, _replace, 0)
+    elif item_bytes(x) == 1 and kind == Kind.BOOL:
+        _apply(x, updates, batch, _vote, 1 if reduce == Reduce.MIN else 0)
+    elif reduce == Reduce.ADD:
+        _apply(x, updates, batch, _add, 0)
+    else:
+        # Flipping the top bit turns unsigned order into signed order, and flipping all reverses an order.
+        flip = 1 << 8 * item_bytes(x) - 1 if kind == Kind.UINT else 0
+        _apply(x, updates, batch, _greater_integer, ~flip if reduce == Reduce.MIN else flip)
+
+
+@inline
+def reduce_floats(x: Ptr[T], updates: Ptr[T], batch: Batch, reduce: int, kind: int) -> None:
+    """To add 16-bit floats, `x` must hold float32."""
+    if reduce == Reduce.ADD:
+        _apply(recast(x, wide(x)), updates, batch, _add_float, 0)
+    else:
+        _apply(x, updates, batch, _greater_float, -1 if reduce == Reduce.MIN else 1)
+
+
+@inline
+def _replace(held: Vec, update: Vec, unused: int) -> Vec:
+    return update
+
+
+@inline
+def _vote(held: Vec, update: Vec, veto: int) -> Vec:
+    return convert(convert(held != 0, held) + convert(update != 0, held) > veto, held)
+
+
+@inline
+def _add(held: Vec, update: Vec, unused: int) -> Vec:
+    return held + update
+
+
+@inline
+def _add_float(held: Vec, update: Vec, unused: int) -> Vec:
+    return held + widen(update)
+
+
+@inline
+def _greater_integer(held: Vec, update: Vec, flip: int) -> Vec:
+    return select(update ^ flip > held ^ flip, update, held)
+
+
+@inline
+def _greater_float(held: Vec, update: Vec, sign: int) -> Vec:
+    old, new = widen(held) * sign, widen(update) * sign
+    return select((new <= old) | (old != old), held, update)
+
+
+@inline
+def _apply(x: Ptr[U], updates: Ptr[T], batch: Batch, rule: Rule, setting: int) -> None:
+    if batch[3] == 1:
+        _apply_items(x + batch[5], updates, batch, rule, setting)
+    else:
+        _apply_rows(x + batch[5], updates, batch, rule, setting)
+
+
+@apart
+def _apply_items(x: Ptr[U], updates: Ptr[T], batch: Batch, rule: Rule, setting: int) -> None:
+    keep_apart()
+    targets, sources, count, _, ahead, _ = batch
+    if count > LONG_RUN and not to_bits(load(targets + 1, LONG_RUN) != targets[0]):
+        # Keep the value in a register: waiting for each store takes several times as long as the update.
+        target = targets[0]
+        held = load(x + target, 1)
+        for i in range(count):
+            if targets[i] != target:
+                store(x + target, held)
+                target = targets[i]
+                held = load(x + target, 1)
+            held = rule(held, load(updates + sources[i], 1), setting)
+        store(x + target, held)
+        return
+    tail = count - count % UNROLLED
+    for first in range(0, tail, UNROLLED):
+        if ahead:
+            for i in range(UNROLLED):
+                prefetch_far(x + targets[first + i + ahead])
+        for i in range(UNROLLED):
+            _meet(x + targets[first + i], updates + sources[first + i], rule, setting, 1)
+    for i in range(tail, count):
+        prefetch_far(x + targets[i + ahead])
+        _meet(x + targets[i], updates + sources[i], rule, setting, 1)
+
+
+@apart
+def _apply_rows(x: Ptr[U], updates: Ptr[T], batch: Batch, rule: Rule, setting: int) -> None:
+    keep_apart()
+    targets, sources, count, width, ahead, _ = batch
+    for i in range(count):
+        if ahead:
+            prefetch_row(x + targets[i + ahead], width)
+            prefetch_row(updates + sources[i + ahead], width)
+        held, update, column = x + targets[i], updates + sources[i], 0
+        while column + 16 <= width:
+            _meet(held + column, update + column, rule, setting, 16)
+            column += 16
+        while column + 4 <= width:
+            _meet(held + column, update + column, rule, setting, 4)
+            column += 4
+        while column < width:
+            _meet(held + column, update + column, rule, setting, 1)
+            column += 1
+
+
+@inline
+def _meet(held: Ptr[U], update: Ptr[T], rule: Rule, setting: int, lanes: int) -> None:
+    store(held, rule(load(held, lanes), load(update, lanes), setting))
+
+
+@inline
+def prefetch_row(row: Ptr[T], width: int) -> None:
+    first, nbytes = recast(row, np.int8), min(width * item_bytes(row), PREFETCHED_BYTES)
+    for at in range(0, nbytes, LINE_BYTES):
+        prefetch_far(first + at)
+    prefetch_far(first + nbytes - 1)

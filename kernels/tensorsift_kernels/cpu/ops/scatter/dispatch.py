@@ -1,0 +1,303 @@
+"""`scatter` and `scatter_elements`, of which the first is the second with broadcast indices.
+
+A thread turns its indices into offsets, a short batch at a time, and queues them. It applies each update once
+its target has been prefetched for long enough. `routing` says which updates a thread takes.
+"""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tensorsift_kernels.backend import Reduce
+from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
+from tensorsift_kernels.cpu.ops.cast import cast
+from tensorsift_kernels.cpu.ops.copy import copy, in_reading_order
+from tensorsift_kernels.cpu.ops.indices import Indices, check_indices, resolve
+from tensorsift_kernels.cpu.ops.scatter import add_fp16
+from tensorsift_kernels.cpu.ops.scatter.apply import reduce_floats, reduce_integers
+from tensorsift_kernels.cpu.ops.scatter.partition import (
+    AHEAD_ROWS,
+    BLOCK_BYTES,
+    LANES,
+    PATTERN_ROWS,
+    SEGMENT_ROWS,
+    Offsets,
+    Plan,
+    Sizes,
+    are_offsets,
+    keep_own,
+    list_places,
+    locate,
+    make_plan,
+    owned_blocks,
+    read_sizes,
+)
+from tensorsift_kernels.cpu.runtime.device import Cpu
+from tensorsift_kernels.cpu.runtime.kernel import inline, kernel
+from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, share, team_for
+from tensorsift_kernels.cpu.simd.floats import FLOATS, float_type
+from tensorsift_kernels.cpu.simd.prefetch import prefetch_far
+from tensorsift_kernels.cpu.simd.vector import LINE_BYTES, item_bytes, poll, recast, stack
+from tensorsift_kernels.cpu.strided.cursor import CURSOR_SIZE, OFFSET, Layout, read, seek
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import FLOAT32, INT64, Kind, Shape, View
+
+BATCH_ROWS = 128  # Few enough that the memory system stays busy while a batch is applied.
+QUEUE_ROWS = 512
+QUEUE_ROOM = QUEUE_ROWS + BATCH_ROWS + AHEAD_ROWS + LANES
+SWEEP_LEAD_BYTES = 4 << 10
+UPDATES_PER_COPIED_ROW = 2  # With fewer, making and merging a thread's copy costs more than it saves.
+CHAIN_ITEMS = 32  # Finding an update's duplicates costs as much as widening this many items and back.
+
+
+def scatter(cpu: Cpu, launch: Launch, x: View, indices: View, updates: View, reduce: Reduce) -> None:
+    if not (x.size and updates.size):
+        return check_indices(cpu, launch, indices, x.shape[1])
+    if (copies := _copies_wanted(cpu, x, updates, reduce)) > 1:
+        any_bad = _update_copies(cpu, launch, x, indices, updates, reduce, copies)
+    else:
+        any_bad = _update(cpu, launch, x, indices, (0, 1, 0), updates, 1, reduce)
+    if any_bad:
+        check_indices(cpu, launch, indices, x.shape[1])
+
+
+def scatter_elements(
+    cpu: Cpu, launch: Launch, x: View, indices: View, updates: View, axis: int, reduce: Reduce
+) -> None:
+    if x.rank == 1 and x.is_dense and indices.is_dense:
+        x, updates = x.reshaped((1, x.size, 1)), updates.reshaped((1, updates.size, 1))
+        return scatter(cpu, launch, x, indices, updates, reduce)
+    indices = in_reading_order(cpu, launch, indices)
+    if not (x.size and updates.size) or _update(
+        cpu, launch, x, indices, indices.strides, updates, axis, reduce
+    ):
+        check_indices(cpu, launch, indices, x.shape[axis])
+
+
+def _copies_wanted(cpu: Cpu, x: View, updates: View, reduce: Reduce) -> int:
+    """How many threads should reduce into copies of `x`, which saves each from reading every index.
+
+    Grouping the updates so must not change a bit of the result, and would change a sum of floats.
+    """
+    (outer, n, inner), element = x.shape, x.element
+    is_exact = reduce in (Reduce.MIN, Reduce.MAX) or (reduce == Reduce.ADD and not element.is_float)
+    if not is_exact or element.kind is Kind.BOOL or outer > 1 or inner * element.size >= LINE_BYTES:
+        return 1
+    m = updates.shape[1]
+    return min(team_for(cpu, 8 * m + updates.nbytes), m // (n * UPDATES_PER_COPIED_ROW))
+
+
+def _update_copies(
+    cpu: Cpu, launch: Launch, x: View, indices: View, updates: View, reduce: Reduce, count: int
+) -> bool:
+    """Give each of `count` copies a run of the updates, reduce the copies into `x`, and apply the rest."""
+    (_, n, inner), (each, left) = x.shape, divmod(indices.size, count)
+    pitch = (
+        x.size + BLOCK_BYTES // x.element.size
+    )  # Threads that wrote closer would steal each other's lines.
+    zero, room = launch.alloc.empty(INT64, ()), launch.alloc.empty(x.element, (count, pitch))
+    copies = room.restrided((count, n, inner), (pitch, inner, 1))
+    ctypes.memset(zero.address, 0, zero.nbytes)
+    start = View(zero.buffer, x.element, (), None, zero.offset * 8 // x.element.size)
+    copy(cpu, launch, (start if reduce == Reduce.ADD else x).broadcast_to(copies.shape), copies)
+    runs = updates.sliced(1, 0, count * each).reshaped((count, each, inner))
+    if _update(cpu, launch, copies, indices, (each, 1, 0), runs, 1, reduce):
+        return True
+    whole = x.reshaped((1, 1, x.size))
+    for one in range(count):
+        _update(
+            cpu, launch, whole, zero, (0, 0, 0), copies.sliced(0, one, 1).reshaped(whole.shape), 1, reduce
+        )
+    rest = indices.sliced(0, count * each, left), updates.sliced(1, count * each, left)
+    return left > 0 and _update(cpu, launch, x, rest[0], (0, 1, 0), rest[1], 1, reduce)
+
+
+def _update(
+    cpu: Cpu, launch: Launch, x: View, indices: View, strides: Shape, updates: View, axis: int, reduce: Reduce
+) -> bool:
+    """`strides` give the indices the shape of the updates. Returns whether any is out of bounds."""
+    element = x.element
+
+    def plan_for(x: View) -> Plan:
+        held = x.shape, x.strides, x.element.size
+        return make_plan(held, (updates.shape, strides), axis, cpu.threads, cpu.split_bytes)
+
+    plan = plan_for(x)
+    if element.size != 2 or reduce != Reduce.ADD or not element.is_float:
+        return _apply(cpu, launch, plan, x, indices, updates, reduce)
+    # 16-bit floats round once, so they need either each place's updates together, or float32 totals for all.
+    if x.size > CHAIN_ITEMS * plan.rows:
+        targets = launch.alloc.empty(INT64, (plan.rows,))
+        args = plan.places, indices, plan.indices, plan.sizes, targets
+        if any(share(cpu, launch, cpu.load(_list_targets, launch), args, plan.rows, 2 * targets.nbytes)):
+            return True
+        add_fp16.add_by_place(cpu, launch, x, targets, updates)
+        return False
+    dense, totals = x, launch.alloc.empty(FLOAT32, x.shape)
+    if not x.is_dense:
+        dense = launch.alloc.empty(element, x.shape)
+        copy(cpu, launch, x, dense)
+    cast(cpu, launch, dense, totals)
+    any_bad = _apply(cpu, launch, plan_for(totals), totals, indices, updates, reduce)
+    add_fp16.round_totals(cpu, launch, totals, dense)
+    if dense is not x:
+        copy(cpu, launch, dense, x)
+    return any_bad
+
+
+def _apply(
+    cpu: Cpu, launch: Launch, plan: Plan, x: View, indices: View, updates: View, reduce: Reduce
+) -> bool:
+    element = updates.element
+    if reduce != Reduce.REPLACE and element.is_float:
+        function = cpu.load(_scatter_floats, launch, float_type(element))
+    else:
+        function = cpu.load(_scatter_integers, launch, WORD_OF_SIZE[element.size])
+    stop_flag = ctypes.addressof(launch.stop)
+    args = x, plan.places, indices, plan.indices, updates, plan.sizes, reduce, element.kind, stop_flag
+    return any(share(cpu, launch, function, args, plan.units, plan.traffic))
+
+
+@kernel(T=FLOATS)
+def _scatter_floats(
+    work: Work,
+    x: Ptr[T],
+    places: Layout,
+    indices: Indices,
+    indices_layout: Layout,
+    updates: Ptr[T],
+    sizes: Ptr[np.int64],
+    reduce: int,
+    kind: int,
+    stop_flag: Ptr[np.int64],
+) -> bool:
+    operands = x, places, indices, indices_layout, updates
+    return _scatter(work, operands, read_sizes(sizes), reduce_floats, (reduce, kind), stop_flag)
+
+
+@kernel(T=WORDS)
+def _scatter_integers(
+    work: Work,
+    x: Ptr[T],
+    places: Layout,
+    indices: Indices,
+    indices_layout: Layout,
+    updates: Ptr[T],
+    sizes: Ptr[np.int64],
+    reduce: int,
+    kind: int,
+    stop_flag: Ptr[np.int64],
+) -> bool:
+    operands = x, places, indices, indices_layout, updates
+    return _scatter(work, operands, read_sizes(sizes), reduce_integers, (reduce, kind), stop_flag)
+
+
+@inline
+def _scatter(
+    work: Work,
+    operands: tuple[Ptr[T], Layout, Indices, Layout, Ptr[T]],
+    sizes: Sizes,
+    apply: Callable[..., Any],
+    how: tuple[int, int],
+    stop_flag: Ptr[np.int64],
+) -> bool:
+    """The unit of work is one share of one slab. Returns true for a bad index, or on cancellation."""
+    x, places, indices, indices_layout, updates = operands
+    cursor, stage = stack(indices, CURSOR_SIZE), stack(indices, SEGMENT_ROWS)
+    targets, sources = stack(indices, QUEUE_ROOM), stack(indices, QUEUE_ROOM)
+    pattern, in_turn = stack(indices, PATTERN_ROWS), stack(indices, BATCH_ROWS)
+    for i in range(BATCH_ROWS):
+        in_turn[i] = i
+    seek(cursor, places, 0)
+    list_places(cursor, min(sizes.span, PATTERN_ROWS), pattern)
+    for unit, stop in parts(work):
+        while unit < stop:
+            share, slab = divmod(unit, sizes.slabs)
+            panel, owner = divmod(share, sizes.owners)
+            slabs, owned = min(stop - unit, sizes.slabs - slab), owned_blocks(owner, sizes.owners)
+            unit += slabs
+            # The share is runs of updates, `step` apart, and `width` items of each row, `skipped` into it.
+            first, last = slab * sizes.slab_rows, (slab + slabs) * sizes.slab_rows
+            column = panel * sizes.share_width
+            if sizes.line:
+                first, step, run = first + column, sizes.line, min(sizes.share_width, sizes.line - column)
+                skipped, width = 0, 1
+            else:
+                step = run = last - first
+                skipped, width = column, min(sizes.share_width, sizes.width - column)
+            at, applied, queued = first, 0, 0
+            while at < last:
+                count = min(SEGMENT_ROWS, first + run - at, sizes.span - at % sizes.span)
+                seek(cursor, places, at)
+                shifts = pattern + at % sizes.period
+                origin = cursor[OFFSET] - shifts[0] + skipped
+                seek(cursor, indices_layout, at)
+                segment = read(indices, cursor, count, stage)
+                if at + count == first + run:
+                    first += step
+                following = max(first, at + count)
+                for i in range(0, count, BATCH_ROWS):
+                    if poll(stop_flag):
+                        return True
+                    rows, source = min(BATCH_ROWS, count - i), (at + i) * sizes.width + skipped
+                    is_direct = are_offsets(segment + i, rows, sizes)
+                    if is_direct and not sizes.ahead:
+                        _prefetch_in_order(x, updates, at + i, rows, sizes)
+                        apply(x, updates + source, (segment + i, in_turn, rows, 1, 0, origin), *how)
+                        continue
+                    ends = targets + queued, sources + queued
+                    if is_direct:
+                        kept = keep_own((segment + i, rows), (origin, source), owned, sizes.block_bits, ends)
+                    else:
+                        kept = locate((segment + i, shifts + i, rows), (origin, source), owned, sizes, ends)
+                    if kept < 0:
+                        return True
+                    if kept:
+                        _prefetch_in_order(x, updates, at + i, rows, sizes)
+                    queued += kept
+                    due = queued if following >= last and i + rows == count else queued - sizes.ahead
+                    if due > applied:
+                        batch = targets + applied, sources + applied, due - applied, width, sizes.ahead, 0
+                        apply(x, updates, batch, *how)
+                        applied = due
+                    if queued > QUEUE_ROWS:
+                        for j in range(queued - applied):
+                            targets[j], sources[j] = targets[applied + j], sources[applied + j]
+                        applied, queued = 0, queued - applied
+                at = following
+    return False
+
+
+@inline
+def _prefetch_in_order(x: Ptr[T], updates: Ptr[T], at: int, rows: int, sizes: Sizes) -> None:
+    """Prefetch a batch's worth of later updates if they are single items, and of `x` if it is swept."""
+    if sizes.width == 1:
+        coming = recast(updates + at + sizes.lead, np.int8)
+        for byte in range(0, rows * item_bytes(updates), LINE_BYTES):
+            prefetch_far(coming + byte)
+    coming = recast(x, np.int8) + ((at + sizes.slab_rows) * sizes.sweep >> 8) + SWEEP_LEAD_BYTES
+    for byte in range(0, rows * sizes.sweep >> 8, LINE_BYTES):
+        prefetch_far(coming + byte)
+
+
+@kernel()
+def _list_targets(
+    work: Work, places: Layout, indices: Indices, indices_layout: Layout, table: Ptr[np.int64], out: Offsets
+) -> bool:
+    """The offset in `x` of every update. Returns whether any index is out of bounds."""
+    sizes, any_bad = read_sizes(table), False
+    cursor, stage = stack(indices, CURSOR_SIZE), stack(indices, SEGMENT_ROWS)
+    for start, stop in parts(work):
+        for at in range(start, stop, SEGMENT_ROWS):
+            count = min(SEGMENT_ROWS, stop - at)
+            seek(cursor, places, at)
+            list_places(cursor, count, out + at)
+            seek(cursor, indices_layout, at)
+            segment = read(indices, cursor, count, stage)
+            for i in range(count):
+                index, is_bad = resolve(segment[i], sizes.extent)
+                out[at + i] += index * sizes.stride
+                any_bad |= is_bad
+    return any_bad

@@ -1,0 +1,66 @@
+"""What the two ways of scoring share, so that a score has the same bits whichever way it is made.
+
+Only the length of a row decides the order of its sum. Its items go in turn to `CHAINS` running sums, which
+are then added in neighbouring pairs. The items of a last, partial turn go to the last sums. A row with fewer
+items than that is summed from left to right.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorsift_kernels.backend import LONGEST_ROW, SHORTEST_ROW, Metric
+from tensorsift_kernels.compiler.signature import Ptr
+from tensorsift_kernels.cpu.runtime.kernel import inline
+from tensorsift_kernels.cpu.simd.vector import Vec, select, to_bits
+
+CHAINS = 8  # This fixes the order of summation, so it must not follow the host's vector width.
+PASS = 32  #: Queries in one pass over a chunk. They stay in the first-level cache.
+COSINE, L2 = int(Metric.COSINE), int(Metric.L2)
+
+
+class Scoring(NamedTuple):
+    d: int
+    metric: int
+    chunk: int  #: The rows that are scored at once, in whole blocks.
+    pitch: int  #: From one query's scores to the next.
+    turning: int  #: The fewest queries that repay turning rows into columns.
+
+
+class Chunk(NamedTuple):
+    table: Ptr[Any]
+    listed: Ptr[np.int64]  #: Null if the rows are the table's first.
+    size: int
+
+
+class Queries(NamedTuple):
+    items: Ptr[Any]
+    size: int
+    lengths: Ptr[Any]  #: Set only for cosines.
+    out: Ptr[Any]
+
+
+@inline
+def measurable(lengths: Vec) -> Vec:
+    """Rows' lengths, with NaN for those that cannot be trusted. Their cosines are then NaN too."""
+    return select((lengths >= SHORTEST_ROW) & (lengths <= LONGEST_ROW), lengths, math.nan)
+
+
+@inline
+def cosines(dots: Vec, lengths: Vec, query_length: float) -> Vec:
+    """The products with a zero query are zero, so any length serves for it."""
+    ratios = dots / (lengths * query_length if query_length else lengths)
+    return select(ratios > 1, 1, select(ratios < -1, -1, ratios))
+
+
+@inline
+def unsigned_zeros(scores: Vec) -> Vec:
+    """`search` could not get the sign of a zero back from its key."""
+    return scores + 0
+
+
+@inline
+def not_finite(scores: Vec) -> int:
+    """A bit for each score that `rescore` must look at."""
+    return int(to_bits(scores - scores != 0))

@@ -1,0 +1,94 @@
+"""`score`. A score has the same bits alone or in a batch, masked or not, on any number of threads."""
+
+import ctypes
+
+import numpy as np
+
+from tensorsift_kernels.backend import Metric
+from tensorsift_kernels.compiler.signature import Ptr, T
+from tensorsift_kernels.cpu.ops.score.common import CHAINS, COSINE, PASS, Chunk, Queries, Scoring
+from tensorsift_kernels.cpu.ops.score.rescore import rescore
+from tensorsift_kernels.cpu.ops.score.row_major import BLOCK, WIDEST, measure, score_along
+from tensorsift_kernels.cpu.ops.score.transposed import LONGEST, ROWS, score_across
+from tensorsift_kernels.cpu.runtime.device import Cpu
+from tensorsift_kernels.cpu.runtime.kernel import int64s, kernel
+from tensorsift_kernels.cpu.simd.floats import FLOATS, float_type, wide
+from tensorsift_kernels.cpu.simd.intrinsics import unpack
+from tensorsift_kernels.cpu.simd.vector import poll, recast, stack
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import View
+
+_CHUNK_BYTES = 512 << 10  # Long streams, which are still in the second-level cache for the next pass.
+_CHUNK_ROWS = 4096
+# Turning this many items of a row costs what adding up its lanes for one query does. AVX-512 halves the
+# latter, since its tiles have room for queries that share their shuffles.
+_ITEMS_PER_QUERY = 24
+
+
+def scoring_for(cpu: Cpu, table: View, metric: Metric, pitch: int) -> ctypes.Array[ctypes.c_int64]:
+    """A `Scoring`, ready to pass to a kernel."""
+    d, items = table.shape[1], _ITEMS_PER_QUERY // (2 if cpu.level == "avx512" else 1)
+    turning = d // items if d <= LONGEST else PASS + 1
+    return int64s(Scoring(d, metric, chunk_rows(table), pitch, turning))
+
+
+def chunk_rows(table: View) -> int:
+    rows = min(_CHUNK_ROWS, table.shape[0], _CHUNK_BYTES // max(1, table.shape[1] * table.element.size))
+    return rows + -rows % BLOCK or BLOCK
+
+
+def scan_traffic(table: View, queries: View) -> int:
+    """The bytes that take as long to read as this takes to score."""
+    (n, d), q = table.shape, queries.shape[0]
+    return n * (d + 2 * CHAINS) * queries.element.size * -(-q // WIDEST)
+
+
+def score(cpu: Cpu, launch: Launch, table: View, queries: View, metric: Metric, out: View) -> None:
+    if not out.size:
+        return
+    (q, n), d = out.shape, table.shape[1]
+    work, stop = cpu.load(score_rows, launch, float_type(table.element)), ctypes.byref(launch.stop)
+    scoring, traffic = scoring_for(cpu, table, metric, n), scan_traffic(table, queries)
+
+    def part(first: int, last: int, first_query: int, last_query: int) -> None:
+        rows = table.address + first * d * table.element.size
+        asked = queries.address + first_query * d * out.element.size
+        scores = out.address + (first_query * n + first) * out.element.size
+        work(rows, None, last - first, asked, last_query - first_query, scores, scoring, stop)
+
+    if n >= q:
+        cpu.map(launch, part, [(*span, 0, q) for span in cpu.spans(n, traffic, ROWS)])
+    else:
+        cpu.map(launch, part, [(0, n, *span) for span in cpu.spans(q, traffic, WIDEST)])
+    launch.check()
+
+
+@kernel(T=FLOATS)
+def score_rows(
+    table: Ptr[T],
+    listed: Ptr[np.int64],
+    n: int,
+    query_bytes: Ptr[np.uint8],
+    q: int,
+    out_bytes: Ptr[np.uint8],
+    scoring_table: Ptr[np.int64],
+    stop: Ptr[np.int64],
+) -> None:
+    """Score the first `n` rows, or `n` listed ones if those are no more than a chunk, against `q` queries."""
+    scoring = unpack(scoring_table, Scoring)
+    queries, out = recast(query_bytes, wide(table)), recast(out_bytes, wide(table))
+    first, lengths = 0, stack(queries, PASS)
+    while first < n and not poll(stop):
+        chunk = Chunk(table + first * scoring.d, listed, min(scoring.chunk, n - first))
+        for query in range(0, q, PASS):
+            scores = out + (query * scoring.pitch + first)
+            some = Queries(queries + query * scoring.d, min(PASS, q - query), lengths, scores)
+            if scoring.metric == COSINE:
+                measure(some, scoring.d)
+            if some.size >= scoring.turning:
+                is_doubtful = score_across(chunk, some, scoring, stop)
+            else:
+                is_doubtful = score_along(chunk, some, scoring, stop)
+            if is_doubtful:
+                rescore(chunk, some, scoring, stop)
+        first += scoring.chunk

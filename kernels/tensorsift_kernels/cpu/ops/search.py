@@ -1,0 +1,231 @@
+"""The top-k of scores that are never all held.
+
+The unit of work is a part of the table and a batch of queries. A thread lists a chunk of the rows that the
+mask lets through, scores it into a buffer in the cache, and offers the scores to a shortlist for each query.
+"""
+
+import ctypes
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorsift_kernels.backend import Metric
+from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, Ptr, T
+from tensorsift_kernels.cpu.ops.score.common import PASS, Scoring
+from tensorsift_kernels.cpu.ops.score.dispatch import chunk_rows, scan_traffic, score_rows, scoring_for
+from tensorsift_kernels.cpu.ops.score.row_major import WIDEST
+from tensorsift_kernels.cpu.ops.topk.candidates import (
+    LANES,
+    TILE,
+    WORD_BYTES,
+    Shortlist,
+    Sizes,
+    append,
+    clear,
+    first_bits,
+    follow,
+    key_words,
+    least_wanted,
+    make_room,
+    shortlist_at,
+    sizes_for,
+    wanted,
+)
+from tensorsift_kernels.cpu.ops.topk.keys import Order, order_of, to_keys
+from tensorsift_kernels.cpu.ops.topk.masks import kept_bits
+from tensorsift_kernels.cpu.ops.topk.merge import finish, finish_parts, finish_words
+from tensorsift_kernels.cpu.ops.topk.problem import RESULT_BYTES, parts_for
+from tensorsift_kernels.cpu.runtime.device import Cpu
+from tensorsift_kernels.cpu.runtime.kernel import inline, int64s, kernel
+from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, share, team_for
+from tensorsift_kernels.cpu.simd.floats import float_type
+from tensorsift_kernels.cpu.simd.intrinsics import gather, invoke, null, unpack
+from tensorsift_kernels.cpu.simd.shuffle import store_chosen
+from tensorsift_kernels.cpu.simd.vector import (
+    address,
+    iota,
+    load,
+    lowest_bit,
+    poll,
+    popcount,
+    recast,
+    splat,
+    store,
+    to_bits,
+)
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import INT64, View
+
+LIST_BYTES = 32 << 20  # Queries whose shortlists need more take another round.
+BATCH = 256  # The most queries in a unit. They and their lists stay in the second-level cache.
+# A row is scored for a whole batch if any query wants it, so batches with a mask for each query are small.
+OWN_MASK_BATCH = 2 * WIDEST
+_SPARSE = 4  # So few rows of a tile are listed faster one by one.
+
+
+class Plan(NamedTuple):
+    batch: int
+    span: int  #: Rows in a part.
+    row_bytes: int
+    mask_pitch: int  #: From one query's mask to the next.
+
+
+class Masks(NamedTuple):
+    first: Ptr[np.int8]
+    size: int
+    pitch: int
+
+
+class Scored(NamedTuple):
+    """One query's scores for a chunk."""
+
+    bits: Ptr[Any]
+    size: int
+    first: int  #: The first row, if they are neighbours.
+    listed: Ptr[np.int64]  #: Otherwise the rows.
+    mask: Ptr[np.int8]  #: Null if the query wants them all.
+
+
+def search(
+    cpu: Cpu,
+    launch: Launch,
+    table: View,
+    queries: View,
+    metric: Metric,
+    largest: bool,
+    values: View,
+    indices: View,
+    mask: View | None = None,
+) -> None:
+    if not values.size:
+        return
+    (n, d), (q, k), size = table.shape, values.shape, values.element.size
+    traffic = scan_traffic(table, queries) + values.size * RESULT_BYTES
+    threads = team_for(cpu, traffic)
+    cuts = parts_for(n, k, threads) if q < 2 * threads * BATCH else 1
+    sizes = sizes_for((q, n, 1), k, size, cuts)
+    at_once = min(q, max(-(-threads // cuts), LIST_BYTES // (cuts * sizes.list_words * WORD_BYTES)))
+    mask_pitch = mask.strides[0] if mask is not None and q > 1 else 0
+    # The queries are shared out only if there are too few parts.
+    batch = min(
+        OWN_MASK_BATCH if mask_pitch else BATCH, at_once if cuts > threads else -(-at_once // threads)
+    )
+    plan = int64s(Plan(batch, -(-n // cuts), d * table.element.size, mask_pitch))
+
+    chunk, word, stop = chunk_rows(table), WORD_OF_SIZE[size], ctypes.byref(launch.stop)
+    scoring, order = scoring_for(cpu, table, metric, chunk + LANES), order_of(values.element, largest)
+    scan, complete = cpu.load(_scan, launch, word), cpu.load(finish, launch, word)
+    scorer = cpu.load(score_rows, launch, float_type(table.element))
+    scan_words = chunk + TILE + key_words(min(batch, PASS) * (chunk + LANES), size)
+    scratch = launch.alloc.empty(INT64, (threads, max(scan_words, finish_words(sizes, size))))
+    lists = launch.alloc.empty(INT64, (cuts * at_once * sizes.list_words,))
+    for first in range(0, q, at_once):
+        sizes = sizes._replace(columns=min(at_once, q - first))
+        shared = (order, int64s(sizes), stop)
+        asked = queries.address + first * d * size
+        kept = None if mask is None else mask.address + first * mask_pitch
+        args = table, asked, kept, scoring, scorer, plan, *shared, lists
+        share(cpu, launch, scan, args, cuts * -(-sizes.columns // batch), traffic, scratch=scratch)
+        out = (values.address + first * k * size, indices.address + first * k * WORD_BYTES)
+        finish_parts(cpu, launch, functools.partial(complete, None, *out, *shared), sizes, lists, scratch)
+
+
+@kernel(T=("int32", "int64"))
+def _scan(
+    work: Work,
+    table: Ptr[np.uint8],
+    queries: Ptr[T],
+    mask: Ptr[np.int8],
+    scoring_table: Ptr[np.int64],
+    scorer: Ptr[np.uint8],
+    plan_table: Ptr[np.int64],
+    order_table: Ptr[np.int64],
+    sizes_table: Ptr[np.int64],
+    stop: Ptr[np.int64],
+    part_lists: Ptr[np.int64],
+    scratch: Ptr[np.int64],
+) -> None:
+    """Fill `part_lists` with the scores that `scorer` gives, which are seen here only as bits."""
+    scoring, plan = unpack(scoring_table, Scoring), unpack(plan_table, Plan)
+    order, sizes = unpack(order_table, Order), unpack(sizes_table, Sizes)
+    listed = scratch if address(mask) else null(scratch)
+    scores = recast(scratch + scoring.chunk + TILE, queries)
+    earlier, earlier_batch = part_lists, -1
+    for first_unit, last_unit in parts(work):
+        for unit in range(first_unit, last_unit):
+            batch, part = divmod(unit, sizes.parts)
+            first = batch * plan.batch
+            width = min(plan.batch, sizes.columns - first)
+            lists = part_lists + (part * sizes.columns + first) * sizes.list_words
+            for query in range(width):
+                best = shortlist_at(lists + query * sizes.list_words, sizes, queries, stop)
+                clear(best)
+                if batch == earlier_batch:
+                    follow(best, shortlist_at(earlier + query * sizes.list_words, sizes, queries, stop))
+            earlier, earlier_batch = lists, batch
+            start, end = part * plan.span, min((part + 1) * plan.span, sizes.n)
+            while start < end and not poll(stop):
+                count = min(scoring.chunk, end - start)
+                rows, after = table + start * plan.row_bytes, start + count
+                if address(mask):
+                    masks = Masks(
+                        mask + first * plan.mask_pitch, width if plan.mask_pitch else 1, plan.mask_pitch
+                    )
+                    rows, (count, after) = table, _list_rows(masks, (start, end), listed, scoring.chunk, stop)
+                for done in range(0, width, PASS):
+                    some, asked = min(PASS, width - done), queries + (first + done) * scoring.d
+                    invoke(scorer, (rows, listed, count, asked, some, scores, scoring_table, stop))
+                    for query in range(done, done + some):
+                        own = mask + (first + query) * plan.mask_pitch if plan.mask_pitch else null(mask)
+                        scored = Scored(scores + (query - done) * scoring.pitch, count, start, listed, own)
+                        _offer(
+                            scored,
+                            order,
+                            shortlist_at(lists + query * sizes.list_words, sizes, queries, stop),
+                        )
+                start = after
+
+
+@inline
+def _list_rows(
+    masks: Masks, span: tuple[int, int], listed: Ptr[np.int64], room: int, stop: Ptr[np.int64]
+) -> tuple[int, int]:
+    """List up to `room` rows of a span that any mask lets through. Return how many, and where to go on."""
+    (at, end), count = span, 0
+    while at < end and not poll(stop):
+        bits = 0
+        for one in range(masks.size):
+            bits |= kept_bits(masks.first + (one * masks.pitch + at), 1, end - at)
+        found = popcount(bits)
+        if count + found > room:
+            break
+        if found <= _SPARSE:
+            for place in range(_SPARSE):
+                listed[count + place], bits = at + lowest_bit(bits), bits & bits - 1
+        else:
+            store_chosen(listed + count, iota(np.int64, TILE) + at, bits)
+        count, at = count + found, at + TILE
+    store(listed + count, splat(listed, LANES, 0))  # `_offer` looks up whole vectors of rows in a mask.
+    return count, at
+
+
+@inline
+def _offer(scored: Scored, order: Order, best: Shortlist) -> None:
+    least = least_wanted(best)
+    for start in range(0, scored.size, TILE):
+        if not to_bits(to_keys(load(scored.bits + start, TILE), order) >= least):
+            continue
+        for at in range(start, min(start + TILE, scored.size), LANES):
+            keys, rows = (
+                to_keys(load(scored.bits + at, LANES), order),
+                iota(np.int64, LANES) + (scored.first + at),
+            )
+            bits = wanted(best, keys) & first_bits(scored.size - at)
+            if address(scored.listed):
+                rows = load(scored.listed + at, LANES)
+            if address(scored.mask):
+                bits &= to_bits(gather(scored.mask, scored.listed + at, LANES) != 0)
+            append(best, keys, rows, bits)
+        make_room(best)
+        least = least_wanted(best)

@@ -1,0 +1,1 @@
+"""`topk` on the CPU."""

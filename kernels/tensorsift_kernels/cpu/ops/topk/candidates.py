@@ -1,0 +1,217 @@
+"""A row's candidates for its best k, kept in index order while the row streams past.
+
+A key joins if it is above the list's floor, or equal to it while fewer than k have reached it. A full list
+is pruned to little more than k, which raises the floor. That takes a few vector passes and frees a third of
+the list or more, so any order of input costs linear time, and a run of ties costs none.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorsift_kernels.compiler.signature import Ptr
+from tensorsift_kernels.cpu.runtime.kernel import inline, routine
+from tensorsift_kernels.cpu.simd.intrinsics import key_type, lowest, zero
+from tensorsift_kernels.cpu.simd.shuffle import store_chosen
+from tensorsift_kernels.cpu.simd.vector import (
+    Vec,
+    iota,
+    largest_lane,
+    load,
+    lowest_bit,
+    maximum,
+    minimum,
+    poll,
+    popcount,
+    recast,
+    select,
+    smallest_lane,
+    splat,
+    stack,
+    store,
+    to_bits,
+)
+
+LANES = 16  #: Keys in a vector.
+TILE = 64  #: Elements between two checks for room. One int64 has a bit for each.
+SLACK = TILE + LANES  # A tile may join a full list, and stores are whole vectors.
+WORD_BYTES = 8  #: Scratch is laid out in int64s.
+
+_DENSE = 24  # Up to this many of a tile's keys join faster one by one,
+_AT_ONCE = 4  # and in runs of this length, so that the loop's end is easier to predict.
+_TILE_AND_ONE = TILE + 1  # A run's spare steps read the place after the tile.
+
+# A list's tally: its length, its floor, and the length from which a key must beat the floor.
+COUNT, FLOOR, TIES_UNTIL = range(3)
+TALLY_WORDS = 8
+
+
+class Sizes(NamedTuple):
+    """The shape of a top-k, and of its shortlists. A column is one of the `outer * inner` things ranked."""
+
+    columns: int
+    n: int
+    inner: int
+    k: int
+    parts: int  #: How many spans of a column have a list each. Lists are laid out as `[parts, columns]`.
+    room: int  #: A longer list is full.
+    slots: int  #: The keys, and the indices, that a list can hold.
+    list_words: int
+
+
+def sizes_for(shape: tuple[int, int, int], k: int, element_bytes: int, parts: int = 1) -> Sizes:
+    outer, n, inner = shape
+    room = min(n, 2 * k + TILE)
+    slots = whole_vectors(room + SLACK)
+    list_words = TALLY_WORDS + slots + key_words(slots, element_bytes)
+    return Sizes(outer * inner, n, inner, k, parts, room, slots, list_words)
+
+
+def whole_vectors(count: int) -> int:
+    return count + -count % LANES
+
+
+def key_words(count: int, element_bytes: int) -> int:
+    """The scratch for an even `count` of keys."""
+    return count if element_bytes == WORD_BYTES else count // 2
+
+
+class Shortlist(NamedTuple):
+    tally: Ptr[np.int64]
+    indices: Ptr[np.int64]
+    keys: Ptr[Any]
+    k: int
+    room: int
+    stop: Ptr[np.int64]
+
+
+@inline
+def shortlist_at(memory: Ptr[np.int64], sizes: Sizes, like: Ptr[Any], stop: Ptr[np.int64]) -> Shortlist:
+    """The list in `memory`, for elements of the type of `like`."""
+    indices = memory + TALLY_WORDS
+    return Shortlist(
+        memory, indices, recast(indices + sizes.slots, key_type(like)), sizes.k, sizes.room, stop
+    )
+
+
+@inline
+def clear(best: Shortlist) -> None:
+    best.tally[COUNT], best.tally[FLOOR], best.tally[TIES_UNTIL] = 0, lowest(best.keys), best.k
+
+
+@inline
+def raise_floor(best: Shortlist, floor: int) -> None:
+    """Note that k of the keys still to come reach `floor`."""
+    if floor > best.tally[FLOOR]:
+        best.tally[FLOOR], best.tally[TIES_UNTIL] = floor, best.tally[COUNT] + best.k
+
+
+@inline
+def follow(best: Shortlist, earlier: Shortlist) -> None:
+    """Note that an empty list will be merged after `earlier`, and so must beat its floor."""
+    if earlier.tally[COUNT] >= earlier.tally[TIES_UNTIL]:
+        best.tally[FLOOR], best.tally[TIES_UNTIL] = earlier.tally[FLOOR], 0
+
+
+@inline
+def least_wanted(best: Shortlist) -> int:
+    """No smaller key can join."""
+    floor: int = best.tally[FLOOR]
+    ties_lose: bool = (best.tally[COUNT] >= best.tally[TIES_UNTIL]) & (floor != ~lowest(best.keys))
+    return floor + ties_lose
+
+
+@inline
+def wanted(best: Shortlist, keys: Vec) -> int:
+    """A bit for each of the keys that may join."""
+    # One comparison. LLVM would merge two into a choice between masks, which AVX2 makes a lane at a time.
+    is_closed = (best.tally[COUNT] >= best.tally[TIES_UNTIL]) & (best.tally[FLOOR] == ~lowest(best.keys))
+    bits: int = to_bits(keys >= least_wanted(best)) & is_closed - 1
+    return bits
+
+
+@inline
+def append(best: Shortlist, keys: Vec, indices: Vec, bits: int) -> None:
+    """Add the lanes whose bit is set. Call `make_room` once a tile or more often."""
+    count = best.tally[COUNT]
+    store_chosen(best.keys + count, keys, bits)
+    store_chosen(best.indices + count, indices, bits)
+    best.tally[COUNT] = count + popcount(bits)
+
+
+@inline
+def append_tile(best: Shortlist, keys: Vec, first_index: int, bits: int) -> None:
+    """As `append`, for a tile of neighbours."""
+    count, found = best.tally[COUNT], popcount(bits)
+    best.tally[COUNT] = count + found
+    if found > _DENSE:
+        store_chosen(best.keys + count, keys, bits)
+        store_chosen(best.indices + count, iota(np.int64, TILE) + first_index, bits)
+        return
+    held = stack(best.keys, _TILE_AND_ONE)
+    store(held, keys)
+    for first in range(count, count + found, _AT_ONCE):
+        for step in range(_AT_ONCE):
+            at, bits = lowest_bit(bits), bits & bits - 1
+            best.keys[first + step], best.indices[first + step] = held[at], first_index + at
+
+
+@inline
+def make_room(best: Shortlist) -> None:
+    if best.tally[COUNT] > best.room:
+        prune(best)
+
+
+@inline
+def first_bits(count: int) -> int:
+    """The lowest `count` bits, or all 64."""
+    return -1 if count >= TILE else (1 << count) - 1
+
+
+@routine
+def prune(best: Shortlist) -> None:
+    """Drop most of what is not among the best k, from a list of k or more."""
+    count = best.tally[COUNT]
+    floor, above = find_floor(best.keys, count, (best.k, best.k // 4), best.stop)
+    kept, ties = 0, best.k - above
+    for at in range(0, count, LANES):
+        if poll(best.stop):
+            break
+        keys, indices = load(best.keys + at, LANES), load(best.indices + at, LANES)
+        tied = to_bits(keys == floor) if ties > 0 else 0
+        bits = (to_bits(keys > floor) | tied) & first_bits(count - at)
+        store_chosen(best.keys + kept, keys, bits)
+        store_chosen(best.indices + kept, indices, bits)
+        kept, ties = kept + popcount(bits), ties - popcount(tied)
+    best.tally[COUNT], best.tally[FLOOR], best.tally[TIES_UNTIL] = kept, floor, 0
+
+
+@routine
+def find_floor(keys: Ptr[Any], count: int, goal: tuple[int, int], stop: Ptr[np.int64]) -> tuple[int, int]:
+    """A value that k of the keys reach, and a number of them that are sure to be above it.
+
+    The `goal` is k and a slack. Either the value is the k-th largest and the number is exact, or no more
+    than k and the slack reach it. Each pass halves a range of values and shrinks it to the keys inside, so no
+    input takes more passes than a key has bits. It overwrites a vector after the keys.
+    """
+    k, slack = goal
+    low, high, above = lowest(keys), ~lowest(keys), zero()
+    store(keys + count, splat(keys, LANES, low))
+    while low < high:
+        middle = (low | high) - ((low ^ high) >> 1)  # The mean, rounded up, without overflow.
+        reached, next_up, next_down = 0, splat(keys, LANES, high), splat(keys, LANES, low)
+        for at in range(0, count, LANES):
+            if poll(stop):
+                return high, above
+            some = load(keys + at, LANES)
+            reaches = some >= middle
+            reached += popcount(to_bits(reaches))
+            next_up = select(reaches, minimum(next_up, some), next_up)
+            next_down = select(reaches, next_down, maximum(next_down, some))
+        if reached < k:
+            high, above = largest_lane(next_down), reached
+        else:
+            low = smallest_lane(next_up)
+            if reached <= k + slack:
+                break
+    return low, above

@@ -1,0 +1,37 @@
+"""Chooses how to take a top-k."""
+
+from tensorsift_kernels.cpu.ops.topk import small_k
+from tensorsift_kernels.cpu.ops.topk.candidates import LANES
+from tensorsift_kernels.cpu.ops.topk.general import rank_columns
+from tensorsift_kernels.cpu.ops.topk.keys import order_of
+from tensorsift_kernels.cpu.ops.topk.problem import Problem
+from tensorsift_kernels.cpu.runtime.device import Cpu
+from tensorsift_kernels.cpu.runtime.parallel_for import team_for
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import Shape, View
+
+# Where lanes and shortlists were measured to cost the same. A lane takes `n * (k + _READ_STEPS)` steps.
+_READ_STEPS = 4
+_ROW_STEPS = 3072
+_INNER_STEPS = 6144  # Shortlists need an inner axis transposed, and lanes do not.
+_SHORT = 128  # Up to here, inserting every element costs less than a sort.
+_SMALL_K = 16  # On an inner axis, so few places cost less than transposing, at any length.
+
+
+def topk(
+    cpu: Cpu, launch: Launch, x: View, largest: bool, values: View, indices: View, mask: View | None = None
+) -> None:
+    if values.size:
+        problem = Problem(x, order_of(x.element, largest), values, indices, mask)
+        threads = team_for(cpu, problem.traffic)
+        rank = small_k.rank_lanes if _suits_lanes(x.shape, values.shape[1], threads) else rank_columns
+        rank(cpu, launch, problem, threads)
+
+
+def _suits_lanes(shape: Shape, k: int, threads: int) -> bool:
+    outer, n, inner = shape
+    if n <= _SHORT or n * (k + _READ_STEPS) <= (_ROW_STEPS if inner == 1 else _INNER_STEPS):
+        return True
+    return (
+        k <= _SMALL_K and n <= small_k.MAX_N and inner >= 2 * LANES and outer * inner >= 2 * LANES * threads
+    )

@@ -1,0 +1,76 @@
+"""Keys: signed integers of an element's size, of which the larger always ranks first.
+
+Elements that tie share a key: both zeros, all NaNs, and all true bytes. Any other element can be had back
+from its key. Rough keys are quicker to make, and are in the same order but for breaking those ties.
+"""
+
+import ctypes
+import functools
+from typing import NamedTuple
+
+from tensorsift_kernels.cpu.runtime.kernel import inline, int64s
+from tensorsift_kernels.cpu.simd.intrinsics import lowest
+from tensorsift_kernels.cpu.simd.vector import Vec, convert, select, to_bits
+from tensorsift_kernels.view import Element, Kind
+
+NO_INDEX = (1 << 63) - 1  #: Pads the indices of a row that has too few elements.
+
+
+class Order(NamedTuple):
+    infinity: int  #: A float's bits for it, or 0 for other kinds.
+    quiet_nan: int
+    is_bool: int
+    flip: int  #: The bits to invert: the top one if unsigned, and all of them if the smallest is best.
+    worst: int  #: The bits that pad the values of a row that has too few elements.
+    # A rough key is the bits with `magnitude` inverted if negative, less `bias`, with `reverse` inverted.
+    magnitude: int
+    bias: int
+    reverse: int
+
+
+@functools.cache
+def order_of(element: Element, largest: bool) -> ctypes.Array[ctypes.c_int64]:
+    """An `Order`, ready to pass to a kernel."""
+    sign, reverse = ~element.magnitude_mask, 0 if largest else -1
+    if element.is_float:
+        infinity = element.infinity_bits
+        quiet_nan = infinity | infinity >> 1
+        worst = infinity | sign if largest else infinity
+        nans = ~sign - infinity  # Those with a sign wrap around to the top.
+        return int64s(Order(infinity, quiet_nan, False, reverse, worst, ~sign, nans, reverse))
+    if element.kind is Kind.BOOL:
+        return int64s(Order(0, 0, True, reverse, not largest, 0, sign, reverse))
+    bias = sign if element.kind is Kind.UINT else 0
+    return int64s(Order(0, 0, False, reverse ^ bias, sign ^ reverse ^ bias, 0, bias, reverse))
+
+
+@inline
+def to_keys(bits: Vec, order: Order) -> Vec:
+    if order.infinity:
+        magnitude = bits & ~lowest(bits)
+        bits = select(magnitude > order.infinity, order.quiet_nan, select(bits < 0, 0 - magnitude, bits))
+    elif order.is_bool:
+        bits = convert(bits != 0, bits)
+    return bits ^ order.flip
+
+
+@inline
+def to_rough(bits: Vec, order: Order) -> Vec:
+    return (select(bits < 0, bits ^ order.magnitude, bits) - order.bias) ^ order.reverse
+
+
+@inline
+def refine(rough: Vec, order: Order) -> Vec:
+    """The keys of the elements with these rough keys."""
+    bits = (rough ^ order.reverse) + order.bias
+    return to_keys(select(bits < 0, bits ^ order.magnitude, bits), order)
+
+
+@inline
+def from_keys(keys: Vec, order: Order) -> tuple[Vec, int]:
+    """Elements with these keys, and a bit for each lane whose key belongs to other elements too."""
+    bits = keys ^ order.flip
+    if order.infinity:
+        shared = to_bits((bits == 0) | (bits == order.quiet_nan))
+        return select(bits < 0, (0 - bits) | lowest(bits), bits), shared
+    return bits, to_bits(bits != 0) if order.is_bool else 0

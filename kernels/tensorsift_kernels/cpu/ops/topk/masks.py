@@ -1,0 +1,112 @@
+"""Reading strided masks, and `most_kept`."""
+
+import ctypes
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorsift_kernels.compiler.signature import Ptr
+from tensorsift_kernels.cpu.ops.topk.candidates import TILE, first_bits
+from tensorsift_kernels.cpu.runtime.device import Cpu
+from tensorsift_kernels.cpu.runtime.kernel import inline, int64s, kernel, routine
+from tensorsift_kernels.cpu.simd.intrinsics import unpack
+from tensorsift_kernels.cpu.simd.vector import convert, load, poll, popcount, stack, store, to_bits
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import View
+
+_PANEL = 1024  # Columns that are counted side by side. Their counts stay in the first-level cache.
+
+
+class Axes(NamedTuple):
+    """A mask's extents or strides."""
+
+    outer: int
+    n: int
+    inner: int
+
+
+@inline
+def kept_bits(mask: Ptr[np.int8], step: int, count: int) -> int:
+    """A bit for each true element of the first `count`, or of the first tile if that is fewer."""
+    if step == 1 and count >= TILE:
+        bits: int = to_bits(load(mask, TILE) != 0)
+        return bits
+    return _kept_bits_apart(mask, step, min(count, TILE))
+
+
+@routine
+def _kept_bits_apart(mask: Ptr[np.int8], step: int, count: int) -> int:
+    if step == 0:
+        return first_bits(count) if mask[0] else 0
+    bits = 0
+    for at in range(count):
+        bits |= (mask[at * step] != 0) << at
+    return bits
+
+
+def most_kept(cpu: Cpu, launch: Launch, mask: View) -> int:
+    if not mask.size:
+        return 0
+    # An axis that is broadcast is read once.
+    shape = Axes(*(extent if step else 1 for extent, step in zip(mask.shape, mask.strides, strict=True)))
+    count, tables = cpu.load(_most_kept, launch), (int64s(shape), int64s(mask.strides))
+    spans, stop = cpu.spans(shape.outer, shape.outer * shape.n * shape.inner), ctypes.byref(launch.stop)
+    most: int = max(cpu.map(launch, lambda *span: count(mask, *tables, stop, *span), spans))
+    launch.check()
+    return most * (mask.shape[1] // shape.n)
+
+
+@kernel()
+def _most_kept(
+    mask: Ptr[np.int8],
+    shape_table: Ptr[np.int64],
+    steps_table: Ptr[np.int64],
+    stop: Ptr[np.int64],
+    first: int,
+    last: int,
+) -> int:
+    shape, steps = unpack(shape_table, Axes), unpack(steps_table, Axes)
+    side_by_side = shape.inner > 1 and steps.inner == 1
+    most = 0
+    for outer in range(first, last):
+        place = 0
+        while place < shape.inner and most < shape.n and not poll(stop):
+            column = mask + (outer * steps.outer + place * steps.inner)
+            width = min(_PANEL, shape.inner - place) if side_by_side else 1
+            if width > 1:
+                most = max(most, _most_in_panel(column, shape.n, steps.n, width, stop))
+            else:
+                most = max(most, _count(column, shape.n, steps.n, stop))
+            place += width
+        if most == shape.n or poll(stop):
+            break
+    return most
+
+
+@inline
+def _count(column: Ptr[np.int8], n: int, step: int, stop: Ptr[np.int64]) -> int:
+    count = 0
+    for at in range(0, n, TILE):
+        if poll(stop):
+            break
+        count += popcount(kept_bits(column + at * step, step, n - at))
+    return count
+
+
+@inline
+def _most_in_panel(panel: Ptr[np.int8], n: int, step: int, width: int, stop: Ptr[np.int64]) -> int:
+    counts = stack(np.int64, _PANEL)
+    for column in range(width):
+        counts[column] = 0
+    for at in range(n):
+        if poll(stop):
+            break
+        row = panel + at * step
+        for column in range(0, width - 7, 8):
+            store(counts + column, load(counts + column, 8) + convert(load(row + column, 8) != 0, np.int64))
+        for column in range(width - width % 8, width):
+            counts[column] += row[column] != 0
+    most = 0
+    for column in range(width):
+        most = max(most, counts[column])
+    return most

@@ -1,0 +1,207 @@
+"""Offers a chunk of adjacent elements to a shortlist, so that few but the best ever join it.
+
+One pass over the chunk finds the maximum of each tile. Each is a different element's key, so the k-th largest
+of them is a floor, in whatever order the chunk comes. Only the tiles that reach it are read again, from the
+cache. When tiles are too few for that, the floor comes from a vector of maxima for each.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorsift_kernels.compiler.signature import Ptr
+from tensorsift_kernels.cpu.ops.topk.candidates import (
+    LANES,
+    TILE,
+    WORD_BYTES,
+    Shortlist,
+    append_tile,
+    find_floor,
+    first_bits,
+    key_words,
+    least_wanted,
+    make_room,
+    raise_floor,
+    wanted,
+)
+from tensorsift_kernels.cpu.ops.topk.keys import Order, refine, to_keys, to_rough
+from tensorsift_kernels.cpu.ops.topk.masks import kept_bits
+from tensorsift_kernels.cpu.ops.topk.sort import count_above
+from tensorsift_kernels.cpu.runtime.kernel import inline
+from tensorsift_kernels.cpu.simd.intrinsics import fold_maximum, key_type, lowest, unzip
+from tensorsift_kernels.cpu.simd.prefetch import read_ahead
+from tensorsift_kernels.cpu.simd.vector import (
+    Vec,
+    address,
+    convert,
+    from_bits,
+    load,
+    lowest_bit,
+    maximum,
+    minimum,
+    popcount,
+    recast,
+    select,
+    smallest_lane,
+    splat,
+    stack,
+    store,
+)
+
+CHUNK = 1 << 16  #: The most elements at once. They stay in the second-level cache for the second pass.
+_BAND = LANES * TILE  # Elements whose tiles' maxima fill a vector.
+_BAND_LANES = LANES * LANES
+_FOLDED = 4  # Folding a tile further, by itself, would waste most lanes.
+_BAND_FOLDED = LANES * _FOLDED
+_COUNTED = 2 * LANES  # Up to here, comparing every pair finds a floor sooner than bisecting.
+
+
+class Chunk(NamedTuple):
+    x: Ptr[Any]
+    size: int
+    first_index: int
+    readable: int  #: The address at which the array that holds `x` ends.
+    mask: Ptr[np.int8]  #: May be null.
+    mask_step: int
+
+
+class Sieve(NamedTuple):
+    """Scratch. The maxima are rough keys."""
+
+    last_tile: Ptr[Any]
+    tile_maxima: Ptr[Any]
+    lane_maxima: Ptr[Any]  #: A vector for each tile.
+    groups: Ptr[Any]
+
+
+def sieve_words(tiles: int, element_bytes: int) -> int:
+    """The scratch for chunks of up to `tiles`, a multiple of `TILE`."""
+    elements = TILE + tiles + tiles * LANES
+    return elements * element_bytes // WORD_BYTES + key_words((tiles + 1) * LANES, element_bytes)
+
+
+@inline
+def sieve_at(memory: Ptr[np.int64], tiles: int, like: Ptr[Any]) -> Sieve:
+    last_tile = recast(memory, like)
+    lane_maxima = last_tile + (TILE + tiles)
+    return Sieve(
+        last_tile, last_tile + TILE, lane_maxima, recast(lane_maxima + tiles * LANES, key_type(like))
+    )
+
+
+@inline
+def sift(chunk: Chunk, order: Order, best: Shortlist, sieve: Sieve) -> None:
+    # The last tile is read whole, and so from a copy if that would leave the array.
+    whole, tiles = chunk.size - chunk.size % TILE, -(-chunk.size // TILE)
+    last = chunk.x + whole
+    if address(last + TILE) > chunk.readable:
+        for at in range(chunk.size - whole):
+            sieve.last_tile[at] = last[at]
+        last = sieve.last_tile
+
+    surveyed, by_lane = tiles * LANES > best.k + best.k // 2, tiles < 2 * best.k
+    if surveyed:
+        _survey(chunk, last, order, sieve, by_lane)
+        reaching = 0
+        for first in range(0, tiles, TILE):
+            reaching += popcount(_reaching(sieve, first, order, best) & first_bits(tiles - first))
+        if reaching > min(best.k, tiles // 2):
+            maxima, total = (sieve.lane_maxima, tiles * LANES) if by_lane else (sieve.tile_maxima, tiles)
+            raise_floor(best, _floor_of(maxima, total, order, sieve.groups, best))
+            if not (by_lane or address(chunk.mask)):
+                raise_floor(best, _least_of_last(chunk, best.k, order))
+
+    for first in range(0, tiles, TILE):
+        pending, least = first_bits(tiles - first), lowest(best.keys)
+        while pending:
+            if surveyed and least_wanted(best) > least:
+                pending, least = pending & _reaching(sieve, first, order, best), least_wanted(best)
+                continue
+            start, pending = (first + lowest_bit(pending)) * TILE, pending & pending - 1
+            keys = convert(to_keys(load(last if start == whole else chunk.x + start, TILE), order), best.keys)
+            append_tile(best, keys, chunk.first_index + start, wanted(best, keys) & _kept(chunk, start))
+            make_room(best)
+
+
+@inline
+def _kept(chunk: Chunk, start: int) -> int:
+    if address(chunk.mask):
+        return kept_bits(chunk.mask + start * chunk.mask_step, chunk.mask_step, chunk.size - start)
+    return first_bits(chunk.size - start)
+
+
+@inline
+def _survey(chunk: Chunk, last: Ptr[Any], order: Order, sieve: Sieve, keep_lanes: bool) -> None:
+    """Fill the maxima, in whole bands. What is masked or past the end counts as the worst element."""
+    whole, out, folded = chunk.size - chunk.size % TILE, sieve.lane_maxima, stack(last, _BAND_FOLDED)
+    for band in range(0, chunk.size, _BAND):
+        if band + _BAND <= whole and not address(chunk.mask):
+            for tile in range(LANES):
+                read_ahead(chunk.x + (band + tile * TILE), TILE)
+                rough = to_rough(load(chunk.x + (band + tile * TILE), TILE), order)
+                _keep_maxima(rough, out + tile * LANES, folded + tile * _FOLDED)
+        else:
+            store(out, splat(out, _BAND_LANES, lowest(out)))
+            store(folded, splat(out, _BAND_FOLDED, lowest(out)))
+            for tile in range(min(LANES, -((band - chunk.size) // TILE))):
+                start = band + tile * TILE
+                read_ahead(chunk.x + start, TILE)
+                rough = to_rough(load(last if start == whole else chunk.x + start, TILE), order)
+                if start == whole or address(chunk.mask):
+                    rough = select(from_bits(_kept(chunk, start), TILE), rough, lowest(out))
+                _keep_maxima(rough, out + tile * LANES, folded + tile * _FOLDED)
+        store(
+            sieve.tile_maxima + band // TILE, _larger_of_pairs(_larger_of_pairs(load(folded, _BAND_FOLDED)))
+        )
+        if keep_lanes:
+            out += _BAND_LANES
+
+
+@inline
+def _keep_maxima(tile: Vec, lanes: Ptr[Any], folded: Ptr[Any]) -> None:
+    store(lanes, fold_maximum(tile, LANES))
+    store(folded, fold_maximum(tile, _FOLDED))
+
+
+@inline
+def _least_of_last(chunk: Chunk, k: int, order: Order) -> int:
+    """What the last k elements all reach. If the chunk rises, no floor is higher."""
+    end = chunk.x + (chunk.size - LANES)
+    least = to_keys(load(end, LANES), order)
+    for back in range(LANES, k, LANES):
+        least = minimum(least, to_keys(load(end - back, LANES), order))
+    floor: int = smallest_lane(least)
+    return floor
+
+
+@inline
+def _larger_of_pairs(keys: Vec) -> Vec:
+    even, odd = unzip(keys)
+    return maximum(even, odd)
+
+
+@inline
+def _reaching(sieve: Sieve, first: int, order: Order, best: Shortlist) -> int:
+    """A bit for each of 64 tiles that may have a key to offer."""
+    return wanted(best, convert(refine(load(sieve.tile_maxima + first, TILE), order), best.keys))
+
+
+@inline
+def _floor_of(maxima: Ptr[Any], total: int, order: Order, groups: Ptr[Any], best: Shortlist) -> int:
+    """Fold the maxima into a few times k groups, and find what k of those reach."""
+    count = min(total, (2 if 2 * best.k <= _COUNTED else 4) * best.k)
+    count += -count % LANES
+    for first in range(0, count, LANES):
+        folded, at = load(maxima + first, LANES), first + count
+        while at < total:
+            folded = maximum(folded, load(maxima + at, LANES))
+            at += count
+        store(groups + first, convert(refine(folded, order), groups))
+    if count > _COUNTED:
+        return find_floor(groups, count, (best.k, best.k // 4), best.stop)[0]
+    floors = splat(groups, LANES, ~lowest(groups))
+    for first in range(0, count, LANES):
+        some = load(groups + first, LANES)
+        floors = select(count_above(some, groups, count) < best.k, minimum(floors, some), floors)
+    floor: int = smallest_lane(floors)
+    return floor

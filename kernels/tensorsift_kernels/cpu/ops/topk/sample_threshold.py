@@ -1,0 +1,40 @@
+"""Guesses a long column's floor from a sample, for a k so large that a chunk's maxima give none.
+
+Without a floor, a shortlist fills and is pruned many times. The guess is a little low, and a column on which
+it still proves too high is sifted again without it, so it never changes a result.
+"""
+
+import math
+from typing import Any
+
+from tensorsift_kernels.compiler.signature import Ptr
+from tensorsift_kernels.cpu.ops.topk.candidates import Shortlist, find_floor, raise_floor
+from tensorsift_kernels.cpu.ops.topk.keys import Order, to_keys
+from tensorsift_kernels.cpu.ops.topk.prefilter import CHUNK
+from tensorsift_kernels.cpu.runtime.kernel import inline
+from tensorsift_kernels.cpu.simd.vector import convert, load, store
+
+LEAST_K = 2048
+MOST_SAMPLES = 8192
+MARGIN = 3  # In standard deviations. About one guess in a thousand is then too high.
+_SCRAMBLE = 0x9E37_79B9  # Multiples of the golden ratio keep the samples out of step with any period.
+
+
+def plan_guess(n: int, k: int) -> tuple[int, int]:
+    """How many elements to sample, or 0, and how many of those should reach the floor."""
+    if n <= CHUNK or not LEAST_K <= k <= n // 2:
+        return 0, 0
+    samples = min(k, MOST_SAMPLES)
+    expected = samples * k / n
+    return samples, math.ceil(expected + MARGIN * math.sqrt(expected))
+
+
+@inline
+def guess_floor(x: Ptr[Any], n: int, plan: tuple[int, int], order: Order, best: Shortlist) -> None:
+    """Take one element from each of many equal stretches. The list, which is empty, holds their keys."""
+    samples, reaching = plan
+    stretch = n // samples
+    for sample in range(samples):
+        at = sample * stretch + ((sample * _SCRAMBLE & 0xFFFF_FFFF) * stretch >> 32)
+        store(best.keys + sample, convert(to_keys(load(x + at, 1), order), best.keys))
+    raise_floor(best, find_floor(best.keys, samples, (reaching, 0), best.stop)[0])

@@ -1,0 +1,221 @@
+"""A stable sort of keys with their indices, largest first.
+
+It is a radix sort from the top that fits each digit to the range of the keys at hand, so that clustered keys
+spread out as well as uniform ones, and a bucket of ties is done at once. Small buckets are ranked by
+counting, in vectors and with no branch on the data.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorsift_kernels.compiler.signature import Ptr
+from tensorsift_kernels.cpu.ops.topk.candidates import LANES, first_bits, key_words, whole_vectors
+from tensorsift_kernels.cpu.runtime.kernel import inline, routine
+from tensorsift_kernels.cpu.simd.intrinsics import bit_length, lowest, shift_down, zero
+from tensorsift_kernels.cpu.simd.partial import store_tail
+from tensorsift_kernels.cpu.simd.vector import (
+    Vec,
+    convert,
+    iota,
+    largest_lane,
+    load,
+    maximum,
+    minimum,
+    poll,
+    recast,
+    select,
+    smallest_lane,
+    splat,
+    stack,
+    store,
+    to_bits,
+)
+
+FEW = 64  #: Up to here, comparing every pair beats another digit.
+RUN = 32  # Neighbouring buckets are ranked together up to this size, which fills the vectors.
+DIGIT_BITS = 11
+# More entries than this leave the first-level cache. The lines being written for fewer buckets still fit it.
+_CACHED, _UNCACHED_BITS = 8192, 8
+BUCKETS = 1 << DIGIT_BITS
+_UNROLL = 8
+
+
+class Entries(NamedTuple):
+    """Both arrays can be read for a vector past their end."""
+
+    keys: Ptr[Any]
+    indices: Ptr[np.int64]
+
+
+def spare_words(most: int, element_bytes: int) -> int:
+    """The scratch for sorting up to `most` entries: a second copy, and a stack of unsorted buckets."""
+    if most <= FEW:
+        return 0
+    slots = whole_vectors(most) + LANES
+    return slots + key_words(slots, element_bytes) + whole_vectors(3 * (most // FEW))
+
+
+@inline
+def sort(home: Entries, count: int, scratch: Ptr[np.int64], stop: Ptr[np.int64]) -> None:
+    if count <= FEW:
+        _rank_few(home, home, zero(), count)
+    elif not _sort_monotonic(home, count, stop):
+        _sort_many(home, count, scratch, stop)
+
+
+@inline
+def count_above(some: Vec, keys: Ptr[Any], count: int) -> Vec:
+    """How many of the keys are above each lane. They are padded to whole vectors with the lowest key."""
+    above = splat(keys, LANES, 0)
+    for first in range(0, count, _UNROLL):
+        for at in range(_UNROLL):
+            above += convert(some < keys[first + at], keys)
+    return above
+
+
+@routine
+def _rank_few(source: Entries, home: Entries, start: int, end: int) -> None:
+    count = end - start
+    keys, ranks, indices = stack(home.keys, FEW), stack(home.keys, FEW), stack(np.int64, FEW)
+    places = stack(np.int32, FEW)  # Ties share a rank, and take the places from there on in turn.
+    for at in range(0, count, LANES):
+        inside = iota(np.int32, LANES) < count - at
+        store(keys + at, select(inside, load(source.keys + (start + at), LANES), lowest(keys)))
+        store(indices + at, load(source.indices + (start + at), LANES))
+        store(places + at, iota(np.int32, LANES) + at)
+    for at in range(0, count, LANES):
+        store(ranks + at, count_above(load(keys + at, LANES), keys, count))
+    for at in range(count):
+        rank = ranks[at]
+        place = places[rank]
+        places[rank] = place + 1
+        home.keys[start + place], home.indices[start + place] = keys[at], indices[at]
+
+
+@routine
+def _sort_monotonic(home: Entries, count: int, stop: Ptr[np.int64]) -> bool:
+    """Sort keys that never rise or never fall, which are common and slow to distribute, or return False."""
+    rises = falls = 0
+    for at in range(0, count - 1, LANES):
+        keys, later = load(home.keys + at, LANES), load(home.keys + (at + 1), LANES)
+        rises |= to_bits(later > keys) & first_bits(count - 1 - at)
+        falls |= to_bits(later < keys) & first_bits(count - 1 - at)
+        if (rises and falls) or poll(stop):
+            return False
+    if rises:
+        _reverse(home.keys, count, stop)
+        _reverse(home.indices, count, stop)
+        start = 0
+        for at in range(1, count + 1):  # Put ties back in the order of their indices.
+            if poll(stop):
+                break
+            if at == count or home.keys[at] != home.keys[at - 1]:
+                _reverse(home.indices + start, at - start, stop)
+                start = at
+    return True
+
+
+@inline
+def _reverse(items: Ptr[Any], count: int, stop: Ptr[np.int64]) -> None:
+    for at in range(count >> 1):
+        if poll(stop):
+            return
+        items[at], items[count - 1 - at] = items[count - 1 - at], items[at]
+
+
+@routine
+def _sort_many(home: Entries, count: int, scratch: Ptr[np.int64], stop: Ptr[np.int64]) -> None:
+    """Each digit moves a bucket between `home` and the scratch, and a finished one goes home."""
+    slots = count + -count % LANES + LANES
+    away = Entries(recast(scratch + slots, home.keys), scratch)
+    pending, ends = recast(away.keys + slots, np.int64), stack(np.int64, BUCKETS)
+    pending[0], pending[1], pending[2], top = 0, count, False, 3
+    while top and not poll(stop):
+        top -= 3
+        start, end, is_away = pending[top], pending[top + 1], pending[top + 2]
+        source, moved = (away, home) if is_away else (home, away)
+        low, high = _extremes(source.keys + start, end - start, stop)
+        if low == high:
+            if is_away:
+                _copy(away, home, start, end, stop)
+            continue
+        bits = _UNCACHED_BITS if end - start >= _CACHED else min(DIGIT_BITS, bit_length(end - start) - 2)
+        shift = max(0, bit_length(high - low) - bits)
+        digit = Digit(high, shift, shift_down(high - low, shift) + 1)
+        if not _distribute(source, moved, (start, end), digit, ends, stop):
+            return
+        if not shift:  # Every bucket holds one value.
+            if not is_away:
+                _copy(away, home, start, end, stop)
+            continue
+        ranked = start
+        for bucket in range(digit.buckets):
+            end = ends[bucket]
+            if end - ranked > RUN:
+                _rank_few(moved, home, ranked, start)
+                ranked = start
+                if end - start > FEW:
+                    pending[top], pending[top + 1], pending[top + 2] = start, end, not is_away
+                    top, ranked = top + 3, end
+            start = end
+        _rank_few(moved, home, ranked, end)
+
+
+class Digit(NamedTuple):
+    """A key's bucket is its distance below `high`, less the last `shift` bits."""
+
+    high: int
+    shift: int
+    buckets: int
+
+
+@inline
+def _distribute(
+    source: Entries,
+    out: Entries,
+    span: tuple[int, int],
+    digit: Digit,
+    ends: Ptr[np.int64],
+    stop: Ptr[np.int64],
+) -> bool:
+    """Move a span into its buckets and note where each ends, or return False if cancelled."""
+    start, end = span
+    for bucket in range(digit.buckets):
+        ends[bucket] = 0
+    for at in range(start, end):
+        if poll(stop):
+            return False
+        ends[shift_down(digit.high - source.keys[at], digit.shift)] += 1
+    place = start
+    for bucket in range(digit.buckets):
+        ends[bucket], place = place, place + ends[bucket]
+    for at in range(start, end):
+        if poll(stop):
+            return False
+        key = source.keys[at]
+        bucket = shift_down(digit.high - key, digit.shift)
+        place = ends[bucket]
+        ends[bucket] = place + 1
+        out.keys[place], out.indices[place] = key, source.indices[at]
+    return True
+
+
+@inline
+def _extremes(keys: Ptr[Any], count: int, stop: Ptr[np.int64]) -> tuple[int, int]:
+    low = high = load(keys + (count - LANES), LANES)
+    for at in range(0, count - LANES, LANES):
+        if poll(stop):
+            break
+        some = load(keys + at, LANES)
+        low, high = minimum(low, some), maximum(high, some)
+    return smallest_lane(low) + zero(), largest_lane(high) + zero()
+
+
+@routine
+def _copy(source: Entries, out: Entries, start: int, end: int, stop: Ptr[np.int64]) -> None:
+    for at in range(start, end, LANES):
+        if poll(stop):
+            return
+        store_tail(out.keys + at, load(source.keys + at, LANES), LANES, end - at)
+        store_tail(out.indices + at, load(source.indices + at, LANES), LANES, end - at)

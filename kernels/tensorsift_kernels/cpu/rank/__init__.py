@@ -1,1 +1,0 @@
-"""Kernels that rank: `topk`, and the scores that `search` ranks."""

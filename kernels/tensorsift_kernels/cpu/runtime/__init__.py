@@ -1,0 +1,1 @@
+"""Compiles, loads and runs CPU kernels on a thread pool."""

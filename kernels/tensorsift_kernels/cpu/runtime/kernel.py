@@ -1,0 +1,75 @@
+"""How CPU kernels are declared and called.
+
+    @kernel(T=WORDS)
+    def _reverse(x: Ptr[T], out: Ptr[T], n: int) -> None: ...
+
+    cpu.load(_reverse, launch, "int32")(x, out, x.size)
+
+A pointer argument is a `View`, a ctypes array or an address. A running kernel does not hold the GIL.
+"""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import numba
+from numba import types
+
+from tensorsift_kernels.compiler.pool import WORKSHOP
+from tensorsift_kernels.compiler.signature import Template
+from tensorsift_kernels.cpu.runtime import object_code, target
+from tensorsift_kernels.launch import Launch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_C_TYPES = {
+    types.int64: ctypes.c_int64,
+    types.float64: ctypes.c_double,
+    types.boolean: ctypes.c_bool,
+    types.void: None,
+}
+
+#: Every kernel declared so far.
+KERNELS: list["Kernel"] = []
+
+
+class Kernel(Template):
+    def build(self, variant: tuple[str, ...], target_name: str) -> bytes:
+        level = target.LEVELS[target_name.rpartition("-")[2]]
+        return object_code.build(self.function, self.signature(variant), level)
+
+    def load(self, variant: tuple[str, ...], level: str, launch: Launch) -> Callable[..., Any]:
+        signature = self.signature(variant)
+        code = WORKSHOP.fetch(self.specialisation(variant, target.target_name(level)), launch)
+        parameters = [_C_TYPES.get(one, ctypes.c_void_p) for one in signature.args]
+        return ctypes.CFUNCTYPE(_C_TYPES[signature.return_type], *parameters)(object_code.load(code))  # type: ignore[arg-type]
+
+
+def kernel(**choices: Sequence[str]) -> Callable[[Callable[..., Any]], Kernel]:
+    """Declare an entry point, compiled for every combination of the choices for its type variables."""
+
+    def declare(function: Callable[..., Any]) -> Kernel:
+        KERNELS.append(Kernel(function, choices))
+        return KERNELS[-1]
+
+    return declare
+
+
+def inline(function: _Function) -> _Function:
+    """A part of a kernel, which becomes part of its caller."""
+    return cast(_Function, _part(function, forceinline=True))
+
+
+def routine(function: _Function) -> _Function:
+    """A part of a kernel that LLVM may keep as one function for all its callers."""
+    return cast(_Function, _part(function))
+
+
+def _part(function: Callable[..., Any], **options: bool) -> Any:
+    return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)(
+        function
+    )
+
+
+def int64s(values: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
+    """A small table, such as a shape, to pass as a `Ptr[np.int64]`."""
+    return (ctypes.c_int64 * len(values))(*values)

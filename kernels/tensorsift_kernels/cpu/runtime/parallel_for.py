@@ -1,0 +1,107 @@
+"""Shares a range of work among threads that claim parts of it without returning to Python.
+
+    @kernel()
+    def _clear(work: Work, out: Ptr[np.int8]) -> None:
+        for start, stop in parts(work):
+            for i in range(start, stop): ...
+
+    share(cpu, launch, cpu.load(_clear, launch), (out,), out.size, out.nbytes)
+
+A part is a share of what is left. Early parts are long, which suits prefetching, and the last are short, so a
+thread that wakes late or meets the costly end of the data holds nobody up.
+"""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.core.imputils import RefType, iternext_impl
+from numba.extending import intrinsic, lower_builtin, models, register_model
+
+from tensorsift_kernels.compiler.signature import Ptr
+from tensorsift_kernels.cpu.runtime.device import Cpu
+from tensorsift_kernels.cpu.simd.vector import I64, Lowering, call
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import View
+
+UNITS_PER_SPLIT = 4  # The shortest part, as a fraction of the least work that is worth splitting.
+SHARES_PER_THREAD = 3
+
+#: Shared by the threads of a launch: the next start, the count, the unit that parts are made of, the most
+#: units in a part, how many shares the rest is divided into, and the address of the stop flag.
+Work = Ptr[np.int64]
+_FIELDS = 6
+_Table = ctypes.c_int64 * _FIELDS
+
+
+def team_for(cpu: Cpu, traffic: int) -> int:
+    """How many threads are worth waking for work that reads and writes so many bytes."""
+    return min(cpu.threads, 1 + traffic // cpu.split_bytes)
+
+
+def share(
+    cpu: Cpu,
+    launch: Launch,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    count: int,
+    traffic: int,
+    multiple: int = 1,
+    scratch: View | None = None,
+) -> list[Any]:
+    """Run `function(work, *args)` over `range(count)`, and return each thread's result.
+
+    Parts start on a `multiple`. `traffic` is the bytes that the whole range reads and writes. With `scratch`,
+    there is a thread for each of its rows, which is that thread's last argument.
+    """
+    threads = team_for(cpu, traffic) if scratch is None else scratch.shape[0]
+    stop_flag = ctypes.addressof(launch.stop)
+    if traffic < cpu.split_bytes:
+        work = _Table(0, count, count or 1, 1, 1, stop_flag)
+        results = [function(work, *args) if scratch is None else function(work, *args, scratch)]
+    else:
+        unit = -(-count * cpu.split_bytes // (traffic * UNITS_PER_SPLIT * multiple)) * multiple
+        most_units = max(1, count * cpu.part_bytes // (traffic * unit))
+        work = _Table(0, count, unit, most_units, SHARES_PER_THREAD * threads, stop_flag)
+        jobs = [(work, *args)] * threads
+        if scratch is not None:
+            jobs = [(*job, scratch.address + row * scratch.nbytes // threads) for row, job in enumerate(jobs)]
+        results = cpu.map(launch, function, jobs)
+    launch.check()
+    return results
+
+
+class _PartsType(types.SimpleIteratorType):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__("Parts", types.UniTuple(types.int64, 2))
+
+
+@register_model(_PartsType)
+class _PartsModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: _PartsType) -> None:
+        super().__init__(manager, kind, I64.as_pointer())
+
+
+@intrinsic
+def parts(_: Any, work: Any) -> Lowering:
+    """Yields the start and stop of parts that no other thread gets, until none is left or on cancellation."""
+    return _PartsType()(work), lambda context, builder, signature, args: args[0]
+
+
+@lower_builtin("iternext", _PartsType)
+@iternext_impl(RefType.UNTRACKED)
+def _claim(context: Any, builder: Any, signature: Any, args: Any, result: Any) -> None:
+    next_start, *fields = (builder.gep(args[0], [I64(field)]) for field in range(_FIELDS))
+    count, unit, most_units, shares, stop_flag = map(builder.load, fields)
+    # Another thread may claim a part after this reading. That changes only how long ours should have been.
+    left = builder.sub(count, builder.load_atomic(next_start, "monotonic", 8))
+    units = call(builder, "llvm.smin.i64", I64, builder.sdiv(left, builder.mul(unit, shares)), most_units)
+    part_size = builder.mul(unit, call(builder, "llvm.smax.i64", I64, units, I64(1)))
+    start = builder.atomic_rmw("add", next_start, part_size, "monotonic")
+    stop = call(builder, "llvm.smin.i64", I64, builder.add(start, part_size), count)
+    stopped = builder.load_atomic(builder.inttoptr(stop_flag, I64.as_pointer()), "monotonic", 8)
+    result.set_valid(builder.and_(builder.icmp_signed("<", start, count), cgutils.is_null(builder, stopped)))
+    result.yield_(cgutils.pack_array(builder, [start, stop]))

@@ -1,0 +1,1 @@
+"""Vector types and intrinsics for CPU kernels."""

@@ -1,0 +1,193 @@
+"""The four floats, as kernels hold them and compute with them.
+
+Numba has no 16-bit floats, so a pointer's or vector's type stands for one: **uint16 holds float16, and int16
+holds bfloat16**. A kernel declared with `T=FLOATS` is loaded with `float_type(view.element)`, and treats all
+four alike:
+
+    total = splat(wide(x), 16, 0)
+    total += widen(load(x, 16))
+    store(out, narrow(total, out))
+
+Every vector level gives the same bits. A NaN stays a NaN of its sign.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from tensorsift_kernels.cpu.runtime import target
+from tensorsift_kernels.cpu.runtime.kernel import inline
+from tensorsift_kernels.cpu.simd.vector import (
+    I32,
+    Lowering,
+    Vec,
+    VecType,
+    convert,
+    minimum,
+    reinterpret,
+    select,
+)
+from tensorsift_kernels.view import Element, Kind
+
+FLOAT16, BFLOAT16 = "uint16", "int16"
+FLOATS = ("float32", FLOAT16, BFLOAT16, "float64")
+
+_SIGN, _INFINITY, _QUIET = 0x8000_0000, 0x7F80_0000, 0x0040_0000  # Fields of a float32.
+_DROPPED = 13  # How many more fraction bits float32 has than float16.
+_REBIAS = (127 - 15) << 23  # The difference between their exponent biases, in a float32's exponent field.
+_HALF_NORMAL, _HALF_INFINITY, _HALF_NAN = 0x0400, 0x7C00, 0x7E00
+
+
+def float_type(element: Element) -> str:
+    """Which of `FLOATS` holds a float element."""
+    if element.kind is Kind.BFLOAT:
+        return BFLOAT16
+    return FLOAT16 if element.size == 2 else f"float{8 * element.size}"
+
+
+@intrinsic
+def wide(_: Any, like: Any) -> Lowering:
+    """Stands for the type that a pointer's floats are computed in, wherever a `like` is wanted."""
+    result = types.CPointer(_wide_type(like.dtype))
+    return result(like), lambda context, *_: context.get_constant_null(result)
+
+
+@intrinsic
+def widen(_: Any, vec: Any) -> Lowering:
+    """16-bit floats as float32, exactly. Wider floats are unchanged."""
+    steps = {types.uint16: [_half_conversions()[0]], types.int16: [_from_bfloat16]}.get(vec.dtype, [])
+    return VecType(_wide_type(vec.dtype), vec.lanes)(vec), _in_turn(steps)
+
+
+@intrinsic
+def narrow(_: Any, vec: Any, like: Any) -> Lowering:
+    """float32 or float64 lanes as the floats of the pointer `like`, rounded once to nearest, ties to even."""
+    steps: list[Any] = []
+    if like.dtype.bitwidth == 16:
+        steps += [_to_odd_float32] if vec.dtype == types.float64 else []
+        steps += [_to_bfloat16 if like.dtype.signed else _half_conversions()[1]]
+    elif like.dtype != vec.dtype:
+        steps += [_to_float32 if like.dtype == types.float32 else _to_float64]
+    return VecType(like.dtype, vec.lanes)(vec, like), _in_turn(steps)
+
+
+@intrinsic
+def sum_lanes(_: Any, vec: Any) -> Lowering:
+    """The sum of a power of two of float lanes, by adding halves."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        total = args[0]
+        while half := total.type.count // 2:
+            picks = (ir.VectorType(I32, half)(list(range(at, at + half))) for at in (0, half))
+            total = builder.fadd(*(builder.shuffle_vector(total, total, pick) for pick in picks))
+        return builder.extract_element(total, I32(0))
+
+    return vec.dtype(vec), emit
+
+
+def _wide_type(dtype: Any) -> Any:
+    return types.float64 if dtype == types.float64 else types.float32
+
+
+def _in_turn(steps: list[Any]) -> Callable[..., Any]:
+    """Emits calls that pass an intrinsic's first argument through each of `steps`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value, kind = args[0], signature.args[0]
+        for step in steps:
+            function = context.typing_context.resolve_value_type(step)
+            called = function.get_call_type(context.typing_context, (kind,), {})
+            value, kind = context.get_function(function, called)(builder, [value]), called.return_type
+            if hasattr(step, "overloads"):
+                context.add_linking_libs([step.overloads[called.args].library])
+        return value
+
+    return emit
+
+
+def _half_conversions() -> tuple[Any, Any]:
+    """From float16 and to it. Without F16C, LLVM would call library routines that the process lacks."""
+    return (_extend_half, _truncate_half) if target.building.has("f16c") else (_from_float16, _to_float16)
+
+
+@intrinsic
+def _extend_half(_: Any, vec: Any) -> Lowering:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        halves = builder.bitcast(args[0], ir.VectorType(ir.HalfType(), vec.lanes))
+        return builder.fpext(halves, ir.VectorType(ir.FloatType(), vec.lanes))
+
+    return VecType(types.float32, vec.lanes)(vec), emit
+
+
+@intrinsic
+def _truncate_half(_: Any, vec: Any) -> Lowering:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        halves = builder.fptrunc(args[0], ir.VectorType(ir.HalfType(), vec.lanes))
+        return builder.bitcast(halves, ir.VectorType(ir.IntType(16), vec.lanes))
+
+    return VecType(types.uint16, vec.lanes)(vec), emit
+
+
+@inline
+def _from_float16(vec: Vec) -> Vec:
+    bits = convert(vec, np.uint32)
+    magnitude = bits & 0x7FFF
+    moved = magnitude << _DROPPED
+    denormal = reinterpret(convert(reinterpret(magnitude, np.int32), np.float32) * 2.0**-24, np.uint32)
+    result = select(magnitude < _HALF_NORMAL, denormal, moved + _REBIAS)
+    result = select(magnitude >= _HALF_INFINITY, moved | _INFINITY, result)
+    result = select(magnitude > _HALF_INFINITY, result | _QUIET, result)
+    return reinterpret(result | (bits << 16 & _SIGN), np.float32)
+
+
+@inline
+def _to_float16(vec: Vec) -> Vec:
+    bits = reinterpret(vec, np.uint32)
+    magnitude = bits & ~_SIGN
+    normal = minimum(_shift_to_even(magnitude - _REBIAS, _DROPPED), _HALF_INFINITY)
+    # Floats just above a half are 2**-24 apart, as float16's denormals are, so the addition rounds.
+    denormal = reinterpret(reinterpret(magnitude, np.float32) + 0.5, np.uint32) & 0x7FF
+    result = select(magnitude < (_HALF_NORMAL << _DROPPED) + _REBIAS, denormal, normal)
+    result = select(magnitude > _INFINITY, (magnitude >> _DROPPED & 0x3FF) | _HALF_NAN, result)
+    return convert(result | (bits & _SIGN) >> 16, np.uint16)
+
+
+@inline
+def _from_bfloat16(vec: Vec) -> Vec:
+    return reinterpret(convert(reinterpret(vec, np.uint16), np.uint32) << 16, np.float32)
+
+
+@inline
+def _to_bfloat16(vec: Vec) -> Vec:
+    bits = reinterpret(vec, np.uint32)
+    return convert(select(vec != vec, (bits | _QUIET) >> 16, _shift_to_even(bits, 16)), np.int16)
+
+
+@inline
+def _shift_to_even(bits: Vec, count: int) -> Vec:
+    """Drop `count` bits, rounding to nearest and ties to even."""
+    return (bits + ((1 << count - 1) - 1) + (bits >> count & 1)) >> count
+
+
+@inline
+def _to_odd_float32(vec: Vec) -> Vec:
+    """Truncate, and set the last bit if anything was lost. A later rounding to fewer bits is then exact."""
+    nearest = convert(vec, np.float32)
+    back = convert(nearest, np.float64)
+    overshot = reinterpret(back, np.uint64) > reinterpret(vec, np.uint64)
+    bits = reinterpret(nearest, np.uint32) - convert(overshot & (vec == vec), np.uint32)
+    return reinterpret(bits | convert(back != vec, np.uint32), np.float32)
+
+
+@inline
+def _to_float32(vec: Vec) -> Vec:
+    return convert(vec, np.float32)
+
+
+@inline
+def _to_float64(vec: Vec) -> Vec:
+    return convert(vec, np.float64)

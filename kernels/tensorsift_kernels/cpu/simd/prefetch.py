@@ -1,0 +1,69 @@
+"""Reads of scattered memory, and the prefetches that hide their latency."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from tensorsift_kernels.compiler.signature import Ptr, T
+from tensorsift_kernels.cpu.runtime.kernel import inline
+from tensorsift_kernels.cpu.simd.vector import (
+    I32,
+    I64,
+    LINE_BYTES,
+    Lowering,
+    VecType,
+    call,
+    per_line,
+    prefetch,
+    recast,
+)
+
+AHEAD_BYTES = 1 << 10
+
+
+@intrinsic
+def prefetch_far(_: Any, pointer: Any) -> Lowering:
+    """Start loading a line into the second-level cache, which can await more lines than the first."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        where = builder.bitcast(args[0], cgutils.voidptr_t)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), where, I32(0), I32(2), I32(1))
+
+    return types.void(pointer), emit
+
+
+@inline
+def read_ahead(x: Ptr[T], count: int) -> None:
+    """Call it while reading `count` items in order: the processor alone keeps too few lines on their way."""
+    for at in range(0, count, per_line(x)):
+        prefetch_far(recast(x + at, np.int8) + AHEAD_BYTES)
+
+
+@inline
+def write_ahead(out: Ptr[T], count: int) -> None:
+    """Call it while writing `count` items in order: a store that straddles lines waits for both."""
+    for at in range(0, count, per_line(out)):
+        prefetch(recast(out + at, np.int8) + AHEAD_BYTES)
+
+
+@intrinsic
+def gather_line(_: Any, x: Any, offsets: Any, like: Any) -> Lowering:
+    """A cache line's worth of items of the type of `like`, from the given offsets into the bytes `x`.
+
+    One load for each lane is faster than the gather instructions of many processors.
+    """
+    vec = VecType(like.dtype, LINE_BYTES * 8 // like.dtype.bitwidth)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        items = context.get_value_type(vec)(ir.Undefined)
+        for lane in range(vec.lanes):
+            where = builder.gep(args[0], [builder.load(builder.gep(args[1], [I64(lane)]))])
+            item = builder.load(builder.bitcast(where, items.type.element.as_pointer()), align=1)
+            items = builder.insert_element(items, item, I32(lane))
+        return items
+
+    return vec(x, offsets, like), emit

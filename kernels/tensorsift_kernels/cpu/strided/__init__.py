@@ -1,0 +1,1 @@
+"""Traversal and copying of strided memory, for CPU kernels."""

@@ -1,0 +1,1 @@
+"""The CUDA kernels, one module or package for each op."""

@@ -1,0 +1,154 @@
+"""`cast` and `convert_indices`.
+
+Every element is taken apart as `±magnitude * 2**exponent` and put together again, all in integers. So each
+pair of types rounds exactly once, no card's NaN rules apply, and one kernel serves every target.
+"""
+
+import contextlib
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorsift_kernels.compiler.signature import WORDS, Ptr, T
+from tensorsift_kernels.cuda.ops.indices import FirstBad, checking
+from tensorsift_kernels.cuda.primitives.dtypes import magnitude_of, word_type
+from tensorsift_kernels.cuda.primitives.intrinsics import (
+    address_of,
+    atomic_min,
+    below,
+    bits_of,
+    from_bits,
+    grid_thread,
+    grid_threads,
+    leading_zeros,
+    pointer_to,
+    shift_right,
+    steps,
+)
+from tensorsift_kernels.cuda.runtime.device import Gpu
+from tensorsift_kernels.cuda.runtime.kernel import inline, kernel
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import Element, Kind, View
+
+_FINITE, _INFINITE, _NAN = range(3)
+
+
+class _Format(NamedTuple):
+    kind: int
+    size: int
+    fraction_bits: int = 0
+    bias: int = 0
+    most: int = 0  #: The largest magnitude: an integer's when positive, or a float's infinity.
+    most_negative: int = 0
+
+
+class _Number(NamedTuple):
+    negative: int
+    magnitude: int  #: Unsigned.
+    exponent: int
+    category: int
+
+
+def _format_of(element: Element) -> _Format:
+    top = element.magnitude_mask
+    if element.is_float:
+        infinity = element.infinity_bits
+        fraction_bits = (top ^ infinity).bit_length()
+        return _Format(Kind.FLOAT, element.size, fraction_bits, infinity >> fraction_bits + 1, infinity)
+    if element.kind is Kind.INT:
+        return _Format(*element, most=top, most_negative=top + 1)
+    return _Format(*element, most=2 * top + 1)
+
+
+def cast(gpu: Gpu, launch: Launch, x: View, out: View) -> None:
+    can_fail = out.element.kind in (Kind.INT, Kind.UINT)
+    with checking(gpu, launch, "x") if can_fail else contextlib.nullcontext() as first_bad:
+        _run(gpu, launch, x, out, first_bad)
+
+
+def convert_indices(gpu: Gpu, launch: Launch, x: View, out: View) -> None:
+    _run(gpu, launch, x, out, None)
+
+
+def _run(gpu: Gpu, launch: Launch, x: View, out: View, first_bad: View | None) -> None:
+    formats = _format_of(x.element), _format_of(out.element)
+    gpu.run(launch, _cast[word_type(x)], gpu.blocks_for(x.size), x, out, x.size, *formats, first_bad)
+
+
+@inline
+def _take_apart(x: Ptr[T], source: _Format) -> _Number:
+    item = x[0]
+    negative = 1 if item < 0 else 0
+    if source.kind == Kind.BOOL:
+        return _Number(0, 1 if item else 0, 0, _FINITE)
+    if source.kind == Kind.UINT:
+        return _Number(0, bits_of(item), 0, _FINITE)
+    if source.kind == Kind.INT:
+        return _Number(negative, from_bits(np.int64, 0 - item if negative else item), 0, _FINITE)
+    bits = magnitude_of(item, x)
+    category = _FINITE if bits < source.most else _INFINITE if bits == source.most else _NAN
+    field = max(bits >> source.fraction_bits, 1)  # Denormals share the lowest normal exponent.
+    magnitude = bits - (field - 1 << source.fraction_bits)
+    return _Number(negative, magnitude, field - source.bias - source.fraction_bits, category)
+
+
+@inline
+def _drop_bits(magnitude: int, count: int) -> int:
+    """Shift right, rounding to nearest and ties to even."""
+    kept = shift_right(magnitude, count)
+    lost, half = magnitude - (kept << count), 1 << count - 1
+    return int(kept + (1 if (lost > half) | (lost == half) & (kept & 1 == 1) else 0))
+
+
+@inline
+def _to_float(number: _Number, target: _Format) -> int:
+    bits = 0
+    if number.category != _FINITE:
+        bits = target.most | (1 << target.fraction_bits - 1 if number.category == _NAN else 0)
+    elif number.magnitude != 0:
+        field = max(63 - leading_zeros(number.magnitude) + number.exponent + target.bias, 1)
+        # Only a float can lose over 62 bits, and it has fewer than that.
+        excess = min(field - target.bias - target.fraction_bits - number.exponent, 62)
+        digits = _drop_bits(number.magnitude, excess) if excess > 0 else number.magnitude << -excess
+        bits = min((field - 1 << target.fraction_bits) + digits, target.most)  # A carry raises the exponent.
+    return bits | number.negative << 8 * target.size - 1
+
+
+@inline
+def _to_integer(number: _Number, target: _Format) -> tuple[int, bool]:
+    """Truncated and saturated, and whether it was out of range."""
+    magnitude, most = number.magnitude, target.most_negative if number.negative else target.most
+    too_big = (number.category != _FINITE) | (number.exponent > leading_zeros(magnitude))
+    if number.exponent < 0:
+        magnitude = shift_right(magnitude, min(-number.exponent, 63))
+    elif not too_big:
+        magnitude <<= number.exponent
+    too_big |= below(most, magnitude)
+    if too_big:
+        magnitude = most
+    return -magnitude if number.negative else magnitude, too_big
+
+
+@kernel(T=WORDS)
+def _cast(
+    x: Ptr[T], out: Ptr[np.int8], count: int, source: _Format, target: _Format, first_bad: FirstBad
+) -> None:
+    """With a null `first_bad`, integers saturate."""
+    for i in steps(grid_thread(), count, grid_threads()):
+        number = _take_apart(x + i, source)
+        if target.kind == Kind.BOOL:
+            bits = 1 if number.magnitude else 0
+        elif target.kind == Kind.FLOAT:
+            bits = _to_float(number, target)
+        else:
+            bits, too_big = _to_integer(number, target)
+            if too_big and address_of(first_bad):
+                atomic_min(first_bad, i)
+        if target.size == 8:
+            pointer_to(np.int64, out)[i] = bits
+        elif target.size == 4:
+            pointer_to(np.int32, out)[i] = bits
+        elif target.size == 2:
+            pointer_to(np.int16, out)[i] = bits
+        else:
+            out[i] = bits

@@ -1,0 +1,161 @@
+"""`cond_take` and `nonzero`, in a single pass.
+
+A block tests a tile, lists the survivors in shared memory, and learns by look-back where they go. Its threads
+then share out that list, so writes are contiguous and only surviving values are read.
+"""
+
+import numpy as np
+
+from tensorsift_kernels.backend import KeyRange
+from tensorsift_kernels.compiler.signature import WORDS, Ptr, T, U
+from tensorsift_kernels.cuda.ops.copy import copy
+from tensorsift_kernels.cuda.ops.indices import Indices
+from tensorsift_kernels.cuda.primitives.collectives import block_scan
+from tensorsift_kernels.cuda.primitives.dtypes import KeyTest, key_test, passes, word_type
+from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, split
+from tensorsift_kernels.cuda.primitives.intrinsics import (
+    address_of,
+    count_ones,
+    grid_thread,
+    grid_threads,
+    local,
+    pointer_to,
+    shared,
+    steps,
+    thread,
+    unpack,
+)
+from tensorsift_kernels.cuda.primitives.lookback import (
+    Ledger,
+    grand_total,
+    new_ledger,
+    take_tile,
+    total_before,
+)
+from tensorsift_kernels.cuda.runtime.device import Gpu
+from tensorsift_kernels.cuda.runtime.kernel import THREADS, WARPS, inline, kernel
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import INT64, View
+
+ITEMS = 16  # For each thread: one access of bools.
+TILE = THREADS * ITEMS
+IN_FLIGHT = 4  # Values that a thread reads before it writes any, to hide their latency.
+# Outputs are allocated for the worst case, if that takes at most this share of the budget's room. Otherwise a
+# first pass counts.
+WORST_CASE_SHARE = 0.5
+SLACK = 4  # A result this many times smaller than its buffer moves to one that fits.
+
+
+def cond_take(gpu: Gpu, launch: Launch, x: View, tested: View, test: KeyRange) -> tuple[View, View]:
+    indices, values = _select(gpu, launch, tested, test, x)
+    return values, indices
+
+
+def nonzero(gpu: Gpu, launch: Launch, x: View, test: KeyRange) -> View:
+    (flat,) = _select(gpu, launch, x, test, None)
+    if x.rank == 1:
+        return flat.reshaped((1, flat.size))
+    out = launch.alloc.empty(INT64, (x.rank, flat.size))
+    if flat.size:
+        extents = [word for extent in x.shape for word in divisor(extent)]
+        gpu.run(launch, _unravel, gpu.blocks_for(flat.size), flat, flat.size, extents, x.rank, out)
+    return out
+
+
+def _select(gpu: Gpu, launch: Launch, tested: View, test: KeyRange, x: View | None) -> list[View]:
+    """The flat indices of the elements that pass, and their values in any `x`."""
+    elements, tiles = [INT64] if x is None else [INT64, x.element], -(-tested.size // TILE)
+
+    def compact(indices: View | None = None, values: View | None = None) -> int:
+        ledger = new_ledger(gpu, launch, tiles)
+        testing = tested, tested.size, key_test(tested.element, test)
+        taking = x, values, values.element.size if values else 0
+        gpu.run(launch, _compact[word_type(tested)], tiles, *testing, ledger, indices, *taking)
+        return grand_total(gpu, ledger) if tiles else 0
+
+    worst_bytes = tested.size * sum(element.size for element in elements)
+    room = tested.size if worst_bytes <= WORST_CASE_SHARE * launch.alloc.room() else compact()
+    outputs = [launch.alloc.empty(element, (room,)) for element in elements]
+    count = compact(*outputs)
+    outputs = [one.sliced(0, 0, count) for one in outputs]
+    if count * SLACK >= room:
+        return outputs
+    fitted = [launch.alloc.empty(element, (count,)) for element in elements]
+    for roomy, out in zip(outputs, fitted, strict=True):
+        copy(gpu, launch, roomy, out)
+    return fitted
+
+
+@inline
+def _test_items(tested: Ptr[T], count: int, test: KeyTest) -> int:
+    """A bit for each of the next `ITEMS` items that passes, of which only `count` exist."""
+    flags = 0
+    if count >= ITEMS and address_of(tested) & 15 == 0:
+        held = local(tested, ITEMS)
+        unpack(held, tested, ITEMS)
+        for i in range(ITEMS):
+            flags |= passes(held[i], test, tested) << i
+    else:
+        for i in range(min(count, ITEMS)):
+            flags |= passes(tested[i], test, tested) << i
+    return flags
+
+
+@inline
+def _take_values(x: Ptr[np.int8], out: Ptr[np.int8], like: Ptr[U], kept: Ptr[np.uint16], count: int) -> None:
+    source, target, held = pointer_to(like, x), pointer_to(like, out), local(like, IN_FLIGHT)
+    for slot in steps(thread(), count, IN_FLIGHT * THREADS):
+        for i in range(IN_FLIGHT):
+            if slot + i * THREADS < count:
+                held[i] = source[kept[slot + i * THREADS]]
+        for i in range(IN_FLIGHT):
+            if slot + i * THREADS < count:
+                target[slot + i * THREADS] = held[i]
+
+
+@kernel(T=("int8", *(word for word in WORDS if word != "int8")))
+def _compact(
+    tested: Ptr[T],
+    size: int,
+    test: KeyTest,
+    ledger: Ledger,
+    indices: Indices,
+    x: Ptr[np.int8],
+    values: Ptr[np.int8],
+    value_bytes: int,
+) -> None:
+    """With null `indices` it only counts, and with `value_bytes` of 0 it takes no values."""
+    notices, totals, kept = shared(np.int64, 2), shared(np.int32, WARPS), shared(np.uint16, TILE)
+    tile = take_tile(ledger, notices)
+    first, own = tile * TILE, thread() * ITEMS
+    flags = _test_items(tested + first + own, size - first - own, test)
+    slot, count = block_scan(count_ones(flags), totals)
+    for i in range(ITEMS):
+        if flags >> i & 1:
+            kept[slot] = own + i
+            slot += 1
+    before = total_before(ledger, tile, count, notices + 1)
+    if address_of(indices) == 0:
+        return
+    for slot in steps(thread(), count, THREADS):
+        indices[before + slot] = first + np.int64(kept[slot])
+    source, target = x + first * value_bytes, values + before * value_bytes
+    if value_bytes == 4:
+        _take_values(source, target, pointer_to(np.int32, x), kept, count)
+    elif value_bytes == 8:
+        _take_values(source, target, pointer_to(np.int64, x), kept, count)
+    elif value_bytes == 2:
+        _take_values(source, target, pointer_to(np.int16, x), kept, count)
+    elif value_bytes == 1:
+        _take_values(source, target, x, kept, count)
+
+
+@kernel()
+def _unravel(flat: Indices, count: int, extents: Ptr[np.int64], rank: int, out: Indices) -> None:
+    """`extents` holds a `Divisor` for each axis."""
+    for i in steps(grid_thread(), count, grid_threads()):
+        rest = flat[i]
+        for axis in range(rank - 1, 0, -1):
+            extent = extents + 3 * axis
+            rest, out[axis * count + i] = split(rest, Divisor(extent[0], extent[1], extent[2]))
+        out[i] = rest

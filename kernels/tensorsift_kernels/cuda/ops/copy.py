@@ -1,0 +1,47 @@
+"""`copy` and `where`."""
+
+import numpy as np
+
+from tensorsift_kernels.compiler.signature import WORDS, Ptr, T
+from tensorsift_kernels.cuda.primitives.dtypes import word_type
+from tensorsift_kernels.cuda.primitives.intrinsics import grid_thread, grid_threads, local, per_chunk, steps
+from tensorsift_kernels.cuda.primitives.strided import Layout, fetch, locate, put, runs_of
+from tensorsift_kernels.cuda.runtime.device import Gpu
+from tensorsift_kernels.cuda.runtime.kernel import kernel
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import View
+
+
+def copy(gpu: Gpu, launch: Launch, x: View, out: View) -> None:
+    # Walk in the order of the output's memory, so that writes coalesce.
+    axes = tuple(sorted(range(out.rank), key=lambda axis: -abs(out.strides[axis])))
+    layout = runs_of(x.transposed(axes), out.transposed(axes), item_bytes=x.element.size)
+    gpu.run(launch, _copy[word_type(x)], gpu.blocks_for(layout.runs), x, out, layout)
+
+
+def where(gpu: Gpu, launch: Launch, condition: View, x: View, y: View, out: View) -> None:
+    layout = runs_of(condition, x, y, out, item_bytes=x.element.size)
+    gpu.run(launch, _where[word_type(x)], gpu.blocks_for(layout.runs), condition, x, y, out, layout)
+
+
+@kernel(T=WORDS)
+def _copy(x: Ptr[T], out: Ptr[T], layout: Layout) -> None:
+    held = local(x, per_chunk(x))
+    for run in steps(grid_thread(), layout.runs, grid_threads()):
+        count, in_x, in_out, _, _ = locate(layout, run)
+        fetch(held, x + in_x, layout.last.a, count, x)
+        put(out + in_out, layout.last.b, count, held, x)
+
+
+@kernel(T=WORDS)
+def _where(condition: Ptr[np.int8], x: Ptr[T], y: Ptr[T], out: Ptr[T], layout: Layout) -> None:
+    flags, chosen, others = local(condition, per_chunk(x)), local(x, per_chunk(x)), local(x, per_chunk(x))
+    for run in steps(grid_thread(), layout.runs, grid_threads()):
+        count, in_condition, in_x, in_y, in_out = locate(layout, run)
+        fetch(flags, condition + in_condition, layout.last.a, count, x)
+        fetch(chosen, x + in_x, layout.last.b, count, x)
+        fetch(others, y + in_y, layout.last.c, count, x)
+        for i in range(per_chunk(x)):
+            if flags[i] == 0:
+                chosen[i] = others[i]
+        put(out + in_out, 1, count, chosen, x)

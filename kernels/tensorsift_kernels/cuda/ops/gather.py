@@ -1,0 +1,168 @@
+"""`gather`, `gather_elements` and `put_rows`.
+
+A thread moves 16 bytes of a row. Where rows are single items, it instead reads as many of them as fill 16
+bytes, all in flight at once, and writes them together.
+"""
+
+import contextlib
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
+from tensorsift_kernels.cuda.ops.indices import FirstBad, Indices, check_indices, checking, resolve
+from tensorsift_kernels.cuda.primitives.dtypes import word_type
+from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, split
+from tensorsift_kernels.cuda.primitives.intrinsics import (
+    CHUNK_BYTES,
+    address_of,
+    atomic_min,
+    grid_thread,
+    grid_threads,
+    local,
+    per_chunk,
+    steps,
+)
+from tensorsift_kernels.cuda.primitives.strided import Layout, fetch, locate, put, runs_of
+from tensorsift_kernels.cuda.runtime.device import Gpu
+from tensorsift_kernels.cuda.runtime.kernel import inline, kernel
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import Element, Kind, View
+
+
+class _Rows(NamedTuple):
+    """A table `[outer, extent, width]`, and the rows `[outer, per_slab, width]` that indices pick from it."""
+
+    runs: int
+    runs_per_row: Divisor
+    per_slab: Divisor
+    extent: int
+    width: int
+
+
+def _rows_of(table: View, picked: View) -> _Rows:
+    outer, m, width = picked.shape
+    per_row = -(-width * picked.element.size // CHUNK_BYTES)
+    return _Rows(outer * m * per_row, divisor(per_row), divisor(m), table.shape[1], width)
+
+
+def _in_widest_words(*views: View) -> list[View]:
+    """Dense views with rows of one length, recast so that rows short of 16-byte alignment move faster."""
+    element, row_bytes = views[0].element, views[0].shape[-1] * views[0].element.size
+    size = max(
+        size for size in WORD_OF_SIZE if not any(n % size for n in (row_bytes, *(v.address for v in views)))
+    )
+    return [
+        View(v.buffer, Element(Kind.INT, size), (*v.shape[:-1], row_bytes // size), None, offset)
+        for v in views
+        for offset in [v.offset * element.size // size]
+    ]
+
+
+def gather(gpu: Gpu, launch: Launch, x: View, indices: View, out: View, fill: View | None = None) -> None:
+    if not out.size:
+        if fill is None:
+            check_indices(gpu, launch, indices, x.shape[1])
+        return
+    if fill is None:
+        x, out = _in_widest_words(x, out)
+    with checking(gpu, launch) if fill is None else contextlib.nullcontext() as first_bad:
+        if out.shape[2] == 1:
+            each_slab = indices.reshaped((indices.size, 1)).broadcast_to(out.shape)
+            _pick_items(gpu, launch, (x, each_slab, out), 1, (fill, first_bad))
+        else:
+            rows = _rows_of(x, out)
+            blocks = gpu.blocks_for(rows.runs)
+            gpu.run(launch, _gather_rows[word_type(x)], blocks, x, indices, out, rows, fill, first_bad)
+
+
+def gather_elements(gpu: Gpu, launch: Launch, x: View, indices: View, axis: int, out: View) -> None:
+    with checking(gpu, launch) as first_bad:
+        _pick_items(gpu, launch, (x, indices, out), axis, (None, first_bad))
+
+
+def _pick_items(
+    gpu: Gpu, launch: Launch, views: tuple[View, View, View], axis: int, if_bad: tuple[View | None, ...]
+) -> None:
+    x, indices, out = views
+    lines = x.restrided(out.shape, (*x.strides[:axis], 0, *x.strides[axis + 1 :]))
+    layout = runs_of(lines, indices, out, item_bytes=x.element.size)
+    along = x.shape[axis], x.strides[axis]
+    gpu.run(launch, _gather_items[word_type(x)], gpu.blocks_for(layout.runs), *views, layout, *along, *if_bad)
+
+
+def load_put_rows(gpu: Gpu, launch: Launch) -> None:
+    for word in WORDS:
+        gpu.load(_put_rows[word], launch)
+
+
+def put_rows(gpu: Gpu, launch: Launch, x: View, positions: View, rows: View) -> None:
+    if rows.size:
+        x, rows = _in_widest_words(x.reshaped((1, *x.shape)), rows.reshaped((1, *rows.shape)))
+        layout = _rows_of(x, rows)
+        gpu.run(launch, _put_rows[word_type(x)], gpu.blocks_for(layout.runs), x, positions, rows, layout)
+
+
+@inline
+def _locate_run(rows: _Rows, run: int, like: Ptr[T]) -> tuple[int, int, int]:
+    """A run's row, first column and length."""
+    row, column = split(run, rows.runs_per_row)
+    column *= per_chunk(like)
+    return row, column, min(per_chunk(like), rows.width - column)
+
+
+@kernel(T=("int64", *(word for word in WORDS if word != "int64")))
+def _gather_rows(
+    x: Ptr[T], indices: Indices, out: Ptr[T], rows: _Rows, fill: Ptr[T], first_bad: FirstBad
+) -> None:
+    """One of `fill` and `first_bad` is null."""
+    held = local(x, per_chunk(x))
+    for run in steps(grid_thread(), rows.runs, grid_threads()):
+        row, column, count = _locate_run(rows, run, x)
+        slab, position = split(row, rows.per_slab)
+        at = resolve(indices[position], rows.extent)
+        if at >= 0:
+            fetch(held, x + (slab * rows.extent + at) * rows.width + column, 1, count, x)
+        elif address_of(fill):
+            fetch(held, fill, 0, count, x)
+        else:
+            atomic_min(first_bad, position)
+        put(out + row * rows.width + column, 1, count, held, x)
+
+
+@kernel(T=WORDS)
+def _put_rows(x: Ptr[T], positions: Indices, given: Ptr[T], rows: _Rows) -> None:
+    held = local(x, per_chunk(x))
+    for run in steps(grid_thread(), rows.runs, grid_threads()):
+        row, column, count = _locate_run(rows, run, x)
+        fetch(held, given + row * rows.width + column, 1, count, x)
+        put(x + positions[row] * rows.width + column, 1, count, held, x)
+
+
+@kernel(T=WORDS)
+def _gather_items(
+    x: Ptr[T],
+    indices: Indices,
+    out: Ptr[T],
+    layout: Layout,
+    extent: int,
+    stride: int,
+    fill: Ptr[T],
+    first_bad: FirstBad,
+) -> None:
+    """One of `fill` and `first_bad` is null."""
+    wanted, held = local(np.int64, per_chunk(x)), local(x, per_chunk(x))
+    filler = fill[0] if address_of(fill) else 0
+    for run in steps(grid_thread(), layout.runs, grid_threads()):
+        count, in_x, in_indices, in_out, _ = locate(layout, run)
+        fetch(wanted, indices + in_indices, layout.last.b, count, x)
+        bad = count
+        for i in range(per_chunk(x)):
+            at, held[i] = resolve(wanted[i], extent), filler
+            if at < 0:
+                bad = min(bad, i)
+            elif i < count:
+                held[i] = x[in_x + i * layout.last.a + at * stride]
+        if bad < count and address_of(first_bad):
+            atomic_min(first_bad, in_out + bad)
+        put(out + in_out, 1, count, held, x)

@@ -1,0 +1,82 @@
+"""`masked_sum`.
+
+A thread adds a few terms of one sum, and further passes add up those partial sums in the same way. The order
+depends on the shape alone, and rounding error grows only with the logarithm of the length.
+"""
+
+import numpy as np
+
+from tensorsift_kernels.compiler.signature import Ptr, T
+from tensorsift_kernels.cuda.ops.cast import cast
+from tensorsift_kernels.cuda.ops.copy import where
+from tensorsift_kernels.cuda.primitives.dtypes import FLOATS, float_type
+from tensorsift_kernels.cuda.primitives.intrinsics import (
+    address_of,
+    from_bits,
+    grid_thread,
+    grid_threads,
+    pointer_to,
+    steps,
+    wide,
+    widen,
+)
+from tensorsift_kernels.cuda.primitives.strided import Layout, layout_of, locate
+from tensorsift_kernels.cuda.runtime.device import Gpu
+from tensorsift_kernels.cuda.runtime.kernel import kernel
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import FLOAT32, Shape, View
+
+TERMS = 32  # For each thread. Partial sums then add 3% to the traffic.
+
+
+def masked_sum(gpu: Gpu, launch: Launch, condition: View, when: bool, x: View, out: View) -> None:
+    if not x.size:
+        gpu.fill_bytes(out)
+    elif x.size == out.size:
+        zero = gpu.fill_bytes(launch.alloc.empty(x.element, ())).broadcast_to(x.shape)
+        where(gpu, launch, condition, *((x, zero) if when else (zero, x)), out)
+    elif x.element.size > 2:
+        _sum(gpu, launch, condition, when, x, out)
+    else:
+        totals = launch.alloc.empty(FLOAT32, out.shape)
+        _sum(gpu, launch, condition, when, x, totals)
+        cast(gpu, launch, totals, out)
+
+
+def _sum(gpu: Gpu, launch: Launch, condition: View | None, when: bool, x: View, out: View) -> None:
+    summed = [axis for axis in range(x.rank) if out.shape[axis] < x.shape[axis]]
+    kept = [axis for axis in range(x.rank) if out.shape[axis] > 1]
+    operands = x.shape, x.strides, (condition or x).strides
+
+    def along(axes: list[int]) -> list[Shape]:
+        return [tuple(one[axis] for axis in axes) for one in operands]
+
+    terms = layout_of(*along(summed))
+    parts = -(-terms.runs // TERMS)
+    # Neighbouring threads should read neighbouring items, so the parts go innermost if a summed axis is.
+    at = len(kept) if summed[-1] > max(kept, default=-1) else 0
+    shape, x_strides, condition_strides = along(kept)
+    columns = (shape, parts), (x_strides, 0), (condition_strides, 0), ((0,) * len(kept), 1)
+    sums = layout_of(*((*one[:at], extra, *one[at:]) for one, extra in columns))
+    split_shape = (out.size, parts) if at else (parts, out.size)
+    partial = out if parts == 1 else launch.alloc.empty(out.element, split_shape)
+    layouts = sums, terms, parts
+    gpu.run(launch, _add[float_type(x)], gpu.blocks_for(sums.runs), condition, when, x, *layouts, partial)
+    if parts > 1:
+        _sum(gpu, launch, None, when, partial, out.reshaped((out.size, 1) if at else (1, out.size)))
+
+
+@kernel(T=FLOATS)
+def _add(
+    condition: Ptr[np.int8], when: bool, x: Ptr[T], sums: Layout, terms: Layout, parts: int, out: Ptr[np.int8]
+) -> None:
+    """Part `p` of a sum is every term from `p` in steps of `parts`. A null `condition` lets all through."""
+    for work in steps(grid_thread(), sums.runs, grid_threads()):
+        _, sum_in_x, sum_in_condition, part, _ = locate(sums, work)
+        total = from_bits(wide(x), 0)
+        for term in steps(part, terms.runs, parts):
+            _, in_x, in_condition, _, _ = locate(terms, term)
+            value = widen(x[sum_in_x + in_x])
+            if address_of(condition) == 0 or (condition[sum_in_condition + in_condition] != 0) == when:
+                total += value
+        pointer_to(wide(x), out)[work] = total

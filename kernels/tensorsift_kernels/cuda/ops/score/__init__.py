@@ -1,0 +1,1 @@
+"""`score` on the GPU."""

@@ -1,0 +1,270 @@
+"""Scores of table rows against queries.
+
+One thread makes a whole score, by fused multiply-adds in column order, so its bits depend on nothing but the
+row and the query. A block stages 128 rows and its queries in shared memory, a slice of columns at a time,
+and each thread keeps the sums of a few rows by a few queries in registers. Under a mask, the block first
+lists the rows that any of its queries wants, and stages only those.
+
+A score is never -0.0 or NaN, so every score can be had back from its key.
+"""
+
+import math
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from tensorsift_kernels.backend import LONGEST_ROW, SHORTEST_ROW, Metric
+from tensorsift_kernels.compiler.signature import Ptr, T
+from tensorsift_kernels.cuda.ops.score.rescore import rescored
+from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, split
+from tensorsift_kernels.cuda.primitives.intrinsics import (
+    CHUNK_BYTES,
+    address_of,
+    as_type_of,
+    atomic_add,
+    block,
+    divide,
+    fma,
+    from_bits,
+    leading_zeros,
+    local,
+    move,
+    multiply,
+    per_chunk,
+    pointer_to,
+    shared,
+    size_of,
+    square_root,
+    steps,
+    sync_block,
+    thread,
+    wide,
+    widen,
+)
+from tensorsift_kernels.cuda.runtime.device import Gpu
+from tensorsift_kernels.cuda.runtime.kernel import THREADS, inline, kernel
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import FLOAT32, FLOAT64, Element, Kind, View
+
+
+class _Shape(NamedTuple):
+    """How a block divides a tile's scores among its threads."""
+
+    rows: int  #: A thread's.
+    queries: int
+    across_bits: int  #: Threads side by side, which cover the tile's rows and have the same queries.
+    batch: int  #: The block's queries.
+
+
+TILE_ROWS = 128
+_FEW = _Shape(1, 4, 7, 8)  # While memory sets the pace, little arithmetic is wasted.
+_MANY = _Shape(4, 8, 5, 64)  # Twelve reads of shared memory feed 128 multiply-adds.
+_MAX_SPAN = 8 * TILE_ROWS  # The rows from which a block lists those that the mask keeps.
+_SPANS_SHARE = 16  # Spans grow only while there are `max_blocks / 16` blocks: two for each multiprocessor.
+
+# A line of the tile is one row's or query's slice. A spare chunk after it spreads lines over the banks.
+_CHUNK_BITS = 3
+_CHUNKS = 1 << _CHUNK_BITS
+_LINE_CHUNKS = _CHUNKS + 1
+_LINES = TILE_ROWS + _MANY.batch
+_TILE_WORDS = _LINES * _LINE_CHUNKS * CHUNK_BYTES // 8
+_LISTED = _MAX_SPAN + _MANY.batch + 1  # The block's rows, its queries, and how many rows there are.
+_PASS_BITS = 5  # A pass of the block's threads stages 32 lines.
+_MOST_ITEMS = 32  # Room for any of a thread's arrays. What is not used costs nothing.
+
+_TABLES = {
+    FLOAT32: "float32",
+    Element(Kind.FLOAT, 2): "uint16",
+    Element(Kind.BFLOAT, 2): "int16",
+    FLOAT64: "float64",
+}
+_COSINE, _L2 = int(Metric.COSINE), int(Metric.L2)
+
+
+class _Job(NamedTuple):
+    table: Ptr[T]  # type: ignore[valid-type]
+    queries: Ptr[np.uint8]
+    out: Ptr[np.uint8]
+    mask: Ptr[np.uint8]  #: Or null.
+    mask_pitch: int
+    n: int
+    d: int
+    q: int
+    metric: int
+    span: int  #: A block's rows.
+    batches: Divisor  #: Of queries. Blocks with the same rows are neighbours, so the cache serves them.
+
+
+def score(
+    gpu: Gpu, launch: Launch, table: View, queries: View, metric: Metric, out: View, mask: View | None = None
+) -> None:
+    """As `Backend.score`. Scores that the `mask [q, n]` drops may be left unwritten."""
+    if not out.size:
+        return
+    (n, d), q = table.shape, queries.shape[0]
+    chosen, batches = (_score_few, 1) if q <= _FEW.batch else (_score_many, -(-q // _MANY.batch))
+    span = TILE_ROWS
+    while mask and span < _MAX_SPAN and n * batches * _SPANS_SHARE > span * gpu.max_blocks:
+        span *= 2
+    pointers = cast(tuple[Any, Any, Any, Any], (table, queries, out, mask))
+    job = _Job(*pointers, mask.strides[0] if mask else 0, n, d, q, metric, span, divisor(batches))
+    gpu.run(launch, chosen[_TABLES[table.element]], -(-n // span) * batches, job)
+
+
+@kernel(T=tuple(_TABLES.values()))
+def _score_few(job: _Job) -> None:
+    tile = pointer_to(wide(job.table), shared(np.int64, _TILE_WORDS))
+    _score_span(job, _FEW, tile, shared(tile, _LINES), shared(np.int32, _LISTED))
+
+
+@kernel(T=tuple(_TABLES.values()))
+def _score_many(job: _Job) -> None:
+    tile = pointer_to(wide(job.table), shared(np.int64, _TILE_WORDS))
+    _score_span(job, _MANY, tile, shared(tile, _LINES), shared(np.int32, _LISTED))
+
+
+@inline
+def _score_span(job: _Job, shape: _Shape, tile: Ptr[Any], lengths: Ptr[Any], listed: Ptr[np.int32]) -> None:
+    span, batch = split(block(), job.batches)
+    first_row, first_query = span * job.span, batch * shape.batch
+    asked = min(shape.batch, job.q - first_query)
+    count = _list_lines(job, first_row, first_query, asked, listed)
+    table, queries = job.table + first_row * job.d, pointer_to(tile, job.queries) + first_query * job.d
+    out = pointer_to(tile, job.out) + (first_query * job.n + first_row)
+    my_row, my_query = (
+        thread() & (1 << shape.across_bits) - 1,
+        (thread() >> shape.across_bits) * shape.queries,
+    )
+    per, sums = per_chunk(tile), local(tile, _MOST_ITEMS)
+    for start in range(0, count, TILE_ROWS):
+        rows, square, is_zero = min(TILE_ROWS, count - start), from_bits(tile, 0), True
+        for i in range(shape.rows * shape.queries):
+            sums[i] = 0
+        for column in steps(0, job.d, _CHUNKS * per):
+            _stage(table, job.d, column, listed + start, rows, TILE_ROWS, tile)
+            _stage(queries, job.d, column, listed + _MAX_SPAN, asked, shape.batch, _line(tile, TILE_ROWS))
+            sync_block()
+            for at in steps(0, min(_CHUNKS * per, job.d - column), per):
+                if my_query < asked:
+                    mine = _line(tile, my_row) + at, _line(tile, TILE_ROWS + my_query) + at
+                    if job.metric == _L2:  # Two copies, so that neither chooses at every step.
+                        _accumulate(sums, shape, mine[0], mine[1], True)
+                    else:
+                        _accumulate(sums, shape, mine[0], mine[1], False)
+                if job.metric == _COSINE and thread() < TILE_ROWS + asked:
+                    square, is_zero = _add_squares(square, is_zero, _line(tile, thread()) + at)
+            sync_block()
+        if thread() < _LINES:
+            lengths[thread()] = _length(square, is_zero)
+        sync_block()
+        doubtful = 0
+        for i in range(shape.rows):
+            for j in range(shape.queries):
+                row, query = my_row + (i << shape.across_bits), my_query + j
+                if row < rows and query < asked:
+                    total = sums[i * shape.queries + j]
+                    if job.metric == _COSINE:
+                        total = _cosine(total, lengths[row], lengths[TILE_ROWS + query])
+                    out[query * job.n + listed[start + row]] = total + from_bits(tile, 0)  # Never -0.0.
+                    doubtful |= (total - total != 0) << i * shape.queries + j
+        while doubtful:
+            place = 63 - leading_zeros(doubtful)
+            doubtful ^= 1 << place
+            row = listed[start + my_row + (place // shape.queries << shape.across_bits)]
+            query = my_query + place % shape.queries
+            out[query * job.n + row] = rescored(
+                table + row * job.d, queries + query * job.d, job.d, job.metric
+            )
+        sync_block()
+
+
+@inline
+def _list_lines(job: _Job, first_row: int, first_query: int, asked: int, listed: Ptr[np.int32]) -> int:
+    """List the block's rows and queries, counted from its first, and return how many rows there are."""
+    count = listed + (_LISTED - 1)
+    if thread() < asked:
+        listed[_MAX_SPAN + thread()] = thread()
+    count[0] = 0
+    sync_block()
+    mask = job.mask + (first_query * job.mask_pitch + first_row)
+    for row in range(thread(), min(job.span, job.n - first_row), THREADS):
+        wanted = address_of(job.mask) == 0
+        for query in range(0 if wanted else asked if job.mask_pitch else 1):
+            wanted |= mask[query * job.mask_pitch + row] != 0
+        if wanted:
+            listed[atomic_add(count, 1)] = row
+    sync_block()
+    return int(count[0])
+
+
+@inline
+def _line(tile: Ptr[Any], number: int) -> Ptr[Any]:
+    return tile + number * _LINE_CHUNKS * int(per_chunk(tile))
+
+
+@inline
+def _stage(
+    source: Ptr[Any], d: int, column: int, listed: Ptr[np.int32], count: int, lines: int, tile: Ptr[Any]
+) -> None:
+    """Widen a slice of the listed rows into `lines` lines. Zeros end a short chunk; spare lines repeat."""
+    per, passes, line = per_chunk(tile), max(1, lines >> _PASS_BITS), thread() >> _CHUNK_BITS
+    at = (thread() & _CHUNKS - 1) * per
+    start, left = source + (column + at), d - column - at
+    if left <= 0 or line >= lines:
+        return
+    items, widened = local(source, _MOST_ITEMS), local(tile, per)
+    if (address_of(source) | d * size_of(source)) & per * size_of(source) - 1 == 0:
+        for i in range(passes):
+            move(items + i * per, start + listed[min(line + (i << _PASS_BITS), count - 1)] * d, per)
+    else:
+        for i in range(passes):
+            row = start + listed[min(line + (i << _PASS_BITS), count - 1)] * d
+            for j in range(per):
+                items[i * per + j] = row[j] if j < left else from_bits(source, 0)
+    for i in range(passes):
+        for j in range(per):
+            widened[j] = widen(items[i * per + j])
+        move(_line(tile, line + (i << _PASS_BITS)) + at, widened, per)
+
+
+@inline
+def _accumulate(sums: Ptr[Any], shape: _Shape, rows: Ptr[Any], queries: Ptr[Any], l2: bool) -> None:
+    """Add one chunk of columns to each of a thread's sums."""
+    per = per_chunk(sums)
+    items, asked = local(sums, _MOST_ITEMS), local(sums, per)
+    for i in range(shape.rows):
+        move(items + i * per, _line(rows, i << shape.across_bits), per)
+    for j in range(shape.queries):
+        move(asked, _line(queries, j), per)
+        for i in range(shape.rows):
+            total = sums[i * shape.queries + j]
+            for c in range(per):
+                left, right = items[i * per + c], asked[c]
+                if l2:
+                    left = right = left - right
+                total = fma(left, right, total)
+            sums[i * shape.queries + j] = total
+
+
+@inline
+def _add_squares(total: Any, is_zero: bool, chunk: Ptr[Any]) -> tuple[Any, bool]:
+    items = local(chunk, per_chunk(chunk))
+    move(items, chunk, per_chunk(chunk))
+    for i in range(per_chunk(chunk)):
+        total = fma(items[i], items[i], total)
+        is_zero &= items[i] == 0
+    return total, is_zero
+
+
+@inline
+def _length(square: Any, is_zero: bool) -> Any:
+    """NaN if it cannot be trusted. The products with a zero vector are zero, so any length serves for it."""
+    length = square_root(square)
+    is_measured = as_type_of(square, SHORTEST_ROW) <= length <= as_type_of(square, LONGEST_ROW)
+    return as_type_of(square, 1) if is_zero else length if is_measured else as_type_of(square, math.nan)
+
+
+@inline
+def _cosine(dot: Any, length: Any, other_length: Any) -> Any:
+    ratio, one = divide(dot, multiply(length, other_length)), as_type_of(dot, 1)
+    return one if ratio > one else -one if ratio < -one else ratio

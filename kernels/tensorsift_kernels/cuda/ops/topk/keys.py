@@ -1,0 +1,59 @@
+"""Keys: unsigned integers of an element's size, of which the lower always ranks first.
+
+Elements that tie share a key: both zeros, all NaNs, and all true bytes. Any other element can be had back
+from its key.
+"""
+
+from typing import Any, NamedTuple
+
+from tensorsift_kernels.compiler.signature import Ptr
+from tensorsift_kernels.cuda.primitives.intrinsics import bits_of, from_bits, size_of
+from tensorsift_kernels.cuda.runtime.kernel import inline
+from tensorsift_kernels.view import Element, Kind
+
+
+class Order(NamedTuple):
+    infinity: int  #: A float's bits for it, or 0 for other kinds.
+    is_bool: bool
+    flip: int  #: The bits to invert: the top one if signed, and then all of them if the largest is best.
+    worst: int  #: The bits that pad the values of a row that has too few elements.
+
+
+def order_of(element: Element, largest: bool) -> Order:
+    sign, reverse = element.magnitude_mask + 1, -1 if largest else 0
+    if element.is_float:
+        infinity = element.infinity_bits
+        return Order(infinity, False, sign ^ reverse, infinity | sign if largest else infinity)
+    if element.kind is Kind.BOOL:
+        return Order(0, True, reverse, int(not largest))
+    flip = reverse ^ (sign if element.kind is Kind.INT else 0)
+    return Order(0, False, flip, ~flip)
+
+
+@inline
+def sign_bit(like: Ptr[Any]) -> int:
+    return int(1 << 8 * size_of(like) - 1)
+
+
+@inline
+def key_of(like: Ptr[Any], item: Any, order: Order) -> int:
+    """Only as many low bits as the item has are meaningful."""
+    bits, sign = bits_of(item), sign_bit(like)
+    if size_of(like) == 1:
+        if order.is_bool:
+            bits = min(bits, 1)
+    elif order.infinity:
+        magnitude = bits & ~sign
+        bits = -magnitude if bits & sign else magnitude
+        if from_bits(like, magnitude) > from_bits(like, order.infinity):
+            bits = sign - 1
+    return int(bits ^ order.flip)
+
+
+@inline
+def item_of(like: Ptr[Any], key: int, order: Order) -> tuple[Any, bool]:
+    """An element with this key, and whether others have it too. Of those it is +0.0, 1 or the top NaN."""
+    bits, sign = bits_of(from_bits(like, key ^ order.flip)), sign_bit(like)
+    if order.infinity:
+        return from_bits(like, -bits | sign if bits & sign else bits), bits == 0 or bits == sign - 1
+    return from_bits(like, bits), order.is_bool and bits != 0

@@ -1,0 +1,94 @@
+"""Entries: unsigned integers that hold an element's key above its index, so that the lowest ranks first.
+
+No two entries of a row are equal. Ties are therefore settled by plain comparison, and a kernel may visit
+elements in any order. An entry with every bit set stands for no element, and ranks last.
+
+An entry has 64 bits, or 128 for elements of 8 bytes. As a kernel's type, **uint32 means elements of 4 bytes
+in entries of 128 bits**, for rows whose indices need more than 31. Every `like` here has the kernel's type.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS
+from tensorsift_kernels.cuda.primitives.intrinsics import intrinsic
+from tensorsift_kernels.view import Element, Kind
+
+VARIANTS = (*WORDS, "uint32")
+#: One variant for each size of entry, for kernels that never look inside one.
+VARIANT_OF_SIZE = {8: "int32", 16: "int64"}
+GROUP_BYTES = 64  #: The entries that a thread makes at a time. Their elements fill up to one 32-byte sector.
+
+_I64 = ir.IntType(64)
+
+
+def variant_for(element: Element, long_rows: bool) -> str:
+    return "uint32" if long_rows and element.size == 4 else WORD_OF_SIZE[element.size]
+
+
+def entry_element(variant: str) -> Element:
+    return Element(Kind.UINT, 16 if variant in ("int64", "uint32") else 8)
+
+
+def _entry_type(like: Any) -> Any:
+    return types.Integer(f"uint{8 * entry_element(like.dtype.name).size}")
+
+
+def _index_bits(like: Any) -> int:
+    return int(_entry_type(like).bitwidth - like.dtype.bitwidth)
+
+
+def _lowering(signature: Any, emit: Callable[..., Any]) -> tuple[Any, Callable[..., Any]]:
+    return signature, lambda _context, builder, _signature, values: emit(builder, *values)
+
+
+@intrinsic
+def entry_like(_: Any, like: Any) -> Any:
+    """A `like` for entries."""
+    entry = _entry_type(like)
+    return _lowering(types.CPointer(entry)(like), lambda *_: ir.IntType(entry.bitwidth).as_pointer()(None))
+
+
+@intrinsic
+def group_size(_: Any, like: Any) -> Any:
+    """How many entries make a group, as a constant."""
+    count = 8 * GROUP_BYTES // _entry_type(like).bitwidth
+    return _lowering(types.IntegerLiteral(count)(like), lambda *_: _I64(count))
+
+
+@intrinsic
+def pack(_: Any, like: Any, key: Any, index: Any) -> Any:
+    """The entry made of as many low bits of each as it has room for. Both -1 make the one for no element."""
+    entry, shift = _entry_type(like), _index_bits(like)
+    kind = ir.IntType(entry.bitwidth)
+
+    def emit(builder: Any, _: Any, high: Any, low: Any) -> Any:
+        high, low = builder.zext(high, kind), builder.sext(low, kind)
+        return builder.or_(builder.shl(high, kind(shift)), builder.and_(low, kind((1 << shift) - 1)))
+
+    return _lowering(entry(like, types.int64, types.int64), emit)
+
+
+@intrinsic
+def key_in(_: Any, like: Any, entry: Any) -> Any:
+    return _lowering(
+        types.int64(like, entry),
+        lambda b, _, value: b.trunc(b.lshr(value, value.type(_index_bits(like))), _I64),
+    )
+
+
+@intrinsic
+def index_in(_: Any, like: Any, entry: Any) -> Any:
+    return _lowering(
+        types.int64(like, entry),
+        lambda b, _, value: b.trunc(b.and_(value, value.type((1 << _index_bits(like)) - 1)), _I64),
+    )
+
+
+@intrinsic
+def precedes(_: Any, left: Any, right: Any) -> Any:
+    """`left < right`, which Numba lacks for 128 bits."""
+    return _lowering(types.boolean(left, left), lambda b, x, y: b.icmp_unsigned("<", x, y))

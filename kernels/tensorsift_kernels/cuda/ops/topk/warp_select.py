@@ -1,0 +1,215 @@
+"""Selection for small k, in one pass: a warp keeps the best k of its part of a row, sorted, in shared memory.
+
+An element costs one comparison with the k-th best. The few that pass wait in a queue, and are merged in 32
+at a time. A warp takes its stretches of the row in a scattered order, so sorted rows do not make every
+element pass. Rows that are few and long are dealt out to many warps, whose lists are then sorted together.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorsift_kernels.compiler.signature import Ptr
+from tensorsift_kernels.cuda.ops.topk.packed_keys import (
+    GROUP_BYTES,
+    VARIANTS,
+    entry_like,
+    group_size,
+    pack,
+    precedes,
+)
+from tensorsift_kernels.cuda.ops.topk.row_reader import Rows, locate, read_group
+from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, split
+from tensorsift_kernels.cuda.primitives.intrinsics import (
+    address_of,
+    atomic_add,
+    ballot,
+    block,
+    count_ones,
+    lane,
+    local,
+    pointer_to,
+    shared,
+    sync_block,
+    sync_warp,
+    thread,
+    warp,
+)
+from tensorsift_kernels.cuda.runtime.device import Gpu
+from tensorsift_kernels.cuda.runtime.kernel import WARP, WARPS, inline, int32, kernel
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import View
+
+LIST_BYTES = 2048  #: The room for a warp's k entries, with which six blocks fit on a multiprocessor.
+_QUEUE_BYTES = WARP * (GROUP_BYTES + 16)  # A group from each lane, on top of less than one batch.
+_WARP_WORDS = (LIST_BYTES + _QUEUE_BYTES) // 8
+_BLOCK_WORDS = WARPS * _WARP_WORDS
+_WARP_BITS = WARPS.bit_length() - 1
+# A part is long enough to repay filling its list, and to leave the final sort a small share of the row.
+_PART_ELEMENTS, _PART_PER_K = 2048, 16
+_GOLDEN = 0.618  # Hops of this share of a circle stay evenly spread however many are taken.
+
+
+class _Plan(NamedTuple):
+    k: int
+    parts: Divisor
+    rounds: int  #: In each, a warp reads a group a lane.
+    hop: int  #: From one round's stretch to the next. It has no factor in common with `rounds`.
+    pitch: int  #: Of the output.
+
+
+class WarpSelection:
+    def __init__(self, gpu: Gpu, launch: Launch, variant: str, k: int, rows: int, n: int) -> None:
+        self._gpu, self._launch, self._variant, self._k = gpu, launch, variant, k
+        warps = gpu.max_blocks  # About as many as the card runs at once.
+        self._parts = max(1, min(-(-warps // rows), n // max(_PART_ELEMENTS, _PART_PER_K * k)))
+        self.width, self.is_sorted = self._parts * k, self._parts == 1
+
+    def select(self, rows: Rows, out: View, ceilings: View | None) -> None:
+        rounds = -(-rows.groups // (self._parts * WARP))
+        hop = round(rounds * _GOLDEN)
+        while math.gcd(hop, rounds) > 1:
+            hop += 1
+        plan = _Plan(self._k, divisor(self._parts), rounds, hop, out.strides[0])
+        blocks = -(-rows.total * self._parts // WARPS)
+        self._gpu.run(self._launch, _keep_best[self._variant], blocks, rows, plan, out, ceilings)
+
+
+@kernel(T=VARIANTS)
+def _keep_best(rows: Rows, plan: _Plan, out: Ptr[np.int64], ceilings: Ptr[np.int64]) -> None:
+    x, k = rows.x, int32(plan.k)
+    memory, queued = shared(np.int64, _BLOCK_WORDS), shared(np.int32, WARPS)
+    best, queue = _lists_of(x, memory, warp())
+    ceiling = _ceiling_of(rows, plan, ceilings)
+    for i in range(lane(), k, WARP):
+        best[i] = ceiling  # Copies of it fill the list until better entries push them out.
+    if lane() == 0:
+        queued[warp()] = 0
+
+    # With an inner axis, neighbours in memory belong to neighbouring warps, so threads read for each other.
+    across = rows.inner.value > 1
+    owner, slot = (thread() & WARPS - 1, thread() >> _WARP_BITS) if across else (warp(), lane())
+    owners_best, owners_queue = _lists_of(x, memory, owner)
+    row, part = _task_of(rows, plan, owner)
+    place, entries, stretch = locate(rows, row), local(best, group_size(x)), int32(0)
+    for turn in range(int32(plan.rounds)):
+        group = (stretch * plan.parts.value + part) * WARP + slot
+        kept = read_group(rows, place, group if row < rows.total else rows.groups + 1, entries)  # Or nothing.
+        stretch = int32(stretch + plan.hop - (plan.rounds if stretch + plan.hop >= plan.rounds else 0))
+        _meet(across)
+        _enqueue(x, entries, kept, owners_best[k - 1], owners_queue, queued + owner)
+        _meet(across)
+        _drain(best, k, queue, queued + warp(), WARP if turn + 1 < plan.rounds else 1)
+
+    row, part = _task_of(rows, plan, warp())
+    if row < rows.total:
+        found = pointer_to(best, out) + (row * plan.pitch + part * k)
+        ceiling = _ceiling_of(rows, plan, ceilings)  # Read again, to spare the loop its registers.
+        for i in range(lane(), k, WARP):
+            found[i] = best[i] if precedes(best[i], ceiling) else pack(x, -1, -1)
+
+
+@inline
+def _ceiling_of(rows: Rows, plan: _Plan, ceilings: Ptr[np.int64]) -> Any:
+    """What an entry must precede to be of use to this warp."""
+    row, _ = _task_of(rows, plan, warp())
+    if address_of(ceilings) and row < rows.total:
+        return pointer_to(entry_like(rows.x), ceilings)[row * plan.pitch]
+    return pack(rows.x, -1, -1)
+
+
+@inline
+def _lists_of(like: Ptr[Any], memory: Ptr[np.int64], owner: int) -> tuple[Ptr[Any], Ptr[Any]]:
+    """A warp's best entries, and its queue."""
+    start = memory + owner * _WARP_WORDS
+    return pointer_to(entry_like(like), start), pointer_to(entry_like(like), start + (LIST_BYTES >> 3))
+
+
+@inline
+def _task_of(rows: Rows, plan: _Plan, owner: int) -> tuple[int, int]:
+    """A warp's row and part. Neighbouring warps get neighbouring memory."""
+    slab, column = split(block() * WARPS + owner, rows.inner)
+    outer, part = split(slab, plan.parts)
+    return outer * rows.inner.value + column, part
+
+
+@inline
+def _meet(across: bool) -> None:
+    if across:
+        sync_block()
+    else:
+        sync_warp()
+
+
+@inline
+def _enqueue(
+    like: Ptr[Any], entries: Ptr[Any], kept: int, ceiling: Any, queue: Ptr[Any], queued: Ptr[np.int32]
+) -> None:
+    passed = 0
+    for i in range(group_size(like)):
+        passed |= precedes(entries[i], ceiling) << i
+    passed &= kept
+    if passed:
+        end = queue + atomic_add(queued, count_ones(passed))
+        for i in range(group_size(like)):
+            if passed >> i & 1:
+                end[0] = entries[i]
+                end = end + 1
+
+
+@inline
+def _drain(best: Ptr[Any], k: int, queue: Ptr[Any], queued: Ptr[np.int32], least: int) -> None:
+    """Merge batches from the end of the queue for as long as it holds `least` entries."""
+    length = queued[0]
+    if length >= least:
+        while length >= least:
+            count = int32(min(length, WARP))
+            length = int32(length - count)
+            _merge_batch(best, k, queue + length, count)
+        if lane() == 0:
+            queued[0] = length
+
+
+@inline
+def _merge_batch(best: Ptr[Any], k: int, batch: Ptr[Any], count: int) -> None:
+    """Every entry of either list moves to its rank in its own list plus its rank in the other."""
+    mine = batch[min(lane(), count - 1)]
+    wanted = lane() < count and precedes(mine, best[k - 1])  # The list may have improved since it was queued.
+    votes = ballot(wanted)
+    sync_warp()
+    if not votes:
+        return
+    count, rank = int32(count_ones(votes)), 0
+    if wanted:
+        batch[count_ones(votes & (1 << lane()) - 1)] = mine
+    sync_warp()
+    for other in range(count):
+        rank += precedes(batch[other], mine)
+    place = int32(rank + _rank_in(best, k, mine))
+    sync_warp()
+    if wanted:
+        batch[rank] = mine
+    sync_warp()
+    for back in range(int32(k + WARP - 1 >> 5)):  # From the end, since entries only move towards it.
+        at = int32((k - 1 & -WARP) - back * WARP + lane())
+        held = best[min(at, int32(k - 1))]
+        moved = int32(at + _rank_in(batch, count, held))
+        sync_warp()
+        if moved < k:
+            best[moved] = held
+    if wanted and place < k:
+        best[place] = mine
+    sync_warp()
+
+
+@inline
+def _rank_in(entries: Ptr[Any], count: int, entry: Any) -> int:
+    """How many of some sorted entries precede `entry`. Every lane takes the same number of steps."""
+    low, left = int32(0), int32(count)
+    while left > 1:
+        half = int32(left >> 1)
+        if precedes(entries[int32(low + half - 1)], entry):
+            low = int32(low + half)
+        left = int32(left - half)
+    return int32(low + precedes(entries[low], entry))

@@ -1,0 +1,1 @@
+"""Device functions and algorithms that several CUDA kernels share."""

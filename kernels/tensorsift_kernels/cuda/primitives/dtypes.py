@@ -1,0 +1,77 @@
+"""How kernels know an element's type. They are compiled for its size, and take the rest as arguments."""
+
+from typing import Any, NamedTuple
+
+from tensorsift_kernels.backend import KeyRange
+from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, Ptr, T
+from tensorsift_kernels.cuda.primitives.intrinsics import below, bits_of, from_bits, size_of
+from tensorsift_kernels.cuda.runtime.kernel import inline
+from tensorsift_kernels.view import Element, Kind, View
+
+#: What holds float32, float16, bfloat16 and float64, for kernels that compute with them.
+FLOATS = ("float32", "uint16", "int16", "float64")
+
+
+def word_type(x: View) -> str:
+    return WORD_OF_SIZE[x.element.size]
+
+
+def float_type(x: View) -> str:
+    if x.element.size == 2:
+        return "int16" if x.element.kind is Kind.BFLOAT else "uint16"
+    return f"float{8 * x.element.size}"
+
+
+class Order(NamedTuple):
+    """How to compare elements that are read as signed integers."""
+
+    kind: int
+    infinity: int  #: Any larger magnitude is NaN.
+
+
+def order_of(element: Element) -> Order:
+    if element.is_float:
+        return Order(Kind.FLOAT, element.infinity_bits)
+    return Order(element.kind, element.magnitude_mask)
+
+
+@inline
+def magnitude_of(item: Any, like: Ptr[T]) -> Any:
+    """All but the top bit."""
+    return item & ~(-1 << 8 * size_of(like) - 1)
+
+
+@inline
+def is_nan(item: Any, order: Order, like: Ptr[T]) -> bool:
+    return bool(magnitude_of(item, like) > order.infinity)
+
+
+@inline
+def rank_of(item: Any, order: Order, like: Ptr[T]) -> Any:
+    """A signed integer that compares as the element does, unless that is NaN. The zeros are equal."""
+    rank = item ^ -1 << 8 * size_of(like) - 1 if order.kind == Kind.UINT else item
+    if (order.kind == Kind.FLOAT) & (item < 0):
+        rank = -magnitude_of(item, like)
+    if (order.kind == Kind.BOOL) & (item != 0):
+        rank = 1
+    return from_bits(like, rank)
+
+
+class KeyTest(NamedTuple):
+    """A `KeyRange`, and the bits that turn a negative element into its key."""
+
+    low: int
+    span: int
+    outside: bool
+    inverted: int
+
+
+def key_test(element: Element, keys: KeyRange) -> KeyTest:
+    return KeyTest(*keys, element.magnitude_mask if element.is_float else 0)
+
+
+@inline
+def passes(item: Any, test: KeyTest, like: Ptr[T]) -> bool:
+    key = item ^ test.inverted if item < 0 else item
+    distance, span = bits_of(from_bits(like, key - test.low)), bits_of(from_bits(like, test.span))
+    return bool(below(span, distance) == test.outside)

@@ -1,0 +1,68 @@
+"""A running total over a grid's tiles in a single pass: Merrill and Garland's decoupled look-back.
+
+Each tile publishes its own count at once, then adds up its predecessors' until it meets one that has
+published a total from the start. A count and its state share one word, so no fence is needed.
+"""
+
+import numpy as np
+
+from tensorsift_kernels.compiler.signature import Ptr
+from tensorsift_kernels.cuda.primitives.collectives import warp_sum
+from tensorsift_kernels.cuda.primitives.intrinsics import (
+    atomic_add,
+    ballot,
+    blocks,
+    lane,
+    load_coherent,
+    store_coherent,
+    sync_block,
+    thread,
+    warp,
+)
+from tensorsift_kernels.cuda.runtime.device import Gpu
+from tensorsift_kernels.cuda.runtime.kernel import WARP, inline
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import INT64, View
+
+#: A word for each tile, `count << 2 | state`, and then the next ticket.
+Ledger = Ptr[np.int64]
+_PENDING, _OWN, _FROM_START = range(3)
+
+
+def new_ledger(gpu: Gpu, launch: Launch, tiles: int) -> View:
+    """For one launch, with a block for each tile."""
+    return gpu.fill_bytes(launch.alloc.empty(INT64, (tiles + 1,)))
+
+
+def grand_total(gpu: Gpu, ledger: View) -> int:
+    return gpu.read(ledger.sliced(0, ledger.size - 2, 1))[0] >> 2
+
+
+@inline
+def take_tile(ledger: Ledger, notice: Ptr[np.int64]) -> int:
+    """This block's tile, told through a shared word. Tickets mean that it waits only for running blocks."""
+    if thread() == 0:
+        notice[0] = atomic_add(ledger + blocks(), 1)
+    sync_block()
+    return int(notice[0])
+
+
+@inline
+def total_before(ledger: Ledger, tile: int, count: int, notice: Ptr[np.int64]) -> int:
+    """Publish this tile's count, and return the total of those before it. It is also a barrier."""
+    if warp() == 0:
+        if lane() == 0:
+            store_coherent(ledger + tile, count << 2 | _OWN)
+        before, other, complete = 0, tile - 1 - lane(), 0
+        while complete == 0:
+            word = load_coherent(ledger + other) if other >= 0 else _FROM_START
+            if ballot(word == _PENDING) == 0:
+                complete = ballot(word & 3 == _FROM_START)
+                nearer_is_complete = complete & (1 << lane()) - 1
+                before += warp_sum(0 if nearer_is_complete else word >> 2)
+                other -= WARP
+        if lane() == 0:
+            store_coherent(ledger + tile, before + count << 2 | _FROM_START)
+            notice[0] = before
+    sync_block()  # The other warps wait here for the total.
+    return int(notice[0])

@@ -1,0 +1,103 @@
+"""A stable radix sort of words by a field of their bits, lowest digit first, for the scatters.
+
+A pass counts each tile's digits, sums those counts in the order (digit, tile), and moves every word to the
+place that its count starts at, plus its rank among the tile's words with the same digit.
+"""
+
+import numpy as np
+
+from tensorsift_kernels.compiler.signature import Ptr
+from tensorsift_kernels.cuda.primitives.collectives import block_scan
+from tensorsift_kernels.cuda.primitives.intrinsics import (
+    atomic_add,
+    block,
+    blocks,
+    count_ones,
+    lane,
+    local,
+    peers,
+    shared,
+    sync_block,
+    sync_warp,
+    thread,
+    warp,
+)
+from tensorsift_kernels.cuda.primitives.lookback import Ledger, new_ledger, take_tile, total_before
+from tensorsift_kernels.cuda.runtime.device import Gpu
+from tensorsift_kernels.cuda.runtime.kernel import THREADS, WARP, WARPS, kernel
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import INT64, View
+
+Words = Ptr[np.int64]
+
+DIGIT_BITS = 8
+DIGITS = 1 << DIGIT_BITS  # As many as a block has threads, so that each looks after one.
+COUNTERS = WARPS * DIGITS
+ITEMS = 8  # For each thread.
+TILE = THREADS * ITEMS
+
+
+def sort_by_bits(gpu: Gpu, launch: Launch, words: View, low: int, high: int) -> View:
+    """The words in order of their bits from `low` up to `high`. The input serves as scratch."""
+    tiles = -(-words.size // TILE)
+    spare, starts = launch.alloc.empty(INT64, words.shape), launch.alloc.empty(INT64, (DIGITS, tiles))
+    for shift in range(low, high, DIGIT_BITS):
+        gpu.run(launch, _count_digits, tiles, words, words.size, shift, starts)
+        gpu.run(launch, _sum_counts, tiles, starts, new_ledger(gpu, launch, tiles))
+        gpu.run(launch, _place_words, tiles, words, words.size, shift, starts, spare)
+        words, spare = spare, words
+    return words
+
+
+@kernel()
+def _count_digits(words: Words, size: int, shift: int, counts: Words) -> None:
+    seen = shared(np.int32, DIGITS)
+    seen[thread()] = 0
+    sync_block()
+    for i in range(ITEMS):
+        at = block() * TILE + i * THREADS + thread()
+        if at < size:
+            atomic_add(seen + (words[at] >> shift & DIGITS - 1), 1)
+    sync_block()
+    counts[thread() * blocks() + block()] = seen[thread()]
+
+
+@kernel()
+def _sum_counts(counts: Words, ledger: Ledger) -> None:
+    """Replace each count by the total of those before it."""
+    notices, totals = shared(np.int64, 2), shared(np.int32, WARPS)
+    tile = take_tile(ledger, notices)
+    at = tile * THREADS + thread()
+    before, total = block_scan(counts[at], totals)
+    counts[at] = total_before(ledger, tile, total, notices + 1) + before
+
+
+@kernel()
+def _place_words(words: Words, size: int, shift: int, starts: Words, out: Words) -> None:
+    """Each warp ranks a contiguous part of the tile with counters of its own, which keeps the sort stable."""
+    counters, held, ranks = shared(np.int64, COUNTERS), local(words, ITEMS), local(np.int32, ITEMS)
+    for other in range(WARPS):
+        counters[other * DIGITS + thread()] = 0
+    sync_block()
+    own, first = counters + warp() * DIGITS, block() * TILE + warp() * WARP * ITEMS + lane()
+    for i in range(ITEMS):
+        held[i] = words[first + i * WARP] if first + i * WARP < size else -1  # Padding ranks last.
+    for i in range(ITEMS):
+        digit = held[i] >> shift & DIGITS - 1
+        alike = peers(digit)
+        rank = own[digit] + count_ones(alike & (1 << lane()) - 1)
+        ranks[i] = rank
+        sync_warp()  # Every lane has read its counter.
+        if alike >> lane() == 1:
+            own[digit] = rank + 1
+        sync_warp()
+    sync_block()
+    start = starts[thread() * blocks() + block()]
+    for other in range(WARPS):
+        count = counters[other * DIGITS + thread()]
+        counters[other * DIGITS + thread()] = start
+        start += count
+    sync_block()
+    for i in range(ITEMS):
+        if first + i * WARP < size:
+            out[own[held[i] >> shift & DIGITS - 1] + ranks[i]] = held[i]

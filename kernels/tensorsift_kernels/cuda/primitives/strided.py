@@ -1,0 +1,105 @@
+"""How a grid walks up to four strided operands together.
+
+Axes are merged, and the last is cut into *runs* of up to 16 bytes. A thread takes a run at a time, and reads
+or writes it in one access wherever that operand's run is whole, contiguous and aligned.
+"""
+
+import math
+from typing import NamedTuple
+
+from tensorsift_kernels.compiler.signature import Ptr, T, U
+from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, split
+from tensorsift_kernels.cuda.primitives.intrinsics import (
+    CHUNK_BYTES,
+    address_of,
+    pack,
+    per_chunk,
+    size_of,
+    unpack,
+)
+from tensorsift_kernels.cuda.runtime.kernel import Int64s, inline
+from tensorsift_kernels.view import Shape, View, merge_axes
+
+_OPERANDS = 4
+_AXIS_WORDS = len(Divisor._fields) + _OPERANDS
+
+
+class Strides(NamedTuple):
+    a: int = 0
+    b: int = 0
+    c: int = 0
+    d: int = 0
+
+
+class Layout(NamedTuple):
+    runs: int
+    length: int  #: Of a whole run.
+    width: int  #: Of the last axis.
+    runs_per_row: Divisor
+    last: Strides
+    first: Strides  #: Of the only other axis. The commonest layouts thus need no table.
+    table: Int64s  #: Or else, for each other axis, innermost first, a `Divisor` and `Strides`.
+
+
+def layout_of(shape: Shape, *strides: Shape, length: int = 1) -> Layout:
+    if not math.prod(shape):
+        return Layout(0, length, 0, divisor(1), Strides(), Strides(), None)
+    (*extents, width), merged = merge_axes(shape, *strides)
+    *steps, last = (Strides(*one) for one in zip(*merged, strict=True))
+    first, table = Strides(), None
+    if len(steps) == 1:
+        first = steps[0]
+    elif steps:
+        table = [
+            word for axis in reversed(range(len(steps))) for word in (*divisor(extents[axis]), *steps[axis])
+        ]
+    per_row = -(-width // length)
+    return Layout(math.prod(extents) * per_row, length, width, divisor(per_row), last, first, table)
+
+
+def runs_of(*views: View, item_bytes: int) -> Layout:
+    """The layout of views of one shape, in runs that hold 16 bytes of such items."""
+    return layout_of(views[0].shape, *(view.strides for view in views), length=CHUNK_BYTES // item_bytes)
+
+
+@inline
+def locate(layout: Layout, run: int) -> tuple[int, int, int, int, int]:
+    """The items in a run, and where it starts in each operand."""
+    row, column = split(run, layout.runs_per_row)
+    column *= layout.length
+    last, first, axis = layout.last, layout.first, layout.table
+    a, b = column * last.a + row * first.a, column * last.b + row * first.b
+    c, d = column * last.c + row * first.c, column * last.d + row * first.d
+    while address_of(axis) and row:
+        row, at = split(row, Divisor(axis[0], axis[1], axis[2]))
+        a, b, c, d = a + at * axis[3], b + at * axis[4], c + at * axis[5], d + at * axis[6]
+        axis = axis + _AXIS_WORDS
+    return min(layout.length, layout.width - column), a, b, c, d
+
+
+@inline
+def _is_one_access(place: Ptr[T], step: int, count: int, like: Ptr[U]) -> bool:
+    alignment = min(CHUNK_BYTES, per_chunk(like) * size_of(place))
+    return bool((step == 1) & (count == per_chunk(like)) & (address_of(place) & alignment - 1 == 0))
+
+
+@inline
+def fetch(held: Ptr[T], x: Ptr[T], step: int, count: int, like: Ptr[U]) -> None:
+    """Read a run into `per_chunk(like)` local items. Those past its end repeat its first."""
+    if _is_one_access(x, step, count, like):
+        unpack(held, x, per_chunk(like))
+        return
+    first = x[0]
+    for i in range(per_chunk(like)):
+        held[i] = x[i * step] if (i > 0) & (i < count) & (step != 0) else first
+
+
+@inline
+def put(out: Ptr[T], step: int, count: int, held: Ptr[T], like: Ptr[U]) -> None:
+    """The inverse of `fetch`."""
+    if _is_one_access(out, step, count, like):
+        pack(out, held, per_chunk(like))
+        return
+    for i in range(per_chunk(like)):
+        if i < count:
+            out[i * step] = held[i]

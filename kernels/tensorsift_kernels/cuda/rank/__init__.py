@@ -1,1 +1,0 @@
-"""Selection, sorting and scoring on the GPU."""

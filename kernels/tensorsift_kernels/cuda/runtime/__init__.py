@@ -1,0 +1,1 @@
+"""Compiles, loads and launches CUDA kernels through the driver API."""

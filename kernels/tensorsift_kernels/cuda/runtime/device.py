@@ -1,0 +1,159 @@
+"""What every CUDA kernel family runs on: one card, its loaded kernels, and a stream for each thread."""
+
+import ctypes
+import re
+import struct
+import threading
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorsift_kernels.compiler.pool import WORKSHOP
+from tensorsift_kernels.cuda.runtime import driver, numba_compat
+from tensorsift_kernels.cuda.runtime.kernel import THREADS, Kernel, Variant
+from tensorsift_kernels.cuda.runtime.memory import Context
+from tensorsift_kernels.cuda.runtime.stream import STAGE_BYTES, TABLE_BYTES, Stream
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import Buffer, View
+
+# Blocks for each multiprocessor in a grid that strides over its work: a few times what fits at once, so
+# that the last wave is a small part of the whole and other streams' blocks get a turn.
+BLOCKS_PER_PROCESSOR = 32
+_WORD_MASK = (1 << 64) - 1
+
+
+class Gpu:
+    """The sizes are attributes so that tests can reach every path with small inputs."""
+
+    def __init__(self, ordinal: int) -> None:
+        device = driver.ask("cuDeviceGet", ordinal)
+        model = ctypes.create_string_buffer(256)
+        driver.call("cuDeviceGetName", model, len(model), device)
+        attribute = driver.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+        self.processors = driver.ask("cuDeviceGetAttribute", attribute, device)
+        self.name = f"cuda:{ordinal}"
+        self.description = f"{model.value.decode()}, {self.processors} multiprocessors"
+        self.max_blocks = self.processors * BLOCKS_PER_PROCESSOR
+        self.stage_bytes = STAGE_BYTES
+        self._context = Context(device)
+        self._threads = threading.local()
+        self._loaded: dict[Variant, int] = {}
+
+    # Memory
+
+    def free_bytes(self) -> int:
+        """How much of the card's memory no process holds."""
+        return self._context.free_bytes()
+
+    def allocate(self, nbytes: int) -> Buffer:
+        return self._context.allocate(nbytes)
+
+    def resize(self, buffer: Buffer, nbytes: int) -> bool:
+        return False
+
+    def upload(self, data: NDArray[np.uint8], out: View) -> None:
+        stream = self._stream()
+        stream.upload(data, out.address)
+        stream.hold(out)
+
+    def download(self, x: View, out: NDArray[np.uint8]) -> None:
+        self._stream().download(x.address, out)
+
+    def synchronize(self) -> None:
+        self._stream().synchronize()
+
+    def fill_bytes(self, out: View, byte: int = 0) -> View:
+        """Queue the setting of every byte of a dense view, and return the view."""
+        if out.size:
+            stream = self._stream()
+            driver.call("cuMemsetD8Async", out.address, byte, out.nbytes, stream.handle)
+            stream.hold(out)
+        return out
+
+    def read(self, x: View) -> list[int]:
+        """Wait for a dense view of signed integers."""
+        out = np.empty(x.size, f"i{x.element.size}")
+        self.download(x, out.view(np.uint8))
+        return out.tolist()
+
+    # Kernels
+
+    def blocks_for(self, count: int, per_block: int = THREADS) -> int:
+        """The grid for a kernel that strides over `count` pieces of work."""
+        return min(-(-count // per_block), self.max_blocks)
+
+    def pipelined(self) -> AbstractContextManager[None]:
+        """Queue a series of kernels on the same large buffers. Waiting between them would free nothing."""
+        return self._stream().pipelined()
+
+    def run(self, launch: Launch, kernel: Kernel | Variant, blocks: int, *arguments: Any) -> None:
+        """Queue a kernel on this thread's stream, unless the launch is cancelled or `blocks` is 0.
+
+        A pointer's argument is a `View`, None for null, or a short list of integers, which is uploaded as
+        int64s. Integers are taken modulo 2**64.
+        """
+        launch.check()
+        if not blocks:
+            return
+        variant = kernel[()] if isinstance(kernel, Kernel) else kernel
+        stream = self._stream()
+        function = self.load(variant, launch)
+        packed = _Arguments(arguments, stream.tables.address)
+        if packed.tables:
+            stream.upload(np.array(packed.tables, np.uint64).view(np.uint8), stream.tables.address)
+        words = (ctypes.c_uint64 * len(packed.words))(*packed.words)
+        first = ctypes.addressof(words)
+        places = (ctypes.c_void_p * len(words))(*range(first, first + 8 * len(words), 8))
+        shape = blocks, 1, 1, THREADS, 1, 1
+        driver.call("cuLaunchKernel", function, *shape, 0, stream.handle, places, None)
+        stream.hold(*packed.views)
+
+    def load(self, variant: Variant, launch: Launch) -> int:
+        """The driver's handle of a kernel. The first use compiles it, unless it is cached."""
+        if function := self._loaded.get(variant):
+            return function
+        self._context.bind()
+        ptx = WORKSHOP.fetch(variant.kernel.specialisation(variant.types, numba_compat.TARGET), launch)
+        (entry,) = re.findall(rb"\.entry (\w+)", ptx)
+        function = driver.ask("cuModuleGetFunction", driver.ask("cuModuleLoadData", ptx), entry)
+        return self._loaded.setdefault(variant, function)
+
+    def _stream(self) -> Stream:
+        """This thread's stream, with the thread bound to the card: it may have used another since."""
+        self._context.bind()
+        stream: Stream | None = getattr(self._threads, "stream", None)
+        if stream is None:
+            stream = self._threads.stream = Stream(self._context, self.stage_bytes)
+        return stream
+
+
+class _Arguments:
+    """A launch's arguments as one word for each of the kernel's scalar parameters."""
+
+    __slots__ = ("_tables_address", "tables", "views", "words")
+
+    def __init__(self, arguments: tuple[Any, ...], tables_address: int) -> None:
+        self.words: list[int] = []
+        self.views: list[View] = []
+        self.tables: list[int] = []
+        self._tables_address = tables_address
+        self._add(arguments)
+        if 8 * len(self.tables) > TABLE_BYTES:
+            raise ValueError(f"a launch's tables hold {TABLE_BYTES // 8} words, not {len(self.tables)}")
+
+    def _add(self, arguments: tuple[Any, ...]) -> None:
+        for one in arguments:
+            if isinstance(one, View):
+                self.views.append(one)
+                self.words.append(one.address)
+            elif isinstance(one, tuple):
+                self._add(one)
+            elif isinstance(one, list):
+                self.words.append(self._tables_address + 8 * len(self.tables))
+                self.tables += [item & _WORD_MASK for item in one]
+            elif isinstance(one, float):
+                self.words += struct.unpack("Q", struct.pack("d", one))
+            else:
+                self.words.append(int(one or 0) & _WORD_MASK)

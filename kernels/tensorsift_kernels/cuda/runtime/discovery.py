@@ -1,0 +1,71 @@
+"""Finds the usable GPUs. It needs no CUDA package until it has found one."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import TYPE_CHECKING
+
+from tensorsift_kernels.backend import DeviceError
+from tensorsift_kernels.cuda.runtime import driver
+
+if TYPE_CHECKING:
+    from tensorsift_kernels.cuda.backend import CudaBackend
+
+_DRIVER_VERSION = 13_000  # An older driver rejects the compiler's PTX.
+_DRIVER_ADVICE = "install NVIDIA's driver, release 580 or later (in a container, run it with `--gpus all`)"
+
+
+class CudaUnavailable(Exception):
+    """No GPU can be used. The message says what to install."""
+
+
+def open_gpus() -> list[CudaBackend]:
+    """A backend for each usable card, named by its CUDA ordinal. Raises rather than return none."""
+    if importlib.util.find_spec("numba_cuda") is None:
+        raise CudaUnavailable(
+            "the CUDA compiler is missing; install it with `pip install 'tensorsift[cuda]'`"
+        )
+    backends, refusals = [], []
+    for ordinal in range(_count_cards()):
+        try:
+            backends.append(_open(ordinal))
+        except (CudaUnavailable, DeviceError, MemoryError) as error:
+            refusals.append(f"cuda:{ordinal}: {error}")
+    if not backends:
+        raise CudaUnavailable("; ".join(refusals) or "no NVIDIA card was found; check `nvidia-smi`")
+    return backends
+
+
+def _count_cards() -> int:
+    try:
+        if (version := driver.ask("cuDriverGetVersion")) < _DRIVER_VERSION:
+            raise CudaUnavailable(f"the driver supports CUDA {version // 1000}, not 13; {_DRIVER_ADVICE}")
+        driver.call("cuInit", 0)
+        return driver.ask("cuDeviceGetCount")
+    except OSError:
+        raise CudaUnavailable(f"{driver.LIBRARY} was not found; {_DRIVER_ADVICE}") from None
+    except driver.DriverError as error:
+        if error.status == driver.CUDA_ERROR_NO_DEVICE:
+            return 0
+        raise CudaUnavailable(f"{error}; {_DRIVER_ADVICE}") from None
+
+
+def _open(ordinal: int) -> CudaBackend:
+    from tensorsift_kernels.cuda.backend import CudaBackend
+    from tensorsift_kernels.cuda.runtime.numba_compat import CAPABILITY
+
+    device = driver.ask("cuDeviceGet", ordinal)
+    major, minor, has_pools = (
+        driver.ask("cuDeviceGetAttribute", attribute, device)
+        for attribute in (
+            driver.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+            driver.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+            driver.CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED,
+        )
+    )
+    if (major, minor) < CAPABILITY:
+        needed = ".".join(map(str, CAPABILITY))
+        raise CudaUnavailable(f"its compute capability is {major}.{minor}, and {needed} or more is needed")
+    if not has_pools:
+        raise CudaUnavailable("it does not support CUDA's memory pools")
+    return CudaBackend(ordinal)

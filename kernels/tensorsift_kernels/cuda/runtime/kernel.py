@@ -1,0 +1,92 @@
+"""How CUDA kernels are declared.
+
+    @kernel(T=WORDS)
+    def _reverse(x: Ptr[T], out: Ptr[T], n: int) -> None:
+        for i in steps(grid_thread(), n, grid_threads()):
+            out[i] = x[n - 1 - i]
+
+    gpu.run(launch, _reverse["int32"], gpu.blocks_for(x.size), x, out, x.size)
+
+A parameter is a `Ptr[...]`, `int`, `float`, `bool`, or a `NamedTuple` of those, passed by value. Grids and
+blocks have one dimension. Kernels trust their arguments and raise nothing, so `//` and `%` are best avoided:
+they check for zero and are slow. Shift, or use a `Divisor`.
+"""
+
+import functools
+import typing
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+from numba import types
+
+from tensorsift_kernels.compiler.signature import Ptr, Template
+from tensorsift_kernels.cuda.runtime import numba_compat
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
+
+if TYPE_CHECKING:
+    Int64s = Any
+else:
+    #: For a `NamedTuple`'s field that is a pointer to a kernel, and a view, a list or None to the host.
+    Int64s = Ptr[np.int64]
+
+#: Cuts an integer short, so that what follows takes one instruction and one register in place of two.
+int32: Callable[[Any], int] = cast(Any, np.int32)
+
+WARP = 32
+THREADS = 256  #: Every block's size. It fits with any number of registers.
+WARPS = THREADS // WARP
+
+#: Every kernel declared so far.
+KERNELS: list["Kernel"] = []
+
+
+class Kernel(Template):
+    def __getitem__(self, variant: str | tuple[str, ...]) -> "Variant":
+        """The kernel with a type for each of its type variables."""
+        return Variant(self, (variant,) if isinstance(variant, str) else variant)
+
+    def signature(self, variant: tuple[str, ...]) -> Any:
+        bound = dict(zip(self.choices, variant, strict=True))
+        if any(chosen not in self.choices[name] for name, chosen in bound.items()):
+            raise KeyError(f"{self.function.__name__} is not declared for {variant}")
+
+        def resolve(hint: Any) -> Any:
+            if typing.get_origin(hint) is Ptr:
+                name = typing.get_args(hint)[0].__name__
+                return types.CPointer(getattr(types, bound.get(name, name)))
+            if hint in _SCALARS:
+                return _SCALARS[hint]
+            fields = [resolve(field) for field in typing.get_type_hints(hint).values()]
+            return types.BaseTuple.from_types(fields, hint)
+
+        return types.void(*map(resolve, self._hints))
+
+    def build(self, variant: tuple[str, ...], target: str) -> bytes:
+        return numba_compat.compile_ptx(self.function, self.signature(variant)).encode()
+
+    @functools.cached_property
+    def _hints(self) -> list[Any]:
+        return list(typing.get_type_hints(self.function).values())[:-1]
+
+
+class Variant(NamedTuple):
+    kernel: Kernel
+    types: tuple[str, ...]
+
+
+def kernel(**choices: Sequence[str]) -> Callable[[Callable[..., Any]], Kernel]:
+    """Declare an entry point, compiled for every combination of the choices for its type variables."""
+
+    def declare(function: Callable[..., Any]) -> Kernel:
+        KERNELS.append(Kernel(function, choices))
+        return KERNELS[-1]
+
+    return declare
+
+
+def inline(function: _Function) -> _Function:
+    """A part of a kernel, which becomes part of its caller."""
+    return cast(_Function, numba_compat.device_function(function))

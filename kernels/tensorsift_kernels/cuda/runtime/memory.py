@@ -1,0 +1,66 @@
+"""One card's context and memory."""
+
+import contextlib
+import ctypes
+import weakref
+
+from tensorsift_kernels.backend import DeviceError
+from tensorsift_kernels.cuda.runtime import driver
+
+
+class DeviceBuffer:
+    __slots__ = ("__weakref__", "address")
+
+    def __init__(self, address: int) -> None:
+        self.address = address
+
+
+class Context:
+    """Memory comes from the driver's pool, since a plain `cuMemFree` waits for every running kernel.
+
+    Streams keep the buffers of their queued work alive, so a buffer that is freed is idle. Allocating and
+    freeing can therefore share a stream of their own, which never waits behind a kernel.
+    """
+
+    def __init__(self, device: int) -> None:
+        self._handle = driver.ask("cuDevicePrimaryCtxRetain", device)
+        self.bind()
+        self._stream = driver.ask("cuStreamCreate", driver.CU_STREAM_NON_BLOCKING)
+        self._pool = driver.ask("cuDeviceGetDefaultMemPool", device)
+        keep_all = ctypes.byref(ctypes.c_uint64(-1))
+        driver.call("cuMemPoolSetAttribute", self._pool, driver.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, keep_all)
+        self._total = ctypes.c_size_t()
+        driver.ask("cuMemGetInfo_v2", ctypes.byref(self._total))
+
+    def bind(self) -> None:
+        """Aim this thread's driver calls at this card."""
+        driver.call("cuCtxSetCurrent", self._handle)
+
+    def clean_up(self, *calls: tuple[str, *tuple[int, ...]]) -> None:
+        """Make a finaliser's calls. It may interrupt a thread bound to another card, or outlive this one."""
+        with contextlib.suppress(DeviceError):
+            driver.call("cuCtxPushCurrent_v2", self._handle)
+            try:
+                for one in calls:
+                    driver.call(*one)
+            finally:
+                driver.ask("cuCtxPopCurrent_v2")
+
+    def allocate(self, nbytes: int) -> DeviceBuffer:
+        if nbytes > self._total.value:  # The driver may call an absurd size invalid.
+            raise MemoryError(f"cannot allocate {nbytes} bytes on a card of {self._total.value}")
+        self.bind()
+        address = driver.ask("cuMemAllocAsync", max(nbytes, 1), self._stream)
+        buffer = DeviceBuffer(address)
+        weakref.finalize(buffer, self._free, address).atexit = False
+        driver.call("cuStreamSynchronize", self._stream)  # Now any stream may use it.
+        return buffer
+
+    def free_bytes(self) -> int:
+        self.bind()
+        driver.call("cuStreamSynchronize", self._stream)
+        driver.call("cuMemPoolTrimTo", self._pool, 0)
+        return driver.ask("cuMemGetInfo_v2", ctypes.byref(ctypes.c_size_t()))
+
+    def _free(self, address: int) -> None:
+        self.clean_up(("cuMemFreeAsync", address, self._stream))

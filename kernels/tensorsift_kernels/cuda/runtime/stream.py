@@ -1,0 +1,98 @@
+"""One thread's queue of work on one card."""
+
+import contextlib
+import ctypes
+import weakref
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorsift_kernels.cuda.runtime import driver
+from tensorsift_kernels.cuda.runtime.memory import Context
+from tensorsift_kernels.view import Buffer, View
+
+STAGE_BYTES = 2 << 20  # About 100 µs of a PCIe link, which hides the cost of the calls around it.
+TABLE_BYTES = 8 << 10  # Room for one launch's tables: a few words for each of 32 axes.
+# Queued work pins its buffers. Past either limit the thread waits, which returns them to the budget.
+HELD_BYTES, HELD_BUFFERS = 64 << 20, 1024
+
+
+class Stream:
+    """Transfers alternate between two pinned stages, so that the host fills one while the other travels."""
+
+    def __init__(self, context: Context, stage_bytes: int) -> None:
+        self.tables = context.allocate(TABLE_BYTES)
+        self._held: list[Buffer] = []
+        self._held_bytes, self._pipelined = 0, False
+        self._stage_bytes, self._turn = stage_bytes, 0
+        self._pinned = driver.ask("cuMemHostAlloc", 2 * stage_bytes, 0)
+        self.handle = driver.ask("cuStreamCreate", driver.CU_STREAM_NON_BLOCKING)
+        self._idle = [driver.ask("cuEventCreate", driver.CU_EVENT_DISABLE_TIMING) for _ in range(2)]
+        calls = [
+            ("cuStreamSynchronize", self.handle),
+            ("cuStreamDestroy_v2", self.handle),
+            ("cuMemFreeHost", self._pinned),
+            *(("cuEventDestroy_v2", event) for event in self._idle),
+        ]
+        # When its thread ends. Queued work's buffers must outlive the stream.
+        in_use = self._held, self.tables
+        weakref.finalize(self, lambda _: context.clean_up(*calls), in_use).atexit = False
+
+    def hold(self, *views: View) -> None:
+        """Keep the memory of work that was just queued from being freed or reused until it has run."""
+        for view in views:
+            self._held.append(view.buffer)
+            self._held_bytes += view.nbytes
+        if (self._held_bytes > HELD_BYTES and not self._pipelined) or len(self._held) > HELD_BUFFERS:
+            self.synchronize()
+
+    @contextlib.contextmanager
+    def pipelined(self) -> Iterator[None]:
+        self._pipelined = True
+        try:
+            yield
+        finally:
+            self._pipelined = False
+        self.hold()
+
+    def synchronize(self) -> None:
+        try:
+            driver.call("cuStreamSynchronize", self.handle)
+        finally:
+            self._held.clear()
+            self._held_bytes = 0
+
+    def upload(self, data: NDArray[np.uint8], address: int) -> None:
+        data = np.ascontiguousarray(data)
+        for start in range(0, data.size, self._stage_bytes):
+            nbytes = min(self._stage_bytes, data.size - start)
+            stage, idle = self._next_stage()
+            driver.call("cuEventSynchronize", idle)
+            ctypes.memmove(stage, data.ctypes.data + start, nbytes)
+            driver.call("cuMemcpyHtoDAsync_v2", address + start, stage, nbytes, self.handle)
+            driver.call("cuEventRecord", idle, self.handle)
+
+    def download(self, address: int, out: NDArray[np.uint8]) -> None:
+        travelling: list[tuple[NDArray[np.uint8], int, int]] = []
+        for start in range(0, out.size, self._stage_bytes):
+            part = out[start : start + self._stage_bytes]
+            stage, idle = self._next_stage()
+            driver.call("cuMemcpyDtoHAsync_v2", stage, address + start, part.size, self.handle)
+            driver.call("cuEventRecord", idle, self.handle)
+            travelling.append((part, stage, idle))
+            if len(travelling) == 2:
+                self._collect(*travelling.pop(0))
+        for last in travelling:
+            self._collect(*last)
+        self.synchronize()
+
+    def _next_stage(self) -> tuple[int, int]:
+        """Its address, and the event that follows its last use."""
+        self._turn ^= 1
+        return self._pinned + self._turn * self._stage_bytes, self._idle[self._turn]
+
+    @staticmethod
+    def _collect(part: NDArray[np.uint8], stage: int, arrived: int) -> None:
+        driver.call("cuEventSynchronize", arrived)
+        part[:] = np.asarray((ctypes.c_uint8 * part.size).from_address(stage))
