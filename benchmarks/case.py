@@ -8,7 +8,7 @@ import numpy as np
 
 import tensorsift as ts
 from benchmarks.timing import Contenders
-from tensorsift._dtypes import Array
+from tensorsift._shared.dtypes import Array
 
 Check = Callable[..., bool]
 

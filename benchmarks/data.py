@@ -8,7 +8,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 from numpy.typing import DTypeLike
 
-from tensorsift._dtypes import Array
+from tensorsift._shared.dtypes import Array
 from tensorsift_kernels.cpu.runtime.memory import allocate, host_bytes
 
 M = 1 << 20

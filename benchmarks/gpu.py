@@ -16,7 +16,7 @@ from benchmarks.peers import tensor
 from benchmarks.record import Figure, Trial, figure
 from benchmarks.runners import InProcess
 from benchmarks.timing import fastest, race
-from tensorsift._dtypes import Array
+from tensorsift._shared.dtypes import Array
 
 N = 64 * M
 SECONDS = 1.0

@@ -13,7 +13,7 @@ from onnx import helper
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidGraph, NotImplemented
 
 from benchmarks.data import BFLOAT16
-from tensorsift._dtypes import Array
+from tensorsift._shared.dtypes import Array
 from tensorsift_kernels.scheduling import usable_cores
 
 torch.set_num_threads(usable_cores())

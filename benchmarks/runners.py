@@ -15,18 +15,18 @@ from benchmarks.data import Data, empty
 from benchmarks.peers import tensor
 from benchmarks.timing import Contenders
 from tensorsift._calls import _program
-from tensorsift._dtypes import Array
-from tensorsift._wire import flat_bytes
+from tensorsift._shared.dtypes import Array
+from tensorsift._shared.wire import flat_bytes
 from tensorsift.v1 import service_pb2
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View
-from tensorsift_server.execute.execution import Execution
+from tensorsift_server.device.allocator import Lease
+from tensorsift_server.device.placement import Pool
 from tensorsift_server.execute.executor import Executor
-from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.elements import ELEMENT_OF_DTYPE, array_of
-from tensorsift_server.pool.memory import Lease
-from tensorsift_server.pool.pool import Pool
-from tensorsift_server.rpc import decode
+from tensorsift_server.execute.interpreter import Execution
+from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.dtypes import ELEMENT_OF_DTYPE, array_of
+from tensorsift_server.rpc.codec import decode
 from tensorsift_server.store.journal import MemoryJournal
 from tensorsift_server.store.store import Store
 

@@ -18,7 +18,7 @@ from benchmarks.peers import tensor
 from benchmarks.record import Figure, Trial, figure
 from benchmarks.runners import in_process, remote, server
 from benchmarks.timing import fastest, race
-from tensorsift._dtypes import Array
+from tensorsift._shared.dtypes import Array
 from tensorsift_kernels.scheduling import usable_cores
 
 ROWS, WIDTH, K = M, 128, 10

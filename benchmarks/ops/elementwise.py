@@ -13,7 +13,7 @@ import tensorsift as ts
 from benchmarks.case import Case, same_as
 from benchmarks.data import empty
 from benchmarks.peers import onnx_op, reusing, tensor, torch_op
-from tensorsift._dtypes import Array
+from tensorsift._shared.dtypes import Array
 
 #: Each operator in the SDK, NumPy, PyTorch and ONNX.
 _OPERATORS = {

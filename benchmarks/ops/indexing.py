@@ -11,7 +11,7 @@ import tensorsift as ts
 from benchmarks.case import Case, Check, close_to, same_as
 from benchmarks.data import is_float
 from benchmarks.peers import onnx_op, reusing, tensor, torch_op
-from tensorsift._dtypes import Array
+from tensorsift._shared.dtypes import Array
 from tensorsift_kernels.cpu.runtime.memory import LINE_BYTES
 
 _UFUNCS = {"add": np.add, "min": np.minimum, "max": np.maximum}

@@ -11,7 +11,7 @@ import tensorsift as ts
 from benchmarks.case import Case, close_to
 from benchmarks.data import is_float
 from benchmarks.peers import onnx_op, reusing, tensor, torch_op
-from tensorsift._dtypes import Array
+from tensorsift._shared.dtypes import Array
 
 
 def topk(x: Array, k: int, axis: int, largest: bool = True) -> Case:

@@ -8,7 +8,7 @@ import torch
 import tensorsift as ts
 from benchmarks.case import Case, close_to, same_as
 from benchmarks.peers import onnx_op, reusing, tensor, torch_op
-from tensorsift._dtypes import Array
+from tensorsift._shared.dtypes import Array
 from tensorsift_kernels.cpu.runtime.memory import LINE_BYTES
 
 

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from tensorsift import _exact
-from tensorsift._dtypes import BFLOAT16, CODE_OF, Array, unsupported
 from tensorsift._errors import Error, InvalidArgument
 from tensorsift._exact import Position, refused
+from tensorsift._shared.dtypes import BFLOAT16, CODE_OF, Array, unsupported
 
 _DLPACK_CPU, _DLPACK_PINNED = 1, 3
 _DLPACK_UINT, _DLPACK_BFLOAT = 1, 4

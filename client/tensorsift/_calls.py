@@ -11,14 +11,14 @@ import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from tensorsift import _wire
 from tensorsift._arguments import Ttl, checked_name, checked_timeout, refusal, text, ttl_seconds
-from tensorsift._dtypes import DTYPE_OF, Array
 from tensorsift._errors import Error
 from tensorsift._program import INLINE_BYTES, Program
 from tensorsift._replies import Download, inline_array
 from tensorsift._reports import DeviceInfo, Explanation, ServerInfo
 from tensorsift._retries import Attempts
+from tensorsift._shared import wire
+from tensorsift._shared.dtypes import DTYPE_OF, Array
 from tensorsift._values import Fields, Handle, Message, Source, Value, as_source
 from tensorsift.v1 import service_pb2
 
@@ -115,7 +115,7 @@ class Calls:
         request_id: str | None,
     ) -> Call[Explanation]:
         program, fields = _program(outputs, store, delete, etags, device, ttl, overwrite, request_id)
-        request = _wire.encode_header(program.request(fields))
+        request = wire.encode_header(program.request(fields))
         raw = yield from _ask("Explain", request, self.attempts(timeout))
         plan = service_pb2.ExplainResponse.FromString(raw)
         types = [
@@ -179,7 +179,7 @@ class Calls:
                     yield Pause(attempts.pause_after(error, bool(download and download.has_begun)))
 
     def _upload(self, request: bytes, program: Program) -> Iterator[bytes]:
-        yield _wire.encode_header(request)
+        yield wire.encode_header(request)
         sent = len(request)
         for chunk in program.chunks():
             yield chunk

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorsift._dtypes import BFLOAT16, Array
 from tensorsift._errors import InvalidArgument
+from tensorsift._shared.dtypes import BFLOAT16, Array
 
 #: Where a part is in its operand.
 Position: TypeAlias = tuple[int, ...]

@@ -16,9 +16,9 @@ from typing import Any
 
 import grpc
 
-from tensorsift import _wire
 from tensorsift._errors import Error, Unreachable
 from tensorsift._forks import GATE
+from tensorsift._shared import wire
 
 BULK_BYTES = 64 << 10  # A larger request counts as a transfer.
 #: A channel that cannot connect is replaced after this long, since gRPC backs off for minutes from a name
@@ -29,7 +29,7 @@ REFUSED_SECONDS, SILENT_SECONDS = 2.0, 30.0
 
 _UNARY_METHODS = ("Run", "Explain", "GetTensor", "ListTensors", "GetServerInfo")
 _OPTIONS = {
-    "grpc.max_receive_message_length": _wire.MAX_MESSAGE_BYTES,
+    "grpc.max_receive_message_length": wire.MAX_MESSAGE_BYTES,
     "grpc.use_local_subchannel_pool": 1,  # A forked child must not share its parent's connection.
     "grpc.enable_channelz": 0,  # Its counters add to every call.
     "grpc.enable_retries": 0,  # We retry, and gRPC's own layer would hold on to a stream's messages.
@@ -49,11 +49,11 @@ _SMALL_OPTIONS = {
     "grpc.http2.ping_timeout_ms": 15_000,
     # A fixed window needs no pings to measure it, which a large reply on a slow network would delay.
     "grpc.http2.bdp_probe": 0,
-    "grpc.http2.lookahead_bytes": _wire.MAX_MESSAGE_BYTES,
+    "grpc.http2.lookahead_bytes": wire.MAX_MESSAGE_BYTES,
 }
 _BULK_OPTIONS = {
-    "grpc.http2.ping_timeout_ms": _wire.SLOW_PING_MILLISECONDS,
-    "grpc.http2.settings_timeout": _wire.SLOW_PING_MILLISECONDS,
+    "grpc.http2.ping_timeout_ms": wire.SLOW_PING_MILLISECONDS,
+    "grpc.http2.settings_timeout": wire.SLOW_PING_MILLISECONDS,
     "grpc.client_idle_timeout_ms": 10_000,
 }
 
@@ -71,8 +71,8 @@ class Link:
             self.channel = api.insecure_channel(address, listed)
         else:
             self.channel = api.secure_channel(address, credentials, listed)
-        self.unary = {name: self.channel.unary_unary(f"/{_wire.SERVICE}/{name}") for name in _UNARY_METHODS}
-        self.stream = self.channel.stream_stream(f"/{_wire.SERVICE}/RunStream")
+        self.unary = {name: self.channel.unary_unary(f"/{wire.SERVICE}/{name}") for name in _UNARY_METHODS}
+        self.stream = self.channel.stream_stream(f"/{wire.SERVICE}/RunStream")
         self.address, self.is_bulk, self.opened = address, is_bulk, time.monotonic()
         self.attempts = 0  #: Those that are using it now.
 

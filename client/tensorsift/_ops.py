@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tensorsift._arguments import integer, real, refusal
-from tensorsift._dtypes import code_of
+from tensorsift._shared.dtypes import code_of
 from tensorsift._values import Message, Node, Operand, Selection, Value, build, build_pair, integers
 from tensorsift.v1 import ops_pb2
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from tensorsift import _wire
+from tensorsift._shared import wire
 from tensorsift._values import Fields, Input, Message, Node, Source
 from tensorsift.v1 import service_pb2
 
@@ -53,8 +53,8 @@ class Program:
     def chunks(self) -> Iterator[bytes]:
         """The messages that carry the inputs which `request` left out."""
         for position in self._streamed:
-            for piece in _wire.pieces(self.inputs[position].array):
-                yield _wire.encode_chunk(position, piece)
+            for piece in wire.pieces(self.inputs[position].array):
+                yield wire.encode_chunk(position, piece)
 
     def _in_order(self, roots: Iterable[Source]) -> Iterator[tuple[Any, ...]]:
         """Each node after those that it reads. It keeps its own stack, since chains can be thousands long."""
@@ -90,10 +90,10 @@ def _input_head(
 ) -> bytes:
     """An item of `inputs`, up to its data."""
     inline = 0 if streamed else nbytes
-    tensor = _wire.tensor_head(code, shape, inline)
+    tensor = wire.tensor_head(code, shape, inline)
     head = service_pb2.Input(name=str(~position), literal=literal, streamed=streamed).SerializeToString()
-    head += _wire.field_head(service_pb2.Input.TENSOR_FIELD_NUMBER, len(tensor) + inline) + tensor
-    return _wire.field_head(service_pb2.RunRequest.INPUTS_FIELD_NUMBER, len(head) + inline) + head
+    head += wire.field_head(service_pb2.Input.TENSOR_FIELD_NUMBER, len(tensor) + inline) + tensor
+    return wire.field_head(service_pb2.RunRequest.INPUTS_FIELD_NUMBER, len(head) + inline) + head
 
 
 @functools.lru_cache(maxsize=256)

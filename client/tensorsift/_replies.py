@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tensorsift import _wire
-from tensorsift._dtypes import DTYPE_OF, Array
 from tensorsift._errors import ResourceExhausted, Unavailable
+from tensorsift._shared import wire
+from tensorsift._shared.dtypes import DTYPE_OF, Array
 from tensorsift.v1 import service_pb2, tensor_pb2
 
 
@@ -31,8 +31,8 @@ class Download:
         return self._header is not None
 
     def feed(self, raw: bytes) -> None:
-        part = _wire.decode_part(service_pb2.RunStreamResponse, raw)
-        if not isinstance(part, _wire.Chunk):
+        part = wire.decode_part(service_pb2.RunStreamResponse, raw)
+        if not isinstance(part, wire.Chunk):
             if part.HasField("header"):
                 return self._begin(part.header)
             part = part.chunk
@@ -56,5 +56,5 @@ class Download:
             nbytes = sum(math.prod(one.shape) * DTYPE_OF[one.dtype].itemsize for one in header.outputs)
             message = f"this process has no memory for results of {nbytes:,} bytes; fetch them in slices"
             raise ResourceExhausted("CLIENT_MEMORY_FULL", message) from None
-        self._unfilled = [_wire.flat_bytes(array).data for array in self._arrays]
+        self._unfilled = [wire.flat_bytes(array).data for array in self._arrays]
         self._total = sum(array.nbytes for array in self._arrays)

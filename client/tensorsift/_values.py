@@ -11,8 +11,8 @@ import numpy as np
 
 from tensorsift._arguments import integer, refusal
 from tensorsift._arrays import to_array
-from tensorsift._dtypes import CODE_OF, DTYPE_OF, Array, code_of
 from tensorsift._errors import InvalidArgument, Misuse
+from tensorsift._shared.dtypes import CODE_OF, DTYPE_OF, Array, code_of
 from tensorsift.v1 import ops_pb2, tensor_pb2
 
 _MAX_RANK = 32

@@ -1,13 +1,13 @@
 import pytest
 
-from tensorsift_server.cluster import layout
+from tensorsift_server.cluster import partitioning
 from tests.cluster.simulated import Simulated
 
 
 @pytest.fixture
 def tiny_blocks(monkeypatch):
     """So that tensors of a few rows reach every simulated shard."""
-    monkeypatch.setattr(layout, "BLOCK_ROWS", 2)
+    monkeypatch.setattr(partitioning, "BLOCK_ROWS", 2)
 
 
 @pytest.fixture(scope="session")

@@ -7,11 +7,11 @@ import pickle
 import threading
 
 import tensorsift as ts
-from tensorsift_server.cluster import startup
-from tensorsift_server.cluster.gateway import Gateway
-from tensorsift_server.cluster.shard import Shard
-from tensorsift_server.pool.pool import Pool
-from tensorsift_server.rpc.access import Access
+from tensorsift_server.cluster.gateway import startup
+from tensorsift_server.cluster.gateway.executor import Gateway
+from tensorsift_server.cluster.shard.server import Shard
+from tensorsift_server.device.placement import Pool
+from tensorsift_server.rpc.auth import Access
 from tensorsift_server.rpc.server import Server
 from tensorsift_server.store.disk.journal import DiskJournal
 from tensorsift_server.store.journal import MemoryJournal

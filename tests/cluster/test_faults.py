@@ -13,10 +13,11 @@ import numpy as np
 import pytest
 
 import tensorsift as ts
-from tensorsift import _retries, _wire
+from tensorsift import _retries
+from tensorsift._shared import wire as _wire
 from tensorsift.v1 import service_pb2, service_pb2_grpc
-from tensorsift_server.cluster import folder
-from tensorsift_server.ops.core.elements import bytes_of
+from tensorsift_server.cluster import data_dir
+from tensorsift_server.ir.dtypes import bytes_of
 from tensorsift_server.rpc.admission import Ticket
 from tensorsift_server.store.journal import Commit
 from tests.arrays import assert_same
@@ -325,8 +326,8 @@ def test_a_folder_is_read_only_as_it_was_written(tmp_path):
         assert_same(cluster.client.run(cluster.client["t"][:4]), X[:4])
         with pytest.raises(ts.DataLoss, match="not in its folder"):
             cluster.client.get("t")
-        newer = json.dumps({"format": folder.FORMAT + 1}).encode()
-        cluster.do(cluster.gateway.store.commit(Commit([], {}, [], None, {folder.NOTE: newer})))
+        newer = json.dumps({"format": data_dir.FORMAT + 1}).encode()
+        cluster.do(cluster.gateway.store.commit(Commit([], {}, [], None, {data_dir.NOTE: newer})))
     with pytest.raises(ts.FailedPrecondition, match="upgrade"):
         Simulated(3, tmp_path)
 

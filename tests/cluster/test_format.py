@@ -13,8 +13,8 @@ import pytest
 
 import tensorsift as ts
 from tensorsift_server.cli import snapshot
+from tensorsift_server.cli.bootstrap.load import load
 from tensorsift_server.cli.files import find_tensors
-from tensorsift_server.cli.load import load
 from tests.arrays import assert_same
 from tests.cluster.simulated import Simulated
 from tests.servers import COMMAND

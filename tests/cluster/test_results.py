@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorsift as ts
-from tensorsift_server.cluster.layout import Layout
+from tensorsift_server.cluster.partitioning import Layout
 from tests.arrays import DTYPES, FLOATS, assert_same, awkward
 from tests.cluster.sharded import PROMISED, check_case, check_each_op, check_program, with_sharded_data
 from tests.service.conformance.test_cases import CASES

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tensorsift_server.pool import heap
+from tensorsift_server.device import resident_memory
 from tensorsift_server.rpc import connections
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's MAP_POPULATE and TCP options")
@@ -28,30 +28,30 @@ async def watch_until(watched, condition):
 def test_senders_are_throttled_until_the_memory_is_freed(monkeypatch):
     async def main():
         throttled = []
-        watched = heap.Heap(0, throttled.append)
-        with resident(2 * heap.SLACK_BYTES):
+        watched = resident_memory.Heap(0, throttled.append)
+        with resident(2 * resident_memory.SLACK_BYTES):
             await watch_until(watched, lambda: watched.is_overgrown)
             assert set(throttled) == {True}
         await watch_until(watched, lambda: not throttled[-1])
         assert not watched.is_overgrown
 
-    monkeypatch.setattr(heap, "SHRINK_SECONDS", 60)
+    monkeypatch.setattr(resident_memory, "SHRINK_SECONDS", 60)
     asyncio.run(main())
 
 
 def test_an_excess_that_lasts_is_allowed_for_until_it_goes(monkeypatch):
     async def main():
         throttled = []
-        watched = heap.Heap(0, throttled.append)
+        watched = resident_memory.Heap(0, throttled.append)
         for spells in (1, 2):
-            with resident(2 * heap.SLACK_BYTES):
+            with resident(2 * resident_memory.SLACK_BYTES):
                 await watch_until(watched, lambda spells=spells: throttled.count(False) == spells)
                 watched.watch()
-                await asyncio.sleep(2 * heap.WATCH_SECONDS)
+                await asyncio.sleep(2 * resident_memory.WATCH_SECONDS)
                 assert (throttled.count(False), throttled[-1]) == (spells, False)
             await watched.trim()
 
-    monkeypatch.setattr(heap, "SHRINK_SECONDS", 0.05)
+    monkeypatch.setattr(resident_memory, "SHRINK_SECONDS", 0.05)
     asyncio.run(main())
 
 

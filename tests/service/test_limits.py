@@ -11,7 +11,7 @@ import tensorsift as ts
 from tensorsift._calls import _program
 from tensorsift._errors import from_rpc
 from tensorsift.v1 import service_pb2
-from tensorsift_server.pool.device import MAX_QUEUED
+from tensorsift_server.device.device import MAX_QUEUED
 from tests.servers import wait_until
 
 MIB = 1 << 20

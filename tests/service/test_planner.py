@@ -8,9 +8,9 @@ import pytest
 import tensorsift as ts
 from tensorsift._calls import _program
 from tensorsift.v1 import service_pb2
+from tensorsift_server.device.placement import Pool
 from tensorsift_server.execute.executor import Executor
-from tensorsift_server.pool.pool import Pool
-from tensorsift_server.rpc import decode
+from tensorsift_server.rpc.codec import decode
 from tensorsift_server.store.journal import MemoryJournal
 from tensorsift_server.store.store import Store
 from tests.arrays import DTYPES, assert_same

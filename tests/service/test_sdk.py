@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 import tensorsift as ts
-from tensorsift import _wire
+from tensorsift._shared import wire
 from tests.arrays import DTYPES, any_bits, assert_same, scrambled
 from tests.servers import wait_until
 
@@ -174,7 +174,7 @@ def test_the_asyncio_client(c):
 @pytest.fixture
 def forgetful(server):
     """The address of a proxy that passes every Run on, and loses every other reply."""
-    forward, calls = server.channel.unary_unary(f"/{_wire.SERVICE}/Run"), []
+    forward, calls = server.channel.unary_unary(f"/{wire.SERVICE}/Run"), []
 
     def run(raw, context):
         calls.append(reply := forward(raw))
@@ -189,7 +189,7 @@ def forgetful(server):
 
     proxy = grpc.server(ThreadPoolExecutor(2))
     handlers = {"Run": grpc.unary_unary_rpc_method_handler(second_time)}
-    proxy.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_wire.SERVICE, handlers)])
+    proxy.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(wire.SERVICE, handlers)])
     port = proxy.add_insecure_port("127.0.0.1:0")
     proxy.start()
     yield f"127.0.0.1:{port}"

@@ -9,7 +9,7 @@ from google.protobuf import json_format
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 import tensorsift as ts
-from tensorsift import _wire
+from tensorsift._shared import wire
 from tensorsift.v1 import ops_pb2
 from tensorsift.v1 import service_pb2 as pb
 from tests.servers import error_of, wait_until
@@ -89,7 +89,7 @@ def test_a_malformed_request_changes_nothing(c, server, message, kind, reason):
 
 @pytest.mark.parametrize("method", pb.DESCRIPTOR.services_by_name["TensorService"].methods_by_name)
 def test_every_method_refuses_garbage_and_unknown_fields(server, method):
-    call = server.channel.unary_unary(f"/{_wire.SERVICE}/{method}")
+    call = server.channel.unary_unary(f"/{wire.SERVICE}/{method}")
     assert error_of(call, b"\xff\xff").reason == "BAD_MESSAGE"
     assert error_of(call, UNKNOWN).reason == "UNKNOWN_FIELD"
 
@@ -136,9 +136,9 @@ def test_an_op_cannot_change_a_cached_constant(server):
 
 
 def test_a_reply_too_large_for_one_message_is_refused_before_the_commit(c, server):
-    c.put("t", ts.full(_wire.MAX_MESSAGE_BYTES, 1, "uint8"))
+    c.put("t", ts.full(wire.MAX_MESSAGE_BYTES, 1, "uint8"))
     assert error_of(server.stub.Run, request(outputs=[STORED], deletes=["t"])).reason == "REPLY_TOO_LARGE"
-    assert c.run(c["t"], delete=["t"]).sum() == _wire.MAX_MESSAGE_BYTES
+    assert c.run(c["t"], delete=["t"]).sum() == wire.MAX_MESSAGE_BYTES
     assert c.list() == []
 
 
@@ -154,7 +154,7 @@ def test_pages(c, server):
 def test_health_and_reflection(server):
     wait_until(server.is_serving, 280)
     found = ProtoReflectionDescriptorDatabase(server.channel)
-    assert _wire.SERVICE in found.get_services()
+    assert wire.SERVICE in found.get_services()
     assert found.FindFileContainingSymbol("tensorsift.v1.TopK").name == "tensorsift/v1/ops.proto"
 
 
@@ -166,8 +166,8 @@ def test_every_op_of_the_schema_is_served(c):
 @pytest.mark.parametrize("size", [1, 127, 128, 70_000])
 def test_the_chunk_codec_agrees_with_protobuf(position, size):
     raw = pb.RunStreamRequest(chunk={"tensor": position, "data": b"x" * size}).SerializeToString()
-    assert _wire.encode_chunk(position, b"x" * (size - 1), b"x") == raw
-    assert _wire.decode_part(pb.RunStreamRequest, raw) == (position, b"x" * size)
+    assert wire.encode_chunk(position, b"x" * (size - 1), b"x") == raw
+    assert wire.decode_part(pb.RunStreamRequest, raw) == (position, b"x" * size)
 
 
 HEADER = pb.RunStreamRequest(header=upload(dtype=7, shape=[2]))
@@ -245,10 +245,10 @@ def test_requests_that_look_alike_are_each_taken_at_their_word(c, server):
         nodes = [{"op": {"topk": {"x": {"value": "x"}, "k": k}}, "outputs": ["v" * 100, ""]}]
         padding = pb.RunRequest(outputs=[{"value": "v" * 100}]).SerializeToString()
         given = ahead + pb.Input(**x).SerializeToString()
-        given = _wire.field_head(pb.RunRequest.INPUTS_FIELD_NUMBER, len(given)) + given
+        given = wire.field_head(pb.RunRequest.INPUTS_FIELD_NUMBER, len(given)) + given
         return list(run(padding + pb.RunRequest(nodes=nodes).SerializeToString() + given).outputs[0].data)
 
-    run = server.channel.unary_unary(f"/{_wire.SERVICE}/Run", None, pb.RunResponse.FromString)
+    run = server.channel.unary_unary(f"/{wire.SERVICE}/Run", None, pb.RunResponse.FromString)
     assert [top(2, 1, 2, 3), top(2, 9, 7, 8), top(1, 9, 7, 8), top(1, 4, 6, 5)] == [[3, 2], [9, 8], [9], [6]]
     overridden = pb.Input(tensor={"data": b"\xff\xff\xff"}).SerializeToString()
     assert [top(1, 1, 2, 3, ahead=overridden), top(1, 6, 5, 4, ahead=overridden)] == [[3], [6]]

@@ -13,7 +13,8 @@ import click
 import grpc
 import uvloop
 
-from tensorsift_server.cli import certificates, files, logs, options, process
+from tensorsift_server.cli import certificates, files, logs, options
+from tensorsift_server.cli.bootstrap import process
 from tensorsift_server.cli.options import Address, option
 
 log = logging.getLogger(__name__)
@@ -134,13 +135,13 @@ def _credentials(settings: Settings) -> grpc.ServerCredentials | None:
 
 async def _serve(settings: Settings, tls: grpc.ServerCredentials | None) -> None:
     # Numba takes a while to import, and the other commands do without it.
-    from tensorsift_server.cli.cluster import restored
-    from tensorsift_server.cli.load import load
-    from tensorsift_server.cluster.gateway import Gateway
+    from tensorsift_server.cli.bootstrap.cluster import restored
+    from tensorsift_server.cli.bootstrap.load import load
+    from tensorsift_server.cluster.gateway.executor import Gateway
+    from tensorsift_server.device.placement import Pool
     from tensorsift_server.execute.executor import Executor
-    from tensorsift_server.pool.pool import Pool
     from tensorsift_server.rpc import metrics
-    from tensorsift_server.rpc.access import Access
+    from tensorsift_server.rpc.auth import Access
     from tensorsift_server.rpc.server import Server
     from tensorsift_server.store.disk.journal import DiskJournal
     from tensorsift_server.store.journal import MemoryJournal

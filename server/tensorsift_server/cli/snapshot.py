@@ -9,14 +9,14 @@ from pathlib import Path
 import click
 
 import tensorsift as ts
-from tensorsift import _wire
 from tensorsift._client import Attempt
-from tensorsift._dtypes import DTYPE_OF
 from tensorsift._retries import Attempts
+from tensorsift._shared import wire
+from tensorsift._shared.dtypes import DTYPE_OF
 from tensorsift.v1 import service_pb2
 from tensorsift_server.cli import files
 from tensorsift_server.cli.progress import byte_bar
-from tensorsift_server.plan.messages import MAX_ITEMS
+from tensorsift_server.plan.validate import MAX_ITEMS
 
 ATTEMPTS = 20
 CALL_BYTES = 12 << 20  # Of names and shapes, which leaves room in a message for the inputs that are inline.
@@ -100,7 +100,7 @@ def _reading(
 ) -> Iterator[tuple[service_pb2.RunResponse, Iterator[files.Chunk]]]:
     """A description of these tensors' snapshot, and their bytes in order."""
     request = service_pb2.RunRequest(outputs=[{"stored": name} for name in names], etags=etags, describe=True)
-    messages = iter([_wire.encode_header(request.SerializeToString())])
+    messages = iter([wire.encode_header(request.SerializeToString())])
 
     def chunks() -> Iterator[files.Chunk]:
         for position, tensor in enumerate(header.outputs):
@@ -117,7 +117,7 @@ def _reading(
     with Attempt(client, is_bulk=True, is_write=False) as link:
         replies = link.stream(messages, client._calls.attempts(None).time_left(), client._metadata)
         try:
-            parts = (_wire.decode_part(service_pb2.RunStreamResponse, raw) for raw in replies)
+            parts = (wire.decode_part(service_pb2.RunStreamResponse, raw) for raw in replies)
             header = next(parts).header
             yield header, chunks()
         finally:

@@ -4,9 +4,9 @@ from collections.abc import Awaitable
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from tensorsift._dtypes import Array
+from tensorsift._shared.dtypes import Array
 from tensorsift_kernels.view import Element, Shape
-from tensorsift_server.cluster.terms import Staged
+from tensorsift_server.cluster.gateway.expr import Staged
 
 #: Uploads and large replies travel in pieces of about this size.
 PIECE_BYTES = 1 << 20

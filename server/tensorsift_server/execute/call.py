@@ -6,12 +6,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from tensorsift._dtypes import Array
+from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import service_pb2
 from tensorsift_kernels.view import Element, Shape, View
-from tensorsift_server.ops.core.virtual import Regions
+from tensorsift_server.device.device import Device
+from tensorsift_server.ir.values import Regions
 from tensorsift_server.plan.program import Expiry, Footprint, Program, Write
-from tensorsift_server.pool.device import Device
 from tensorsift_server.store.pins import Pin
 
 SMALL_BYTES = 16 << 10  # A reply up to this size is paid for with the call itself.

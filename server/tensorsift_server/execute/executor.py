@@ -16,25 +16,25 @@ from tensorsift._errors import AlreadyApplied, Conflict, DataLoss, InvalidArgume
 from tensorsift.v1 import service_pb2
 from tensorsift_kernels.backend import DeviceError
 from tensorsift_kernels.view import Buffer, View
+from tensorsift_server.device.allocator import size_class
+from tensorsift_server.device.device import INLINE_BYTES, Device, to_completion
+from tensorsift_server.device.placement import Pool
 from tensorsift_server.execute.call import Call, Result, Sink
-from tensorsift_server.execute.execution import Execution, check_fits, host_values
-from tensorsift_server.ops.core.context import read_scalar
-from tensorsift_server.ops.core.elements import CODE, DTYPE, array_of, is_integer
-from tensorsift_server.ops.core.types import MAX_BYTES, Type
-from tensorsift_server.ops.core.virtual import Patch, Regions
+from tensorsift_server.execute.interpreter import Execution, check_fits, host_values
+from tensorsift_server.execute.scan_batcher import ScanMerger
+from tensorsift_server.ir.context import read_scalar
+from tensorsift_server.ir.dtypes import CODE, DTYPE, array_of, is_integer
+from tensorsift_server.ir.types import MAX_BYTES, Type
+from tensorsift_server.ir.values import Patch, Regions
 from tensorsift_server.plan.cache import PlanCache
 from tensorsift_server.plan.explain import Report, explain
-from tensorsift_server.plan.messages import quoted
 from tensorsift_server.plan.program import Footprint
 from tensorsift_server.plan.steps import Plan, Source
-from tensorsift_server.pool.device import INLINE_BYTES, Device, to_completion
-from tensorsift_server.pool.memory import size_class
-from tensorsift_server.pool.pool import Pool
-from tensorsift_server.pool.scans import ScanMerger
-from tensorsift_server.pool.trace import TRACE
+from tensorsift_server.plan.validate import quoted
 from tensorsift_server.store.entry import Entry
 from tensorsift_server.store.journal import Commit, Receipt, Step
 from tensorsift_server.store.store import Change, Store
+from tensorsift_server.telemetry.trace import TRACE
 
 _DIGEST_BYTES = 16
 _Result = TypeVar("_Result")

@@ -5,16 +5,16 @@ from collections.abc import AsyncIterator, Iterator
 
 import numpy as np
 
-from tensorsift._dtypes import Array
 from tensorsift._errors import Unavailable
-from tensorsift._wire import CHUNK_BYTES, flat_bytes
+from tensorsift._shared.dtypes import Array
+from tensorsift._shared.wire import CHUNK_BYTES, flat_bytes
 from tensorsift_kernels.backend import DeviceError
 from tensorsift_kernels.view import UINT8, View
+from tensorsift_server.device.device import Device
 from tensorsift_server.execute.call import Piped, Result
-from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.elements import ELEMENT_OF_DTYPE, bytes_of
-from tensorsift_server.ops.core.virtual import Regions
-from tensorsift_server.pool.device import Device
+from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.dtypes import ELEMENT_OF_DTYPE, bytes_of
+from tensorsift_server.ir.values import Regions
 
 HOP_BYTES = 8 << 20  # Between two GPUs, data passes through this much host memory at a time.
 

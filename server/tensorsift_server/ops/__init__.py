@@ -1,6 +1,6 @@
 """The registry of ops. Each has a file here, and `core/op.py` says what an entry holds."""
 
-from tensorsift_server.ops.absolute import ABS
+from tensorsift_server.ops.abs import ABS
 from tensorsift_server.ops.cast import CAST
 from tensorsift_server.ops.compare import COMPARE, ISCLOSE
 from tensorsift_server.ops.concat import CONCAT

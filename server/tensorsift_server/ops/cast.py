@@ -6,14 +6,11 @@ from tensorsift_kernels.launch import BadElement
 from tensorsift_kernels.view import (
     View,
 )
-from tensorsift_server.ops.core import indexing
-from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.elements import DTYPE, element_of, integer_range
-from tensorsift_server.ops.core.op import Op, Role, Sharding
-from tensorsift_server.ops.core.types import (
-    Type,
-    Typed,
-)
+from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.dtypes import DTYPE, element_of, integer_range
+from tensorsift_server.ir.op import Op, Role, Sharding
+from tensorsift_server.ir.types import Type, Typed
+from tensorsift_server.ops import _indexing
 
 
 def infer(op: pb.Cast, x: Typed) -> Type:
@@ -32,7 +29,7 @@ def run(op: pb.Cast, cx: Context, x: View) -> View:
         low, high = integer_range(element)
         raise InvalidArgument(
             "CAST_OUT_OF_RANGE",
-            f"{indexing.quote(cx, 'x', x, bad.position)}, but {DTYPE[element]} holds {low} to {high}",
+            f"{_indexing.quote(cx, 'x', x, bad.position)}, but {DTYPE[element]} holds {low} to {high}",
         ) from None
 
 

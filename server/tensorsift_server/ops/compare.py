@@ -10,13 +10,11 @@ from tensorsift_kernels.view import (
     BOOL,
     View,
 )
-from tensorsift_server.ops.core import checks, keys
-from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.op import Op, Role, Sharding
-from tensorsift_server.ops.core.types import (
-    Type,
-    Typed,
-)
+from tensorsift_server.ir import checks
+from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.op import Op, Role, Sharding
+from tensorsift_server.ir.types import Type, Typed
+from tensorsift_server.ops import _key_range
 
 # Whether each relation holds when x is below, equal to or above y. NOT_EQUAL is the opposite of EQUAL.
 _HOLDS = {
@@ -67,9 +65,9 @@ def scalar_test(op: pb.Compare | pb.IsClose, cx: Context, x: Any, y: Any) -> tup
     tested, scalar = (y, x) if swapped else (x, y)
     number = cx.item(scalar) if isinstance(scalar, View) else scalar
     if isinstance(op, pb.IsClose):
-        return cx.dense(tested), keys.near(tested.element, number, op.tolerance)
-    test = keys.ordered(tested.element, number, *_HOLDS[op.relation][:: -1 if swapped else 1])
-    return cx.dense(tested), keys.opposite(test) if op.relation == pb.RELATION_NOT_EQUAL else test
+        return cx.dense(tested), _key_range.near(tested.element, number, op.tolerance)
+    test = _key_range.ordered(tested.element, number, *_HOLDS[op.relation][:: -1 if swapped else 1])
+    return cx.dense(tested), _key_range.opposite(test) if op.relation == pb.RELATION_NOT_EQUAL else test
 
 
 def is_scalar_comparison(_: object, producer: object, operands: Sequence[Typed], *__: object) -> bool:

@@ -11,19 +11,11 @@ from tensorsift_kernels.backend import Reduce
 from tensorsift_kernels.view import (
     View,
 )
-from tensorsift_server.ops.core import checks, patching
-from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.op import Op, Role, Sharding
-from tensorsift_server.ops.core.types import (
-    Symbol,
-    Type,
-    Typed,
-    bound,
-    is_known,
-    most_bytes,
-    shapes_differ,
-)
-from tensorsift_server.ops.core.virtual import Patch
+from tensorsift_server.ir import checks, patch
+from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.op import Op, Role, Sharding
+from tensorsift_server.ir.types import Symbol, Type, Typed, bound, is_known, most_bytes, shapes_differ
+from tensorsift_server.ir.values import Patch
 
 
 def infer(op: pb.Concat, *values: Typed) -> Type:
@@ -54,12 +46,12 @@ def run(op: pb.Concat, cx: Context, *values: View) -> View:
 def as_patch(op: pb.Concat, cx: Context, x: View | Patch, *rest: View) -> Patch | None:
     shape = cx.types[0].shape
     first, length = x.shape[0], math.prod(shape[1:])
-    if op.axis % len(shape) or not length or not patching.worth_patching(x, shape[0] - first, length):
+    if op.axis % len(shape) or not length or not patch.worth_patching(x, shape[0] - first, length):
         return None
     added = cx.empty(x.element, (shape[0] - first, *shape[1:]))
     _join(cx, rest, 0, added)
     rows = np.arange(first, shape[0])
-    return patching.patched(cx, x, shape, rows, added.reshaped((len(rows), length)), Reduce.REPLACE)
+    return patch.patched(cx, x, shape, rows, added.reshaped((len(rows), length)), Reduce.REPLACE)
 
 
 def _join(cx: Context, values: Sequence[View], axis: int, out: View) -> None:

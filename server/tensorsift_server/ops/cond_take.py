@@ -8,20 +8,12 @@ from tensorsift_kernels.backend import NONZERO
 from tensorsift_kernels.view import (
     View,
 )
+from tensorsift_server.ir import checks
+from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.op import Fusion, Op, Role, Sharding
+from tensorsift_server.ir.types import Symbol, Type, Typed, bound, most_elements, product, shapes_differ
+from tensorsift_server.ir.values import Absorbed
 from tensorsift_server.ops.compare import is_scalar_comparison, scalar_test
-from tensorsift_server.ops.core import checks
-from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.op import Fusion, Op, Role, Sharding
-from tensorsift_server.ops.core.types import (
-    Symbol,
-    Type,
-    Typed,
-    bound,
-    most_elements,
-    product,
-    shapes_differ,
-)
-from tensorsift_server.ops.core.virtual import Absorbed
 
 
 def infer(op: pb.CondTake, x: Typed, mask: Typed) -> tuple[Type, Type]:

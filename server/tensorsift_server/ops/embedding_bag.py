@@ -11,17 +11,11 @@ from tensorsift_kernels.view import (
     FLOAT64,
     View,
 )
-from tensorsift_server.ops.core import checks, indexing
-from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.op import Op, Role, Sharding
-from tensorsift_server.ops.core.types import (
-    Type,
-    Typed,
-    bound,
-    most_bytes,
-    most_elements,
-    shapes_differ,
-)
+from tensorsift_server.ir import checks
+from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.op import Op, Role, Sharding
+from tensorsift_server.ir.types import Type, Typed, bound, most_bytes, most_elements, shapes_differ
+from tensorsift_server.ops import _indexing
 
 _POOLINGS = {
     0: Pooling.SUM,
@@ -63,7 +57,7 @@ def run(
             raise bad_index(cx, indices, bad.position, table.shape[0]) from None
         raise InvalidArgument(
             "BAD_OFFSETS",
-            f"{indexing.quote(cx, 'offsets', offsets, bad.position)}; offsets must start at 0, "
+            f"{_indexing.quote(cx, 'offsets', offsets, bad.position)}; offsets must start at 0, "
             f"never decrease, and be at most {indices.size}, the number of indices",
         ) from None
     return out
@@ -77,7 +71,7 @@ def bad_index(cx: Context, indices: View, position: int, rows: int) -> InvalidAr
     """Unlike a gather's, a negative index is refused: in a bag it is nearly always padding."""
     return InvalidArgument(
         "INDEX_OUT_OF_BOUNDS",
-        f"{indexing.quote(cx, 'indices', indices, position)}, but the table has {rows} rows; use an index in "
+        f"{_indexing.quote(cx, 'indices', indices, position)}, but the table has {rows} rows; use an index in "
         f"[0, {rows}), or if it is padding, pass padding_idx={cx.item(indices, (position,))} to skip it",
     )
 

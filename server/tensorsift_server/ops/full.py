@@ -6,14 +6,10 @@ from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import (
     View,
 )
-from tensorsift_server.ops.core import checks
-from tensorsift_server.ops.core.elements import element_of
-from tensorsift_server.ops.core.op import Role, Sharding, view_op
-from tensorsift_server.ops.core.types import (
-    Type,
-    Typed,
-    check_shape,
-)
+from tensorsift_server.ir import checks
+from tensorsift_server.ir.dtypes import element_of
+from tensorsift_server.ir.op import Role, Sharding, view_op
+from tensorsift_server.ir.types import Type, Typed, check_shape
 
 
 def infer(op: pb.Full, value: Typed) -> Type:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tensorsift._dtypes import Array
 from tensorsift._errors import InvalidArgument
+from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.backend import NONZERO
 from tensorsift_kernels.launch import BadElement
@@ -13,18 +13,12 @@ from tensorsift_kernels.view import (
     View,
     fold,
 )
-from tensorsift_server.ops.core import checks, indexing, regions
-from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.op import Op, Role, Sharding
-from tensorsift_server.ops.core.types import (
-    Extents,
-    Symbol,
-    Type,
-    Typed,
-    most_elements,
-    shapes_differ,
-)
-from tensorsift_server.ops.core.virtual import Regions
+from tensorsift_server.ir import checks
+from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.op import Op, Role, Sharding
+from tensorsift_server.ir.types import Extents, Symbol, Type, Typed, most_elements, shapes_differ
+from tensorsift_server.ir.values import Regions
+from tensorsift_server.ops import _gather_views, _indexing
 
 #: A strided `x` this many times larger than the result is read where it lies, element by element.
 SPARSE_RATIO = 4
@@ -36,7 +30,7 @@ def infer(op: pb.Gather, x: Typed, indices: Typed, axis: int | None, fill: Typed
         checks.require_rank("fill", fill, 0)
     if is_mask(op, indices):
         return Type(x.element, _masked_shape(op, x, indices, checks.checked_axis(_axis(op, axis), x)))
-    return Type(x.element, indexing.slices_shape(x, indices, _axis(op, axis)))
+    return Type(x.element, _indexing.slices_shape(x, indices, _axis(op, axis)))
 
 
 def is_mask(op: pb.Gather, indices: Typed) -> bool:
@@ -63,7 +57,7 @@ def as_view(
 ) -> View | Regions | None:
     if indices.dtype == bool:
         return None
-    return regions.without_copy(x, indices, _axis(op, axis) % x.rank, out.shape)
+    return _gather_views.without_copy(x, indices, _axis(op, axis) % x.rank, out.shape)
 
 
 def run(op: pb.Gather, cx: Context, x: View, indices: View, axis: int | None, fill: View | None) -> View:
@@ -72,7 +66,7 @@ def run(op: pb.Gather, cx: Context, x: View, indices: View, axis: int | None, fi
         x = cx.reshaped(x, (*x.shape[:axis], indices.size, *x.shape[axis + indices.rank :]))
         found = cx.backend.nonzero(cx.launch, cx.dense(indices).reshaped((indices.size,)), NONZERO)
         indices = found.reshaped((found.size,))
-    count, out = indices.size, cx.empty(x.element, indexing.slices_shape(x, indices, axis))  # type: ignore[arg-type]
+    count, out = indices.size, cx.empty(x.element, _indexing.slices_shape(x, indices, axis))  # type: ignore[arg-type]
     outer, extent, inner = fold(x.shape, axis)
     positions = cx.indices(indices).reshaped((count,))
     sparse = not x.is_dense and fill is None and 0 < out.size * SPARSE_RATIO < x.size
@@ -88,7 +82,7 @@ def run(op: pb.Gather, cx: Context, x: View, indices: View, axis: int | None, fi
             cx.backend.gather(cx.launch, source, positions, out.reshaped((outer, count, inner)), fill)
     except BadElement as bad:
         position = bad.position // inner if sparse else bad.position
-        raise indexing.out_of_bounds(cx, indices, position, x.shape, axis) from None
+        raise _indexing.out_of_bounds(cx, indices, position, x.shape, axis) from None
     return out
 
 
@@ -108,7 +102,7 @@ GATHER = Op(
     run,
     optional=("axis_from", "fill"),
     as_view=as_view,
-    traffic=indexing.sparse_traffic,
+    traffic=_indexing.sparse_traffic,
     scratch=scratch,
     sharding=Sharding.FETCH,
 )

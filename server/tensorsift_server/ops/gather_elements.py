@@ -6,17 +6,14 @@ from tensorsift_kernels.view import (
     INT64,
     View,
 )
-from tensorsift_server.ops.core import indexing
-from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.op import Op, Role
-from tensorsift_server.ops.core.types import (
-    Type,
-    Typed,
-)
+from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.op import Op, Role
+from tensorsift_server.ir.types import Type, Typed
+from tensorsift_server.ops import _indexing
 
 
 def infer(op: pb.GatherElements, x: Typed, indices: Typed) -> Type:
-    return Type(x.element, indexing.elements_shape(x, indices, op.axis))
+    return Type(x.element, _indexing.elements_shape(x, indices, op.axis))
 
 
 def run(op: pb.GatherElements, cx: Context, x: View, indices: View) -> View:
@@ -24,12 +21,12 @@ def run(op: pb.GatherElements, cx: Context, x: View, indices: View) -> View:
     wide = indices if indices.element == INT64 else cx.indices(indices)
     try:
         if out.size:
-            cx.backend.gather_elements(cx.launch, indexing.cropped(x, indices, axis), wide, axis, out)
+            cx.backend.gather_elements(cx.launch, _indexing.cropped(x, indices, axis), wide, axis, out)
     except BadElement as bad:
-        raise indexing.out_of_bounds(cx, indices, bad.position, x.shape, axis) from None
+        raise _indexing.out_of_bounds(cx, indices, bad.position, x.shape, axis) from None
     return out
 
 
 GATHER_ELEMENTS = Op(
-    "gather_elements", {"x": Role.DATA, "indices": Role.INDICES}, infer, run, traffic=indexing.sparse_traffic
+    "gather_elements", {"x": Role.DATA, "indices": Role.INDICES}, infer, run, traffic=_indexing.sparse_traffic
 )

@@ -3,35 +3,30 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tensorsift._dtypes import Array
+from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import (
     View,
 )
-from tensorsift_server.ops.core import indexing, regions
-from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.op import Op, Role, Sharding
-from tensorsift_server.ops.core.types import (
-    Type,
-    Typed,
-    bound,
-    product,
-)
-from tensorsift_server.ops.core.virtual import Regions
+from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.op import Op, Role, Sharding
+from tensorsift_server.ir.types import Type, Typed, bound, product
+from tensorsift_server.ir.values import Regions
+from tensorsift_server.ops import _gather_views, _indexing
 
 
 def infer(op: pb.GatherNd, x: Typed, indices: Typed) -> Type:
-    return Type(x.element, indexing.coordinates_shape(x, indices, op.batch_dims))
+    return Type(x.element, _indexing.coordinates_shape(x, indices, op.batch_dims))
 
 
 def as_view(op: pb.GatherNd, out: Any, x: View, indices: Array) -> View | Regions | None:
-    return None if op.batch_dims else regions.coordinates_without_copy(x, indices, out.shape)
+    return None if op.batch_dims else _gather_views.coordinates_without_copy(x, indices, out.shape)
 
 
 def run(op: pb.GatherNd, cx: Context, x: View, indices: View) -> View:
     out = cx.output()
     if out.size or indices.size:
-        positions, folded = indexing.flat_positions(cx, x.shape, indices, op.batch_dims)
+        positions, folded = _indexing.flat_positions(cx, x.shape, indices, op.batch_dims)
         rows = out.reshaped((1, positions.size, folded[2]))
         cx.backend.gather(cx.launch, cx.dense(x).reshaped(folded), positions, rows)
     return out
@@ -47,7 +42,7 @@ GATHER_ND = Op(
     infer,
     run,
     as_view=as_view,
-    traffic=indexing.sparse_traffic,
+    traffic=_indexing.sparse_traffic,
     scratch=scratch,
     sharding=Sharding.FETCH_ND,
 )

@@ -6,13 +6,11 @@ from tensorsift_kernels.view import (
     BOOL,
     View,
 )
-from tensorsift_server.ops.core import checks, keys
-from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.op import Op, Role, Sharding
-from tensorsift_server.ops.core.types import (
-    Type,
-    Typed,
-)
+from tensorsift_server.ir import checks
+from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.op import Op, Role, Sharding
+from tensorsift_server.ir.types import Type, Typed
+from tensorsift_server.ops import _key_range
 
 
 def infer_binary(op: pb.LogicalAnd | pb.LogicalOr, x: Typed, y: Typed) -> Type:
@@ -34,7 +32,7 @@ def infer_not(op: pb.LogicalNot, x: Typed) -> Type:
 
 def run_not(op: pb.LogicalNot, cx: Context, x: View) -> View:
     out = cx.output()
-    cx.backend.match(cx.launch, cx.dense(x), keys.opposite(NONZERO), out)
+    cx.backend.match(cx.launch, cx.dense(x), _key_range.opposite(NONZERO), out)
     return out
 
 

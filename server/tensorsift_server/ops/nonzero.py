@@ -7,17 +7,13 @@ from tensorsift_kernels.view import (
     INT64,
     View,
 )
+from tensorsift_server.ir import checks
+from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.op import Fusion, Op, Role, Sharding
+from tensorsift_server.ir.types import Symbol, Type, Typed, most_elements
+from tensorsift_server.ir.values import Absorbed
+from tensorsift_server.ops import _key_range
 from tensorsift_server.ops.compare import is_scalar_comparison, scalar_test
-from tensorsift_server.ops.core import checks, keys
-from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.op import Fusion, Op, Role, Sharding
-from tensorsift_server.ops.core.types import (
-    Symbol,
-    Type,
-    Typed,
-    most_elements,
-)
-from tensorsift_server.ops.core.virtual import Absorbed
 
 
 def infer(op: pb.NonZero, x: Typed) -> Type:
@@ -29,7 +25,7 @@ def run(op: pb.NonZero, cx: Context, x: View | Absorbed) -> View:
     if isinstance(x, Absorbed):
         tested, test = scalar_test(x.op, cx, *x.operands)
     else:
-        tested, test = cx.dense(x), keys.nonzero(x.element, op.tolerance)
+        tested, test = cx.dense(x), _key_range.nonzero(x.element, op.tolerance)
     element = cx.types[0].element
     if not x.shape:
         return cx.empty(element, (0, cx.backend.nonzero(cx.launch, tested.reshaped((1,)), test).size))

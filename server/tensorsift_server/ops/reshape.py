@@ -8,18 +8,10 @@ from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import (
     View,
 )
-from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.op import Op, Role, Sharding
-from tensorsift_server.ops.core.types import (
-    Extent,
-    Symbol,
-    Type,
-    Typed,
-    check_shape,
-    differ,
-    product,
-)
-from tensorsift_server.ops.core.virtual import Patch
+from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.op import Op, Role, Sharding
+from tensorsift_server.ir.types import Extent, Symbol, Type, Typed, check_shape, differ, product
+from tensorsift_server.ir.values import Patch
 
 
 def infer(op: pb.Reshape, x: Typed) -> Type:

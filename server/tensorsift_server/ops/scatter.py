@@ -11,21 +11,20 @@ from tensorsift_kernels.view import (
     View,
     fold,
 )
-from tensorsift_server.ops.core import indexing, patching
-from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.op import Sharding
-from tensorsift_server.ops.core.types import (
-    Typed,
-)
-from tensorsift_server.ops.core.virtual import Patch
+from tensorsift_server.ir import patch
+from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.op import Sharding
+from tensorsift_server.ir.types import Typed
+from tensorsift_server.ir.values import Patch
+from tensorsift_server.ops import _indexing
 
 
 def gathered(op: pb.Scatter, x: Typed, indices: Typed) -> Any:
-    return indexing.slices_shape(x, indices, op.axis)
+    return _indexing.slices_shape(x, indices, op.axis)
 
 
 def run(op: pb.Scatter, cx: Context, x: View, indices: View, updates: View) -> View:
-    axis, out = op.axis % x.rank, indexing.own_copy(cx, x)
+    axis, out = op.axis % x.rank, _indexing.own_copy(cx, x)
     outer, extent, inner = fold(x.shape, axis)
     if not outer * inner:
         outer = inner = 0  # The indices are still checked.
@@ -36,19 +35,19 @@ def run(op: pb.Scatter, cx: Context, x: View, indices: View, updates: View) -> V
             cx.launch, out.reshaped((outer, extent, inner)), positions, rows, Reduce(op.reduce)
         )
     except BadElement as bad:
-        raise indexing.out_of_bounds(cx, indices, bad.position, x.shape, axis) from None
+        raise _indexing.out_of_bounds(cx, indices, bad.position, x.shape, axis) from None
     return out
 
 
 def as_patch(op: pb.Scatter, cx: Context, x: View | Patch, indices: View, updates: View) -> Patch | None:
     axis = op.axis % len(x.shape)
     outer, extent, inner = fold(x.shape, axis)
-    if not x.size * indices.size or not patching.worth_patching(x, outer * indices.size, inner):
+    if not x.size * indices.size or not patch.worth_patching(x, outer * indices.size, inner):
         return None
-    positions = indexing.host_positions(cx, indices, x.shape, axis).reshape(-1)
+    positions = _indexing.host_positions(cx, indices, x.shape, axis).reshape(-1)
     rows = (np.arange(outer)[:, None] * extent + positions).reshape(-1)
     values = cx.dense(updates.broadcast_to(gathered(op, x, indices))).reshaped((len(rows), inner))
-    return patching.patched(cx, x, x.shape, rows, values, Reduce(op.reduce))
+    return patch.patched(cx, x, x.shape, rows, values, Reduce(op.reduce))
 
 
-SCATTER = indexing.scatter_op("scatter", gathered, run, as_patch, sharding=Sharding.UPDATE)
+SCATTER = _indexing.scatter_op("scatter", gathered, run, as_patch, sharding=Sharding.UPDATE)

@@ -10,42 +10,41 @@ from tensorsift_kernels.launch import BadElement
 from tensorsift_kernels.view import (
     View,
 )
-from tensorsift_server.ops.core import indexing, patching
-from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.types import (
-    Typed,
-)
-from tensorsift_server.ops.core.virtual import Patch
+from tensorsift_server.ir import patch
+from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.types import Typed
+from tensorsift_server.ir.values import Patch
+from tensorsift_server.ops import _indexing
 
 
 def gathered(op: pb.ScatterElements, x: Typed, indices: Typed) -> Any:
-    return indexing.elements_shape(x, indices, op.axis)
+    return _indexing.elements_shape(x, indices, op.axis)
 
 
 def run(op: pb.ScatterElements, cx: Context, x: View, indices: View, updates: View) -> View:
-    axis, out = op.axis % x.rank, indexing.own_copy(cx, x)
-    corner, spread = indexing.cropped(out, indices, axis), cx.dense(updates.broadcast_to(indices.shape))
+    axis, out = op.axis % x.rank, _indexing.own_copy(cx, x)
+    corner, spread = _indexing.cropped(out, indices, axis), cx.dense(updates.broadcast_to(indices.shape))
     try:
         if indices.size:
             cx.backend.scatter_elements(
                 cx.launch, corner, cx.indices(indices), spread, axis, Reduce(op.reduce)
             )
     except BadElement as bad:
-        raise indexing.out_of_bounds(cx, indices, bad.position, x.shape, axis) from None
+        raise _indexing.out_of_bounds(cx, indices, bad.position, x.shape, axis) from None
     return out
 
 
 def as_patch(
     op: pb.ScatterElements, cx: Context, x: View | Patch, indices: View, updates: View
 ) -> Patch | None:
-    if not indices.size or not patching.worth_patching(x, indices.size, 1):
+    if not indices.size or not patch.worth_patching(x, indices.size, 1):
         return None
     axis = op.axis % indices.rank
     coordinates = list(np.indices(indices.shape, sparse=True))
-    coordinates[axis] = indexing.host_positions(cx, indices, x.shape, axis)
+    coordinates[axis] = _indexing.host_positions(cx, indices, x.shape, axis)
     rows = np.ravel_multi_index(coordinates, x.shape).reshape(-1)
     values = cx.dense(updates.broadcast_to(indices.shape)).reshaped((indices.size, 1))
-    return patching.patched(cx, x, x.shape, rows, values, Reduce(op.reduce))
+    return patch.patched(cx, x, x.shape, rows, values, Reduce(op.reduce))
 
 
-SCATTER_ELEMENTS = indexing.scatter_op("scatter_elements", gathered, run, as_patch)
+SCATTER_ELEMENTS = _indexing.scatter_op("scatter_elements", gathered, run, as_patch)

@@ -8,22 +8,21 @@ from tensorsift_kernels.backend import Reduce
 from tensorsift_kernels.view import (
     View,
 )
-from tensorsift_server.ops.core import indexing, patching
-from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.types import (
-    Typed,
-)
-from tensorsift_server.ops.core.virtual import Patch
+from tensorsift_server.ir import patch
+from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.types import Typed
+from tensorsift_server.ir.values import Patch
+from tensorsift_server.ops import _indexing
 
 
 def gathered(op: pb.ScatterNd, x: Typed, indices: Typed) -> Any:
-    return indexing.coordinates_shape(x, indices, 0)
+    return _indexing.coordinates_shape(x, indices, 0)
 
 
 def run(op: pb.ScatterNd, cx: Context, x: View, indices: View, updates: View) -> View:
-    out = indexing.own_copy(cx, x)
+    out = _indexing.own_copy(cx, x)
     if out.size or indices.size:
-        positions, folded = indexing.flat_positions(cx, x.shape, indices, 0)
+        positions, folded = _indexing.flat_positions(cx, x.shape, indices, 0)
         rows = cx.dense(updates.broadcast_to(gathered(op, x, indices))).reshaped(
             (1, positions.size, folded[2])
         )
@@ -33,11 +32,11 @@ def run(op: pb.ScatterNd, cx: Context, x: View, indices: View, updates: View) ->
 
 def as_patch(op: pb.ScatterNd, cx: Context, x: View | Patch, indices: View, updates: View) -> Patch | None:
     count, inner = math.prod(indices.shape[:-1]), math.prod(x.shape[indices.shape[-1] :])
-    if not x.size or not patching.worth_patching(x, count, inner):
+    if not x.size or not patch.worth_patching(x, count, inner):
         return None
-    positions, _ = indexing.flat_positions(cx, x.shape, indices, 0)
+    positions, _ = _indexing.flat_positions(cx, x.shape, indices, 0)
     values = cx.dense(updates.broadcast_to(gathered(op, x, indices))).reshaped((count, inner))
-    return patching.patched(cx, x, x.shape, cx.download(positions), values, Reduce(op.reduce))
+    return patch.patched(cx, x, x.shape, cx.download(positions), values, Reduce(op.reduce))
 
 
-SCATTER_ND = indexing.scatter_op("scatter_nd", gathered, run, as_patch)
+SCATTER_ND = _indexing.scatter_op("scatter_nd", gathered, run, as_patch)

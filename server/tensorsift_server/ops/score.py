@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorsift._errors import InvalidArgument
-from tensorsift._wire import flat_bytes
+from tensorsift._shared.wire import flat_bytes
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.backend import Metric
 from tensorsift_kernels.view import (
@@ -15,19 +15,12 @@ from tensorsift_kernels.view import (
     Element,
     View,
 )
-from tensorsift_server.ops.core import checks, indexing
-from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.elements import DTYPE
-from tensorsift_server.ops.core.op import Op, Role, Sharding
-from tensorsift_server.ops.core.types import (
-    Type,
-    Typed,
-    bound,
-    differ,
-    most_bytes,
-    most_elements,
-    product,
-)
+from tensorsift_server.ir import checks
+from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.dtypes import DTYPE
+from tensorsift_server.ir.op import Op, Role, Sharding
+from tensorsift_server.ir.types import Type, Typed, bound, differ, most_bytes, most_elements, product
+from tensorsift_server.ops import _indexing
 
 METRICS = {0: Metric.DOT, pb.METRIC_DOT: Metric.DOT, pb.METRIC_COSINE: Metric.COSINE, pb.METRIC_L2: Metric.L2}
 CHECKED_AT_ONCE = 1 << 16  # Elements of queries, which bounds NumPy's temporaries.
@@ -76,7 +69,7 @@ def query_batch(op: pb.Score, cx: Context, queries: View, element: Element) -> V
                 block = np.ldexp(block, -np.frexp(np.abs(block).max(1, keepdims=True))[1])
             block = block.astype(DTYPE[element], copy=False)
         if not (is_finite := np.isfinite(block)).all():
-            culprit = indexing.quote(cx, "queries", queries, first * width + int(is_finite.argmin()))
+            culprit = _indexing.quote(cx, "queries", queries, first * width + int(is_finite.argmin()))
             raise InvalidArgument("BAD_QUERY", f"{culprit}; use finite numbers that fit {DTYPE[element]}")
         if batch is not given:
             cx.backend.upload(flat_bytes(block), batch.sliced(0, first, rows))

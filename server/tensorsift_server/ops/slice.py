@@ -8,14 +8,8 @@ from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import (
     View,
 )
-from tensorsift_server.ops.core.op import Role, Sharding, view_op
-from tensorsift_server.ops.core.types import (
-    MAX_RANK,
-    Extent,
-    Symbol,
-    Type,
-    Typed,
-)
+from tensorsift_server.ir.op import Role, Sharding, view_op
+from tensorsift_server.ir.types import MAX_RANK, Extent, Symbol, Type, Typed
 
 #: An index, a slice, or None for a new axis.
 Item = int | slice | None

@@ -9,18 +9,11 @@ from tensorsift_kernels.view import (
     View,
     fold,
 )
-from tensorsift_server.ops.core import checks
-from tensorsift_server.ops.core.context import Context, Scan
-from tensorsift_server.ops.core.op import Fusion, Op, Role, Sharding
-from tensorsift_server.ops.core.types import (
-    Extent,
-    Symbol,
-    Type,
-    Typed,
-    bound,
-    most_elements,
-)
-from tensorsift_server.ops.core.virtual import Absorbed
+from tensorsift_server.ir import checks
+from tensorsift_server.ir.context import Context, Scan
+from tensorsift_server.ir.op import Fusion, Op, Role, Sharding
+from tensorsift_server.ir.types import Extent, Symbol, Type, Typed, bound, most_elements
+from tensorsift_server.ir.values import Absorbed
 from tensorsift_server.ops.score import METRICS, query_batch
 
 SHORTLIST_BYTES = 32 << 20  # What the kernels allow themselves for shortlists, however small k is.

@@ -6,12 +6,9 @@ from tensorsift_kernels.view import (
     Shape,
     View,
 )
-from tensorsift_server.ops.core import checks
-from tensorsift_server.ops.core.op import Role, Sharding, view_op
-from tensorsift_server.ops.core.types import (
-    Type,
-    Typed,
-)
+from tensorsift_server.ir import checks
+from tensorsift_server.ir.op import Role, Sharding, view_op
+from tensorsift_server.ir.types import Type, Typed
 
 
 def infer(op: pb.Transpose, x: Typed) -> Type:

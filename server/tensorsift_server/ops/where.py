@@ -4,13 +4,10 @@ from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import (
     View,
 )
-from tensorsift_server.ops.core import checks
-from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.op import Op, Role, Sharding
-from tensorsift_server.ops.core.types import (
-    Type,
-    Typed,
-)
+from tensorsift_server.ir import checks
+from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.op import Op, Role, Sharding
+from tensorsift_server.ir.types import Type, Typed
 
 
 def infer(op: pb.Where, condition: Typed, x: Typed, y: Typed) -> Type:

@@ -11,17 +11,11 @@ from tensorsift_kernels.view import (
     Shape,
     View,
 )
-from tensorsift_server.ops.core import checks
-from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.elements import DTYPE
-from tensorsift_server.ops.core.op import Op, Role
-from tensorsift_server.ops.core.types import (
-    Type,
-    Typed,
-    check_shape,
-    most_elements,
-    shapes_differ,
-)
+from tensorsift_server.ir import checks
+from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.dtypes import DTYPE
+from tensorsift_server.ir.op import Op, Role
+from tensorsift_server.ir.types import Type, Typed, check_shape, most_elements, shapes_differ
 
 
 def infer(

@@ -5,10 +5,10 @@ from typing import Any
 
 from tensorsift._errors import Error, InvalidArgument
 from tensorsift_kernels.view import BOOL, FLOAT64, INT64, Element
-from tensorsift_server.ops.core import checks
-from tensorsift_server.ops.core.literals import default_element
-from tensorsift_server.ops.core.op import Role
-from tensorsift_server.ops.core.types import MAX_BYTES, Symbol, Type, check_shape, is_known
+from tensorsift_server.ir import checks
+from tensorsift_server.ir.literals import default_element
+from tensorsift_server.ir.op import Role
+from tensorsift_server.ir.types import MAX_BYTES, Symbol, Type, check_shape, is_known
 from tensorsift_server.plan.program import Node, Program, located
 from tensorsift_server.plan.steps import Conversion, Plan, Source, Step
 

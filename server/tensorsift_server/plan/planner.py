@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from tensorsift_server.ops.core.op import Role
-from tensorsift_server.ops.core.patching import POSITION_BYTES
-from tensorsift_server.ops.core.types import Type, is_known, most_bytes, shapes_differ
+from tensorsift_server.ir.op import Role
+from tensorsift_server.ir.patch import POSITION_BYTES
+from tensorsift_server.ir.types import Type, is_known, most_bytes, shapes_differ
 from tensorsift_server.plan.inference import typed_plan
 from tensorsift_server.plan.program import Program
 from tensorsift_server.plan.steps import Plan, Source, Step

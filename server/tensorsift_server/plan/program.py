@@ -11,13 +11,13 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from tensorsift._dtypes import Array
 from tensorsift._errors import Error, InvalidArgument
+from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2, service_pb2
+from tensorsift_server.ir.op import Op, Role
+from tensorsift_server.ir.types import Type, most_elements
 from tensorsift_server.ops import OPS
-from tensorsift_server.ops.core.op import Op, Role
-from tensorsift_server.ops.core.types import Type, most_elements
-from tensorsift_server.plan.messages import check_count, check_name, quoted, read_tensor, reject_unknown
+from tensorsift_server.plan.validate import check_count, check_name, quoted, read_tensor, reject_unknown
 
 MAX_NODES = 4096
 MAX_OPERANDS = 16 * MAX_NODES

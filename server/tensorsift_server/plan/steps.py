@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tensorsift_kernels.view import Element
-from tensorsift_server.ops.core.types import Type
+from tensorsift_server.ir.types import Type
 from tensorsift_server.plan.program import Node, Program
 
 

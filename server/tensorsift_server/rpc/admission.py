@@ -23,11 +23,11 @@ from typing import Any
 import grpc
 
 from tensorsift._errors import DeadlineExceeded, Error, ResourceExhausted, to_status
-from tensorsift._wire import MAX_MESSAGE_BYTES
+from tensorsift._shared.wire import MAX_MESSAGE_BYTES
+from tensorsift_server.device.allocator import Arena, Lease
+from tensorsift_server.device.resident_memory import Heap
 from tensorsift_server.execute.call import SMALL_BYTES
-from tensorsift_server.pool.heap import Heap
-from tensorsift_server.pool.memory import Arena, Lease
-from tensorsift_server.rpc import resets
+from tensorsift_server.rpc import grpc_compat
 from tensorsift_server.rpc.connections import Meter
 
 PATROL_SECONDS = 0.25
@@ -296,7 +296,7 @@ class Ticket:
     def reset(self) -> None:
         self._admission.writing.discard(self)
         if self._task:
-            resets.reset(self._task)
+            grpc_compat.reset(self._task)
 
     def _watch_write(self) -> asyncio.Task[Any]:
         self._task, self._credited = asyncio.current_task(), 0

@@ -10,16 +10,16 @@ import grpc
 from grpc_health.v1.health import SERVICE_NAME as HEALTH_SERVICE
 from grpc_reflection.v1alpha.reflection import SERVICE_NAME as REFLECTION_SERVICE
 
-from tensorsift import _wire
 from tensorsift._errors import Error, InvalidArgument, ResourceExhausted, Unavailable, to_status
+from tensorsift._shared import wire
 from tensorsift.v1 import service_pb2
 from tensorsift_kernels.compiler.pool import CompileError
-from tensorsift_server.pool.trace import TRACE, Trace
-from tensorsift_server.rpc.access import Access, Grant
 from tensorsift_server.rpc.admission import CALL_BYTES, MESSAGE_COPIES, Admission, Ticket
-from tensorsift_server.rpc.monitor import Monitor
+from tensorsift_server.rpc.auth import Access, Grant
+from tensorsift_server.rpc.call_log import Monitor
+from tensorsift_server.rpc.health import Health, reflect
 from tensorsift_server.rpc.service import Service
-from tensorsift_server.rpc.standard import Health, reflect
+from tensorsift_server.telemetry.trace import TRACE, Trace
 
 log = logging.getLogger(__name__)
 
@@ -44,14 +44,14 @@ class Routes(grpc.GenericRpcHandler):
         self._routes[f"/{REFLECTION_SERVICE}/ServerReflectionInfo"] = grpc.stream_stream_rpc_method_handler(
             guard("ServerReflectionInfo", reflect)
         )
-        for method in service_pb2.DESCRIPTOR.pool.FindServiceByName(_wire.SERVICE).methods:
+        for method in service_pb2.DESCRIPTOR.pool.FindServiceByName(wire.SERVICE).methods:
             implementation = getattr(service, re.sub("(?<=.)(?=[A-Z])", "_", method.name).lower())
             kind = (
                 grpc.stream_stream_rpc_method_handler
                 if method.name == "RunStream"
                 else grpc.stream_unary_rpc_method_handler
             )
-            self._routes[f"/{_wire.SERVICE}/{method.name}"] = kind(guard(method.name, implementation))
+            self._routes[f"/{wire.SERVICE}/{method.name}"] = kind(guard(method.name, implementation))
 
     def service(self, handler_call_details: Any) -> Any:
         return self._routes.get(handler_call_details.method)

@@ -12,8 +12,8 @@ from prometheus_client.registry import Collector
 
 import tensorsift
 from tensorsift._errors import Error, FailedPrecondition
-from tensorsift_server.pool.trace import Phase, Trace
 from tensorsift_server.rpc.server import Server
+from tensorsift_server.telemetry.trace import Phase, Trace
 
 #: From a tiny call to a transfer of gigabytes.
 BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)

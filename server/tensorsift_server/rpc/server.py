@@ -8,25 +8,25 @@ from collections.abc import Awaitable, Callable
 import grpc
 from grpc_health.v1 import health_pb2
 
-from tensorsift import _wire
 from tensorsift._errors import FailedPrecondition
+from tensorsift._shared import wire
 from tensorsift_kernels.compiler.pool import CompileError
+from tensorsift_server.device.resident_memory import Heap
 from tensorsift_server.execute.executor import Executor
-from tensorsift_server.pool.heap import Heap
-from tensorsift_server.rpc import connections, resets
-from tensorsift_server.rpc.access import WATCH_SECONDS, Access
+from tensorsift_server.rpc import connections, grpc_compat
 from tensorsift_server.rpc.admission import MAX_CALLS, PATROL_SECONDS, WINDOW_BYTES, Admission
+from tensorsift_server.rpc.auth import WATCH_SECONDS, Access
+from tensorsift_server.rpc.call_log import Monitor
 from tensorsift_server.rpc.handlers import Routes, guarded, is_worth_logging
-from tensorsift_server.rpc.monitor import Monitor
+from tensorsift_server.rpc.health import Health
 from tensorsift_server.rpc.service import Service
-from tensorsift_server.rpc.standard import Health
 
 log = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 20.0  # Less than Kubernetes waits before it kills.
 TIDY_SECONDS = 1.0
 _OPTIONS = {
-    "grpc.max_receive_message_length": _wire.MAX_MESSAGE_BYTES,
+    "grpc.max_receive_message_length": wire.MAX_MESSAGE_BYTES,
     "grpc.enable_channelz": 0,  # Its counters add to every call.
     "grpc.so_reuseport": 0,  # Otherwise two servers silently share a port.
     "grpc.http2.min_ping_interval_without_data_ms": 5000,  # The SDK pings every 10 s, idle or not.
@@ -34,8 +34,8 @@ _OPTIONS = {
     "grpc.keepalive_time_ms": 60_000,
     "grpc.http2.max_pings_without_data": 0,
     # Answers to pings and settings wait behind a slow upload.
-    "grpc.http2.ping_timeout_ms": _wire.SLOW_PING_MILLISECONDS,
-    "grpc.http2.settings_timeout": _wire.SLOW_PING_MILLISECONDS,
+    "grpc.http2.ping_timeout_ms": wire.SLOW_PING_MILLISECONDS,
+    "grpc.http2.settings_timeout": wire.SLOW_PING_MILLISECONDS,
     # gRPC answers a bare CANCELLED to calls beyond these, before admission could refuse them properly.
     "grpc.server.max_pending_requests": 4 * MAX_CALLS,
     "grpc.server.max_pending_requests_hard_limit": 4 * MAX_CALLS,
@@ -75,7 +75,7 @@ class Server:
 
     async def start(self) -> None:
         await self._report_health()
-        resets.prepare()
+        grpc_compat.prepare()
         logging.getLogger("grpc._cython.cygrpc").addFilter(is_worth_logging)
         await self._grpc.start()
         chores = (
@@ -121,7 +121,7 @@ class Server:
         serving = self._compiled and not self.executor.has_failed_device()
         if serving != self.serving:
             self.serving = serving
-            for service in ("", _wire.SERVICE):
+            for service in ("", wire.SERVICE):
                 await self._health.servicer.set(service, _HEALTH.SERVING if serving else _HEALTH.NOT_SERVING)
 
 

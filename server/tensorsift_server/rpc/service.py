@@ -7,23 +7,29 @@ from typing import Any
 import grpc
 
 import tensorsift
-from tensorsift import _wire
 from tensorsift._errors import InvalidArgument
+from tensorsift._shared import wire
 from tensorsift.v1 import service_pb2 as pb
 from tensorsift_server.execute.call import Call, Result
 from tensorsift_server.execute.executor import Executor
 from tensorsift_server.execute.transfer import chunks
 from tensorsift_server.ops import OPS
-from tensorsift_server.plan.messages import check_name, reject_unknown_fields
-from tensorsift_server.pool.trace import TRACE
-from tensorsift_server.rpc import decode, encode
-from tensorsift_server.rpc.access import Access, Grant
+from tensorsift_server.plan.validate import check_name, reject_unknown_fields
 from tensorsift_server.rpc.admission import CALL_BYTES, MESSAGE_COPIES, WINDOW_BYTES, Ticket
+from tensorsift_server.rpc.auth import Access, Grant
+from tensorsift_server.rpc.codec import decode, encode
+from tensorsift_server.rpc.codec.decode_cost import (
+    LIGHT_BYTES,
+    LIGHT_FIELDS,
+    LIGHT_NUMBERS,
+    decoding_bytes,
+    is_light,
+)
+from tensorsift_server.rpc.codec.template_cache import Stencils
+from tensorsift_server.rpc.codec.upload import Upload
 from tensorsift_server.rpc.hints import naming_tensors
-from tensorsift_server.rpc.stencils import Stencils
-from tensorsift_server.rpc.upload import Upload
-from tensorsift_server.rpc.weighing import LIGHT_BYTES, LIGHT_FIELDS, LIGHT_NUMBERS, decoding_bytes, is_light
 from tensorsift_server.store.store import pending_error
+from tensorsift_server.telemetry.trace import TRACE
 
 MAX_PAGE_SIZE = 1000
 
@@ -77,7 +83,7 @@ class Service:
             await _write(encode.stream_header(result), ticket)
             async for position, parts in chunks(result, self._host):
                 self._access.authenticate(ticket.context)  # A withdrawn token's downloads end too.
-                await _write(_wire.encode_chunk(position, *parts), ticket)
+                await _write(wire.encode_chunk(position, *parts), ticket)
         finally:
             if result.pin:
                 result.pin.release()

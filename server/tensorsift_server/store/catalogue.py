@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from sortedcontainers import SortedList
 
 from tensorsift._errors import NotFound
-from tensorsift_server.plan.messages import quoted
-from tensorsift_server.pool.memory import Arena
+from tensorsift_server.device.allocator import Arena
+from tensorsift_server.plan.validate import quoted
 from tensorsift_server.store.entry import Entry
 
 

@@ -5,9 +5,9 @@ from typing import cast
 
 from tensorsift.v1 import tensor_pb2
 from tensorsift_kernels.view import View
-from tensorsift_server.ops.core.elements import CODE
-from tensorsift_server.pool.device import Device
-from tensorsift_server.pool.memory import Lease
+from tensorsift_server.device.allocator import Lease
+from tensorsift_server.device.device import Device
+from tensorsift_server.ir.dtypes import CODE
 
 
 @dataclass(frozen=True, slots=True)

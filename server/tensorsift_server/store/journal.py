@@ -9,11 +9,11 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 from tensorsift._errors import ResourceExhausted
-from tensorsift_server.ops.core.virtual import Patch
+from tensorsift_server.ir.values import Patch
 from tensorsift_server.store.entry import Entry
 
 if TYPE_CHECKING:
-    from tensorsift_server.pool.pool import Pool
+    from tensorsift_server.device.placement import Pool
     from tensorsift_server.store.store import Store
 
 RECEIPT_SECONDS = 3600

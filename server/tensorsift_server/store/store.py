@@ -19,18 +19,18 @@ from typing import NamedTuple, cast
 
 from tensorsift._errors import Unavailable
 from tensorsift_kernels.view import View
-from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.virtual import Patch
-from tensorsift_server.plan.messages import quoted
+from tensorsift_server.device.allocator import Arena, Lease
+from tensorsift_server.device.device import Device, to_completion
+from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.values import Patch
 from tensorsift_server.plan.program import Expiry, Footprint
-from tensorsift_server.pool.device import Device, to_completion
-from tensorsift_server.pool.memory import Arena, Lease
-from tensorsift_server.pool.trace import TRACE
+from tensorsift_server.plan.validate import quoted
 from tensorsift_server.store.catalogue import Catalogue
 from tensorsift_server.store.entry import Entry
 from tensorsift_server.store.journal import Commit, Journal, Step
 from tensorsift_server.store.locks import Claim, NameLocks
 from tensorsift_server.store.pins import Pins
+from tensorsift_server.telemetry.trace import TRACE
 
 log = logging.getLogger(__name__)
 

@@ -109,7 +109,8 @@ class ForkedServer:
 
 def _run_nursery(channel):
     from tensorsift_kernels.cpu.backend import CpuBackend
-    from tensorsift_server.cli import load, main  # noqa: F401
+    from tensorsift_server.cli import main  # noqa: F401
+    from tensorsift_server.cli.bootstrap import load
     from tensorsift_server.rpc import server  # noqa: F401
     from tensorsift_server.store.disk import journal  # noqa: F401
 

@@ -12,11 +12,11 @@ from google.protobuf.descriptor import FieldDescriptor
 
 import tensorsift as ts
 from tensorsift._calls import _program
-from tensorsift._dtypes import DTYPE_OF, code_of
+from tensorsift._shared.dtypes import DTYPE_OF, code_of
 from tensorsift.v1 import ops_pb2
 from tensorsift.v1 import service_pb2 as pb
+from tensorsift_server.ir.op import Role
 from tensorsift_server.ops import OPS
-from tensorsift_server.ops.core.op import Role
 from tests.arrays import DTYPES, FLOATS, INTEGERS, awkward, moderate
 from tests.programs import Builder
 

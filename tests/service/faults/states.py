@@ -11,8 +11,8 @@ import numpy as np
 import tensorsift as ts
 from tensorsift._calls import Calls
 from tensorsift.v1 import service_pb2
-from tensorsift_server.ops.core.elements import array_of
-from tensorsift_server.pool.pool import Pool
+from tensorsift_server.device.placement import Pool
+from tensorsift_server.ir.dtypes import array_of
 from tensorsift_server.store.disk.journal import DiskJournal
 from tensorsift_server.store.store import Store
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensorsift as ts
-from tensorsift_server.store.disk.folder import FORMAT
+from tensorsift_server.store.disk.data_dir import FORMAT
 from tests.service.faults.forking import ForkedServer, StartFailed
 from tests.service.faults.states import recovered, same_array, same_state, served
 

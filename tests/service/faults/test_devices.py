@@ -3,7 +3,7 @@
 import numpy as np
 
 import tensorsift as ts
-from tensorsift._dtypes import NAMES
+from tensorsift._shared.dtypes import NAMES
 from tests.servers import wait_until
 from tests.service.faults.states import same_array, same_state, served
 

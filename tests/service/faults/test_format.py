@@ -21,7 +21,7 @@ import xxhash
 
 import tensorsift as ts
 from tensorsift.v1 import service_pb2, tensor_pb2
-from tensorsift_server.store.disk.folder import FORMAT
+from tensorsift_server.store.disk.data_dir import FORMAT
 from tests.service.faults.disk import FOREVER, Disk
 from tests.service.faults.forking import StartFailed
 from tests.service.faults.states import (

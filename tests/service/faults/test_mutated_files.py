@@ -13,10 +13,10 @@ import pytest
 import safetensors.numpy
 
 import tensorsift as ts
+from tensorsift_server.cli.bootstrap.load import load
 from tensorsift_server.cli.files import SUFFIXES, find_tensors
-from tensorsift_server.cli.load import load
+from tensorsift_server.device.placement import Pool
 from tensorsift_server.execute.executor import Executor
-from tensorsift_server.pool.pool import Pool
 from tensorsift_server.store.journal import MemoryJournal
 from tensorsift_server.store.store import Store
 from tests.service.faults.forking import StartFailed

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import tensorsift as ts
-from tensorsift import _retries, _wire
+from tensorsift import _retries
 from tensorsift._calls import _program
+from tensorsift._shared import wire
 from tensorsift.v1 import service_pb2
 from tests.network import NameServer, Proxy
 from tests.servers import Server, wait_until
@@ -56,9 +57,9 @@ def an_inline_upload_at_30_kb_a_second(server, full):
 
 def a_stock_clients_upload_at_30_kb_a_second(server, full):
     program, fields = _program((), {"stock": np.ones(MIB + 1, "u1")}, (), None, None)
-    messages = [_wire.encode_header(program.request(fields)), *program.chunks()]
+    messages = [wire.encode_header(program.request(fields)), *program.chunks()]
     with Proxy(server.address, SLOWEST) as proxy, grpc.insecure_channel(proxy.address) as channel:
-        (reply,) = channel.stream_stream(f"/{_wire.SERVICE}/RunStream")(iter(messages))
+        (reply,) = channel.stream_stream(f"/{wire.SERVICE}/RunStream")(iter(messages))
     assert service_pb2.RunStreamResponse.FromString(reply).header.writes[0].name == "stock"
 
 

@@ -16,9 +16,9 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import tensorsift as ts
-from tensorsift import _wire
 from tensorsift._calls import _program
 from tensorsift._errors import from_rpc
+from tensorsift._shared import wire
 from tensorsift.v1 import service_pb2 as pb
 from tensorsift.v1 import tensor_pb2
 from tensorsift_server.rpc.admission import STALL_SECONDS
@@ -30,7 +30,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads peak memo
 MIB = 1 << 20
 BUDGET = 128 * MIB
 OVERHEAD = 512 * MIB  # As docs/operations.md states it.
-LARGE = _wire.MAX_MESSAGE_BYTES - 1024
+LARGE = wire.MAX_MESSAGE_BYTES - 1024
 LEVEL_SECONDS = 60  # In a shorter run, memory may still be rising to its level.
 UINT8 = tensor_pb2.DTYPE_UINT8
 
@@ -47,7 +47,7 @@ def request(*outputs, store=None):
 
 
 def field(number, content):
-    return bytes([number << 3 | 2]) + _wire._varint(len(content)) + content
+    return bytes([number << 3 | 2]) + wire._varint(len(content)) + content
 
 
 def upload_header(nbytes):
@@ -98,9 +98,9 @@ def stalled():
         table = server.client.put("table", ts.full(20 * MIB, 1, "uint8"))
         calls = [
             ("Run", framed(bytes(MIB))[:-1], False),
-            ("RunStream", framed(upload_header(MIB)) + framed(_wire.encode_chunk(0, b"x")), False),
+            ("RunStream", framed(upload_header(MIB)) + framed(wire.encode_chunk(0, b"x")), False),
             ("Run", framed(request(table[:MIB])), True),
-            ("RunStream", framed(_wire.encode_header(request(table))), True),
+            ("RunStream", framed(wire.encode_header(request(table))), True),
         ]
         streams = {connection.call(SERVICE + method, data, end) for method, data, end in calls}
         began = time.monotonic()
@@ -141,7 +141,7 @@ def test_a_crowd_of_large_calls(small, full):
         small.channel.unary_unary(SERVICE + "Run"),
         small.channel.stream_stream(SERVICE + "RunStream"),
     )
-    chunk = _wire.encode_chunk(0, bytes(LARGE))
+    chunk = wire.encode_chunk(0, bytes(LARGE))
     calls = [
         (run, pb.RunRequest(inputs=[{"tensor": data}]).SerializeToString()),
         (run, pb.RunRequest(outputs=[{"tensor": data}]).SerializeToString()),
@@ -177,7 +177,7 @@ def test_callers_who_read_no_replies_hold_up_nobody(small, bare, method):
     c.run(store={f"{number:01000}": 1 for number in range(1000 * (method == "ListTensors"))})
     messages = {
         "Run": request(c["table"][: 8 * MIB]),
-        "RunStream": _wire.encode_header(request(c["table"])),
+        "RunStream": wire.encode_header(request(c["table"])),
         "ListTensors": b"",
     }
     for _ in range(100):
@@ -200,7 +200,7 @@ def test_an_upload_that_only_trickles_gives_its_memory_to_others(small):
     wait_until(lambda: small.used_bytes() > 0.8 * BUDGET)
     wanted = request(store={"more": ts.full(BUDGET // 3, 1, "uint8")})
     run = small.channel.unary_unary(SERVICE + "Run")
-    wait_until(lambda: messages.put(_wire.encode_chunk(0, b"x")) or outcome(run, wanted) == "OK", 15)
+    wait_until(lambda: messages.put(wire.encode_chunk(0, b"x")) or outcome(run, wanted) == "OK", 15)
     messages.put(None)
     error = error_of(list, call)
     assert (error.reason, type(error)) == ("TRANSFER_STALLED", ts.ResourceExhausted)
@@ -281,7 +281,7 @@ def test_ten_times_the_load_that_memory_can_carry(small, full):
     """Each upload holds its buffer for half a second, which fixes how many a second can be served."""
     sizes, hold = [6 * MIB, 8 * MIB, 10 * MIB], 0.5
     capacity, seconds = (BUDGET // 2) / np.mean(sizes) / hold, 600 if full else 3
-    chunk = _wire.encode_chunk(0, bytes(MIB))
+    chunk = wire.encode_chunk(0, bytes(MIB))
 
     async def upload(channel, number):
         async def messages():

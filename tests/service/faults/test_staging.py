@@ -8,8 +8,8 @@ import pytest
 
 import tensorsift as ts
 from tensorsift_kernels.backend import Reduce
-from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.patching import patched
+from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.patch import patched
 from tensorsift_server.store.journal import Commit, MemoryJournal, Receipt
 from tensorsift_server.store.store import Change, Store
 from tests.service.faults.states import held, local_pool, local_store, recovered, same_state

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from tensorsift._errors import Error
 from tensorsift_server.store.disk import errors
+from tensorsift_server.store.disk.data_dir import Folder
 from tensorsift_server.store.disk.errors import FAILURES, Damage
-from tensorsift_server.store.disk.folder import Folder
 
 _Result = TypeVar("_Result")
 log = logging.getLogger(__name__)

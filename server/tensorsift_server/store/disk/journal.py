@@ -9,18 +9,18 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from tensorsift._errors import Error, FailedPrecondition
-from tensorsift_server.ops.core.elements import DTYPE
-from tensorsift_server.plan.messages import quoted
-from tensorsift_server.pool.pool import Pool
+from tensorsift_server.device.placement import Pool
+from tensorsift_server.ir.dtypes import DTYPE
+from tensorsift_server.plan.validate import quoted
 from tensorsift_server.store.disk import errors, recovery
 from tensorsift_server.store.disk.checkpoints import Checkpoints
+from tensorsift_server.store.disk.data_dir import Folder
 from tensorsift_server.store.disk.database import Database
 from tensorsift_server.store.disk.errors import FAILURES, Damage
-from tensorsift_server.store.disk.folder import Folder
-from tensorsift_server.store.disk.pieces import Draft, Piece, Stretch
-from tensorsift_server.store.disk.receipts import Receipts
+from tensorsift_server.store.disk.idempotency import Receipts
 from tensorsift_server.store.disk.records import Record, Update, seal, unseal
-from tensorsift_server.store.disk.shelf import Chain, Shelf, drop_some
+from tensorsift_server.store.disk.segment_store import Chain, Shelf, drop_some
+from tensorsift_server.store.disk.segments import Draft, Piece, Stretch
 from tensorsift_server.store.journal import Commit, Step, update_notes
 from tensorsift_server.store.store import Store
 

@@ -9,20 +9,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorsift._dtypes import Array
 from tensorsift._errors import ResourceExhausted
+from tensorsift._shared.dtypes import Array
 from tensorsift_kernels.backend import DeviceError
 from tensorsift_kernels.cpu.runtime.memory import HUGE_PAGE_BYTES
 from tensorsift_kernels.view import View
-from tensorsift_server.ops.core.context import Context
-from tensorsift_server.ops.core.elements import DTYPE, ELEMENT_OF_DTYPE, bytes_of
-from tensorsift_server.pool.device import Device
-from tensorsift_server.pool.memory import size_class
-from tensorsift_server.pool.pool import Pool
+from tensorsift_server.device.allocator import size_class
+from tensorsift_server.device.device import Device
+from tensorsift_server.device.placement import Pool
+from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.dtypes import DTYPE, ELEMENT_OF_DTYPE, bytes_of
+from tensorsift_server.store.disk.data_dir import Folder
 from tensorsift_server.store.disk.errors import Damage, cause
-from tensorsift_server.store.disk.folder import Folder
-from tensorsift_server.store.disk.pieces import POSITION, STEP_BYTES, Piece, span
 from tensorsift_server.store.disk.records import Record
+from tensorsift_server.store.disk.segments import POSITION, STEP_BYTES, Piece, span
 from tensorsift_server.store.store import entry_bytes
 
 _Source = io.BytesIO | io.BufferedReader

@@ -1,0 +1,1 @@
+"""Assembles a server process from its settings."""

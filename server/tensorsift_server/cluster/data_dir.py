@@ -1,0 +1,101 @@
+"""A cluster's data folder. docs/cluster.md specifies the format, which every later release must open.
+
+It is an ordinary data folder, the gateway's, with one more inside it for each shard. A note in each says what
+it belongs to, so that none is ever read as part of another cluster, or as a single server's.
+"""
+
+import json
+import secrets
+from pathlib import Path
+from typing import Any
+
+from tensorsift._errors import FailedPrecondition
+from tensorsift_server.cluster.protocol import ShardSettings
+from tensorsift_server.store.disk.data_dir import make_folder
+from tensorsift_server.store.journal import Commit, Journal
+from tensorsift_server.store.store import Store
+
+#: It covers the notes, the manifests and `Layout`.
+FORMAT = 1
+NOTE = "cluster"
+
+
+def made_for_shard(path: Path, number: int) -> Path:
+    own = path.absolute() / "shards" / str(number)
+    make_folder(own.parent)
+    make_folder(own)
+    return own
+
+
+def check_single(journal: Journal, path: Path) -> None:
+    """Refuse to serve a cluster's folder without its shards."""
+    if note := _note(journal):
+        advice = (
+            "start the gateway on the folder around it"
+            if "shard" in note
+            else f"add --ray ADDRESS --shards {note['shards']}"
+        )
+        raise FailedPrecondition("WRONG_SHARD_COUNT", f"{path} belongs to a cluster; {advice}")
+
+
+def check_gateway(journal: Journal, path: Path, shards: int) -> None:
+    note = _note(journal)
+    if not note and any(path.glob("shards/*/*")):
+        raise FailedPrecondition(
+            "BAD_FOLDER",
+            f"{path} has shards, but not the gateway's catalogue of them; restore the whole folder",
+        )
+    if note and "shard" in note:
+        check_single(journal, path)
+    if note and note["shards"] != shards:
+        raise FailedPrecondition(
+            "WRONG_SHARD_COUNT",
+            f"{path} was written with --shards {note['shards']}, and cannot be read with {shards}; "
+            "to change the count, copy the tensors to a gateway with a new folder",
+        )
+
+
+async def mark_gateway(store: Store, shards: int) -> str:
+    """Record the count of shards, if this is the first start. It gives the cluster's identity."""
+    note = _note(store.journal)
+    if not note:
+        await _write(store, note := {"format": FORMAT, "id": secrets.token_hex(12), "shards": shards})
+    return str(note["id"])
+
+
+def visible(path: Path) -> Path:
+    """The gateway has made the folder. A shard that made one would keep its rows where no other node can."""
+    if not path.is_dir():
+        raise FailedPrecondition(
+            "BAD_FOLDER", f"its node has no folder {path}; mount --data-dir at the same path on every node"
+        )
+    return path
+
+
+def check_shard(journal: Journal, settings: ShardSettings) -> None:
+    if (note := _note(journal)) and note != _shard_note(settings):
+        raise FailedPrecondition("BAD_FOLDER", f"{settings.folder} belongs to another shard or cluster")
+
+
+async def mark_shard(store: Store, settings: ShardSettings) -> None:
+    if not _note(store.journal):
+        await _write(store, _shard_note(settings))
+
+
+def _shard_note(settings: ShardSettings) -> dict[str, Any]:
+    return {"format": FORMAT, "id": settings.cluster, "shard": settings.number}
+
+
+def _note(journal: Journal) -> dict[str, Any]:
+    note: dict[str, Any] = json.loads(journal.notes.get(NOTE, b"{}"))
+    if note and note["format"] > FORMAT:
+        raise FailedPrecondition(
+            "NEWER_FORMAT",
+            f"the data folder has cluster format {note['format']}, and this release reads up to {FORMAT}; "
+            "upgrade tensorsift",
+        )
+    return note
+
+
+async def _write(store: Store, note: dict[str, Any]) -> None:
+    await store.commit(Commit([], {}, [], None, {NOTE: json.dumps(note).encode()}))

@@ -1,0 +1,279 @@
+"""The executor of a server that has shards. A call that touches no sharded tensor takes the ordinary path."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import secrets
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import Any
+
+from tensorsift._errors import Error
+from tensorsift._shared.dtypes import Array
+from tensorsift.v1 import service_pb2
+from tensorsift_server.cluster.gateway.explain import explain
+from tensorsift_server.cluster.gateway.expr import (
+    Given,
+    Spread,
+    Staged,
+    Stored,
+    Subprogram,
+    Term,
+    input_names,
+)
+from tensorsift_server.cluster.gateway.interpreter import Evaluation
+from tensorsift_server.cluster.gateway.manifest import DEVICE, Manifest, Table, no_rows, prepared
+from tensorsift_server.cluster.gateway.placement import Placement
+from tensorsift_server.cluster.gateway.shard_client import Link
+from tensorsift_server.cluster.gateway.streams import Download, Upload, filled, opened_outputs, piped_inputs
+from tensorsift_server.cluster.gateway.tables import Tables
+from tensorsift_server.cluster.gateway.transaction import Visit
+from tensorsift_server.cluster.protocol import Transport
+from tensorsift_server.device.device import to_completion
+from tensorsift_server.device.placement import Pool
+from tensorsift_server.execute.call import Call, Result, Sink
+from tensorsift_server.execute.executor import Executor
+from tensorsift_server.execute.interpreter import host_values
+from tensorsift_server.execute.transfer import chunks, copied_to_host
+from tensorsift_server.ir.dtypes import array_of
+from tensorsift_server.plan.explain import Report
+from tensorsift_server.plan.program import Footprint
+from tensorsift_server.plan.steps import Plan, Source
+from tensorsift_server.store.entry import Entry
+from tensorsift_server.store.journal import Commit
+from tensorsift_server.store.store import Change, Store
+
+RETRY_SECONDS = 1.0
+
+
+class Gateway(Executor):
+    def __init__(self, pool: Pool, store: Store, optimise: bool = True) -> None:
+        super().__init__(pool, store, optimise)
+        self.links: list[Link] = []
+        self._tables = Tables(store.catalogue)
+        #: By the identity of its call: each open stream's visit, and the inputs that go to the shards.
+        self._streams: dict[int, tuple[Visit, set[int]]] = {}
+
+    def connect(self, transports: Sequence[Transport]) -> None:
+        """To be called once the store has been restored."""
+        self._tables.restore()
+        self.links = [Link(number, one, self._tables.wanted) for number, one in enumerate(transports)]
+        for link in self.links:
+            link.start()
+
+    async def disconnect(self) -> None:
+        await asyncio.gather(*(link.stop() for link in self.links))
+
+    async def run(self, call: Call) -> Result:
+        read, written = call.footprint
+        async with self._tables.gates(() if written else read, closed=False):  # A writer has locks instead.
+            return await super().run(call)
+
+    @contextlib.contextmanager
+    def streaming(self, call: Call, streamed: set[int]) -> Iterator[Mapping[int, Sink]]:
+        with contextlib.closing(self._visit(call.deadline)) as visit:
+            piped = piped_inputs(call, streamed)
+            self._streams[id(call)] = visit, piped
+            try:
+                yield {
+                    at: Upload(visit, at, call.inputs[at].element, call.inputs[at].shape).feed for at in piped
+                }
+            finally:
+                del self._streams[id(call)]
+
+    async def tidy(self) -> None:
+        await super().tidy()
+        if names := set(self._tables.expired()) - self.store.pending_names():
+            release = await self.store.hold(Footprint(frozenset(), frozenset(names)))
+            try:
+                async with self._tables.gates(names, closed=True):
+                    still = names.intersection(self._tables.expired())
+                    self._visit(math.inf).commit(self._tables.update(still, ()))
+            finally:
+                release()
+
+    def has_failed_device(self) -> bool:
+        return super().has_failed_device() or any(link.has_failed_device for link in self.links)
+
+    async def remote_devices(self) -> list[service_pb2.DeviceInfo]:
+        return list(await asyncio.gather(*(link.described() for link in self.links)))
+
+    def _visit(self, deadline: float) -> Visit:
+        return Visit(self.links, self.pool.host.memory, deadline)
+
+    def _involves_shards(self, call: Call) -> bool:
+        read, written = call.footprint
+        return any(name in self._tables for name in read | written) or any(
+            write.sharded for write in call.program.writes
+        )
+
+    def _sources(
+        self, call: Call, snapshot: Mapping[str, Entry], absent: Container[int] = ()
+    ) -> dict[int, Source]:
+        planned = {name: one.stand_in() if isinstance(one, Table) else one for name, one in snapshot.items()}
+        return super()._sources(call, planned, absent)
+
+    def _report(
+        self, call: Call, plan: Plan, snapshot: Mapping[str, Entry], absent: set[int]
+    ) -> tuple[str, Report]:
+        if not self._involves_shards(call):
+            return super()._report(call, plan, snapshot, absent)
+        return DEVICE, explain(plan, _placement(plan, snapshot), len(self.links), piped_inputs(call, absent))
+
+    async def _perform(self, call: Call, snapshot: Mapping[str, Entry], key: bytes) -> Result:
+        if not self._involves_shards(call):
+            return await super()._perform(call, snapshot, key)
+        if stream := self._streams.get(id(call)):
+            return await self._perform_with(*stream, call, snapshot, key)
+        with contextlib.closing(self._visit(call.deadline)) as visit:
+            return await self._perform_with(visit, set(), call, snapshot, key)
+
+    async def _perform_with(
+        self, visit: Visit, piped: set[int], call: Call, snapshot: Mapping[str, Entry], key: bytes
+    ) -> Result:
+        program, sources = call.program, self._sources(call, snapshot)
+        plan = await self._plan(call, sources)
+        placement = _placement(plan, snapshot)
+        evaluation = Evaluation(
+            self._starting_values(call, plan, snapshot, visit, piped),
+            visit,
+            self.pool.host,
+            lambda terms: self._arrays(call, snapshot, terms),
+        )
+        await evaluation.run(plan, placement, {slot for slot, source in sources.items() if source.literal})
+        outputs = await opened_outputs(call, visit, [evaluation.values[slot] for slot in program.outputs])
+        values = {
+            write.name: await evaluation.stored_value(write, len(plan.types[write.slot].shape))
+            for write in program.writes
+        }
+        evaluation.values.clear()
+        rest = Subprogram(
+            [one for one in outputs if not isinstance(one, Download)],
+            {name: value for name, value in values.items() if not isinstance(value, Spread)},
+        )
+        result, changes = await self._locally(call, snapshot, rest, is_reply=True)
+        held = iter(result.outputs)
+        result = result._replace(
+            outputs=[one if isinstance(one, Download) else next(held) for one in outputs]
+        )
+        result.response.device = DEVICE
+        result.response.etags.update({name: snapshot[name].etag for name in program.stored})
+        try:
+            if call.footprint.written:
+                spreads = {name: value for name, value in values.items() if isinstance(value, Spread)}
+                manifests = await prepared(visit, spreads)
+                changes = self._changes(call, snapshot, changes, manifests)
+                await self._decide(visit, call, changes, manifests, result.response, key)
+                await visit.settle()
+        except BaseException:
+            if result.pin:
+                result.pin.release()
+            raise
+        return result
+
+    def _starting_values(
+        self, call: Call, plan: Plan, snapshot: Mapping[str, Entry], visit: Visit, piped: set[int]
+    ) -> dict[int, Spread | Term]:
+        inputs, call.inputs = call.inputs, []
+        at_hand = {slot: view for slot, view in enumerate(inputs) if slot not in piped}
+        on_host = host_values(plan, at_hand, self.pool.host.memory)
+        values: dict[int, Spread | Term] = {slot: Given(array_of(view)) for slot, view in on_host.items()}
+        for slot in piped:
+            element, shape = inputs[slot].element, inputs[slot].shape
+            holders = visit.layout.holders(shape[0])
+            parts = [
+                Staged(slot) if link.number in holders else no_rows(element, shape) for link in self.links
+            ]
+            values[slot] = Spread(element, shape, 0, parts)
+        for name, slot in plan.program.stored.items():
+            entry = snapshot[name]
+            values[slot] = entry.spread() if isinstance(entry, Table) else Stored(name, entry.etag)
+        return values
+
+    async def _arrays(self, call: Call, snapshot: Mapping[str, Entry], terms: Sequence[Term]) -> list[Array]:
+        """Compute terms here, as copies in host memory."""
+        result, _ = await self._locally(call, snapshot, Subprogram(terms, {}), is_reply=False)
+        if not result.pin:
+            return [array_of(output) for output in result.outputs]  # type: ignore[arg-type]
+        try:
+            host, each = self.pool.host, [result._replace(outputs=[output]) for output in result.outputs]
+            return [
+                await filled(host.memory, one.outputs[0], (data async for _, data in chunks(one, host)))
+                for one in each
+            ]
+        finally:
+            result.pin.release()
+
+    async def _locally(
+        self, call: Call, snapshot: Mapping[str, Entry], part: Subprogram, is_reply: bool
+    ) -> tuple[Result, list[Change]]:
+        given: list[Any] = part.inputs
+        program = self.plans.program(part.encoded, input_names(len(given)))
+        inputs = [copied_to_host(one.array, self.pool.host) for one in given]  # Execution may overwrite them.
+        literals = [one.literal for one in given]
+        own = Call(program, inputs, literals, call.device, streamed=True)
+        if is_reply:
+            own.streamed, own.readable, own.charge = call.streamed, call.readable, call.charge
+        names = own.footprint.read | own.footprint.written
+        try:
+            return await self._compute(own, {name: snapshot[name] for name in names if name in snapshot})
+        except Error as error:
+            raise part.translated(error) from None
+
+    def _changes(
+        self,
+        call: Call,
+        snapshot: Mapping[str, Entry],
+        whole: list[Change],
+        manifests: Mapping[str, Manifest],
+    ) -> list[Change]:
+        """One for each write, in order."""
+        host, changes = self.pool.host, {change.name: change for change in whole}
+        for name, manifest in manifests.items():
+            changes[name] = Change(name, manifest.encoded(host.memory), host, None, snapshot.get(name))
+        return [changes[write.name]._replace(expiry=call.expiry_of(write)) for write in call.program.writes]
+
+    async def _decide(
+        self,
+        visit: Visit,
+        call: Call,
+        changes: list[Change],
+        manifests: Mapping[str, Manifest],
+        response: service_pb2.RunResponse,
+        key: bytes,
+    ) -> None:
+        """Commit the manifests together with the gateway's own tensors, once their readers have left."""
+        entries, patches = await self.store.prepare(changes)
+        entries = [Table.of(one, manifests[one.name]) if one.name in manifests else one for one in entries]
+        names = [name for name in call.footprint.written if name in manifests or name in self._tables]
+
+        async def tell_shards() -> None:
+            visit.commit(self._tables.update(names, [one for one in entries if isinstance(one, Table)]))
+
+        async def record() -> None:
+            try:
+                await self._record(call, entries, patches, response, key, tell_shards)
+            except Error as error:
+                if error.reason == "WRITE_IN_DOUBT":
+                    await self._rule_out()
+                raise
+            visit.is_recorded = True
+
+        async with self._tables.gates(names, closed=True):
+            await to_completion(record())
+
+    async def _rule_out(self) -> None:
+        """A restart may find a commit whose sync failed, until a later one succeeds. So until then, the
+        shards must keep what they have prepared for it."""
+        while True:
+            try:
+                return await self.store.commit(
+                    Commit([], {}, [], None, {"cluster/probe": secrets.token_bytes(8)})
+                )
+            except Error:
+                await asyncio.sleep(RETRY_SECONDS)
+
+
+def _placement(plan: Plan, snapshot: Mapping[str, Entry]) -> Placement:
+    return Placement(plan, {name for name, entry in snapshot.items() if isinstance(entry, Table)})

@@ -1,0 +1,156 @@
+"""Lazy values, and the programs that compute them on one shard or on the gateway.
+
+Nothing is computed until something is selected from a value or it is stored. Each such program then holds
+the value's whole history, so the ordinary planner fuses and patches it, and shards keep no temporaries.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from tensorsift._errors import Error
+from tensorsift._shared.dtypes import Array
+from tensorsift.v1 import ops_pb2, service_pb2
+from tensorsift_kernels.view import Element, Shape
+from tensorsift_server.ir.dtypes import ELEMENT_OF_DTYPE
+from tensorsift_server.ir.op import Op
+
+_NODE = re.compile(r"node (\d+) \(\w+\)")
+
+
+class Stored(NamedTuple):
+    name: str
+    etag: str
+
+
+class Staged(NamedTuple):
+    """The shard's part of a streamed input."""
+
+    position: int
+
+
+@dataclass(eq=False, slots=True)
+class Given:
+    """An array on the gateway."""
+
+    array: Array
+    literal: bool = False
+
+    @property
+    def element(self) -> Element:
+        return ELEMENT_OF_DTYPE[self.array.dtype]
+
+    @property
+    def shape(self) -> Shape:
+        return self.array.shape
+
+    @property
+    def axis(self) -> None:
+        return None
+
+
+@dataclass(eq=False, slots=True)
+class Applied:
+    op: Op
+    #: The op's settings. Its operand fields are replaced.
+    message: Any
+    operands: Sequence[Term | None]
+    #: The caller's node that it stands for, as errors name it.
+    place: str
+    serial: int = field(default_factory=itertools.count().__next__)
+
+    def results(self) -> list[Term]:
+        return [Computed(self, number) for number in range(self.op.results)]
+
+
+class Computed(NamedTuple):
+    node: Applied
+    number: int
+
+
+Term: TypeAlias = Stored | Staged | Given | Computed
+
+
+@dataclass(eq=False, slots=True)
+class Spread:
+    """A tensor whose positions along `axis` are dealt to the shards."""
+
+    element: Element
+    shape: Shape
+    axis: int
+    #: One for every shard, even if it is empty.
+    parts: Sequence[Term]
+
+    @property
+    def extent(self) -> int:
+        return self.shape[self.axis]
+
+
+class Subprogram:
+    """The encoded program, and the inputs, that give some outputs and store some values."""
+
+    def __init__(self, outputs: Sequence[Term], writes: Mapping[str, Term]) -> None:
+        self.inputs: list[Given | Staged] = []
+        #: The version of each stored tensor that it reads.
+        self.etags: dict[str, str] = {}
+        self._names: dict[Term, str] = {}
+        self._nodes = _ancestors([*outputs, *writes.values()])
+        request = service_pb2.RunRequest()
+        for position, node in enumerate(self._nodes):
+            names = [f"{position}.{number}" for number in range(node.op.results)]
+            self._fill(getattr(request.nodes.add(outputs=names).op, node.op.name), node)
+            self._names.update(zip(node.results(), names, strict=True))
+        for term in outputs:
+            self._refer(request.outputs.add(), term)
+        for name, term in writes.items():
+            self._refer(request.writes.add(name=name).value, term)
+        self.encoded = request.SerializeToString()
+
+    def translated(self, error: Error, prefix: str = "") -> Error:
+        """`error`, naming the caller's node instead of this program's."""
+        message = error.message
+        if found := _NODE.match(message):
+            message = f"{self._nodes[int(found[1])].place}{prefix}{message[found.end() :]}"
+        return type(error)(error.reason, message, error.retry_after)
+
+    def _fill(self, message: Any, node: Applied) -> None:
+        message.CopyFrom(node.message)
+        operands = iter(node.operands)
+        for name in node.op.roles:
+            target = getattr(message, name)
+            if not isinstance(target, ops_pb2.Operand):  # A repeated field takes all that are left.
+                del target[:]
+                for term in filter(None, operands):
+                    self._refer(target.add(), term)
+            elif (single := next(operands)) is not None:
+                self._refer(target, single)
+
+    def _refer(self, operand: ops_pb2.Operand, term: Term) -> None:
+        if isinstance(term, Stored):
+            operand.stored, self.etags[term.name] = term
+            return
+        if term not in self._names:
+            assert not isinstance(term, Computed)
+            self._names[term] = str(len(self.inputs))
+            self.inputs.append(term)
+        operand.value = self._names[term]
+
+
+def input_names(count: int) -> tuple[str, ...]:
+    """What a subprogram calls its inputs."""
+    return tuple(map(str, range(count)))
+
+
+def _ancestors(terms: Iterable[Term]) -> list[Applied]:
+    """Each after those that it reads. Chains can be thousands long, so it keeps its own stack."""
+    found: set[Applied] = set()
+    stack: list[Term | None] = list(terms)
+    while stack:
+        if isinstance(term := stack.pop(), Computed) and term.node not in found:
+            found.add(term.node)
+            stack += term.node.operands
+    return sorted(found, key=lambda node: node.serial)

@@ -1,0 +1,85 @@
+"""Runs the nodes of a plan that involve the shards. The others become terms, for the gateway to run last."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+from tensorsift._errors import Error, InvalidArgument
+from tensorsift._shared.dtypes import Array
+from tensorsift_server.cluster.gateway.expr import Applied, Given, Spread, Term
+from tensorsift_server.cluster.gateway.placement import SETTINGS, Placement, check_storable, placed
+from tensorsift_server.cluster.gateway.transaction import Visit
+from tensorsift_server.cluster.rules.rule import Form, Site, deal
+from tensorsift_server.device.device import Device
+from tensorsift_server.ir.types import Type
+from tensorsift_server.plan.inference import infer_types
+from tensorsift_server.plan.program import Write, located
+from tensorsift_server.plan.steps import Plan, Step
+
+
+class Evaluation:
+    def __init__(
+        self,
+        sources: Mapping[int, Spread | Term],
+        visit: Visit,
+        host: Device,
+        compute: Callable[[Sequence[Term]], Awaitable[list[Array]]],
+    ) -> None:
+        #: The value of each live slot.
+        self.values = dict(sources)
+        self._visit, self._host, self._compute = visit, host, compute
+
+    async def run(self, plan: Plan, placement: Placement, literals: set[int]) -> None:
+        """`literals` has the slots that are literals."""
+        for step in plan.steps:
+            node, form = step.node, placement.forms.get(step.node.position)
+            if form:
+                await self._make_concrete(step.operands)
+            operands: list[Any] = [None if slot is None else self.values[slot] for slot in step.operands]
+            for at in step.numbers:  # The other literals have been given their dtypes.
+                if step.operands[at] in literals:
+                    operands[at] = Given(operands[at].array, literal=True)
+            if form:
+                results = await self._take(step, form, operands)
+            else:
+                results = Applied(node.op, node.message, operands, str(node)).results()
+            self.values.update(zip(node.outputs, results, strict=True))
+            for slot in step.frees:
+                self.values.pop(slot, None)
+
+    async def stored_value(self, write: Write, rank: int) -> Spread | Term:
+        """A value that is sharded stays so. Another is dealt to the shards on request, if it has rows."""
+        value = self.values[write.slot]
+        if isinstance(value, Spread):
+            check_storable(write.name, value.axis)
+        elif write.sharded and rank:
+            (whole,) = [value] if isinstance(value, Given) else map(Given, await self._compute([value]))
+            return Spread(whole.element, whole.shape, 0, await deal(self._host, self._visit.layout, whole, 0))
+        return value
+
+    async def _make_concrete(self, slots: Sequence[int | None]) -> None:
+        values: dict[Any, Any] = self.values
+        lazy = {
+            slot: values[slot] for slot in slots if not isinstance(values.get(slot), Given | Spread | None)
+        }
+        if lazy:
+            values.update(zip(lazy, map(Given, await self._compute(list(lazy.values()))), strict=True))
+
+    async def _take(self, step: Step, form: Form, operands: list[Any]) -> Sequence[Spread | Term]:
+        node = step.node
+        axes = [one and one.axis for one in operands]
+        given = list(operands)
+        for at in step.numbers:
+            if node.roles[at] in SETTINGS:
+                given[at] = operands[at] = operands[at].array.item()
+            else:
+                given[at] = Type(step.given[at].element, ())
+        try:
+            types = infer_types(node, given)
+            axis = form.place(node.message, types[0].shape, *placed(node, given, axes))
+            site = Site(node, types, axis, self._visit, self._host, self._compute)
+            return await form.run(node.message, site, *operands)
+        except Error as error:
+            is_about_node = isinstance(error, InvalidArgument) or error.reason == "NO_SHARDED_FORM"
+            raise (
+                located(error, node) if is_about_node and not error.message.startswith("node ") else error
+            ) from None

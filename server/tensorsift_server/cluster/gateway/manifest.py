@@ -1,0 +1,103 @@
+"""How the gateway's store keeps a sharded tensor.
+
+It is an ordinary entry whose tensor is a small JSON document, and whose etag has a prefix that no other has.
+So names, locks, expiry and request ids need nothing new, and the commit that stores the manifest is the
+decision to apply the shards' parts.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorsift.v1 import tensor_pb2
+from tensorsift_kernels.view import UINT8, Element, Shape, View
+from tensorsift_server.cluster.gateway.expr import Given, Spread, Stored, Term
+from tensorsift_server.cluster.gateway.transaction import Visit
+from tensorsift_server.device.allocator import Arena
+from tensorsift_server.ir.dtypes import CODE, DTYPE, ELEMENT_OF_DTYPE, bytes_of
+from tensorsift_server.store.entry import Entry
+
+ETAG_PREFIX = "s-"
+DEVICE = "shards"
+_NO_BYTES: Any = None
+
+
+class Manifest(NamedTuple):
+    element: Element
+    shape: Shape
+    #: The etag of each shard's part, which it stores under the tensor's name. Empty where it has no rows.
+    parts: tuple[str, ...]
+
+    @classmethod
+    def read(cls, entry: Entry) -> Manifest:
+        data = np.empty(entry.view.nbytes, np.uint8)
+        entry.device.backend.download(entry.view, data)
+        fields = json.loads(data.tobytes())
+        return cls(
+            ELEMENT_OF_DTYPE[np.dtype(fields["dtype"])], tuple(fields["shape"]), tuple(fields["parts"])
+        )
+
+    def encoded(self, host: Arena) -> View:
+        data = json.dumps(
+            {"dtype": DTYPE[self.element].name, "shape": self.shape, "parts": self.parts}
+        ).encode()
+        view = host.empty(UINT8, (len(data),))
+        bytes_of(view).data[:] = data
+        return view
+
+
+@dataclass(frozen=True, slots=True)
+class Table(Entry):
+    """The entry of a sharded tensor."""
+
+    manifest: Manifest = dataclasses.field(kw_only=True)
+
+    @classmethod
+    def of(cls, entry: Entry, manifest: Manifest) -> Table:
+        fields = {field.name: getattr(entry, field.name) for field in dataclasses.fields(Entry)}
+        fields["etag"] = ETAG_PREFIX + entry.etag.removeprefix(ETAG_PREFIX)
+        return cls(**fields, manifest=manifest)
+
+    def info(self) -> tensor_pb2.TensorInfo:
+        info = Entry.info(self)
+        info.dtype, info.shape[:], info.device = CODE[self.manifest.element], self.manifest.shape, DEVICE
+        return info
+
+    def stand_in(self) -> Entry:
+        """An entry of the tensor's type, to plan with."""
+        return dataclasses.replace(self, view=View(_NO_BYTES, self.manifest.element, self.manifest.shape))
+
+    def spread(self) -> Spread:
+        element, shape, etags = self.manifest
+        return Spread(
+            element,
+            shape,
+            0,
+            [Stored(self.name, etag) if etag else no_rows(element, shape) for etag in etags],
+        )
+
+
+def no_rows(element: Element, shape: Shape) -> Given:
+    return Given(np.empty((0, *shape[1:]), DTYPE[element]))
+
+
+async def prepared(visit: Visit, values: Mapping[str, Spread]) -> dict[str, Manifest]:
+    """Have the shards prepare the parts that change."""
+    etags = {name: [""] * visit.layout.shards for name in values}
+    writes: dict[int, dict[str, Term]] = {}
+    for name, value in values.items():
+        for shard in visit.layout.holders(value.extent):
+            if isinstance(part := value.parts[shard], Stored) and part.name == name:
+                etags[name][shard] = part.etag
+            else:
+                writes.setdefault(shard, {})[name] = part
+    for shard, vote in (await visit.prepare(writes)).items():
+        for name, etag in vote.items():
+            etags[name][shard] = etag
+    return {name: Manifest(value.element, value.shape, tuple(etags[name])) for name, value in values.items()}

@@ -1,0 +1,57 @@
+"""Takes a gateway from its data folder to working shards."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+from tensorsift_server.cluster import data_dir as folder
+from tensorsift_server.cluster.gateway.executor import Gateway
+from tensorsift_server.cluster.protocol import ShardSettings, Transport
+
+log = logging.getLogger(__name__)
+
+#: After this the gateway serves what it can, and goes on waiting for the shards that are missing.
+WAIT_SECONDS = 120.0
+POLL_SECONDS = 0.05
+
+#: Starts shards, and ends them on leaving.
+Starter: TypeAlias = Callable[[list[ShardSettings]], AbstractContextManager[list[Transport]]]
+
+
+class ClusterSettings(NamedTuple):
+    shards: int
+    data_dir: Path | None
+    #: Each shard's budget of host memory.
+    memory: int | None
+    optimise: bool = True
+
+
+@contextlib.asynccontextmanager
+async def restored(gateway: Gateway, settings: ClusterSettings, start: Starter) -> AsyncIterator[None]:
+    """Load the gateway's store, and keep its shards running meanwhile."""
+    store, (shards, path, memory, optimise) = gateway.store, settings
+    if path:
+        folder.check_gateway(store.journal, path, shards)
+    await store.journal.restore(store, gateway.pool)
+    identity = await folder.mark_gateway(store, shards)
+    folders = [path and folder.made_for_shard(path, number) for number in range(shards)]
+    with start([ShardSettings(identity, *own, memory, optimise) for own in enumerate(folders)]) as transports:
+        gateway.connect(transports)
+        try:
+            yield
+        finally:
+            await gateway.disconnect()
+
+
+async def wait_for_shards(gateway: Gateway, stopping: asyncio.Event) -> None:
+    give_up = time.monotonic() + WAIT_SECONDS
+    while missing := [link.number for link in gateway.links if not link.session]:
+        if stopping.is_set() or time.monotonic() > give_up:
+            log.warning("shards %s have not started; each needs a free CPU, as Ray counts them", missing)
+            return
+        await asyncio.sleep(POLL_SECONDS)

@@ -1,0 +1,65 @@
+"""The gateway's record of what the shards hold."""
+
+import collections
+import contextlib
+from collections.abc import AsyncIterator, Iterable
+
+from tensorsift_server.cluster.gateway.manifest import ETAG_PREFIX, Manifest, Table
+from tensorsift_server.store.catalogue import Catalogue
+from tensorsift_server.store.locks import NameLocks
+
+
+class Tables:
+    """It follows the catalogue, but keeps a tensor that has expired until its parts are given up."""
+
+    def __init__(self, catalogue: Catalogue) -> None:
+        self._catalogue = catalogue
+        #: None stands for one whose manifest is damaged. Its parts are kept, in case that is repaired.
+        self._parts: dict[str, tuple[str, ...] | None] = {}
+        self._gates = NameLocks()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._parts
+
+    def restore(self) -> None:
+        """Recognise the manifests among the entries that the journal has loaded."""
+        for entry in list(self._catalogue.listed()):
+            if entry.damage:
+                self._parts[entry.name] = None
+            elif entry.etag.startswith(ETAG_PREFIX):
+                self._catalogue.publish(table := Table.of(entry, Manifest.read(entry)))
+                self._parts[entry.name] = table.manifest.parts
+
+    def wanted(self, shard: int) -> dict[str, str | None]:
+        """The version of each part that the shard should hold."""
+        return {
+            name: (parts and parts[shard]) or None
+            for name, parts in self._parts.items()
+            if not parts or parts[shard]
+        }
+
+    def expired(self) -> list[str]:
+        return [name for name in self._parts if not self._catalogue.find(name)]
+
+    def update(self, names: Iterable[str], tables: Iterable[Table]) -> dict[int, dict[str, str]]:
+        """These names have been written or deleted, and some now hold `tables`. It gives the parts, by shard,
+        that nothing has replaced and nothing needs."""
+        before = {name: self._parts.pop(name, None) for name in names}
+        self._parts.update({table.name: table.manifest.parts for table in tables})
+        obsolete: dict[int, dict[str, str]] = collections.defaultdict(dict)
+        for name, parts in before.items():
+            now = self._parts.get(name)
+            for shard, etag in enumerate(parts or ()):
+                if etag and not (now and now[shard]):
+                    obsolete[shard][name] = etag
+        return obsolete
+
+    @contextlib.asynccontextmanager
+    async def gates(self, names: Iterable[str], closed: bool) -> AsyncIterator[None]:
+        """Readers hold them open, since shards keep one version of a part. Take them before the store's."""
+        claims = [(name, closed) for name in sorted(names)]
+        await self._gates.acquire(claims)
+        try:
+            yield
+        finally:
+            self._gates.release(claims)

@@ -1,0 +1,103 @@
+"""Shards as Ray actors. Ray places them, carries their messages, and restarts them when they die."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import os
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import ray
+
+from tensorsift._errors import FailedPrecondition, Unavailable
+from tensorsift_server.cluster.protocol import PIECE_BYTES, ShardSettings, Transport
+from tensorsift_server.cluster.shard.server import Shard
+from tensorsift_server.device.placement import Pool
+
+#: The gateway admits calls and the shard's pool queues them, so Ray need hold none back.
+MAX_MESSAGES = 1 << 16
+#: Ray passes anything over 100 KB through its object store, which takes 5 ms more than its own connection.
+_INLINE = {
+    "RAY_max_direct_call_object_size": str(4 * PIECE_BYTES),
+    "RAY_task_rpc_inlined_bytes_limit": str(16 * PIECE_BYTES),
+}
+
+
+class ShardActor:
+    def __init__(self, settings: ShardSettings, shards: int, set_up: Callable[[], int]) -> None:
+        """`set_up` tunes the process, and gives the default budget of its machine.
+
+        That is divided among all the shards that its node could be given, since others may fail over to it.
+        """
+        logging.basicConfig(level=logging.INFO, format=f"%(levelname)s shard {settings.number}: %(message)s")
+        node = next(one for one in ray.nodes() if one["NodeID"] == ray.get_runtime_context().get_node_id())
+        has_gpu = bool(ray.get_gpu_ids())
+        most = min(shards, node["Resources"]["CPU"], node["Resources"]["GPU"] if has_gpu else shards)
+        default_memory = set_up() // int(most)
+        self._shard = Shard(settings, Pool(["cuda" if has_gpu else "cpu"], settings.memory or default_memory))
+
+    async def handle(self, session: int, method: str, *arguments: Any) -> Any:
+        return await self._shard.handle(session, method, *arguments)
+
+
+class _Actor:
+    """Ray restarts an actor that dies, but gives up on one whose constructor raises. This starts another."""
+
+    def __init__(self, start: Callable[[], Any]) -> None:
+        self._start = start
+        self._handle = start()
+
+    async def send(self, session: int, method: str, *arguments: Any) -> Any:
+        handle = self._handle
+        try:
+            return await asyncio.wrap_future(handle.handle.remote(session, method, *arguments).future())
+        except ray.exceptions.RayError as failure:
+            logging.getLogger(__name__).debug("a message was lost: %s", failure)
+            if not getattr(failure, "actor_init_failed", False):
+                raise Unavailable("SHARD_UNAVAILABLE", "Ray cannot reach it") from None
+            if handle is self._handle:
+                ray.kill(handle)
+                self._handle = self._start()
+            last_line = str(failure).strip().rpartition("\n")[2]
+            raise Unavailable("SHARD_UNAVAILABLE", f"it failed to start: {last_line}") from None
+
+
+@contextlib.contextmanager
+def started(
+    address: str, shards: Sequence[ShardSettings], use_gpus: bool, set_up: Callable[[], int]
+) -> Iterator[list[Transport]]:
+    """The actors belong to this process, so Ray ends them with it and no two gateways ever share one.
+
+    Each takes one of a node's CPUs as Ray counts them, and a GPU if there is one for every shard: scores from
+    different kinds of device may differ in their last bits.
+    """
+    os.environ.update(_INLINE)
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address=address, logging_level=logging.WARNING)
+    except ray.exceptions.AuthenticationError:
+        raise FailedPrecondition(
+            "NO_RAY", f"cannot join Ray at {address} without its token; set RAY_AUTH_TOKEN as on its nodes"
+        ) from None
+    except (ConnectionError, RuntimeError, ValueError) as failure:
+        raise FailedPrecondition(
+            "NO_RAY", f"cannot join Ray at {address}; run `ray start` on this machine first ({failure})"
+        ) from None
+    signal.signal(signal.SIGTERM, on_terminate)  # Ray's handler would exit without draining.
+    try:
+        gpus = int(use_gpus and ray.cluster_resources().get("GPU", 0) >= len(shards))
+        kind: Any = ray.remote(ShardActor)
+        kind = kind.options(
+            num_cpus=1,
+            num_gpus=gpus,
+            max_restarts=-1,
+            max_concurrency=MAX_MESSAGES,
+            scheduling_strategy="SPREAD",
+            enable_task_events=False,
+            runtime_env={"env_vars": _INLINE},
+        )
+        yield [_Actor(functools.partial(kind.remote, one, len(shards), set_up)) for one in shards]
+    finally:
+        ray.shutdown()

@@ -1,0 +1,76 @@
+"""Forms in which each shard computes its own part of the result, and nothing comes back."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensorsift.v1 import ops_pb2 as pb
+from tensorsift_server.cluster.gateway.expr import Spread
+from tensorsift_server.cluster.rules.rule import Form, Operand, Placed, Site, refusal, require_whole
+from tensorsift_server.ir.dtypes import is_integer
+from tensorsift_server.ir.types import Extents, differ
+from tensorsift_server.ops.score import query_batch
+
+
+def shared_axis(shape: Extents, *operands: Placed | Operand | None) -> int:
+    """The axis of `shape` that all the sharded operands, which broadcast to it, are spread along."""
+    sharded = [(one.shape, one.axis) for one in operands if one and one.axis is not None]
+    axes = {len(shape) - len(own) + axis for own, axis in sharded}
+    if len(axes) > 1:
+        raise refusal("combining tensors that are sharded along different axes", "transpose one of them")
+    (shared,) = axes
+    if any(differ(own[axis], shape[shared]) for own, axis in sharded):
+        raise refusal("broadcasting a sharded tensor's one row", "gather the row first")
+    return shared
+
+
+async def aligned(site: Site, shape: Sequence[int], axis: int, *operands: Operand | None) -> list[Any]:
+    """For each shard, its shares of operands that broadcast to `shape`, which is sharded along `axis`."""
+    shares = [await site.dealt(one, axis - len(shape), shape[axis]) for one in operands]
+    return list(zip(*shares, strict=True))
+
+
+def _place_map(op: object, shape: Extents, *operands: Placed) -> int:
+    return shared_axis(shape, *operands)
+
+
+async def _map(op: object, site: Site, *operands: Operand) -> list[Spread]:
+    shares = await aligned(site, site.shape, site.axis, *operands)
+    return site.on_each(lambda shard: site.again(*shares[shard]))
+
+
+async def _checked_map(op: object, site: Site, x: Spread) -> list[Spread]:
+    (out,) = await _map(op, site, x)
+    if is_integer(out.element) and out.element != x.element:  # Only these can be out of range.
+        await site.shapes(out)
+    return [out]
+
+
+def _place_fill(op: pb.Full, shape: Extents, value: Placed) -> int:
+    return 0 if value.axis is None else shared_axis(shape, value)
+
+
+async def _fill(op: pb.Full, site: Site, value: Operand) -> list[Spread]:
+    shares = await aligned(site, site.shape, site.axis, value)
+    return site.on_each(
+        lambda shard: site.apply("full", pb.Full(shape=site.local_shape(shard)), *shares[shard])
+    )
+
+
+def _place_score(op: pb.Score, shape: Extents, table: Placed, queries: Placed) -> int:
+    require_whole(queries=queries)
+    if table.axis:
+        raise refusal("scoring a table that is sharded by its columns", "shard it by its rows")
+    return len(shape) - 1
+
+
+async def _score(op: pb.Score, site: Site, table: Spread, queries: Any) -> list[Spread]:
+    cx, element = site.context(), site.types[0].element
+    # A bad query is refused here, whether or not any shard is then asked for a score.
+    await site.work(lambda: query_batch(op, cx, cx.upload(queries.array), element), queries.array.nbytes)
+    return site.on_each(lambda shard: site.again(table.parts[shard], queries))
+
+
+MAP = Form(_place_map, _map)
+CHECKED_MAP = Form(_place_map, _checked_map)
+FILL = Form(_place_fill, _fill)
+SCORE = Form(_place_score, _score)

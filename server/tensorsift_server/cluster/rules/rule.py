@@ -1,0 +1,157 @@
+"""What a sharded form is, and what it works with."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from tensorsift._errors import Unimplemented
+from tensorsift._shared.dtypes import Array
+from tensorsift.v1 import ops_pb2 as pb
+from tensorsift_kernels.view import Element, Shape
+from tensorsift_server.cluster.gateway.expr import Applied, Given, Spread, Term
+from tensorsift_server.cluster.gateway.transaction import Visit
+from tensorsift_server.cluster.partitioning import Layout
+from tensorsift_server.device.allocator import Lease
+from tensorsift_server.device.device import Device
+from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.dtypes import array_of
+from tensorsift_server.ir.types import Extents
+from tensorsift_server.ops import OPS
+from tensorsift_server.plan.program import Node
+
+_Result = TypeVar("_Result")
+
+#: What routing, sorting or renumbering one position takes on the gateway, in memory and so roughly in time.
+POSITION_BYTES = 96
+
+Operand: TypeAlias = Given | Spread
+
+
+class Placed(NamedTuple):
+    """An operand, as far as choosing where its op runs depends on it."""
+
+    element: Element
+    shape: Extents
+    #: The axis that is spread over the shards, or None if it is on the gateway.
+    axis: int | None
+
+
+class Form(NamedTuple):
+    """Both functions take the op's operands last, with integer settings as ints."""
+
+    #: `(op, first result's shape, *placed operands) -> int | None`: the results' sharded axis, or None if
+    #: they come to the gateway. It refuses what has no sharded form, and sees symbols while planning.
+    place: Callable[..., int | None]
+    #: `(op, site, *operands) -> results`, each a `Spread` or a term for the gateway.
+    run: Callable[..., Awaitable[Sequence[Spread | Term]]]
+    #: What `explain` says of it when its results come to the gateway.
+    merge: str = ""
+
+
+def refusal(what: str, advice: str) -> Unimplemented:
+    return Unimplemented("NO_SHARDED_FORM", f"{what} has no sharded form; {advice}")
+
+
+def require_whole(**operands: Placed | None) -> None:
+    for name, operand in operands.items():
+        if operand and operand.axis is not None:
+            raise refusal(
+                f"a call in which {name} is sharded", f"select {name} from it first, or store it whole"
+            )
+
+
+@dataclass(slots=True)
+class Site:
+    """One node that has a sharded operand, as it runs."""
+
+    node: Node
+    #: What `infer` and `place` gave for the real operands.
+    types: Any
+    axis: Any
+    visit: Visit
+    host: Device
+    #: Computes terms on the gateway.
+    compute: Callable[[Sequence[Term]], Awaitable[list[Array]]]
+    _reserved: list[Lease] = field(default_factory=list)
+
+    @property
+    def layout(self) -> Layout:
+        return self.visit.layout
+
+    @property
+    def shape(self) -> Shape:
+        shape: Shape = self.types[0].shape
+        return shape
+
+    def context(self) -> Context:
+        return Context(self.host.backend, self.host.memory, self.host.memory)
+
+    def empty(self, element: Element, shape: Shape) -> Array:
+        return array_of(self.host.memory.empty(element, shape))
+
+    async def work(self, job: Callable[[], _Result], nbytes: int) -> _Result:
+        """Run NumPy code that takes about this much memory, which the budget counts while the node runs."""
+        self._reserved.append(self.host.memory.charge(nbytes))
+        return await self.host.run(job, nbytes)
+
+    def apply(self, name: str, message: Any, *operands: Term | None) -> list[Term]:
+        return Applied(OPS[name], message, operands, str(self.node)).results()
+
+    def again(self, *operands: Term | None) -> list[Term]:
+        """The node's own op, on other operands."""
+        return self.apply(self.node.op.name, self.node.message, *operands)
+
+    def on_each(self, results: Callable[[int], Sequence[Term]]) -> list[Spread]:
+        """The node's results, given those of each shard."""
+        by_result = zip(*map(results, range(self.layout.shards)), strict=True)
+        return [
+            Spread(one.element, one.shape, self.axis, parts)
+            for one, parts in zip(self.types, by_result, strict=True)
+        ]
+
+    def local_shape(self, shard: int) -> Shape:
+        """The shape of the shard's part of the result."""
+        return replaced(self.shape, self.axis, self.layout.count(shard, self.shape[self.axis]))
+
+    async def dealt(self, x: Operand | None, from_end: int, extent: int) -> Sequence[Any]:
+        """Each shard's share of an operand that lines up with `extent` sharded positions on an axis, which
+        is counted from the end. All of them get an operand that is broadcast along it."""
+        if isinstance(x, Spread):
+            return x.parts
+        if x is None or len(x.shape) < -from_end or x.shape[from_end] != extent:
+            return [x] * self.layout.shards
+        return await deal(self.host, self.layout, x, from_end)
+
+    async def shapes(self, x: Spread) -> dict[int, Shape]:
+        """Compute `x` on every shard that holds any of it, and fetch none of its elements."""
+        nothing = [pb.Subscript(range={})] * x.axis + [pb.Subscript(range={"stop": 0})]
+        message, holders = pb.Slice(subscripts=nothing), self.layout.holders(x.extent)
+        found = await self.visit.fetch(
+            {shard: self.apply("slice", message, x.parts[shard]) for shard in holders}
+        )
+        return {shard: empty.shape for shard, (empty,) in found.items()}
+
+
+async def deal(host: Device, layout: Layout, x: Given, axis: int, first_row: int = 0) -> list[Given]:
+    """Each shard's positions along an axis of `x`, which starts at `first_row`."""
+    extent = x.shape[axis]
+
+    def share(shard: int) -> Given:
+        count = layout.count(shard, first_row + extent) - layout.count(shard, first_row)
+        out = array_of(host.memory.empty(x.element, replaced(x.shape, axis, count)))
+        if out.size:
+            _paid = host.memory.charge(count * POSITION_BYTES)
+            rows = layout.rows(shard, first_row, first_row + extent) - first_row
+            np.take(x.array, rows, axis, out, mode="clip")  # Other modes fill a buffer first.
+        return Given(out)
+
+    return await host.run(lambda: list(map(share, range(layout.shards))), x.array.nbytes)
+
+
+def replaced(shape: Shape, axis: int, *extents: int) -> Shape:
+    axis %= len(shape)
+    return (*shape[:axis], *extents, *shape[axis + 1 :])

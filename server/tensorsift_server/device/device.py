@@ -1,0 +1,126 @@
+"""One device, and the threads that run jobs on it."""
+
+import asyncio
+import collections
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from tensorsift._errors import Error, ResourceExhausted, Unavailable
+from tensorsift_kernels.backend import Backend, DeviceError, DeviceFault
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.scheduling import usable_cores, yield_to_calls
+from tensorsift_server.device.allocator import Arena
+from tensorsift_server.telemetry.trace import TRACE, Phase, Trace
+
+_Result = TypeVar("_Result")
+log = logging.getLogger(__name__)
+
+#: Less traffic than this takes less time than the hop to a thread, so the CPU runs it on the event loop.
+INLINE_BYTES = 512 << 10
+#: Jobs up to this size have workers of their own, so they never queue behind a long one.
+EXPRESS_BYTES = 16 << 20
+EXPRESS_WORKERS = 2
+MAX_QUEUED = 128  # In each of the two queues.
+RETRY_SECONDS = 0.05
+#: After this many tiny calls within this time, all beside long ones, the next long job leaves them a core.
+BUSY_CALLS, BUSY_SECONDS = 8, 0.025
+
+
+class Device:
+    def __init__(self, backend: Backend, memory_limit: int) -> None:
+        self.name = backend.name
+        self.backend = backend
+        self.memory = Arena(backend, memory_limit)
+        #: Why it was taken out of the pool. Empty while it works.
+        self.fault = ""
+        #: True for the CPU once no job can wait for a compile.
+        self.runs_inline = False
+        #: Calls that have been let in and have not finished: the long ones, and the express ones.
+        self.queued = [0, 0]
+        self._crowded_times = collections.deque([-math.inf], BUSY_CALLS)
+        # Each kernel spreads over the whole device, so more workers only add fairness between long jobs.
+        self._workers = (
+            ThreadPoolExecutor(min(max(2, usable_cores()), 8), f"{self.name}-long", yield_to_calls),
+            ThreadPoolExecutor(EXPRESS_WORKERS, f"{self.name}-express"),
+        )
+
+    def enter(self, traffic: int) -> None:
+        """Take a place in the queue, until `leave`."""
+        express = traffic <= EXPRESS_BYTES
+        if self.queued[express] >= MAX_QUEUED:
+            message = f"{MAX_QUEUED} calls are already waiting for {self.name}; try again"
+            raise ResourceExhausted("QUEUE_FULL", message, RETRY_SECONDS)
+        self.queued[express] += 1
+        if traffic <= INLINE_BYTES and self.queued[False]:
+            self._crowded_times.append(time.monotonic())
+
+    def leave(self, traffic: int) -> None:
+        self.queued[traffic <= EXPRESS_BYTES] -= 1
+
+    async def run(self, job: Callable[[], _Result], traffic: int, launch: Launch | None = None) -> _Result:
+        """Run `job`, and wait for the kernels that it queues.
+
+        Cancelling the caller cancels `launch`. It still waits for the job to stop, so that the caller's
+        locks cover all that the job touches.
+        """
+        if self.runs_inline and traffic <= INLINE_BYTES:
+            return job()
+        if launch and traffic > EXPRESS_BYTES:
+            launch.spare_cores = int(time.monotonic() - self._crowded_times[0] < BUSY_SECONDS)
+        trace = TRACE.get()
+        phase = trace.phase
+        trace.enter("queue")
+        submitted = self._workers[traffic <= EXPRESS_BYTES].submit(self._work, job, trace, phase)
+
+        def cancel() -> None:
+            if launch:
+                launch.cancel()
+                submitted.cancel()
+
+        try:
+            return await to_completion(asyncio.wrap_future(submitted), cancel)
+        except DeviceError as failure:
+            raise self.error_for(failure) from None
+
+    def error_for(self, failure: DeviceError) -> Error:
+        """The error for the call that met this failure. A fault also takes the device out of the pool."""
+        if not isinstance(failure, DeviceFault):
+            log.error("a call failed on %s: %s", self.name, failure)
+            return Error("DEVICE_ERROR", f"{self.name} could not run this call, but still works: {failure}")
+        if not self.fault:
+            self.fault = str(failure)
+            log.error("%s has failed and is out of the pool: %s", self.name, failure)
+        return Unavailable("DEVICE_LOST", f"{self.name} has failed: {self.fault}")
+
+    def close(self) -> None:
+        for workers in self._workers:
+            workers.shutdown(cancel_futures=True)
+
+    def _work(self, job: Callable[[], _Result], trace: Trace, phase: Phase) -> _Result:
+        TRACE.set(trace)
+        trace.enter(phase)
+        try:
+            return job()
+        finally:
+            self.backend.synchronize()
+
+
+async def to_completion(work: Awaitable[_Result], on_cancel: Callable[[], object] | None = None) -> _Result:
+    """Await `work` to its end. A cancellation meanwhile calls `on_cancel`, and is raised afterwards."""
+    future, cancelled = asyncio.ensure_future(work), False
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError:
+            cancelled = True
+            if on_cancel:
+                on_cancel()
+    if cancelled:
+        if not future.cancelled():
+            future.exception()  # Nobody is left to be told of it.
+        raise asyncio.CancelledError
+    return future.result()

@@ -1,0 +1,104 @@
+"""The validation that ops share. A check passes whatever a symbol might satisfy; the launch asks again."""
+
+from tensorsift._errors import InvalidArgument
+from tensorsift_kernels.view import BOOL, INT32, INT64, Element
+from tensorsift_server.ir.dtypes import DTYPE, element_of, is_integer
+from tensorsift_server.ir.types import Extent, Extents, Symbol, Typed, bound, differ
+
+
+def require_bool(name: str, x: Typed) -> None:
+    if x.element != BOOL:
+        raise _bad_dtype(name, x, "bool, such as the result of a comparison")
+
+
+def require_integer(name: str, x: Typed) -> None:
+    if not is_integer(x.element):
+        raise _bad_dtype(name, x, "an integer dtype")
+
+
+def require_float(name: str, x: Typed) -> None:
+    if not x.element.is_float:
+        raise _bad_dtype(name, x, "a float dtype")
+
+
+def _bad_dtype(name: str, x: Typed, accepted: str) -> InvalidArgument:
+    return InvalidArgument("BAD_DTYPE", f"{name} is {DTYPE[x.element]}; use {accepted}")
+
+
+def require_rank(name: str, x: Typed, *ranks: int) -> None:
+    if len(x.shape) not in ranks:
+        accepted = " or ".join(map(str, ranks))
+        raise InvalidArgument("BAD_RANK", f"{name} has shape {list(x.shape)}; use rank {accepted}")
+
+
+def require_tolerance(tolerance: float) -> None:
+    if not tolerance >= 0:
+        raise InvalidArgument("BAD_TOLERANCE", f"tolerance is {tolerance}; use zero or more")
+
+
+def same_element(first: str, x: Typed, second: str, y: Typed) -> Element:
+    if x.element != y.element:
+        raise InvalidArgument(
+            "DTYPE_MISMATCH",
+            f"{first} is {DTYPE[x.element]} but {second} is {DTYPE[y.element]}; cast one of them",
+        )
+    return x.element
+
+
+def checked_axis(axis: int, x: Typed) -> int:
+    """`axis`, counted from the front."""
+    rank = len(x.shape)
+    if not -rank <= axis < rank:
+        accepted = f"use an axis in [-{rank}, {rank})" if rank else "a scalar has no axes"
+        raise InvalidArgument("BAD_AXIS", f"axis is {axis}, but the shape is {list(x.shape)}; {accepted}")
+    return axis % rank
+
+
+def index_element(code: int, *extents: Extent) -> Element:
+    """The dtype of returned indices, which count up to these extents."""
+    element = element_of(code) if code else INT64
+    if element not in (INT64, INT32):
+        raise InvalidArgument("BAD_DTYPE", f"index_dtype is {DTYPE[element]}; use int64 or int32")
+    if element == INT32:
+        for extent in extents:
+            if isinstance(extent, int) and extent > INT32.magnitude_mask:
+                raise InvalidArgument(
+                    "INDEX_DTYPE_TOO_SMALL", f"indices up to {extent} might not fit int32; use int64"
+                )
+    return element
+
+
+def broadcast(**shapes: Extents) -> Extents:
+    result: Extents = ()
+    for shape in shapes.values():
+        if shape == result or not shape:
+            continue
+        rank = max(len(shape), len(result))
+        pairs = list(zip(_padded(result, rank), _padded(shape, rank), strict=True))
+        if any(differ(a, b) and 1 not in (a, b) for a, b in pairs):
+            listed = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
+            raise InvalidArgument(
+                "SHAPE_MISMATCH", f"{listed} do not broadcast; from the last axis, extents must match or be 1"
+            )
+        result = tuple(_broadcast_extent(a, b) for a, b in pairs)
+    return result
+
+
+def require_broadcast_to(name: str, shape: Extents, target: Extents) -> None:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    if len(shape) > len(target) or any(differ(a, b) and a != 1 for a, b in pairs):
+        raise InvalidArgument(
+            "SHAPE_MISMATCH", f"{name} has shape {list(shape)}; use one that broadcasts to {list(target)}"
+        )
+
+
+def _padded(shape: Extents, rank: int) -> Extents:
+    return (1,) * (rank - len(shape)) + shape
+
+
+def _broadcast_extent(a: Extent, b: Extent) -> Extent:
+    if a == b or b == 1:
+        return a
+    if a == 1 or isinstance(b, int):
+        return b
+    return a if isinstance(a, int) else Symbol(max(bound(a), bound(b)))

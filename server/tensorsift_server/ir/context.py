@@ -1,0 +1,100 @@
+"""What a running op works with."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorsift._shared.dtypes import Array
+from tensorsift._shared.wire import flat_bytes
+from tensorsift_kernels.backend import Backend, Metric
+from tensorsift_kernels.launch import Allocator, Launch
+from tensorsift_kernels.view import INT64, Element, Shape, View
+from tensorsift_server.ir.dtypes import DTYPE, ELEMENT_OF_DTYPE, array_of, bytes_of
+
+
+class Scan(NamedTuple):
+    """The arguments of `Backend.search`."""
+
+    table: View
+    queries: View
+    metric: Metric
+    largest: bool
+    values: View
+    indices: View
+    mask: View | None
+
+
+class Context:
+    """One call on one device. The executor sets the last four attributes before each op runs."""
+
+    __slots__ = ("backend", "empty", "host", "launch", "scans", "target", "types", "wanted")
+
+    def __init__(self, backend: Backend, alloc: Allocator, host: Allocator) -> None:
+        self.backend = backend
+        self.launch = Launch(alloc)
+        self.empty = alloc.empty
+        self.host = host
+        #: What `infer` gave for the real operands.
+        self.types: tuple[Any, ...] = ()
+        #: Whether anything reads each result. An op may give None for the others.
+        self.wanted: tuple[bool, ...] = ()
+        #: An operand that nothing else will read, of the result's type.
+        self.target: View | None = None
+        #: If a list, an op may end by leaving its scan here, to be merged with those of other calls.
+        self.scans: list[Scan] | None = None
+
+    def output(self) -> View:
+        """Room for the op's one result."""
+        return self.target or self.empty(*self.types[0])
+
+    def copy(self, x: View) -> View:
+        out = self.empty(x.element, x.shape)
+        self.backend.copy(self.launch, x, out)
+        return out
+
+    def dense(self, x: View) -> View:
+        return x if x.is_dense else self.copy(x)
+
+    def reshaped(self, x: View, shape: Shape) -> View:
+        """`x` in another shape, copied only if its strides cannot give it."""
+        return (x if x.is_dense or x.strides_for(shape) is not None else self.copy(x)).reshaped(shape)
+
+    def cast(self, x: View, element: Element) -> View:
+        """A dense `x` of that element."""
+        if x.element == element:
+            return self.dense(x)
+        out = self.empty(element, x.shape)
+        self.backend.cast(self.launch, self.dense(x), out)
+        return out
+
+    def indices(self, x: View, element: Element = INT64) -> View:
+        """Dense indices of that element. Saturating keeps one that is out of bounds so."""
+        if x.element == element:
+            return self.dense(x)
+        out = self.empty(element, x.shape)
+        self.backend.convert_indices(self.launch, self.dense(x), out)
+        return out
+
+    def upload(self, array: Array) -> View:
+        out = self.empty(ELEMENT_OF_DTYPE[array.dtype], array.shape)
+        self.backend.upload(flat_bytes(array), out)
+        return out
+
+    def download(self, x: View) -> Array:
+        """A copy in host memory, which the budget counts."""
+        out = self.host.empty(x.element, x.shape)
+        self.backend.download(self.dense(x), bytes_of(out))
+        return array_of(out)
+
+    def item(self, x: View, at: Shape = ()) -> Any:
+        """One element, as a Python number."""
+        skip = sum(index * stride for index, stride in zip(at, x.strides, strict=True))
+        return read_scalar(self.backend, x.restrided((), (), skip))
+
+
+def read_scalar(backend: Backend, x: View) -> Any:
+    out = np.empty(x.element.size, np.uint8)
+    backend.download(x, out)
+    return out.view(DTYPE[x.element]).item()

@@ -1,0 +1,85 @@
+"""Gives numbers a dtype."""
+
+import numpy as np
+
+from tensorsift._errors import InvalidArgument
+from tensorsift._shared.dtypes import BFLOAT16, Array
+from tensorsift_kernels.view import Element, Kind
+from tensorsift_server.ir.dtypes import DTYPE, ELEMENT_OF_DTYPE, integer_range
+
+BLOCK = 1 << 16  # Elements converted at a time, which bounds NumPy's temporaries.
+_UINT64 = Element(Kind.UINT, 8)
+
+
+def default_element(elements: list[Element]) -> Element:
+    """What NumPy would give literals of these dtypes together, except that integers stay integers."""
+    if len(set(elements)) == 1:
+        return elements[0]
+    if _UINT64 in elements and not any(element.is_float for element in elements):
+        return _UINT64
+    dtypes = [np.float32 if element.kind is Kind.BFLOAT else DTYPE[element] for element in elements]
+    return ELEMENT_OF_DTYPE[np.result_type(*dtypes)]
+
+
+def fit_into(numbers: Array, out: Array, is_guess: bool = False) -> None:
+    """Convert `numbers`, rounding floats to nearest and refusing any that `out` cannot hold.
+
+    If the dtype `is_guess`, because no operand has one, an integer is not rounded either.
+    """
+    element, numbers, out = ELEMENT_OF_DTYPE[out.dtype], numbers.reshape(-1), out.reshape(-1)
+    for start in range(0, numbers.size, BLOCK):
+        block = numbers[start : start + BLOCK]
+        with np.errstate(all="ignore"):
+            if element.is_float:
+                converted = rounded(block, element)
+                bad = np.isinf(converted) & np.isfinite(block)
+                if is_guess and block.dtype.kind in "iu":
+                    _refuse_rounded(block, converted)
+            else:
+                converted, bad = block, _misfits(block, element)
+        if bad.any():
+            raise InvalidArgument(
+                "LITERAL_DOES_NOT_FIT",
+                f"{block[bad.argmax()]} does not fit {out.dtype}; {_accepted(element)}",
+            )
+        out[start : start + BLOCK] = converted
+
+
+def _refuse_rounded(integers: Array, floats: Array) -> None:
+    large = np.flatnonzero(np.abs(floats) >= 2.0**53)
+    if (changed := large[integers[large].astype(object) != floats[large].astype(object)]).size:
+        raise InvalidArgument(
+            "LITERAL_DOES_NOT_FIT",
+            f"{integers[changed[0]]} would be rounded to join the floats beside it; "
+            "pass one of them as an array of the dtype that you want",
+        )
+
+
+def rounded(numbers: Array, element: Element) -> Array:
+    """The nearest floats of `element`, or infinities."""
+    with np.errstate(all="ignore"):
+        if element.kind is not Kind.BFLOAT:
+            return numbers.astype(DTYPE[element])
+        # ml_dtypes rounds twice, through float32. Rounding to odd makes the first of the two harmless.
+        exact, narrow = numbers.astype(np.longdouble), numbers.astype(np.float32)
+        bits = narrow.view(np.uint32)
+        inexact, too_far = np.isfinite(narrow) & (narrow != exact), np.abs(narrow) > np.abs(exact)
+        odd: Array = np.where(inexact, (bits - too_far) | 1, bits)
+        return odd.view(np.float32).astype(BFLOAT16)
+
+
+def _misfits(numbers: Array, element: Element) -> Array:
+    low, high = integer_range(element)
+    if numbers.dtype.kind == "b":
+        return np.zeros(numbers.shape, bool)
+    if numbers.dtype.kind in "iu":
+        return (numbers < low) | (numbers > high)
+    wide = numbers.astype(np.float64)  # Both ends are powers of two, and so exact.
+    fractional: Array = wide != np.trunc(wide)
+    return fractional | (wide < float(low)) | (wide >= float(high + 1))
+
+
+def _accepted(element: Element) -> str:
+    if element.is_float:
+        return "use a number in its range, or an infinity"
+    return "use a whole number from {} to {}".format(*integer_range(element))

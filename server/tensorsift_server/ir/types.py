@@ -1,0 +1,95 @@
+"""Types as the planner knows them: a dtype and a rank for certain, and extents that may depend on data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
+
+from tensorsift._errors import InvalidArgument
+from tensorsift_kernels.view import Element
+from tensorsift_server.ir.dtypes import DTYPE
+
+MAX_RANK = 32
+MAX_BYTES = (1 << 63) - 1
+
+
+class Symbol:
+    """An extent that is not known until the program runs. Only the same symbol is surely equal."""
+
+    __slots__ = ("bound",)
+
+    def __init__(self, bound: int) -> None:
+        self.bound = bound
+
+    def __repr__(self) -> str:
+        return f"≤{self.bound}"
+
+
+Extent: TypeAlias = int | Symbol
+Extents: TypeAlias = tuple[Extent, ...]
+
+
+class Typed(Protocol):
+    """A `Type` while planning, and the value itself before a launch."""
+
+    @property
+    def element(self) -> Element: ...
+    @property
+    def shape(self) -> Extents: ...
+
+
+class Type(NamedTuple):
+    element: Element
+    shape: Extents
+
+
+def bound(extent: Extent) -> int:
+    return extent if isinstance(extent, int) else extent.bound
+
+
+def is_known(shape: Iterable[object]) -> bool:
+    return not any(isinstance(extent, Symbol) for extent in shape)
+
+
+def most_elements(x: Typed) -> int:
+    return math.prod(map(bound, x.shape))
+
+
+def most_bytes(x: Typed) -> int:
+    return most_elements(x) * x.element.size
+
+
+def product(shape: Sequence[Extent]) -> Extent:
+    factors = [extent for extent in shape if extent != 1]
+    if len(factors) == 1:
+        return factors[0]
+    most = math.prod(map(bound, factors))
+    return most if is_known(factors) or not most else Symbol(most)
+
+
+def differ(a: Extent, b: Extent) -> bool:
+    """Whether two extents are surely not equal."""
+    return isinstance(a, int) and isinstance(b, int) and a != b
+
+
+def shapes_differ(a: Extents, b: Extents) -> bool:
+    return len(a) != len(b) or any(map(differ, a, b))
+
+
+def describe(x: Typed) -> str:
+    return f"{DTYPE[x.element]}{list(x.shape)}"
+
+
+def check_shape(x: Typed) -> None:
+    """Refuse a shape that NumPy, or a kernel's 64-bit offsets, could not hold even if it were empty."""
+    if len(x.shape) > MAX_RANK:
+        raise InvalidArgument("RANK_TOO_LARGE", f"the rank is {len(x.shape)}; at most {MAX_RANK} is allowed")
+    reach = x.element.size
+    for extent in x.shape:
+        if isinstance(extent, int):
+            if extent < 0:
+                raise InvalidArgument("BAD_SHAPE", f"shape {list(x.shape)} has a negative extent")
+            reach *= extent or 1
+    if reach > MAX_BYTES:
+        raise InvalidArgument("SHAPE_OVERFLOW", f"the size of {describe(x)} does not fit 64 bits")

@@ -1,0 +1,157 @@
+"""What the gathers and their inverses, the scatters, share: shapes, and errors for bad indices."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorsift._errors import InvalidArgument
+from tensorsift._shared.dtypes import Array
+from tensorsift_kernels.launch import BadElement
+from tensorsift_kernels.view import INT64, Shape, View
+from tensorsift_server.ir import checks
+from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.op import Op, Role
+from tensorsift_server.ir.types import (
+    Extents,
+    Type,
+    Typed,
+    check_shape,
+    most_bytes,
+    most_elements,
+    shapes_differ,
+)
+
+
+def slices_shape(x: Typed, indices: Typed, axis: int) -> Extents:
+    """The shape of `gather`."""
+    checks.require_integer("indices", indices)
+    axis = checks.checked_axis(axis, x)
+    return x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
+
+
+def coordinates_shape(x: Typed, indices: Typed, batch_dims: int) -> Extents:
+    """The shape of `gather_nd`."""
+    checks.require_integer("indices", indices)
+    shapes = f"x has shape {list(x.shape)} and indices {list(indices.shape)}"
+    if not indices.shape:
+        raise InvalidArgument("BAD_RANK", "indices is a scalar; its last axis must hold coordinates")
+    most = min(len(x.shape), len(indices.shape) - 1)
+    if not 0 <= batch_dims <= most:
+        raise InvalidArgument("BAD_BATCH_DIMS", f"batch_dims is {batch_dims}, but {shapes}; use 0 to {most}")
+    if shapes_differ(x.shape[:batch_dims], indices.shape[:batch_dims]):
+        raise InvalidArgument("SHAPE_MISMATCH", f"{shapes}; their first {batch_dims} extents must be equal")
+    depth, axes = indices.shape[-1], len(x.shape) - batch_dims
+    if not isinstance(depth, int):
+        raise InvalidArgument(
+            "BAD_INDEX_DEPTH", "the last extent of indices depends on data; transpose the result of nonzero"
+        )
+    if depth > axes:
+        raise InvalidArgument(
+            "BAD_INDEX_DEPTH", f"{shapes}; the last extent of indices must be at most {axes}"
+        )
+    return indices.shape[:-1] + x.shape[batch_dims + depth :]
+
+
+def elements_shape(x: Typed, indices: Typed, axis: int) -> Extents:
+    """The shape of `gather_elements`."""
+    checks.require_integer("indices", indices)
+    axis = checks.checked_axis(axis, x)
+    checks.require_rank("indices", indices, len(x.shape))
+    for other, (have, asked) in enumerate(zip(x.shape, indices.shape, strict=True)):
+        if other != axis and isinstance(have, int) and isinstance(asked, int) and asked > have:
+            raise InvalidArgument(
+                "SHAPE_MISMATCH",
+                f"x has shape {list(x.shape)} and indices {list(indices.shape)}; "
+                f"off axis {axis}, indices may be no larger than x",
+            )
+    return indices.shape
+
+
+def scatter_op(name: str, gathered: Callable[..., Extents], run: Any, as_patch: Any, **traits: Any) -> Op:
+    """The entry of a scatter, given `gathered(op, x, indices)`, the shape of its gather."""
+
+    def infer(op: object, x: Typed, indices: Typed, updates: Typed) -> Type:
+        spread = Type(checks.same_element("x", x, "updates", updates), gathered(op, x, indices))
+        check_shape(spread)
+        checks.require_broadcast_to("updates", updates.shape, spread.shape)
+        return Type(x.element, x.shape)
+
+    def patch_bytes(op: object, results: object, x: Typed, indices: Typed, updates: Typed) -> int:
+        return most_bytes(Type(x.element, gathered(op, x, indices))) + most_bytes(indices)
+
+    def traffic(op: object, results: object, x: Typed, *others: Typed) -> int:
+        return 2 * most_bytes(x) + patch_bytes(op, results, x, *others)
+
+    def scratch(op: object, results: object, x: Typed, indices: Typed, updates: Typed) -> int:
+        """Dense updates, float32 totals for 16-bit floats, and the means to group duplicates."""
+        spread = Type(x.element, gathered(op, x, indices))
+        totals = 4 * min(most_bytes(x), 32 * most_bytes(spread)) if x.element.size == 2 else 0
+        return most_bytes(spread) + totals + 64 * most_elements(indices)
+
+    roles = {"x": Role.DATA, "indices": Role.INDICES, "updates": Role.DATA}
+    return Op(
+        name,
+        roles,
+        infer,
+        run,
+        as_patch=as_patch,
+        may_overwrite=("x",),
+        traffic=traffic,
+        patch_bytes=patch_bytes,
+        scratch=scratch,
+        **traits,
+    )
+
+
+def sparse_traffic(_: object, results: Sequence[Typed], x: Typed, indices: Typed, *others: object) -> int:
+    """A gather reads no more of `x` than it writes."""
+    return 2 * most_bytes(results[0]) + most_bytes(indices)
+
+
+def own_copy(cx: Context, x: View) -> View:
+    """The op's output, holding `x`."""
+    return cx.target or cx.copy(x)
+
+
+def cropped(x: View, indices: View, axis: int) -> View:
+    """The corner of `x` that `indices` reach, off `axis`."""
+    return x.restrided((*indices.shape[:axis], x.shape[axis], *indices.shape[axis + 1 :]), x.strides)
+
+
+def flat_positions(cx: Context, shape: Shape, indices: View, batch_dims: int) -> tuple[View, Shape]:
+    """The coordinates in `indices` as positions `[m]` in a tensor of `shape` seen as the returned one."""
+    depth, batch = indices.shape[-1], math.prod(shape[:batch_dims])
+    each, end = math.prod(indices.shape[batch_dims:-1]), batch_dims + depth
+    positions = cx.empty(INT64, (batch, each))
+    if positions.size:
+        coordinates = cx.indices(indices).reshaped((batch, each, depth))
+        try:
+            cx.backend.flatten_coordinates(cx.launch, coordinates, shape[batch_dims:end], positions)
+        except BadElement as bad:
+            raise out_of_bounds(cx, indices, bad.position, shape, batch_dims + bad.position % depth) from None
+    return positions.reshaped((positions.size,)), (1, math.prod(shape[:end]), math.prod(shape[end:]))
+
+
+def host_positions(cx: Context, indices: View, shape: Shape, axis: int) -> Array:
+    """`indices` into that axis, on the host, checked and counted from the front."""
+    found, extent = cx.download(cx.indices(indices)), shape[axis]
+    if (bad := (found < -extent) | (found >= extent)).any():
+        raise out_of_bounds(cx, indices, int(bad.argmax()), shape, axis)
+    return np.where(found < 0, found + extent, found)
+
+
+def out_of_bounds(cx: Context, indices: View, position: int, shape: Shape, axis: int) -> InvalidArgument:
+    extent = shape[axis]
+    accepted = f"use an index in [-{extent}, {extent})" if extent else "it cannot be indexed"
+    return InvalidArgument(
+        "INDEX_OUT_OF_BOUNDS",
+        f"{quote(cx, 'indices', indices, position)}, but axis {axis} has size {extent}; {accepted}",
+    )
+
+
+def quote(cx: Context, name: str, x: View, position: int) -> str:
+    """Such as "indices[2, 0] is 7"."""
+    at = tuple(map(int, np.unravel_index(position, x.shape)))
+    return f"{name}{list(at) if at else ''} is {cx.item(x, at)}"

@@ -1,0 +1,98 @@
+"""Checks that need no op: unknown fields, names, and tensors as they arrive."""
+
+import math
+from collections.abc import Sized
+from typing import Any
+
+import numpy as np
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from tensorsift._errors import InvalidArgument, Unimplemented
+from tensorsift._shared.dtypes import Array
+from tensorsift.v1 import tensor_pb2
+from tensorsift_server.ir.dtypes import DTYPE, ELEMENT_OF_DTYPE, element_of
+from tensorsift_server.ir.literals import fit_into
+from tensorsift_server.ir.types import Type, check_shape, describe
+
+MAX_NAME_BYTES = 1024
+MAX_ITEMS = 16384  # In any list of a request: inputs, outputs, writes, deletes, etags.
+_QUOTED_CHARACTERS = 100
+_READABLE = {"floats": np.float64, "ints": np.int64, "uints": np.uint64, "bools": np.bool_}
+
+
+def quoted(text: str) -> str:
+    """A caller's text, short and escaped, for a message or a log."""
+    return repr(text[:_QUOTED_CHARACTERS]) + ("..." if len(text) > _QUOTED_CHARACTERS else "")
+
+
+def check_count(what: str, items: Sized, most: int = MAX_ITEMS) -> None:
+    if len(items) > most:
+        raise InvalidArgument("PROGRAM_TOO_LARGE", f"the call has {len(items)} {what}; use at most {most}")
+
+
+def check_name(name: str) -> str:
+    if not name.isprintable() or not 0 < len(name.encode()) <= MAX_NAME_BYTES:
+        raise InvalidArgument(
+            "BAD_NAME", f"{quoted(name)} is not a name; use 1 to {MAX_NAME_BYTES} bytes of printable Unicode"
+        )
+    return name
+
+
+def reject_unknown_fields(message: Any) -> None:
+    """Ignoring a newer caller's field could give a wrong answer. This looks at `message` alone."""
+    if unknown := UnknownFieldSet(message):
+        name, number = message.DESCRIPTOR.name, unknown[0].field_number
+        reason = "UNKNOWN_OP" if name == "Op" else "UNKNOWN_FIELD"
+        raise Unimplemented(reason, f"field {number} of {name} is not known to this server; upgrade it")
+
+
+def reject_unknown(message: Any) -> None:
+    """The same, for enum values too, and all the way down."""
+    reject_unknown_fields(message)
+    for field, value in message.ListFields():
+        if field.enum_type and value not in field.enum_type.values_by_number:
+            raise Unimplemented(
+                "UNKNOWN_ENUM_VALUE",
+                f"{field.name} is {value}, which is not known to this server; upgrade it",
+            )
+        if field.message_type:
+            parts = [value] if hasattr(value, "ListFields") else value
+            check_count(field.name, parts)
+            for part in parts:
+                reject_unknown(part)
+
+
+def declared_type(tensor: tensor_pb2.Tensor) -> Type:
+    declared = Type(element_of(tensor.dtype), tuple(tensor.shape[:]))
+    check_shape(declared)
+    return declared
+
+
+def read_tensor(tensor: tensor_pb2.Tensor) -> tuple[Type, bytes | Array]:
+    """Its type and its little-endian bytes. A literal gets the type of the list that it came in."""
+    data = tensor.data
+    forms = [form for form in _READABLE if getattr(tensor, form)]
+    if len(forms) + bool(data) > 1:
+        listed = " and ".join(forms + ["data"] * bool(data))
+        raise InvalidArgument("BAD_TENSOR", f"the tensor has {listed}; use only one of them")
+    if not forms and (data or tensor.dtype):
+        declared = declared_type(tensor)
+        if len(data) != (wanted := math.prod(tensor.shape) * declared.element.size):
+            raise InvalidArgument(
+                "WRONG_BYTE_COUNT",
+                f"the tensor has {len(data)} bytes, but {describe(declared)} takes {wanted}",
+            )
+        return declared, data
+    form = forms[0] if forms else "floats"
+    listed_values, natural = getattr(tensor, form), np.dtype(_READABLE[form])
+    element = element_of(tensor.dtype) if tensor.dtype else ELEMENT_OF_DTYPE[natural]
+    check_shape(declared := Type(element, tuple(tensor.shape[:])))
+    if len(listed_values) != (wanted := math.prod(tensor.shape)):
+        raise InvalidArgument(
+            "WRONG_ELEMENT_COUNT",
+            f"the tensor has {len(listed_values)} {form}, but shape {list(tensor.shape)} takes {wanted}",
+        )
+    numbers = np.fromiter(listed_values, natural, wanted)
+    if DTYPE[element] != natural:
+        fit_into(numbers, numbers := np.empty(wanted, DTYPE[element]))
+    return declared, numbers.view(np.uint8)

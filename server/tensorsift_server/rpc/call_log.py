@@ -1,0 +1,61 @@
+"""What is done with the trace of each finished call."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import cachetools
+
+from tensorsift._errors import Error
+from tensorsift_server.plan.validate import quoted
+from tensorsift_server.telemetry.trace import Trace
+
+log = logging.getLogger(__name__)
+
+SLOW_SECONDS = 1.0
+MAX_SLOW_LINES = 10  # In a second. On an overloaded server every call is slow, and logging would add to it.
+
+
+class Monitor:
+    """For the event loop's thread alone."""
+
+    def __init__(self) -> None:
+        #: Set if metrics are served.
+        self.count: Callable[[Trace, float, Error | None], None] | None = None
+        self._just_logged: cachetools.TTLCache[object, None] = cachetools.TTLCache(MAX_SLOW_LINES, ttl=1.0)
+
+    def finish(self, trace: Trace, error: Error | None, context: Any) -> None:
+        seconds = trace.stop()
+        if self.count:
+            self.count(trace, seconds, error)
+        if seconds >= SLOW_SECONDS and len(self._just_logged) < MAX_SLOW_LINES:
+            self._just_logged[object()] = None
+            _log_slow(trace, seconds, error, context.peer())
+
+
+def _log_slow(trace: Trace, seconds: float, error: Error | None, peer: str) -> None:
+    op = trace.program.main_op if trace.program else ""
+    phases = {phase: round(spent, 4) for phase, spent in trace.seconds.copy().items()}
+    fields = {
+        "method": trace.method,
+        "op": op,
+        "device": trace.device,
+        "request_id": trace.request_id,
+        "peer": peer,
+        "code": error.code.name if error else "OK",
+        "reason": error.reason if error else "",
+        "seconds": round(seconds, 4),
+        "phases": phases,
+        "received_bytes": trace.received,
+        "sent_bytes": trace.sent,
+    }
+    log.warning(
+        "slow call: %s from %s, request id %s, took %.3f s (%s) and ended %s",
+        f"{trace.method} ({op})" if op else trace.method,
+        peer,
+        quoted(trace.request_id),
+        seconds,
+        ", ".join(f"{phase} {spent:.3f}" for phase, spent in phases.items()),
+        fields["code"],
+        extra=fields,
+    )

@@ -1,0 +1,1 @@
+"""Decodes requests into calls, and encodes results into replies."""

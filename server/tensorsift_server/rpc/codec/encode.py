@@ -1,0 +1,61 @@
+"""From a `Result` to a reply's bytes."""
+
+import ctypes
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from tensorsift._shared import wire
+from tensorsift._shared.dtypes import Array
+from tensorsift.v1 import service_pb2, tensor_pb2
+from tensorsift_kernels.view import Element, Kind, Shape, View
+from tensorsift_server.execute.call import Result
+from tensorsift_server.ir.dtypes import CODE, array_of
+
+_AT_ONCE = 16 << 10  # Each number of a readable reply passes through a Python object.
+
+
+def whole_reply(result: Result, response: Any, readable: bool) -> bytes:
+    """`response`, which is a `RunResponse` or an `ApplyResponse`, with the outputs inline."""
+    parts: list[bytes] = []
+    for output in result.outputs:
+        assert isinstance(output, View)
+        if readable:
+            tensor = response.outputs.add(dtype=CODE[output.element], shape=output.shape)
+            numbers = array_of(output).reshape(-1)
+            for start in range(0, len(numbers), _AT_ONCE):
+                _extend(tensor, numbers[start : start + _AT_ONCE], output.element)
+        else:
+            head, nbytes = _output_head(output.element, output.shape)
+            parts += head, ctypes.string_at(output.address, nbytes)
+    return b"".join([*parts, response.SerializeToString()])  # Protobuf merges messages that are joined.
+
+
+@functools.lru_cache(1024)
+def _output_head(element: Element, shape: Shape) -> tuple[bytes, int]:
+    """An item of `outputs` up to its data, and the size of that data."""
+    nbytes = math.prod(shape) * element.size
+    head = wire.tensor_head(CODE[element], shape, nbytes)
+    return wire.field_head(service_pb2.RunResponse.OUTPUTS_FIELD_NUMBER, len(head) + nbytes) + head, nbytes
+
+
+def count(result: Result) -> int:
+    return sum(math.prod(output.shape) for output in result.outputs)
+
+
+def stream_header(result: Result) -> bytes:
+    for output in result.outputs:
+        result.response.outputs.add(dtype=CODE[output.element], shape=output.shape)
+    return service_pb2.RunStreamResponse(header=result.response).SerializeToString()
+
+
+def _extend(tensor: tensor_pb2.Tensor, numbers: Array, element: Element) -> None:
+    if element.is_float:
+        with np.errstate(invalid="ignore"):  # A signalling NaN.
+            tensor.floats.extend(numbers.astype(np.float64).tolist())
+    elif element.kind is Kind.BOOL:
+        tensor.bools.extend((numbers.view(np.uint8) != 0).tolist())
+    else:
+        (tensor.uints if element == (Kind.UINT, 8) else tensor.ints).extend(numbers.tolist())

@@ -1,0 +1,164 @@
+"""A tensor's bytes on disk: a chain of numbered pieces, each the whole tensor or a patch of it.
+
+A piece lies in the catalogue if it is small, and so shares a sync; otherwise in a file that never changes.
+"""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from tensorsift._shared.dtypes import Array
+from tensorsift_kernels.backend import DeviceError
+from tensorsift_kernels.view import View
+from tensorsift_server.device.device import Device
+from tensorsift_server.ir.dtypes import bytes_of
+from tensorsift_server.ir.values import Patch
+from tensorsift_server.store.disk.data_dir import Folder, open_private
+
+#: The catalogue writes each byte twice, and a file takes two more syncs. Whole tensors stay, and a start
+#: checks the whole catalogue, so theirs is the lower limit.
+INLINE_WHOLE_BYTES, INLINE_PATCH_BYTES = 64 << 10, 1 << 20
+STEP_BYTES = 2 << 20  # Hashed and copied while it is in the processor's cache.
+SYNC_BYTES = 32 << 20  # On ext4 a commit's sync waits for other files' writes, so few are left waiting.
+#: Loading any piece takes about as long as reading this much more.
+PIECE_WEIGHT = 16 << 10
+DROPPED_AT_ONCE = 256
+POSITION = np.dtype("<i8")
+
+
+class Piece(NamedTuple):
+    """A row of the table `pieces`."""
+
+    chain: str
+    number: int
+    #: 0 for the whole tensor. A patch is the numbers of some rows of this length, then those rows.
+    row_bytes: int
+    size: int
+    checksum: bytes = b""
+    file: str | None = None
+    data: bytes | None = None
+
+    @property
+    def is_inline(self) -> bool:
+        return self.size <= (INLINE_PATCH_BYTES if self.row_bytes else INLINE_WHOLE_BYTES)
+
+    @property
+    def weight(self) -> int:
+        return self.size + PIECE_WEIGHT
+
+    def hasher(self) -> xxhash.xxh3_64:
+        return xxhash.xxh3_64(f"{self.chain} {self.number} {self.row_bytes} {self.size}\n".encode())
+
+    def holding(self, parts: Iterable[Array]) -> Piece:
+        data, hasher = b"".join(part.data for part in parts), self.hasher()
+        hasher.update(data)
+        return self._replace(checksum=hasher.digest(), data=data)
+
+    def insert(self, db: sqlite3.Connection) -> None:
+        db.execute("REPLACE INTO pieces VALUES (?, ?, ?, ?, ?, ?, ?)", self)
+
+
+class Draft(NamedTuple):
+    """A piece whose bytes are still in a device's memory."""
+
+    piece: Piece
+    device: Device
+    view: View
+    positions: Array | None = None
+
+    @classmethod
+    def of_patch(cls, chain: str, number: int, device: Device, patch: Patch) -> Draft:
+        values = patch.values
+        size = values.nbytes + len(patch.positions) * POSITION.itemsize
+        piece = Piece(chain, number, values.shape[1] * values.element.size, size)
+        return cls(piece, device, values, patch.positions)
+
+    def parts(self) -> Iterator[Array]:
+        if self.positions is not None:
+            yield np.ascontiguousarray(self.positions, POSITION).view(np.uint8)
+        for start in range(0, self.view.nbytes, STEP_BYTES):
+            part = span(self.view, start, STEP_BYTES)
+            yield bytes_of(part) if self.device.name == "cpu" else downloaded(self.device, part)
+
+    def insert(self, db: sqlite3.Connection) -> None:
+        """On the catalogue's thread, so that only one such copy is ever outside the budget."""
+        try:
+            self.piece.holding(self.parts()).insert(db)
+        except DeviceError as failure:
+            raise self.device.error_for(failure) from None
+
+    def in_file(self, folder: Folder) -> Piece:
+        file = PieceFile(folder, self.piece)
+        try:
+            for part in self.parts():
+                file.write(part)
+            return file.finish()
+        except BaseException:
+            file.discard()
+            raise
+
+
+class PieceFile:
+    """A piece on its way into a new file, until `finish` or `discard`. Its methods block."""
+
+    def __init__(self, folder: Folder, piece: Piece) -> None:
+        self._folder, self._piece, self._hasher = folder, piece, piece.hasher()
+        self._path = folder.new_file()
+        self._file = open(self._path, "xb", buffering=0, opener=open_private)  # noqa: SIM115
+        self._unsynced = 0
+
+    def write(self, part: Array) -> None:
+        left = part.data
+        self._hasher.update(left)
+        while left:
+            left = left[self._file.write(left) :]
+        self._unsynced += part.nbytes
+        if self._unsynced >= SYNC_BYTES:
+            os.fsync(self._file)
+            self._unsynced = 0
+
+    def finish(self) -> Piece:
+        os.fsync(self._file)
+        self._file.close()
+        self._folder.sync_file_names()
+        return self._piece._replace(checksum=self._hasher.digest(), file=self._path.name)
+
+    def discard(self) -> None:
+        self._folder.remove([self._path.name])
+        self._file.close()
+
+
+class Stretch(NamedTuple):
+    """The pieces of a chain from number `first` to `last`, inclusive."""
+
+    chain: str
+    first: int = 0
+    last: int = 2**63 - 1
+
+    def drop_some(self, db: sqlite3.Connection) -> list[str | None]:
+        """Delete up to `DROPPED_AT_ONCE`, so that other commits wait little. Gives each one's file."""
+        where = "FROM pieces WHERE chain = ? AND number BETWEEN ? AND ?"
+        rows = db.execute(
+            f"SELECT number, file {where} ORDER BY number LIMIT {DROPPED_AT_ONCE}", self
+        ).fetchall()
+        if rows:
+            db.execute(f"DELETE {where}", self._replace(last=rows[-1][0]))
+        return [file for _, file in rows]
+
+
+def span(view: View, start: int, nbytes: int) -> View:
+    """Up to `nbytes` of a dense view from byte `start`. Both are multiples of the element's size."""
+    size = view.element.size
+    return view.restrided((min(nbytes, view.nbytes - start) // size,), (1,), start // size)
+
+
+def downloaded(device: Device, view: View) -> Array:
+    out = np.empty(view.nbytes, np.uint8)
+    device.backend.download(view, out)
+    return out

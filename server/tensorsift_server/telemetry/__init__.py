@@ -1,0 +1,1 @@
+"""Per-call traces, and counters of the optimisations that calls use."""
