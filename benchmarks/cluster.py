@@ -17,7 +17,7 @@ import tensorsift as ts
 from benchmarks.record import ROOT
 from benchmarks.report import number
 from tests.cluster.nodes import Nodes
-from tests.servers import Server, wait_until
+from tests.support.servers import Server, wait_until
 
 PAGE = ROOT / "docs" / "cluster.md"
 ROWS, WIDTH, K, BATCH = 1_000_000, 128, 10, 64

@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 import tensorsift as ts
-from tests.servers import COMMAND, Server, wait_until
+from tests.support.servers import COMMAND, Server, wait_until
 
 SHAPE = (1 << 18, 1024)  # 1 GiB of float32.
 WRITERS, SECONDS = 32, 1.0

@@ -18,8 +18,8 @@ from pyarrow import flight
 
 import tensorsift as ts
 from benchmarks.wire_peers.servers import BULK_BYTES
-from tests.network import Proxy
-from tests.servers import Server, wait_until
+from tests.support.network import Proxy
+from tests.support.servers import Server, wait_until
 
 PEERS = Path(__file__).parent / "wire_peers"
 KSERVE_PYTHON = os.environ.get("KSERVE_PYTHON", ".venv-kserve/bin/python")

@@ -3,7 +3,7 @@
 import numpy as np
 
 import tensorsift as ts
-from tests.arrays import assert_same
+from tests.support.arrays import assert_same
 
 
 class Ledger:

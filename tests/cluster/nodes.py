@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from tests.cluster.isolation import require_loopback_only
-from tests.servers import Server, wait_until
+from tests.support.servers import Server, wait_until
 
 OBJECT_STORE_BYTES = 200 << 20
 ENVIRONMENT = {

@@ -8,8 +8,8 @@ import numpy as np
 
 import tensorsift as ts
 from tensorsift._values import Input
-from tests.arrays import assert_same
-from tests.programs import Builder, Pair, assert_matches
+from tests.support.arrays import assert_same
+from tests.support.programs import Builder, Pair, assert_matches
 
 #: The ops that work on the rows of a sharded table, whatever their other arguments.
 PROMISED = (

@@ -20,12 +20,12 @@ from tensorsift_server.cluster import data_dir
 from tensorsift_server.ir.dtypes import bytes_of
 from tensorsift_server.rpc.admission import Ticket
 from tensorsift_server.store.journal import Commit
-from tests.arrays import assert_same
 from tests.cluster.isolation import require_loopback_only
 from tests.cluster.ledger import Ledger
 from tests.cluster.nodes import wait_for_shards
 from tests.cluster.simulated import Simulated
-from tests.servers import COMMAND, error_of, wait_until
+from tests.support.arrays import assert_same
+from tests.support.servers import COMMAND, error_of, wait_until
 
 pytestmark = pytest.mark.usefixtures("tiny_blocks")
 X = np.arange(42, dtype="f4").reshape(14, 3)

@@ -15,9 +15,9 @@ import tensorsift as ts
 from tensorsift_server.cli import snapshot
 from tensorsift_server.cli.bootstrap.load import load
 from tensorsift_server.cli.files import find_tensors
-from tests.arrays import assert_same
 from tests.cluster.simulated import Simulated
-from tests.servers import COMMAND
+from tests.support.arrays import assert_same
+from tests.support.servers import COMMAND
 
 X = np.arange(6000, dtype="i2").reshape(-1, 2)
 

@@ -8,8 +8,8 @@ import pytest
 import tensorsift as ts
 from tests.cluster.ledger import Ledger
 from tests.cluster.simulated import Simulated
-from tests.injection import STEPS, inject
-from tests.servers import wait_until
+from tests.support.injection import STEPS, inject
+from tests.support.servers import wait_until
 
 pytestmark = pytest.mark.usefixtures("tiny_blocks")
 POINTS = [("shard", f"store.{step}") for step in STEPS]

@@ -3,7 +3,7 @@
 import pytest
 
 from tensorsift_kernels.compiler.pool import WORKSHOP
-from tests.kernels.harness import Harness
+from tests.support.harness import Harness
 
 
 def pytest_ignore_collect(config):

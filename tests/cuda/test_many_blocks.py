@@ -7,9 +7,9 @@ from tensorsift_kernels.backend import NONZERO, Pooling, Reduce
 from tensorsift_kernels.cpu.backend import CpuBackend
 from tensorsift_kernels.cuda.ops import compact
 from tensorsift_kernels.cuda.primitives.fast_divmod import divisor
-from tests import reference
-from tests.arrays import FLOATS, any_bits, assert_same, coin
-from tests.kernels.harness import Harness
+from tests.support import reference
+from tests.support.arrays import FLOATS, any_bits, assert_same, coin
+from tests.support.harness import Harness
 
 
 def check_cond_take(device, x, mask):

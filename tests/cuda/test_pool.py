@@ -8,9 +8,9 @@ import pytest
 
 import tensorsift as ts
 from tensorsift.v1 import service_pb2 as pb
-from tests.arrays import assert_same
 from tests.cuda.backends import emulated_environment
-from tests.servers import COMMAND, Server, wait_until
+from tests.support.arrays import assert_same
+from tests.support.servers import COMMAND, Server, wait_until
 
 X = np.arange(4000, dtype="f4").reshape(-1, 8)
 

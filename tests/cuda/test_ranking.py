@@ -15,10 +15,10 @@ from tensorsift_kernels.cuda.ops.topk.packed_keys import variant_for
 from tensorsift_kernels.cuda.runtime import stream
 from tensorsift_kernels.cuda.runtime.kernel import Variant
 from tensorsift_kernels.view import FLOAT32, UINT8, View
-from tests import reference
-from tests.arrays import assert_same, awkward, coin, moderate, scrambled
 from tests.kernels.test_search import check_search, normal, score
 from tests.kernels.test_topk import SIZES, check, patterned
+from tests.support import reference
+from tests.support.arrays import assert_same, awkward, coin, moderate, scrambled
 
 SHORT, WARP, RADIX = "_rank_by_counting", "_keep_best", "_count_digits"
 TILES, MERGE = "_sort_tiles", "_merge_runs"

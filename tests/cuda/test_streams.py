@@ -9,9 +9,9 @@ import pytest
 
 from tensorsift_kernels.backend import NONZERO, DeviceFault
 from tensorsift_kernels.view import UINT8, View
-from tests import reference
-from tests.arrays import any_bits, assert_same, coin
-from tests.kernels.harness import Harness
+from tests.support import reference
+from tests.support.arrays import any_bits, assert_same, coin
+from tests.support.harness import Harness
 
 
 def unguarded(backend, nbytes):

@@ -12,7 +12,7 @@ import zlib
 from pathlib import Path
 
 from tests.deploy.confine import docker_answers, online
-from tests.servers import wait_until
+from tests.support.servers import wait_until
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent

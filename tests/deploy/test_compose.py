@@ -11,7 +11,7 @@ import yaml
 
 import tensorsift as ts
 from tests.deploy.engine import ROOT, Stack, run
-from tests.servers import wait_until
+from tests.support.servers import wait_until
 
 
 def fetch(address, path):

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import tensorsift as ts
-from tests.arrays import assert_same
 from tests.deploy.engine import ROOT, TOOLS, free_ports, run
-from tests.servers import Server
+from tests.support.arrays import assert_same
+from tests.support.servers import Server
 
 PAGE = (ROOT / "docs/deploy.md").read_text()
 SETTINGS = re.search(r"```nginx\n(.*?)```", PAGE, re.DOTALL)[1]

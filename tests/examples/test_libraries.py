@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tensorsift as ts
-from tests.arrays import assert_same
+from tests.support.arrays import assert_same
 
 B = 2**60 + 1
 ROWS = np.arange(6, dtype="f4").reshape(3, 2)

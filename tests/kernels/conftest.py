@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from tensorsift_kernels.cpu.backend import CpuBackend
-from tests.kernels.harness import Harness
+from tests.support.harness import Harness
 
 # Threads, and whether thresholds are lowered so that small inputs are split and streamed.
 CPU_SETTINGS = {"cpu1": (1, False), "cpu2": (2, False), "cpu3-eager": (3, True)}

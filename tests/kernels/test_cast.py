@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tensorsift_kernels.launch import BadElement, Cancelled
-from tests import reference
-from tests.arrays import DTYPES, FLOATS, INTEGERS, assert_same, awkward, bits
+from tests.support import reference
+from tests.support.arrays import DTYPES, FLOATS, INTEGERS, assert_same, awkward, bits
 
 FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = FLOATS
 

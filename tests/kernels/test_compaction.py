@@ -5,8 +5,8 @@ import pytest
 
 from tensorsift_kernels.backend import NONZERO, KeyRange
 from tensorsift_kernels.launch import Cancelled
-from tests import reference
-from tests.arrays import DTYPES, FLOATS, any_bits, assert_same, awkward, bits, coin
+from tests.support import reference
+from tests.support.arrays import DTYPES, FLOATS, any_bits, assert_same, awkward, bits, coin
 
 WORDS = ["u1", "u2", "u4", "u8"]
 DENSITIES = [0, 0.002, 0.045, 0.2, 0.5, 0.99, 1]

@@ -5,8 +5,8 @@ import pytest
 
 from tensorsift_kernels.backend import Relation
 from tensorsift_kernels.launch import Cancelled
-from tests import reference
-from tests.arrays import DTYPES, FLOATS, assert_same, awkward, bits, edge_values, moderate, scrambled
+from tests.support import reference
+from tests.support.arrays import DTYPES, FLOATS, assert_same, awkward, bits, edge_values, moderate, scrambled
 
 ORDERS = {
     Relation.LESS: np.less,

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tensorsift_kernels.launch import Cancelled
-from tests.arrays import DTYPES, any_bits, assert_same, bits, scrambled
-from tests.kernels.harness import GUARD
+from tests.support.arrays import DTYPES, any_bits, assert_same, bits, scrambled
+from tests.support.harness import GUARD
 
 WORDS = ["u1", "u2", "u4", "u8"]
 

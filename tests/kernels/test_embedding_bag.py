@@ -3,8 +3,8 @@ import pytest
 
 from tensorsift_kernels.backend import Pooling
 from tensorsift_kernels.launch import BadElement, Cancelled
-from tests import reference
-from tests.arrays import FLOATS, assert_same, awkward, moderate
+from tests.support import reference
+from tests.support.arrays import FLOATS, assert_same, awkward, moderate
 
 
 def embedding_bag(device, table, indices, offsets, mode="sum", weights=None, padding_idx=None, skew=0):

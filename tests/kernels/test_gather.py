@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tensorsift_kernels.launch import BadElement, Cancelled
-from tests import reference
-from tests.arrays import DTYPES, any_bits, assert_same, awkward, scrambled
+from tests.support import reference
+from tests.support.arrays import DTYPES, any_bits, assert_same, awkward, scrambled
 
 WORDS = ["u1", "u2", "u4", "u8"]
 WIDTHS = [1, 2, 3, 4, 7, 8, 12, 16, 31, 48, 64, 65, 200, 1030, 4099]

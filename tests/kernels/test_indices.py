@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tensorsift_kernels.launch import BadElement, Cancelled
-from tests.arrays import INTEGERS, assert_same, awkward
+from tests.support.arrays import INTEGERS, assert_same, awkward
 
 
 def flatten(device, coordinates, extents):

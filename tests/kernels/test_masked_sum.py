@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tensorsift_kernels.launch import Cancelled
-from tests import reference
-from tests.arrays import FLOATS, assert_same, awkward, coin, moderate, scrambled
+from tests.support import reference
+from tests.support.arrays import FLOATS, assert_same, awkward, coin, moderate, scrambled
 
 
 def masked_sum(device, condition, when, x, out_shape, skew=0):

@@ -5,8 +5,8 @@ import pytest
 
 from tensorsift_kernels.backend import Reduce
 from tensorsift_kernels.launch import BadElement, Cancelled
-from tests import reference
-from tests.arrays import DTYPES, FLOATS, assert_same, awkward, moderate, scrambled
+from tests.support import reference
+from tests.support.arrays import DTYPES, FLOATS, assert_same, awkward, moderate, scrambled
 
 FLOAT16, BFLOAT16, FLOAT32, _ = FLOATS
 MODES = {None: Reduce.REPLACE, "add": Reduce.ADD, "min": Reduce.MIN, "max": Reduce.MAX}

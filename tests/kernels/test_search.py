@@ -4,8 +4,8 @@ import pytest
 
 from tensorsift_kernels.backend import Metric
 from tensorsift_kernels.launch import Cancelled
-from tests import reference
-from tests.arrays import FLOATS, assert_same, awkward, coin, moderate
+from tests.support import reference
+from tests.support.arrays import FLOATS, assert_same, awkward, coin, moderate
 
 each_metric = pytest.mark.parametrize("metric", Metric, ids=lambda metric: metric.name.lower())
 each_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)

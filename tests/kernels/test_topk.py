@@ -3,8 +3,8 @@ import pytest
 
 from tensorsift_kernels.cpu.ops.topk import sample_threshold
 from tensorsift_kernels.launch import Cancelled
-from tests import reference
-from tests.arrays import DTYPES, assert_same, awkward, coin, scrambled
+from tests.support import reference
+from tests.support.arrays import DTYPES, assert_same, awkward, coin, scrambled
 
 # A row and a column of each size of element.
 SIZES = [np.dtype(t) for t in (np.uint8, np.float16, np.float32, np.int64)]

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tensorsift_kernels.launch import Cancelled
-from tests import reference
-from tests.arrays import DTYPES, any_bits, assert_same, awkward, coin, scrambled
+from tests.support import reference
+from tests.support.arrays import DTYPES, any_bits, assert_same, awkward, coin, scrambled
 
 WORDS = ["u1", "u2", "u4", "u8"]
 

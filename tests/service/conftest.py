@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from tests.servers import Server
+from tests.support.servers import Server
 
 
 @pytest.fixture(scope="session")

@@ -23,7 +23,7 @@ from tensorsift_server.cli.main import cli
 from tensorsift_server.cli.options import address
 from tensorsift_server.cli.serve import check_exposure
 from tensorsift_server.rpc.auth import read_tokens
-from tests.servers import Server, error_of, wait_until
+from tests.support.servers import Server, error_of, wait_until
 
 TOKENS = "s3cret-all\ns3cret-read read\ns3cret-team write team/\ns3cret-guest read team/\n"
 ONE = {"tensor": {"ints": [1]}}

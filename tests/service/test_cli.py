@@ -17,8 +17,8 @@ from ml_dtypes import bfloat16
 
 import tensorsift as ts
 from tensorsift_server.cli.files import find_tensors
-from tests.arrays import DTYPES, any_bits, assert_same
-from tests.servers import COMMAND
+from tests.support.arrays import DTYPES, any_bits, assert_same
+from tests.support.servers import COMMAND
 
 X = np.arange(12, dtype="f4").reshape(3, 4)
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import tensorsift as ts
-from tests.arrays import assert_same
+from tests.support.arrays import assert_same
 
 
 def test_eight_clients_add_into_and_search_one_table(c):

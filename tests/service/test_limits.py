@@ -12,7 +12,7 @@ from tensorsift._calls import _program
 from tensorsift._errors import from_rpc
 from tensorsift.v1 import service_pb2
 from tensorsift_server.device.device import MAX_QUEUED
-from tests.servers import wait_until
+from tests.support.servers import wait_until
 
 MIB = 1 << 20
 

@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import tensorsift as ts
 from tensorsift.v1 import service_pb2 as pb
-from tests.servers import COMMAND, Server, wait_until
+from tests.support.servers import COMMAND, Server, wait_until
 
 MIB = 1 << 20
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorsift as ts
-from tests.arrays import assert_same
+from tests.support.arrays import assert_same
 
 B = 2**60 + 1
 X = np.arange(60, dtype="f4").reshape(3, 4, 5)

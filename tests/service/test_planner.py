@@ -13,8 +13,8 @@ from tensorsift_server.execute.executor import Executor
 from tensorsift_server.rpc.codec import decode
 from tensorsift_server.store.journal import MemoryJournal
 from tensorsift_server.store.store import Store
-from tests.arrays import DTYPES, assert_same
-from tests.programs import Builder
+from tests.support.arrays import DTYPES, assert_same
+from tests.support.programs import Builder
 
 MIB = 1 << 20
 X = np.arange(12.0).reshape(3, 4)

@@ -17,8 +17,8 @@ import pytest
 
 import tensorsift as ts
 from tensorsift._shared import wire
-from tests.arrays import DTYPES, any_bits, assert_same, scrambled
-from tests.servers import wait_until
+from tests.support.arrays import DTYPES, any_bits, assert_same, scrambled
+from tests.support.servers import wait_until
 
 
 @pytest.mark.parametrize("module", ["_ops", "_values", "_client", "_local", "aio"])

@@ -8,8 +8,8 @@ import pytest
 
 import tensorsift as ts
 from tensorsift.v1 import service_pb2 as pb
-from tests.arrays import assert_same
-from tests.servers import wait_until
+from tests.support.arrays import assert_same
+from tests.support.servers import wait_until
 
 MIB = 1 << 20
 

@@ -12,7 +12,7 @@ import tensorsift as ts
 from tensorsift._shared import wire
 from tensorsift.v1 import ops_pb2
 from tensorsift.v1 import service_pb2 as pb
-from tests.servers import error_of, wait_until
+from tests.support.servers import error_of, wait_until
 
 STORED = {"stored": "t"}
 UNKNOWN = b"\xf8\x07\x01"  # Field 127, a varint.

@@ -5,7 +5,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import tensorsift as ts
-from tests.arrays import assert_same
+from tests.support.arrays import assert_same
 
 T, F, nan, inf = True, False, np.nan, np.inf
 i64, f32, f64 = (lambda x, t=t: np.array(x, t) for t in (np.int64, np.float32, np.float64))

@@ -8,7 +8,7 @@ import pytest
 from onnx.backend.test.case import node as onnx_cases
 
 import tensorsift as ts
-from tests.arrays import assert_same
+from tests.support.arrays import assert_same
 
 
 def compress(x, condition, axis=None):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import tensorsift as ts
-from tests import reference
-from tests.arrays import DTYPES, FLOATS, assert_same, awkward, edge_values
-from tests.programs import RELATIONS, Builder, assert_matches
+from tests.support import reference
+from tests.support.arrays import DTYPES, FLOATS, assert_same, awkward, edge_values
+from tests.support.programs import RELATIONS, Builder, assert_matches
 
 
 @pytest.fixture(scope="module")

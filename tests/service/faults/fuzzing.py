@@ -17,8 +17,8 @@ from tensorsift.v1 import ops_pb2
 from tensorsift.v1 import service_pb2 as pb
 from tensorsift_server.ir.op import Role
 from tensorsift_server.ops import OPS
-from tests.arrays import DTYPES, FLOATS, INTEGERS, awkward, moderate
-from tests.programs import Builder
+from tests.support.arrays import DTYPES, FLOATS, INTEGERS, awkward, moderate
+from tests.support.programs import Builder
 
 PREFIX, SECRET = "t", "secret"  # Valid programs store under the prefix. Damaged ones also name the secret.
 MOST_INLINE = 5000

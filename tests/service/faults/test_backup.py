@@ -14,9 +14,9 @@ import safetensors.numpy
 
 import tensorsift as ts
 from tensorsift_server.cli import files, snapshot
-from tests.arrays import DTYPES, any_bits
-from tests.servers import COMMAND, wait_until
 from tests.service.faults.states import same_array, same_state, served
+from tests.support.arrays import DTYPES, any_bits
+from tests.support.servers import COMMAND, wait_until
 
 ROWS = 24  # Of 1 MiB: more than one message, so the server sends them from the table itself.
 

@@ -4,8 +4,8 @@ import numpy as np
 
 import tensorsift as ts
 from tensorsift._shared.dtypes import NAMES
-from tests.servers import wait_until
 from tests.service.faults.states import same_array, same_state, served
+from tests.support.servers import wait_until
 
 
 def store_every_kind(c, rng):

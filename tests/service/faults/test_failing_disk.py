@@ -9,10 +9,10 @@ import pytest
 
 import tensorsift as ts
 from tensorsift._errors import from_rpc
-from tests.servers import error_of, wait_until
 from tests.service.faults.disk import FOREVER, Disk, Kind
 from tests.service.faults.forking import StartFailed
 from tests.service.faults.states import Ledger, after_crashes, recovered, same_array, same_state, served
+from tests.support.servers import error_of, wait_until
 
 FAILURES = {"once": (1, errno.EIO), "from-then-on": (FOREVER, errno.EIO), "full": (FOREVER, errno.ENOSPC)}
 QUICK = [("replace", "once"), ("update", "from-then-on")]

@@ -9,9 +9,9 @@ import pytest
 
 import tensorsift as ts
 from tensorsift._errors import from_rpc
-from tests.servers import wait_until
 from tests.service.faults.frames import SERVICE
 from tests.service.faults.fuzzing import PREFIX, SECRET, Fuzzer
+from tests.support.servers import wait_until
 
 HANG_SECONDS = 60
 REFUSALS = (

@@ -15,8 +15,8 @@ from tensorsift import _retries
 from tensorsift._calls import _program
 from tensorsift._shared import wire
 from tensorsift.v1 import service_pb2
-from tests.network import NameServer, Proxy
-from tests.servers import Server, wait_until
+from tests.support.network import NameServer, Proxy
+from tests.support.servers import Server, wait_until
 
 MIB, SLOWEST = 1 << 20, 30_000
 

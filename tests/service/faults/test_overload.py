@@ -22,8 +22,8 @@ from tensorsift._shared import wire
 from tensorsift.v1 import service_pb2 as pb
 from tensorsift.v1 import tensor_pb2
 from tensorsift_server.rpc.admission import STALL_SECONDS
-from tests.servers import Server, error_of, wait_until
 from tests.service.faults.frames import SERVICE, Connection, framed
+from tests.support.servers import Server, error_of, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
 

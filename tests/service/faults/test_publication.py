@@ -8,10 +8,10 @@ import platformdirs
 import pytest
 
 import tensorsift as ts
-from tests.arrays import assert_same
-from tests.injection import STEPS
-from tests.servers import Server, error_of
 from tests.service.faults.states import Ledger, request_of, served
+from tests.support.arrays import assert_same
+from tests.support.injection import STEPS
+from tests.support.servers import Server, error_of
 
 
 def with_failing_commit(start, tmp_path, step, when):

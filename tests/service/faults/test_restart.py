@@ -10,8 +10,8 @@ import pytest
 
 import tensorsift as ts
 from tensorsift_server.store.journal import RECEIPT_SECONDS, Commit, Receipt
-from tests.servers import error_of, wait_until
 from tests.service.faults.states import local_pool, local_store, request_of, served
+from tests.support.servers import error_of, wait_until
 
 
 def folder_bytes(folder):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 import tensorsift as ts
-from tests import reference
-from tests.arrays import FLOATS, INTEGERS, assert_same, awkward, coin, moderate, scrambled
+from tests.support import reference
+from tests.support.arrays import FLOATS, INTEGERS, assert_same, awkward, coin, moderate, scrambled
 
 RELATIONS = [operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne]
 MAX_ELEMENTS = 20_000

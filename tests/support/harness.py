@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import UINT8, Element, Kind, View
-from tests.arrays import DTYPES
+from tests.support.arrays import DTYPES
 
 GUARD_BYTES, GUARD = 256, 0xA5
 _KINDS = {"b": Kind.BOOL, "i": Kind.INT, "u": Kind.UINT, "f": Kind.FLOAT}

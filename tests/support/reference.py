@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from tests.arrays import FLOATS, bits
+from tests.support.arrays import FLOATS, bits
 
 NO_INDEX = np.iinfo(np.int64).max
 
