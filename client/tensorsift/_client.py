@@ -13,11 +13,12 @@ import grpc
 from tensorsift._arguments import Ttl, checked_name
 from tensorsift._calls import Call, Pause, Stream, Unary, write_options
 from tensorsift._channel import DEFAULT_ADDRESS, BaseClient, Tls, closed_error
-from tensorsift._errors import Error, InvalidArgument, NotFound, from_rpc
+from tensorsift._errors import Error, InvalidArgument, NotFound
 from tensorsift._forks import GATE
 from tensorsift._links import BULK_BYTES, Link
 from tensorsift._reports import Explanation, ServerInfo
 from tensorsift._shared.dtypes import Array
+from tensorsift._shared.status import from_rpc
 from tensorsift._values import Handle, Operand, Value
 
 _Result = TypeVar("_Result")

@@ -348,7 +348,7 @@ def test_the_format_is_the_documented_one(cluster, tmp_path):
 
 
 def test_a_server_without_shards_never_imports_ray():
-    code = "import sys, tensorsift_server.cli.cluster; sys.exit('ray' in sys.modules)"
+    code = "import sys, tensorsift_server.cli.bootstrap.cluster; sys.exit('ray' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

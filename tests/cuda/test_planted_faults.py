@@ -9,21 +9,26 @@ SCATTER = "tests/kernels/test_scatter.py::test_scatter_shapes"
 
 FAULTS = {
     "missing barrier": (
-        "lookback.py",
+        "primitives/lookback.py",
         "sync_block()  # The other warps wait here for the total.",
         "",
         COMPACTION,
     ),
-    "missing warp barrier": ("grouping.py", "sync_warp()  # Every lane has read its counter.", "", SCATTER),
+    "missing warp barrier": (
+        "primitives/radix_sort.py",
+        "sync_warp()  # Every lane has read its counter.",
+        "",
+        SCATTER,
+    ),
     "off-by-one tail": (
-        "compaction.py",
+        "ops/compact.py",
         "range(min(count, ITEMS))",
         "range(min(count + 1, ITEMS))",
         COMPACTION,
     ),
-    "no wait for a tile": ("lookback.py", "ballot(word == _PENDING) == 0", "True", COMPACTION),
+    "no wait for a tile": ("primitives/lookback.py", "ballot(word == _PENDING) == 0", "True", COMPACTION),
     "misaligned access": (
-        "runs.py",
+        "primitives/strided.py",
         "address_of(place) & alignment - 1 == 0",
         "alignment > 0",
         "tests/kernels/test_copy.py::test_dense",

@@ -41,7 +41,7 @@ def test_no_card(tmp_path):
 
 
 def test_no_driver():
-    script = "from tensorsift_kernels.cuda import driver; driver.LIBRARY = 'libabsent.so.1'" + OPEN
+    script = "from tensorsift_kernels.cuda.runtime import driver; driver.LIBRARY = 'libabsent.so.1'" + OPEN
     assert "install NVIDIA's driver" in output(script)
 
 

@@ -9,19 +9,19 @@ TIES = "tests/kernels/test_topk.py::test_order_and_ties_do_not_matter[ptx-consta
 FAULTS = {
     # Keys alone are compared, so ties fall in whatever order they were met.
     "wrong tie order": (
-        "rank/entries.py",
+        "ops/topk/packed_keys.py",
         'b.icmp_unsigned("<", x, y)',
         'b.icmp_unsigned("<", b.lshr(x, x.type(31)), b.lshr(y, y.type(31)))',
         TIES,
     ),
     "ties cut at the wrong index": (
-        "rank/radix.py",
+        "ops/topk/radix_select.py",
         "state[digit.field] |= chosen << digit.shift",
         "state[digit.field] |= chosen - (digit.field == _INDEX and chosen > 0) << digit.shift",
         TIES,
     ),
     "zeros that do not tie": (
-        "rank/order.py",
+        "ops/topk/keys.py",
         "bits = -magnitude if",
         "bits = ~magnitude if",
         "tests/kernels/test_topk.py::test_every_dtype_ranks_awkward_values[ptx-float32-True]",

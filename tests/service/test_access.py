@@ -16,7 +16,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 
 import tensorsift as ts
-from tensorsift._errors import from_rpc
+from tensorsift._shared.status import from_rpc
 from tensorsift.v1 import service_pb2 as pb
 from tensorsift.v1 import tensor_pb2
 from tensorsift_server.cli.main import cli

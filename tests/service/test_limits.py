@@ -9,7 +9,7 @@ import pytest
 
 import tensorsift as ts
 from tensorsift._calls import _program
-from tensorsift._errors import from_rpc
+from tensorsift._shared.status import from_rpc
 from tensorsift.v1 import service_pb2
 from tensorsift_server.device.device import MAX_QUEUED
 from tests.support.servers import wait_until

@@ -14,7 +14,7 @@ import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import tensorsift as ts
-from tensorsift._errors import from_rpc
+from tensorsift._shared.status import from_rpc
 from tensorsift.v1 import service_pb2_grpc
 
 COMMAND = [sys.executable, "-m", "tensorsift_server"]

@@ -10,5 +10,5 @@ from tensorsift_kernels.cpu.runtime.device import Cpu
 class Ranking(Cpu):
     topk = topk.topk
     most_kept = masks.most_kept
-    dispatch = dispatch.score
+    score = dispatch.score
     search = search.search

@@ -9,7 +9,7 @@ import secrets
 from pathlib import Path
 from typing import Any
 
-from tensorsift._errors import FailedPrecondition
+from tensorsift import FailedPrecondition
 from tensorsift_server.cluster.protocol import ShardSettings
 from tensorsift_server.store.disk.data_dir import make_folder
 from tensorsift_server.store.journal import Commit, Journal

@@ -11,7 +11,7 @@ from typing import Any
 
 import ray
 
-from tensorsift._errors import FailedPrecondition, Unavailable
+from tensorsift import FailedPrecondition, Unavailable
 from tensorsift_server.cluster.protocol import PIECE_BYTES, ShardSettings, Transport
 from tensorsift_server.cluster.shard.server import Shard
 from tensorsift_server.device.placement import Pool

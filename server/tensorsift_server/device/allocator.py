@@ -12,7 +12,7 @@ import threading
 import time
 from typing import TypeAlias
 
-from tensorsift._errors import ResourceExhausted
+from tensorsift import ResourceExhausted
 from tensorsift_kernels.backend import Backend
 from tensorsift_kernels.cpu.runtime.memory import HUGE_PAGE_BYTES
 from tensorsift_kernels.view import Buffer, Element, Shape, View

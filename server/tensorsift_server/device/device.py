@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from tensorsift._errors import Error, ResourceExhausted, Unavailable
+from tensorsift import Error, ResourceExhausted, Unavailable
 from tensorsift_kernels.backend import Backend, DeviceError, DeviceFault
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.scheduling import usable_cores, yield_to_calls

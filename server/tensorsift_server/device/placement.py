@@ -5,12 +5,12 @@ import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from tensorsift._errors import FailedPrecondition, InvalidArgument, Unavailable
+from tensorsift import FailedPrecondition, InvalidArgument, Unavailable
 from tensorsift_kernels.compiler.pool import WORKSHOP
 from tensorsift_kernels.cpu.backend import CpuBackend
 from tensorsift_kernels.cuda.runtime.discovery import CudaUnavailable, open_gpus
 from tensorsift_server.device.device import Device
-from tensorsift_server.plan.validate import quoted
+from tensorsift_server.errors import quoted
 
 log = logging.getLogger(__name__)
 

@@ -12,13 +12,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tensorsift._errors import AlreadyApplied, Conflict, DataLoss, InvalidArgument, Unavailable
+from tensorsift import AlreadyApplied, Conflict, DataLoss, InvalidArgument, Unavailable
 from tensorsift.v1 import service_pb2
 from tensorsift_kernels.backend import DeviceError
 from tensorsift_kernels.view import Buffer, View
 from tensorsift_server.device.allocator import size_class
 from tensorsift_server.device.device import INLINE_BYTES, Device, to_completion
 from tensorsift_server.device.placement import Pool
+from tensorsift_server.errors import quoted
 from tensorsift_server.execute.call import Call, Result, Sink
 from tensorsift_server.execute.interpreter import Execution, check_fits, host_values
 from tensorsift_server.execute.scan_batcher import ScanMerger
@@ -30,7 +31,6 @@ from tensorsift_server.plan.cache import PlanCache
 from tensorsift_server.plan.explain import Report, explain
 from tensorsift_server.plan.program import Footprint
 from tensorsift_server.plan.steps import Plan, Source
-from tensorsift_server.plan.validate import quoted
 from tensorsift_server.store.entry import Entry
 from tensorsift_server.store.journal import Commit, Receipt, Step
 from tensorsift_server.store.store import Change, Store

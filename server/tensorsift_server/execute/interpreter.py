@@ -7,11 +7,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from tensorsift._errors import Error, InvalidArgument, ResourceExhausted
+from tensorsift import Error, InvalidArgument, ResourceExhausted
 from tensorsift._shared.wire import CHUNK_BYTES, MAX_MESSAGE_BYTES
 from tensorsift_kernels.view import View
 from tensorsift_server.device.allocator import Arena, Lease, size_class
 from tensorsift_server.device.device import Device
+from tensorsift_server.errors import located
 from tensorsift_server.execute.call import SMALL_BYTES, Call
 from tensorsift_server.execute.transfer import moved
 from tensorsift_server.ir.context import Context, Scan
@@ -21,7 +22,7 @@ from tensorsift_server.ir.op import Role
 from tensorsift_server.ir.types import is_known, most_bytes
 from tensorsift_server.ir.values import Absorbed, Patch, Regions, Value, as_view
 from tensorsift_server.plan.inference import infer_types
-from tensorsift_server.plan.program import Node, Write, located
+from tensorsift_server.plan.program import Node, Write
 from tensorsift_server.plan.steps import Plan, Step
 from tensorsift_server.store.entry import Entry
 from tensorsift_server.store.store import Change

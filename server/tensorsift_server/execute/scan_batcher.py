@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from tensorsift._errors import ResourceExhausted
+from tensorsift import ResourceExhausted
 from tensorsift_kernels.launch import Cancelled, Launch
 from tensorsift_kernels.view import INT64, View
 from tensorsift_server.device.device import INLINE_BYTES, Device, to_completion

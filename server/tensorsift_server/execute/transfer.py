@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterator
 
 import numpy as np
 
-from tensorsift._errors import Unavailable
+from tensorsift import Unavailable
 from tensorsift._shared.dtypes import Array
 from tensorsift._shared.wire import CHUNK_BYTES, flat_bytes
 from tensorsift_kernels.backend import DeviceError

@@ -1,6 +1,6 @@
 """The validation that ops share. A check passes whatever a symbol might satisfy; the launch asks again."""
 
-from tensorsift._errors import InvalidArgument
+from tensorsift import InvalidArgument
 from tensorsift_kernels.view import BOOL, INT32, INT64, Element
 from tensorsift_server.ir.dtypes import DTYPE, element_of, is_integer
 from tensorsift_server.ir.types import Extent, Extents, Symbol, Typed, bound, differ

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorsift._errors import InvalidArgument, Unimplemented
+from tensorsift import InvalidArgument, Unimplemented
 from tensorsift._shared.dtypes import BFLOAT16, CODE_OF, NAMES, Array
 from tensorsift_kernels.cpu.runtime.memory import host_bytes
 from tensorsift_kernels.view import Element, Kind, View

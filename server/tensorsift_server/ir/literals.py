@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensorsift._errors import InvalidArgument
+from tensorsift import InvalidArgument
 from tensorsift._shared.dtypes import BFLOAT16, Array
 from tensorsift_kernels.view import Element, Kind
 from tensorsift_server.ir.dtypes import DTYPE, ELEMENT_OF_DTYPE, integer_range

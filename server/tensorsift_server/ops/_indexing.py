@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorsift._errors import InvalidArgument
+from tensorsift import InvalidArgument
 from tensorsift._shared.dtypes import Array
 from tensorsift_kernels.launch import BadElement
 from tensorsift_kernels.view import INT64, Shape, View

@@ -1,6 +1,6 @@
 """Converts between dtypes."""
 
-from tensorsift._errors import InvalidArgument
+from tensorsift import InvalidArgument
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.launch import BadElement
 from tensorsift_kernels.view import (

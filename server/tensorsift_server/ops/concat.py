@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorsift._errors import InvalidArgument
+from tensorsift import InvalidArgument
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.backend import Reduce
 from tensorsift_kernels.view import (

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tensorsift._errors import InvalidArgument
+from tensorsift import InvalidArgument
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.backend import Pooling
 from tensorsift_kernels.launch import BadElement
@@ -71,8 +71,9 @@ def bad_index(cx: Context, indices: View, position: int, rows: int) -> InvalidAr
     """Unlike a gather's, a negative index is refused: in a bag it is nearly always padding."""
     return InvalidArgument(
         "INDEX_OUT_OF_BOUNDS",
-        f"{_indexing.quote(cx, 'indices', indices, position)}, but the table has {rows} rows; use an index in "
-        f"[0, {rows}), or if it is padding, pass padding_idx={cx.item(indices, (position,))} to skip it",
+        f"{_indexing.quote(cx, 'indices', indices, position)}, but the table has {rows} rows; "
+        f"use an index in [0, {rows}), or if it is padding, "
+        f"pass padding_idx={cx.item(indices, (position,))} to skip it",
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorsift._errors import InvalidArgument
+from tensorsift import InvalidArgument
 from tensorsift._shared.wire import flat_bytes
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.backend import Metric

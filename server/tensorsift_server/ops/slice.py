@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from tensorsift._errors import InvalidArgument
+from tensorsift import InvalidArgument
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import (
     View,

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tensorsift._errors import InvalidArgument
+from tensorsift import InvalidArgument
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import (
     INT64,

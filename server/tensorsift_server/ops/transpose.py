@@ -1,6 +1,6 @@
 """Reorders axes."""
 
-from tensorsift._errors import InvalidArgument
+from tensorsift import InvalidArgument
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import (
     Shape,

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorsift._errors import InvalidArgument
+from tensorsift import InvalidArgument
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import (
     Shape,

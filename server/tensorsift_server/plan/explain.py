@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from tensorsift._shared.dtypes import Array
 from tensorsift_kernels.view import INT64, View
+from tensorsift_server.errors import quoted
 from tensorsift_server.ir.op import Role
 from tensorsift_server.ir.patch import POSITION_BYTES
 from tensorsift_server.ir.types import Type, bound, describe, most_bytes, most_elements
 from tensorsift_server.ir.values import Regions
 from tensorsift_server.plan.steps import Plan, Step
-from tensorsift_server.plan.validate import quoted
 
 SMALL_SCRATCH_BYTES = 64 << 10  # Tables of offsets, counters and the like, which any kernel may take.
 _NOWHERE: Any = None

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tensorsift._errors import Error, InvalidArgument
+from tensorsift import Error, InvalidArgument
 from tensorsift_kernels.view import BOOL, FLOAT64, INT64, Element
+from tensorsift_server.errors import located
 from tensorsift_server.ir import checks
 from tensorsift_server.ir.literals import default_element
 from tensorsift_server.ir.op import Role
 from tensorsift_server.ir.types import MAX_BYTES, Symbol, Type, check_shape, is_known
-from tensorsift_server.plan.program import Node, Program, located
+from tensorsift_server.plan.program import Node, Program
 from tensorsift_server.plan.steps import Conversion, Plan, Source, Step
 
 _DATA = (Role.DATA, Role.COMPARAND)

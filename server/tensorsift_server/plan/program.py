@@ -11,13 +11,14 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from tensorsift._errors import Error, InvalidArgument
+from tensorsift import Error, InvalidArgument
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2, service_pb2
+from tensorsift_server.errors import located, quoted
 from tensorsift_server.ir.op import Op, Role
 from tensorsift_server.ir.types import Type, most_elements
 from tensorsift_server.ops import OPS
-from tensorsift_server.plan.validate import check_count, check_name, quoted, read_tensor, reject_unknown
+from tensorsift_server.plan.validate import check_count, check_name, read_tensor, reject_unknown
 
 MAX_NODES = 4096
 MAX_OPERANDS = 16 * MAX_NODES
@@ -73,11 +74,6 @@ class Footprint(NamedTuple):
 
     read: frozenset[str]
     written: frozenset[str]
-
-
-def located(error: Error, place: object) -> Error:
-    """`error`, with its message saying where it arose."""
-    return type(error)(error.reason, f"{place}: {error.message}", error.retry_after)
 
 
 class Program:

@@ -7,22 +7,17 @@ from typing import Any
 import numpy as np
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from tensorsift._errors import InvalidArgument, Unimplemented
+from tensorsift import InvalidArgument, Unimplemented
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import tensor_pb2
+from tensorsift_server.errors import quoted
 from tensorsift_server.ir.dtypes import DTYPE, ELEMENT_OF_DTYPE, element_of
 from tensorsift_server.ir.literals import fit_into
 from tensorsift_server.ir.types import Type, check_shape, describe
 
 MAX_NAME_BYTES = 1024
 MAX_ITEMS = 16384  # In any list of a request: inputs, outputs, writes, deletes, etags.
-_QUOTED_CHARACTERS = 100
 _READABLE = {"floats": np.float64, "ints": np.int64, "uints": np.uint64, "bools": np.bool_}
-
-
-def quoted(text: str) -> str:
-    """A caller's text, short and escaped, for a message or a log."""
-    return repr(text[:_QUOTED_CHARACTERS]) + ("..." if len(text) > _QUOTED_CHARACTERS else "")
 
 
 def check_count(what: str, items: Sized, most: int = MAX_ITEMS) -> None:

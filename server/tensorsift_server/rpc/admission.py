@@ -22,7 +22,8 @@ from typing import Any
 
 import grpc
 
-from tensorsift._errors import DeadlineExceeded, Error, ResourceExhausted, to_status
+from tensorsift import DeadlineExceeded, Error, ResourceExhausted
+from tensorsift._shared.status import to_status
 from tensorsift._shared.wire import MAX_MESSAGE_BYTES
 from tensorsift_server.device.allocator import Arena, Lease
 from tensorsift_server.device.resident_memory import Heap

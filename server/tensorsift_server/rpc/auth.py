@@ -10,9 +10,9 @@ import secrets
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tensorsift._errors import FailedPrecondition, InvalidArgument, PermissionDenied, Unauthenticated
+from tensorsift import FailedPrecondition, InvalidArgument, PermissionDenied, Unauthenticated
+from tensorsift_server.errors import quoted
 from tensorsift_server.execute.call import Call
-from tensorsift_server.plan.validate import quoted
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import cachetools
 
-from tensorsift._errors import Error
-from tensorsift_server.plan.validate import quoted
+from tensorsift import Error
+from tensorsift_server.errors import quoted
 from tensorsift_server.telemetry.trace import Trace
 
 log = logging.getLogger(__name__)

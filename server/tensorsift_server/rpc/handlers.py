@@ -10,8 +10,9 @@ import grpc
 from grpc_health.v1.health import SERVICE_NAME as HEALTH_SERVICE
 from grpc_reflection.v1alpha.reflection import SERVICE_NAME as REFLECTION_SERVICE
 
-from tensorsift._errors import Error, InvalidArgument, ResourceExhausted, Unavailable, to_status
+from tensorsift import Error, InvalidArgument, ResourceExhausted, Unavailable
 from tensorsift._shared import wire
+from tensorsift._shared.status import to_status
 from tensorsift.v1 import service_pb2
 from tensorsift_kernels.compiler.pool import CompileError
 from tensorsift_server.rpc.admission import CALL_BYTES, MESSAGE_COPIES, Admission, Ticket

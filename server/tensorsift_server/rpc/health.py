@@ -8,8 +8,9 @@ import grpc
 from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from tensorsift._errors import Error, InvalidArgument, to_status
+from tensorsift import Error, InvalidArgument
 from tensorsift._shared import wire
+from tensorsift._shared.status import to_status
 from tensorsift_server.device.allocator import Arena
 from tensorsift_server.device.resident_memory import Heap
 from tensorsift_server.rpc.admission import Admission, Ticket

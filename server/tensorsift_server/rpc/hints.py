@@ -2,11 +2,11 @@
 
 import itertools
 
-from tensorsift._errors import Error
+from tensorsift import Error
 from tensorsift._shared.dtypes import DTYPE_OF
 from tensorsift.v1.tensor_pb2 import TensorInfo
+from tensorsift_server.errors import quoted
 from tensorsift_server.plan.program import Program
-from tensorsift_server.plan.validate import quoted
 from tensorsift_server.store.catalogue import Catalogue
 
 MOST_NAMED = 8

@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 from prometheus_client.registry import Collector
 
 import tensorsift
-from tensorsift._errors import Error, FailedPrecondition
+from tensorsift import Error, FailedPrecondition
 from tensorsift_server.rpc.server import Server
 from tensorsift_server.telemetry.trace import Phase, Trace
 

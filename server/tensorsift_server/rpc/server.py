@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 import grpc
 from grpc_health.v1 import health_pb2
 
-from tensorsift._errors import FailedPrecondition
+from tensorsift import FailedPrecondition
 from tensorsift._shared import wire
 from tensorsift_kernels.compiler.pool import CompileError
 from tensorsift_server.device.resident_memory import Heap

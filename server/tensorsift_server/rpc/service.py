@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 
 import tensorsift
-from tensorsift._errors import InvalidArgument
+from tensorsift import InvalidArgument
 from tensorsift._shared import wire
 from tensorsift.v1 import service_pb2 as pb
 from tensorsift_server.execute.call import Call, Result

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from sortedcontainers import SortedList
 
-from tensorsift._errors import NotFound
+from tensorsift import NotFound
 from tensorsift_server.device.allocator import Arena
-from tensorsift_server.plan.validate import quoted
+from tensorsift_server.errors import quoted
 from tensorsift_server.store.entry import Entry
 
 

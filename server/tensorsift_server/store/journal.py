@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
-from tensorsift._errors import ResourceExhausted
+from tensorsift import ResourceExhausted
 from tensorsift_server.ir.values import Patch
 from tensorsift_server.store.entry import Entry
 

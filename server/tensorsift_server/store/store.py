@@ -17,14 +17,14 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Iterable, Set
 from typing import NamedTuple, cast
 
-from tensorsift._errors import Unavailable
+from tensorsift import Unavailable
 from tensorsift_kernels.view import View
 from tensorsift_server.device.allocator import Arena, Lease
 from tensorsift_server.device.device import Device, to_completion
+from tensorsift_server.errors import quoted
 from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.values import Patch
 from tensorsift_server.plan.program import Expiry, Footprint
-from tensorsift_server.plan.validate import quoted
 from tensorsift_server.store.catalogue import Catalogue
 from tensorsift_server.store.entry import Entry
 from tensorsift_server.store.journal import Commit, Journal, Step

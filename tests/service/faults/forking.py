@@ -109,8 +109,8 @@ class ForkedServer:
 
 def _run_nursery(channel):
     from tensorsift_kernels.cpu.backend import CpuBackend
-    from tensorsift_server.cli import main  # noqa: F401
-    from tensorsift_server.cli.bootstrap import load
+    from tensorsift_server.cli import main
+    from tensorsift_server.cli.bootstrap import load  # noqa: F401
     from tensorsift_server.rpc import server  # noqa: F401
     from tensorsift_server.store.disk import journal  # noqa: F401
 
@@ -137,7 +137,10 @@ def _run_nursery(channel):
 def _inject_into_store(arguments):
     from tensorsift_server.store.store import Store
 
-    inject, construct = runpy.run_path(Path(__file__).parents[2] / "injection.py")["inject"], Store.__init__
+    inject, construct = (
+        runpy.run_path(Path(__file__).parents[2] / "support/injection.py")["inject"],
+        Store.__init__,
+    )
 
     def injected(store, *own):
         construct(store, *own)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensorsift as ts
-from tensorsift._errors import from_rpc
+from tensorsift._shared.status import from_rpc
 from tests.service.faults.disk import FOREVER, Disk, Kind
 from tests.service.faults.forking import StartFailed
 from tests.service.faults.states import Ledger, after_crashes, recovered, same_array, same_state, served

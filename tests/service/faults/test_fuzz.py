@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 import tensorsift as ts
-from tensorsift._errors import from_rpc
+from tensorsift._shared.status import from_rpc
 from tests.service.faults.frames import SERVICE
 from tests.service.faults.fuzzing import PREFIX, SECRET, Fuzzer
 from tests.support.servers import wait_until

@@ -17,8 +17,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import tensorsift as ts
 from tensorsift._calls import _program
-from tensorsift._errors import from_rpc
 from tensorsift._shared import wire
+from tensorsift._shared.status import from_rpc
 from tensorsift.v1 import service_pb2 as pb
 from tensorsift.v1 import tensor_pb2
 from tensorsift_server.rpc.admission import STALL_SECONDS

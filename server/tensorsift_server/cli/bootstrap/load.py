@@ -10,7 +10,7 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Literal, TypeAlias
 
-from tensorsift._errors import DataLoss, Error, FailedPrecondition, ResourceExhausted
+from tensorsift import DataLoss, Error, FailedPrecondition, ResourceExhausted
 from tensorsift._shared import wire
 from tensorsift._shared.dtypes import DTYPE_OF, code_of
 from tensorsift.v1 import service_pb2
@@ -23,13 +23,12 @@ from tensorsift_server.cluster.gateway.executor import Gateway
 from tensorsift_server.cluster.gateway.manifest import Table
 from tensorsift_server.device.allocator import Arena, size_class
 from tensorsift_server.device.device import Device
+from tensorsift_server.errors import located, quoted
 from tensorsift_server.execute.call import Call, Result
 from tensorsift_server.execute.executor import Executor
 from tensorsift_server.execute.transfer import chunks
 from tensorsift_server.ir.dtypes import DTYPE, ELEMENT_OF_DTYPE, array_of, bytes_of
 from tensorsift_server.ir.types import Type, check_shape
-from tensorsift_server.plan.program import located
-from tensorsift_server.plan.validate import quoted
 from tensorsift_server.store.journal import Commit
 from tensorsift_server.telemetry.trace import TRACE, Trace
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from tensorsift._errors import Error, InvalidArgument
+from tensorsift import Error, InvalidArgument
 
 SUFFIXES = (".safetensors", ".npy", ".npz")
 _CONVERT = "load it with its own library, and save its tensors as .safetensors"

@@ -13,11 +13,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn, TypeAlias
 
-from tensorsift._errors import InvalidArgument
+from tensorsift import InvalidArgument
 from tensorsift._shared.dtypes import NAMES
 from tensorsift_server.cli.files.errors import SUFFIXES, blamed, check_suffix
 from tensorsift_server.cli.files.read import FileTensor, Unsupported, list_tensors
-from tensorsift_server.plan.validate import check_name, quoted
+from tensorsift_server.errors import quoted
+from tensorsift_server.plan.validate import check_name
 
 #: A checkpoint's index, such as model.safetensors.index.json or model.safetensors.index.fp16.json.
 _INDEX = re.compile(r".*\.safetensors\.index(\.\w+)?\.json", re.IGNORECASE)

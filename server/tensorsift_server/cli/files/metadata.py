@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from tensorsift._errors import InvalidArgument
+from tensorsift import InvalidArgument
 
 #: Keys of a safetensors file's metadata. In a .npz file they start the comments of members and of the whole.
 #: Either one alone means damage, so that no flipped bit can pass the file off as another program's.

@@ -12,13 +12,13 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import safetensors
 
-from tensorsift._errors import InvalidArgument
+from tensorsift import InvalidArgument
 from tensorsift._shared import wire
 from tensorsift._shared.dtypes import CODE_OF, Array
 from tensorsift_server.cli.files import metadata
 from tensorsift_server.cli.files.errors import blamed
 from tensorsift_server.cli.files.metadata import CHECKSUM_KEY, RECORDS_KEY, Description, Layout
-from tensorsift_server.plan.validate import quoted
+from tensorsift_server.errors import quoted
 
 #: A mapping takes a file descriptor, so the tensors of a file share one for as long as any is in use.
 _MAPPINGS: weakref.WeakValueDictionary[tuple[int, int], Array] = weakref.WeakValueDictionary()

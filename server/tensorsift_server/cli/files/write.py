@@ -13,7 +13,7 @@ from typing import IO, Any, TypeAlias
 import numpy as np
 import safetensors
 
-from tensorsift._errors import InvalidArgument
+from tensorsift import InvalidArgument
 from tensorsift._shared.dtypes import BFLOAT16
 from tensorsift_server.cli.files import metadata
 from tensorsift_server.cli.files.errors import blamed, check_suffix

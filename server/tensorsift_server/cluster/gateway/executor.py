@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
-from tensorsift._errors import Error
+from tensorsift import Error
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import service_pb2
 from tensorsift_server.cluster.gateway.explain import explain

@@ -5,11 +5,11 @@ from collections.abc import Container
 from tensorsift_server.cluster.gateway.placement import Placement
 from tensorsift_server.cluster.protocol import PIECE_BYTES
 from tensorsift_server.cluster.rules.rule import POSITION_BYTES
+from tensorsift_server.errors import quoted
 from tensorsift_server.ir.op import Sharding
 from tensorsift_server.ir.types import Type, bound, describe, most_bytes, most_elements
 from tensorsift_server.plan.explain import Report
 from tensorsift_server.plan.steps import Plan, Step
-from tensorsift_server.plan.validate import quoted
 
 #: A value on the gateway may be held as itself, as the shards' shares of it, and as a subprogram's input.
 COPIES = 3

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from tensorsift._errors import Error
+from tensorsift import Error
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2, service_pb2
 from tensorsift_kernels.view import Element, Shape

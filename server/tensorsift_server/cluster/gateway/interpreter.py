@@ -3,16 +3,17 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
-from tensorsift._errors import Error, InvalidArgument
+from tensorsift import Error, InvalidArgument
 from tensorsift._shared.dtypes import Array
 from tensorsift_server.cluster.gateway.expr import Applied, Given, Spread, Term
 from tensorsift_server.cluster.gateway.placement import SETTINGS, Placement, check_storable, placed
 from tensorsift_server.cluster.gateway.transaction import Visit
 from tensorsift_server.cluster.rules.rule import Form, Site, deal
 from tensorsift_server.device.device import Device
+from tensorsift_server.errors import located
 from tensorsift_server.ir.types import Type
 from tensorsift_server.plan.inference import infer_types
-from tensorsift_server.plan.program import Write, located
+from tensorsift_server.plan.program import Write
 from tensorsift_server.plan.steps import Plan, Step
 
 

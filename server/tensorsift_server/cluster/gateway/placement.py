@@ -3,13 +3,13 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from tensorsift._errors import Error
+from tensorsift import Error
 from tensorsift_server.cluster.rules import FORMS
 from tensorsift_server.cluster.rules.rule import Form, Placed, refusal
+from tensorsift_server.errors import located, quoted
 from tensorsift_server.ir.op import Role, Sharding
-from tensorsift_server.plan.program import Node, located
+from tensorsift_server.plan.program import Node
 from tensorsift_server.plan.steps import Plan, Step
-from tensorsift_server.plan.validate import quoted
 
 SETTINGS = (Role.COUNT, Role.AXIS)
 

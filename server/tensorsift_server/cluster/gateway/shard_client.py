@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from tensorsift._errors import Error, Unavailable
+from tensorsift import Error, Unavailable
 from tensorsift.v1 import service_pb2
 from tensorsift_server.cluster.protocol import Transport
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorsift._errors import InvalidArgument
+from tensorsift import InvalidArgument
 from tensorsift._shared.dtypes import Array
 from tensorsift._shared.wire import CHUNK_BYTES, MAX_MESSAGE_BYTES
 from tensorsift_kernels.view import Element, Shape

@@ -11,7 +11,7 @@ import time
 from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from tensorsift._errors import Error, InvalidArgument, Unavailable
+from tensorsift import Error, InvalidArgument, Unavailable
 from tensorsift._shared.dtypes import Array
 from tensorsift_kernels.view import Element, Shape
 from tensorsift_server.cluster.gateway.expr import Given, Subprogram, Term

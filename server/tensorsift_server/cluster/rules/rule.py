@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from tensorsift._errors import Unimplemented
+from tensorsift import Unimplemented
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import Element, Shape

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
-from tensorsift._errors import Conflict, DataLoss
+from tensorsift import Conflict, DataLoss
 from tensorsift_server.device.placement import Pool
+from tensorsift_server.errors import quoted
 from tensorsift_server.execute.call import Call
 from tensorsift_server.execute.executor import Executor
 from tensorsift_server.plan.program import Footprint
-from tensorsift_server.plan.validate import quoted
 from tensorsift_server.store.entry import Entry
 from tensorsift_server.store.journal import Commit
 from tensorsift_server.store.store import Store

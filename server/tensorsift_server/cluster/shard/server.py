@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorsift._errors import Error, Unavailable
+from tensorsift import Error, Unavailable
 from tensorsift._shared.dtypes import Array
 from tensorsift_kernels.view import Element, Shape, View
 from tensorsift_server.cluster import data_dir

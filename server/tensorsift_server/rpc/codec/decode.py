@@ -7,20 +7,19 @@ from typing import Any
 import xxhash
 from google.protobuf.message import DecodeError
 
-from tensorsift._errors import Error, InvalidArgument
+from tensorsift import Error, InvalidArgument
 from tensorsift.v1 import service_pb2
 from tensorsift_kernels.view import View
 from tensorsift_server.device.allocator import Arena
+from tensorsift_server.errors import located, quoted
 from tensorsift_server.execute.call import Call
 from tensorsift_server.ir.dtypes import CODE, bytes_of
 from tensorsift_server.ops import OPS
 from tensorsift_server.plan.cache import PlanCache
-from tensorsift_server.plan.program import located
 from tensorsift_server.plan.validate import (
     check_count,
     check_name,
     declared_type,
-    quoted,
     read_tensor,
     reject_unknown_fields,
 )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf.descriptor import FieldDescriptor
 
-from tensorsift._errors import InvalidArgument
+from tensorsift import InvalidArgument
 
 #: Enough for a program with the most nodes and operands, each a small tensor.
 MAX_FIELDS = 400_000

@@ -5,7 +5,7 @@ from typing import Any
 
 import xxhash
 
-from tensorsift._errors import InvalidArgument
+from tensorsift import InvalidArgument
 from tensorsift._shared import wire
 from tensorsift.v1 import service_pb2
 from tensorsift_server.device.allocator import Arena, size_class

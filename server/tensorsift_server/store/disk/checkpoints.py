@@ -12,10 +12,10 @@ import sqlite3
 import time
 from collections.abc import Mapping
 
-from tensorsift._errors import Error, NotFound, Unavailable
+from tensorsift import Error, NotFound, Unavailable
 from tensorsift._shared.dtypes import Array
+from tensorsift_server.errors import quoted
 from tensorsift_server.plan.program import Footprint
-from tensorsift_server.plan.validate import quoted
 from tensorsift_server.store.disk.database import Database
 from tensorsift_server.store.disk.segment_store import Chain, Shelf
 from tensorsift_server.store.disk.segments import STEP_BYTES, Piece, PieceFile, Stretch, downloaded, span

@@ -11,7 +11,7 @@ import stat
 from collections.abc import Iterable
 from pathlib import Path
 
-from tensorsift._errors import FailedPrecondition
+from tensorsift import FailedPrecondition
 from tensorsift_server.store.disk.errors import Damage, folder_damaged
 from tensorsift_server.store.disk.records import seal, unseal
 

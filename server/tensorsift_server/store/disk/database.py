@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
-from tensorsift._errors import Error
+from tensorsift import Error
 from tensorsift_server.store.disk import errors
 from tensorsift_server.store.disk.data_dir import Folder
 from tensorsift_server.store.disk.errors import FAILURES, Damage

@@ -4,7 +4,7 @@ import errno
 import sqlite3
 from pathlib import Path
 
-from tensorsift._errors import DataLoss, Error, ResourceExhausted, Unavailable
+from tensorsift import DataLoss, Error, ResourceExhausted, Unavailable
 
 #: What the system and SQLite raise.
 FAILURES = (OSError, sqlite3.Error)

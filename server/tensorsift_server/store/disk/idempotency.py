@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-from tensorsift._errors import DataLoss
+from tensorsift import DataLoss
 from tensorsift_server.store.disk.database import Database
 from tensorsift_server.store.disk.errors import Damage
 from tensorsift_server.store.disk.records import seal, unseal

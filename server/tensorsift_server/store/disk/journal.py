@@ -8,10 +8,10 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from tensorsift._errors import Error, FailedPrecondition
+from tensorsift import Error, FailedPrecondition
 from tensorsift_server.device.placement import Pool
+from tensorsift_server.errors import quoted
 from tensorsift_server.ir.dtypes import DTYPE
-from tensorsift_server.plan.validate import quoted
 from tensorsift_server.store.disk import errors, recovery
 from tensorsift_server.store.disk.checkpoints import Checkpoints
 from tensorsift_server.store.disk.data_dir import Folder

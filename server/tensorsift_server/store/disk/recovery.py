@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorsift._errors import ResourceExhausted
+from tensorsift import ResourceExhausted
 from tensorsift._shared.dtypes import Array
 from tensorsift_kernels.backend import DeviceError
 from tensorsift_kernels.cpu.runtime.memory import HUGE_PAGE_BYTES

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tensorsift._errors import Error
+from tensorsift import Error
 from tensorsift_kernels.backend import DeviceError
 from tensorsift_server.device.device import Device
 from tensorsift_server.store.disk import errors

@@ -1,0 +1,83 @@
+"""Converts between errors and gRPC statuses."""
+
+import re
+from typing import Any
+
+import grpc
+from google.rpc import error_details_pb2, status_pb2
+
+from tensorsift._errors import (
+    DeadlineExceeded,
+    Error,
+    ResourceExhausted,
+    Unavailable,
+    Unimplemented,
+    Unreachable,
+)
+
+DOMAIN = "tensorsift"
+_DETAILS_KEY = "grpc-status-details-bin"
+_MAX_MESSAGE_BYTES = 1500  # It travels twice, escaped, and gRPC drops trailers of about 8 KB.
+DROPPED_SECONDS = 0.05
+#: How gRPC words the failure of a call that it had no connection for, and the usual causes.
+_NEVER_SENT = ("failed to connect to all addresses", "dns resolution failed", "errors resolving")
+_CAUSES = (
+    ("dns|resolving", "that name does not resolve"),
+    ("refused", "nothing listens there; check the address, and that the server is running"),
+    ("certificate|peer name|hostname", "its certificate is not trusted for that name; check the authority"),
+    ("ssl|tls", "the TLS handshake failed; check that both sides use TLS, and the client's certificate"),
+    ("timed out|timeout|deadline", "it does not answer; check the address and the firewall"),
+    ("closed|reset|end of tcp", "it closed the connection; if it speaks TLS, so must this client"),
+)
+_BY_CODE = {kind.code: kind for kind in Error.__subclasses__()}
+
+
+def to_status(error: Error) -> tuple[grpc.StatusCode, str, tuple[tuple[str, bytes], ...]]:
+    """The code, message and trailing metadata that carry `error`."""
+    message = error.message.encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
+    status = status_pb2.Status(code=error.code.value[0], message=message)
+    status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=DOMAIN))
+    if error.retry_after is not None:
+        retry = error_details_pb2.RetryInfo()
+        retry.retry_delay.FromMilliseconds(round(error.retry_after * 1000))
+        status.details.add().Pack(retry)
+    return error.code, message, ((_DETAILS_KEY, status.SerializeToString()),)
+
+
+def from_rpc(failure: Any, address: str = "its address") -> Error:
+    """The error that a failed call, sync or asyncio, stands for. gRPC's own have their code as reason."""
+    code = failure.code()
+    info, retry = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
+    for key, value in failure.trailing_metadata() or ():
+        if key == _DETAILS_KEY:
+            for detail in status_pb2.Status.FromString(value).details:
+                detail.Unpack(info)
+                detail.Unpack(retry)
+    if info.domain != DOMAIN:
+        return _from_transport(code, (failure.details() or "").lower(), address)
+    retry_after = retry.retry_delay.ToMilliseconds() / 1000 if retry.HasField("retry_delay") else None
+    return _BY_CODE.get(code, Error)(info.reason, failure.details() or code.name, retry_after)
+
+
+def _from_transport(code: grpc.StatusCode, details: str, address: str) -> Error:
+    """Only gRPC's wording tells these apart. What it does not recognise counts as a lost connection."""
+    status, server = grpc.StatusCode, f"the server at {address}"
+    if code is status.DEADLINE_EXCEEDED:
+        return DeadlineExceeded(code.name, f"the timeout passed before {server} answered")
+    if code is status.UNAVAILABLE and any(words in details for words in _NEVER_SENT):
+        cause = next((cause for pattern, cause in _CAUSES if re.search(pattern, details)), "no connection")
+        return Unreachable(code.name, f"cannot reach a server at {address}: {cause}")
+    if http := re.search(r"http\S* header with status: (\d+)", details):
+        message = f"a proxy or web server at {address} answered HTTP {http[1]}; check the address"
+        return _BY_CODE.get(code, Error)(code.name, f"{message}, and the proxy's size limits and timeouts")
+    if code is status.CANCELLED:  # How gRPC sheds a burst, and how a stalled download is ended.
+        return Unavailable(status.UNAVAILABLE.name, f"{server} dropped the call; try again", DROPPED_SECONDS)
+    if code in (status.UNAVAILABLE, status.INTERNAL, status.UNKNOWN):
+        return Unavailable(status.UNAVAILABLE.name, f"the connection to {server} was lost during the call")
+    if code is status.UNIMPLEMENTED:
+        return Unimplemented(code.name, f"{server} lacks this method; check the address, or upgrade it")
+    if code is status.RESOURCE_EXHAUSTED and "larger than max" in details:
+        message = "the program is too large for one message, even without its inputs; split it"
+        return ResourceExhausted("MESSAGE_TOO_LARGE", message)
+    message = f"a proxy in front of {server} refused the call as {code.name}; check its settings and its log"
+    return _BY_CODE.get(code, Error)(code.name, message)
