@@ -25,7 +25,7 @@ from tensorsift_server.device.placement import Pool
 from tensorsift_server.execute.executor import Executor
 from tensorsift_server.execute.interpreter import Execution
 from tensorsift_server.ir.context import Context
-from tensorsift_server.ir.dtypes import ELEMENT_OF_DTYPE, array_of
+from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY, array_of
 from tensorsift_server.rpc.codec import decode
 from tensorsift_server.store.journal import MemoryJournal
 from tensorsift_server.store.store import Store
@@ -88,12 +88,12 @@ class InProcess(Executor):
 
     def _view(self, array: Array) -> View:
         """On the CPU it shares the array's memory, so that kernels and peers find the same lines cached."""
-        element = ELEMENT_OF_DTYPE[array.dtype]
+        dtype = DTYPE_OF_NUMPY[array.dtype]
         if self.device is self.pool.host:
             assert array.flags.c_contiguous
             block = SimpleNamespace(address=array.ctypes.data, array=array)
-            return View(Lease(collections.deque(), block, array.nbytes), element, array.shape)
-        view = self.device.memory.empty(element, array.shape)
+            return View(Lease(collections.deque(), block, array.nbytes), dtype, array.shape)
+        view = self.device.memory.empty(dtype, array.shape)
         self.device.backend.upload(flat_bytes(array), view)
         return view
 

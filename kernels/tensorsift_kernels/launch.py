@@ -3,13 +3,13 @@
 import ctypes
 from typing import Protocol
 
-from tensorsift_kernels.view import Element, Shape, View
+from tensorsift_kernels.view import DType, Shape, View
 
 
 class Allocator(Protocol):
     """Hands out outputs and scratch on one device. Memory returns when its last view is dropped."""
 
-    def empty(self, element: Element, shape: Shape) -> View:
+    def empty(self, dtype: DType, shape: Shape) -> View:
         """An uninitialised dense view, aligned to 64 bytes. Raises if the budget is spent."""
 
     def room(self) -> int:

@@ -18,7 +18,7 @@ class Kind(enum.IntEnum):
     BFLOAT = 4
 
 
-class Element(NamedTuple):
+class DType(NamedTuple):
     """All that a kernel knows of a dtype."""
 
     kind: Kind
@@ -41,12 +41,12 @@ class Element(NamedTuple):
         return {2: 0x7C00, 4: 0x7F80_0000, 8: 0x7FF0_0000_0000_0000}[self.size]
 
 
-BOOL = Element(Kind.BOOL, 1)
-UINT8 = Element(Kind.UINT, 1)
-INT32 = Element(Kind.INT, 4)
-INT64 = Element(Kind.INT, 8)
-FLOAT32 = Element(Kind.FLOAT, 4)
-FLOAT64 = Element(Kind.FLOAT, 8)
+BOOL = DType(Kind.BOOL, 1)
+UINT8 = DType(Kind.UINT, 1)
+INT32 = DType(Kind.INT, 4)
+INT64 = DType(Kind.INT, 8)
+FLOAT32 = DType(Kind.FLOAT, 4)
+FLOAT64 = DType(Kind.FLOAT, 8)
 
 
 class Buffer(Protocol):
@@ -72,13 +72,13 @@ class View:
     element's size, and promises no more.
     """
 
-    __slots__ = ("buffer", "element", "is_dense", "offset", "shape", "size", "strides")
+    __slots__ = ("buffer", "dtype", "is_dense", "offset", "shape", "size", "strides")
 
     def __init__(
-        self, buffer: Buffer, element: Element, shape: Shape, strides: Shape | None = None, offset: int = 0
+        self, buffer: Buffer, dtype: DType, shape: Shape, strides: Shape | None = None, offset: int = 0
     ) -> None:
         self.buffer = buffer
-        self.element = element
+        self.dtype = dtype
         self.shape = shape
         self.offset = offset
         self.size: int = math.prod(shape)
@@ -94,7 +94,7 @@ class View:
             self.is_dense, self.strides = False, strides
 
     def __repr__(self) -> str:
-        return f"View({self.element}, shape={self.shape}, strides={self.strides}, offset={self.offset})"
+        return f"View({self.dtype}, shape={self.shape}, strides={self.strides}, offset={self.offset})"
 
     @property
     def rank(self) -> int:
@@ -103,23 +103,23 @@ class View:
     @property
     def nbytes(self) -> int:
         """The size of a dense copy."""
-        return self.size * self.element.size
+        return self.size * self.dtype.size
 
     @property
     def address(self) -> int:
         """Where the element at index (0, ..., 0) is."""
-        return self.buffer.address + self.offset * self.element.size
+        return self.buffer.address + self.offset * self.dtype.size
 
     _as_parameter_ = address  # Lets ctypes take a view wherever it expects a pointer.
 
     def restrided(self, shape: Shape, strides: Shape, skip: int = 0) -> View:
         """Other elements of the same buffer, starting `skip` elements after this view's first."""
-        return View(self.buffer, self.element, shape, strides, self.offset + skip)
+        return View(self.buffer, self.dtype, shape, strides, self.offset + skip)
 
     def reshaped(self, shape: Shape) -> View:
         """The same elements in another shape, for a view that `strides_for` says can take it."""
         if self.is_dense:
-            return View(self.buffer, self.element, shape, None, self.offset)
+            return View(self.buffer, self.dtype, shape, None, self.offset)
         strides = self.strides_for(shape)
         if strides is None:
             raise ValueError(f"{self} cannot take shape {shape} without a copy")

@@ -96,7 +96,7 @@ def test_indices_past_32_bits(device, rng, dtype, k):
     """The last slab of a row that would not fit the test."""
     x, far = moderate(rng, dtype, (1, 6000, 1)), (1 << 36) - 3500
     held, values, indices = device.put(x), device.out(dtype, (1, k, 1)), device.out(np.int64, (1, k, 1))
-    variant, order = variant_for(held.element, long_rows=True), order_of(held.element, True)
+    variant, order = variant_for(held.dtype, long_rows=True), order_of(held.dtype, True)
     ranker = Ranker(device.backend, device.launch, variant, order, k, rows=1, n=far + 6000, slab=5700)
     ranker.offer(held.sliced(1, 0, 300), None)
     ranker.offer(held.sliced(1, 300, 5700), None, far + 300)
@@ -178,8 +178,8 @@ def test_the_host_waits_only_after_the_last_pass(device, grids, rng, monkeypatch
     assert waits == [{RADIX, "_collect", TILES, "_unpack"}]
 
 
-def unguarded(device, element, shape):
-    return View(device.backend.allocate(int(np.prod(shape)) * element.size), element, shape)
+def unguarded(device, dtype, shape):
+    return View(device.backend.allocate(int(np.prod(shape)) * dtype.size), dtype, shape)
 
 
 def ptx_of(*kernels):

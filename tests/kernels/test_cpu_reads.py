@@ -40,7 +40,7 @@ def fenced(request, device, monkeypatch):
         reaches = [(extent - 1) * stride for extent, stride in zip(view.shape, view.strides, strict=True)]
         first, span = -sum(reach for reach in reaches if reach < 0), 1 + sum(map(abs, reaches))
         data = device.get(view.restrided((span,), (1,), -first)).tobytes()
-        return View(Fenced(data, request.param), view.element, view.shape, view.strides, first)
+        return View(Fenced(data, request.param), view.dtype, view.shape, view.strides, first)
 
     monkeypatch.setattr(device, "put", put_fenced)
     return device

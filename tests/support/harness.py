@@ -5,16 +5,16 @@ import math
 import numpy as np
 
 from tensorsift_kernels.launch import Launch
-from tensorsift_kernels.view import UINT8, Element, Kind, View
+from tensorsift_kernels.view import UINT8, DType, Kind, View
 from tests.support.arrays import DTYPES
 
 GUARD_BYTES, GUARD = 256, 0xA5
 _KINDS = {"b": Kind.BOOL, "i": Kind.INT, "u": Kind.UINT, "f": Kind.FLOAT}
 ELEMENTS = {
-    dtype: Element(Kind.BFLOAT if dtype.name == "bfloat16" else _KINDS[dtype.kind], dtype.itemsize)
+    dtype: DType(Kind.BFLOAT if dtype.name == "bfloat16" else _KINDS[dtype.kind], dtype.itemsize)
     for dtype in DTYPES
 }
-DTYPE_OF = {element: dtype for dtype, element in ELEMENTS.items()}
+DTYPE_OF = {dtype: dtype for dtype, dtype in ELEMENTS.items()}
 
 
 class Harness:
@@ -29,15 +29,15 @@ class Harness:
     def room(self):
         return 1 << 40
 
-    def empty(self, element, shape, skew=0):
+    def empty(self, dtype, shape, skew=0):
         """Filled with the guard value, and starting `skew` elements past a cache line."""
-        start, nbytes = GUARD_BYTES + skew * element.size, math.prod(shape) * element.size
+        start, nbytes = GUARD_BYTES + skew * dtype.size, math.prod(shape) * dtype.size
         total = start + nbytes + GUARD_BYTES
         whole = View(self.backend.allocate(total), UINT8, (total,))
         self.backend.upload(np.full(total, GUARD, np.uint8), whole)
         self._guarded += [whole.sliced(0, 0, start), whole.sliced(0, start + nbytes, GUARD_BYTES)]
         self.allocated += nbytes
-        return View(whole.buffer, element, tuple(shape), offset=start // element.size)
+        return View(whole.buffer, dtype, tuple(shape), offset=start // dtype.size)
 
     def out(self, dtype, shape, skew=0):
         return self.empty(ELEMENTS[np.dtype(dtype)], shape, skew)
@@ -62,7 +62,7 @@ class Harness:
         assert view.is_dense
         host = np.empty(view.nbytes, np.uint8)
         self.backend.download(view, host)
-        return host.view(DTYPE_OF[view.element]).reshape(view.shape)
+        return host.view(DTYPE_OF[view.dtype]).reshape(view.shape)
 
     def check_guards(self):
         for guard in self._guarded:

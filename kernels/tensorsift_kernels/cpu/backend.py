@@ -35,10 +35,10 @@ class CpuBackend(Arithmetic, Ranking):
     resize = staticmethod(memory.resize)
 
     def upload(self, data: NDArray[np.uint8], out: View) -> None:
-        memory.host_bytes(out.buffer, out.offset * out.element.size, out.nbytes)[:] = data
+        memory.host_bytes(out.buffer, out.offset * out.dtype.size, out.nbytes)[:] = data
 
     def download(self, x: View, out: NDArray[np.uint8]) -> None:
-        out[:] = memory.host_bytes(x.buffer, x.offset * x.element.size, x.nbytes)
+        out[:] = memory.host_bytes(x.buffer, x.offset * x.dtype.size, x.nbytes)
 
     def synchronize(self) -> None:
         """Nothing is ever queued."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorsift._shared.dtypes import Array
-from tensorsift_kernels.view import Element, Shape, fold
+from tensorsift_kernels.view import DType, Shape, fold
 
 BLOCK_ROWS = 1024
 
@@ -44,9 +44,9 @@ class Layout:
         groups = np.split(order, np.bincount(shards, minlength=self.shards).cumsum()[:-1])
         return {shard: (group, local[group]) for shard, group in enumerate(groups) if group.size}
 
-    def runs(self, element: Element, shape: Shape, axis: int) -> Iterator[tuple[int, int]]:
+    def runs(self, dtype: DType, shape: Shape, axis: int) -> Iterator[tuple[int, int]]:
         """A tensor's bytes in order, as the shard and the size of each run."""
         outer, extent, inner = fold(shape, axis)
         for _ in range(outer if extent * inner else 0):
             for block, start in enumerate(range(0, extent, BLOCK_ROWS)):
-                yield block % self.shards, min(BLOCK_ROWS, extent - start) * inner * element.size
+                yield block % self.shards, min(BLOCK_ROWS, extent - start) * inner * dtype.size

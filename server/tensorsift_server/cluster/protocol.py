@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from tensorsift._shared.dtypes import Array
-from tensorsift_kernels.view import Element, Shape
+from tensorsift_kernels.view import DType, Shape
 from tensorsift_server.cluster.gateway.expr import Staged
 
 #: Uploads and large replies travel in pieces of about this size.
@@ -35,7 +35,7 @@ class Job(NamedTuple):
 class Reply(NamedTuple):
     """A job's outputs, whose bytes follow one another."""
 
-    types: list[tuple[Element, Shape]]
+    types: list[tuple[DType, Shape]]
     first_piece: bytes
     #: What `read` takes to give the other pieces, or 0 if there are none.
     cursor: int

@@ -15,7 +15,7 @@ from typing import TypeAlias
 from tensorsift import ResourceExhausted
 from tensorsift_kernels.backend import Backend
 from tensorsift_kernels.cpu.runtime.memory import HUGE_PAGE_BYTES
-from tensorsift_kernels.view import Buffer, Element, Shape, View
+from tensorsift_kernels.view import Buffer, DType, Shape, View
 from tensorsift_server.telemetry.trace import TRACE
 
 OBJECT_BYTES = 512  # What the Python objects around a buffer take.
@@ -100,8 +100,8 @@ class Arena:
     def room(self) -> int:
         return self.limit - self.used
 
-    def empty(self, element: Element, shape: Shape) -> View:
-        return View(self.lease(math.prod(shape) * element.size), element, shape)
+    def empty(self, dtype: DType, shape: Shape) -> View:
+        return View(self.lease(math.prod(shape) * dtype.size), dtype, shape)
 
     def lease(self, nbytes: int, overdraft: int = 0) -> Lease:
         capacity, owner, name = size_class(nbytes), TRACE.get().held, self._backend.name

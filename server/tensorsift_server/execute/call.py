@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import service_pb2
-from tensorsift_kernels.view import Element, Shape, View
+from tensorsift_kernels.view import DType, Shape, View
 from tensorsift_server.device.device import Device
 from tensorsift_server.ir.values import Regions
 from tensorsift_server.plan.program import Expiry, Footprint, Program, Write
@@ -63,7 +63,7 @@ class Call:
 class Piped(abc.ABC):
     """A streamed output that passes through this process, which never holds it whole."""
 
-    element: Element
+    dtype: DType
     shape: Shape
 
     @abc.abstractmethod

@@ -24,7 +24,7 @@ from tensorsift_server.execute.call import Call, Result, Sink
 from tensorsift_server.execute.interpreter import Execution, check_fits, host_values
 from tensorsift_server.execute.scan_batcher import ScanMerger
 from tensorsift_server.ir.context import read_scalar
-from tensorsift_server.ir.dtypes import CODE, DTYPE, array_of, is_integer
+from tensorsift_server.ir.dtypes import CODE, NUMPY_DTYPE, array_of, is_integer
 from tensorsift_server.ir.types import MAX_BYTES, Type
 from tensorsift_server.ir.values import Patch, Regions
 from tensorsift_server.plan.cache import PlanCache
@@ -84,8 +84,8 @@ class Executor:
         memory_bytes = min(report.memory_bytes, MAX_BYTES)
         response = service_pb2.ExplainResponse(device=where, memory_bytes=memory_bytes, text=report.text)
         for slot in call.program.outputs:
-            element, shape = plan.types[slot]
-            response.outputs.add(dtype=CODE[element], shape=[n if isinstance(n, int) else -1 for n in shape])
+            dtype, shape = plan.types[slot]
+            response.outputs.add(dtype=CODE[dtype], shape=[n if isinstance(n, int) else -1 for n in shape])
         return response
 
     async def aside(self, job: Callable[..., _Result], *arguments: Any) -> _Result:
@@ -190,15 +190,15 @@ class Executor:
         settings, sources = program.settings, {}
         for slot, view in enumerate(call.inputs):
             setting = _setting(view, host) if slot in settings and slot not in absent else None
-            sources[slot] = Source(Type(view.element, view.shape), call.literals[slot], setting)
+            sources[slot] = Source(Type(view.dtype, view.shape), call.literals[slot], setting)
         for slot, (declared, data, literal) in program.constants.items():
-            is_setting = slot in settings and not declared.shape and is_integer(declared.element)
-            setting = np.frombuffer(data, DTYPE[declared.element]).item() if is_setting else None
+            is_setting = slot in settings and not declared.shape and is_integer(declared.dtype)
+            setting = np.frombuffer(data, NUMPY_DTYPE[declared.dtype]).item() if is_setting else None
             sources[slot] = Source(declared, literal, setting)
         for name, slot in program.stored.items():
             view = snapshot[name].view
             setting = _setting(view, snapshot[name].device) if slot in settings else None
-            sources[slot] = Source(Type(view.element, view.shape), False, setting)
+            sources[slot] = Source(Type(view.dtype, view.shape), False, setting)
         return sources
 
     def _place(self, call: Call, plan: Plan, snapshot: Mapping[str, Entry]) -> Device:
@@ -267,7 +267,7 @@ class Executor:
 
 
 def _setting(view: View, device: Device) -> int | None:
-    if view.shape or not is_integer(view.element):
+    if view.shape or not is_integer(view.dtype):
         return None
     try:
         return int(read_scalar(device.backend, view))

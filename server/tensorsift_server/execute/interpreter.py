@@ -40,9 +40,9 @@ def host_values(plan: Plan, inputs: Mapping[int, View], host: Arena) -> dict[int
     for slot, (declared, data, _) in plan.program.constants.items():
         values[slot] = host.empty(*declared)  # type: ignore[arg-type]
         bytes_of(values[slot]).data[:] = data  # type: ignore[assignment]
-    for source, slot, element, place, is_guess in plan.conversions:
+    for source, slot, dtype, place, is_guess in plan.conversions:
         if source in values:
-            values[slot] = host.empty(element, values[source].shape)
+            values[slot] = host.empty(dtype, values[source].shape)
             try:
                 fit_into(array_of(values[source]), array_of(values[slot]), is_guess)
             except Error as error:
@@ -254,14 +254,14 @@ class Execution:
             return moved(cx, view, source, self._host, self._host)
         if view.buffer not in taken:
             return view
-        copy = self._host.memory.empty(view.element, view.shape)
+        copy = self._host.memory.empty(view.dtype, view.shape)
         bytes_of(copy)[:] = bytes_of(view)
         return copy
 
     def _reply_bytes(self, outputs: list[Any]) -> int:
         readable, total = self._call.readable, _TENSOR_BYTES
         for one in outputs:
-            total += math.prod(one.shape) * (_READABLE_BYTES if readable else one.element.size)
+            total += math.prod(one.shape) * (_READABLE_BYTES if readable else one.dtype.size)
             total += _TENSOR_BYTES + _EXTENT_BYTES * len(one.shape)
         program = self._plan.program
         for name in (*program.stored, *(write.name for write in program.writes)):

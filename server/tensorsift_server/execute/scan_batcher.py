@@ -98,11 +98,11 @@ class ScanMerger:
             return backend.search(launch, *first)
         counts = [scan.queries.shape[0] for scan in scans]
         *starts, total = itertools.accumulate(counts, initial=0)
-        queries = empty(first.queries.element, (total, first.queries.shape[1]))
+        queries = empty(first.queries.dtype, (total, first.queries.shape[1]))
         for scan, start, count in zip(scans, starts, counts, strict=True):
             backend.copy(launch, scan.queries, queries.sliced(0, start, count))
         shape = (total, max(scan.values.shape[1] for scan in scans))
-        values, indices = empty(first.values.element, shape), empty(INT64, shape)
+        values, indices = empty(first.values.dtype, shape), empty(INT64, shape)
         mask = first.mask and first.mask.sliced(0, 0, 1).broadcast_to((total, first.table.shape[0]))
         backend.search(launch, first.table, queries, first.metric, first.largest, values, indices, mask)
         for scan, start, count in zip(scans, starts, counts, strict=True):
@@ -111,4 +111,4 @@ class ScanMerger:
 
 
 def _identity(view: View) -> tuple[Hashable, ...]:
-    return view.address, view.element, view.shape
+    return view.address, view.dtype, view.shape

@@ -13,7 +13,7 @@ from tensorsift_kernels.view import UINT8, View
 from tensorsift_server.device.device import Device
 from tensorsift_server.execute.call import Piped, Result
 from tensorsift_server.ir.context import Context
-from tensorsift_server.ir.dtypes import ELEMENT_OF_DTYPE, bytes_of
+from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY, bytes_of
 from tensorsift_server.ir.values import Regions
 
 HOP_BYTES = 8 << 20  # Between two GPUs, data passes through this much host memory at a time.
@@ -21,11 +21,11 @@ HOP_BYTES = 8 << 20  # Between two GPUs, data passes through this much host memo
 
 def moved(cx: Context, x: View, source: Device, target: Device, host: Device) -> View:
     """A copy of the dense `x` on another device, complete on return."""
-    out = target.memory.empty(x.element, x.shape)
+    out = target.memory.empty(x.dtype, x.shape)
     hop = (
         None if host in (source, target) else bytes_of(host.memory.empty(UINT8, (min(x.nbytes, HOP_BYTES),)))
     )
-    flat, flat_out, step = x.reshaped((x.size,)), out.reshaped((x.size,)), HOP_BYTES // x.element.size
+    flat, flat_out, step = x.reshaped((x.size,)), out.reshaped((x.size,)), HOP_BYTES // x.dtype.size
     working = source
     try:
         for start in range(0, x.size, step):
@@ -43,7 +43,7 @@ def moved(cx: Context, x: View, source: Device, target: Device, host: Device) ->
 
 
 def copied_to_host(array: Array, host: Device) -> View:
-    out = host.memory.empty(ELEMENT_OF_DTYPE[array.dtype], array.shape)
+    out = host.memory.empty(DTYPE_OF_NUMPY[array.dtype], array.shape)
     bytes_of(out)[:] = flat_bytes(array)
     return out
 

@@ -1,28 +1,28 @@
 """The validation that ops share. A check passes whatever a symbol might satisfy; the launch asks again."""
 
 from tensorsift import InvalidArgument
-from tensorsift_kernels.view import BOOL, INT32, INT64, Element
-from tensorsift_server.ir.dtypes import DTYPE, element_of, is_integer
+from tensorsift_kernels.view import BOOL, INT32, INT64, DType
+from tensorsift_server.ir.dtypes import NUMPY_DTYPE, dtype_of, is_integer
 from tensorsift_server.ir.types import Extent, Extents, Symbol, Typed, bound, differ
 
 
 def require_bool(name: str, x: Typed) -> None:
-    if x.element != BOOL:
+    if x.dtype != BOOL:
         raise _bad_dtype(name, x, "bool, such as the result of a comparison")
 
 
 def require_integer(name: str, x: Typed) -> None:
-    if not is_integer(x.element):
+    if not is_integer(x.dtype):
         raise _bad_dtype(name, x, "an integer dtype")
 
 
 def require_float(name: str, x: Typed) -> None:
-    if not x.element.is_float:
+    if not x.dtype.is_float:
         raise _bad_dtype(name, x, "a float dtype")
 
 
 def _bad_dtype(name: str, x: Typed, accepted: str) -> InvalidArgument:
-    return InvalidArgument("BAD_DTYPE", f"{name} is {DTYPE[x.element]}; use {accepted}")
+    return InvalidArgument("BAD_DTYPE", f"{name} is {NUMPY_DTYPE[x.dtype]}; use {accepted}")
 
 
 def require_rank(name: str, x: Typed, *ranks: int) -> None:
@@ -36,13 +36,13 @@ def require_tolerance(tolerance: float) -> None:
         raise InvalidArgument("BAD_TOLERANCE", f"tolerance is {tolerance}; use zero or more")
 
 
-def same_element(first: str, x: Typed, second: str, y: Typed) -> Element:
-    if x.element != y.element:
+def same_dtype(first: str, x: Typed, second: str, y: Typed) -> DType:
+    if x.dtype != y.dtype:
         raise InvalidArgument(
             "DTYPE_MISMATCH",
-            f"{first} is {DTYPE[x.element]} but {second} is {DTYPE[y.element]}; cast one of them",
+            f"{first} is {NUMPY_DTYPE[x.dtype]} but {second} is {NUMPY_DTYPE[y.dtype]}; cast one of them",
         )
-    return x.element
+    return x.dtype
 
 
 def checked_axis(axis: int, x: Typed) -> int:
@@ -54,18 +54,18 @@ def checked_axis(axis: int, x: Typed) -> int:
     return axis % rank
 
 
-def index_element(code: int, *extents: Extent) -> Element:
+def index_dtype(code: int, *extents: Extent) -> DType:
     """The dtype of returned indices, which count up to these extents."""
-    element = element_of(code) if code else INT64
-    if element not in (INT64, INT32):
-        raise InvalidArgument("BAD_DTYPE", f"index_dtype is {DTYPE[element]}; use int64 or int32")
-    if element == INT32:
+    dtype = dtype_of(code) if code else INT64
+    if dtype not in (INT64, INT32):
+        raise InvalidArgument("BAD_DTYPE", f"index_dtype is {NUMPY_DTYPE[dtype]}; use int64 or int32")
+    if dtype == INT32:
         for extent in extents:
             if isinstance(extent, int) and extent > INT32.magnitude_mask:
                 raise InvalidArgument(
                     "INDEX_DTYPE_TOO_SMALL", f"indices up to {extent} might not fit int32; use int64"
                 )
-    return element
+    return dtype
 
 
 def broadcast(**shapes: Extents) -> Extents:

@@ -10,8 +10,8 @@ from tensorsift._shared.dtypes import Array
 from tensorsift._shared.wire import flat_bytes
 from tensorsift_kernels.backend import Backend, Metric
 from tensorsift_kernels.launch import Allocator, Launch
-from tensorsift_kernels.view import INT64, Element, Shape, View
-from tensorsift_server.ir.dtypes import DTYPE, ELEMENT_OF_DTYPE, array_of, bytes_of
+from tensorsift_kernels.view import INT64, DType, Shape, View
+from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY, NUMPY_DTYPE, array_of, bytes_of
 
 
 class Scan(NamedTuple):
@@ -50,7 +50,7 @@ class Context:
         return self.target or self.empty(*self.types[0])
 
     def copy(self, x: View) -> View:
-        out = self.empty(x.element, x.shape)
+        out = self.empty(x.dtype, x.shape)
         self.backend.copy(self.launch, x, out)
         return out
 
@@ -61,30 +61,30 @@ class Context:
         """`x` in another shape, copied only if its strides cannot give it."""
         return (x if x.is_dense or x.strides_for(shape) is not None else self.copy(x)).reshaped(shape)
 
-    def cast(self, x: View, element: Element) -> View:
+    def cast(self, x: View, dtype: DType) -> View:
         """A dense `x` of that element."""
-        if x.element == element:
+        if x.dtype == dtype:
             return self.dense(x)
-        out = self.empty(element, x.shape)
+        out = self.empty(dtype, x.shape)
         self.backend.cast(self.launch, self.dense(x), out)
         return out
 
-    def indices(self, x: View, element: Element = INT64) -> View:
+    def indices(self, x: View, dtype: DType = INT64) -> View:
         """Dense indices of that element. Saturating keeps one that is out of bounds so."""
-        if x.element == element:
+        if x.dtype == dtype:
             return self.dense(x)
-        out = self.empty(element, x.shape)
+        out = self.empty(dtype, x.shape)
         self.backend.convert_indices(self.launch, self.dense(x), out)
         return out
 
     def upload(self, array: Array) -> View:
-        out = self.empty(ELEMENT_OF_DTYPE[array.dtype], array.shape)
+        out = self.empty(DTYPE_OF_NUMPY[array.dtype], array.shape)
         self.backend.upload(flat_bytes(array), out)
         return out
 
     def download(self, x: View) -> Array:
         """A copy in host memory, which the budget counts."""
-        out = self.host.empty(x.element, x.shape)
+        out = self.host.empty(x.dtype, x.shape)
         self.backend.download(self.dense(x), bytes_of(out))
         return array_of(out)
 
@@ -95,6 +95,6 @@ class Context:
 
 
 def read_scalar(backend: Backend, x: View) -> Any:
-    out = np.empty(x.element.size, np.uint8)
+    out = np.empty(x.dtype.size, np.uint8)
     backend.download(x, out)
-    return out.view(DTYPE[x.element]).item()
+    return out.view(NUMPY_DTYPE[x.dtype]).item()

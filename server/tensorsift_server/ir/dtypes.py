@@ -1,4 +1,4 @@
-"""The server knows a dtype by its `Element`. These tables lead to NumPy's and the wire's names for it."""
+"""The server knows a dtype by its `DType`. These tables lead to NumPy's and the wire's names for it."""
 
 from typing import Any
 
@@ -7,44 +7,44 @@ import numpy as np
 from tensorsift import InvalidArgument, Unimplemented
 from tensorsift._shared.dtypes import BFLOAT16, CODE_OF, NAMES, Array
 from tensorsift_kernels.cpu.runtime.memory import host_bytes
-from tensorsift_kernels.view import Element, Kind, View
+from tensorsift_kernels.view import DType, Kind, View
 
 _KINDS = {"b": Kind.BOOL, "i": Kind.INT, "u": Kind.UINT, "f": Kind.FLOAT}
 
-ELEMENT_OF_DTYPE: dict[np.dtype[Any], Element] = {
-    dtype: Element(Kind.BFLOAT if dtype == BFLOAT16 else _KINDS[dtype.kind], dtype.itemsize)
-    for dtype in CODE_OF
+DTYPE_OF_NUMPY: dict[np.dtype[Any], DType] = {
+    numpy: DType(Kind.BFLOAT if numpy == BFLOAT16 else _KINDS[numpy.kind], numpy.itemsize)
+    for numpy in CODE_OF
 }
-DTYPE = {element: dtype for dtype, element in ELEMENT_OF_DTYPE.items()}
-CODE = {element: CODE_OF[dtype] for element, dtype in DTYPE.items()}
-_ELEMENT_OF_CODE = {code: element for element, code in CODE.items()}
+NUMPY_DTYPE = {dtype: numpy for numpy, dtype in DTYPE_OF_NUMPY.items()}
+CODE = {dtype: CODE_OF[numpy] for dtype, numpy in NUMPY_DTYPE.items()}
+_DTYPE_OF_CODE = {code: dtype for dtype, code in CODE.items()}
 
 
-def element_of(code: int) -> Element:
-    if code in _ELEMENT_OF_CODE:
-        return _ELEMENT_OF_CODE[code]
+def dtype_of(code: int) -> DType:
+    if code in _DTYPE_OF_CODE:
+        return _DTYPE_OF_CODE[code]
     accepted = f"use one of {', '.join(NAMES)}"
     if code:
         raise Unimplemented("UNKNOWN_ENUM_VALUE", f"dtype {code} is not known to this server; {accepted}")
     raise InvalidArgument("BAD_DTYPE", f"the dtype is not set; {accepted}")
 
 
-def is_integer(element: Element) -> bool:
-    return element.kind in (Kind.INT, Kind.UINT)
+def is_integer(dtype: DType) -> bool:
+    return dtype.kind in (Kind.INT, Kind.UINT)
 
 
-def integer_range(element: Element) -> tuple[int, int]:
+def integer_range(dtype: DType) -> tuple[int, int]:
     """The lowest and highest value of an integer or a bool."""
-    if element.kind is Kind.INT:
-        return ~element.magnitude_mask, element.magnitude_mask
-    return 0, 1 if element.kind is Kind.BOOL else 2 * element.magnitude_mask + 1
+    if dtype.kind is Kind.INT:
+        return ~dtype.magnitude_mask, dtype.magnitude_mask
+    return 0, 1 if dtype.kind is Kind.BOOL else 2 * dtype.magnitude_mask + 1
 
 
 def bytes_of(view: View) -> Array:
     """A dense view in host memory, as bytes that share it."""
-    return host_bytes(view.buffer, view.offset * view.element.size, view.nbytes)
+    return host_bytes(view.buffer, view.offset * view.dtype.size, view.nbytes)
 
 
 def array_of(view: View) -> Array:
     """A dense view in host memory, as an array that shares it."""
-    return bytes_of(view).view(DTYPE[view.element]).reshape(view.shape)
+    return bytes_of(view).view(NUMPY_DTYPE[view.dtype]).reshape(view.shape)

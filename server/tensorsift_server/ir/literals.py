@@ -4,21 +4,21 @@ import numpy as np
 
 from tensorsift import InvalidArgument
 from tensorsift._shared.dtypes import BFLOAT16, Array
-from tensorsift_kernels.view import Element, Kind
-from tensorsift_server.ir.dtypes import DTYPE, ELEMENT_OF_DTYPE, integer_range
+from tensorsift_kernels.view import DType, Kind
+from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY, NUMPY_DTYPE, integer_range
 
 BLOCK = 1 << 16  # Elements converted at a time, which bounds NumPy's temporaries.
-_UINT64 = Element(Kind.UINT, 8)
+_UINT64 = DType(Kind.UINT, 8)
 
 
-def default_element(elements: list[Element]) -> Element:
+def default_dtype(elements: list[DType]) -> DType:
     """What NumPy would give literals of these dtypes together, except that integers stay integers."""
     if len(set(elements)) == 1:
         return elements[0]
-    if _UINT64 in elements and not any(element.is_float for element in elements):
+    if _UINT64 in elements and not any(dtype.is_float for dtype in elements):
         return _UINT64
-    dtypes = [np.float32 if element.kind is Kind.BFLOAT else DTYPE[element] for element in elements]
-    return ELEMENT_OF_DTYPE[np.result_type(*dtypes)]
+    dtypes = [np.float32 if dtype.kind is Kind.BFLOAT else NUMPY_DTYPE[dtype] for dtype in elements]
+    return DTYPE_OF_NUMPY[np.result_type(*dtypes)]
 
 
 def fit_into(numbers: Array, out: Array, is_guess: bool = False) -> None:
@@ -26,21 +26,21 @@ def fit_into(numbers: Array, out: Array, is_guess: bool = False) -> None:
 
     If the dtype `is_guess`, because no operand has one, an integer is not rounded either.
     """
-    element, numbers, out = ELEMENT_OF_DTYPE[out.dtype], numbers.reshape(-1), out.reshape(-1)
+    dtype, numbers, out = DTYPE_OF_NUMPY[out.dtype], numbers.reshape(-1), out.reshape(-1)
     for start in range(0, numbers.size, BLOCK):
         block = numbers[start : start + BLOCK]
         with np.errstate(all="ignore"):
-            if element.is_float:
-                converted = rounded(block, element)
+            if dtype.is_float:
+                converted = rounded(block, dtype)
                 bad = np.isinf(converted) & np.isfinite(block)
                 if is_guess and block.dtype.kind in "iu":
                     _refuse_rounded(block, converted)
             else:
-                converted, bad = block, _misfits(block, element)
+                converted, bad = block, _misfits(block, dtype)
         if bad.any():
             raise InvalidArgument(
                 "LITERAL_DOES_NOT_FIT",
-                f"{block[bad.argmax()]} does not fit {out.dtype}; {_accepted(element)}",
+                f"{block[bad.argmax()]} does not fit {out.dtype}; {_accepted(dtype)}",
             )
         out[start : start + BLOCK] = converted
 
@@ -55,11 +55,11 @@ def _refuse_rounded(integers: Array, floats: Array) -> None:
         )
 
 
-def rounded(numbers: Array, element: Element) -> Array:
-    """The nearest floats of `element`, or infinities."""
+def rounded(numbers: Array, dtype: DType) -> Array:
+    """The nearest floats of `dtype`, or infinities."""
     with np.errstate(all="ignore"):
-        if element.kind is not Kind.BFLOAT:
-            return numbers.astype(DTYPE[element])
+        if dtype.kind is not Kind.BFLOAT:
+            return numbers.astype(NUMPY_DTYPE[dtype])
         # ml_dtypes rounds twice, through float32. Rounding to odd makes the first of the two harmless.
         exact, narrow = numbers.astype(np.longdouble), numbers.astype(np.float32)
         bits = narrow.view(np.uint32)
@@ -68,8 +68,8 @@ def rounded(numbers: Array, element: Element) -> Array:
         return odd.view(np.float32).astype(BFLOAT16)
 
 
-def _misfits(numbers: Array, element: Element) -> Array:
-    low, high = integer_range(element)
+def _misfits(numbers: Array, dtype: DType) -> Array:
+    low, high = integer_range(dtype)
     if numbers.dtype.kind == "b":
         return np.zeros(numbers.shape, bool)
     if numbers.dtype.kind in "iu":
@@ -79,7 +79,7 @@ def _misfits(numbers: Array, element: Element) -> Array:
     return fractional | (wide < float(low)) | (wide >= float(high + 1))
 
 
-def _accepted(element: Element) -> str:
-    if element.is_float:
+def _accepted(dtype: DType) -> str:
+    if dtype.is_float:
         return "use a number in its range, or an infinity"
-    return "use a whole number from {} to {}".format(*integer_range(element))
+    return "use a whole number from {} to {}".format(*integer_range(dtype))

@@ -101,8 +101,8 @@ class Op:
     fusion: Fusion | None = None
     #: Without one, a sharded operand is refused.
     sharding: Sharding | None = None
-    #: `(op) -> Element`, if the message itself says what dtype its data literals take.
-    literal_element: Callable[..., Any] = _nothing
+    #: `(op) -> DType`, if the message itself says what dtype its data literals take.
+    literal_dtype: Callable[..., Any] = _nothing
 
     # Estimates in bytes, each `(op, result types, *operand types) -> int`.
 

@@ -18,8 +18,8 @@ ALWAYS_WORTH_BYTES = 64 << 10
 def worth_patching(x: View | Patch, rows: int, length: int) -> bool:
     """Whether writing `rows` rows of `length` elements as a patch costs less than copying `x`."""
     elements = rows * length + (x.values.size if isinstance(x, Patch) else 0)
-    cost = elements * x.element.size + elements // _common_length(x, length) * POSITION_BYTES
-    return cost <= max(x.size * x.element.size, ALWAYS_WORTH_BYTES)
+    cost = elements * x.dtype.size + elements // _common_length(x, length) * POSITION_BYTES
+    return cost <= max(x.size * x.dtype.size, ALWAYS_WORTH_BYTES)
 
 
 def patched(cx: Context, x: View | Patch, shape: Shape, rows: Array, updates: View, reduce: Reduce) -> Patch:
@@ -37,7 +37,7 @@ def patched(cx: Context, x: View | Patch, shape: Shape, rows: Array, updates: Vi
     after = _cut(rows, updates.shape[1] // length)
     # Asking for the inverse also makes NumPy sort, which is many times faster than its hashing.
     positions, slots = np.unique(np.concatenate([before, after]), return_inverse=True)
-    placed, values = cx.upload(positions), cx.empty(x.element, (len(positions), length))
+    placed, values = cx.upload(positions), cx.empty(x.dtype, (len(positions), length))
     table = values.reshaped((1, *values.shape))
 
     base = old.base.reshaped((1, old.base.size // length, length))

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 from tensorsift import InvalidArgument
-from tensorsift_kernels.view import Element
-from tensorsift_server.ir.dtypes import DTYPE
+from tensorsift_kernels.view import DType
+from tensorsift_server.ir.dtypes import NUMPY_DTYPE
 
 MAX_RANK = 32
 MAX_BYTES = (1 << 63) - 1
@@ -34,13 +34,13 @@ class Typed(Protocol):
     """A `Type` while planning, and the value itself before a launch."""
 
     @property
-    def element(self) -> Element: ...
+    def dtype(self) -> DType: ...
     @property
     def shape(self) -> Extents: ...
 
 
 class Type(NamedTuple):
-    element: Element
+    dtype: DType
     shape: Extents
 
 
@@ -57,7 +57,7 @@ def most_elements(x: Typed) -> int:
 
 
 def most_bytes(x: Typed) -> int:
-    return most_elements(x) * x.element.size
+    return most_elements(x) * x.dtype.size
 
 
 def product(shape: Sequence[Extent]) -> Extent:
@@ -78,14 +78,14 @@ def shapes_differ(a: Extents, b: Extents) -> bool:
 
 
 def describe(x: Typed) -> str:
-    return f"{DTYPE[x.element]}{list(x.shape)}"
+    return f"{NUMPY_DTYPE[x.dtype]}{list(x.shape)}"
 
 
 def check_shape(x: Typed) -> None:
     """Refuse a shape that NumPy, or a kernel's 64-bit offsets, could not hold even if it were empty."""
     if len(x.shape) > MAX_RANK:
         raise InvalidArgument("RANK_TOO_LARGE", f"the rank is {len(x.shape)}; at most {MAX_RANK} is allowed")
-    reach = x.element.size
+    reach = x.dtype.size
     for extent in x.shape:
         if isinstance(extent, int):
             if extent < 0:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tensorsift._shared.dtypes import Array
-from tensorsift_kernels.view import Element, Shape, View
+from tensorsift_kernels.view import DType, Shape, View
 from tensorsift_server.ir.context import Context
 
 COPY_RUN_BYTES = 1 << 20  # Runs this long are copied one by one; shorter ones share one gather.
@@ -19,7 +19,7 @@ COPY_RUN_BYTES = 1 << 20  # Runs this long are copied one by one; shorter ones s
 class Absorbed(NamedTuple):
     """The result of an op that its one reader computes for itself."""
 
-    element: Element
+    dtype: DType
     shape: Shape
     op: Any
     operands: list[Any]
@@ -36,8 +36,8 @@ class Regions:
     _dense: View | None = None
 
     @property
-    def element(self) -> Element:
-        return self.source.element
+    def dtype(self) -> DType:
+        return self.source.dtype
 
     def parts(self) -> Iterator[View]:
         """Dense views that give the elements in order."""
@@ -49,7 +49,7 @@ class Regions:
     def dense(self, cx: Context) -> View:
         if self._dense is None:
             (outer, _, inner), (firsts, counts) = self.source.shape, self.runs.T
-            out, starts = cx.empty(self.element, (outer, int(counts.sum()), inner)), counts.cumsum() - counts
+            out, starts = cx.empty(self.dtype, (outer, int(counts.sum()), inner)), counts.cumsum() - counts
             if out.nbytes >= COPY_RUN_BYTES * len(counts):
                 for first, start, count in zip(
                     firsts.tolist(), starts.tolist(), counts.tolist(), strict=True
@@ -84,11 +84,11 @@ class Patch:
     @classmethod
     def unchanged(cls, cx: Context, base: View) -> Patch:
         nowhere = np.empty(0, np.int64)
-        return cls(base, base.shape, nowhere, cx.upload(nowhere), cx.empty(base.element, (0, base.size or 1)))
+        return cls(base, base.shape, nowhere, cx.upload(nowhere), cx.empty(base.dtype, (0, base.size or 1)))
 
     @property
-    def element(self) -> Element:
-        return self.base.element
+    def dtype(self) -> DType:
+        return self.base.dtype
 
     @property
     def size(self) -> int:
@@ -110,7 +110,7 @@ class Patch:
 
     def dense(self, cx: Context) -> View:
         if self._dense is None:
-            self._dense = cx.empty(self.element, self.shape)
+            self._dense = cx.empty(self.dtype, self.shape)
             self.write(cx, self._dense)
         return self._dense
 

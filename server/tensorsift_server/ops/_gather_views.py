@@ -19,7 +19,7 @@ def without_copy(x: View, indices: Array, axis: int, shape: Shape) -> View | Reg
     if not 0 < indices.size <= MAX_INDICES or not x.size:
         return None
     flat, (outer, extent, inner) = indices.reshape(-1), fold(x.shape, axis)
-    most_runs = flat.size * inner * x.element.size // MIN_RUN_BYTES if x.is_dense else 0
+    most_runs = flat.size * inner * x.dtype.size // MIN_RUN_BYTES if x.is_dense else 0
     if flat.size > 2 and not _has_pattern(flat[:GLANCE].tolist(), extent, most_runs):
         return None
     if not -extent <= int(flat.min()) <= int(flat.max()) < extent:
@@ -46,7 +46,7 @@ def coordinates_without_copy(x: View, indices: Array, shape: Shape) -> View | Re
     if not 0 < indices.size <= MAX_INDICES or not x.size or x.strides_for(merged) is None:
         return None
     rows, x = indices.reshape(-1, depth), x.reshaped(merged)
-    most_runs = math.prod(shape) * x.element.size // MIN_RUN_BYTES if x.is_dense else 0
+    most_runs = math.prod(shape) * x.dtype.size // MIN_RUN_BYTES if x.is_dense else 0
     glance = _flattened(rows[:GLANCE], extents)
     if glance is None or not _has_pattern(glance.tolist(), merged[0], most_runs):
         return None

@@ -73,21 +73,21 @@ def scatter_op(name: str, gathered: Callable[..., Extents], run: Any, as_patch: 
     """The entry of a scatter, given `gathered(op, x, indices)`, the shape of its gather."""
 
     def infer(op: object, x: Typed, indices: Typed, updates: Typed) -> Type:
-        spread = Type(checks.same_element("x", x, "updates", updates), gathered(op, x, indices))
+        spread = Type(checks.same_dtype("x", x, "updates", updates), gathered(op, x, indices))
         check_shape(spread)
         checks.require_broadcast_to("updates", updates.shape, spread.shape)
-        return Type(x.element, x.shape)
+        return Type(x.dtype, x.shape)
 
     def patch_bytes(op: object, results: object, x: Typed, indices: Typed, updates: Typed) -> int:
-        return most_bytes(Type(x.element, gathered(op, x, indices))) + most_bytes(indices)
+        return most_bytes(Type(x.dtype, gathered(op, x, indices))) + most_bytes(indices)
 
     def traffic(op: object, results: object, x: Typed, *others: Typed) -> int:
         return 2 * most_bytes(x) + patch_bytes(op, results, x, *others)
 
     def scratch(op: object, results: object, x: Typed, indices: Typed, updates: Typed) -> int:
         """Dense updates, float32 totals for 16-bit floats, and the means to group duplicates."""
-        spread = Type(x.element, gathered(op, x, indices))
-        totals = 4 * min(most_bytes(x), 32 * most_bytes(spread)) if x.element.size == 2 else 0
+        spread = Type(x.dtype, gathered(op, x, indices))
+        totals = 4 * min(most_bytes(x), 32 * most_bytes(spread)) if x.dtype.size == 2 else 0
         return most_bytes(spread) + totals + 64 * most_elements(indices)
 
     roles = {"x": Role.DATA, "indices": Role.INDICES, "updates": Role.DATA}

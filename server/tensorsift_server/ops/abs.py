@@ -11,11 +11,11 @@ from tensorsift_server.ir.types import Type, Typed
 
 
 def infer(op: pb.Abs, x: Typed) -> Type:
-    return Type(x.element, x.shape)
+    return Type(x.dtype, x.shape)
 
 
 def run(op: pb.Abs, cx: Context, x: View) -> View:
-    if x.element.kind in (Kind.BOOL, Kind.UINT):
+    if x.dtype.kind in (Kind.BOOL, Kind.UINT):
         return cx.copy(x)
     out = cx.output()
     cx.backend.absolute(cx.launch, cx.dense(x), out)

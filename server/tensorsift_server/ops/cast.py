@@ -7,29 +7,29 @@ from tensorsift_kernels.view import (
     View,
 )
 from tensorsift_server.ir.context import Context
-from tensorsift_server.ir.dtypes import DTYPE, element_of, integer_range
+from tensorsift_server.ir.dtypes import NUMPY_DTYPE, dtype_of, integer_range
 from tensorsift_server.ir.op import Op, Role, Sharding
 from tensorsift_server.ir.types import Type, Typed
 from tensorsift_server.ops import _indexing
 
 
 def infer(op: pb.Cast, x: Typed) -> Type:
-    return Type(element_of(op.dtype), x.shape)
+    return Type(dtype_of(op.dtype), x.shape)
 
 
 def as_view(op: pb.Cast, out: Type, x: View) -> View | None:
-    return x if x.element == out.element else None
+    return x if x.dtype == out.dtype else None
 
 
 def run(op: pb.Cast, cx: Context, x: View) -> View:
-    element = cx.types[0].element
+    dtype = cx.types[0].dtype
     try:
-        return cx.copy(x) if x.element == element else cx.cast(x, element)
+        return cx.copy(x) if x.dtype == dtype else cx.cast(x, dtype)
     except BadElement as bad:
-        low, high = integer_range(element)
+        low, high = integer_range(dtype)
         raise InvalidArgument(
             "CAST_OUT_OF_RANGE",
-            f"{_indexing.quote(cx, 'x', x, bad.position)}, but {DTYPE[element]} holds {low} to {high}",
+            f"{_indexing.quote(cx, 'x', x, bad.position)}, but {NUMPY_DTYPE[dtype]} holds {low} to {high}",
         ) from None
 
 

@@ -41,7 +41,7 @@ def infer(op: pb.Compare | pb.IsClose, x: Typed, y: Typed) -> Type:
         checks.require_tolerance(op.tolerance)
     elif not op.relation:
         raise InvalidArgument("MISSING_FIELD", "relation is not set; choose one, such as RELATION_LESS")
-    checks.same_element("x", x, "y", y)
+    checks.same_dtype("x", x, "y", y)
     return Type(BOOL, checks.broadcast(x=x.shape, y=y.shape))
 
 
@@ -65,8 +65,8 @@ def scalar_test(op: pb.Compare | pb.IsClose, cx: Context, x: Any, y: Any) -> tup
     tested, scalar = (y, x) if swapped else (x, y)
     number = cx.item(scalar) if isinstance(scalar, View) else scalar
     if isinstance(op, pb.IsClose):
-        return cx.dense(tested), _key_range.near(tested.element, number, op.tolerance)
-    test = _key_range.ordered(tested.element, number, *_HOLDS[op.relation][:: -1 if swapped else 1])
+        return cx.dense(tested), _key_range.near(tested.dtype, number, op.tolerance)
+    test = _key_range.ordered(tested.dtype, number, *_HOLDS[op.relation][:: -1 if swapped else 1])
     return cx.dense(tested), _key_range.opposite(test) if op.relation == pb.RELATION_NOT_EQUAL else test
 
 

@@ -22,7 +22,7 @@ def infer(op: pb.Concat, *values: Typed) -> Type:
     first = values[0]
     axis, shape = checks.checked_axis(op.axis, first), list(first.shape)
     for position, value in enumerate(values[1:], 1):
-        checks.same_element("values[0]", first, f"values[{position}]", value)
+        checks.same_dtype("values[0]", first, f"values[{position}]", value)
         shape[axis] = Symbol(0)  # Equal to anything.
         if shapes_differ(tuple(shape), value.shape):
             raise InvalidArgument(
@@ -34,7 +34,7 @@ def infer(op: pb.Concat, *values: Typed) -> Type:
     lengths = [value.shape[axis] for value in values]
     total = sum(map(bound, lengths))
     shape[axis] = total if is_known(lengths) else Symbol(total)
-    return Type(first.element, tuple(shape))
+    return Type(first.dtype, tuple(shape))
 
 
 def run(op: pb.Concat, cx: Context, *values: View) -> View:
@@ -48,7 +48,7 @@ def as_patch(op: pb.Concat, cx: Context, x: View | Patch, *rest: View) -> Patch 
     first, length = x.shape[0], math.prod(shape[1:])
     if op.axis % len(shape) or not length or not patch.worth_patching(x, shape[0] - first, length):
         return None
-    added = cx.empty(x.element, (shape[0] - first, *shape[1:]))
+    added = cx.empty(x.dtype, (shape[0] - first, *shape[1:]))
     _join(cx, rest, 0, added)
     rows = np.arange(first, shape[0])
     return patch.patched(cx, x, shape, rows, added.reshaped((len(rows), length)), Reduce.REPLACE)

@@ -24,7 +24,7 @@ def infer(op: pb.CondTake, x: Typed, mask: Typed) -> tuple[Type, Type]:
         )
     size = product(x.shape)
     count = Symbol(bound(size))
-    return Type(x.element, (count,)), Type(checks.index_element(op.index_dtype, size), (count,))
+    return Type(x.dtype, (count,)), Type(checks.index_dtype(op.index_dtype, size), (count,))
 
 
 def run(op: pb.CondTake, cx: Context, x: View, mask: View | Absorbed) -> tuple[View, View | None]:
@@ -33,12 +33,12 @@ def run(op: pb.CondTake, cx: Context, x: View, mask: View | Absorbed) -> tuple[V
     else:
         tested, test = cx.dense(mask), NONZERO
     values, indices = cx.backend.cond_take(cx.launch, cx.dense(x), tested, test)
-    return values, cx.indices(indices, cx.types[1].element) if cx.wanted[1] else None
+    return values, cx.indices(indices, cx.types[1].dtype) if cx.wanted[1] else None
 
 
 def scratch(op: pb.CondTake, results: Sequence[Typed], x: Typed, mask: Typed) -> int:
     """A GPU fills room for every element and then trims it; int32 indices start as int64."""
-    return most_elements(x) * (x.element.size + 17)
+    return most_elements(x) * (x.dtype.size + 17)
 
 
 COND_TAKE = Op(

@@ -34,13 +34,13 @@ def infer(op: pb.EmbeddingBag, table: Typed, indices: Typed, offsets: Typed, wei
     if weights is not None:
         if _POOLINGS[op.mode] is not Pooling.SUM:
             raise InvalidArgument("BAD_WEIGHTS", 'weights work only with mode "sum"')
-        checks.same_element("table", table, "weights", weights)
+        checks.same_dtype("table", table, "weights", weights)
         if shapes_differ(weights.shape, indices.shape):
             raise InvalidArgument(
                 "SHAPE_MISMATCH",
                 f"weights has shape {list(weights.shape)}; use that of indices, {list(indices.shape)}",
             )
-    return Type(table.element, (offsets.shape[0], table.shape[1]))
+    return Type(table.dtype, (offsets.shape[0], table.shape[1]))
 
 
 def run(
@@ -48,7 +48,7 @@ def run(
 ) -> View:
     out = cx.output()
     if weights is not None:
-        weights = cx.cast(weights, FLOAT64 if table.element == FLOAT64 else FLOAT32)
+        weights = cx.cast(weights, FLOAT64 if table.dtype == FLOAT64 else FLOAT32)
     operands = cx.dense(table), cx.indices(indices), cx.indices(offsets), weights
     try:
         cx.backend.embedding_bag(cx.launch, *operands, _POOLINGS[op.mode], out, padding_of(op))
@@ -78,7 +78,7 @@ def bad_index(cx: Context, indices: View, position: int, rows: int) -> InvalidAr
 
 
 def traffic(op: pb.EmbeddingBag, results: Sequence[Typed], table: Typed, indices: Typed, *_: object) -> int:
-    return most_bytes(results[0]) + most_elements(indices) * (8 + bound(table.shape[1]) * table.element.size)
+    return most_bytes(results[0]) + most_elements(indices) * (8 + bound(table.shape[1]) * table.dtype.size)
 
 
 def scratch(op: pb.EmbeddingBag, results: Sequence[Typed], table: Typed, indices: Typed, *_: object) -> int:

@@ -7,15 +7,15 @@ from tensorsift_kernels.view import (
     View,
 )
 from tensorsift_server.ir import checks
-from tensorsift_server.ir.dtypes import element_of
+from tensorsift_server.ir.dtypes import dtype_of
 from tensorsift_server.ir.op import Role, Sharding, view_op
 from tensorsift_server.ir.types import Type, Typed, check_shape
 
 
 def infer(op: pb.Full, value: Typed) -> Type:
-    out = Type(element_of(op.dtype) if op.dtype else value.element, tuple(op.shape))
+    out = Type(dtype_of(op.dtype) if op.dtype else value.dtype, tuple(op.shape))
     check_shape(out)
-    checks.same_element("value", value, "dtype", out)
+    checks.same_dtype("value", value, "dtype", out)
     checks.require_broadcast_to("value", value.shape, out.shape)
     return out
 
@@ -29,6 +29,6 @@ FULL = view_op(
     {"value": Role.DATA},
     infer,
     as_view,
-    literal_element=lambda op: op.dtype and element_of(op.dtype),
+    literal_dtype=lambda op: op.dtype and dtype_of(op.dtype),
     sharding=Sharding.FILL,
 )

@@ -26,15 +26,15 @@ SPARSE_RATIO = 4
 
 def infer(op: pb.Gather, x: Typed, indices: Typed, axis: int | None, fill: Typed | None) -> Type:
     if fill is not None:
-        checks.same_element("x", x, "fill", fill)
+        checks.same_dtype("x", x, "fill", fill)
         checks.require_rank("fill", fill, 0)
     if is_mask(op, indices):
-        return Type(x.element, _masked_shape(op, x, indices, checks.checked_axis(_axis(op, axis), x)))
-    return Type(x.element, _indexing.slices_shape(x, indices, _axis(op, axis)))
+        return Type(x.dtype, _masked_shape(op, x, indices, checks.checked_axis(_axis(op, axis), x)))
+    return Type(x.dtype, _indexing.slices_shape(x, indices, _axis(op, axis)))
 
 
 def is_mask(op: pb.Gather, indices: Typed) -> bool:
-    return op.max_mask_rank > 0 and indices.element == BOOL
+    return op.max_mask_rank > 0 and indices.dtype == BOOL
 
 
 def _masked_shape(op: pb.Gather, x: Typed, mask: Typed, axis: int) -> Extents:
@@ -66,7 +66,7 @@ def run(op: pb.Gather, cx: Context, x: View, indices: View, axis: int | None, fi
         x = cx.reshaped(x, (*x.shape[:axis], indices.size, *x.shape[axis + indices.rank :]))
         found = cx.backend.nonzero(cx.launch, cx.dense(indices).reshaped((indices.size,)), NONZERO)
         indices = found.reshaped((found.size,))
-    count, out = indices.size, cx.empty(x.element, _indexing.slices_shape(x, indices, axis))  # type: ignore[arg-type]
+    count, out = indices.size, cx.empty(x.dtype, _indexing.slices_shape(x, indices, axis))  # type: ignore[arg-type]
     outer, extent, inner = fold(x.shape, axis)
     positions = cx.indices(indices).reshaped((count,))
     sparse = not x.is_dense and fill is None and 0 < out.size * SPARSE_RATIO < x.size
@@ -78,7 +78,7 @@ def run(op: pb.Gather, cx: Context, x: View, indices: View, axis: int | None, fi
         else:
             if not out.size:
                 outer = inner = 0  # The indices are still checked.
-            source = (cx.dense(x) if out.size else cx.empty(x.element, (0,))).reshaped((outer, extent, inner))
+            source = (cx.dense(x) if out.size else cx.empty(x.dtype, (0,))).reshaped((outer, extent, inner))
             cx.backend.gather(cx.launch, source, positions, out.reshaped((outer, count, inner)), fill)
     except BadElement as bad:
         position = bad.position // inner if sparse else bad.position

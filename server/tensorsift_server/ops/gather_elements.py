@@ -13,12 +13,12 @@ from tensorsift_server.ops import _indexing
 
 
 def infer(op: pb.GatherElements, x: Typed, indices: Typed) -> Type:
-    return Type(x.element, _indexing.elements_shape(x, indices, op.axis))
+    return Type(x.dtype, _indexing.elements_shape(x, indices, op.axis))
 
 
 def run(op: pb.GatherElements, cx: Context, x: View, indices: View) -> View:
     axis, out = op.axis % x.rank, cx.output()
-    wide = indices if indices.element == INT64 else cx.indices(indices)
+    wide = indices if indices.dtype == INT64 else cx.indices(indices)
     try:
         if out.size:
             cx.backend.gather_elements(cx.launch, _indexing.cropped(x, indices, axis), wide, axis, out)

@@ -16,7 +16,7 @@ from tensorsift_server.ops import _gather_views, _indexing
 
 
 def infer(op: pb.GatherNd, x: Typed, indices: Typed) -> Type:
-    return Type(x.element, _indexing.coordinates_shape(x, indices, op.batch_dims))
+    return Type(x.dtype, _indexing.coordinates_shape(x, indices, op.batch_dims))
 
 
 def as_view(op: pb.GatherNd, out: Any, x: View, indices: Array) -> View | Regions | None:

@@ -18,23 +18,23 @@ from tensorsift_server.ops.compare import is_scalar_comparison, scalar_test
 
 def infer(op: pb.NonZero, x: Typed) -> Type:
     checks.require_tolerance(op.tolerance)
-    return Type(checks.index_element(op.index_dtype, *x.shape), (len(x.shape), Symbol(most_elements(x))))
+    return Type(checks.index_dtype(op.index_dtype, *x.shape), (len(x.shape), Symbol(most_elements(x))))
 
 
 def run(op: pb.NonZero, cx: Context, x: View | Absorbed) -> View:
     if isinstance(x, Absorbed):
         tested, test = scalar_test(x.op, cx, *x.operands)
     else:
-        tested, test = cx.dense(x), _key_range.nonzero(x.element, op.tolerance)
-    element = cx.types[0].element
+        tested, test = cx.dense(x), _key_range.nonzero(x.dtype, op.tolerance)
+    dtype = cx.types[0].dtype
     if not x.shape:
-        return cx.empty(element, (0, cx.backend.nonzero(cx.launch, tested.reshaped((1,)), test).size))
-    return cx.indices(cx.backend.nonzero(cx.launch, tested, test), element)
+        return cx.empty(dtype, (0, cx.backend.nonzero(cx.launch, tested.reshaped((1,)), test).size))
+    return cx.indices(cx.backend.nonzero(cx.launch, tested, test), dtype)
 
 
 def scratch(op: pb.NonZero, results: Sequence[Typed], x: Typed) -> int:
     """A GPU finds flat indices first; int32 coordinates start as int64."""
-    return most_elements(x) * (17 + (8 * len(x.shape) if results[0].element != INT64 else 0))
+    return most_elements(x) * (17 + (8 * len(x.shape) if results[0].dtype != INT64 else 0))
 
 
 NONZERO = Op(

@@ -18,7 +18,7 @@ def infer(op: pb.Reshape, x: Typed) -> Type:
     asked, size = list(op.shape), product(x.shape)
     if asked.count(-1) > 1:
         raise InvalidArgument("BAD_SHAPE", f"the shape has {asked.count(-1)} extents of -1; use at most one")
-    check_shape(Type(x.element, tuple(1 if extent == -1 else extent for extent in asked)))
+    check_shape(Type(x.dtype, tuple(1 if extent == -1 else extent for extent in asked)))
     known = math.prod(extent for extent in asked if extent != -1)
     rest: Extent = 1
     if -1 not in asked:
@@ -31,7 +31,7 @@ def infer(op: pb.Reshape, x: Typed) -> Type:
             "SHAPE_MISMATCH",
             f"x has shape {list(x.shape)}, and its {size} elements cannot take shape {asked}",
         )
-    return Type(x.element, tuple(rest if extent == -1 else extent for extent in asked))
+    return Type(x.dtype, tuple(rest if extent == -1 else extent for extent in asked))
 
 
 def as_view(op: pb.Reshape, out: Any, x: View) -> View | None:

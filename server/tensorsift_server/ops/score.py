@@ -12,12 +12,12 @@ from tensorsift_kernels.backend import Metric
 from tensorsift_kernels.view import (
     FLOAT32,
     FLOAT64,
-    Element,
+    DType,
     View,
 )
 from tensorsift_server.ir import checks
 from tensorsift_server.ir.context import Context
-from tensorsift_server.ir.dtypes import DTYPE
+from tensorsift_server.ir.dtypes import NUMPY_DTYPE
 from tensorsift_server.ir.op import Op, Role, Sharding
 from tensorsift_server.ir.types import Type, Typed, bound, differ, most_bytes, most_elements, product
 from tensorsift_server.ops import _indexing
@@ -37,40 +37,40 @@ def infer(op: pb.Score, table: Typed, queries: Typed) -> Type:
             f"table has shape {list(table.shape)} and queries {list(queries.shape)}; "
             "their last extents must be equal",
         )
-    return Type(FLOAT64 if table.element == FLOAT64 else FLOAT32, (*queries.shape[:-1], table.shape[0]))
+    return Type(FLOAT64 if table.dtype == FLOAT64 else FLOAT32, (*queries.shape[:-1], table.shape[0]))
 
 
 def run(op: pb.Score, cx: Context, table: View, queries: View) -> View:
     out = cx.output()
-    batch = query_batch(op, cx, queries, out.element)
+    batch = query_batch(op, cx, queries, out.dtype)
     if out.size:
         scores = out.reshaped((batch.shape[0], table.shape[0]))
         cx.backend.score(cx.launch, cx.dense(table), batch, METRICS[op.metric], scores)
     return out
 
 
-def query_batch(op: pb.Score, cx: Context, queries: View, element: Element) -> View:
+def query_batch(op: pb.Score, cx: Context, queries: View, dtype: DType) -> View:
     """The queries as the kernels take them: `[q, d]`, finite, and for cosines, of moderate length.
 
     Cosines ignore length, so each query is scaled by a power of two, which changes no ordinary one's bits.
     """
     given = cx.dense(queries).reshaped((math.prod(queries.shape[:-1]), queries.shape[-1]))
     (count, width), is_cosine = given.shape, op.metric == pb.METRIC_COSINE
-    batch = given if given.element == element and not is_cosine else cx.empty(element, given.shape)
+    batch = given if given.dtype == dtype and not is_cosine else cx.empty(dtype, given.shape)
     at_once = max(1, CHECKED_AT_ONCE // max(width, 1))
     for first in range(0, count if width else 0, at_once):
         cx.launch.check()
         rows = min(at_once, count - first)
         block = cx.download(given.sliced(0, first, rows))
-        if block.itemsize < element.size:
-            block = block.astype(DTYPE[element])
+        if block.itemsize < dtype.size:
+            block = block.astype(NUMPY_DTYPE[dtype])
         with np.errstate(all="ignore"):
             if is_cosine:
                 block = np.ldexp(block, -np.frexp(np.abs(block).max(1, keepdims=True))[1])
-            block = block.astype(DTYPE[element], copy=False)
+            block = block.astype(NUMPY_DTYPE[dtype], copy=False)
         if not (is_finite := np.isfinite(block)).all():
             culprit = _indexing.quote(cx, "queries", queries, first * width + int(is_finite.argmin()))
-            raise InvalidArgument("BAD_QUERY", f"{culprit}; use finite numbers that fit {DTYPE[element]}")
+            raise InvalidArgument("BAD_QUERY", f"{culprit}; use finite numbers that fit {NUMPY_DTYPE[dtype]}")
         if batch is not given:
             cx.backend.upload(flat_bytes(block), batch.sliced(0, first, rows))
     return batch

@@ -30,7 +30,7 @@ def infer(op: pb.Slice, x: Typed) -> Type:
                 "INDEX_OUT_OF_BOUNDS",
                 f"the index is {item}, but axis {axis} has size {extent}; use one in [-{extent}, {extent})",
             )
-    return Type(x.element, tuple(shape))
+    return Type(x.dtype, tuple(shape))
 
 
 def as_view(op: pb.Slice, out: Any, x: View) -> View:

@@ -33,7 +33,7 @@ def infer(op: pb.TopK, x: Typed, k: Extent | None, axis: int | None, mask: Typed
     if mask is not None or isinstance(count, Symbol):
         count = Symbol(min(bound(count), bound(extent)))
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
-    return Type(x.element, shape), Type(checks.index_element(op.index_dtype, extent), shape)
+    return Type(x.dtype, shape), Type(checks.index_dtype(op.index_dtype, extent), shape)
 
 
 def run(
@@ -47,20 +47,20 @@ def run(
         count = min(count, cx.backend.most_kept(cx.launch, mask))
     elif mask is not None:
         count = 0
-    values, indices = cx.empty(x.element, (outer, count, inner)), cx.empty(INT64, (outer, count, inner))
+    values, indices = cx.empty(x.dtype, (outer, count, inner)), cx.empty(INT64, (outer, count, inner))
     if isinstance(x, Absorbed):
         _search(op, cx, x, values, indices, mask)
     elif values.size:
         cx.backend.topk(cx.launch, cx.dense(x).reshaped(folded), not op.smallest, values, indices, mask)
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
-    return values.reshaped(shape), cx.indices(indices, cx.types[1].element).reshaped(shape)
+    return values.reshaped(shape), cx.indices(indices, cx.types[1].dtype).reshaped(shape)
 
 
 def _search(
     op: pb.TopK, cx: Context, scores: Absorbed, values: View, indices: View, mask: View | None
 ) -> None:
     table, queries = scores.operands
-    batch, metric = query_batch(scores.op, cx, queries, scores.element), METRICS[scores.op.metric]
+    batch, metric = query_batch(scores.op, cx, queries, scores.dtype), METRICS[scores.op.metric]
     if not values.size:
         return
     shape = values.shape[:2]
@@ -113,7 +113,7 @@ TOPK = Op(
     run,
     results=2,
     optional=("k_from", "axis_from", "mask"),
-    fusion=Fusion("x", _is_search, lambda op: checks.index_element(op.index_dtype) == INT64),
+    fusion=Fusion("x", _is_search, lambda op: checks.index_dtype(op.index_dtype) == INT64),
     scratch=scratch,
     sharding=Sharding.RANK,
 )

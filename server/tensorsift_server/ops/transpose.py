@@ -12,7 +12,7 @@ from tensorsift_server.ir.types import Type, Typed
 
 
 def infer(op: pb.Transpose, x: Typed) -> Type:
-    return Type(x.element, tuple(x.shape[axis] for axis in order_of(op, x)))
+    return Type(x.dtype, tuple(x.shape[axis] for axis in order_of(op, x)))
 
 
 def as_view(op: pb.Transpose, out: Type, x: View) -> View:

@@ -12,8 +12,8 @@ from tensorsift_server.ir.types import Type, Typed
 
 def infer(op: pb.Where, condition: Typed, x: Typed, y: Typed) -> Type:
     checks.require_bool("condition", condition)
-    element = checks.same_element("x", x, "y", y)
-    return Type(element, checks.broadcast(condition=condition.shape, x=x.shape, y=y.shape))
+    dtype = checks.same_dtype("x", x, "y", y)
+    return Type(dtype, checks.broadcast(condition=condition.shape, x=x.shape, y=y.shape))
 
 
 def run(op: pb.Where, cx: Context, condition: View, x: View, y: View) -> View:

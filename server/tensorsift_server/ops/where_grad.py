@@ -13,7 +13,7 @@ from tensorsift_kernels.view import (
 )
 from tensorsift_server.ir import checks
 from tensorsift_server.ir.context import Context
-from tensorsift_server.ir.dtypes import DTYPE
+from tensorsift_server.ir.dtypes import NUMPY_DTYPE
 from tensorsift_server.ir.op import Op, Role
 from tensorsift_server.ir.types import Type, Typed, check_shape, most_elements, shapes_differ
 
@@ -35,7 +35,7 @@ def infer(
 def _side(op: Any, side: str, grad: Typed, like: Typed | None) -> Type:
     if like is None and not op.HasField(f"{side}_shape"):
         raise InvalidArgument("MISSING_FIELD", f"set {side}_shape or {side}_like")
-    result = Type(grad.element, tuple(getattr(op, f"{side}_shape").extents) if like is None else like.shape)
+    result = Type(grad.dtype, tuple(getattr(op, f"{side}_shape").extents) if like is None else like.shape)
     check_shape(result)
     return result
 
@@ -49,9 +49,9 @@ def run(op: pb.WhereGrad, cx: Context, condition: View, grad: View, *_: object) 
 
 
 def _gradient(cx: Context, condition: View, when: bool, grad: View, shape: Shape) -> View:
-    out = cx.empty(grad.element, (1,) * (grad.rank - len(shape)) + shape)
+    out = cx.empty(grad.dtype, (1,) * (grad.rank - len(shape)) + shape)
     if out.shape == grad.shape:
-        zero = cx.upload(np.zeros((), DTYPE[grad.element])).broadcast_to(out.shape)
+        zero = cx.upload(np.zeros((), NUMPY_DTYPE[grad.dtype])).broadcast_to(out.shape)
         cx.backend.where(cx.launch, condition, grad if when else zero, zero if when else grad, out)
     elif out.size:
         cx.backend.masked_sum(cx.launch, condition, when, grad, out)

@@ -123,7 +123,7 @@ class _Walk:
             return []
         out = step.node.outputs[0]
         updates = step.node.op.patch_bytes(step.node.message, step.types, *step.given)
-        cost = 4 * updates + updates // step.types[0].element.size * POSITION_BYTES
+        cost = 4 * updates + updates // step.types[0].dtype.size * POSITION_BYTES
         self._share(out, step.operands[:1])
         self._layouts[out] = None
         earlier = sum(nbytes for nbytes, users in self._held if out in users)
@@ -161,7 +161,7 @@ class _Walk:
             if slot is not None and isinstance(one, Type) and role is not Role.SHAPE:
                 total += self._absorbed_copies.get(slot, 0)
                 total += self._charge(most_bytes(one)) if self._is_virtual(slot) else 0
-                if role is Role.INDICES and one.element != INT64:
+                if role is Role.INDICES and one.dtype != INT64:
                     total += self._charge(8 * most_elements(one))
         return total
 
@@ -182,4 +182,4 @@ class _Walk:
 
 
 def _dense(one: Type) -> View:
-    return View(_NOWHERE, one.element, tuple(map(bound, one.shape)))
+    return View(_NOWHERE, one.dtype, tuple(map(bound, one.shape)))

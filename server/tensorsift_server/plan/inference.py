@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorsift import Error, InvalidArgument
-from tensorsift_kernels.view import BOOL, FLOAT64, INT64, Element
+from tensorsift_kernels.view import BOOL, FLOAT64, INT64, DType
 from tensorsift_server.errors import located
 from tensorsift_server.ir import checks
-from tensorsift_server.ir.literals import default_element
+from tensorsift_server.ir.literals import default_dtype
 from tensorsift_server.ir.op import Role
 from tensorsift_server.ir.types import MAX_BYTES, Symbol, Type, check_shape, is_known
 from tensorsift_server.plan.program import Node, Program
@@ -49,7 +49,7 @@ def _step(plan: Plan, node: Node, sources: Mapping[int, Source]) -> Step:
         for one, free, role in zip(given, literal, node.roles, strict=True)
         if one and role in _DATA
     ]
-    partner = next((one.element for one, free in data if not free), None)
+    partner = next((one.dtype for one, free in data if not free), None)
     for at, (field, role, slot) in enumerate(zip(node.fields, node.roles, node.operands, strict=True)):
         if slot is None:
             continue
@@ -60,11 +60,11 @@ def _step(plan: Plan, node: Node, sources: Mapping[int, Source]) -> Step:
             given[at] = Type(partner, ())
             numbers.append(at)
         elif literal[at]:
-            element = _literal_element(node, at, given[at], partner, [one.element for one, _ in data])
-            if element != given[at].element:
-                given[at], operands[at] = Type(element, given[at].shape), len(plan.types)
-                is_guess = role in _DATA and not (partner or node.op.literal_element(node.message))
-                conversion = Conversion(slot, len(plan.types), element, f"{node}: {field}", is_guess)
+            dtype = _literal_dtype(node, at, given[at], partner, [one.dtype for one, _ in data])
+            if dtype != given[at].dtype:
+                given[at], operands[at] = Type(dtype, given[at].shape), len(plan.types)
+                is_guess = role in _DATA and not (partner or node.op.literal_dtype(node.message))
+                conversion = Conversion(slot, len(plan.types), dtype, f"{node}: {field}", is_guess)
                 plan.conversions.append(conversion)
                 plan.on_host.add(len(plan.types))
                 plan.types.append(given[at])
@@ -82,7 +82,7 @@ def _setting(field: str, role: Role, given: Type, source: Source | None) -> int 
     return Symbol(MAX_BYTES)
 
 
-def _literal_element(node: Node, at: int, own: Type, partner: Element | None, data: list[Element]) -> Element:
+def _literal_dtype(node: Node, at: int, own: Type, partner: DType | None, data: list[DType]) -> DType:
     role = node.roles[at]
     if role is Role.MASK:
         return BOOL
@@ -90,10 +90,10 @@ def _literal_element(node: Node, at: int, own: Type, partner: Element | None, da
         if 0 not in own.shape:
             checks.require_integer(node.fields[at], own)
         # uint64 holds indices that int64 cannot. They are out of bounds, and the op is the one to say so.
-        return own.element if own.element.size == 8 and 0 not in own.shape else INT64
+        return own.dtype if own.dtype.size == 8 and 0 not in own.shape else INT64
     if role is Role.SHAPE:
-        return own.element
+        return own.dtype
     if role is Role.QUERY:  # The op rounds them, once it has scaled any that would not fit.
         return FLOAT64
-    shared: Element = node.op.literal_element(node.message) or partner or default_element(data)
+    shared: DType = node.op.literal_dtype(node.message) or partner or default_dtype(data)
     return shared

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tensorsift_kernels.view import Element
+from tensorsift_kernels.view import DType
 from tensorsift_server.ir.types import Type
 from tensorsift_server.plan.program import Node, Program
 
@@ -22,7 +22,7 @@ class Conversion(NamedTuple):
 
     source: int
     slot: int
-    element: Element
+    dtype: DType
     place: str
     #: Whether only other literals chose that dtype.
     is_guess: bool

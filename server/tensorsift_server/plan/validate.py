@@ -11,7 +11,7 @@ from tensorsift import InvalidArgument, Unimplemented
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import tensor_pb2
 from tensorsift_server.errors import quoted
-from tensorsift_server.ir.dtypes import DTYPE, ELEMENT_OF_DTYPE, element_of
+from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY, NUMPY_DTYPE, dtype_of
 from tensorsift_server.ir.literals import fit_into
 from tensorsift_server.ir.types import Type, check_shape, describe
 
@@ -58,7 +58,7 @@ def reject_unknown(message: Any) -> None:
 
 
 def declared_type(tensor: tensor_pb2.Tensor) -> Type:
-    declared = Type(element_of(tensor.dtype), tuple(tensor.shape[:]))
+    declared = Type(dtype_of(tensor.dtype), tuple(tensor.shape[:]))
     check_shape(declared)
     return declared
 
@@ -72,7 +72,7 @@ def read_tensor(tensor: tensor_pb2.Tensor) -> tuple[Type, bytes | Array]:
         raise InvalidArgument("BAD_TENSOR", f"the tensor has {listed}; use only one of them")
     if not forms and (data or tensor.dtype):
         declared = declared_type(tensor)
-        if len(data) != (wanted := math.prod(tensor.shape) * declared.element.size):
+        if len(data) != (wanted := math.prod(tensor.shape) * declared.dtype.size):
             raise InvalidArgument(
                 "WRONG_BYTE_COUNT",
                 f"the tensor has {len(data)} bytes, but {describe(declared)} takes {wanted}",
@@ -80,14 +80,14 @@ def read_tensor(tensor: tensor_pb2.Tensor) -> tuple[Type, bytes | Array]:
         return declared, data
     form = forms[0] if forms else "floats"
     listed_values, natural = getattr(tensor, form), np.dtype(_READABLE[form])
-    element = element_of(tensor.dtype) if tensor.dtype else ELEMENT_OF_DTYPE[natural]
-    check_shape(declared := Type(element, tuple(tensor.shape[:])))
+    dtype = dtype_of(tensor.dtype) if tensor.dtype else DTYPE_OF_NUMPY[natural]
+    check_shape(declared := Type(dtype, tuple(tensor.shape[:])))
     if len(listed_values) != (wanted := math.prod(tensor.shape)):
         raise InvalidArgument(
             "WRONG_ELEMENT_COUNT",
             f"the tensor has {len(listed_values)} {form}, but shape {list(tensor.shape)} takes {wanted}",
         )
     numbers = np.fromiter(listed_values, natural, wanted)
-    if DTYPE[element] != natural:
-        fit_into(numbers, numbers := np.empty(wanted, DTYPE[element]))
+    if NUMPY_DTYPE[dtype] != natural:
+        fit_into(numbers, numbers := np.empty(wanted, NUMPY_DTYPE[dtype]))
     return declared, numbers.view(np.uint8)

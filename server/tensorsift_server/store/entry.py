@@ -40,7 +40,7 @@ class Entry:
         view = self.view
         info = tensor_pb2.TensorInfo(
             name=self.name,
-            dtype=CODE[view.element],
+            dtype=CODE[view.dtype],
             shape=view.shape,
             etag=self.etag,
             device=self.device.name,

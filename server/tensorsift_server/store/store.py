@@ -199,13 +199,13 @@ class Store:
 
     async def _room_for(self, old: Entry, patch: Patch) -> View:
         """The new version's view: of the same buffer, to be patched later, or of a patched copy."""
-        lease, nbytes = old.lease, patch.size * patch.element.size
+        lease, nbytes = old.lease, patch.size * patch.dtype.size
         fits = nbytes <= lease.capacity
         if not fits and lease not in self.pins:
             async with self._closed([old.name]):
                 fits = lease not in self.pins and old.device.memory.grow(lease, nbytes)
         if fits and not (patch.values.size and lease in self.pins):
-            return View(lease, patch.element, patch.shape)
+            return View(lease, patch.dtype, patch.shape)
         return await self._patched_copy(old.device, patch, 0 if fits else nbytes // SPARE_SHARE)
 
     async def _apply(self, entry: Entry, patch: Patch) -> Entry:
@@ -219,9 +219,9 @@ class Store:
         return entry
 
     async def _patched_copy(self, device: Device, patch: Patch, spare: int) -> View:
-        nbytes = patch.size * patch.element.size
+        nbytes = patch.size * patch.dtype.size
         lease = device.memory.lease(nbytes + (spare if 2 * (nbytes + spare) < device.memory.room() else 0))
-        view, cx = View(lease, patch.element, patch.shape), Context(device.backend, device.memory, self._host)
+        view, cx = View(lease, patch.dtype, patch.shape), Context(device.backend, device.memory, self._host)
         await device.run(functools.partial(patch.write, cx, view), 2 * nbytes, cx.launch)
         return view
 

@@ -11,10 +11,10 @@ from tensorsift_kernels.view import Kind, View
 
 
 def absolute(cpu: Cpu, launch: Launch, x: View, out: View) -> None:
-    element = x.element
-    negated, kept = -(element.kind is Kind.INT), element.magnitude_mask if element.is_float else -1
+    dtype = x.dtype
+    negated, kept = -(dtype.kind is Kind.INT), dtype.magnitude_mask if dtype.is_float else -1
     streaming = out.nbytes >= cpu.stream_bytes and not out.address % LINE_BYTES
-    function = cpu.load(_absolute, launch, WORD_OF_SIZE[element.size])
+    function = cpu.load(_absolute, launch, WORD_OF_SIZE[dtype.size])
     share(cpu, launch, function, (x, negated, kept, out, streaming), x.size, 2 * x.nbytes, LINE_BYTES)
 
 

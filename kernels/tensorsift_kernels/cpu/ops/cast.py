@@ -36,7 +36,7 @@ from tensorsift_kernels.cpu.simd.vector import (
 )
 from tensorsift_kernels.cpu.strided.memcpy import Bytes, put_line
 from tensorsift_kernels.launch import BadElement, Launch
-from tensorsift_kernels.view import BOOL, Element, Kind, View
+from tensorsift_kernels.view import BOOL, DType, Kind, View
 
 LANES = 16
 TILE = 256  # Short enough that the memory system sees reads and writes mixed.
@@ -47,7 +47,7 @@ WIDE_TYPES = ("float32", "int64", "int32", "float64", "uint64")
 
 
 def cast(cpu: Cpu, launch: Launch, x: View, out: View) -> None:
-    source, result = x.element, out.element
+    source, result = x.dtype, out.dtype
     streaming = out.nbytes >= cpu.stream_bytes and not out.address % LINE_BYTES
     if source.size == result.size == 1:
         function = cpu.load(_cast_bytes, launch)
@@ -61,7 +61,7 @@ def cast(cpu: Cpu, launch: Launch, x: View, out: View) -> None:
 
 
 @functools.cache
-def _route(source: Element, result: Element) -> tuple[str, ctypes.Array[Any]]:
+def _route(source: DType, result: DType) -> tuple[str, ctypes.Array[Any]]:
     """The wide type, and the least and greatest of its values that fit an integer `result`."""
     low, high = _integer_range(result)
     if source.is_float:
@@ -74,9 +74,9 @@ def _route(source: Element, result: Element) -> tuple[str, ctypes.Array[Any]]:
     return wide.name, np.ctypeslib.as_ctypes(np.array(bounds, wide))
 
 
-def _integer_range(element: Element) -> tuple[int, int]:
-    top = element.magnitude_mask
-    return (-top - 1, top) if element.kind is Kind.INT else (0, 2 * top + 1)
+def _integer_range(dtype: DType) -> tuple[int, int]:
+    top = dtype.magnitude_mask
+    return (-top - 1, top) if dtype.kind is Kind.INT else (0, 2 * top + 1)
 
 
 def _next_inside(limit: int, dtype: np.dtype[Any]) -> Any:

@@ -193,11 +193,11 @@ def _cond_take(
 
 def cond_take(cpu: Cpu, launch: Launch, x: View, tested: View, test: KeyRange) -> tuple[View, View]:
     words, sections, total = mark(cpu, launch, tested, test)
-    values, indices = launch.alloc.empty(x.element, (total,)), launch.alloc.empty(INT64, (total,))
+    values, indices = launch.alloc.empty(x.dtype, (total,)), launch.alloc.empty(INT64, (total,))
     if total:
         written = values.nbytes + indices.nbytes
         traffic = words.nbytes + min(x.nbytes, total * LINE_BYTES) + written
-        function = cpu.load(_cond_take, launch, WORD_OF_SIZE[x.element.size])
+        function = cpu.load(_cond_take, launch, WORD_OF_SIZE[x.dtype.size])
         args = words, x, x.size, values, indices, written >= cpu.stream_bytes
         share(cpu, launch, function, args, sections, traffic)
     return values, indices

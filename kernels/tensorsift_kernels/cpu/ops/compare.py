@@ -56,15 +56,15 @@ def isclose(cpu: Cpu, launch: Launch, x: View, y: View, tolerance: float, out: V
 
 
 def _relate(cpu: Cpu, launch: Launch, relation: int, tolerance: float, x: View, y: View, out: View) -> None:
-    element = x.element
-    if element.is_float:
-        function = cpu.load(_relate_floats, launch, float_type(element))
+    dtype = x.dtype
+    if dtype.is_float:
+        function = cpu.load(_relate_floats, launch, float_type(dtype))
         test: tuple[float, ...] = relation, tolerance
     else:
-        function = cpu.load(_relate_integers, launch, WORD_OF_SIZE[element.size])
-        widest = 2 * element.magnitude_mask + 1
+        function = cpu.load(_relate_integers, launch, WORD_OF_SIZE[dtype.size])
+        widest = 2 * dtype.magnitude_mask + 1
         gap = 0 if not tolerance > 0 else widest if tolerance > widest else math.ceil(tolerance) - 1
-        test = relation, element.kind, gap
+        test = relation, dtype.kind, gap
     x, y = in_reading_order(cpu, launch, x), in_reading_order(cpu, launch, y)
     streaming = out.size >= cpu.stream_bytes and not out.address % LINE_BYTES
     args = x, layout_of(x), y, layout_of(y), out, streaming, *test

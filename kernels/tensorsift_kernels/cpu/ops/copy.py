@@ -144,7 +144,7 @@ def copy(cpu: Cpu, launch: Launch, x: View, out: View) -> None:
         order = (*range(axis), *range(axis + 1, len(shape) - 1), axis, len(shape) - 1)
         x, out = x.restrided(shape, x_strides), out.restrided(shape, out_strides)
         return _copy_crossed(cpu, launch, x.transposed(order), out.transposed(order))
-    long_rows = x_strides[-1] in (0, 1) and shape[-1] * out.element.size >= LONG_ROW_BYTES
+    long_rows = x_strides[-1] in (0, 1) and shape[-1] * out.dtype.size >= LONG_ROW_BYTES
     if out.is_dense and not long_rows:
         return _copy_by_chunks(cpu, launch, x, out)
     _copy_by_rows(cpu, launch, x, out, (layout(shape, x_strides), layout(shape, out_strides)), long_rows)
@@ -154,18 +154,18 @@ def _copy_by_rows(
     cpu: Cpu, launch: Launch, x: View, out: View, layouts: tuple[object, object], long_rows: bool
 ) -> None:
     args = x, layouts[0], out, layouts[1], long_rows and out.nbytes >= cpu.stream_bytes
-    function = cpu.load(_copy, launch, WORD_OF_SIZE[out.element.size])
+    function = cpu.load(_copy, launch, WORD_OF_SIZE[out.dtype.size])
     share(cpu, launch, function, args, out.size, 2 * out.nbytes, LINE_BYTES)
 
 
 def _copy_by_chunks(cpu: Cpu, launch: Launch, x: View, out: View) -> None:
     streaming = out.nbytes >= cpu.stream_bytes and not out.address % LINE_BYTES
-    function = cpu.load(_copy_to_dense, launch, WORD_OF_SIZE[out.element.size])
+    function = cpu.load(_copy_to_dense, launch, WORD_OF_SIZE[out.dtype.size])
     share(cpu, launch, function, (x, layout_of(x), out, streaming), out.size, 2 * out.nbytes, LINE_BYTES)
 
 
 def _copy_crossed(cpu: Cpu, launch: Launch, x: View, out: View) -> None:
-    size, (height, width) = out.element.size, out.shape[-2:]
+    size, (height, width) = out.dtype.size, out.shape[-2:]
     tile_items = TILE_BYTES // size
     tile_width = min(width, max(TILE_ROW_BYTES // size, tile_items // height // LINE_BYTES * LINE_BYTES))
     tile_height = tile_items // tile_width
@@ -185,6 +185,6 @@ def in_reading_order(cpu: Cpu, launch: Launch, x: View) -> View:
     if crossing_axis(shape, strides) is None:
         return x
     distinct = tuple(extent if stride else 1 for extent, stride in zip(x.shape, x.strides, strict=True))
-    dense = launch.alloc.empty(x.element, distinct)
+    dense = launch.alloc.empty(x.dtype, distinct)
     copy(cpu, launch, x.restrided(distinct, x.strides), dense)
     return dense.broadcast_to(x.shape)

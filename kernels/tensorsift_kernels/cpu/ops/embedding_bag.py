@@ -65,10 +65,10 @@ def embedding_bag(
     (n, d), m, bags = table.shape, indices.size, offsets.size
     skipped = None if padding is None else int64s([padding])
     if out.size:
-        function = cpu.load(_pool_bags, launch, float_type(table.element))
+        function = cpu.load(_pool_bags, launch, float_type(table.dtype))
         stop = ctypes.addressof(launch.stop)
         args = table, n, d, indices, m, skipped, offsets, bags, weights, pooling, out, stop
-        traffic = (m + bags) * max(d * table.element.size, LINE_BYTES)
+        traffic = (m + bags) * max(d * table.dtype.size, LINE_BYTES)
         if not any(share(cpu, launch, function, args, m + bags, traffic)):
             return
     bad = min(

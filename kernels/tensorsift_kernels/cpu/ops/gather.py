@@ -120,7 +120,7 @@ def gather(cpu: Cpu, launch: Launch, x: View, indices: View, out: View, fill: Vi
         if fill is None:
             return check_indices(cpu, launch, indices, n)
         return copy(cpu, launch, fill.restrided(out.shape, (0, 0, 0)), out)
-    rows, row_bytes, nbytes = outer * m, inner * x.element.size, out.nbytes
+    rows, row_bytes, nbytes = outer * m, inner * x.dtype.size, out.nbytes
     traffic = nbytes + rows * max(row_bytes, min(LINE_BYTES, n * row_bytes // m + 8))
     args = n, row_bytes, indices, m, out
     streaming = nbytes >= cpu.stream_bytes
@@ -133,7 +133,7 @@ def gather(cpu: Cpu, launch: Launch, x: View, indices: View, out: View, fill: Vi
     if any(bad):
         if fill is None:
             return check_indices(cpu, launch, indices, n)
-        function = cpu.load(_fill_missing, launch, WORD_OF_SIZE[x.element.size])
+        function = cpu.load(_fill_missing, launch, WORD_OF_SIZE[x.dtype.size])
         share(cpu, launch, function, (fill, *args), rows, traffic)
 
 
@@ -152,6 +152,6 @@ def load_put_rows(cpu: Cpu, launch: Launch) -> None:
 
 def put_rows(cpu: Cpu, launch: Launch, x: View, positions: View, rows: View) -> None:
     if rows.size:
-        m, row_bytes = positions.size, x.shape[1] * x.element.size
+        m, row_bytes = positions.size, x.shape[1] * x.dtype.size
         args = x, positions, m, rows, row_bytes
         share(cpu, launch, cpu.load(_put_rows, launch), args, m, m * (2 * row_bytes + LINE_BYTES))

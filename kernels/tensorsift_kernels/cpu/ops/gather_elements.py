@@ -113,7 +113,7 @@ def _gather_elements(
 
 
 def gather_elements(cpu: Cpu, launch: Launch, x: View, indices: View, axis: int, out: View) -> None:
-    extent, size = x.shape[axis], x.element.size
+    extent, size = x.shape[axis], x.dtype.size
     if x.size and out.size:
         indices = in_reading_order(cpu, launch, indices)
         places = merged_layout(out.shape, (*x.strides[:axis], 0, *x.strides[axis + 1 :]))

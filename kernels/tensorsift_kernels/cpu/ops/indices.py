@@ -115,9 +115,9 @@ def _narrow(work: Work, x: Indices, out: Ptr[np.int32]) -> None:
 
 
 def convert_indices(cpu: Cpu, launch: Launch, x: View, out: View) -> None:
-    if x.element == out.element:
+    if x.dtype == out.dtype:
         return copy(cpu, launch, x, out)
-    kind, size = x.element
+    kind, size = x.dtype
     if size < 8:
         function = cpu.load(_widen, launch, f"{'uint' if kind is Kind.UINT else 'int'}{8 * size}")
     else:

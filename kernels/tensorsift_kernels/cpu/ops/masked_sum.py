@@ -40,7 +40,7 @@ from tensorsift_kernels.cpu.simd.vector import (
 from tensorsift_kernels.cpu.strided.cursor import CURSOR_SIZE, OFFSET, Layout, layout, layout_of, read, seek
 from tensorsift_kernels.cpu.strided.memcpy import Bytes
 from tensorsift_kernels.launch import Launch
-from tensorsift_kernels.view import BOOL, FLOAT64, Element, Shape, View, dense_strides
+from tensorsift_kernels.view import BOOL, FLOAT64, DType, Shape, View, dense_strides
 
 Totals = Ptr[np.float64]
 
@@ -68,25 +68,25 @@ class _Plan(NamedTuple):
 
 def masked_sum(cpu: Cpu, launch: Launch, condition: View, when: bool, x: View, out: View) -> None:
     if not x.size:
-        return copy(cpu, launch, _zeros(out.element, out.shape), out)
+        return copy(cpu, launch, _zeros(out.dtype, out.shape), out)
     if x.size == out.size:
-        zeros = _zeros(x.element, x.shape)
+        zeros = _zeros(x.dtype, x.shape)
         return where(cpu, launch, condition, *((x, zeros) if when else (zeros, x)), out)
     *tables, results, pieces = _plan(x.shape, out.shape)
     target = launch.alloc.empty(FLOAT64, (pieces, out.size)) if pieces > 1 else out
     condition, x = in_reading_order(cpu, launch, condition), in_reading_order(cpu, launch, x)
     args = condition, layout_of(condition), when, x, layout_of(x), *tables, target
-    function = cpu.load(_sum_tiles, launch, float_type(x.element))
+    function = cpu.load(_sum_tiles, launch, float_type(x.dtype))
     share(cpu, launch, function, args, pieces * results, x.nbytes + x.size)
     if pieces > 1:
-        totals = out if out.element == FLOAT64 else launch.alloc.empty(FLOAT64, out.shape)
+        totals = out if out.dtype == FLOAT64 else launch.alloc.empty(FLOAT64, out.shape)
         masked_sum(cpu, launch, _zeros(BOOL, target.shape), False, target, totals.reshaped((1, out.size)))
         if totals is not out:
             cast(cpu, launch, totals, out)
 
 
-def _zeros(element: Element, shape: Shape) -> View:
-    return View(_ZERO, element, shape, (0,) * len(shape))
+def _zeros(dtype: DType, shape: Shape) -> View:
+    return View(_ZERO, dtype, shape, (0,) * len(shape))
 
 
 @functools.lru_cache(1024)

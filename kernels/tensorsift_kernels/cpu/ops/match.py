@@ -47,8 +47,8 @@ class Bitmap(NamedTuple):
 
 def _bounds(x: View, test: KeyRange) -> Bounds:
     """Moving both sides by half the range turns the unsigned comparison into a signed one."""
-    half = x.element.magnitude_mask + 1
-    return half - 1 if x.element.is_float else 0, test.low - half, test.span - half
+    half = x.dtype.magnitude_mask + 1
+    return half - 1 if x.dtype.is_float else 0, test.low - half, test.span - half
 
 
 @inline
@@ -84,7 +84,7 @@ def _match(
 
 def match(cpu: Cpu, launch: Launch, x: View, test: KeyRange, out: View) -> None:
     streaming = out.size >= cpu.stream_bytes and not out.address % LINE_BYTES
-    function = cpu.load(_match, launch, WORD_OF_SIZE[x.element.size])
+    function = cpu.load(_match, launch, WORD_OF_SIZE[x.dtype.size])
     args = x, *_bounds(x, test), test.outside, out, streaming
     share(cpu, launch, function, args, x.size, x.nbytes + out.size, WORD_BITS)
 
@@ -137,6 +137,6 @@ def mark(cpu: Cpu, launch: Launch, x: View, test: KeyRange) -> Bitmap:
     """Which elements pass."""
     sections = -(-x.size // SECTION_ITEMS)
     words = launch.alloc.empty(INT64, (sections * (SECTION_WORDS + 1),))
-    function = cpu.load(_mark, launch, WORD_OF_SIZE[x.element.size])
+    function = cpu.load(_mark, launch, WORD_OF_SIZE[x.dtype.size])
     args = x, x.size, *_bounds(x, test), test.outside, words
     return Bitmap(words, sections, sum(share(cpu, launch, function, args, sections, x.nbytes)))

@@ -100,7 +100,7 @@ def search(
 ) -> None:
     if not values.size:
         return
-    (n, d), (q, k), size = table.shape, values.shape, values.element.size
+    (n, d), (q, k), size = table.shape, values.shape, values.dtype.size
     traffic = scan_traffic(table, queries) + values.size * RESULT_BYTES
     threads = team_for(cpu, traffic)
     cuts = parts_for(n, k, threads) if q < 2 * threads * BATCH else 1
@@ -111,12 +111,12 @@ def search(
     batch = min(
         OWN_MASK_BATCH if mask_pitch else BATCH, at_once if cuts > threads else -(-at_once // threads)
     )
-    plan = int64s(Plan(batch, -(-n // cuts), d * table.element.size, mask_pitch))
+    plan = int64s(Plan(batch, -(-n // cuts), d * table.dtype.size, mask_pitch))
 
     chunk, word, stop = chunk_rows(table), WORD_OF_SIZE[size], ctypes.byref(launch.stop)
-    scoring, order = scoring_for(cpu, table, metric, chunk + LANES), order_of(values.element, largest)
+    scoring, order = scoring_for(cpu, table, metric, chunk + LANES), order_of(values.dtype, largest)
     scan, complete = cpu.load(_scan, launch, word), cpu.load(finish, launch, word)
-    scorer = cpu.load(score_rows, launch, float_type(table.element))
+    scorer = cpu.load(score_rows, launch, float_type(table.dtype))
     scan_words = chunk + TILE + key_words(min(batch, PASS) * (chunk + LANES), size)
     scratch = launch.alloc.empty(INT64, (threads, max(scan_words, finish_words(sizes, size))))
     lists = launch.alloc.empty(INT64, (cuts * at_once * sizes.list_words,))

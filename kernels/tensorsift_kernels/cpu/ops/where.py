@@ -79,5 +79,5 @@ def where(cpu: Cpu, launch: Launch, condition: View, x: View, y: View, out: View
     if nbytes >= cpu.split_bytes:
         condition, x, y = (in_reading_order(cpu, launch, operand) for operand in (condition, x, y))
     args = condition, layout_of(condition), x, layout_of(x), y, layout_of(y), out, streaming
-    function = cpu.load(_where, launch, WORD_OF_SIZE[out.element.size])
+    function = cpu.load(_where, launch, WORD_OF_SIZE[out.dtype.size])
     share(cpu, launch, function, args, out.size, 3 * nbytes, LINE_BYTES)

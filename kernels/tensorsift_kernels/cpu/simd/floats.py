@@ -1,7 +1,7 @@
 """The four floats, as kernels hold them and compute with them.
 
 Numba has no 16-bit floats, so a pointer's or vector's type stands for one: **uint16 holds float16, and int16
-holds bfloat16**. A kernel declared with `T=FLOATS` is loaded with `float_type(view.element)`, and treats all
+holds bfloat16**. A kernel declared with `T=FLOATS` is loaded with `float_type(view.dtype)`, and treats all
 four alike:
 
     total = splat(wide(x), 16, 0)
@@ -31,7 +31,7 @@ from tensorsift_kernels.cpu.simd.vector import (
     reinterpret,
     select,
 )
-from tensorsift_kernels.view import Element, Kind
+from tensorsift_kernels.view import DType, Kind
 
 FLOAT16, BFLOAT16 = "uint16", "int16"
 FLOATS = ("float32", FLOAT16, BFLOAT16, "float64")
@@ -42,11 +42,11 @@ _REBIAS = (127 - 15) << 23  # The difference between their exponent biases, in a
 _HALF_NORMAL, _HALF_INFINITY, _HALF_NAN = 0x0400, 0x7C00, 0x7E00
 
 
-def float_type(element: Element) -> str:
+def float_type(dtype: DType) -> str:
     """Which of `FLOATS` holds a float element."""
-    if element.kind is Kind.BFLOAT:
+    if dtype.kind is Kind.BFLOAT:
         return BFLOAT16
-    return FLOAT16 if element.size == 2 else f"float{8 * element.size}"
+    return FLOAT16 if dtype.size == 2 else f"float{8 * dtype.size}"
 
 
 @intrinsic

@@ -28,7 +28,7 @@ from tensorsift_kernels.cuda.primitives.intrinsics import (
 from tensorsift_kernels.cuda.runtime.device import Gpu
 from tensorsift_kernels.cuda.runtime.kernel import inline, kernel
 from tensorsift_kernels.launch import Launch
-from tensorsift_kernels.view import Element, Kind, View
+from tensorsift_kernels.view import DType, Kind, View
 
 _FINITE, _INFINITE, _NAN = range(3)
 
@@ -49,19 +49,19 @@ class _Number(NamedTuple):
     category: int
 
 
-def _format_of(element: Element) -> _Format:
-    top = element.magnitude_mask
-    if element.is_float:
-        infinity = element.infinity_bits
+def _format_of(dtype: DType) -> _Format:
+    top = dtype.magnitude_mask
+    if dtype.is_float:
+        infinity = dtype.infinity_bits
         fraction_bits = (top ^ infinity).bit_length()
-        return _Format(Kind.FLOAT, element.size, fraction_bits, infinity >> fraction_bits + 1, infinity)
-    if element.kind is Kind.INT:
-        return _Format(*element, most=top, most_negative=top + 1)
-    return _Format(*element, most=2 * top + 1)
+        return _Format(Kind.FLOAT, dtype.size, fraction_bits, infinity >> fraction_bits + 1, infinity)
+    if dtype.kind is Kind.INT:
+        return _Format(*dtype, most=top, most_negative=top + 1)
+    return _Format(*dtype, most=2 * top + 1)
 
 
 def cast(gpu: Gpu, launch: Launch, x: View, out: View) -> None:
-    can_fail = out.element.kind in (Kind.INT, Kind.UINT)
+    can_fail = out.dtype.kind in (Kind.INT, Kind.UINT)
     with checking(gpu, launch, "x") if can_fail else contextlib.nullcontext() as first_bad:
         _run(gpu, launch, x, out, first_bad)
 
@@ -71,7 +71,7 @@ def convert_indices(gpu: Gpu, launch: Launch, x: View, out: View) -> None:
 
 
 def _run(gpu: Gpu, launch: Launch, x: View, out: View, first_bad: View | None) -> None:
-    formats = _format_of(x.element), _format_of(out.element)
+    formats = _format_of(x.dtype), _format_of(out.dtype)
     gpu.run(launch, _cast[word_type(x)], gpu.blocks_for(x.size), x, out, x.size, *formats, first_bad)
 
 

@@ -64,23 +64,23 @@ def nonzero(gpu: Gpu, launch: Launch, x: View, test: KeyRange) -> View:
 
 def _select(gpu: Gpu, launch: Launch, tested: View, test: KeyRange, x: View | None) -> list[View]:
     """The flat indices of the elements that pass, and their values in any `x`."""
-    elements, tiles = [INT64] if x is None else [INT64, x.element], -(-tested.size // TILE)
+    elements, tiles = [INT64] if x is None else [INT64, x.dtype], -(-tested.size // TILE)
 
     def compact(indices: View | None = None, values: View | None = None) -> int:
         ledger = new_ledger(gpu, launch, tiles)
-        testing = tested, tested.size, key_test(tested.element, test)
-        taking = x, values, values.element.size if values else 0
+        testing = tested, tested.size, key_test(tested.dtype, test)
+        taking = x, values, values.dtype.size if values else 0
         gpu.run(launch, _compact[word_type(tested)], tiles, *testing, ledger, indices, *taking)
         return grand_total(gpu, ledger) if tiles else 0
 
-    worst_bytes = tested.size * sum(element.size for element in elements)
+    worst_bytes = tested.size * sum(dtype.size for dtype in elements)
     room = tested.size if worst_bytes <= WORST_CASE_SHARE * launch.alloc.room() else compact()
-    outputs = [launch.alloc.empty(element, (room,)) for element in elements]
+    outputs = [launch.alloc.empty(dtype, (room,)) for dtype in elements]
     count = compact(*outputs)
     outputs = [one.sliced(0, 0, count) for one in outputs]
     if count * SLACK >= room:
         return outputs
-    fitted = [launch.alloc.empty(element, (count,)) for element in elements]
+    fitted = [launch.alloc.empty(dtype, (count,)) for dtype in elements]
     for roomy, out in zip(outputs, fitted, strict=True):
         copy(gpu, launch, roomy, out)
     return fitted

@@ -52,30 +52,30 @@ _OUTCOMES = {
 
 
 def compare(gpu: Gpu, launch: Launch, relation: Relation, x: View, y: View, out: View) -> None:
-    _run(gpu, launch, _compare[word_type(x)], (x, y, out), order_of(x.element), _OUTCOMES[relation])
+    _run(gpu, launch, _compare[word_type(x)], (x, y, out), order_of(x.dtype), _OUTCOMES[relation])
 
 
 def isclose(gpu: Gpu, launch: Launch, x: View, y: View, tolerance: float, out: View) -> None:
-    if x.element.is_float:
+    if x.dtype.is_float:
         _run(gpu, launch, _close_floats[float_type(x)], (x, y, out), float(tolerance))
     else:
         farthest = math.ceil(min(tolerance, 2**64)) - 1 if tolerance > 0 else 0
-        _run(gpu, launch, _close_integers[word_type(x)], (x, y, out), order_of(x.element), farthest)
+        _run(gpu, launch, _close_integers[word_type(x)], (x, y, out), order_of(x.dtype), farthest)
 
 
 def match(gpu: Gpu, launch: Launch, x: View, test: KeyRange, out: View) -> None:
-    _run(gpu, launch, _match[word_type(x)], (x, out), key_test(x.element, test))
+    _run(gpu, launch, _match[word_type(x)], (x, out), key_test(x.dtype, test))
 
 
 def absolute(gpu: Gpu, launch: Launch, x: View, out: View) -> None:
-    if x.element.kind in (Kind.BOOL, Kind.UINT):
+    if x.dtype.kind in (Kind.BOOL, Kind.UINT):
         copy(gpu, launch, x, out)
     else:
-        _run(gpu, launch, _absolute[word_type(x)], (x, out), x.element.is_float)
+        _run(gpu, launch, _absolute[word_type(x)], (x, out), x.dtype.is_float)
 
 
 def _run(gpu: Gpu, launch: Launch, variant: Variant, views: tuple[View, ...], *settings: Any) -> None:
-    layout = runs_of(*views, item_bytes=views[0].element.size)
+    layout = runs_of(*views, item_bytes=views[0].dtype.size)
     gpu.run(launch, variant, gpu.blocks_for(layout.runs), *views, layout, *settings)
 
 

@@ -15,12 +15,12 @@ from tensorsift_kernels.view import View
 def copy(gpu: Gpu, launch: Launch, x: View, out: View) -> None:
     # Walk in the order of the output's memory, so that writes coalesce.
     axes = tuple(sorted(range(out.rank), key=lambda axis: -abs(out.strides[axis])))
-    layout = runs_of(x.transposed(axes), out.transposed(axes), item_bytes=x.element.size)
+    layout = runs_of(x.transposed(axes), out.transposed(axes), item_bytes=x.dtype.size)
     gpu.run(launch, _copy[word_type(x)], gpu.blocks_for(layout.runs), x, out, layout)
 
 
 def where(gpu: Gpu, launch: Launch, condition: View, x: View, y: View, out: View) -> None:
-    layout = runs_of(condition, x, y, out, item_bytes=x.element.size)
+    layout = runs_of(condition, x, y, out, item_bytes=x.dtype.size)
     gpu.run(launch, _where[word_type(x)], gpu.blocks_for(layout.runs), condition, x, y, out, layout)
 
 

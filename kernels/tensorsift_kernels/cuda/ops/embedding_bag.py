@@ -62,7 +62,7 @@ def embedding_bag(
     with checking(gpu, launch) as first_bad:
         gpu.run(launch, _check_rows, gpu.blocks_for(indices.size), bags, first_bad)
     if out.size:
-        per_row = -(-bags.width * table.element.size // CHUNK_BYTES)
+        per_row = -(-bags.width * table.dtype.size // CHUNK_BYTES)
         blocks = gpu.blocks_for(offsets.size * per_row)
         gpu.run(
             launch, _pool[float_type(table)], blocks, table, bags, divisor(per_row), weights, pooling, out

@@ -27,7 +27,7 @@ from tensorsift_kernels.cuda.primitives.strided import Layout, fetch, locate, pu
 from tensorsift_kernels.cuda.runtime.device import Gpu
 from tensorsift_kernels.cuda.runtime.kernel import inline, kernel
 from tensorsift_kernels.launch import Launch
-from tensorsift_kernels.view import Element, Kind, View
+from tensorsift_kernels.view import DType, Kind, View
 
 
 class _Rows(NamedTuple):
@@ -42,20 +42,20 @@ class _Rows(NamedTuple):
 
 def _rows_of(table: View, picked: View) -> _Rows:
     outer, m, width = picked.shape
-    per_row = -(-width * picked.element.size // CHUNK_BYTES)
+    per_row = -(-width * picked.dtype.size // CHUNK_BYTES)
     return _Rows(outer * m * per_row, divisor(per_row), divisor(m), table.shape[1], width)
 
 
 def _in_widest_words(*views: View) -> list[View]:
     """Dense views with rows of one length, recast so that rows short of 16-byte alignment move faster."""
-    element, row_bytes = views[0].element, views[0].shape[-1] * views[0].element.size
+    dtype, row_bytes = views[0].dtype, views[0].shape[-1] * views[0].dtype.size
     size = max(
         size for size in WORD_OF_SIZE if not any(n % size for n in (row_bytes, *(v.address for v in views)))
     )
     return [
-        View(v.buffer, Element(Kind.INT, size), (*v.shape[:-1], row_bytes // size), None, offset)
+        View(v.buffer, DType(Kind.INT, size), (*v.shape[:-1], row_bytes // size), None, offset)
         for v in views
-        for offset in [v.offset * element.size // size]
+        for offset in [v.offset * dtype.size // size]
     ]
 
 
@@ -86,7 +86,7 @@ def _pick_items(
 ) -> None:
     x, indices, out = views
     lines = x.restrided(out.shape, (*x.strides[:axis], 0, *x.strides[axis + 1 :]))
-    layout = runs_of(lines, indices, out, item_bytes=x.element.size)
+    layout = runs_of(lines, indices, out, item_bytes=x.dtype.size)
     along = x.shape[axis], x.strides[axis]
     gpu.run(launch, _gather_items[word_type(x)], gpu.blocks_for(layout.runs), *views, layout, *along, *if_bad)
 

@@ -33,9 +33,9 @@ def masked_sum(gpu: Gpu, launch: Launch, condition: View, when: bool, x: View, o
     if not x.size:
         gpu.fill_bytes(out)
     elif x.size == out.size:
-        zero = gpu.fill_bytes(launch.alloc.empty(x.element, ())).broadcast_to(x.shape)
+        zero = gpu.fill_bytes(launch.alloc.empty(x.dtype, ())).broadcast_to(x.shape)
         where(gpu, launch, condition, *((x, zero) if when else (zero, x)), out)
-    elif x.element.size > 2:
+    elif x.dtype.size > 2:
         _sum(gpu, launch, condition, when, x, out)
     else:
         totals = launch.alloc.empty(FLOAT32, out.shape)
@@ -59,7 +59,7 @@ def _sum(gpu: Gpu, launch: Launch, condition: View | None, when: bool, x: View, 
     columns = (shape, parts), (x_strides, 0), (condition_strides, 0), ((0,) * len(kept), 1)
     sums = layout_of(*((*one[:at], extra, *one[at:]) for one, extra in columns))
     split_shape = (out.size, parts) if at else (parts, out.size)
-    partial = out if parts == 1 else launch.alloc.empty(out.element, split_shape)
+    partial = out if parts == 1 else launch.alloc.empty(out.dtype, split_shape)
     layouts = sums, terms, parts
     gpu.run(launch, _add[float_type(x)], gpu.blocks_for(sums.runs), condition, when, x, *layouts, partial)
     if parts > 1:

@@ -96,10 +96,10 @@ def _sorted_words(gpu: Gpu, launch: Launch, indices: View, axis: int, extent: in
 
 def _apply(gpu: Gpu, launch: Launch, x: View, updates: View, groups: _Groups, reduce: Reduce) -> None:
     blocks = gpu.blocks_for(groups.items.runs)
-    if reduce == Reduce.ADD and x.element.is_float:
+    if reduce == Reduce.ADD and x.dtype.is_float:
         gpu.run(launch, _add_floats[float_type(x)], blocks, x, updates, groups)
     else:
-        gpu.run(launch, _combine[word_type(x)], blocks, x, updates, groups, reduce, order_of(x.element))
+        gpu.run(launch, _combine[word_type(x)], blocks, x, updates, groups, reduce, order_of(x.dtype))
 
 
 @kernel()

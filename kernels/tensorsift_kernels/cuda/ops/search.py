@@ -25,7 +25,7 @@ class Ranking(Gpu):
         if not values.size:
             return
         (outer, n, inner), k = x.shape, values.shape[1]
-        variant, order = variant_for(x.element, n >= self.long_row), order_of(x.element, largest)
+        variant, order = variant_for(x.dtype, n >= self.long_row), order_of(x.dtype, largest)
         ranker = Ranker(self, launch, variant, order, k, rows=outer * inner, n=n, slab=n)
         with self.pipelined():
             ranker.offer(x, mask)
@@ -51,12 +51,12 @@ class Ranking(Gpu):
         """Score a slab of rows for a batch of queries, and rank it together with the best so far."""
         if not values.size:
             return
-        n, (q, k), element = table.shape[0], values.shape, values.element
-        room, least = self.slab_bytes // element.size, min(n, max(_SLAB_ROWS, _SLAB_PER_K * k))
+        n, (q, k), dtype = table.shape[0], values.shape, values.dtype
+        room, least = self.slab_bytes // dtype.size, min(n, max(_SLAB_ROWS, _SLAB_PER_K * k))
         batch = max(1, min(q, room // least))
         slab = min(n, max(least, room // batch // dispatch.TILE_ROWS * dispatch.TILE_ROWS))
-        scratch = launch.alloc.empty(element, (batch * slab,))
-        variant, order = variant_for(element, n >= self.long_row), order_of(element, largest)
+        scratch = launch.alloc.empty(dtype, (batch * slab,))
+        variant, order = variant_for(dtype, n >= self.long_row), order_of(dtype, largest)
         ranker = Ranker(self, launch, variant, order, k, rows=batch, n=n, slab=slab)
         with self.pipelined():
             for first in range(0, q, batch):

@@ -6,20 +6,20 @@ from tensorsift_kernels.backend import KeyRange
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, Ptr, T
 from tensorsift_kernels.cuda.primitives.intrinsics import below, bits_of, from_bits, size_of
 from tensorsift_kernels.cuda.runtime.kernel import inline
-from tensorsift_kernels.view import Element, Kind, View
+from tensorsift_kernels.view import DType, Kind, View
 
 #: What holds float32, float16, bfloat16 and float64, for kernels that compute with them.
 FLOATS = ("float32", "uint16", "int16", "float64")
 
 
 def word_type(x: View) -> str:
-    return WORD_OF_SIZE[x.element.size]
+    return WORD_OF_SIZE[x.dtype.size]
 
 
 def float_type(x: View) -> str:
-    if x.element.size == 2:
-        return "int16" if x.element.kind is Kind.BFLOAT else "uint16"
-    return f"float{8 * x.element.size}"
+    if x.dtype.size == 2:
+        return "int16" if x.dtype.kind is Kind.BFLOAT else "uint16"
+    return f"float{8 * x.dtype.size}"
 
 
 class Order(NamedTuple):
@@ -29,10 +29,10 @@ class Order(NamedTuple):
     infinity: int  #: Any larger magnitude is NaN.
 
 
-def order_of(element: Element) -> Order:
-    if element.is_float:
-        return Order(Kind.FLOAT, element.infinity_bits)
-    return Order(element.kind, element.magnitude_mask)
+def order_of(dtype: DType) -> Order:
+    if dtype.is_float:
+        return Order(Kind.FLOAT, dtype.infinity_bits)
+    return Order(dtype.kind, dtype.magnitude_mask)
 
 
 @inline
@@ -66,8 +66,8 @@ class KeyTest(NamedTuple):
     inverted: int
 
 
-def key_test(element: Element, keys: KeyRange) -> KeyTest:
-    return KeyTest(*keys, element.magnitude_mask if element.is_float else 0)
+def key_test(dtype: DType, keys: KeyRange) -> KeyTest:
+    return KeyTest(*keys, dtype.magnitude_mask if dtype.is_float else 0)
 
 
 @inline

@@ -74,7 +74,7 @@ class Gpu:
 
     def read(self, x: View) -> list[int]:
         """Wait for a dense view of signed integers."""
-        out = np.empty(x.size, f"i{x.element.size}")
+        out = np.empty(x.size, f"i{x.dtype.size}")
         self.download(x, out.view(np.uint8))
         return out.tolist()
 

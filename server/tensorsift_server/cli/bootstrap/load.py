@@ -27,7 +27,7 @@ from tensorsift_server.errors import located, quoted
 from tensorsift_server.execute.call import Call, Result
 from tensorsift_server.execute.executor import Executor
 from tensorsift_server.execute.transfer import chunks
-from tensorsift_server.ir.dtypes import DTYPE, ELEMENT_OF_DTYPE, array_of, bytes_of
+from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY, NUMPY_DTYPE, array_of, bytes_of
 from tensorsift_server.ir.types import Type, check_shape
 from tensorsift_server.store.journal import Commit
 from tensorsift_server.telemetry.trace import TRACE, Trace
@@ -127,7 +127,7 @@ async def _stored_checksum(executor: Executor, name: str) -> str | None:
 async def _checksum_of(result: Result, host: Device) -> str:
     try:
         (output,) = result.outputs
-        hasher = files.Layout(DTYPE[output.element], output.shape).hasher()
+        hasher = files.Layout(NUMPY_DTYPE[output.dtype], output.shape).hasher()
         async for _, parts in chunks(result, host):
             for part in parts:
                 hasher.update(part.data)
@@ -175,8 +175,8 @@ async def _store(executor: Executor, tensor: FileTensor, advance: Callable[[int]
 def _read(tensor: FileTensor, host: Arena, advance: Callable[[int], object]) -> View:
     _paid = host.charge(tensor.loaded_bytes)
     array = tensor.read()
-    check_shape(declared := Type(ELEMENT_OF_DTYPE[DTYPE_OF[code_of(array.dtype)]], array.shape))
-    view = host.empty(declared.element, array.shape)
+    check_shape(declared := Type(DTYPE_OF_NUMPY[DTYPE_OF[code_of(array.dtype)]], array.shape))
+    view = host.empty(declared.dtype, array.shape)
     rest = bytes_of(view)
     for piece in wire.pieces(array):
         rest[: len(piece)] = piece

@@ -77,7 +77,7 @@ class Gateway(Executor):
             self._streams[id(call)] = visit, piped
             try:
                 yield {
-                    at: Upload(visit, at, call.inputs[at].element, call.inputs[at].shape).feed for at in piped
+                    at: Upload(visit, at, call.inputs[at].dtype, call.inputs[at].shape).feed for at in piped
                 }
             finally:
                 del self._streams[id(call)]
@@ -180,12 +180,10 @@ class Gateway(Executor):
         on_host = host_values(plan, at_hand, self.pool.host.memory)
         values: dict[int, Spread | Term] = {slot: Given(array_of(view)) for slot, view in on_host.items()}
         for slot in piped:
-            element, shape = inputs[slot].element, inputs[slot].shape
+            dtype, shape = inputs[slot].dtype, inputs[slot].shape
             holders = visit.layout.holders(shape[0])
-            parts = [
-                Staged(slot) if link.number in holders else no_rows(element, shape) for link in self.links
-            ]
-            values[slot] = Spread(element, shape, 0, parts)
+            parts = [Staged(slot) if link.number in holders else no_rows(dtype, shape) for link in self.links]
+            values[slot] = Spread(dtype, shape, 0, parts)
         for name, slot in plan.program.stored.items():
             entry = snapshot[name]
             values[slot] = entry.spread() if isinstance(entry, Table) else Stored(name, entry.etag)

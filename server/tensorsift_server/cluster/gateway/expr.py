@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, TypeAlias
 from tensorsift import Error
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2, service_pb2
-from tensorsift_kernels.view import Element, Shape
-from tensorsift_server.ir.dtypes import ELEMENT_OF_DTYPE
+from tensorsift_kernels.view import DType, Shape
+from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY
 from tensorsift_server.ir.op import Op
 
 _NODE = re.compile(r"node (\d+) \(\w+\)")
@@ -41,8 +41,8 @@ class Given:
     literal: bool = False
 
     @property
-    def element(self) -> Element:
-        return ELEMENT_OF_DTYPE[self.array.dtype]
+    def dtype(self) -> DType:
+        return DTYPE_OF_NUMPY[self.array.dtype]
 
     @property
     def shape(self) -> Shape:
@@ -79,7 +79,7 @@ Term: TypeAlias = Stored | Staged | Given | Computed
 class Spread:
     """A tensor whose positions along `axis` are dealt to the shards."""
 
-    element: Element
+    dtype: DType
     shape: Shape
     axis: int
     #: One for every shard, even if it is empty.

@@ -54,7 +54,7 @@ class Evaluation:
             check_storable(write.name, value.axis)
         elif write.sharded and rank:
             (whole,) = [value] if isinstance(value, Given) else map(Given, await self._compute([value]))
-            return Spread(whole.element, whole.shape, 0, await deal(self._host, self._visit.layout, whole, 0))
+            return Spread(whole.dtype, whole.shape, 0, await deal(self._host, self._visit.layout, whole, 0))
         return value
 
     async def _make_concrete(self, slots: Sequence[int | None]) -> None:
@@ -73,7 +73,7 @@ class Evaluation:
             if node.roles[at] in SETTINGS:
                 given[at] = operands[at] = operands[at].array.item()
             else:
-                given[at] = Type(step.given[at].element, ())
+                given[at] = Type(step.given[at].dtype, ())
         try:
             types = infer_types(node, given)
             axis = form.place(node.message, types[0].shape, *placed(node, given, axes))

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorsift.v1 import tensor_pb2
-from tensorsift_kernels.view import UINT8, Element, Shape, View
+from tensorsift_kernels.view import UINT8, DType, Shape, View
 from tensorsift_server.cluster.gateway.expr import Given, Spread, Stored, Term
 from tensorsift_server.cluster.gateway.transaction import Visit
 from tensorsift_server.device.allocator import Arena
-from tensorsift_server.ir.dtypes import CODE, DTYPE, ELEMENT_OF_DTYPE, bytes_of
+from tensorsift_server.ir.dtypes import CODE, DTYPE_OF_NUMPY, NUMPY_DTYPE, bytes_of
 from tensorsift_server.store.entry import Entry
 
 ETAG_PREFIX = "s-"
@@ -29,7 +29,7 @@ _NO_BYTES: Any = None
 
 
 class Manifest(NamedTuple):
-    element: Element
+    dtype: DType
     shape: Shape
     #: The etag of each shard's part, which it stores under the tensor's name. Empty where it has no rows.
     parts: tuple[str, ...]
@@ -39,13 +39,11 @@ class Manifest(NamedTuple):
         data = np.empty(entry.view.nbytes, np.uint8)
         entry.device.backend.download(entry.view, data)
         fields = json.loads(data.tobytes())
-        return cls(
-            ELEMENT_OF_DTYPE[np.dtype(fields["dtype"])], tuple(fields["shape"]), tuple(fields["parts"])
-        )
+        return cls(DTYPE_OF_NUMPY[np.dtype(fields["dtype"])], tuple(fields["shape"]), tuple(fields["parts"]))
 
     def encoded(self, host: Arena) -> View:
         data = json.dumps(
-            {"dtype": DTYPE[self.element].name, "shape": self.shape, "parts": self.parts}
+            {"dtype": NUMPY_DTYPE[self.dtype].name, "shape": self.shape, "parts": self.parts}
         ).encode()
         view = host.empty(UINT8, (len(data),))
         bytes_of(view).data[:] = data
@@ -66,25 +64,25 @@ class Table(Entry):
 
     def info(self) -> tensor_pb2.TensorInfo:
         info = Entry.info(self)
-        info.dtype, info.shape[:], info.device = CODE[self.manifest.element], self.manifest.shape, DEVICE
+        info.dtype, info.shape[:], info.device = CODE[self.manifest.dtype], self.manifest.shape, DEVICE
         return info
 
     def stand_in(self) -> Entry:
         """An entry of the tensor's type, to plan with."""
-        return dataclasses.replace(self, view=View(_NO_BYTES, self.manifest.element, self.manifest.shape))
+        return dataclasses.replace(self, view=View(_NO_BYTES, self.manifest.dtype, self.manifest.shape))
 
     def spread(self) -> Spread:
-        element, shape, etags = self.manifest
+        dtype, shape, etags = self.manifest
         return Spread(
-            element,
+            dtype,
             shape,
             0,
-            [Stored(self.name, etag) if etag else no_rows(element, shape) for etag in etags],
+            [Stored(self.name, etag) if etag else no_rows(dtype, shape) for etag in etags],
         )
 
 
-def no_rows(element: Element, shape: Shape) -> Given:
-    return Given(np.empty((0, *shape[1:]), DTYPE[element]))
+def no_rows(dtype: DType, shape: Shape) -> Given:
+    return Given(np.empty((0, *shape[1:]), NUMPY_DTYPE[dtype]))
 
 
 async def prepared(visit: Visit, values: Mapping[str, Spread]) -> dict[str, Manifest]:
@@ -100,4 +98,4 @@ async def prepared(visit: Visit, values: Mapping[str, Spread]) -> dict[str, Mani
     for shard, vote in (await visit.prepare(writes)).items():
         for name, etag in vote.items():
             etags[name][shard] = etag
-    return {name: Manifest(value.element, value.shape, tuple(etags[name])) for name, value in values.items()}
+    return {name: Manifest(value.dtype, value.shape, tuple(etags[name])) for name, value in values.items()}

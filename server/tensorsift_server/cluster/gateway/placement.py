@@ -48,7 +48,7 @@ class Placement:
 def placed(node: Node, given: Sequence[Any], axes: Sequence[int | None]) -> list[Any]:
     """The operands as `Form.place` takes them, given what `infer` took."""
     return [
-        one if one is None or role in SETTINGS else Placed(one.element, one.shape, axis)
+        one if one is None or role in SETTINGS else Placed(one.dtype, one.shape, axis)
         for one, role, axis in zip(given, node.roles, axes, strict=True)
     ]
 

@@ -14,7 +14,7 @@ import numpy as np
 from tensorsift import InvalidArgument
 from tensorsift._shared.dtypes import Array
 from tensorsift._shared.wire import CHUNK_BYTES, MAX_MESSAGE_BYTES
-from tensorsift_kernels.view import Element, Shape
+from tensorsift_kernels.view import DType, Shape
 from tensorsift_server.cluster.gateway.expr import Given, Spread, Term
 from tensorsift_server.cluster.gateway.transaction import Outflow, Visit
 from tensorsift_server.cluster.partitioning import Layout
@@ -29,8 +29,8 @@ UNARY_SHARE = 8
 
 class Download(Piped):
     def __init__(self, x: Spread, layout: Layout, flows: Mapping[int, Outflow]) -> None:
-        self.element, self.shape = x.element, x.shape
-        self._runs, self._flows = layout.runs(x.element, x.shape, x.axis), flows
+        self.dtype, self.shape = x.dtype, x.shape
+        self._runs, self._flows = layout.runs(x.dtype, x.shape, x.axis), flows
 
     @classmethod
     async def open(cls, visit: Visit, x: Spread) -> "Download":
@@ -56,11 +56,11 @@ class Download(Piped):
 class Upload:
     """Deals a streamed input, which is not empty, to the shards. Each has one piece on its way at a time."""
 
-    def __init__(self, visit: Visit, position: int, element: Element, shape: Shape) -> None:
-        self._visit, self._position, self._element, self._shape = visit, position, element, shape
-        self._runs = visit.layout.runs(element, shape, 0)
+    def __init__(self, visit: Visit, position: int, dtype: DType, shape: Shape) -> None:
+        self._visit, self._position, self._element, self._shape = visit, position, dtype, shape
+        self._runs = visit.layout.runs(dtype, shape, 0)
         self._shard = self._left_in_run = 0
-        self._missing = element.size * math.prod(shape)
+        self._missing = dtype.size * math.prod(shape)
         holders = visit.layout.holders(shape[0])
         self._paid = visit.host.charge(min(self._missing, 2 * PIECE_BYTES * len(holders)))
         self._pieces = {shard: bytearray() for shard in holders}
@@ -104,7 +104,7 @@ class Upload:
 
 async def filled(host: Arena, like: Any, batches: AsyncIterator[list[Array]]) -> Array:
     """An array of the type of `like`, with these bytes."""
-    view = host.empty(like.element, like.shape)
+    view = host.empty(like.dtype, like.shape)
     rest = bytes_of(view)
     async for batch in batches:
         for part in batch:
@@ -124,7 +124,7 @@ def piped_inputs(call: Call, streamed: set[int]) -> set[int]:
 
 async def opened_outputs(call: Call, visit: Visit, outputs: list[Spread | Term]) -> list[Download | Term]:
     """Large sharded outputs of a stream are passed on after the commit. The others are fetched now."""
-    nbytes = sum(one.element.size * math.prod(one.shape) for one in outputs if isinstance(one, Spread))
+    nbytes = sum(one.dtype.size * math.prod(one.shape) for one in outputs if isinstance(one, Spread))
     if not call.streamed and nbytes > min(MAX_MESSAGE_BYTES, visit.host.limit // UNARY_SHARE):
         raise InvalidArgument(
             "REPLY_TOO_LARGE",

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from tensorsift import Error, InvalidArgument, Unavailable
 from tensorsift._shared.dtypes import Array
-from tensorsift_kernels.view import Element, Shape
+from tensorsift_kernels.view import DType, Shape
 from tensorsift_server.cluster.gateway.expr import Given, Subprogram, Term
 from tensorsift_server.cluster.gateway.shard_client import Link
 from tensorsift_server.cluster.partitioning import Layout
@@ -155,7 +155,7 @@ class Outflow:
 
     def __init__(self, visit: Visit, shard: int, reply: Reply) -> None:
         self._visit, self._shard, self._cursor, self._types = visit, shard, reply.cursor, reply.types
-        self._missing = sum(element.size * math.prod(shape) for element, shape in reply.types)
+        self._missing = sum(dtype.size * math.prod(shape) for dtype, shape in reply.types)
         self._paid = visit.host.charge(min(self._missing, 2 * PIECE_BYTES))
         self._accept(reply.first_piece)
 
@@ -167,10 +167,10 @@ class Outflow:
         return taken
 
     async def arrays(self) -> list[Array]:
-        return [await self._array(element, shape) for element, shape in self._types]
+        return [await self._array(dtype, shape) for dtype, shape in self._types]
 
-    async def _array(self, element: Element, shape: Shape) -> Array:
-        view = self._visit.host.empty(element, shape)
+    async def _array(self, dtype: DType, shape: Shape) -> Array:
+        view = self._visit.host.empty(dtype, shape)
         rest = bytes_of(view).data
         while rest:
             taken = await self.take(len(rest))

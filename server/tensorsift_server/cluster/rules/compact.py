@@ -4,7 +4,7 @@ import numpy as np
 
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
-from tensorsift_kernels.view import Element, fold
+from tensorsift_kernels.view import DType, fold
 from tensorsift_server.cluster.gateway.expr import Given, Spread, Term
 from tensorsift_server.cluster.rules.elementwise import aligned, shared_axis
 from tensorsift_server.cluster.rules.rule import POSITION_BYTES, Form, Operand, Placed, Site
@@ -22,7 +22,7 @@ async def _pick(op: pb.CondTake, site: Site, x: Operand, mask: Operand) -> list[
         {shard: site.apply("cond_take", pb.CondTake(), *shares[shard]) for shard in layout.holders(extent)}
     )
     count = sum(len(picked) for picked, _ in found.values())
-    values, indices = (site.empty(one.element, (count,)) for one in site.types)
+    values, indices = (site.empty(one.dtype, (count,)) for one in site.types)
 
     def renumbered(shard: int, local: Array) -> Array:
         line, within = np.divmod(local, inner)
@@ -41,17 +41,17 @@ async def _pick(op: pb.CondTake, site: Site, x: Operand, mask: Operand) -> list[
 
 
 async def _locate(op: pb.NonZero, site: Site, x: Spread) -> list[Term]:
-    return [Given(await coordinates(site, x, site.types[0].element, op.tolerance))]
+    return [Given(await coordinates(site, x, site.types[0].dtype, op.tolerance))]
 
 
-async def coordinates(site: Site, x: Spread, element: Element, tolerance: float = 0) -> Array:
+async def coordinates(site: Site, x: Spread, dtype: DType, tolerance: float = 0) -> Array:
     """`nonzero` of `x`, on the gateway."""
     message = pb.NonZero(tolerance=tolerance)
     found = await site.visit.fetch(
         {shard: site.apply("nonzero", message, x.parts[shard]) for shard in site.layout.holders(x.extent)}
     )
     count = sum(local.shape[1] for (local,) in found.values())
-    out = site.empty(element, (len(x.shape), count))
+    out = site.empty(dtype, (len(x.shape), count))
 
     def merge() -> None:
         for shard, (local,) in found.items():

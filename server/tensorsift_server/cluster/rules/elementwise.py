@@ -40,7 +40,7 @@ async def _map(op: object, site: Site, *operands: Operand) -> list[Spread]:
 
 async def _checked_map(op: object, site: Site, x: Spread) -> list[Spread]:
     (out,) = await _map(op, site, x)
-    if is_integer(out.element) and out.element != x.element:  # Only these can be out of range.
+    if is_integer(out.dtype) and out.dtype != x.dtype:  # Only these can be out of range.
         await site.shapes(out)
     return [out]
 
@@ -64,9 +64,9 @@ def _place_score(op: pb.Score, shape: Extents, table: Placed, queries: Placed) -
 
 
 async def _score(op: pb.Score, site: Site, table: Spread, queries: Any) -> list[Spread]:
-    cx, element = site.context(), site.types[0].element
+    cx, dtype = site.context(), site.types[0].dtype
     # A bad query is refused here, whether or not any shard is then asked for a score.
-    await site.work(lambda: query_batch(op, cx, cx.upload(queries.array), element), queries.array.nbytes)
+    await site.work(lambda: query_batch(op, cx, cx.upload(queries.array), dtype), queries.array.nbytes)
     return site.on_each(lambda shard: site.again(table.parts[shard], queries))
 
 

@@ -52,7 +52,7 @@ async def checked(site: Site, indices: Given, x: Spread, axes: range) -> Array:
 
 async def fetch_rows(site: Site, x: Spread, rows: Array) -> Array:
     """`x` at these positions of its sharded axis, which are in bounds."""
-    out = site.empty(x.element, replaced(x.shape, x.axis, len(rows)))
+    out = site.empty(x.dtype, replaced(x.shape, x.axis, len(rows)))
     if out.size:
         routes = await site.work(lambda: site.layout.route(rows), len(rows) * POSITION_BYTES)
         message = pb.Gather(axis=x.axis)
@@ -139,7 +139,7 @@ async def _masked(site: Site, x: Operand, mask: Operand, axis: int) -> Sequence[
     points = Given(np.ascontiguousarray(found.T))
     if not isinstance(x, Spread):
         return site.apply("gather_nd", pb.GatherNd(), x, points)
-    site.types = [Type(x.element, (found.shape[1], *x.shape[len(found) :]))]
+    site.types = [Type(x.dtype, (found.shape[1], *x.shape[len(found) :]))]
     return await _gather_nd(pb.GatherNd(), site, x, points)
 
 
@@ -154,7 +154,7 @@ async def _gather_nd(op: pb.GatherNd, site: Site, x: Spread, indices: Given) -> 
     given = await checked(site, indices, x, range(batch, indexed))
     if site.axis is not None:
         return site.on_each(lambda shard: site.again(x.parts[shard], indices))
-    out = site.empty(x.element, site.shape)
+    out = site.empty(x.dtype, site.shape)
     if not out.size:
         return [Given(out)]
 

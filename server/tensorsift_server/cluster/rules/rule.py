@@ -11,7 +11,7 @@ import numpy as np
 from tensorsift import Unimplemented
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
-from tensorsift_kernels.view import Element, Shape
+from tensorsift_kernels.view import DType, Shape
 from tensorsift_server.cluster.gateway.expr import Applied, Given, Spread, Term
 from tensorsift_server.cluster.gateway.transaction import Visit
 from tensorsift_server.cluster.partitioning import Layout
@@ -34,7 +34,7 @@ Operand: TypeAlias = Given | Spread
 class Placed(NamedTuple):
     """An operand, as far as choosing where its op runs depends on it."""
 
-    element: Element
+    dtype: DType
     shape: Extents
     #: The axis that is spread over the shards, or None if it is on the gateway.
     axis: int | None
@@ -90,8 +90,8 @@ class Site:
     def context(self) -> Context:
         return Context(self.host.backend, self.host.memory, self.host.memory)
 
-    def empty(self, element: Element, shape: Shape) -> Array:
-        return array_of(self.host.memory.empty(element, shape))
+    def empty(self, dtype: DType, shape: Shape) -> Array:
+        return array_of(self.host.memory.empty(dtype, shape))
 
     async def work(self, job: Callable[[], _Result], nbytes: int) -> _Result:
         """Run NumPy code that takes about this much memory, which the budget counts while the node runs."""
@@ -109,7 +109,7 @@ class Site:
         """The node's results, given those of each shard."""
         by_result = zip(*map(results, range(self.layout.shards)), strict=True)
         return [
-            Spread(one.element, one.shape, self.axis, parts)
+            Spread(one.dtype, one.shape, self.axis, parts)
             for one, parts in zip(self.types, by_result, strict=True)
         ]
 
@@ -142,7 +142,7 @@ async def deal(host: Device, layout: Layout, x: Given, axis: int, first_row: int
 
     def share(shard: int) -> Given:
         count = layout.count(shard, first_row + extent) - layout.count(shard, first_row)
-        out = array_of(host.memory.empty(x.element, replaced(x.shape, axis, count)))
+        out = array_of(host.memory.empty(x.dtype, replaced(x.shape, axis, count)))
         if out.size:
             _paid = host.memory.charge(count * POSITION_BYTES)
             rows = layout.rows(shard, first_row, first_row + extent) - first_row

@@ -44,14 +44,14 @@ async def _scatter(op: pb.Scatter, site: Site, x: Spread, indices: Given, update
         if padded.size == math.prod(each):  # The same for every index.
             share = padded.reshape(each)
         else:
-            share = site.empty(updates.element, (len(places), *each))
+            share = site.empty(updates.dtype, (len(places), *each))
             share[:] = np.broadcast_to(padded, indices.shape + each)[np.unravel_index(places, indices.shape)]
         return site.again(x.parts[shard], Given(own), Given(share))[0]
 
     def route() -> dict[int, Term]:
         return {shard: scattered(shard, *route) for shard, route in site.layout.route(rows).items()}
 
-    row_bytes = math.prod(each) * x.element.size
+    row_bytes = math.prod(each) * x.dtype.size
     changed = await site.work(route, len(rows) * (POSITION_BYTES + row_bytes))
     return site.on_each(lambda shard: [changed.get(shard, x.parts[shard])])
 

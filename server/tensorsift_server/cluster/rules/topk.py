@@ -7,11 +7,11 @@ import numpy as np
 
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
-from tensorsift_kernels.view import Element
+from tensorsift_kernels.view import DType
 from tensorsift_server.cluster.gateway.expr import Given, Spread, Term
 from tensorsift_server.cluster.rules.elementwise import aligned, shared_axis
 from tensorsift_server.cluster.rules.rule import POSITION_BYTES, Form, Operand, Placed, Site, replaced
-from tensorsift_server.ir.dtypes import DTYPE, integer_range
+from tensorsift_server.ir.dtypes import NUMPY_DTYPE, integer_range
 from tensorsift_server.ir.types import Extents
 from tensorsift_server.ops import topk
 
@@ -48,12 +48,12 @@ async def _run(
         }
     )
     nothing = replaced(x.shape, axis, 0)
-    found = found or {0: [np.empty(nothing, DTYPE[x.element]), np.empty(nothing, np.int64)]}
+    found = found or {0: [np.empty(nothing, NUMPY_DTYPE[x.dtype]), np.empty(nothing, np.int64)]}
     count = sum(values.size for values, _ in found.values())
     values, rows = await site.work(lambda: _in_row_order(site, found, axis), count * POSITION_BYTES)
     real = None if mask is None else Given(rows != _NO_INDEX)
     best, places = await site.compute(ranked(k, None, Given(values), real))
-    indices = site.empty(site.types[1].element, best.shape)
+    indices = site.empty(site.types[1].dtype, best.shape)
 
     def renumber() -> None:
         padding = places == _NO_INDEX
@@ -83,7 +83,7 @@ async def _evened(op: pb.TopK, site: Site, results: list[Spread], axis: int) -> 
     lengths = {shard: shape[axis] for shard, shape in (await site.shapes(results[0])).items()}
     longest = max(lengths.values(), default=0)
     for out, largest in zip(results, (op.smallest, True), strict=True):
-        out.shape, padding = replaced(out.shape, axis, longest), Given(_extreme(out.element, largest))
+        out.shape, padding = replaced(out.shape, axis, longest), Given(_extreme(out.dtype, largest))
         parts = out.parts = list(out.parts)
         for shard in range(site.layout.shards):
             if short := longest - lengths.get(shard, 0):
@@ -95,9 +95,9 @@ async def _evened(op: pb.TopK, site: Site, results: list[Spread], axis: int) -> 
     return results
 
 
-def _extreme(element: Element, largest: bool) -> Array:
+def _extreme(dtype: DType, largest: bool) -> Array:
     return np.array(
-        ((-np.inf, np.inf) if element.is_float else integer_range(element))[largest], DTYPE[element]
+        ((-np.inf, np.inf) if dtype.is_float else integer_range(dtype))[largest], NUMPY_DTYPE[dtype]
     )
 
 

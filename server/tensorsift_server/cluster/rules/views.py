@@ -35,8 +35,8 @@ async def _slice(op: pb.Slice, site: Site, x: Spread) -> Sequence[Spread | Term]
     chosen: Any = items[at]
     items[at] = _WHOLE
     others = pb.Slice(subscripts=map(_subscript, items))
-    shape: Any = slicing.infer(others, Type(x.element, x.shape)).shape
-    narrowed = Spread(x.element, shape, axis, [site.apply("slice", others, part)[0] for part in x.parts])
+    shape: Any = slicing.infer(others, Type(x.dtype, x.shape)).shape
+    narrowed = Spread(x.dtype, shape, axis, [site.apply("slice", others, part)[0] for part in x.parts])
     rows = range(x.extent)[chosen] if isinstance(chosen, slice) else range(x.extent)[chosen:][:1]
     step = rows.step if len(rows) > 1 else 1
     listed = await site.work(lambda: rows.start + step * np.arange(len(rows)), len(rows) * POSITION_BYTES)

@@ -13,7 +13,7 @@ from typing import Any
 
 from tensorsift import Error, Unavailable
 from tensorsift._shared.dtypes import Array
-from tensorsift_kernels.view import Element, Shape, View
+from tensorsift_kernels.view import DType, Shape, View
 from tensorsift_server.cluster import data_dir
 from tensorsift_server.cluster.gateway.expr import Staged, input_names
 from tensorsift_server.cluster.protocol import PIECE_BYTES, Job, Reply, ShardSettings
@@ -183,8 +183,8 @@ class Shard:
 
     # Jobs
 
-    async def _stage(self, work: _Work, position: int, element: Element, shape: Shape) -> None:
-        view = self._pool.host.memory.empty(element, shape)
+    async def _stage(self, work: _Work, position: int, dtype: DType, shape: Shape) -> None:
+        view = self._pool.host.memory.empty(dtype, shape)
         work.uploads[position] = view, bytes_of(view)
 
     async def _fill(self, work: _Work, position: int, piece: Array) -> None:
@@ -200,7 +200,7 @@ class Shard:
         cursor = next(self._cursors)
         work.downloads[cursor] = result, self._pieces(result)
         piece = await self._read(work, cursor)
-        types = [(output.element, output.shape) for output in result.outputs]
+        types = [(output.dtype, output.shape) for output in result.outputs]
         return Reply(types, piece, cursor if cursor in work.downloads else 0)
 
     async def _read(self, work: _Work, cursor: int) -> bytes:

@@ -104,7 +104,7 @@ def add_inputs(call: Call, inputs: list[service_pb2.Input], host: Arena) -> set[
         call.inputs.append(view)
         call.literals.append(literal := one.literal or not tensor.dtype)
         if has_receipt:
-            label = f"{one.name.encode().hex()} {CODE[view.element]} {list(view.shape)} {literal:d}\n"
+            label = f"{one.name.encode().hex()} {CODE[view.dtype]} {list(view.shape)} {literal:d}\n"
             # An upload adds the digest of a streamed input's bytes.
             call.digests.append(label.encode() + digest)
     return streamed

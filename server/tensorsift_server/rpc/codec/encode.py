@@ -10,7 +10,7 @@ import numpy as np
 from tensorsift._shared import wire
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import service_pb2, tensor_pb2
-from tensorsift_kernels.view import Element, Kind, Shape, View
+from tensorsift_kernels.view import DType, Kind, Shape, View
 from tensorsift_server.execute.call import Result
 from tensorsift_server.ir.dtypes import CODE, array_of
 
@@ -23,21 +23,21 @@ def whole_reply(result: Result, response: Any, readable: bool) -> bytes:
     for output in result.outputs:
         assert isinstance(output, View)
         if readable:
-            tensor = response.outputs.add(dtype=CODE[output.element], shape=output.shape)
+            tensor = response.outputs.add(dtype=CODE[output.dtype], shape=output.shape)
             numbers = array_of(output).reshape(-1)
             for start in range(0, len(numbers), _AT_ONCE):
-                _extend(tensor, numbers[start : start + _AT_ONCE], output.element)
+                _extend(tensor, numbers[start : start + _AT_ONCE], output.dtype)
         else:
-            head, nbytes = _output_head(output.element, output.shape)
+            head, nbytes = _output_head(output.dtype, output.shape)
             parts += head, ctypes.string_at(output.address, nbytes)
     return b"".join([*parts, response.SerializeToString()])  # Protobuf merges messages that are joined.
 
 
 @functools.lru_cache(1024)
-def _output_head(element: Element, shape: Shape) -> tuple[bytes, int]:
+def _output_head(dtype: DType, shape: Shape) -> tuple[bytes, int]:
     """An item of `outputs` up to its data, and the size of that data."""
-    nbytes = math.prod(shape) * element.size
-    head = wire.tensor_head(CODE[element], shape, nbytes)
+    nbytes = math.prod(shape) * dtype.size
+    head = wire.tensor_head(CODE[dtype], shape, nbytes)
     return wire.field_head(service_pb2.RunResponse.OUTPUTS_FIELD_NUMBER, len(head) + nbytes) + head, nbytes
 
 
@@ -47,15 +47,15 @@ def count(result: Result) -> int:
 
 def stream_header(result: Result) -> bytes:
     for output in result.outputs:
-        result.response.outputs.add(dtype=CODE[output.element], shape=output.shape)
+        result.response.outputs.add(dtype=CODE[output.dtype], shape=output.shape)
     return service_pb2.RunStreamResponse(header=result.response).SerializeToString()
 
 
-def _extend(tensor: tensor_pb2.Tensor, numbers: Array, element: Element) -> None:
-    if element.is_float:
+def _extend(tensor: tensor_pb2.Tensor, numbers: Array, dtype: DType) -> None:
+    if dtype.is_float:
         with np.errstate(invalid="ignore"):  # A signalling NaN.
             tensor.floats.extend(numbers.astype(np.float64).tolist())
-    elif element.kind is Kind.BOOL:
+    elif dtype.kind is Kind.BOOL:
         tensor.bools.extend((numbers.view(np.uint8) != 0).tolist())
     else:
-        (tensor.uints if element == (Kind.UINT, 8) else tensor.ints).extend(numbers.tolist())
+        (tensor.uints if dtype == (Kind.UINT, 8) else tensor.ints).extend(numbers.tolist())

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import cachetools
 
 from tensorsift.v1 import service_pb2, tensor_pb2
-from tensorsift_kernels.view import Element, Shape
+from tensorsift_kernels.view import DType, Shape
 from tensorsift_server.device.allocator import Arena
 from tensorsift_server.execute.call import Call
 from tensorsift_server.plan.program import Program
@@ -27,7 +27,7 @@ _HOLE_BYTES = 512  # What the objects for one input take.
 class _Hole(NamedTuple):
     start: int
     stop: int
-    element: Element
+    dtype: DType
     shape: Shape
 
 
@@ -45,8 +45,8 @@ class Stencil(NamedTuple):
         return Call(self.program, [], self.literals, self.device, readable=self.readable)
 
     def add_inputs(self, call: Call, raw: bytes, host: Arena) -> None:
-        for start, stop, element, shape in self.holes:
-            view = host.empty(element, shape)
+        for start, stop, dtype, shape in self.holes:
+            view = host.empty(dtype, shape)
             ctypes.memmove(view.buffer.address, raw[start:stop], stop - start)
             call.inputs.append(view)
 
@@ -74,7 +74,7 @@ class Stencils:
         spans = _data_spans(raw)
         if spans is None or [stop - start for start, stop in spans] != [one.nbytes for one in call.inputs]:
             return  # Some input came as a list of numbers.
-        holes = [_Hole(*span, one.element, one.shape) for span, one in zip(spans, call.inputs, strict=True)]
+        holes = [_Hole(*span, one.dtype, one.shape) for span, one in zip(spans, call.inputs, strict=True)]
         edges = [0, *itertools.chain(*spans), len(raw)]
         fixed = [(start, raw[start:stop]) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
         stencil = Stencil(fixed, holes, call.program, call.literals, call.device, call.readable)

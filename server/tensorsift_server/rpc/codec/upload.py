@@ -38,7 +38,7 @@ class Upload:
         host.check_possible(sum(size_class(call.inputs[position].nbytes) for position in held))
         for position in held:
             declared = call.inputs[position]
-            call.inputs[position] = view = host.empty(declared.element, declared.shape)
+            call.inputs[position] = view = host.empty(declared.dtype, declared.shape)
             self._buffers[position] = bytes_of(view).data
 
     async def feed(self, raw: bytes) -> None:

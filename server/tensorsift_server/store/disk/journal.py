@@ -11,7 +11,7 @@ from pathlib import Path
 from tensorsift import Error, FailedPrecondition
 from tensorsift_server.device.placement import Pool
 from tensorsift_server.errors import quoted
-from tensorsift_server.ir.dtypes import DTYPE
+from tensorsift_server.ir.dtypes import NUMPY_DTYPE
 from tensorsift_server.store.disk import errors, recovery
 from tensorsift_server.store.disk.checkpoints import Checkpoints
 from tensorsift_server.store.disk.data_dir import Folder
@@ -157,7 +157,7 @@ class DiskJournal:
             else:
                 chain, last = secrets.token_hex(12), 0
                 drafts.append(Draft(Piece(chain, last, 0, view.nbytes), device, view))
-            dtype = DTYPE[view.element].name
+            dtype = NUMPY_DTYPE[view.dtype].name
             records.append(
                 Record(entry.name, dtype, view.shape, entry.etag, entry.expires, device.name, chain, last)
             )

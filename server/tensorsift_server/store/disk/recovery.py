@@ -18,7 +18,7 @@ from tensorsift_server.device.allocator import size_class
 from tensorsift_server.device.device import Device
 from tensorsift_server.device.placement import Pool
 from tensorsift_server.ir.context import Context
-from tensorsift_server.ir.dtypes import DTYPE, ELEMENT_OF_DTYPE, bytes_of
+from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY, NUMPY_DTYPE, bytes_of
 from tensorsift_server.store.disk.data_dir import Folder
 from tensorsift_server.store.disk.errors import Damage, cause
 from tensorsift_server.store.disk.records import Record
@@ -65,7 +65,7 @@ def place(records: Iterable[Record], pool: Pool) -> dict[str, Device]:
 
 
 def damaged(record: Record, host: Device, damage: str) -> Loaded:
-    view = View(host.memory.charge(0), ELEMENT_OF_DTYPE[np.dtype(record.dtype)], record.shape)
+    view = View(host.memory.charge(0), DTYPE_OF_NUMPY[np.dtype(record.dtype)], record.shape)
     return Loaded(record, view, host, damage=damage)
 
 
@@ -119,7 +119,7 @@ class Loader:
                 if piece.row_bytes:
                     self._verify(source, piece, None, device)
                     self._patch(source, piece, view, device)
-                elif piece.size > view.nbytes or piece.size % view.element.size:
+                elif piece.size > view.nbytes or piece.size % view.dtype.size:
                     raise Damage("does not fit the tensor")
                 else:
                     self._verify(source, piece, view, device)
@@ -175,7 +175,7 @@ class Loader:
             bytes_of(out).reshape(-1, rows.shape[1])[positions] = rows
             return
         cx = Context(device.backend, device.memory, self._host.memory)
-        values = cx.upload(rows.view(DTYPE[out.element]))
+        values = cx.upload(rows.view(NUMPY_DTYPE[out.dtype]))
         table = out.reshaped((out.size // values.shape[1], values.shape[1]))
         device.backend.put_rows(cx.launch, table, cx.upload(positions), values)
 
@@ -217,10 +217,10 @@ def _capacity(record: Record, device: Device) -> int:
 
 
 def _allocated(record: Record, device: Device) -> View:
-    element, nbytes = ELEMENT_OF_DTYPE[np.dtype(record.dtype)], _nbytes(record)
+    dtype, nbytes = DTYPE_OF_NUMPY[np.dtype(record.dtype)], _nbytes(record)
     if _capacity(record, device) < size_class(nbytes):
         lease = device.memory.lease(HUGE_PAGE_BYTES)
         if device.memory.grow(lease, nbytes):
-            return View(lease, element, record.shape)
+            return View(lease, dtype, record.shape)
         del lease
-    return device.memory.empty(element, record.shape)
+    return device.memory.empty(dtype, record.shape)

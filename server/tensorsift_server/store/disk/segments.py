@@ -76,7 +76,7 @@ class Draft(NamedTuple):
     def of_patch(cls, chain: str, number: int, device: Device, patch: Patch) -> Draft:
         values = patch.values
         size = values.nbytes + len(patch.positions) * POSITION.itemsize
-        piece = Piece(chain, number, values.shape[1] * values.element.size, size)
+        piece = Piece(chain, number, values.shape[1] * values.dtype.size, size)
         return cls(piece, device, values, patch.positions)
 
     def parts(self) -> Iterator[Array]:
@@ -154,7 +154,7 @@ class Stretch(NamedTuple):
 
 def span(view: View, start: int, nbytes: int) -> View:
     """Up to `nbytes` of a dense view from byte `start`. Both are multiples of the element's size."""
-    size = view.element.size
+    size = view.dtype.size
     return view.restrided((min(nbytes, view.nbytes - start) // size,), (1,), start // size)
 
 

@@ -24,7 +24,7 @@ GOLDEN_RATIO = np.uint64(0x9E37_79B9_7F4A_7C15)  # Multiplying by it spreads eve
 
 def round_totals(cpu: Cpu, launch: Launch, totals: View, x: View) -> None:
     """Round float32 `totals` that began as `x` back into it. A NaN that was there keeps its bits."""
-    function = cpu.load(_round_totals, launch, float_type(x.element))
+    function = cpu.load(_round_totals, launch, float_type(x.dtype))
     share(cpu, launch, function, (totals, x), x.size, 2 * totals.nbytes, LINE_BYTES)
 
 
@@ -55,7 +55,7 @@ def add_by_place(cpu: Cpu, launch: Launch, x: View, targets: View, updates: View
     cpu.load(_link, launch)(targets, count, table, table_bits, following, ctypes.addressof(launch.stop))
     launch.check()
     args = x, targets, following, count, updates, updates.size // count, ctypes.addressof(launch.stop)
-    function = cpu.load(_add_chains, launch, float_type(x.element))
+    function = cpu.load(_add_chains, launch, float_type(x.dtype))
     share(cpu, launch, function, args, count, 3 * updates.nbytes + count * LINE_BYTES)
 
 

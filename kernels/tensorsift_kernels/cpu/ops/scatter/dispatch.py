@@ -81,9 +81,9 @@ def _copies_wanted(cpu: Cpu, x: View, updates: View, reduce: Reduce) -> int:
 
     Grouping the updates so must not change a bit of the result, and would change a sum of floats.
     """
-    (outer, n, inner), element = x.shape, x.element
-    is_exact = reduce in (Reduce.MIN, Reduce.MAX) or (reduce == Reduce.ADD and not element.is_float)
-    if not is_exact or element.kind is Kind.BOOL or outer > 1 or inner * element.size >= LINE_BYTES:
+    (outer, n, inner), dtype = x.shape, x.dtype
+    is_exact = reduce in (Reduce.MIN, Reduce.MAX) or (reduce == Reduce.ADD and not dtype.is_float)
+    if not is_exact or dtype.kind is Kind.BOOL or outer > 1 or inner * dtype.size >= LINE_BYTES:
         return 1
     m = updates.shape[1]
     return min(team_for(cpu, 8 * m + updates.nbytes), m // (n * UPDATES_PER_COPIED_ROW))
@@ -94,13 +94,11 @@ def _update_copies(
 ) -> bool:
     """Give each of `count` copies a run of the updates, reduce the copies into `x`, and apply the rest."""
     (_, n, inner), (each, left) = x.shape, divmod(indices.size, count)
-    pitch = (
-        x.size + BLOCK_BYTES // x.element.size
-    )  # Threads that wrote closer would steal each other's lines.
-    zero, room = launch.alloc.empty(INT64, ()), launch.alloc.empty(x.element, (count, pitch))
+    pitch = x.size + BLOCK_BYTES // x.dtype.size  # Threads that wrote closer would steal each other's lines.
+    zero, room = launch.alloc.empty(INT64, ()), launch.alloc.empty(x.dtype, (count, pitch))
     copies = room.restrided((count, n, inner), (pitch, inner, 1))
     ctypes.memset(zero.address, 0, zero.nbytes)
-    start = View(zero.buffer, x.element, (), None, zero.offset * 8 // x.element.size)
+    start = View(zero.buffer, x.dtype, (), None, zero.offset * 8 // x.dtype.size)
     copy(cpu, launch, (start if reduce == Reduce.ADD else x).broadcast_to(copies.shape), copies)
     runs = updates.sliced(1, 0, count * each).reshaped((count, each, inner))
     if _update(cpu, launch, copies, indices, (each, 1, 0), runs, 1, reduce):
@@ -118,14 +116,14 @@ def _update(
     cpu: Cpu, launch: Launch, x: View, indices: View, strides: Shape, updates: View, axis: int, reduce: Reduce
 ) -> bool:
     """`strides` give the indices the shape of the updates. Returns whether any is out of bounds."""
-    element = x.element
+    dtype = x.dtype
 
     def plan_for(x: View) -> Plan:
-        held = x.shape, x.strides, x.element.size
+        held = x.shape, x.strides, x.dtype.size
         return make_plan(held, (updates.shape, strides), axis, cpu.threads, cpu.split_bytes)
 
     plan = plan_for(x)
-    if element.size != 2 or reduce != Reduce.ADD or not element.is_float:
+    if dtype.size != 2 or reduce != Reduce.ADD or not dtype.is_float:
         return _apply(cpu, launch, plan, x, indices, updates, reduce)
     # 16-bit floats round once, so they need either each place's updates together, or float32 totals for all.
     if x.size > CHAIN_ITEMS * plan.rows:
@@ -137,7 +135,7 @@ def _update(
         return False
     dense, totals = x, launch.alloc.empty(FLOAT32, x.shape)
     if not x.is_dense:
-        dense = launch.alloc.empty(element, x.shape)
+        dense = launch.alloc.empty(dtype, x.shape)
         copy(cpu, launch, x, dense)
     cast(cpu, launch, dense, totals)
     any_bad = _apply(cpu, launch, plan_for(totals), totals, indices, updates, reduce)
@@ -150,13 +148,13 @@ def _update(
 def _apply(
     cpu: Cpu, launch: Launch, plan: Plan, x: View, indices: View, updates: View, reduce: Reduce
 ) -> bool:
-    element = updates.element
-    if reduce != Reduce.REPLACE and element.is_float:
-        function = cpu.load(_scatter_floats, launch, float_type(element))
+    dtype = updates.dtype
+    if reduce != Reduce.REPLACE and dtype.is_float:
+        function = cpu.load(_scatter_floats, launch, float_type(dtype))
     else:
-        function = cpu.load(_scatter_integers, launch, WORD_OF_SIZE[element.size])
+        function = cpu.load(_scatter_integers, launch, WORD_OF_SIZE[dtype.size])
     stop_flag = ctypes.addressof(launch.stop)
-    args = x, plan.places, indices, plan.indices, updates, plan.sizes, reduce, element.kind, stop_flag
+    args = x, plan.places, indices, plan.indices, updates, plan.sizes, reduce, dtype.kind, stop_flag
     return any(share(cpu, launch, function, args, plan.units, plan.traffic))
 
 

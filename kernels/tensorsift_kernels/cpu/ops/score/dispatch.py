@@ -33,27 +33,27 @@ def scoring_for(cpu: Cpu, table: View, metric: Metric, pitch: int) -> ctypes.Arr
 
 
 def chunk_rows(table: View) -> int:
-    rows = min(_CHUNK_ROWS, table.shape[0], _CHUNK_BYTES // max(1, table.shape[1] * table.element.size))
+    rows = min(_CHUNK_ROWS, table.shape[0], _CHUNK_BYTES // max(1, table.shape[1] * table.dtype.size))
     return rows + -rows % BLOCK or BLOCK
 
 
 def scan_traffic(table: View, queries: View) -> int:
     """The bytes that take as long to read as this takes to score."""
     (n, d), q = table.shape, queries.shape[0]
-    return n * (d + 2 * CHAINS) * queries.element.size * -(-q // WIDEST)
+    return n * (d + 2 * CHAINS) * queries.dtype.size * -(-q // WIDEST)
 
 
 def score(cpu: Cpu, launch: Launch, table: View, queries: View, metric: Metric, out: View) -> None:
     if not out.size:
         return
     (q, n), d = out.shape, table.shape[1]
-    work, stop = cpu.load(score_rows, launch, float_type(table.element)), ctypes.byref(launch.stop)
+    work, stop = cpu.load(score_rows, launch, float_type(table.dtype)), ctypes.byref(launch.stop)
     scoring, traffic = scoring_for(cpu, table, metric, n), scan_traffic(table, queries)
 
     def part(first: int, last: int, first_query: int, last_query: int) -> None:
-        rows = table.address + first * d * table.element.size
-        asked = queries.address + first_query * d * out.element.size
-        scores = out.address + (first_query * n + first) * out.element.size
+        rows = table.address + first * d * table.dtype.size
+        asked = queries.address + first_query * d * out.dtype.size
+        scores = out.address + (first_query * n + first) * out.dtype.size
         work(rows, None, last - first, asked, last_query - first_query, scores, scoring, stop)
 
     if n >= q:

@@ -22,7 +22,7 @@ def topk(
     cpu: Cpu, launch: Launch, x: View, largest: bool, values: View, indices: View, mask: View | None = None
 ) -> None:
     if values.size:
-        problem = Problem(x, order_of(x.element, largest), values, indices, mask)
+        problem = Problem(x, order_of(x.dtype, largest), values, indices, mask)
         threads = team_for(cpu, problem.traffic)
         rank = small_k.rank_lanes if _suits_lanes(x.shape, values.shape[1], threads) else rank_columns
         rank(cpu, launch, problem, threads)

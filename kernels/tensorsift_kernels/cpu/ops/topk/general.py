@@ -59,10 +59,8 @@ class Plan(NamedTuple):
 
 def rank_columns(cpu: Cpu, launch: Launch, problem: Problem, threads: int) -> None:
     x, order, values, indices, _ = problem
-    sizes, sizes_table, plan, units, scratch_shape = _prepare(
-        x.shape, values.shape[1], x.element.size, threads
-    )
-    word = WORD_OF_SIZE[x.element.size]
+    sizes, sizes_table, plan, units, scratch_shape = _prepare(x.shape, values.shape[1], x.dtype.size, threads)
+    word = WORD_OF_SIZE[x.dtype.size]
     scan, complete = cpu.load(_scan, launch, word), cpu.load(finish, launch, word)
     shared = (x, values, indices, order, sizes_table, ctypes.byref(launch.stop))
     scratch, lists = launch.alloc.empty(INT64, scratch_shape), None

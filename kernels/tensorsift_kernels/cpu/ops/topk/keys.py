@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tensorsift_kernels.cpu.runtime.kernel import inline, int64s
 from tensorsift_kernels.cpu.simd.intrinsics import lowest
 from tensorsift_kernels.cpu.simd.vector import Vec, convert, select, to_bits
-from tensorsift_kernels.view import Element, Kind
+from tensorsift_kernels.view import DType, Kind
 
 NO_INDEX = (1 << 63) - 1  #: Pads the indices of a row that has too few elements.
 
@@ -29,18 +29,18 @@ class Order(NamedTuple):
 
 
 @functools.cache
-def order_of(element: Element, largest: bool) -> ctypes.Array[ctypes.c_int64]:
+def order_of(dtype: DType, largest: bool) -> ctypes.Array[ctypes.c_int64]:
     """An `Order`, ready to pass to a kernel."""
-    sign, reverse = ~element.magnitude_mask, 0 if largest else -1
-    if element.is_float:
-        infinity = element.infinity_bits
+    sign, reverse = ~dtype.magnitude_mask, 0 if largest else -1
+    if dtype.is_float:
+        infinity = dtype.infinity_bits
         quiet_nan = infinity | infinity >> 1
         worst = infinity | sign if largest else infinity
         nans = ~sign - infinity  # Those with a sign wrap around to the top.
         return int64s(Order(infinity, quiet_nan, False, reverse, worst, ~sign, nans, reverse))
-    if element.kind is Kind.BOOL:
+    if dtype.kind is Kind.BOOL:
         return int64s(Order(0, 0, True, reverse, not largest, 0, sign, reverse))
-    bias = sign if element.kind is Kind.UINT else 0
+    bias = sign if dtype.kind is Kind.UINT else 0
     return int64s(Order(0, 0, False, reverse ^ bias, sign ^ reverse ^ bias, 0, bias, reverse))
 
 

@@ -39,7 +39,7 @@ def finish_in_bands(
     cpu: Cpu, launch: Launch, problem: Problem, sizes: Sizes, lists: View, bands: int
 ) -> None:
     x, order, values, indices, _ = problem
-    size, stop = x.element.size, ctypes.byref(launch.stop)
+    size, stop = x.dtype.size, ctypes.byref(launch.stop)
     key = _KEYS[size == WORD_BYTES]
     merge, cut, fill = (cpu.load(one, launch, key) for one in (_merge, _cut, _fill))
     complete, whole = cpu.load(finish, launch, WORD_OF_SIZE[size]), (lists, int64s(sizes), stop)

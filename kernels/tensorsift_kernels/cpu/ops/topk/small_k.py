@@ -84,8 +84,8 @@ class Results(NamedTuple):
 
 def rank_lanes(cpu: Cpu, launch: Launch, problem: Problem, threads: int) -> None:
     x, order, values, indices, _ = problem
-    plan, panels, scratch_shape = _plan(x.shape, values.shape[1], x.element.size, threads)
-    work = cpu.load(_rank, launch, WORD_OF_SIZE[x.element.size])
+    plan, panels, scratch_shape = _plan(x.shape, values.shape[1], x.dtype.size, threads)
+    work = cpu.load(_rank, launch, WORD_OF_SIZE[x.dtype.size])
     args = (x, values, indices, order, *problem.masking, plan, ctypes.byref(launch.stop))
     share(cpu, launch, work, args, panels, problem.traffic, scratch=launch.alloc.empty(INT64, scratch_shape))
 

@@ -44,7 +44,7 @@ from tensorsift_kernels.cuda.primitives.intrinsics import (
 from tensorsift_kernels.cuda.runtime.device import Gpu
 from tensorsift_kernels.cuda.runtime.kernel import THREADS, inline, kernel
 from tensorsift_kernels.launch import Launch
-from tensorsift_kernels.view import FLOAT32, FLOAT64, Element, Kind, View
+from tensorsift_kernels.view import FLOAT32, FLOAT64, DType, Kind, View
 
 
 class _Shape(NamedTuple):
@@ -74,8 +74,8 @@ _MOST_ITEMS = 32  # Room for any of a thread's arrays. What is not used costs no
 
 _TABLES = {
     FLOAT32: "float32",
-    Element(Kind.FLOAT, 2): "uint16",
-    Element(Kind.BFLOAT, 2): "int16",
+    DType(Kind.FLOAT, 2): "uint16",
+    DType(Kind.BFLOAT, 2): "int16",
     FLOAT64: "float64",
 }
 _COSINE, _L2 = int(Metric.COSINE), int(Metric.L2)
@@ -108,7 +108,7 @@ def score(
         span *= 2
     pointers = cast(tuple[Any, Any, Any, Any], (table, queries, out, mask))
     job = _Job(*pointers, mask.strides[0] if mask else 0, n, d, q, metric, span, divisor(batches))
-    gpu.run(launch, chosen[_TABLES[table.element]], -(-n // span) * batches, job)
+    gpu.run(launch, chosen[_TABLES[table.dtype]], -(-n // span) * batches, job)
 
 
 @kernel(T=tuple(_TABLES.values()))

@@ -6,7 +6,7 @@ from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cuda.ops.topk.keys import Order, item_of
 from tensorsift_kernels.cuda.ops.topk.packed_keys import (
     VARIANTS,
-    entry_element,
+    entry_dtype,
     entry_like,
     index_in,
     key_in,
@@ -45,7 +45,7 @@ class Ranker:
         self, gpu: Gpu, launch: Launch, variant: str, order: Order, k: int, *, rows: int, n: int, slab: int
     ) -> None:
         self._gpu, self._launch, self._variant, self._order, self._k = gpu, launch, variant, order, k
-        entry = entry_element(variant)
+        entry = entry_dtype(variant)
         self._selection: Selection
         if slab == n <= SHORT_ROW:
             self._selection = ShortSelection(gpu, launch, variant, k)

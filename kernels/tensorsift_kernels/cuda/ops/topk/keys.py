@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cuda.primitives.intrinsics import bits_of, from_bits, size_of
 from tensorsift_kernels.cuda.runtime.kernel import inline
-from tensorsift_kernels.view import Element, Kind
+from tensorsift_kernels.view import DType, Kind
 
 
 class Order(NamedTuple):
@@ -19,14 +19,14 @@ class Order(NamedTuple):
     worst: int  #: The bits that pad the values of a row that has too few elements.
 
 
-def order_of(element: Element, largest: bool) -> Order:
-    sign, reverse = element.magnitude_mask + 1, -1 if largest else 0
-    if element.is_float:
-        infinity = element.infinity_bits
+def order_of(dtype: DType, largest: bool) -> Order:
+    sign, reverse = dtype.magnitude_mask + 1, -1 if largest else 0
+    if dtype.is_float:
+        infinity = dtype.infinity_bits
         return Order(infinity, False, sign ^ reverse, infinity | sign if largest else infinity)
-    if element.kind is Kind.BOOL:
+    if dtype.kind is Kind.BOOL:
         return Order(0, True, reverse, int(not largest))
-    flip = reverse ^ (sign if element.kind is Kind.INT else 0)
+    flip = reverse ^ (sign if dtype.kind is Kind.INT else 0)
     return Order(0, False, flip, ~flip)
 
 

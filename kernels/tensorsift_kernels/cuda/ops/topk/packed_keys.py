@@ -15,7 +15,7 @@ from numba import types
 
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS
 from tensorsift_kernels.cuda.primitives.intrinsics import intrinsic
-from tensorsift_kernels.view import Element, Kind
+from tensorsift_kernels.view import DType, Kind
 
 VARIANTS = (*WORDS, "uint32")
 #: One variant for each size of entry, for kernels that never look inside one.
@@ -25,16 +25,16 @@ GROUP_BYTES = 64  #: The entries that a thread makes at a time. Their elements f
 _I64 = ir.IntType(64)
 
 
-def variant_for(element: Element, long_rows: bool) -> str:
-    return "uint32" if long_rows and element.size == 4 else WORD_OF_SIZE[element.size]
+def variant_for(dtype: DType, long_rows: bool) -> str:
+    return "uint32" if long_rows and dtype.size == 4 else WORD_OF_SIZE[dtype.size]
 
 
-def entry_element(variant: str) -> Element:
-    return Element(Kind.UINT, 16 if variant in ("int64", "uint32") else 8)
+def entry_dtype(variant: str) -> DType:
+    return DType(Kind.UINT, 16 if variant in ("int64", "uint32") else 8)
 
 
 def _entry_type(like: Any) -> Any:
-    return types.Integer(f"uint{8 * entry_element(like.dtype.name).size}")
+    return types.Integer(f"uint{8 * entry_dtype(like.dtype.name).size}")
 
 
 def _index_bits(like: Any) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cuda.ops.topk.keys import Order, key_of
-from tensorsift_kernels.cuda.ops.topk.packed_keys import GROUP_BYTES, entry_element, group_size, pack
+from tensorsift_kernels.cuda.ops.topk.packed_keys import GROUP_BYTES, entry_dtype, group_size, pack
 from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, split
 from tensorsift_kernels.cuda.primitives.intrinsics import (
     address_of,
@@ -53,8 +53,8 @@ class Selection(Protocol):
 
 def rows_of(x: View, mask: View | None, order: Order, variant: str, first_index: int = 0) -> Rows:
     outer, n, inner = x.shape
-    size = GROUP_BYTES // entry_element(variant).size
-    aligned = inner > 1 or (x.address % (size * x.element.size) == 0 and (outer == 1 or n % size == 0))
+    size = GROUP_BYTES // entry_dtype(variant).size
+    aligned = inner > 1 or (x.address % (size * x.dtype.size) == 0 and (outer == 1 or n % size == 0))
     groups = -(-(n + (0 if aligned else size - 1)) // size)
     layout = outer * inner, n, divisor(inner), groups, first_index, order
     return Rows(cast(Any, x), *layout, cast(Any, mask), *(mask.strides if mask else (0, 0, 0)))

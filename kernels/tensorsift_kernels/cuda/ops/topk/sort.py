@@ -66,7 +66,7 @@ class Sorter:
 
     def sort(self, entries: View) -> None:
         """Move the best k of `entries [rows, length]` to the front of each row. The first call is largest."""
-        (rows, length), variant = entries.shape, VARIANT_OF_SIZE[entries.element.size]
+        (rows, length), variant = entries.shape, VARIANT_OF_SIZE[entries.dtype.size]
         source: Any = entries
         piece, merging, turn = min(padded_length(length), TILE), False, 0
         while True:
@@ -90,7 +90,7 @@ class Sorter:
 
     def _spare(self, turn: int, entries: View, length: int) -> View:
         if turn not in self._spares:
-            self._spares[turn] = self._launch.alloc.empty(entries.element, (entries.shape[0], length))
+            self._spares[turn] = self._launch.alloc.empty(entries.dtype, (entries.shape[0], length))
         return self._spares[turn]
 
 
