@@ -21,9 +21,9 @@ from tensorsift.v1 import service_pb2
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View
 from tensorsift_server.device.allocator import Lease
-from tensorsift_server.device.placement import Pool
+from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.execute.executor import Executor
-from tensorsift_server.execute.interpreter import Execution
+from tensorsift_server.execute.interpreter import Interpreter
 from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY, array_of
 from tensorsift_server.rpc.codec import decode
@@ -37,7 +37,7 @@ class InProcess(Executor):
     """Plans a case as a server would, and then runs only its steps, on the calling thread."""
 
     def __init__(self, device: str = "cpu") -> None:
-        pool = Pool([device], MEMORY_BYTES)
+        pool = DevicePool([device], MEMORY_BYTES)
         super().__init__(pool, Store(MemoryJournal(), pool.host.memory))
         self.device = pool.devices[0]
 
@@ -78,7 +78,7 @@ class InProcess(Executor):
 
         def run() -> list[View]:
             call.inputs = literals
-            execution = Execution(call, plan, snapshot, device, host)
+            execution = Interpreter(call, plan, snapshot, device, host)
             while scan := execution.advance():
                 device.backend.search(execution.cx.launch, *scan)
             device.backend.synchronize()

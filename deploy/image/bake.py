@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from tensorsift_kernels.compiler.pool import WORKSHOP
+from tensorsift_kernels.compiler.pool import COMPILE_POOL
 from tensorsift_kernels.compiler.specialisation import Specialisation, cache_folder
 from tensorsift_kernels.cpu.backend import CpuBackend
 from tensorsift_kernels.cpu.runtime.target import LEVELS, target_name
@@ -29,7 +29,7 @@ def specialisations(target: str) -> Sequence[Specialisation]:
 
 def main(folder: str, targets: str) -> None:
     wanted = [one for target in targets.split(",") for one in specialisations(target)]
-    orders = WORKSHOP.order(wanted)
+    orders = COMPILE_POOL.submit(wanted)
     print(f"compiling {len(orders)} of {len(wanted)} kernels", flush=True)
     for order in orders:
         order.result()

@@ -10,7 +10,7 @@ import tensorsift as ts
 from tensorsift_server.cluster.gateway import startup
 from tensorsift_server.cluster.gateway.executor import Gateway
 from tensorsift_server.cluster.shard.server import Shard
-from tensorsift_server.device.placement import Pool
+from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.rpc.auth import Access
 from tensorsift_server.rpc.server import Server
 from tensorsift_server.store.disk.journal import DiskJournal
@@ -32,7 +32,7 @@ class Wire:
         arguments = _carried(arguments)
         await self._spring(method, "before")
         if not self._shard and not self.held_down:
-            self._shard = Shard(self._settings, Pool(["cpu"], self._settings.memory))
+            self._shard = Shard(self._settings, DevicePool(["cpu"], self._settings.memory))
         shard = self._shard
         if shard:
             self._handling.add(task := asyncio.create_task(shard.handle(session, method, *arguments)))
@@ -85,7 +85,7 @@ class Simulated:
         return asyncio.run_coroutine_threadsafe(coroutine, _loop()).result()
 
     async def _start(self, settings):
-        pool, self.wires = Pool(["cpu"], settings.memory), []
+        pool, self.wires = DevicePool(["cpu"], settings.memory), []
         journal = DiskJournal(settings.data_dir) if settings.data_dir else MemoryJournal()
         self._running.callback(journal.close)
         self.gateway = Gateway(pool, Store(journal, pool.host.memory), settings.optimise)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tensorsift_kernels.compiler.pool import WORKSHOP
+from tensorsift_kernels.compiler.pool import COMPILE_POOL
 from tests.support.harness import Harness
 
 
@@ -15,7 +15,7 @@ def pytest_collection_finish(session):
     if session.config.getoption("backend") != "cpu":
         from tensorsift_kernels.cuda.backend import CudaBackend
 
-        WORKSHOP.order(CudaBackend.specialisations())
+        COMPILE_POOL.submit(CudaBackend.specialisations())
 
 
 @pytest.fixture

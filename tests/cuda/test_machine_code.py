@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tensorsift_kernels.compiler.pool import WORKSHOP
+from tensorsift_kernels.compiler.pool import COMPILE_POOL
 from tensorsift_kernels.cuda.backend import CudaBackend
 from tensorsift_kernels.cuda.runtime import driver
 from tensorsift_kernels.scheduling import usable_cores
@@ -23,7 +23,7 @@ FIGURES = {
 
 @pytest.fixture(scope="module")
 def ptx():
-    return {str(one): WORKSHOP.fetch(one).decode() for one in CudaBackend.specialisations()}
+    return {str(one): COMPILE_POOL.fetch(one).decode() for one in CudaBackend.specialisations()}
 
 
 def variants(ptx, *kernels):

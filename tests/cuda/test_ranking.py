@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tensorsift_kernels.backend import Metric
-from tensorsift_kernels.compiler.pool import WORKSHOP
+from tensorsift_kernels.compiler.pool import COMPILE_POOL
 from tensorsift_kernels.cuda.backend import CudaBackend
 from tensorsift_kernels.cuda.ops.topk.dispatch import Ranker
 from tensorsift_kernels.cuda.ops.topk.keys import order_of
@@ -185,7 +185,7 @@ def unguarded(device, dtype, shape):
 def ptx_of(*kernels):
     chosen = [one for one in CudaBackend.specialisations() if ".rank." in one.module and one.name in kernels]
     assert {one.name for one in chosen} == set(kernels)
-    return [(one, WORKSHOP.fetch(one).decode()) for one in chosen]
+    return [(one, COMPILE_POOL.fetch(one).decode()) for one in chosen]
 
 
 def test_passes_over_the_input_use_wide_loads():

@@ -28,7 +28,7 @@ async def watch_until(watched, condition):
 def test_senders_are_throttled_until_the_memory_is_freed(monkeypatch):
     async def main():
         throttled = []
-        watched = resident_memory.Heap(0, throttled.append)
+        watched = resident_memory.ResidentMemory(0, throttled.append)
         with resident(2 * resident_memory.SLACK_BYTES):
             await watch_until(watched, lambda: watched.is_overgrown)
             assert set(throttled) == {True}
@@ -42,7 +42,7 @@ def test_senders_are_throttled_until_the_memory_is_freed(monkeypatch):
 def test_an_excess_that_lasts_is_allowed_for_until_it_goes(monkeypatch):
     async def main():
         throttled = []
-        watched = resident_memory.Heap(0, throttled.append)
+        watched = resident_memory.ResidentMemory(0, throttled.append)
         for spells in (1, 2):
             with resident(2 * resident_memory.SLACK_BYTES):
                 await watch_until(watched, lambda spells=spells: throttled.count(False) == spells)

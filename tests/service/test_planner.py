@@ -8,7 +8,7 @@ import pytest
 import tensorsift as ts
 from tensorsift._calls import _program
 from tensorsift.v1 import service_pb2
-from tensorsift_server.device.placement import Pool
+from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.execute.executor import Executor
 from tensorsift_server.rpc.codec import decode
 from tensorsift_server.store.journal import MemoryJournal
@@ -137,7 +137,7 @@ class InProcess:
     """Enough of a client for `Builder`, on an executor whose arena the test can see."""
 
     def __init__(self):
-        self.pool = Pool(["cpu"], 1 << 30)
+        self.pool = DevicePool(["cpu"], 1 << 30)
         self.arena = self.pool.host.memory
         self.executor = Executor(self.pool, Store(MemoryJournal(), self.arena))
 

@@ -44,7 +44,7 @@ def cached(wanted: Specialisation) -> bytes | None:
     return code if hashlib.sha256(code).digest() == checksum else None
 
 
-class Workshop:
+class CompilePool:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._queue: collections.deque[Specialisation] = collections.deque()
@@ -52,7 +52,7 @@ class Workshop:
         self._children: set[subprocess.Popen[str]] = set()
         self._workers = self._idle = 0
 
-    def order(self, wanted: Iterable[Specialisation]) -> list[futures.Future[None]]:
+    def submit(self, wanted: Iterable[Specialisation]) -> list[futures.Future[None]]:
         """Queue those that are not cached, and return a future for each of them."""
         return [self._enqueue(one, urgent=False) for one in wanted if cached(one) is None]
 
@@ -141,5 +141,5 @@ class Workshop:
 
 
 #: The process's one queue, shared by every backend.
-WORKSHOP = Workshop()
-atexit.register(WORKSHOP.close)
+COMPILE_POOL = CompilePool()
+atexit.register(COMPILE_POOL.close)

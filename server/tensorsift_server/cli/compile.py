@@ -7,7 +7,7 @@ from concurrent import futures
 
 import click
 
-from tensorsift_kernels.compiler.pool import WORKSHOP, CompileError
+from tensorsift_kernels.compiler.pool import COMPILE_POOL, CompileError
 from tensorsift_kernels.compiler.specialisation import Specialisation, cache_folder
 from tensorsift_kernels.cuda.runtime.discovery import CudaUnavailable, open_gpus
 from tensorsift_server.cli.options import option
@@ -30,7 +30,7 @@ def compile_kernels(devices: tuple[str, ...]) -> None:
             open_gpus()
             kinds.add("cuda")
     wanted = [one for kind in sorted(kinds) for one in _specialisations(kind)]
-    orders = WORKSHOP.order(wanted)
+    orders = COMPILE_POOL.submit(wanted)
     with bar("compiling", total=len(orders), unit=" kernels") as progress:
         for order in futures.as_completed(orders):
             try:

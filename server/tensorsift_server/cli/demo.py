@@ -30,8 +30,8 @@ def demo(client: ts.Client | None) -> None:
             click.echo(f"\n[{number}/{len(TASKS)}] {task.__doc__}")
             outcome = future.result()
             is_right = _is_right(outcome)
-            verdict = click.style("ok", fg="green") if is_right else click.style("WRONG", fg="red")
-            click.echo(f"      {verdict}: {outcome.summary}")
+            abort_error = click.style("ok", fg="green") if is_right else click.style("WRONG", fg="red")
+            click.echo(f"      {abort_error}: {outcome.summary}")
             wrong += not is_right
     if wrong:
         raise click.ClickException(f"{wrong} of {len(TASKS)} results differ from NumPy's")

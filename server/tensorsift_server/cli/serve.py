@@ -138,7 +138,7 @@ async def _serve(settings: Settings, tls: grpc.ServerCredentials | None) -> None
     from tensorsift_server.cli.bootstrap.cluster import restored
     from tensorsift_server.cli.bootstrap.load import load
     from tensorsift_server.cluster.gateway.executor import Gateway
-    from tensorsift_server.device.placement import Pool
+    from tensorsift_server.device.placement import DevicePool
     from tensorsift_server.execute.executor import Executor
     from tensorsift_server.rpc import metrics
     from tensorsift_server.rpc.auth import Access
@@ -159,7 +159,7 @@ async def _serve(settings: Settings, tls: grpc.ServerCredentials | None) -> None
     to_load = files.find_tensors(settings.load, settings.only, settings.skip, log.warning)
     if where := settings.metrics_listen:
         log.info("metrics are at http://%s/metrics", where._replace(port=metrics.listen(*where)))
-    pool = Pool(settings.devices, settings.memory or process.default_memory())
+    pool = DevicePool(settings.devices, settings.memory or process.default_memory())
     journal = DiskJournal(settings.data_dir) if settings.data_dir else MemoryJournal()
     async with contextlib.AsyncExitStack() as running:
         running.callback(pool.close)

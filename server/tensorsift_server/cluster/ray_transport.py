@@ -14,7 +14,7 @@ import ray
 from tensorsift import FailedPrecondition, Unavailable
 from tensorsift_server.cluster.protocol import PIECE_BYTES, ShardSettings, Transport
 from tensorsift_server.cluster.shard.server import Shard
-from tensorsift_server.device.placement import Pool
+from tensorsift_server.device.placement import DevicePool
 
 #: The gateway admits calls and the shard's pool queues them, so Ray need hold none back.
 MAX_MESSAGES = 1 << 16
@@ -36,7 +36,9 @@ class ShardActor:
         has_gpu = bool(ray.get_gpu_ids())
         most = min(shards, node["Resources"]["CPU"], node["Resources"]["GPU"] if has_gpu else shards)
         default_memory = set_up() // int(most)
-        self._shard = Shard(settings, Pool(["cuda" if has_gpu else "cpu"], settings.memory or default_memory))
+        self._shard = Shard(
+            settings, DevicePool(["cuda" if has_gpu else "cpu"], settings.memory or default_memory)
+        )
 
     async def handle(self, session: int, method: str, *arguments: Any) -> Any:
         return await self._shard.handle(session, method, *arguments)

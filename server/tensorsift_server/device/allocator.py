@@ -66,7 +66,7 @@ class _Unpooled(Lease):
         self._returned.append((None, self.capacity, self._owner))
 
 
-class Arena:
+class CachingAllocator:
     """The `Allocator` of one device. Any thread may use it."""
 
     def __init__(self, backend: Backend, limit: int) -> None:

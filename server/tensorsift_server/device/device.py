@@ -13,7 +13,7 @@ from tensorsift import Error, ResourceExhausted, Unavailable
 from tensorsift_kernels.backend import Backend, DeviceError, DeviceFault
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.scheduling import usable_cores, yield_to_calls
-from tensorsift_server.device.allocator import Arena
+from tensorsift_server.device.allocator import CachingAllocator
 from tensorsift_server.telemetry.trace import TRACE, Phase, Trace
 
 _Result = TypeVar("_Result")
@@ -34,7 +34,7 @@ class Device:
     def __init__(self, backend: Backend, memory_limit: int) -> None:
         self.name = backend.name
         self.backend = backend
-        self.memory = Arena(backend, memory_limit)
+        self.memory = CachingAllocator(backend, memory_limit)
         #: Why it was taken out of the pool. Empty while it works.
         self.fault = ""
         #: True for the CPU once no job can wait for a compile.

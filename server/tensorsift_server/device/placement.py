@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from tensorsift import FailedPrecondition, InvalidArgument, Unavailable
-from tensorsift_kernels.compiler.pool import WORKSHOP
+from tensorsift_kernels.compiler.pool import COMPILE_POOL
 from tensorsift_kernels.cpu.backend import CpuBackend
 from tensorsift_kernels.cuda.runtime.discovery import CudaUnavailable, open_gpus
 from tensorsift_server.device.device import Device
@@ -18,7 +18,7 @@ GPU_SHARE = 0.8  # Of a card's free memory; the rest is left to the driver and t
 _NAME = re.compile(r"cpu|cuda(:(0|[1-9][0-9]{0,3}))?")
 
 
-class Pool:
+class DevicePool:
     def __init__(self, names: Sequence[str], host_memory: int) -> None:
         """Open the named devices, or with no names, the CPU and every usable GPU."""
         for name in names:
@@ -59,7 +59,7 @@ class Pool:
     async def compile(self) -> None:
         """Wait until every kernel is cached. Calls can run meanwhile, and theirs are compiled first."""
         wanted = dict.fromkeys(one for device in self.devices for one in device.backend.specialisations())
-        if orders := await asyncio.to_thread(WORKSHOP.order, wanted):
+        if orders := await asyncio.to_thread(COMPILE_POOL.submit, wanted):
             log.info("compiling %d kernels; `tensorsift compile` does this ahead of time", len(orders))
             for order in orders:
                 await asyncio.shield(asyncio.wrap_future(order))
@@ -68,7 +68,7 @@ class Pool:
     def close(self) -> None:
         for device in self:
             device.close()
-        WORKSHOP.close()
+        COMPILE_POOL.close()
 
     def _open_gpus(self, names: list[str]) -> list[Device]:
         try:

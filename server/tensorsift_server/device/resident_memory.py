@@ -15,7 +15,7 @@ WATCH_SECONDS = 0.25
 SHRINK_SECONDS = 2.0  # An excess that outlasts this is not made of messages, and is allowed for from then on.
 
 
-class Heap:
+class ResidentMemory:
     """glibc keeps what small tensors and messages have freed, while the budget spends it again.
 
     While the process is overgrown, `throttle(True)` is called repeatedly, and afterwards `throttle(False)`.

@@ -11,7 +11,7 @@ from tensorsift.v1 import service_pb2
 from tensorsift_kernels.view import DType, Shape, View
 from tensorsift_server.device.device import Device
 from tensorsift_server.ir.values import Regions
-from tensorsift_server.plan.program import Expiry, Footprint, Program, Write
+from tensorsift_server.plan.program import Expiry, Program, ReadWriteSet, Write
 from tensorsift_server.store.pins import Pin
 
 SMALL_BYTES = 16 << 10  # A reply up to this size is paid for with the call itself.
@@ -47,8 +47,8 @@ class Call:
     charge: Callable[[int], None] | None = None
 
     @property
-    def footprint(self) -> Footprint:
-        return self.program.footprint(self.etags)
+    def read_write_set(self) -> ReadWriteSet:
+        return self.program.read_write_set(self.etags)
 
     @property
     def has_receipt(self) -> bool:

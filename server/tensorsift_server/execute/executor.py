@@ -18,18 +18,18 @@ from tensorsift_kernels.backend import DeviceError
 from tensorsift_kernels.view import Buffer, View
 from tensorsift_server.device.allocator import size_class
 from tensorsift_server.device.device import INLINE_BYTES, Device, to_completion
-from tensorsift_server.device.placement import Pool
+from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.errors import quoted
 from tensorsift_server.execute.call import Call, Result, Sink
-from tensorsift_server.execute.interpreter import Execution, check_fits, host_values
-from tensorsift_server.execute.scan_batcher import ScanMerger
+from tensorsift_server.execute.interpreter import Interpreter, check_fits, host_values
+from tensorsift_server.execute.scan_batcher import ScanBatcher
 from tensorsift_server.ir.context import read_scalar
 from tensorsift_server.ir.dtypes import CODE, NUMPY_DTYPE, array_of, is_integer
 from tensorsift_server.ir.types import MAX_BYTES, Type
 from tensorsift_server.ir.values import Patch, Regions
 from tensorsift_server.plan.cache import PlanCache
 from tensorsift_server.plan.explain import Report, explain
-from tensorsift_server.plan.program import Footprint
+from tensorsift_server.plan.program import ReadWriteSet
 from tensorsift_server.plan.steps import Plan, Source
 from tensorsift_server.store.entry import Entry
 from tensorsift_server.store.journal import Commit, Receipt, Step
@@ -43,24 +43,24 @@ _Result = TypeVar("_Result")
 class Executor:
     """For the event loop's thread alone."""
 
-    def __init__(self, pool: Pool, store: Store, optimise: bool = True) -> None:
+    def __init__(self, pool: DevicePool, store: Store, optimise: bool = True) -> None:
         self.pool = pool
         self.store = store
         self.plans = PlanCache(optimise)
-        self._mergers = {device: ScanMerger(device) for device in pool}
-        self._clerk = ThreadPoolExecutor(1, "clerk")
+        self._mergers = {device: ScanBatcher(device) for device in pool}
+        self._offload_thread = ThreadPoolExecutor(1, "clerk")
 
     async def run(self, call: Call) -> Result:
-        footprint, trace = call.footprint, TRACE.get()
+        read_write_set, trace = call.read_write_set, TRACE.get()
         trace.enter("locks")
-        release = await self.store.hold(footprint)
+        release = await self.store.lock(read_write_set)
         try:
             trace.enter("plan")
             # A repeat has the names of its original, and so has waited for it.
             key = _digest(call.caller, call.request_id.encode()) if call.has_receipt else b""
             if key and (receipt := await self.store.journal.find_receipt(key)):
                 return self._repeat(call, receipt)
-            snapshot = self._snapshot(call, footprint)
+            snapshot = self._snapshot(call, read_write_set)
             count = self.store.catalogue.count(call.prefix) if call.describe else 0
             result = await self._perform(call, snapshot, key)
             if call.describe:
@@ -73,14 +73,14 @@ class Executor:
 
     async def explain(self, call: Call, absent: set[int]) -> service_pb2.ExplainResponse:
         """`absent` has the positions of the inputs that came without their bytes."""
-        read, _ = call.footprint
-        release = await self.store.hold(Footprint(read, frozenset()))
+        read, _ = call.read_write_set
+        release = await self.store.lock(ReadWriteSet(read, frozenset()))
         try:
-            snapshot = self._snapshot(call, call.footprint)
+            snapshot = self._snapshot(call, call.read_write_set)
             plan = await self._plan(call, self._sources(call, snapshot, absent))
         finally:
             release()
-        where, report = await self.aside(self._report, call, plan, snapshot, absent)
+        where, report = await self.offload(self._report, call, plan, snapshot, absent)
         memory_bytes = min(report.memory_bytes, MAX_BYTES)
         response = service_pb2.ExplainResponse(device=where, memory_bytes=memory_bytes, text=report.text)
         for slot in call.program.outputs:
@@ -88,24 +88,24 @@ class Executor:
             response.outputs.add(dtype=CODE[dtype], shape=[n if isinstance(n, int) else -1 for n in shape])
         return response
 
-    async def aside(self, job: Callable[..., _Result], *arguments: Any) -> _Result:
+    async def offload(self, job: Callable[..., _Result], *arguments: Any) -> _Result:
         """Run Python that would hold up the event loop. Jobs take turns, which bounds their scratch."""
-        submitted = self._clerk.submit(contextvars.copy_context().run, job, *arguments)
+        submitted = self._offload_thread.submit(contextvars.copy_context().run, job, *arguments)
         return await to_completion(asyncio.wrap_future(submitted), submitted.cancel)
 
     async def _plan(self, call: Call, sources: Mapping[int, Source]) -> Plan:
         program, plans = call.program, self.plans
         if program.is_long:
-            return plans.find(program, sources) or await self.aside(plans.plan, program, sources)
+            return plans.find(program, sources) or await self.offload(plans.plan, program, sources)
         return plans.plan(program, sources)
 
     def streaming(self, call: Call, streamed: set[int]) -> AbstractContextManager[Mapping[int, Sink]]:
         """Spans a stream. It gives a sink for each of the `streamed` inputs that is not to be held here."""
         return nullcontext({})
 
-    async def tidy(self) -> None:
+    async def maintain(self) -> None:
         """To be called about once a second."""
-        await self.store.tidy()
+        await self.store.maintain()
 
     def has_failed_device(self) -> bool:
         """Whether only a restart would bring back all of its devices and tensors."""
@@ -153,7 +153,7 @@ class Executor:
         pin = None if execution.detached else self.store.pins.take(map(_buffer_of, execution.outputs))
         return Result(response, execution.outputs, device, pin), execution.changes
 
-    def _snapshot(self, call: Call, footprint: Footprint) -> dict[str, Entry]:
+    def _snapshot(self, call: Call, read_write_set: ReadWriteSet) -> dict[str, Entry]:
         """The entries that the call reads or replaces, if its guards hold."""
         catalogue, program = self.store.catalogue, call.program
         for name, etag in call.etags.items():
@@ -187,18 +187,18 @@ class Executor:
         self, call: Call, snapshot: Mapping[str, Entry], absent: Container[int] = ()
     ) -> dict[int, Source]:
         program, host = call.program, self.pool.host
-        settings, sources = program.settings, {}
+        const_slots, sources = program.const_slots, {}
         for slot, view in enumerate(call.inputs):
-            setting = _setting(view, host) if slot in settings and slot not in absent else None
-            sources[slot] = Source(Type(view.dtype, view.shape), call.literals[slot], setting)
+            const_value = _const_value(view, host) if slot in const_slots and slot not in absent else None
+            sources[slot] = Source(Type(view.dtype, view.shape), call.literals[slot], const_value)
         for slot, (declared, data, literal) in program.constants.items():
-            is_setting = slot in settings and not declared.shape and is_integer(declared.dtype)
-            setting = np.frombuffer(data, NUMPY_DTYPE[declared.dtype]).item() if is_setting else None
-            sources[slot] = Source(declared, literal, setting)
+            is_const = slot in const_slots and not declared.shape and is_integer(declared.dtype)
+            const_value = np.frombuffer(data, NUMPY_DTYPE[declared.dtype]).item() if is_const else None
+            sources[slot] = Source(declared, literal, const_value)
         for name, slot in program.stored.items():
             view = snapshot[name].view
-            setting = _setting(view, snapshot[name].device) if slot in settings else None
-            sources[slot] = Source(Type(view.dtype, view.shape), False, setting)
+            const_value = _const_value(view, snapshot[name].device) if slot in const_slots else None
+            sources[slot] = Source(Type(view.dtype, view.shape), False, const_value)
         return sources
 
     def _place(self, call: Call, plan: Plan, snapshot: Mapping[str, Entry]) -> Device:
@@ -215,12 +215,12 @@ class Executor:
 
     async def _execute(
         self, call: Call, plan: Plan, snapshot: Mapping[str, Entry], device: Device
-    ) -> Execution:
+    ) -> Interpreter:
         check_fits(*plan.largest, device)
         traffic = plan.traffic
         if any(entry.device is not device for entry in snapshot.values()):
             traffic += INLINE_BYTES + sum(snapshot[name].view.nbytes for name in call.program.stored)
-        execution = Execution(call, plan, snapshot, device, self.pool.host)
+        execution = Interpreter(call, plan, snapshot, device, self.pool.host)
         launch = execution.cx.launch
         device.enter(traffic)
         try:
@@ -266,7 +266,7 @@ class Executor:
         return Result(service_pb2.RunResponse.FromString(receipt[_DIGEST_BYTES:]), [], self.pool.host)
 
 
-def _setting(view: View, device: Device) -> int | None:
+def _const_value(view: View, device: Device) -> int | None:
     if view.shape or not is_integer(view.dtype):
         return None
     try:

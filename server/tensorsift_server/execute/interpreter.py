@@ -10,7 +10,7 @@ from typing import Any
 from tensorsift import Error, InvalidArgument, ResourceExhausted
 from tensorsift._shared.wire import CHUNK_BYTES, MAX_MESSAGE_BYTES
 from tensorsift_kernels.view import View
-from tensorsift_server.device.allocator import Arena, Lease, size_class
+from tensorsift_server.device.allocator import CachingAllocator, Lease, size_class
 from tensorsift_server.device.device import Device
 from tensorsift_server.errors import located
 from tensorsift_server.execute.call import SMALL_BYTES, Call
@@ -20,7 +20,7 @@ from tensorsift_server.ir.dtypes import array_of, bytes_of
 from tensorsift_server.ir.literals import fit_into
 from tensorsift_server.ir.op import Role
 from tensorsift_server.ir.types import is_known, most_bytes
-from tensorsift_server.ir.values import Absorbed, Patch, Regions, Value, as_view
+from tensorsift_server.ir.values import Fused, Patch, Regions, Value, as_view
 from tensorsift_server.plan.inference import infer_types
 from tensorsift_server.plan.program import Node, Write
 from tensorsift_server.plan.steps import Plan, Step
@@ -34,7 +34,7 @@ _NAME_BYTES = 512
 _REPLY_COPIES, _READABLE_COPIES, _CHUNK_COPIES = 2, 5, 3
 
 
-def host_values(plan: Plan, inputs: Mapping[int, View], host: Arena) -> dict[int, View]:
+def host_values(plan: Plan, inputs: Mapping[int, View], host: CachingAllocator) -> dict[int, View]:
     """The call's inputs and the program's constants, with each literal in every dtype that it is used as."""
     values = dict(inputs)
     for slot, (declared, data, _) in plan.program.constants.items():
@@ -60,7 +60,7 @@ def check_fits(nbytes: int, node: Node | None, device: Device) -> None:
         )
 
 
-class Execution:
+class Interpreter:
     def __init__(
         self, call: Call, plan: Plan, snapshot: Mapping[str, Entry], device: Device, host: Device
     ) -> None:
@@ -136,7 +136,7 @@ class Execution:
             ]
             cx.types = infer_types(node, planned)
             for one in cx.types:
-                if is_known(one.shape) and not step.absorbed_by:
+                if is_known(one.shape) and not step.fused_into:
                     check_fits(most_bytes(one), node, self._device)
         results = self._results(step, operands)
         if node.op.results == 1:
@@ -186,8 +186,8 @@ class Execution:
             if view := op.as_view(message, cx.types[0], as_view(cx, self._value(first)), *others):
                 return view
         self._read(step, operands, range(len(operands)))
-        if step.absorbed_by:
-            return Absorbed(*cx.types[0], message, operands)  # type: ignore[call-arg]
+        if step.fused_into:
+            return Fused(*cx.types[0], message, operands)  # type: ignore[call-arg]
         cx.wanted, cx.scans = step.wanted, [] if step.shares_scan else None
         for at in step.overwritable:
             if operands[at].is_dense and operands[at].shape == cx.types[0].shape:

@@ -34,7 +34,7 @@ class _Batch:
     task: asyncio.Task[None] = field(init=False)
 
 
-class ScanMerger:
+class ScanBatcher:
     """For the event loop's thread alone."""
 
     def __init__(self, device: Device) -> None:

@@ -35,34 +35,34 @@ class Sharding(enum.Enum):
     """An op's sharded form: how it runs when an operand's rows are spread over shards."""
 
     #: Each shard computes its own elements of the result, from operands that broadcast.
-    MAP = enum.auto()
+    ELEMENTWISE = enum.auto()
     #: As MAP, but an element can fail it, so it runs on every shard whatever is read of it.
-    CHECKED_MAP = enum.auto()
+    CHECKED_ELEMENTWISE = enum.auto()
     #: Each shard scores its own rows.
     SCORE = enum.auto()
     #: Each shard finds its best, and the best of those are kept.
-    RANK = enum.auto()
+    TOPK = enum.auto()
     #: Each shard picks elements with their flat indices, or their coordinates, and those are merged in order.
-    PICK = enum.auto()
-    LOCATE = enum.auto()
+    COND_TAKE = enum.auto()
+    NONZERO = enum.auto()
     #: Each index, or tuple of coordinates, goes to the shard that holds its row.
-    FETCH = enum.auto()
-    FETCH_ND = enum.auto()
-    UPDATE = enum.auto()
+    GATHER = enum.auto()
+    GATHER_ND = enum.auto()
+    SCATTER = enum.auto()
     #: The distinct rows are fetched, and the op runs on them.
-    POOL = enum.auto()
+    EMBEDDING_BAG = enum.auto()
     #: New rows are dealt to the shards.
-    JOIN = enum.auto()
+    CONCAT = enum.auto()
     #: Each shard views its part in another way.
     SLICE = enum.auto()
     RESHAPE = enum.auto()
     TRANSPOSE = enum.auto()
     #: A result that is stored sharded is made on the shards.
-    FILL = enum.auto()
+    FULL = enum.auto()
 
 
 class Fusion(NamedTuple):
-    """Lets an op absorb the producer of one operand, which `run` then gets as an `Absorbed`."""
+    """Lets an op absorb the producer of one operand, which `run` then gets as an `Fused`."""
 
     operand: str
     #: `(op, producer's message, producer's operand types, *operand types) -> bool`

@@ -16,7 +16,7 @@ from tensorsift_server.ir.context import Context
 COPY_RUN_BYTES = 1 << 20  # Runs this long are copied one by one; shorter ones share one gather.
 
 
-class Absorbed(NamedTuple):
+class Fused(NamedTuple):
     """The result of an op that its one reader computes for itself."""
 
     dtype: DType

@@ -22,4 +22,4 @@ def run(op: pb.Abs, cx: Context, x: View) -> View:
     return out
 
 
-ABS = Op("abs", {"x": Role.DATA}, infer, run, sharding=Sharding.MAP)
+ABS = Op("abs", {"x": Role.DATA}, infer, run, sharding=Sharding.ELEMENTWISE)

@@ -33,4 +33,4 @@ def run(op: pb.Cast, cx: Context, x: View) -> View:
         ) from None
 
 
-CAST = Op("cast", {"x": Role.DATA}, infer, run, as_view=as_view, sharding=Sharding.CHECKED_MAP)
+CAST = Op("cast", {"x": Role.DATA}, infer, run, as_view=as_view, sharding=Sharding.CHECKED_ELEMENTWISE)

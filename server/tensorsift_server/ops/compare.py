@@ -74,5 +74,5 @@ def is_scalar_comparison(_: object, producer: object, operands: Sequence[Typed],
     return isinstance(producer, pb.Compare | pb.IsClose) and any(not one.shape for one in operands)
 
 
-COMPARE = Op("compare", {"x": Role.COMPARAND, "y": Role.COMPARAND}, infer, run, sharding=Sharding.MAP)
-ISCLOSE = Op("isclose", {"x": Role.COMPARAND, "y": Role.COMPARAND}, infer, run, sharding=Sharding.MAP)
+COMPARE = Op("compare", {"x": Role.COMPARAND, "y": Role.COMPARAND}, infer, run, sharding=Sharding.ELEMENTWISE)
+ISCLOSE = Op("isclose", {"x": Role.COMPARAND, "y": Role.COMPARAND}, infer, run, sharding=Sharding.ELEMENTWISE)

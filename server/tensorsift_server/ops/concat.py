@@ -73,5 +73,5 @@ CONCAT = Op(
     run,
     as_patch=as_patch,
     patch_bytes=patch_bytes,
-    sharding=Sharding.JOIN,
+    sharding=Sharding.CONCAT,
 )

@@ -12,7 +12,7 @@ from tensorsift_server.ir import checks
 from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.op import Fusion, Op, Role, Sharding
 from tensorsift_server.ir.types import Symbol, Type, Typed, bound, most_elements, product, shapes_differ
-from tensorsift_server.ir.values import Absorbed
+from tensorsift_server.ir.values import Fused
 from tensorsift_server.ops.compare import is_scalar_comparison, scalar_test
 
 
@@ -27,8 +27,8 @@ def infer(op: pb.CondTake, x: Typed, mask: Typed) -> tuple[Type, Type]:
     return Type(x.dtype, (count,)), Type(checks.index_dtype(op.index_dtype, size), (count,))
 
 
-def run(op: pb.CondTake, cx: Context, x: View, mask: View | Absorbed) -> tuple[View, View | None]:
-    if isinstance(mask, Absorbed):
+def run(op: pb.CondTake, cx: Context, x: View, mask: View | Fused) -> tuple[View, View | None]:
+    if isinstance(mask, Fused):
         tested, test = scalar_test(mask.op, cx, *mask.operands)
     else:
         tested, test = cx.dense(mask), NONZERO
@@ -49,5 +49,5 @@ COND_TAKE = Op(
     results=2,
     fusion=Fusion("mask", is_scalar_comparison),
     scratch=scratch,
-    sharding=Sharding.PICK,
+    sharding=Sharding.COND_TAKE,
 )

@@ -94,5 +94,5 @@ EMBEDDING_BAG = Op(
     optional=("weights",),
     traffic=traffic,
     scratch=scratch,
-    sharding=Sharding.POOL,
+    sharding=Sharding.EMBEDDING_BAG,
 )

@@ -30,5 +30,5 @@ FULL = view_op(
     infer,
     as_view,
     literal_dtype=lambda op: op.dtype and dtype_of(op.dtype),
-    sharding=Sharding.FILL,
+    sharding=Sharding.FULL,
 )

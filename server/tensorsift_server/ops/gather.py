@@ -104,5 +104,5 @@ GATHER = Op(
     as_view=as_view,
     traffic=_indexing.sparse_traffic,
     scratch=scratch,
-    sharding=Sharding.FETCH,
+    sharding=Sharding.GATHER,
 )

@@ -44,5 +44,5 @@ GATHER_ND = Op(
     as_view=as_view,
     traffic=_indexing.sparse_traffic,
     scratch=scratch,
-    sharding=Sharding.FETCH_ND,
+    sharding=Sharding.GATHER_ND,
 )

@@ -37,9 +37,9 @@ def run_not(op: pb.LogicalNot, cx: Context, x: View) -> View:
 
 
 LOGICAL_AND = Op(
-    "logical_and", {"x": Role.MASK, "y": Role.MASK}, infer_binary, run_binary, sharding=Sharding.MAP
+    "logical_and", {"x": Role.MASK, "y": Role.MASK}, infer_binary, run_binary, sharding=Sharding.ELEMENTWISE
 )
 LOGICAL_OR = Op(
-    "logical_or", {"x": Role.MASK, "y": Role.MASK}, infer_binary, run_binary, sharding=Sharding.MAP
+    "logical_or", {"x": Role.MASK, "y": Role.MASK}, infer_binary, run_binary, sharding=Sharding.ELEMENTWISE
 )
-LOGICAL_NOT = Op("logical_not", {"x": Role.MASK}, infer_not, run_not, sharding=Sharding.MAP)
+LOGICAL_NOT = Op("logical_not", {"x": Role.MASK}, infer_not, run_not, sharding=Sharding.ELEMENTWISE)

@@ -11,7 +11,7 @@ from tensorsift_server.ir import checks
 from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.op import Fusion, Op, Role, Sharding
 from tensorsift_server.ir.types import Symbol, Type, Typed, most_elements
-from tensorsift_server.ir.values import Absorbed
+from tensorsift_server.ir.values import Fused
 from tensorsift_server.ops import _key_range
 from tensorsift_server.ops.compare import is_scalar_comparison, scalar_test
 
@@ -21,8 +21,8 @@ def infer(op: pb.NonZero, x: Typed) -> Type:
     return Type(checks.index_dtype(op.index_dtype, *x.shape), (len(x.shape), Symbol(most_elements(x))))
 
 
-def run(op: pb.NonZero, cx: Context, x: View | Absorbed) -> View:
-    if isinstance(x, Absorbed):
+def run(op: pb.NonZero, cx: Context, x: View | Fused) -> View:
+    if isinstance(x, Fused):
         tested, test = scalar_test(x.op, cx, *x.operands)
     else:
         tested, test = cx.dense(x), _key_range.nonzero(x.dtype, op.tolerance)
@@ -44,5 +44,5 @@ NONZERO = Op(
     run,
     fusion=Fusion("x", is_scalar_comparison),
     scratch=scratch,
-    sharding=Sharding.LOCATE,
+    sharding=Sharding.NONZERO,
 )

@@ -50,4 +50,4 @@ def as_patch(op: pb.Scatter, cx: Context, x: View | Patch, indices: View, update
     return patch.patched(cx, x, x.shape, rows, values, Reduce(op.reduce))
 
 
-SCATTER = _indexing.scatter_op("scatter", gathered, run, as_patch, sharding=Sharding.UPDATE)
+SCATTER = _indexing.scatter_op("scatter", gathered, run, as_patch, sharding=Sharding.SCATTER)

@@ -13,7 +13,7 @@ from tensorsift_server.ir import checks
 from tensorsift_server.ir.context import Context, Scan
 from tensorsift_server.ir.op import Fusion, Op, Role, Sharding
 from tensorsift_server.ir.types import Extent, Symbol, Type, Typed, bound, most_elements
-from tensorsift_server.ir.values import Absorbed
+from tensorsift_server.ir.values import Fused
 from tensorsift_server.ops.score import METRICS, query_batch
 
 SHORTLIST_BYTES = 32 << 20  # What the kernels allow themselves for shortlists, however small k is.
@@ -37,7 +37,7 @@ def infer(op: pb.TopK, x: Typed, k: Extent | None, axis: int | None, mask: Typed
 
 
 def run(
-    op: pb.TopK, cx: Context, x: View | Absorbed, k: int | None, axis: int | None, mask: View | None
+    op: pb.TopK, cx: Context, x: View | Fused, k: int | None, axis: int | None, mask: View | None
 ) -> tuple[View, View]:
     axis = axis_of(op, axis) % len(x.shape)
     outer, _, inner = folded = fold(x.shape, axis)
@@ -48,7 +48,7 @@ def run(
     elif mask is not None:
         count = 0
     values, indices = cx.empty(x.dtype, (outer, count, inner)), cx.empty(INT64, (outer, count, inner))
-    if isinstance(x, Absorbed):
+    if isinstance(x, Fused):
         _search(op, cx, x, values, indices, mask)
     elif values.size:
         cx.backend.topk(cx.launch, cx.dense(x).reshaped(folded), not op.smallest, values, indices, mask)
@@ -56,9 +56,7 @@ def run(
     return values.reshaped(shape), cx.indices(indices, cx.types[1].dtype).reshaped(shape)
 
 
-def _search(
-    op: pb.TopK, cx: Context, scores: Absorbed, values: View, indices: View, mask: View | None
-) -> None:
+def _search(op: pb.TopK, cx: Context, scores: Fused, values: View, indices: View, mask: View | None) -> None:
     table, queries = scores.operands
     batch, metric = query_batch(scores.op, cx, queries, scores.dtype), METRICS[scores.op.metric]
     if not values.size:
@@ -115,5 +113,5 @@ TOPK = Op(
     optional=("k_from", "axis_from", "mask"),
     fusion=Fusion("x", _is_search, lambda op: checks.index_dtype(op.index_dtype) == INT64),
     scratch=scratch,
-    sharding=Sharding.RANK,
+    sharding=Sharding.TOPK,
 )

@@ -31,5 +31,5 @@ WHERE = Op(
     infer,
     run,
     may_overwrite=("x", "y"),
-    sharding=Sharding.MAP,
+    sharding=Sharding.ELEMENTWISE,
 )

@@ -65,10 +65,10 @@ class _Walk:
         for at, slot in enumerate(step.operands):
             if slot is not None and self._layouts[slot] is None and not (step.try_patch and at == 0):
                 self.hold(slot)  # Regions and patches keep their dense copy.
-        if step.absorbed_by:
+        if step.fused_into:
             self._share(out, step.operands)
             self._absorbed_copies[out] = self._temporaries(step)
-            notes = [f"fused into {step.absorbed_by.node}"]
+            notes = [f"fused into {step.fused_into.node}"]
         else:
             notes = self._as_view(step) or self._as_patch(step) or self._launch(step)
         for _, users in self._held:
@@ -135,7 +135,7 @@ class _Walk:
         notes = [
             f"with {other.node}"
             for other in self._plan.steps
-            if step.node.op.fusion and other.absorbed_by is step
+            if step.node.op.fusion and other.fused_into is step
         ]
         reusable = [at for at in step.overwritable if not self._is_virtual(step.operands[at])]
         if reusable and step.exact:

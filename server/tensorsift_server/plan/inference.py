@@ -54,7 +54,7 @@ def _step(plan: Plan, node: Node, sources: Mapping[int, Source]) -> Step:
         if slot is None:
             continue
         if role in (Role.COUNT, Role.AXIS):
-            given[at] = _setting(field, role, given[at], sources.get(slot))
+            given[at] = _const_value(field, role, given[at], sources.get(slot))
             numbers.append(at)
         elif literal[at] and role is Role.COMPARAND and partner and not given[at].shape:
             given[at] = Type(partner, ())
@@ -72,11 +72,11 @@ def _step(plan: Plan, node: Node, sources: Mapping[int, Source]) -> Step:
     return Step(node, operands, given, infer_types(node, given), numbers, exact)
 
 
-def _setting(field: str, role: Role, given: Type, source: Source | None) -> int | Symbol:
+def _const_value(field: str, role: Role, given: Type, source: Source | None) -> int | Symbol:
     checks.require_integer(field, given)
     checks.require_rank(field, given, 0)
-    if source is not None and source.setting is not None:
-        return source.setting
+    if source is not None and source.const_value is not None:
+        return source.const_value
     if role is Role.AXIS:
         raise InvalidArgument("BAD_AXIS", f"{field} is a node's output; use an input or a stored scalar")
     return Symbol(MAX_BYTES)

@@ -53,7 +53,7 @@ def _fuse(plan: Plan, kept: list[int]) -> None:
             if absorbed in producers and readers[absorbed] == 1:
                 producer = producers[absorbed]
                 if fusion.applies(step.node.message, producer.node.message, producer.given, *step.given):
-                    producer.absorbed_by = step
+                    producer.fused_into = step
                     is_stored = producer.operands[0] in plan.program.stored.values()
                     step.shares_scan = is_stored and fusion.is_scan(step.node.message)
 
@@ -95,8 +95,8 @@ def _free_after_last_use(plan: Plan, kept: list[int]) -> dict[int, int]:
 def _trace_roots(plan: Plan) -> None:
     roots = plan.roots = {slot: frozenset([slot]) for slot in range(len(plan.types))}
     for step in plan.steps:
-        shared = step.operands if step.absorbed_by else step.operands[:1]
-        if step.absorbed_by or step.try_view or step.try_patch:
+        shared = step.operands if step.fused_into else step.operands[:1]
+        if step.fused_into or step.try_view or step.try_patch:
             roots[step.node.outputs[0]] = frozenset().union(*(roots[s] for s in shared if s is not None))
 
 
@@ -137,11 +137,11 @@ def _estimate(plan: Plan) -> None:
             if op.traffic and step.operands[0] not in in_place:
                 cost += sum(sizes)  # It may have to be made dense.
         plan.traffic += STEP_BYTES + cost
-        if step.absorbed_by and step.absorbed_by.shares_scan:
+        if step.fused_into and step.fused_into.shares_scan:
             plan.scan_traffic += cost
         elif step.shares_scan:
             plan.scan_traffic += sizes[0]
-        for one in () if step.absorbed_by or step.try_patch else step.types:
+        for one in () if step.fused_into or step.try_patch else step.types:
             if is_known(one.shape) and most_bytes(one) > plan.largest[0]:
                 plan.largest = most_bytes(one), step.node
     moved = [*program.outputs, *(write.slot for write in program.writes if write.name not in plan.patched)]

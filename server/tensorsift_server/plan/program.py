@@ -69,7 +69,7 @@ class Write(NamedTuple):
     sharded: bool
 
 
-class Footprint(NamedTuple):
+class ReadWriteSet(NamedTuple):
     """Every stored name that a request touches. Locks and access rules both go by it."""
 
     read: frozenset[str]
@@ -95,11 +95,11 @@ class Program:
         self.outputs = [self._slot(operand, f"outputs[{at}]") for at, operand in enumerate(request.outputs)]
         self.writes = [self._write(write) for write in request.writes]
         self.deletes = [check_name(name) for name in request.deletes]
-        self._footprint = Footprint(frozenset(self.stored), _distinct(self.writes, self.deletes))
+        self._read_write_set = ReadWriteSet(frozenset(self.stored), _distinct(self.writes, self.deletes))
         #: The names whose new value is computed from their old one.
         self.updated = self._updated_names()
         #: Integer scalars that plans depend on, where they are known before anything runs.
-        self.settings = {
+        self.const_slots = {
             slot
             for node in self.nodes
             for role, slot in zip(node.roles, node.operands, strict=True)
@@ -114,10 +114,10 @@ class Program:
             )
         self.nbytes += sum(map(len, input_names))
 
-    def footprint(self, guarded: Iterable[str]) -> Footprint:
+    def read_write_set(self, guarded: Iterable[str]) -> ReadWriteSet:
         """The names that it touches, with those whose etags the call checks."""
-        read, written = self._footprint
-        return Footprint(read.union(guarded), written) if guarded else self._footprint
+        read, written = self._read_write_set
+        return ReadWriteSet(read.union(guarded), written) if guarded else self._read_write_set
 
     def _updated_names(self) -> frozenset[str]:
         candidates = [write for write in self.writes if write.name in self.stored]

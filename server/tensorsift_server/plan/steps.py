@@ -14,7 +14,7 @@ class Source(NamedTuple):
     type: Type
     literal: bool = False
     #: The value of an integer scalar that is some op's k or axis.
-    setting: int | None = None
+    const_value: int | None = None
 
 
 class Conversion(NamedTuple):
@@ -44,7 +44,7 @@ class Step:
     exact: bool
     wanted: tuple[bool, ...] = ()
     #: The step that computes this one's result for itself.
-    absorbed_by: "Step | None" = field(default=None, repr=False)
+    fused_into: "Step | None" = field(default=None, repr=False)
     #: Whether it leaves its scan of a stored table to the executor, which may merge it with others.
     shares_scan: bool = False
     try_view: bool = False

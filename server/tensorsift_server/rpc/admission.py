@@ -25,13 +25,13 @@ import grpc
 from tensorsift import DeadlineExceeded, Error, ResourceExhausted
 from tensorsift._shared.status import to_status
 from tensorsift._shared.wire import MAX_MESSAGE_BYTES
-from tensorsift_server.device.allocator import Arena, Lease
-from tensorsift_server.device.resident_memory import Heap
+from tensorsift_server.device.allocator import CachingAllocator, Lease
+from tensorsift_server.device.resident_memory import ResidentMemory
 from tensorsift_server.execute.call import SMALL_BYTES
 from tensorsift_server.rpc import grpc_compat
 from tensorsift_server.rpc.connections import Meter
 
-PATROL_SECONDS = 0.25
+TICK_SECONDS = 0.25
 STALL_SECONDS = 30.0
 MEMORY_SECONDS = 2.0  # How long a transfer may stall while others are refused for want of memory.
 PLACE_SECONDS = 0.25  # How long a read keeps its place while others wait for one.
@@ -55,8 +55,8 @@ class Admission:
 
     def __init__(
         self,
-        host: Arena,
-        heap: Heap,
+        host: CachingAllocator,
+        heap: ResidentMemory,
         max_calls: int = MAX_CALLS,
         free_places: int = FREE_PLACES,
         may_pay: bool = True,
@@ -65,8 +65,8 @@ class Admission:
         self.host = host
         #: Seconds of patrols so far.
         self.clock = 0.0
-        self.reading: set[Ticket] = set()
-        self.writing: set[Ticket] = set()
+        self.reading: set[RpcContext] = set()
+        self.writing: set[RpcContext] = set()
         self.meter = Meter()
         self._heap = heap
         self._watcher: asyncio.TimerHandle | None = None
@@ -128,45 +128,45 @@ class Admission:
         if not self._watcher:
             self._watcher = asyncio.get_running_loop().call_later(WATCH_SECONDS, self._check_memory)
 
-    def patrol(self) -> None:
-        self.clock += PATROL_SECONDS
+    def reap_stalled(self) -> None:
+        self.clock += TICK_SECONDS
         self._credit_slow_transfers()
         self._refuse_waiters(self.clock)
         patience = MEMORY_SECONDS if self._short_of_memory else STALL_SECONDS
         are_places_wanted = self._short_of_places or bool(self._line)
         self._short_of_memory = self._short_of_places = False
-        for ticket in [one for one in self.writing if one.stalled_seconds() > patience]:
-            ticket.reset()
-        for ticket in list(self.reading):
-            seconds = ticket.stalled_seconds()
+        for rpc in [one for one in self.writing if one.stalled_seconds() > patience]:
+            rpc.reset()
+        for rpc in list(self.reading):
+            seconds = rpc.stalled_seconds()
             if seconds > STALL_SECONDS:
-                ticket.end(DeadlineExceeded("TRANSFER_STALLED", f"no bytes came for {STALL_SECONDS:g} s"))
+                rpc.end(DeadlineExceeded("TRANSFER_STALLED", f"no bytes came for {STALL_SECONDS:g} s"))
             elif seconds > patience:
                 message = f"no bytes came for {seconds:g} s, and other calls need the room; try again"
-                ticket.end(ResourceExhausted("TRANSFER_STALLED", message, RETRY_SECONDS))
-            elif are_places_wanted and ticket.has_place and self.clock - ticket.began > PLACE_SECONDS:
-                ticket.has_place, ticket.is_slow = False, True
+                rpc.end(ResourceExhausted("TRANSFER_STALLED", message, RETRY_SECONDS))
+            elif are_places_wanted and rpc.has_place and self.clock - rpc.began > PLACE_SECONDS:
+                rpc.has_place, rpc.is_slow = False, True
                 self.leave_place()
                 self.watch_memory()
 
     def _credit_slow_transfers(self) -> None:
         """A message that is still on its way makes progress whenever its connection does."""
-        by_peer: dict[str, list[Ticket]] = collections.defaultdict(list)
-        for ticket in (*self.reading, *self.writing):
-            if self.clock - ticket.began > PATROL_SECONDS or ticket.is_slow:
-                by_peer[ticket.context.peer()].append(ticket)
+        by_peer: dict[str, list[RpcContext]] = collections.defaultdict(list)
+        for rpc in (*self.reading, *self.writing):
+            if self.clock - rpc.began > TICK_SECONDS or rpc.is_slow:
+                by_peer[rpc.context.peer()].append(rpc)
         for peer, nbytes in self.meter.measure(by_peer.keys()).items():
-            for ticket in by_peer[peer]:
-                ticket.credit(nbytes, len(by_peer[peer]))
+            for rpc in by_peer[peer]:
+                rpc.credit(nbytes, len(by_peer[peer]))
 
     def _check_memory(self) -> None:
         self._watcher = None
-        slow = [ticket for ticket in self.reading if ticket.is_slow]
+        slow = [rpc for rpc in self.reading if rpc.is_slow]
         if self._line or slow:
             if self._heap.is_overgrown:
                 self._refuse_waiters(math.inf)
-                for ticket in slow:
-                    ticket.end(_busy("too many large messages are arriving at once"))
+                for rpc in slow:
+                    rpc.end(_busy("too many large messages are arriving at once"))
             self.watch_memory()
 
     def _refuse_waiters(self, now: float) -> None:
@@ -176,7 +176,7 @@ class Admission:
         self._line = collections.deque(waiter for waiter in self._line if not waiter[0].done())
 
 
-class Ticket:
+class RpcContext:
     """One call. Its messages pass through here."""
 
     __slots__ = (
@@ -200,7 +200,7 @@ class Ticket:
         #: Held until gRPC has let go of the reply.
         self.charges: list[Lease] = []
         #: Why the call was ended from outside, if it was.
-        self.verdict: Error | None = None
+        self.abort_error: Error | None = None
         #: Whether its read has a place, and whether it once kept others waiting, and so takes none.
         self.has_place = self.is_slow = False
         self._admission = admission
@@ -243,8 +243,8 @@ class Ticket:
             if self.has_place:
                 self.has_place = False
                 admission.leave_place()
-        if self.verdict:
-            raise self.verdict
+        if self.abort_error:
+            raise self.abort_error
         if raw is not grpc.aio.EOF:
             self._moved += len(raw)
             if len(raw) > WINDOW_BYTES:
@@ -286,12 +286,12 @@ class Ticket:
     def end(self, error: Error) -> None:
         """Send the status, which ends the read. Cancelling the read would leak a message that just came."""
         self._admission.reading.discard(self)
-        self.verdict = error
+        self.abort_error = error
         self._ending = asyncio.create_task(_abort(self.context, to_status(error)))
 
     async def abort(self, status: tuple[Any, ...]) -> None:
         """Fail the call, unless `end` has. The handler then returns."""
-        ending, self._ending, self.verdict = self._ending, None, None
+        ending, self._ending, self.abort_error = self._ending, None, None
         await (ending or _abort(self.context, status))
 
     def reset(self) -> None:

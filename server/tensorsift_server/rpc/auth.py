@@ -136,7 +136,7 @@ class Access:
             if not grant.writes:
                 raise PermissionDenied("READ_TOKEN", "this token may only read; use a write token")
         if grant.prefix:
-            read, written = call.footprint
+            read, written = call.read_write_set
             for name in sorted(read | written):
                 grant.check_name(name)
 

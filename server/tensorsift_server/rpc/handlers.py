@@ -15,7 +15,7 @@ from tensorsift._shared import wire
 from tensorsift._shared.status import to_status
 from tensorsift.v1 import service_pb2
 from tensorsift_kernels.compiler.pool import CompileError
-from tensorsift_server.rpc.admission import CALL_BYTES, MESSAGE_COPIES, Admission, Ticket
+from tensorsift_server.rpc.admission import CALL_BYTES, MESSAGE_COPIES, Admission, RpcContext
 from tensorsift_server.rpc.auth import Access, Grant
 from tensorsift_server.rpc.call_log import Monitor
 from tensorsift_server.rpc.health import Health, reflect
@@ -24,7 +24,7 @@ from tensorsift_server.telemetry.trace import TRACE, Trace
 
 log = logging.getLogger(__name__)
 
-_Method = Callable[[bytes, Ticket, Grant], Awaitable[bytes | None]]
+_Method = Callable[[bytes, RpcContext, Grant], Awaitable[bytes | None]]
 
 
 class _Cancelled(Error):
@@ -59,20 +59,20 @@ class Routes(grpc.GenericRpcHandler):
 
 
 def guarded(admission: Admission, access: Access, monitor: Monitor, name: str, method: _Method) -> Any:
-    async def serve(ticket: Ticket, trace: Trace) -> bytes | None:
-        grant, reply = access.authenticate(ticket.context), None
+    async def serve(rpc: RpcContext, trace: Trace) -> bytes | None:
+        grant, reply = access.authenticate(rpc.context), None
         admission.enter()
         try:
-            raw = await ticket.receive()
+            raw = await rpc.receive()
             if raw is grpc.aio.EOF:
                 raise InvalidArgument("BAD_MESSAGE", "the call has no request")
             trace.received += len(raw)
-            ticket.charge(CALL_BYTES + MESSAGE_COPIES * len(raw))
-            reply = await method(raw, ticket, grant)
+            rpc.charge(CALL_BYTES + MESSAGE_COPIES * len(raw))
+            reply = await method(raw, rpc, grant)
             return reply
         finally:
             admission.leave()
-            ticket.finish(len(reply or b""))
+            rpc.finish(len(reply or b""))
 
     def report(error: Error, trace: Trace, context: Any) -> Any:
         admission.note(error)
@@ -81,9 +81,9 @@ def guarded(admission: Admission, access: Access, monitor: Monitor, name: str, m
 
     async def handle(_: object, context: Any) -> bytes | None:
         TRACE.set(trace := Trace(name))
-        ticket = Ticket(admission, context)
+        rpc = RpcContext(admission, context)
         try:
-            reply = await serve(ticket, trace)
+            reply = await serve(rpc, trace)
         except BaseException as failure:
             try:
                 if not isinstance(failure, Exception):
@@ -96,7 +96,7 @@ def guarded(admission: Admission, access: Access, monitor: Monitor, name: str, m
             trace.sent += len(reply or b"")
             monitor.finish(trace, None, context)
             return reply
-        await ticket.abort(status)
+        await rpc.abort(status)
         return None
 
     return handle

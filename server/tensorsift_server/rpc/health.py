@@ -11,9 +11,9 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 from tensorsift import Error, InvalidArgument
 from tensorsift._shared import wire
 from tensorsift._shared.status import to_status
-from tensorsift_server.device.allocator import Arena
-from tensorsift_server.device.resident_memory import Heap
-from tensorsift_server.rpc.admission import Admission, Ticket
+from tensorsift_server.device.allocator import CachingAllocator
+from tensorsift_server.device.resident_memory import ResidentMemory
+from tensorsift_server.rpc.admission import Admission, RpcContext
 from tensorsift_server.rpc.auth import Grant
 from tensorsift_server.rpc.codec.decode import parsed
 
@@ -25,7 +25,7 @@ _SERVICES = (wire.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
 class Health:
     """It needs no token, so it has a place of its own to read in, and takes nothing from other calls."""
 
-    def __init__(self, host: Arena, heap: Heap) -> None:
+    def __init__(self, host: CachingAllocator, heap: ResidentMemory) -> None:
         self.servicer = health.aio.HealthServicer()
         self.admission = Admission(host, heap, MAX_WATCHERS, free_places=1, may_pay=False)
 
@@ -38,42 +38,40 @@ class Health:
 
     async def _check(self, _: object, context: Any) -> Any:
         """It never waits and is never refused: with no place to read in, it answers for the whole server."""
-        ticket, request = Ticket(self.admission, context), health_pb2.HealthCheckRequest()
+        rpc, request = RpcContext(self.admission, context), health_pb2.HealthCheckRequest()
         try:
             if self.admission.take_place():
-                request = _small(type(request), await ticket.receive(has_place=True))
+                request = _small(type(request), await rpc.receive(has_place=True))
         except Error as error:
             status = _refusal(error)
         else:
             return await self.servicer.Check(request, context)
-        return await ticket.abort(status)
+        return await rpc.abort(status)
 
     async def _watch(self, _: object, context: Any) -> None:
-        ticket = Ticket(self.admission, context)
+        rpc = RpcContext(self.admission, context)
         try:
             self.admission.enter()
             try:
-                await self.servicer.Watch(
-                    _small(health_pb2.HealthCheckRequest, await ticket.receive()), context
-                )
+                await self.servicer.Watch(_small(health_pb2.HealthCheckRequest, await rpc.receive()), context)
             finally:
                 self.admission.leave()
         except Error as error:
             status = _refusal(error)
         else:
             return
-        await ticket.abort(status)
+        await rpc.abort(status)
 
 
-async def reflect(raw: bytes, ticket: Ticket, grant: Grant) -> None:
+async def reflect(raw: bytes, rpc: RpcContext, grant: Grant) -> None:
     async def requests(message: Any) -> AsyncIterator[Any]:
         while message is not grpc.aio.EOF:
             yield _small(reflection_pb2.ServerReflectionRequest, message)
-            message = await ticket.receive()
+            message = await rpc.receive()
 
     servicer: Any = reflection.aio.ReflectionServicer(_SERVICES)
-    async for reply in servicer.ServerReflectionInfo(requests(raw), ticket.context):
-        await ticket.send(reply.SerializeToString())
+    async for reply in servicer.ServerReflectionInfo(requests(raw), rpc.context):
+        await rpc.send(reply.SerializeToString())
 
 
 def _refusal(error: Error) -> tuple[Any, ...]:

@@ -11,10 +11,10 @@ from grpc_health.v1 import health_pb2
 from tensorsift import FailedPrecondition
 from tensorsift._shared import wire
 from tensorsift_kernels.compiler.pool import CompileError
-from tensorsift_server.device.resident_memory import Heap
+from tensorsift_server.device.resident_memory import ResidentMemory
 from tensorsift_server.execute.executor import Executor
 from tensorsift_server.rpc import connections, grpc_compat
-from tensorsift_server.rpc.admission import MAX_CALLS, PATROL_SECONDS, WINDOW_BYTES, Admission
+from tensorsift_server.rpc.admission import MAX_CALLS, TICK_SECONDS, WINDOW_BYTES, Admission
 from tensorsift_server.rpc.auth import WATCH_SECONDS, Access
 from tensorsift_server.rpc.call_log import Monitor
 from tensorsift_server.rpc.handlers import Routes, guarded, is_worth_logging
@@ -24,7 +24,7 @@ from tensorsift_server.rpc.service import Service
 log = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 20.0  # Less than Kubernetes waits before it kills.
-TIDY_SECONDS = 1.0
+MAINTAIN_SECONDS = 1.0
 _OPTIONS = {
     "grpc.max_receive_message_length": wire.MAX_MESSAGE_BYTES,
     "grpc.enable_channelz": 0,  # Its counters add to every call.
@@ -51,7 +51,7 @@ class Server:
     def __init__(self, executor: Executor, access: Access) -> None:
         self.executor = executor
         self._access = access
-        self._heap = Heap(executor.pool.host.memory.limit, connections.throttle)
+        self._heap = ResidentMemory(executor.pool.host.memory.limit, connections.throttle)
         self.admission = Admission(executor.pool.host.memory, self._heap)
         self.monitor = Monitor()
         self._grpc = grpc.aio.server(options=list(_OPTIONS.items()))
@@ -80,8 +80,8 @@ class Server:
         await self._grpc.start()
         chores = (
             self._compile(),
-            _every(PATROL_SECONDS, self._patrol),
-            _every(TIDY_SECONDS, self._tidy),
+            _every(TICK_SECONDS, self._reap_stalled),
+            _every(MAINTAIN_SECONDS, self._maintain),
             _every(WATCH_SECONDS, self._access.watch),
         )
         self._tasks = [asyncio.create_task(chore) for chore in chores]
@@ -106,16 +106,16 @@ class Server:
             await self._report_health()
             log.info("every kernel is ready")
 
-    async def _patrol(self) -> None:
-        self.admission.patrol()
-        self._health.admission.patrol()
+    async def _reap_stalled(self) -> None:
+        self.admission.reap_stalled()
+        self._health.admission.reap_stalled()
 
-    async def _tidy(self) -> None:
+    async def _maintain(self) -> None:
         await self._report_health()
         for device in self.executor.pool:
             device.memory.trim()
         await self._heap.trim()
-        await self.executor.tidy()
+        await self.executor.maintain()
 
     async def _report_health(self) -> None:
         serving = self._compiled and not self.executor.has_failed_device()

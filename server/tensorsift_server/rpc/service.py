@@ -15,7 +15,7 @@ from tensorsift_server.execute.executor import Executor
 from tensorsift_server.execute.transfer import chunks
 from tensorsift_server.ops import OPS
 from tensorsift_server.plan.validate import check_name, reject_unknown_fields
-from tensorsift_server.rpc.admission import CALL_BYTES, MESSAGE_COPIES, WINDOW_BYTES, Ticket
+from tensorsift_server.rpc.admission import CALL_BYTES, MESSAGE_COPIES, WINDOW_BYTES, RpcContext
 from tensorsift_server.rpc.auth import Access, Grant
 from tensorsift_server.rpc.codec import decode, encode
 from tensorsift_server.rpc.codec.decode_cost import (
@@ -23,9 +23,9 @@ from tensorsift_server.rpc.codec.decode_cost import (
     LIGHT_FIELDS,
     LIGHT_NUMBERS,
     decoding_bytes,
-    is_light,
+    is_cheap,
 )
-from tensorsift_server.rpc.codec.template_cache import Stencils
+from tensorsift_server.rpc.codec.template_cache import TemplateCache
 from tensorsift_server.rpc.codec.upload import Upload
 from tensorsift_server.rpc.hints import naming_tensors
 from tensorsift_server.store.store import pending_error
@@ -39,38 +39,38 @@ class Service:
         self._executor = executor
         self._access = access
         self._host = executor.pool.host
-        self._stencils = Stencils()
+        self._templates = TemplateCache()
 
-    async def apply(self, raw: bytes, ticket: Ticket, grant: Grant) -> bytes:
-        call, streamed = await self._call(pb.ApplyRequest, raw, ticket, grant)
+    async def apply(self, raw: bytes, rpc: RpcContext, grant: Grant) -> bytes:
+        call, streamed = await self._call(pb.ApplyRequest, raw, rpc, grant)
         result = await self._run(_inline(call, streamed))
         return await self._reply(call, result, pb.ApplyResponse(device=result.response.device))
 
-    async def run(self, raw: bytes, ticket: Ticket, grant: Grant) -> bytes:
-        if stencil := self._stencils.find(raw):
-            call = self._authorised(stencil.call(), grant)
-            stencil.add_inputs(call, raw, self._host.memory)
-            _attach(call, ticket)
+    async def run(self, raw: bytes, rpc: RpcContext, grant: Grant) -> bytes:
+        if template := self._templates.find(raw):
+            call = self._authorised(template.call(), grant)
+            template.add_inputs(call, raw, self._host.memory)
+            _attach(call, rpc)
         else:
-            call = _inline(*await self._call(pb.RunRequest, raw, ticket, grant))
-            self._stencils.learn(raw, call)
+            call = _inline(*await self._call(pb.RunRequest, raw, rpc, grant))
+            self._templates.learn(raw, call)
         result = await self._run(call)
         return await self._reply(call, result, result.response)
 
-    async def run_stream(self, raw: bytes, ticket: Ticket, grant: Grant) -> None:
-        call, streamed = await self._call(pb.RunStreamRequest, raw, ticket, grant)
+    async def run_stream(self, raw: bytes, rpc: RpcContext, grant: Grant) -> None:
+        call, streamed = await self._call(pb.RunStreamRequest, raw, rpc, grant)
         call.streamed = True
-        ticket.charge(WINDOW_BYTES)
+        rpc.charge(WINDOW_BYTES)
         with self._executor.streaming(call, streamed) as sinks:
             upload = Upload(call, streamed, self._host.memory, sinks)
-            while (raw := await ticket.receive()) is not grpc.aio.EOF:
+            while (raw := await rpc.receive()) is not grpc.aio.EOF:
                 TRACE.get().received += len(raw)
                 await upload.feed(raw)
                 del raw  # Nothing pays for it while the next one arrives.
             upload.finish()
             # The token may have been withdrawn during the upload.
-            self._access.authorise(call, self._access.authenticate(ticket.context))
-            await self._send(await self._run(call), ticket)
+            self._access.authorise(call, self._access.authenticate(rpc.context))
+            await self._send(await self._run(call), rpc)
 
     async def _run(self, call: Call) -> Result:
         try:
@@ -78,24 +78,24 @@ class Service:
         except InvalidArgument as error:
             raise naming_tensors(error, call.program, self._executor.store.catalogue) from None
 
-    async def _send(self, result: Result, ticket: Ticket) -> None:
+    async def _send(self, result: Result, rpc: RpcContext) -> None:
         try:
-            await _write(encode.stream_header(result), ticket)
+            await _write(encode.stream_header(result), rpc)
             async for position, parts in chunks(result, self._host):
-                self._access.authenticate(ticket.context)  # A withdrawn token's downloads end too.
-                await _write(wire.encode_chunk(position, *parts), ticket)
+                self._access.authenticate(rpc.context)  # A withdrawn token's downloads end too.
+                await _write(wire.encode_chunk(position, *parts), rpc)
         finally:
             if result.pin:
                 result.pin.release()
 
-    async def explain(self, raw: bytes, ticket: Ticket, grant: Grant) -> bytes:
-        call, streamed = await self._call(pb.ExplainRequest, raw, ticket, grant)
+    async def explain(self, raw: bytes, rpc: RpcContext, grant: Grant) -> bytes:
+        call, streamed = await self._call(pb.ExplainRequest, raw, rpc, grant)
         try:
-            return _paid(await self._executor.explain(call, streamed), ticket)
+            return _paid(await self._executor.explain(call, streamed), rpc)
         except InvalidArgument as error:
             raise naming_tensors(error, call.program, self._executor.store.catalogue) from None
 
-    async def get_tensor(self, raw: bytes, ticket: Ticket, grant: Grant) -> bytes:
+    async def get_tensor(self, raw: bytes, rpc: RpcContext, grant: Grant) -> bytes:
         name = check_name(_message(pb.GetTensorRequest, raw).name)
         grant.check_name(name)
         if name in self._executor.store.pending_names():
@@ -104,7 +104,7 @@ class Service:
             tensor=self._executor.store.catalogue.get(name).info()
         ).SerializeToString()
 
-    async def list_tensors(self, raw: bytes, ticket: Ticket, grant: Grant) -> bytes:
+    async def list_tensors(self, raw: bytes, rpc: RpcContext, grant: Grant) -> bytes:
         request = _message(pb.ListTensorsRequest, raw)
         if request.page_size < 0:
             raise InvalidArgument(
@@ -118,9 +118,9 @@ class Service:
         page = pb.ListTensorsResponse(tensors=[entry.info() for entry in itertools.islice(entries, size)])
         if next(entries, None):
             page.next_page_token = page.tensors[-1].name
-        return _paid(page, ticket)
+        return _paid(page, rpc)
 
-    async def get_server_info(self, raw: bytes, ticket: Ticket, grant: Grant) -> bytes:
+    async def get_server_info(self, raw: bytes, rpc: RpcContext, grant: Grant) -> bytes:
         _message(pb.GetServerInfoRequest, raw)
         durable = self._executor.store.journal.durable
         info = pb.GetServerInfoResponse(version=tensorsift.__version__, ops=list(OPS), durable=durable)
@@ -138,14 +138,14 @@ class Service:
             info.devices.append(remote)
         return info.SerializeToString()
 
-    async def _call(self, kind: Any, raw: bytes, ticket: Ticket, grant: Grant) -> tuple[Call, set[int]]:
+    async def _call(self, kind: Any, raw: bytes, rpc: RpcContext, grant: Grant) -> tuple[Call, set[int]]:
         """The call, and the positions of its streamed inputs."""
-        if is_light(raw, kind):
+        if is_cheap(raw, kind):
             call, streamed = self._decode(kind, raw, grant)
         else:
-            ticket.charge(await self._executor.aside(decoding_bytes, raw, kind))
-            call, streamed = await self._executor.aside(self._decode, kind, raw, grant)
-        _attach(call, ticket)
+            rpc.charge(await self._executor.offload(decoding_bytes, raw, kind))
+            call, streamed = await self._executor.offload(self._decode, kind, raw, grant)
+        _attach(call, rpc)
         return call, streamed
 
     def _decode(self, kind: Any, raw: bytes, grant: Grant) -> tuple[Call, set[int]]:
@@ -160,16 +160,16 @@ class Service:
 
     async def _reply(self, call: Call, result: Result, response: Any) -> bytes:
         if len(result.outputs) > LIGHT_FIELDS or (call.readable and encode.count(result) > LIGHT_NUMBERS):
-            return await self._executor.aside(encode.whole_reply, result, response, call.readable)
+            return await self._executor.offload(encode.whole_reply, result, response, call.readable)
         return encode.whole_reply(result, response, call.readable)
 
 
-def _attach(call: Call, ticket: Ticket) -> None:
+def _attach(call: Call, rpc: RpcContext) -> None:
     if call.program.nbytes > CALL_BYTES:  # The cache may drop it and its plan while the call has them.
-        ticket.charge(2 * call.program.nbytes)
-    if (seconds := ticket.context.time_remaining()) is not None:
+        rpc.charge(2 * call.program.nbytes)
+    if (seconds := rpc.context.time_remaining()) is not None:
         call.deadline = time.monotonic() + seconds
-    call.charge = ticket.charge
+    call.charge = rpc.charge
 
 
 def _inline(call: Call, streamed: set[int]) -> Call:
@@ -178,14 +178,14 @@ def _inline(call: Call, streamed: set[int]) -> Call:
     return call
 
 
-async def _write(message: bytes, ticket: Ticket) -> None:
-    await ticket.send(message)
+async def _write(message: bytes, rpc: RpcContext) -> None:
+    await rpc.send(message)
     TRACE.get().sent += len(message)
 
 
-def _paid(response: Any, ticket: Ticket) -> bytes:
+def _paid(response: Any, rpc: RpcContext) -> bytes:
     reply: bytes = response.SerializeToString()
-    ticket.charge(MESSAGE_COPIES * len(reply))
+    rpc.charge(MESSAGE_COPIES * len(reply))
     return reply
 
 

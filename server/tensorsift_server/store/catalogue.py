@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from sortedcontainers import SortedList
 
 from tensorsift import NotFound
-from tensorsift_server.device.allocator import Arena
+from tensorsift_server.device.allocator import CachingAllocator
 from tensorsift_server.errors import quoted
 from tensorsift_server.store.entry import Entry
 
@@ -15,7 +15,7 @@ from tensorsift_server.store.entry import Entry
 class Catalogue:
     """A name that has expired is absent at once, though its entry stays until a commit deletes it."""
 
-    def __init__(self, host: Arena) -> None:
+    def __init__(self, host: CachingAllocator) -> None:
         self._host = host
         self._entries: dict[str, Entry] = {}
         self._names: SortedList[str] = SortedList()

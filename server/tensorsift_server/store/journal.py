@@ -13,7 +13,7 @@ from tensorsift_server.ir.values import Patch
 from tensorsift_server.store.entry import Entry
 
 if TYPE_CHECKING:
-    from tensorsift_server.device.placement import Pool
+    from tensorsift_server.device.placement import DevicePool
     from tensorsift_server.store.store import Store
 
 RECEIPT_SECONDS = 3600
@@ -58,7 +58,7 @@ class Journal(Protocol):
     def notes(self) -> Mapping[str, bytes]:
         """Small values that commits have recorded beside their tensors."""
 
-    async def restore(self, store: Store, pool: Pool) -> None:
+    async def restore(self, store: Store, pool: DevicePool) -> None:
         """Publish what was recorded before the process started."""
 
     async def find_receipt(self, key: bytes) -> bytes | None:
@@ -80,7 +80,7 @@ class Journal(Protocol):
     async def settle(self, transaction: str, keep: bool) -> None:
         """Record a staged commit, or forget it. If this raises, call it again. A repeat does nothing."""
 
-    async def tidy(self) -> None:
+    async def maintain(self) -> None:
         """Called about once a second."""
 
     def close(self) -> None: ...
@@ -102,7 +102,7 @@ class MemoryJournal:
             """
         )
 
-    async def restore(self, store: Store, pool: Pool) -> None:
+    async def restore(self, store: Store, pool: DevicePool) -> None:
         """Nothing has outlived the last process."""
 
     async def find_receipt(self, key: bytes) -> bytes | None:
@@ -135,7 +135,7 @@ class MemoryJournal:
             await remember()
         self._staged.pop(transaction, None)
 
-    async def tidy(self) -> None:
+    async def maintain(self) -> None:
         # Rows are in order of age, so this reads only the expired ones and one more.
         self._db.execute(
             "DELETE FROM receipts WHERE rowid < coalesce("

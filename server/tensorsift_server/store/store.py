@@ -19,12 +19,12 @@ from typing import NamedTuple, cast
 
 from tensorsift import Unavailable
 from tensorsift_kernels.view import View
-from tensorsift_server.device.allocator import Arena, Lease
+from tensorsift_server.device.allocator import CachingAllocator, Lease
 from tensorsift_server.device.device import Device, to_completion
 from tensorsift_server.errors import quoted
 from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.values import Patch
-from tensorsift_server.plan.program import Expiry, Footprint
+from tensorsift_server.plan.program import Expiry, ReadWriteSet
 from tensorsift_server.store.catalogue import Catalogue
 from tensorsift_server.store.entry import Entry
 from tensorsift_server.store.journal import Commit, Journal, Step
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 ENTRY_BYTES = 1024  # An entry's objects and its places in the catalogue, apart from its name.
 SPARE_SHARE = 4  # A table that must be copied to grow gets a quarter more, so appends take amortised time.
 EXPIRED_AT_ONCE = 1024
-PENDING_SECONDS = 0.25  # What callers are asked to wait. `tidy` tries a pending commit again.
+PENDING_SECONDS = 0.25  # What callers are asked to wait. `maintain` tries a pending commit again.
 
 
 def entry_bytes(name: str) -> int:
@@ -64,24 +64,24 @@ class Change(NamedTuple):
 class Store:
     """For the event loop's thread alone."""
 
-    def __init__(self, journal: Journal, host: Arena) -> None:
+    def __init__(self, journal: Journal, host: CachingAllocator) -> None:
         self.catalogue = Catalogue(host)
         self.journal = journal
         self.pins = Pins()
         self._host = host
         self._locks = NameLocks()
-        self._gates = NameLocks()
+        self._latches = NameLocks()
         self._staged: dict[str, Commit] = {}
         #: The steps that are left of each pending commit, by its names.
         self._pending: dict[frozenset[str], list[Step]] = {}
 
-    async def hold(self, footprint: Footprint) -> Callable[[], None]:
+    async def lock(self, read_write_set: ReadWriteSet) -> Callable[[], None]:
         """Keep the buffers of these names still, until the returned function is called.
 
         Entries that the holder then looks up without an await in between are one snapshot.
         """
-        read, written = footprint
-        locks = self._locks if written else self._gates
+        read, written = read_write_set
+        locks = self._locks if written else self._latches
         claims = [(name, name in written) for name in sorted(read | written)]
         await locks.acquire(claims)
         if self._pending and (behind := self.pending_names() & (read | written)):
@@ -113,14 +113,14 @@ class Store:
         return entries, patches
 
     async def commit(self, commit: Commit) -> None:
-        """Record and apply it, under `hold`. Once it has begun, cancelling the caller does not stop it."""
+        """Record and apply it, under `lock`. Once it has begun, cancelling the caller does not stop it."""
         if commit.patches or self.journal.durable:
             await to_completion(self._commit(commit))
         else:  # Nothing in it will wait, so it needs no task of its own.
             await self._commit(commit)
 
     async def stage(self, transaction: str, commit: Commit) -> None:
-        """The first phase of `commit`. The caller keeps its `hold` until `settle` has returned."""
+        """The first phase of `commit`. The caller keeps its `lock` until `settle` has returned."""
         self._staged[transaction] = commit
         await to_completion(self.journal.stage(transaction, commit))
 
@@ -132,14 +132,14 @@ class Store:
         """
         await to_completion(self._settle(transaction, keep))
 
-    async def tidy(self) -> None:
+    async def maintain(self) -> None:
         """Try pending commits again, and free what has expired."""
         for pending in list(self._pending.items()):
             await self._finish(*pending)
-        await self.journal.tidy()
+        await self.journal.maintain()
         behind = self.pending_names()
         if names := [name for name in self.catalogue.expired() if name not in behind][:EXPIRED_AT_ONCE]:
-            release = await self.hold(Footprint(frozenset(), frozenset(names)))
+            release = await self.lock(ReadWriteSet(frozenset(), frozenset(names)))
             try:
                 await self.commit(
                     Commit([], {}, [name for name in names if not self.catalogue.find(name)], None)
@@ -185,7 +185,7 @@ class Store:
             for name, patch in commit.patches.items()
             if patch.values.size and entries[name].view.buffer is patch.base.buffer
         )
-        async with self._closed(in_place):
+        async with self._latch_exclusive(in_place):
             for name in in_place:
                 try:
                     entries[name] = await self._apply(entries[name], commit.patches[name])
@@ -202,7 +202,7 @@ class Store:
         lease, nbytes = old.lease, patch.size * patch.dtype.size
         fits = nbytes <= lease.capacity
         if not fits and lease not in self.pins:
-            async with self._closed([old.name]):
+            async with self._latch_exclusive([old.name]):
                 fits = lease not in self.pins and old.device.memory.grow(lease, nbytes)
         if fits and not (patch.values.size and lease in self.pins):
             return View(lease, patch.dtype, patch.shape)
@@ -226,14 +226,14 @@ class Store:
         return view
 
     @contextlib.asynccontextmanager
-    async def _closed(self, names: list[str]) -> AsyncIterator[None]:
+    async def _latch_exclusive(self, names: list[str]) -> AsyncIterator[None]:
         """Wait for the running readers of these sorted names, and keep new ones out."""
         claims: list[Claim] = [(name, True) for name in names]
-        await self._gates.acquire(claims)
+        await self._latches.acquire(claims)
         try:
             yield
         finally:
-            self._gates.release(claims)
+            self._latches.release(claims)
 
 
 def _names_of(commit: Commit) -> frozenset[str]:

@@ -11,7 +11,7 @@ import numpy as np
 import tensorsift as ts
 from tensorsift._calls import Calls
 from tensorsift.v1 import service_pb2
-from tensorsift_server.device.placement import Pool
+from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.ir.dtypes import array_of
 from tensorsift_server.store.disk.journal import DiskJournal
 from tensorsift_server.store.store import Store
@@ -41,7 +41,7 @@ def served(server):
 
 @functools.cache
 def local_pool():
-    return Pool(["cpu"], 1 << 30)
+    return DevicePool(["cpu"], 1 << 30)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ import safetensors.numpy
 import tensorsift as ts
 from tensorsift_server.cli.bootstrap.load import load
 from tensorsift_server.cli.files import SUFFIXES, find_tensors
-from tensorsift_server.device.placement import Pool
+from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.execute.executor import Executor
 from tensorsift_server.store.journal import MemoryJournal
 from tensorsift_server.store.store import Store
@@ -114,7 +114,7 @@ def test_loading_mutated_files(tmp_path, full, suffix):
         paths = mutated_files(tmp_path, suffix, 5000 if full else 300)
         return collections.Counter([await outcome(pool, path) for path in paths])
 
-    with contextlib.closing(Pool(["cpu"], BUDGET)) as pool:
+    with contextlib.closing(DevicePool(["cpu"], BUDGET)) as pool:
         reasons = asyncio.run(outcomes(pool))
     print(dict(reasons))
     assert min(reasons["OK"], reasons["BAD_FILE"]) > reasons.total() / 20

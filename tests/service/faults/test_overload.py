@@ -279,14 +279,14 @@ async def offer(server, call, rate, seconds):
 @pytest.mark.timeout(900)
 def test_ten_times_the_load_that_memory_can_carry(small, full):
     """Each upload holds its buffer for half a second, which fixes how many a second can be served."""
-    sizes, hold = [6 * MIB, 8 * MIB, 10 * MIB], 0.5
-    capacity, seconds = (BUDGET // 2) / np.mean(sizes) / hold, 600 if full else 3
+    sizes, lock = [6 * MIB, 8 * MIB, 10 * MIB], 0.5
+    capacity, seconds = (BUDGET // 2) / np.mean(sizes) / lock, 600 if full else 3
     chunk = wire.encode_chunk(0, bytes(MIB))
 
     async def upload(channel, number):
         async def messages():
             yield upload_header(size := sizes[number % len(sizes)])
-            await asyncio.sleep(hold)
+            await asyncio.sleep(lock)
             for message in itertools.repeat(chunk, size // MIB):
                 yield message
 

@@ -67,7 +67,7 @@ def test_a_request_id_is_kept_for_an_hour(tmp_path, monkeypatch):
                     )
                 if not found:
                     await store.commit(Commit([], {}, [], receipt))
-                await journal.tidy()
+                await journal.maintain()
                 found.append(await journal.find_receipt(receipt.key))
         return found
 

@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 import numba
 from numba import types
 
-from tensorsift_kernels.compiler.pool import WORKSHOP
+from tensorsift_kernels.compiler.pool import COMPILE_POOL
 from tensorsift_kernels.compiler.signature import Template
 from tensorsift_kernels.cpu.runtime import object_code, target
 from tensorsift_kernels.launch import Launch
@@ -39,7 +39,7 @@ class Kernel(Template):
 
     def load(self, variant: tuple[str, ...], level: str, launch: Launch) -> Callable[..., Any]:
         signature = self.signature(variant)
-        code = WORKSHOP.fetch(self.specialisation(variant, target.target_name(level)), launch)
+        code = COMPILE_POOL.fetch(self.specialisation(variant, target.target_name(level)), launch)
         parameters = [_C_TYPES.get(one, ctypes.c_void_p) for one in signature.args]
         return ctypes.CFUNCTYPE(_C_TYPES[signature.return_type], *parameters)(object_code.load(code))  # type: ignore[arg-type]
 

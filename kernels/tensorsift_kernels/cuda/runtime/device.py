@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorsift_kernels.compiler.pool import WORKSHOP
+from tensorsift_kernels.compiler.pool import COMPILE_POOL
 from tensorsift_kernels.cuda.runtime import driver, numba_compat
 from tensorsift_kernels.cuda.runtime.kernel import THREADS, Kernel, Variant
 from tensorsift_kernels.cuda.runtime.memory import Context
@@ -115,7 +115,7 @@ class Gpu:
         if function := self._loaded.get(variant):
             return function
         self._context.bind()
-        ptx = WORKSHOP.fetch(variant.kernel.specialisation(variant.types, numba_compat.TARGET), launch)
+        ptx = COMPILE_POOL.fetch(variant.kernel.specialisation(variant.types, numba_compat.TARGET), launch)
         (entry,) = re.findall(rb"\.entry (\w+)", ptx)
         function = driver.ask("cuModuleGetFunction", driver.ask("cuModuleLoadData", ptx), entry)
         return self._loaded.setdefault(variant, function)

@@ -21,7 +21,7 @@ from tensorsift_server.cli.progress import byte_bar, readable_size
 from tensorsift_server.cli.snapshot import batches
 from tensorsift_server.cluster.gateway.executor import Gateway
 from tensorsift_server.cluster.gateway.manifest import Table
-from tensorsift_server.device.allocator import Arena, size_class
+from tensorsift_server.device.allocator import CachingAllocator, size_class
 from tensorsift_server.device.device import Device
 from tensorsift_server.errors import located, quoted
 from tensorsift_server.execute.call import Call, Result
@@ -172,7 +172,7 @@ async def _store(executor: Executor, tensor: FileTensor, advance: Callable[[int]
         raise located(error, f"cannot load {quoted(tensor.name)} from {tensor.path}") from None
 
 
-def _read(tensor: FileTensor, host: Arena, advance: Callable[[int], object]) -> View:
+def _read(tensor: FileTensor, host: CachingAllocator, advance: Callable[[int], object]) -> View:
     _paid = host.charge(tensor.loaded_bytes)
     array = tensor.read()
     check_shape(declared := Type(DTYPE_OF_NUMPY[DTYPE_OF[code_of(array.dtype)]], array.shape))

@@ -14,31 +14,31 @@ from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import service_pb2
 from tensorsift_server.cluster.gateway.explain import explain
 from tensorsift_server.cluster.gateway.expr import (
-    Given,
-    Spread,
+    Constant,
+    Expr,
+    ShardedValue,
     Staged,
     Stored,
     Subprogram,
-    Term,
     input_names,
 )
 from tensorsift_server.cluster.gateway.interpreter import Evaluation
 from tensorsift_server.cluster.gateway.manifest import DEVICE, Manifest, Table, no_rows, prepared
 from tensorsift_server.cluster.gateway.placement import Placement
-from tensorsift_server.cluster.gateway.shard_client import Link
+from tensorsift_server.cluster.gateway.shard_client import ShardClient
 from tensorsift_server.cluster.gateway.streams import Download, Upload, filled, opened_outputs, piped_inputs
 from tensorsift_server.cluster.gateway.tables import Tables
-from tensorsift_server.cluster.gateway.transaction import Visit
+from tensorsift_server.cluster.gateway.transaction import ShardTransaction
 from tensorsift_server.cluster.protocol import Transport
 from tensorsift_server.device.device import to_completion
-from tensorsift_server.device.placement import Pool
+from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.execute.call import Call, Result, Sink
 from tensorsift_server.execute.executor import Executor
 from tensorsift_server.execute.interpreter import host_values
 from tensorsift_server.execute.transfer import chunks, copied_to_host
 from tensorsift_server.ir.dtypes import array_of
 from tensorsift_server.plan.explain import Report
-from tensorsift_server.plan.program import Footprint
+from tensorsift_server.plan.program import ReadWriteSet
 from tensorsift_server.plan.steps import Plan, Source
 from tensorsift_server.store.entry import Entry
 from tensorsift_server.store.journal import Commit
@@ -48,17 +48,17 @@ RETRY_SECONDS = 1.0
 
 
 class Gateway(Executor):
-    def __init__(self, pool: Pool, store: Store, optimise: bool = True) -> None:
+    def __init__(self, pool: DevicePool, store: Store, optimise: bool = True) -> None:
         super().__init__(pool, store, optimise)
-        self.links: list[Link] = []
+        self.links: list[ShardClient] = []
         self._tables = Tables(store.catalogue)
         #: By the identity of its call: each open stream's visit, and the inputs that go to the shards.
-        self._streams: dict[int, tuple[Visit, set[int]]] = {}
+        self._streams: dict[int, tuple[ShardTransaction, set[int]]] = {}
 
     def connect(self, transports: Sequence[Transport]) -> None:
         """To be called once the store has been restored."""
         self._tables.restore()
-        self.links = [Link(number, one, self._tables.wanted) for number, one in enumerate(transports)]
+        self.links = [ShardClient(number, one, self._tables.wanted) for number, one in enumerate(transports)]
         for link in self.links:
             link.start()
 
@@ -66,8 +66,8 @@ class Gateway(Executor):
         await asyncio.gather(*(link.stop() for link in self.links))
 
     async def run(self, call: Call) -> Result:
-        read, written = call.footprint
-        async with self._tables.gates(() if written else read, closed=False):  # A writer has locks instead.
+        read, written = call.read_write_set
+        async with self._tables.latches(() if written else read, closed=False):  # A writer has locks instead.
             return await super().run(call)
 
     @contextlib.contextmanager
@@ -82,12 +82,12 @@ class Gateway(Executor):
             finally:
                 del self._streams[id(call)]
 
-    async def tidy(self) -> None:
-        await super().tidy()
+    async def maintain(self) -> None:
+        await super().maintain()
         if names := set(self._tables.expired()) - self.store.pending_names():
-            release = await self.store.hold(Footprint(frozenset(), frozenset(names)))
+            release = await self.store.lock(ReadWriteSet(frozenset(), frozenset(names)))
             try:
-                async with self._tables.gates(names, closed=True):
+                async with self._tables.latches(names, closed=True):
                     still = names.intersection(self._tables.expired())
                     self._visit(math.inf).commit(self._tables.update(still, ()))
             finally:
@@ -99,11 +99,11 @@ class Gateway(Executor):
     async def remote_devices(self) -> list[service_pb2.DeviceInfo]:
         return list(await asyncio.gather(*(link.described() for link in self.links)))
 
-    def _visit(self, deadline: float) -> Visit:
-        return Visit(self.links, self.pool.host.memory, deadline)
+    def _visit(self, deadline: float) -> ShardTransaction:
+        return ShardTransaction(self.links, self.pool.host.memory, deadline)
 
     def _involves_shards(self, call: Call) -> bool:
-        read, written = call.footprint
+        read, written = call.read_write_set
         return any(name in self._tables for name in read | written) or any(
             write.sharded for write in call.program.writes
         )
@@ -130,7 +130,7 @@ class Gateway(Executor):
             return await self._perform_with(visit, set(), call, snapshot, key)
 
     async def _perform_with(
-        self, visit: Visit, piped: set[int], call: Call, snapshot: Mapping[str, Entry], key: bytes
+        self, visit: ShardTransaction, piped: set[int], call: Call, snapshot: Mapping[str, Entry], key: bytes
     ) -> Result:
         program, sources = call.program, self._sources(call, snapshot)
         plan = await self._plan(call, sources)
@@ -150,7 +150,7 @@ class Gateway(Executor):
         evaluation.values.clear()
         rest = Subprogram(
             [one for one in outputs if not isinstance(one, Download)],
-            {name: value for name, value in values.items() if not isinstance(value, Spread)},
+            {name: value for name, value in values.items() if not isinstance(value, ShardedValue)},
         )
         result, changes = await self._locally(call, snapshot, rest, is_reply=True)
         held = iter(result.outputs)
@@ -160,8 +160,8 @@ class Gateway(Executor):
         result.response.device = DEVICE
         result.response.etags.update({name: snapshot[name].etag for name in program.stored})
         try:
-            if call.footprint.written:
-                spreads = {name: value for name, value in values.items() if isinstance(value, Spread)}
+            if call.read_write_set.written:
+                spreads = {name: value for name, value in values.items() if isinstance(value, ShardedValue)}
                 manifests = await prepared(visit, spreads)
                 changes = self._changes(call, snapshot, changes, manifests)
                 await self._decide(visit, call, changes, manifests, result.response, key)
@@ -173,23 +173,25 @@ class Gateway(Executor):
         return result
 
     def _starting_values(
-        self, call: Call, plan: Plan, snapshot: Mapping[str, Entry], visit: Visit, piped: set[int]
-    ) -> dict[int, Spread | Term]:
+        self, call: Call, plan: Plan, snapshot: Mapping[str, Entry], visit: ShardTransaction, piped: set[int]
+    ) -> dict[int, ShardedValue | Expr]:
         inputs, call.inputs = call.inputs, []
         at_hand = {slot: view for slot, view in enumerate(inputs) if slot not in piped}
         on_host = host_values(plan, at_hand, self.pool.host.memory)
-        values: dict[int, Spread | Term] = {slot: Given(array_of(view)) for slot, view in on_host.items()}
+        values: dict[int, ShardedValue | Expr] = {
+            slot: Constant(array_of(view)) for slot, view in on_host.items()
+        }
         for slot in piped:
             dtype, shape = inputs[slot].dtype, inputs[slot].shape
             holders = visit.layout.holders(shape[0])
             parts = [Staged(slot) if link.number in holders else no_rows(dtype, shape) for link in self.links]
-            values[slot] = Spread(dtype, shape, 0, parts)
+            values[slot] = ShardedValue(dtype, shape, 0, parts)
         for name, slot in plan.program.stored.items():
             entry = snapshot[name]
             values[slot] = entry.spread() if isinstance(entry, Table) else Stored(name, entry.etag)
         return values
 
-    async def _arrays(self, call: Call, snapshot: Mapping[str, Entry], terms: Sequence[Term]) -> list[Array]:
+    async def _arrays(self, call: Call, snapshot: Mapping[str, Entry], terms: Sequence[Expr]) -> list[Array]:
         """Compute terms here, as copies in host memory."""
         result, _ = await self._locally(call, snapshot, Subprogram(terms, {}), is_reply=False)
         if not result.pin:
@@ -213,7 +215,7 @@ class Gateway(Executor):
         own = Call(program, inputs, literals, call.device, streamed=True)
         if is_reply:
             own.streamed, own.readable, own.charge = call.streamed, call.readable, call.charge
-        names = own.footprint.read | own.footprint.written
+        names = own.read_write_set.read | own.read_write_set.written
         try:
             return await self._compute(own, {name: snapshot[name] for name in names if name in snapshot})
         except Error as error:
@@ -234,7 +236,7 @@ class Gateway(Executor):
 
     async def _decide(
         self,
-        visit: Visit,
+        visit: ShardTransaction,
         call: Call,
         changes: list[Change],
         manifests: Mapping[str, Manifest],
@@ -244,7 +246,7 @@ class Gateway(Executor):
         """Commit the manifests together with the gateway's own tensors, once their readers have left."""
         entries, patches = await self.store.prepare(changes)
         entries = [Table.of(one, manifests[one.name]) if one.name in manifests else one for one in entries]
-        names = [name for name in call.footprint.written if name in manifests or name in self._tables]
+        names = [name for name in call.read_write_set.written if name in manifests or name in self._tables]
 
         async def tell_shards() -> None:
             visit.commit(self._tables.update(names, [one for one in entries if isinstance(one, Table)]))
@@ -258,7 +260,7 @@ class Gateway(Executor):
                 raise
             visit.is_recorded = True
 
-        async with self._tables.gates(names, closed=True):
+        async with self._tables.latches(names, closed=True):
             await to_completion(record())
 
     async def _rule_out(self) -> None:

@@ -47,7 +47,7 @@ def _where(step: Step, placement: Placement) -> str:
     form, axis = placement.forms.get(step.node.position), placement.axes.get(step.node.outputs[0])
     if not form:
         return "on the gateway"
-    fused = f", fused into {step.absorbed_by.node}" if step.absorbed_by else ""
+    fused = f", fused into {step.fused_into.node}" if step.fused_into else ""
     return f"on the gateway, {form.merge}" if axis is None else f"on the shards, along axis {axis}{fused}"
 
 
@@ -62,8 +62,8 @@ def _scratch(step: Step, placement: Placement, shards: int) -> int:
     ]
     positions = sum(map(most_elements, whole))
     if step.node.outputs[0] not in axes:
-        positions += most_elements(step.types[0]) * (2 * shards if op.sharding is Sharding.RANK else 1)
-    if op.sharding in (Sharding.POOL, Sharding.UPDATE):  # A whole row for each index.
+        positions += most_elements(step.types[0]) * (2 * shards if op.sharding is Sharding.TOPK else 1)
+    if op.sharding in (Sharding.EMBEDDING_BAG, Sharding.SCATTER):  # A whole row for each index.
         table, indices = step.given[:2]
         row_bytes = most_bytes(table) // max(bound(table.shape[0]), 1)
         return 3 * positions * POSITION_BYTES + COPIES * most_elements(indices) * row_bytes

@@ -34,7 +34,7 @@ class Staged(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Given:
+class Constant:
     """An array on the gateway."""
 
     array: Array
@@ -54,36 +54,36 @@ class Given:
 
 
 @dataclass(eq=False, slots=True)
-class Applied:
+class OpNode:
     op: Op
     #: The op's settings. Its operand fields are replaced.
     message: Any
-    operands: Sequence[Term | None]
+    operands: Sequence[Expr | None]
     #: The caller's node that it stands for, as errors name it.
     place: str
     serial: int = field(default_factory=itertools.count().__next__)
 
-    def results(self) -> list[Term]:
+    def results(self) -> list[Expr]:
         return [Computed(self, number) for number in range(self.op.results)]
 
 
 class Computed(NamedTuple):
-    node: Applied
+    node: OpNode
     number: int
 
 
-Term: TypeAlias = Stored | Staged | Given | Computed
+Expr: TypeAlias = Stored | Staged | Constant | Computed
 
 
 @dataclass(eq=False, slots=True)
-class Spread:
+class ShardedValue:
     """A tensor whose positions along `axis` are dealt to the shards."""
 
     dtype: DType
     shape: Shape
     axis: int
     #: One for every shard, even if it is empty.
-    parts: Sequence[Term]
+    parts: Sequence[Expr]
 
     @property
     def extent(self) -> int:
@@ -93,11 +93,11 @@ class Spread:
 class Subprogram:
     """The encoded program, and the inputs, that give some outputs and store some values."""
 
-    def __init__(self, outputs: Sequence[Term], writes: Mapping[str, Term]) -> None:
-        self.inputs: list[Given | Staged] = []
+    def __init__(self, outputs: Sequence[Expr], writes: Mapping[str, Expr]) -> None:
+        self.inputs: list[Constant | Staged] = []
         #: The version of each stored tensor that it reads.
         self.etags: dict[str, str] = {}
-        self._names: dict[Term, str] = {}
+        self._names: dict[Expr, str] = {}
         self._nodes = _ancestors([*outputs, *writes.values()])
         request = service_pb2.RunRequest()
         for position, node in enumerate(self._nodes):
@@ -117,7 +117,7 @@ class Subprogram:
             message = f"{self._nodes[int(found[1])].place}{prefix}{message[found.end() :]}"
         return type(error)(error.reason, message, error.retry_after)
 
-    def _fill(self, message: Any, node: Applied) -> None:
+    def _fill(self, message: Any, node: OpNode) -> None:
         message.CopyFrom(node.message)
         operands = iter(node.operands)
         for name in node.op.roles:
@@ -129,7 +129,7 @@ class Subprogram:
             elif (single := next(operands)) is not None:
                 self._refer(target, single)
 
-    def _refer(self, operand: ops_pb2.Operand, term: Term) -> None:
+    def _refer(self, operand: ops_pb2.Operand, term: Expr) -> None:
         if isinstance(term, Stored):
             operand.stored, self.etags[term.name] = term
             return
@@ -145,10 +145,10 @@ def input_names(count: int) -> tuple[str, ...]:
     return tuple(map(str, range(count)))
 
 
-def _ancestors(terms: Iterable[Term]) -> list[Applied]:
+def _ancestors(terms: Iterable[Expr]) -> list[OpNode]:
     """Each after those that it reads. Chains can be thousands long, so it keeps its own stack."""
-    found: set[Applied] = set()
-    stack: list[Term | None] = list(terms)
+    found: set[OpNode] = set()
+    stack: list[Expr | None] = list(terms)
     while stack:
         if isinstance(term := stack.pop(), Computed) and term.node not in found:
             found.add(term.node)

@@ -5,10 +5,10 @@ from typing import Any
 
 from tensorsift import Error, InvalidArgument
 from tensorsift._shared.dtypes import Array
-from tensorsift_server.cluster.gateway.expr import Applied, Given, Spread, Term
+from tensorsift_server.cluster.gateway.expr import Constant, Expr, OpNode, ShardedValue
 from tensorsift_server.cluster.gateway.placement import SETTINGS, Placement, check_storable, placed
-from tensorsift_server.cluster.gateway.transaction import Visit
-from tensorsift_server.cluster.rules.rule import Form, Site, deal
+from tensorsift_server.cluster.gateway.transaction import ShardTransaction
+from tensorsift_server.cluster.rules.rule import RuleContext, ShardingRule, partition
 from tensorsift_server.device.device import Device
 from tensorsift_server.errors import located
 from tensorsift_server.ir.types import Type
@@ -20,10 +20,10 @@ from tensorsift_server.plan.steps import Plan, Step
 class Evaluation:
     def __init__(
         self,
-        sources: Mapping[int, Spread | Term],
-        visit: Visit,
+        sources: Mapping[int, ShardedValue | Expr],
+        visit: ShardTransaction,
         host: Device,
-        compute: Callable[[Sequence[Term]], Awaitable[list[Array]]],
+        compute: Callable[[Sequence[Expr]], Awaitable[list[Array]]],
     ) -> None:
         #: The value of each live slot.
         self.values = dict(sources)
@@ -38,34 +38,40 @@ class Evaluation:
             operands: list[Any] = [None if slot is None else self.values[slot] for slot in step.operands]
             for at in step.numbers:  # The other literals have been given their dtypes.
                 if step.operands[at] in literals:
-                    operands[at] = Given(operands[at].array, literal=True)
+                    operands[at] = Constant(operands[at].array, literal=True)
             if form:
                 results = await self._take(step, form, operands)
             else:
-                results = Applied(node.op, node.message, operands, str(node)).results()
+                results = OpNode(node.op, node.message, operands, str(node)).results()
             self.values.update(zip(node.outputs, results, strict=True))
             for slot in step.frees:
                 self.values.pop(slot, None)
 
-    async def stored_value(self, write: Write, rank: int) -> Spread | Term:
+    async def stored_value(self, write: Write, rank: int) -> ShardedValue | Expr:
         """A value that is sharded stays so. Another is dealt to the shards on request, if it has rows."""
         value = self.values[write.slot]
-        if isinstance(value, Spread):
+        if isinstance(value, ShardedValue):
             check_storable(write.name, value.axis)
         elif write.sharded and rank:
-            (whole,) = [value] if isinstance(value, Given) else map(Given, await self._compute([value]))
-            return Spread(whole.dtype, whole.shape, 0, await deal(self._host, self._visit.layout, whole, 0))
+            (whole,) = [value] if isinstance(value, Constant) else map(Constant, await self._compute([value]))
+            return ShardedValue(
+                whole.dtype, whole.shape, 0, await partition(self._host, self._visit.layout, whole, 0)
+            )
         return value
 
     async def _make_concrete(self, slots: Sequence[int | None]) -> None:
         values: dict[Any, Any] = self.values
         lazy = {
-            slot: values[slot] for slot in slots if not isinstance(values.get(slot), Given | Spread | None)
+            slot: values[slot]
+            for slot in slots
+            if not isinstance(values.get(slot), Constant | ShardedValue | None)
         }
         if lazy:
-            values.update(zip(lazy, map(Given, await self._compute(list(lazy.values()))), strict=True))
+            values.update(zip(lazy, map(Constant, await self._compute(list(lazy.values()))), strict=True))
 
-    async def _take(self, step: Step, form: Form, operands: list[Any]) -> Sequence[Spread | Term]:
+    async def _take(
+        self, step: Step, form: ShardingRule, operands: list[Any]
+    ) -> Sequence[ShardedValue | Expr]:
         node = step.node
         axes = [one and one.axis for one in operands]
         given = list(operands)
@@ -77,7 +83,7 @@ class Evaluation:
         try:
             types = infer_types(node, given)
             axis = form.place(node.message, types[0].shape, *placed(node, given, axes))
-            site = Site(node, types, axis, self._visit, self._host, self._compute)
+            site = RuleContext(node, types, axis, self._visit, self._host, self._compute)
             return await form.run(node.message, site, *operands)
         except Error as error:
             is_about_node = isinstance(error, InvalidArgument) or error.reason == "NO_SHARDED_FORM"

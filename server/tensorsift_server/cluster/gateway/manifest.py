@@ -17,9 +17,9 @@ import numpy as np
 
 from tensorsift.v1 import tensor_pb2
 from tensorsift_kernels.view import UINT8, DType, Shape, View
-from tensorsift_server.cluster.gateway.expr import Given, Spread, Stored, Term
-from tensorsift_server.cluster.gateway.transaction import Visit
-from tensorsift_server.device.allocator import Arena
+from tensorsift_server.cluster.gateway.expr import Constant, Expr, ShardedValue, Stored
+from tensorsift_server.cluster.gateway.transaction import ShardTransaction
+from tensorsift_server.device.allocator import CachingAllocator
 from tensorsift_server.ir.dtypes import CODE, DTYPE_OF_NUMPY, NUMPY_DTYPE, bytes_of
 from tensorsift_server.store.entry import Entry
 
@@ -41,7 +41,7 @@ class Manifest(NamedTuple):
         fields = json.loads(data.tobytes())
         return cls(DTYPE_OF_NUMPY[np.dtype(fields["dtype"])], tuple(fields["shape"]), tuple(fields["parts"]))
 
-    def encoded(self, host: Arena) -> View:
+    def encoded(self, host: CachingAllocator) -> View:
         data = json.dumps(
             {"dtype": NUMPY_DTYPE[self.dtype].name, "shape": self.shape, "parts": self.parts}
         ).encode()
@@ -71,9 +71,9 @@ class Table(Entry):
         """An entry of the tensor's type, to plan with."""
         return dataclasses.replace(self, view=View(_NO_BYTES, self.manifest.dtype, self.manifest.shape))
 
-    def spread(self) -> Spread:
+    def spread(self) -> ShardedValue:
         dtype, shape, etags = self.manifest
-        return Spread(
+        return ShardedValue(
             dtype,
             shape,
             0,
@@ -81,14 +81,14 @@ class Table(Entry):
         )
 
 
-def no_rows(dtype: DType, shape: Shape) -> Given:
-    return Given(np.empty((0, *shape[1:]), NUMPY_DTYPE[dtype]))
+def no_rows(dtype: DType, shape: Shape) -> Constant:
+    return Constant(np.empty((0, *shape[1:]), NUMPY_DTYPE[dtype]))
 
 
-async def prepared(visit: Visit, values: Mapping[str, Spread]) -> dict[str, Manifest]:
+async def prepared(visit: ShardTransaction, values: Mapping[str, ShardedValue]) -> dict[str, Manifest]:
     """Have the shards prepare the parts that change."""
     etags = {name: [""] * visit.layout.shards for name in values}
-    writes: dict[int, dict[str, Term]] = {}
+    writes: dict[int, dict[str, Expr]] = {}
     for name, value in values.items():
         for shard in visit.layout.holders(value.extent):
             if isinstance(part := value.parts[shard], Stored) and part.name == name:

@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from tensorsift import Error
-from tensorsift_server.cluster.rules import FORMS
-from tensorsift_server.cluster.rules.rule import Form, Placed, refusal
+from tensorsift_server.cluster.rules import RULES
+from tensorsift_server.cluster.rules.rule import Placed, ShardingRule, refusal
 from tensorsift_server.errors import located, quoted
 from tensorsift_server.ir.op import Role, Sharding
 from tensorsift_server.plan.program import Node
@@ -20,12 +20,12 @@ class Placement:
         #: The sharded axis of each slot that is on the shards.
         self.axes = {slot: 0 for name, slot in program.stored.items() if name in sharded_names}
         #: By position: the form of each node that involves the shards.
-        self.forms: dict[int, Form] = {}
+        self.forms: dict[int, ShardingRule] = {}
         read = {slot for step in plan.steps for slot in step.operands}.union(program.outputs)
         kept_whole = {write.slot for write in program.writes if not write.sharded}
         only_dealt = {write.slot for write in program.writes} - read - kept_whole
         for step in plan.steps:
-            fills = step.node.op.sharding is Sharding.FILL and step.node.outputs[0] in only_dealt
+            fills = step.node.op.sharding is Sharding.FULL and step.node.outputs[0] in only_dealt
             if (fills and step.types[0].shape) or any(slot in self.axes for slot in step.operands):
                 try:
                     self._place(step)
@@ -38,7 +38,7 @@ class Placement:
         node = step.node
         if node.op.sharding is None:
             raise refusal(node.op.name, "use it on what you select from the sharded tensor")
-        form = self.forms[node.position] = FORMS[node.op.sharding]
+        form = self.forms[node.position] = RULES[node.op.sharding]
         axes = [None if slot is None else self.axes.get(slot) for slot in step.operands]
         axis = form.place(node.message, step.types[0].shape, *placed(node, step.given, axes))
         if axis is not None:
@@ -46,7 +46,7 @@ class Placement:
 
 
 def placed(node: Node, given: Sequence[Any], axes: Sequence[int | None]) -> list[Any]:
-    """The operands as `Form.place` takes them, given what `infer` took."""
+    """The operands as `ShardingRule.place` takes them, given what `infer` took."""
     return [
         one if one is None or role in SETTINGS else Placed(one.dtype, one.shape, axis)
         for one, role, axis in zip(given, node.roles, axes, strict=True)

@@ -23,7 +23,7 @@ POLL_SECONDS = 0.1
 STATUS_SECONDS = 2.0
 
 
-class Link:
+class ShardClient:
     """Every message names a *session*, which ends when a message may have been lost.
 
     A new session starts by telling the shard which version of each part it should hold. That settles the
@@ -80,7 +80,7 @@ class Link:
             raise answer
         return answer
 
-    async def patiently(self, answer: asyncio.Task[_Result], deadline: float) -> _Result:
+    async def await_reply(self, answer: asyncio.Task[_Result], deadline: float) -> _Result:
         """Wait for `answer`, which is never cancelled.
 
         Ray takes many seconds to notice a dead node. So that the caller hears of it in time, a slow answer
@@ -112,7 +112,7 @@ class Link:
     async def described(self) -> service_pb2.DeviceInfo:
         try:
             asked = self.spawn(self.send(self.session, "status"))
-            info = service_pb2.DeviceInfo(**await self.patiently(asked, time.monotonic() + STATUS_SECONDS))
+            info = service_pb2.DeviceInfo(**await self.await_reply(asked, time.monotonic() + STATUS_SECONDS))
         except Error as error:
             info = service_pb2.DeviceInfo(fault=error.message)
         info.name = f"shard {self.number}"

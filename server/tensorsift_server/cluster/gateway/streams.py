@@ -15,11 +15,11 @@ from tensorsift import InvalidArgument
 from tensorsift._shared.dtypes import Array
 from tensorsift._shared.wire import CHUNK_BYTES, MAX_MESSAGE_BYTES
 from tensorsift_kernels.view import DType, Shape
-from tensorsift_server.cluster.gateway.expr import Given, Spread, Term
-from tensorsift_server.cluster.gateway.transaction import Outflow, Visit
+from tensorsift_server.cluster.gateway.expr import Constant, Expr, ShardedValue
+from tensorsift_server.cluster.gateway.transaction import ReplyReader, ShardTransaction
 from tensorsift_server.cluster.partitioning import Layout
 from tensorsift_server.cluster.protocol import PIECE_BYTES
-from tensorsift_server.device.allocator import Arena
+from tensorsift_server.device.allocator import CachingAllocator
 from tensorsift_server.execute.call import Call, Piped
 from tensorsift_server.ir.dtypes import array_of, bytes_of
 
@@ -28,12 +28,12 @@ UNARY_SHARE = 8
 
 
 class Download(Piped):
-    def __init__(self, x: Spread, layout: Layout, flows: Mapping[int, Outflow]) -> None:
+    def __init__(self, x: ShardedValue, layout: Layout, flows: Mapping[int, ReplyReader]) -> None:
         self.dtype, self.shape = x.dtype, x.shape
         self._runs, self._flows = layout.runs(x.dtype, x.shape, x.axis), flows
 
     @classmethod
-    async def open(cls, visit: Visit, x: Spread) -> "Download":
+    async def open(cls, visit: ShardTransaction, x: ShardedValue) -> "Download":
         """Fixes its contents: the shards pin what it reads."""
         flows = await visit.open({shard: [x.parts[shard]] for shard in visit.layout.holders(x.extent)})
         return cls(x, visit.layout, flows)
@@ -56,7 +56,7 @@ class Download(Piped):
 class Upload:
     """Deals a streamed input, which is not empty, to the shards. Each has one piece on its way at a time."""
 
-    def __init__(self, visit: Visit, position: int, dtype: DType, shape: Shape) -> None:
+    def __init__(self, visit: ShardTransaction, position: int, dtype: DType, shape: Shape) -> None:
         self._visit, self._position, self._element, self._shape = visit, position, dtype, shape
         self._runs = visit.layout.runs(dtype, shape, 0)
         self._shard = self._left_in_run = 0
@@ -102,7 +102,7 @@ class Upload:
             await self._visit.answer(shard, task)
 
 
-async def filled(host: Arena, like: Any, batches: AsyncIterator[list[Array]]) -> Array:
+async def filled(host: CachingAllocator, like: Any, batches: AsyncIterator[list[Array]]) -> Array:
     """An array of the type of `like`, with these bytes."""
     view = host.empty(like.dtype, like.shape)
     rest = bytes_of(view)
@@ -122,22 +122,24 @@ def piped_inputs(call: Call, streamed: set[int]) -> set[int]:
     return {slot for slot in dealt if call.inputs[slot].rank and call.inputs[slot].size}
 
 
-async def opened_outputs(call: Call, visit: Visit, outputs: list[Spread | Term]) -> list[Download | Term]:
+async def opened_outputs(
+    call: Call, visit: ShardTransaction, outputs: list[ShardedValue | Expr]
+) -> list[Download | Expr]:
     """Large sharded outputs of a stream are passed on after the commit. The others are fetched now."""
-    nbytes = sum(one.dtype.size * math.prod(one.shape) for one in outputs if isinstance(one, Spread))
+    nbytes = sum(one.dtype.size * math.prod(one.shape) for one in outputs if isinstance(one, ShardedValue))
     if not call.streamed and nbytes > min(MAX_MESSAGE_BYTES, visit.host.limit // UNARY_SHARE):
         raise InvalidArgument(
             "REPLY_TOO_LARGE",
             f"the reply needs {nbytes:,} bytes from the shards; use RunStream. Nothing was written",
         )
-    opened: list[Download | Term] = []
+    opened: list[Download | Expr] = []
     for output in outputs:
-        if not isinstance(output, Spread):
+        if not isinstance(output, ShardedValue):
             opened.append(output)
             continue
         download = await Download.open(visit, output)
         if call.streamed and nbytes > PIECE_BYTES:
             opened.append(download)
         else:
-            opened.append(Given(await filled(visit.host, download, download.batches())))
+            opened.append(Constant(await filled(visit.host, download, download.batches())))
     return opened

@@ -16,7 +16,7 @@ class Tables:
         self._catalogue = catalogue
         #: None stands for one whose manifest is damaged. Its parts are kept, in case that is repaired.
         self._parts: dict[str, tuple[str, ...] | None] = {}
-        self._gates = NameLocks()
+        self._latches = NameLocks()
 
     def __contains__(self, name: str) -> bool:
         return name in self._parts
@@ -55,11 +55,11 @@ class Tables:
         return obsolete
 
     @contextlib.asynccontextmanager
-    async def gates(self, names: Iterable[str], closed: bool) -> AsyncIterator[None]:
+    async def latches(self, names: Iterable[str], closed: bool) -> AsyncIterator[None]:
         """Readers hold them open, since shards keep one version of a part. Take them before the store's."""
         claims = [(name, closed) for name in sorted(names)]
-        await self._gates.acquire(claims)
+        await self._latches.acquire(claims)
         try:
             yield
         finally:
-            self._gates.release(claims)
+            self._latches.release(claims)

@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 from tensorsift import Error, InvalidArgument, Unavailable
 from tensorsift._shared.dtypes import Array
 from tensorsift_kernels.view import DType, Shape
-from tensorsift_server.cluster.gateway.expr import Given, Subprogram, Term
-from tensorsift_server.cluster.gateway.shard_client import Link
+from tensorsift_server.cluster.gateway.expr import Constant, Expr, Subprogram
+from tensorsift_server.cluster.gateway.shard_client import ShardClient
 from tensorsift_server.cluster.partitioning import Layout
 from tensorsift_server.cluster.protocol import PIECE_BYTES, Job, Reply
-from tensorsift_server.device.allocator import Arena
+from tensorsift_server.device.allocator import CachingAllocator
 from tensorsift_server.ir.dtypes import array_of, bytes_of
 
 _Result = TypeVar("_Result")
@@ -28,10 +28,10 @@ APPLY_SECONDS = 2.0
 _TICKETS = itertools.count()
 
 
-class Visit:
+class ShardTransaction:
     """Shards keep a call's uploads, downloads and prepared writes under its ticket, until it is closed."""
 
-    def __init__(self, links: Sequence[Link], host: Arena, deadline: float) -> None:
+    def __init__(self, links: Sequence[ShardClient], host: CachingAllocator, deadline: float) -> None:
         self.layout = Layout(len(links))
         self.host = host
         self._links, self._deadline, self._ticket = links, deadline, next(_TICKETS)
@@ -59,21 +59,21 @@ class Visit:
         return task
 
     async def answer(self, shard: int, task: asyncio.Task[_Result]) -> _Result:
-        return await self._links[shard].patiently(task, self._deadline)
+        return await self._links[shard].await_reply(task, self._deadline)
 
-    async def open(self, outputs: Mapping[int, Sequence[Term]]) -> dict[int, Outflow]:
+    async def open(self, outputs: Mapping[int, Sequence[Expr]]) -> dict[int, ReplyReader]:
         """Compute these outputs on each shard."""
         programs = {shard: Subprogram(terms, {}) for shard, terms in outputs.items()}
         idle = set(outputs) - self._keeping
         replies = await self._run("run", programs)
         self._keeping -= {shard for shard in idle if not replies[shard].cursor}  # Those replies came whole.
-        return {shard: Outflow(self, shard, reply) for shard, reply in replies.items()}
+        return {shard: ReplyReader(self, shard, reply) for shard, reply in replies.items()}
 
-    async def fetch(self, outputs: Mapping[int, Sequence[Term]]) -> dict[int, list[Array]]:
+    async def fetch(self, outputs: Mapping[int, Sequence[Expr]]) -> dict[int, list[Array]]:
         flows = await self.open(outputs)
         return await _all({shard: flow.arrays() for shard, flow in flows.items()})
 
-    async def prepare(self, writes: Mapping[int, Mapping[str, Term]]) -> dict[int, dict[str, str]]:
+    async def prepare(self, writes: Mapping[int, Mapping[str, Expr]]) -> dict[int, dict[str, str]]:
         """Have each shard make its writes durable but not visible, and give the etags that they will have."""
         self._decided = asyncio.get_running_loop().create_future()
         for shard in writes:
@@ -99,7 +99,7 @@ class Visit:
         deadline = min(self._deadline, time.monotonic() + APPLY_SECONDS)
         for shard, task in self._commits.items():
             with contextlib.suppress(Unavailable):
-                await self._links[shard].patiently(task, deadline)
+                await self._links[shard].await_reply(task, deadline)
 
     def close(self) -> None:
         """Abort what is not committed, and free what the shards keep."""
@@ -121,7 +121,7 @@ class Visit:
         tasks = {shard: self.post(shard, method, _job(program)) for shard, program in programs.items()}
         return await _all({shard: run(shard, task) for shard, task in tasks.items()})
 
-    async def _commit(self, link: Link, session: int, obsolete: Mapping[str, str]) -> None:
+    async def _commit(self, link: ShardClient, session: int, obsolete: Mapping[str, str]) -> None:
         try:
             await link.send(session, "commit", self._ticket, obsolete)
         except Error as error:
@@ -147,13 +147,13 @@ class Visit:
             self._decided.set_result(None)
 
 
-class Outflow:
+class ReplyReader:
     """The bytes of a shard's reply. One piece is fetched while the one before is read."""
 
     _piece: memoryview
     _next: asyncio.Task[bytes]
 
-    def __init__(self, visit: Visit, shard: int, reply: Reply) -> None:
+    def __init__(self, visit: ShardTransaction, shard: int, reply: Reply) -> None:
         self._visit, self._shard, self._cursor, self._types = visit, shard, reply.cursor, reply.types
         self._missing = sum(dtype.size * math.prod(shape) for dtype, shape in reply.types)
         self._paid = visit.host.charge(min(self._missing, 2 * PIECE_BYTES))
@@ -185,8 +185,8 @@ class Outflow:
 
 
 def _job(program: Subprogram) -> Job:
-    inputs = [one.array if isinstance(one, Given) else one for one in program.inputs]
-    literals = [isinstance(one, Given) and one.literal for one in program.inputs]
+    inputs = [one.array if isinstance(one, Constant) else one for one in program.inputs]
+    literals = [isinstance(one, Constant) and one.literal for one in program.inputs]
     return Job(program.encoded, inputs, literals, program.etags)
 
 

@@ -3,19 +3,19 @@
 from tensorsift_server.cluster.rules import compact, elementwise, gather, scatter, topk, views
 from tensorsift_server.ir.op import Sharding
 
-FORMS = {
-    Sharding.MAP: elementwise.MAP,
-    Sharding.CHECKED_MAP: elementwise.CHECKED_MAP,
-    Sharding.FILL: elementwise.FILL,
+RULES = {
+    Sharding.ELEMENTWISE: elementwise.ELEMENTWISE,
+    Sharding.CHECKED_ELEMENTWISE: elementwise.CHECKED_ELEMENTWISE,
+    Sharding.FULL: elementwise.FULL,
     Sharding.SCORE: elementwise.SCORE,
-    Sharding.RANK: topk.RANK,
-    Sharding.PICK: compact.PICK,
-    Sharding.LOCATE: compact.LOCATE,
-    Sharding.FETCH: gather.FETCH,
-    Sharding.FETCH_ND: gather.FETCH_ND,
-    Sharding.POOL: gather.POOL,
-    Sharding.UPDATE: scatter.UPDATE,
-    Sharding.JOIN: scatter.JOIN,
+    Sharding.TOPK: topk.TOPK,
+    Sharding.COND_TAKE: compact.COND_TAKE,
+    Sharding.NONZERO: compact.NONZERO,
+    Sharding.GATHER: gather.GATHER,
+    Sharding.GATHER_ND: gather.GATHER_ND,
+    Sharding.EMBEDDING_BAG: gather.EMBEDDING_BAG,
+    Sharding.SCATTER: scatter.SCATTER,
+    Sharding.CONCAT: scatter.CONCAT,
     Sharding.SLICE: views.SLICE,
     Sharding.RESHAPE: views.RESHAPE,
     Sharding.TRANSPOSE: views.TRANSPOSE,

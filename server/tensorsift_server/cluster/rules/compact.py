@@ -5,9 +5,9 @@ import numpy as np
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import DType, fold
-from tensorsift_server.cluster.gateway.expr import Given, Spread, Term
+from tensorsift_server.cluster.gateway.expr import Constant, Expr, ShardedValue
 from tensorsift_server.cluster.rules.elementwise import aligned, shared_axis
-from tensorsift_server.cluster.rules.rule import POSITION_BYTES, Form, Operand, Placed, Site
+from tensorsift_server.cluster.rules.rule import POSITION_BYTES, Operand, Placed, RuleContext, ShardingRule
 from tensorsift_server.ir.types import Extents
 
 
@@ -15,7 +15,7 @@ def _place(op: object, shape: Extents, x: Placed, *mask: Placed) -> None:
     shared_axis(x.shape, x, *mask)
 
 
-async def _pick(op: pb.CondTake, site: Site, x: Operand, mask: Operand) -> list[Term]:
+async def _pick(op: pb.CondTake, site: RuleContext, x: Operand, mask: Operand) -> list[Expr]:
     axis, layout = shared_axis(x.shape, x, mask), site.layout
     shares, (_, extent, inner) = await aligned(site, x.shape, axis, x, mask), fold(x.shape, axis)
     found = await site.visit.fetch(
@@ -37,14 +37,14 @@ async def _pick(op: pb.CondTake, site: Site, x: Operand, mask: Operand) -> list[
 
     if count:
         await site.work(merge, count * POSITION_BYTES)
-    return [Given(values), Given(indices)]
+    return [Constant(values), Constant(indices)]
 
 
-async def _locate(op: pb.NonZero, site: Site, x: Spread) -> list[Term]:
-    return [Given(await coordinates(site, x, site.types[0].dtype, op.tolerance))]
+async def _locate(op: pb.NonZero, site: RuleContext, x: ShardedValue) -> list[Expr]:
+    return [Constant(await coordinates(site, x, site.types[0].dtype, op.tolerance))]
 
 
-async def coordinates(site: Site, x: Spread, dtype: DType, tolerance: float = 0) -> Array:
+async def coordinates(site: RuleContext, x: ShardedValue, dtype: DType, tolerance: float = 0) -> Array:
     """`nonzero` of `x`, on the gateway."""
     message = pb.NonZero(tolerance=tolerance)
     found = await site.visit.fetch(
@@ -70,5 +70,5 @@ def _merged(keys: Array) -> Array:
     return np.argsort(keys, kind="stable")
 
 
-PICK = Form(_place, _pick, "merged from what each shard picks")
-LOCATE = Form(_place, _locate, PICK.merge)
+COND_TAKE = ShardingRule(_place, _pick, "merged from what each shard picks")
+NONZERO = ShardingRule(_place, _locate, COND_TAKE.merge)

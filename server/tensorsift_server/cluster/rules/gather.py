@@ -9,14 +9,14 @@ import numpy as np
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import INT64, fold
-from tensorsift_server.cluster.gateway.expr import Given, Spread, Term
+from tensorsift_server.cluster.gateway.expr import Constant, Expr, ShardedValue
 from tensorsift_server.cluster.rules.compact import coordinates
 from tensorsift_server.cluster.rules.rule import (
     POSITION_BYTES,
-    Form,
     Operand,
     Placed,
-    Site,
+    RuleContext,
+    ShardingRule,
     refusal,
     replaced,
     require_whole,
@@ -33,7 +33,7 @@ def _widened(indices: Array) -> Array:
     return (np.minimum(indices, _LARGEST_INDEX) if indices.dtype == np.uint64 else indices).astype(np.int64)
 
 
-async def checked(site: Site, indices: Given, x: Spread, axes: range) -> Array:
+async def checked(site: RuleContext, indices: Constant, x: ShardedValue, axes: range) -> Array:
     """`indices` as `[count, len(axes)]` coordinates along those axes of `x`, counted from the front."""
 
     def check() -> Array:
@@ -50,21 +50,21 @@ async def checked(site: Site, indices: Given, x: Spread, axes: range) -> Array:
     return await site.work(check, indices.array.size * POSITION_BYTES)
 
 
-async def fetch_rows(site: Site, x: Spread, rows: Array) -> Array:
+async def fetch_rows(site: RuleContext, x: ShardedValue, rows: Array) -> Array:
     """`x` at these positions of its sharded axis, which are in bounds."""
     out = site.empty(x.dtype, replaced(x.shape, x.axis, len(rows)))
     if out.size:
         routes = await site.work(lambda: site.layout.route(rows), len(rows) * POSITION_BYTES)
         message = pb.Gather(axis=x.axis)
         gathers = {
-            shard: site.apply("gather", message, x.parts[shard], Given(local), None, None)
+            shard: site.apply("gather", message, x.parts[shard], Constant(local), None, None)
             for shard, (_, local) in routes.items()
         }
         await _collect(site, gathers, routes, out.reshape(fold(out.shape, x.axis)))
     return out
 
 
-async def _collect(site: Site, gathers: dict[int, list[Term]], routes: Any, out: Array) -> None:
+async def _collect(site: RuleContext, gathers: dict[int, list[Expr]], routes: Any, out: Array) -> None:
     """Put each shard's slices in their places along the middle axis of `out`."""
     found = await site.visit.fetch(gathers)
 
@@ -93,13 +93,13 @@ def _place_gather(
 
 
 async def _gather(
-    op: pb.Gather, site: Site, x: Any, indices: Any, given: int | None, fill: Given | None
-) -> Sequence[Spread | Term]:
+    op: pb.Gather, site: RuleContext, x: Any, indices: Any, given: int | None, fill: Constant | None
+) -> Sequence[ShardedValue | Expr]:
     axis = (op.axis if given is None else given) % len(x.shape)
     message = pb.Gather(axis=axis)
     if is_mask(op, indices):
         return await _masked(site, x, indices, axis)
-    if isinstance(indices, Spread):  # A look-up in a table of the gateway's, which every shard is sent.
+    if isinstance(indices, ShardedValue):  # A look-up in a table of the gateway's, which every shard is sent.
         (out,) = site.on_each(
             lambda shard: site.apply("gather", message, x, indices.parts[shard], None, fill)
         )
@@ -111,7 +111,7 @@ async def _gather(
     if site.axis is not None:
         return site.on_each(lambda shard: site.apply("gather", message, x.parts[shard], indices, None, fill))
     if fill is None:
-        return [Given((await fetch_rows(site, x, rows)).reshape(site.shape))]
+        return [Constant((await fetch_rows(site, x, rows)).reshape(site.shape))]
 
     def split() -> tuple[Array, Array]:
         """The rows in bounds, and for each index its place among them, or one past their end."""
@@ -121,23 +121,25 @@ async def _gather(
         return wide[inside] % max(x.extent, 1), places.reshape(indices.shape)
 
     rows, places = await site.work(split, indices.array.size * POSITION_BYTES)
-    return site.apply("gather", message, Given(await fetch_rows(site, x, rows)), Given(places), None, fill)
+    return site.apply(
+        "gather", message, Constant(await fetch_rows(site, x, rows)), Constant(places), None, fill
+    )
 
 
-async def _masked(site: Site, x: Operand, mask: Operand, axis: int) -> Sequence[Spread | Term]:
+async def _masked(site: RuleContext, x: Operand, mask: Operand, axis: int) -> Sequence[ShardedValue | Expr]:
     """`x` at the mask's coordinates. A mask of several axes starts at the first."""
-    if isinstance(mask, Spread):
+    if isinstance(mask, ShardedValue):
         found = await coordinates(site, mask, INT64)
     else:
         found = await site.work(
             lambda: np.array(mask.array.nonzero()), mask.array.size * 16 * mask.array.ndim
         )
     if len(found) == 1:
-        if isinstance(x, Spread):
-            return [Given(await fetch_rows(site, x, found[0]))]
-        return site.apply("gather", pb.Gather(axis=axis), x, Given(found[0]), None, None)
-    points = Given(np.ascontiguousarray(found.T))
-    if not isinstance(x, Spread):
+        if isinstance(x, ShardedValue):
+            return [Constant(await fetch_rows(site, x, found[0]))]
+        return site.apply("gather", pb.Gather(axis=axis), x, Constant(found[0]), None, None)
+    points = Constant(np.ascontiguousarray(found.T))
+    if not isinstance(x, ShardedValue):
         return site.apply("gather_nd", pb.GatherNd(), x, points)
     site.types = [Type(x.dtype, (found.shape[1], *x.shape[len(found) :]))]
     return await _gather_nd(pb.GatherNd(), site, x, points)
@@ -149,14 +151,16 @@ def _place_gather_nd(op: pb.GatherNd, shape: Extents, x: Any, indices: Any) -> i
     return None if x.axis < indexed else len(indices.shape) - 1 + x.axis - indexed
 
 
-async def _gather_nd(op: pb.GatherNd, site: Site, x: Spread, indices: Given) -> Sequence[Spread | Term]:
+async def _gather_nd(
+    op: pb.GatherNd, site: RuleContext, x: ShardedValue, indices: Constant
+) -> Sequence[ShardedValue | Expr]:
     batch, indexed = op.batch_dims, op.batch_dims + indices.shape[-1]
     given = await checked(site, indices, x, range(batch, indexed))
     if site.axis is not None:
-        return site.on_each(lambda shard: site.again(x.parts[shard], indices))
+        return site.on_each(lambda shard: site.apply_same_op(x.parts[shard], indices))
     out = site.empty(x.dtype, site.shape)
     if not out.size:
-        return [Given(out)]
+        return [Constant(out)]
 
     def route() -> tuple[Array, dict[int, tuple[Array, Array]]]:
         """Coordinates that start with those of the batch, so that the sharded one is among them."""
@@ -171,11 +175,11 @@ async def _gather_nd(op: pb.GatherNd, site: Site, x: Spread, indices: Given) -> 
 
     coordinates, routes = await site.work(route, len(given) * indexed * POSITION_BYTES)
     gathers = {
-        shard: site.apply("gather_nd", pb.GatherNd(), x.parts[shard], Given(coordinates[places]))
+        shard: site.apply("gather_nd", pb.GatherNd(), x.parts[shard], Constant(coordinates[places]))
         for shard, (places, _) in routes.items()
     }
     await _collect(site, gathers, routes, out.reshape(1, len(given), -1))
-    return [Given(out)]
+    return [Constant(out)]
 
 
 def _place_pool(
@@ -187,8 +191,8 @@ def _place_pool(
 
 
 async def _pool(
-    op: pb.EmbeddingBag, site: Site, table: Spread, indices: Given, *others: Given | None
-) -> list[Term]:
+    op: pb.EmbeddingBag, site: RuleContext, table: ShardedValue, indices: Constant, *others: Constant | None
+) -> list[Expr]:
     """Sums of the shards' partial sums would round differently, so the rows themselves are fetched."""
 
     def distinct_rows() -> tuple[Array, Array]:
@@ -204,9 +208,11 @@ async def _pool(
 
     distinct, places = await site.work(distinct_rows, indices.array.size * POSITION_BYTES)
     message, fetched = pb.EmbeddingBag(mode=op.mode, padding_idx=-1), await fetch_rows(site, table, distinct)
-    return site.apply("embedding_bag", message, Given(fetched), Given(places), *others)
+    return site.apply("embedding_bag", message, Constant(fetched), Constant(places), *others)
 
 
-FETCH = Form(_place_gather, _gather, "fetched from the shards that hold its rows")
-FETCH_ND = Form(_place_gather_nd, _gather_nd, FETCH.merge)
-POOL = Form(_place_pool, _pool, "pooled from the distinct rows, which are fetched from the shards")
+GATHER = ShardingRule(_place_gather, _gather, "fetched from the shards that hold its rows")
+GATHER_ND = ShardingRule(_place_gather_nd, _gather_nd, GATHER.merge)
+EMBEDDING_BAG = ShardingRule(
+    _place_pool, _pool, "pooled from the distinct rows, which are fetched from the shards"
+)

@@ -12,8 +12,8 @@ from tensorsift import Unimplemented
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import DType, Shape
-from tensorsift_server.cluster.gateway.expr import Applied, Given, Spread, Term
-from tensorsift_server.cluster.gateway.transaction import Visit
+from tensorsift_server.cluster.gateway.expr import Constant, Expr, OpNode, ShardedValue
+from tensorsift_server.cluster.gateway.transaction import ShardTransaction
 from tensorsift_server.cluster.partitioning import Layout
 from tensorsift_server.device.allocator import Lease
 from tensorsift_server.device.device import Device
@@ -28,7 +28,7 @@ _Result = TypeVar("_Result")
 #: What routing, sorting or renumbering one position takes on the gateway, in memory and so roughly in time.
 POSITION_BYTES = 96
 
-Operand: TypeAlias = Given | Spread
+Operand: TypeAlias = Constant | ShardedValue
 
 
 class Placed(NamedTuple):
@@ -40,14 +40,14 @@ class Placed(NamedTuple):
     axis: int | None
 
 
-class Form(NamedTuple):
+class ShardingRule(NamedTuple):
     """Both functions take the op's operands last, with integer settings as ints."""
 
     #: `(op, first result's shape, *placed operands) -> int | None`: the results' sharded axis, or None if
     #: they come to the gateway. It refuses what has no sharded form, and sees symbols while planning.
     place: Callable[..., int | None]
-    #: `(op, site, *operands) -> results`, each a `Spread` or a term for the gateway.
-    run: Callable[..., Awaitable[Sequence[Spread | Term]]]
+    #: `(op, site, *operands) -> results`, each a `ShardedValue` or a term for the gateway.
+    run: Callable[..., Awaitable[Sequence[ShardedValue | Expr]]]
     #: What `explain` says of it when its results come to the gateway.
     merge: str = ""
 
@@ -65,17 +65,17 @@ def require_whole(**operands: Placed | None) -> None:
 
 
 @dataclass(slots=True)
-class Site:
+class RuleContext:
     """One node that has a sharded operand, as it runs."""
 
     node: Node
     #: What `infer` and `place` gave for the real operands.
     types: Any
     axis: Any
-    visit: Visit
+    visit: ShardTransaction
     host: Device
     #: Computes terms on the gateway.
-    compute: Callable[[Sequence[Term]], Awaitable[list[Array]]]
+    compute: Callable[[Sequence[Expr]], Awaitable[list[Array]]]
     _reserved: list[Lease] = field(default_factory=list)
 
     @property
@@ -98,18 +98,18 @@ class Site:
         self._reserved.append(self.host.memory.charge(nbytes))
         return await self.host.run(job, nbytes)
 
-    def apply(self, name: str, message: Any, *operands: Term | None) -> list[Term]:
-        return Applied(OPS[name], message, operands, str(self.node)).results()
+    def apply(self, name: str, message: Any, *operands: Expr | None) -> list[Expr]:
+        return OpNode(OPS[name], message, operands, str(self.node)).results()
 
-    def again(self, *operands: Term | None) -> list[Term]:
+    def apply_same_op(self, *operands: Expr | None) -> list[Expr]:
         """The node's own op, on other operands."""
         return self.apply(self.node.op.name, self.node.message, *operands)
 
-    def on_each(self, results: Callable[[int], Sequence[Term]]) -> list[Spread]:
+    def on_each(self, results: Callable[[int], Sequence[Expr]]) -> list[ShardedValue]:
         """The node's results, given those of each shard."""
         by_result = zip(*map(results, range(self.layout.shards)), strict=True)
         return [
-            Spread(one.dtype, one.shape, self.axis, parts)
+            ShardedValue(one.dtype, one.shape, self.axis, parts)
             for one, parts in zip(self.types, by_result, strict=True)
         ]
 
@@ -120,13 +120,13 @@ class Site:
     async def dealt(self, x: Operand | None, from_end: int, extent: int) -> Sequence[Any]:
         """Each shard's share of an operand that lines up with `extent` sharded positions on an axis, which
         is counted from the end. All of them get an operand that is broadcast along it."""
-        if isinstance(x, Spread):
+        if isinstance(x, ShardedValue):
             return x.parts
         if x is None or len(x.shape) < -from_end or x.shape[from_end] != extent:
             return [x] * self.layout.shards
-        return await deal(self.host, self.layout, x, from_end)
+        return await partition(self.host, self.layout, x, from_end)
 
-    async def shapes(self, x: Spread) -> dict[int, Shape]:
+    async def shapes(self, x: ShardedValue) -> dict[int, Shape]:
         """Compute `x` on every shard that holds any of it, and fetch none of its elements."""
         nothing = [pb.Subscript(range={})] * x.axis + [pb.Subscript(range={"stop": 0})]
         message, holders = pb.Slice(subscripts=nothing), self.layout.holders(x.extent)
@@ -136,18 +136,20 @@ class Site:
         return {shard: empty.shape for shard, (empty,) in found.items()}
 
 
-async def deal(host: Device, layout: Layout, x: Given, axis: int, first_row: int = 0) -> list[Given]:
+async def partition(
+    host: Device, layout: Layout, x: Constant, axis: int, first_row: int = 0
+) -> list[Constant]:
     """Each shard's positions along an axis of `x`, which starts at `first_row`."""
     extent = x.shape[axis]
 
-    def share(shard: int) -> Given:
+    def share(shard: int) -> Constant:
         count = layout.count(shard, first_row + extent) - layout.count(shard, first_row)
         out = array_of(host.memory.empty(x.dtype, replaced(x.shape, axis, count)))
         if out.size:
             _paid = host.memory.charge(count * POSITION_BYTES)
             rows = layout.rows(shard, first_row, first_row + extent) - first_row
             np.take(x.array, rows, axis, out, mode="clip")  # Other modes fill a buffer first.
-        return Given(out)
+        return Constant(out)
 
     return await host.run(lambda: list(map(share, range(layout.shards))), x.array.nbytes)
 

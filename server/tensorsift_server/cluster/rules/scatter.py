@@ -8,16 +8,16 @@ import numpy as np
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import INT64
-from tensorsift_server.cluster.gateway.expr import Given, Spread, Term
+from tensorsift_server.cluster.gateway.expr import Constant, Expr, ShardedValue
 from tensorsift_server.cluster.rules.elementwise import aligned, shared_axis
 from tensorsift_server.cluster.rules.gather import checked
 from tensorsift_server.cluster.rules.rule import (
     POSITION_BYTES,
-    Form,
     Operand,
     Placed,
-    Site,
-    deal,
+    RuleContext,
+    ShardingRule,
+    partition,
     refusal,
     require_whole,
 )
@@ -31,14 +31,16 @@ def _place_scatter(op: pb.Scatter, shape: Extents, x: Placed, indices: Placed, u
     return 0
 
 
-async def _scatter(op: pb.Scatter, site: Site, x: Spread, indices: Given, updates: Given) -> list[Spread]:
+async def _scatter(
+    op: pb.Scatter, site: RuleContext, x: ShardedValue, indices: Constant, updates: Constant
+) -> list[ShardedValue]:
     """All the updates of a row go to one shard, in their order, so duplicates meet as on one server."""
     rows = (await checked(site, indices, x, range(1))).reshape(-1)
     rank = len(indices.shape) + len(x.shape) - 1
     padded = updates.array.reshape((1,) * (rank - len(updates.shape)) + updates.shape)
     each = padded.shape[len(indices.shape) :]
 
-    def scattered(shard: int, places: Array, local: Array) -> Term:
+    def scattered(shard: int, places: Array, local: Array) -> Expr:
         own = site.empty(INT64, local.shape)
         own[:] = local
         if padded.size == math.prod(each):  # The same for every index.
@@ -46,9 +48,9 @@ async def _scatter(op: pb.Scatter, site: Site, x: Spread, indices: Given, update
         else:
             share = site.empty(updates.dtype, (len(places), *each))
             share[:] = np.broadcast_to(padded, indices.shape + each)[np.unravel_index(places, indices.shape)]
-        return site.again(x.parts[shard], Given(own), Given(share))[0]
+        return site.apply_same_op(x.parts[shard], Constant(own), Constant(share))[0]
 
-    def route() -> dict[int, Term]:
+    def route() -> dict[int, Expr]:
         return {shard: scattered(shard, *route) for shard, route in site.layout.route(rows).items()}
 
     row_bytes = math.prod(each) * x.dtype.size
@@ -66,23 +68,25 @@ def _place_concat(op: pb.Concat, shape: Extents, first: Placed, *rest: Placed) -
     return shared_axis(shape, first, *rest)
 
 
-async def _concat(op: pb.Concat, site: Site, first: Operand, *rest: Any) -> list[Spread]:
+async def _concat(op: pb.Concat, site: RuleContext, first: Operand, *rest: Any) -> list[ShardedValue]:
     if op.axis % len(site.shape) != site.axis:
         shares = await aligned(site, site.shape, site.axis, first, *rest)
-        return site.on_each(lambda shard: site.again(*shares[shard]))
-    assert isinstance(first, Spread)
-    added: list[list[Given]] = [[] for _ in first.parts]
+        return site.on_each(lambda shard: site.apply_same_op(*shares[shard]))
+    assert isinstance(first, ShardedValue)
+    added: list[list[Constant]] = [[] for _ in first.parts]
     extent = first.extent
     for value in rest:
         for own, share in zip(
-            added, await deal(site.host, site.layout, value, site.axis, extent), strict=True
+            added, await partition(site.host, site.layout, value, site.axis, extent), strict=True
         ):
             own += [share] if share.shape[site.axis] else []
         extent += value.shape[site.axis]
     return site.on_each(
-        lambda shard: site.again(first.parts[shard], *added[shard]) if added[shard] else [first.parts[shard]]
+        lambda shard: (
+            site.apply_same_op(first.parts[shard], *added[shard]) if added[shard] else [first.parts[shard]]
+        )
     )
 
 
-UPDATE = Form(_place_scatter, _scatter)
-JOIN = Form(_place_concat, _concat)
+SCATTER = ShardingRule(_place_scatter, _scatter)
+CONCAT = ShardingRule(_place_concat, _concat)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from tensorsift.v1 import ops_pb2 as pb
-from tensorsift_server.cluster.gateway.expr import Given, Spread, Term
+from tensorsift_server.cluster.gateway.expr import Constant, Expr, ShardedValue
 from tensorsift_server.cluster.rules.gather import fetch_rows
-from tensorsift_server.cluster.rules.rule import POSITION_BYTES, Form, Placed, Site, refusal
+from tensorsift_server.cluster.rules.rule import POSITION_BYTES, Placed, RuleContext, ShardingRule, refusal
 from tensorsift_server.ir.types import Extents, Type, differ, product
 from tensorsift_server.ops import slice as slicing
 from tensorsift_server.ops import transpose
@@ -28,19 +28,19 @@ def _place_slice(op: pb.Slice, shape: Extents, x: Placed) -> int | None:
     return axis if items[at] in (_WHOLE, slice(0, None, 1)) else None
 
 
-async def _slice(op: pb.Slice, site: Site, x: Spread) -> Sequence[Spread | Term]:
+async def _slice(op: pb.Slice, site: RuleContext, x: ShardedValue) -> Sequence[ShardedValue | Expr]:
     if site.axis is not None:
-        return site.on_each(lambda shard: site.again(x.parts[shard]))
+        return site.on_each(lambda shard: site.apply_same_op(x.parts[shard]))
     items, at, axis = _sharded_item(op, x)
     chosen: Any = items[at]
     items[at] = _WHOLE
     others = pb.Slice(subscripts=map(_subscript, items))
     shape: Any = slicing.infer(others, Type(x.dtype, x.shape)).shape
-    narrowed = Spread(x.dtype, shape, axis, [site.apply("slice", others, part)[0] for part in x.parts])
+    narrowed = ShardedValue(x.dtype, shape, axis, [site.apply("slice", others, part)[0] for part in x.parts])
     rows = range(x.extent)[chosen] if isinstance(chosen, slice) else range(x.extent)[chosen:][:1]
     step = rows.step if len(rows) > 1 else 1
     listed = await site.work(lambda: rows.start + step * np.arange(len(rows)), len(rows) * POSITION_BYTES)
-    return [Given((await fetch_rows(site, narrowed, listed)).reshape(site.shape))]
+    return [Constant((await fetch_rows(site, narrowed, listed)).reshape(site.shape))]
 
 
 def _subscript(item: slicing.Item) -> pb.Subscript:
@@ -57,7 +57,7 @@ def _place_reshape(op: pb.Reshape, shape: Extents, x: Any) -> int:
     raise refusal("a reshape that splits the sharded axis or merges it with another", "keep that axis")
 
 
-async def _reshape(op: pb.Reshape, site: Site, x: Spread) -> list[Spread]:
+async def _reshape(op: pb.Reshape, site: RuleContext, x: ShardedValue) -> list[ShardedValue]:
     return site.on_each(
         lambda shard: site.apply("reshape", pb.Reshape(shape=site.local_shape(shard)), x.parts[shard])
     )
@@ -67,10 +67,10 @@ def _place_transpose(op: pb.Transpose, shape: Extents, x: Any) -> int:
     return transpose.order_of(op, x).index(x.axis)
 
 
-async def _transpose(op: pb.Transpose, site: Site, x: Spread) -> list[Spread]:
-    return site.on_each(lambda shard: site.again(x.parts[shard]))
+async def _transpose(op: pb.Transpose, site: RuleContext, x: ShardedValue) -> list[ShardedValue]:
+    return site.on_each(lambda shard: site.apply_same_op(x.parts[shard]))
 
 
-SLICE = Form(_place_slice, _slice, "fetched from the shards that hold its rows")
-RESHAPE = Form(_place_reshape, _reshape)
-TRANSPOSE = Form(_place_transpose, _transpose)
+SLICE = ShardingRule(_place_slice, _slice, "fetched from the shards that hold its rows")
+RESHAPE = ShardingRule(_place_reshape, _reshape)
+TRANSPOSE = ShardingRule(_place_transpose, _transpose)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from tensorsift import Conflict, DataLoss
-from tensorsift_server.device.placement import Pool
+from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.errors import quoted
 from tensorsift_server.execute.call import Call
 from tensorsift_server.execute.executor import Executor
-from tensorsift_server.plan.program import Footprint
+from tensorsift_server.plan.program import ReadWriteSet
 from tensorsift_server.store.entry import Entry
 from tensorsift_server.store.journal import Commit
 from tensorsift_server.store.store import Store
@@ -25,16 +25,16 @@ class _Prepared:
 class Participant(Executor):
     """A transaction is named by the etags that it writes. It is committed if the gateway knows one."""
 
-    def __init__(self, pool: Pool, store: Store, optimise: bool) -> None:
+    def __init__(self, pool: DevicePool, store: Store, optimise: bool) -> None:
         super().__init__(pool, store, optimise)
         self._prepared: dict[str, _Prepared] = {}
 
     async def prepare(self, call: Call, named: Callable[[str], None]) -> dict[str, str]:
         """Make the call's writes durable, and give their etags. Once `named` has been told the transaction,
         that must be settled, even if this raises."""
-        release = await self.store.hold(call.footprint)
+        release = await self.store.lock(call.read_write_set)
         try:
-            _, changes = await self._compute(call, self._snapshot(call, call.footprint))
+            _, changes = await self._compute(call, self._snapshot(call, call.read_write_set))
             entries, patches = await self.store.prepare(changes)
         except BaseException:
             release()
@@ -69,7 +69,7 @@ class Participant(Executor):
     async def drop(self, parts: Mapping[str, str]) -> None:
         """Delete those of these names that still have these etags."""
         await self.catch_up(set(parts.values()))
-        release = await self.store.hold(Footprint(frozenset(), frozenset(parts)))
+        release = await self.store.lock(ReadWriteSet(frozenset(), frozenset(parts)))
         try:
             found = filter(None, map(self.store.catalogue.find, parts))
             if names := [entry.name for entry in found if entry.etag == parts[entry.name]]:
@@ -77,9 +77,9 @@ class Participant(Executor):
         finally:
             release()
 
-    def _snapshot(self, call: Call, footprint: Footprint) -> dict[str, Entry]:
+    def _snapshot(self, call: Call, read_write_set: ReadWriteSet) -> dict[str, Entry]:
         try:
-            return super()._snapshot(call, footprint)
+            return super()._snapshot(call, read_write_set)
         except Conflict:
             held = {
                 entry.name: entry.etag for entry in filter(None, map(self.store.catalogue.find, call.etags))

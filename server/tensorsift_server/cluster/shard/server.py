@@ -18,7 +18,7 @@ from tensorsift_server.cluster import data_dir
 from tensorsift_server.cluster.gateway.expr import Staged, input_names
 from tensorsift_server.cluster.protocol import PIECE_BYTES, Job, Reply, ShardSettings
 from tensorsift_server.cluster.shard.participant import Participant
-from tensorsift_server.device.placement import Pool
+from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.execute.call import Call, Result
 from tensorsift_server.execute.transfer import chunks, copied_to_host
 from tensorsift_server.ir.dtypes import bytes_of
@@ -29,7 +29,7 @@ from tensorsift_server.telemetry.trace import TRACE, Trace
 
 log = logging.getLogger(__name__)
 
-TIDY_SECONDS = 1.0
+MAINTAIN_SECONDS = 1.0
 
 
 @dataclass
@@ -57,7 +57,7 @@ class Shard:
 
     _executor: Participant
 
-    def __init__(self, settings: ShardSettings, pool: Pool) -> None:
+    def __init__(self, settings: ShardSettings, pool: DevicePool) -> None:
         self._settings, self._pool = settings, pool
         self._session = self._latest_session = 0
         self._ended = asyncio.Event()
@@ -122,7 +122,7 @@ class Shard:
         except BaseException:
             journal.close()
             raise
-        self._chores = [asyncio.create_task(chore) for chore in (self._pool.compile(), self._tidy())]
+        self._chores = [asyncio.create_task(chore) for chore in (self._pool.compile(), self._maintain())]
 
     async def _end_session(self) -> None:
         self._session = 0
@@ -143,13 +143,13 @@ class Shard:
             "fault": device.fault,
         }
 
-    async def _tidy(self) -> None:
+    async def _maintain(self) -> None:
         while True:
-            await asyncio.sleep(TIDY_SECONDS)
+            await asyncio.sleep(MAINTAIN_SECONDS)
             for device in self._pool:
                 device.memory.trim()
             try:
-                await self._executor.store.tidy()
+                await self._executor.store.maintain()
             except Exception:
                 log.exception("housekeeping failed")
 

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from tensorsift import Error, InvalidArgument
 from tensorsift.v1 import service_pb2
 from tensorsift_kernels.view import View
-from tensorsift_server.device.allocator import Arena
+from tensorsift_server.device.allocator import CachingAllocator
 from tensorsift_server.errors import located, quoted
 from tensorsift_server.execute.call import Call
 from tensorsift_server.ir.dtypes import CODE, bytes_of
@@ -79,7 +79,7 @@ def call_of(request: service_pb2.RunRequest, plans: PlanCache) -> tuple[Call, li
     return Call(program, [], [], device, guards, request_id, describe=describe, readable=readable), listed
 
 
-def add_inputs(call: Call, inputs: list[service_pb2.Input], host: Arena) -> set[int]:
+def add_inputs(call: Call, inputs: list[service_pb2.Input], host: CachingAllocator) -> set[int]:
     """Give the call its inputs, and return the positions of the streamed ones, which have no memory yet."""
     streamed, has_receipt = set(), call.has_receipt
     for position, one in enumerate(inputs):

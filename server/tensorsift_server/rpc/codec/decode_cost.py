@@ -32,16 +32,16 @@ class _Weight(NamedTuple):
     nbytes: int
 
 
-def is_light(raw: bytes, kind: Any) -> bool:
+def is_cheap(raw: bytes, kind: Any) -> bool:
     """Whether a message of this class is quick enough to decode on the event loop, with no further charge."""
     if len(raw) <= LIGHT_BYTES:
         return True
-    fields, nbytes = _weigh(raw, kind.DESCRIPTOR, LIGHT_FIELDS)
+    fields, nbytes = decode_cost(raw, kind.DESCRIPTOR, LIGHT_FIELDS)
     return fields <= LIGHT_FIELDS and nbytes <= NUMBER_BYTES * LIGHT_NUMBERS
 
 
 def decoding_bytes(raw: bytes, kind: Any, most_fields: int = MAX_FIELDS) -> int:
-    fields, nbytes = _weigh(raw, kind.DESCRIPTOR, most_fields)
+    fields, nbytes = decode_cost(raw, kind.DESCRIPTOR, most_fields)
     if fields > most_fields:
         raise InvalidArgument(
             "PROGRAM_TOO_LARGE", f"the request has over {most_fields:,} fields; split it, and pack its lists"
@@ -49,7 +49,7 @@ def decoding_bytes(raw: bytes, kind: Any, most_fields: int = MAX_FIELDS) -> int:
     return nbytes
 
 
-def _weigh(raw: bytes, schema: Any, most_fields: int) -> _Weight:
+def decode_cost(raw: bytes, schema: Any, most_fields: int) -> _Weight:
     """It stops once it has seen more than `most_fields`."""
     at = fields = nbytes = 0
     end, known = len(raw), schema.fields_by_number

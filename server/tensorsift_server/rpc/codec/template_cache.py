@@ -12,7 +12,7 @@ import cachetools
 
 from tensorsift.v1 import service_pb2, tensor_pb2
 from tensorsift_kernels.view import DType, Shape
-from tensorsift_server.device.allocator import Arena
+from tensorsift_server.device.allocator import CachingAllocator
 from tensorsift_server.execute.call import Call
 from tensorsift_server.plan.program import Program
 from tensorsift_server.rpc.codec.decode_cost import fields_of
@@ -24,17 +24,17 @@ KEY_BYTES = 64  # With the request's length, its start picks the one stencil to 
 _HOLE_BYTES = 512  # What the objects for one input take.
 
 
-class _Hole(NamedTuple):
+class _DataSpan(NamedTuple):
     start: int
     stop: int
     dtype: DType
     shape: Shape
 
 
-class Stencil(NamedTuple):
+class RequestTemplate(NamedTuple):
     #: Every byte outside the holes: where each run starts, and the run.
     fixed: list[tuple[int, bytes]]
-    holes: list[_Hole]
+    holes: list[_DataSpan]
     program: Program
     literals: list[bool]
     device: str
@@ -44,27 +44,27 @@ class Stencil(NamedTuple):
         """The call, without its inputs."""
         return Call(self.program, [], self.literals, self.device, readable=self.readable)
 
-    def add_inputs(self, call: Call, raw: bytes, host: Arena) -> None:
+    def add_inputs(self, call: Call, raw: bytes, host: CachingAllocator) -> None:
         for start, stop, dtype, shape in self.holes:
             view = host.empty(dtype, shape)
             ctypes.memmove(view.buffer.address, raw[start:stop], stop - start)
             call.inputs.append(view)
 
 
-class Stencils:
+class TemplateCache:
     """Of `RunRequest`s. For the event loop's thread alone."""
 
     def __init__(self) -> None:
-        self._recent: cachetools.FIFOCache[tuple[int, bytes], Stencil] = cachetools.FIFOCache(
+        self._recent: cachetools.FIFOCache[tuple[int, bytes], RequestTemplate] = cachetools.FIFOCache(
             CACHE_BYTES, _size_of
         )
 
-    def find(self, raw: bytes) -> Stencil | None:
-        if stencil := self._recent.get((len(raw), raw[:KEY_BYTES])):
-            for start, run in stencil.fixed:
+    def find(self, raw: bytes) -> RequestTemplate | None:
+        if template := self._recent.get((len(raw), raw[:KEY_BYTES])):
+            for start, run in template.fixed:
                 if not raw.startswith(run, start):
                     return None
-        return stencil
+        return template
 
     def learn(self, raw: bytes, call: Call) -> None:
         """`call` is what `raw` was decoded as."""
@@ -74,12 +74,12 @@ class Stencils:
         spans = _data_spans(raw)
         if spans is None or [stop - start for start, stop in spans] != [one.nbytes for one in call.inputs]:
             return  # Some input came as a list of numbers.
-        holes = [_Hole(*span, one.dtype, one.shape) for span, one in zip(spans, call.inputs, strict=True)]
+        holes = [_DataSpan(*span, one.dtype, one.shape) for span, one in zip(spans, call.inputs, strict=True)]
         edges = [0, *itertools.chain(*spans), len(raw)]
         fixed = [(start, raw[start:stop]) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
-        stencil = Stencil(fixed, holes, call.program, call.literals, call.device, call.readable)
-        if _size_of(stencil) <= CACHE_BYTES // 4:
-            self._recent[len(raw), raw[:KEY_BYTES]] = stencil
+        template = RequestTemplate(fixed, holes, call.program, call.literals, call.device, call.readable)
+        if _size_of(template) <= CACHE_BYTES // 4:
+            self._recent[len(raw), raw[:KEY_BYTES]] = template
 
 
 def _data_spans(raw: bytes) -> list[tuple[int, int]] | None:
@@ -104,6 +104,6 @@ def _data_spans(raw: bytes) -> list[tuple[int, int]] | None:
     return spans if seen <= MAX_FIELDS else None
 
 
-def _size_of(stencil: Stencil) -> int:
-    fixed = sum(len(run) for _, run in stencil.fixed)
-    return stencil.program.nbytes + fixed + _HOLE_BYTES * len(stencil.holes)
+def _size_of(template: RequestTemplate) -> int:
+    fixed = sum(len(run) for _, run in template.fixed)
+    return template.program.nbytes + fixed + _HOLE_BYTES * len(template.holes)

@@ -8,12 +8,12 @@ import xxhash
 from tensorsift import InvalidArgument
 from tensorsift._shared import wire
 from tensorsift.v1 import service_pb2
-from tensorsift_server.device.allocator import Arena, size_class
+from tensorsift_server.device.allocator import CachingAllocator, size_class
 from tensorsift_server.execute.call import Call, Sink
 from tensorsift_server.ir.dtypes import bytes_of
 from tensorsift_server.plan.validate import reject_unknown_fields
 from tensorsift_server.rpc.codec.decode import parsed
-from tensorsift_server.rpc.codec.decode_cost import is_light
+from tensorsift_server.rpc.codec.decode_cost import is_cheap
 
 
 class _Part:
@@ -21,13 +21,15 @@ class _Part:
 
     @staticmethod
     def FromString(raw: bytes) -> Any:
-        if not is_light(raw, service_pb2.RunStreamRequest):
+        if not is_cheap(raw, service_pb2.RunStreamRequest):
             raise InvalidArgument("BAD_STREAM", "after the header, send only chunks")
         return parsed(service_pb2.RunStreamRequest.FromString, raw)
 
 
 class Upload:
-    def __init__(self, call: Call, streamed: set[int], host: Arena, sinks: Mapping[int, Sink]) -> None:
+    def __init__(
+        self, call: Call, streamed: set[int], host: CachingAllocator, sinks: Mapping[int, Sink]
+    ) -> None:
         """Reserves all the declared bytes at once, except those of the inputs that go to `sinks`."""
         self._sinks = sinks
         self._missing = {position: call.inputs[position].nbytes for position in streamed}

@@ -15,10 +15,17 @@ from collections.abc import Mapping
 from tensorsift import Error, NotFound, Unavailable
 from tensorsift._shared.dtypes import Array
 from tensorsift_server.errors import quoted
-from tensorsift_server.plan.program import Footprint
+from tensorsift_server.plan.program import ReadWriteSet
 from tensorsift_server.store.disk.database import Database
-from tensorsift_server.store.disk.segment_store import Chain, Shelf
-from tensorsift_server.store.disk.segments import STEP_BYTES, Piece, PieceFile, Stretch, downloaded, span
+from tensorsift_server.store.disk.segment_store import Chain, SegmentStore
+from tensorsift_server.store.disk.segments import (
+    STEP_BYTES,
+    PieceFile,
+    Segment,
+    SegmentRange,
+    downloaded,
+    span,
+)
 from tensorsift_server.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -34,7 +41,9 @@ PAUSE_SECONDS = 10.0  # After a failure.
 class Checkpoints:
     """For the event loop's thread alone."""
 
-    def __init__(self, store: Store, shelf: Shelf, database: Database, chains: Mapping[str, Chain]) -> None:
+    def __init__(
+        self, store: Store, shelf: SegmentStore, database: Database, chains: Mapping[str, Chain]
+    ) -> None:
         self._store, self._shelf, self._database, self._chains = store, shelf, database, chains
         self._running: dict[Chain, asyncio.Task[None]] = {}
         self._turns = asyncio.Semaphore(AT_ONCE)
@@ -47,18 +56,18 @@ class Checkpoints:
         if chain.weight > OVERDUE * unit and chain in self._running:
             await asyncio.wait([self._running[chain]])
         if chain.weight > DUE * unit and chain not in self._running and chain not in self._paused:
-            whole = Piece(chain.id, chain.last, 0, nbytes)
+            whole = Segment(chain.id, chain.last, 0, nbytes)
             work = self._take(name, chain, whole, chain.weight)
             self._running[chain] = asyncio.create_task(work, context=contextvars.Context())  # Of no call.
 
-    def tidy(self) -> None:
+    def maintain(self) -> None:
         self._paused = {chain: until for chain, until in self._paused.items() if until > time.monotonic()}
 
     def close(self) -> None:
         for task in self._running.values():
             task.cancel()
 
-    async def _take(self, name: str, chain: Chain, whole: Piece, replaced_weight: int) -> None:
+    async def _take(self, name: str, chain: Chain, whole: Segment, replaced_weight: int) -> None:
         try:
             async with self._turns, self._shelf.adding() as pieces:
                 whole = await self._copy(name, chain, whole)
@@ -68,7 +77,7 @@ class Checkpoints:
             await self._shelf.remove(replaced)
             is_current = self._chains.get(name) is chain
             await self._shelf.drop(
-                [Stretch(chain.id, 0, whole.number - 1) if is_current else Stretch(chain.id)]
+                [SegmentRange(chain.id, 0, whole.number - 1) if is_current else SegmentRange(chain.id)]
             )
         except NotFound:
             pass  # The tensor was replaced or deleted meanwhile.
@@ -78,7 +87,7 @@ class Checkpoints:
         finally:
             del self._running[chain]
 
-    async def _copy(self, name: str, chain: Chain, whole: Piece) -> Piece:
+    async def _copy(self, name: str, chain: Chain, whole: Segment) -> Segment:
         if whole.is_inline:
             return whole.holding([await self._read(name, chain, 0, whole.size)])
         # Trying in vain would fill the disk for every other writer.
@@ -95,7 +104,7 @@ class Checkpoints:
             raise
 
     async def _read(self, name: str, chain: Chain, start: int, nbytes: int) -> Array:
-        release = await self._store.hold(Footprint(frozenset([name]), frozenset()))
+        release = await self._store.lock(ReadWriteSet(frozenset([name]), frozenset()))
         try:
             entry = self._store.catalogue.get(name)
             if self._chains.get(name) is not chain:
@@ -108,8 +117,8 @@ class Checkpoints:
             release()
 
 
-def _replace(db: sqlite3.Connection, whole: Piece) -> list[str | None]:
+def _replace(db: sqlite3.Connection, whole: Segment) -> list[str | None]:
     """Put it in place of the patch with its number, and give that one's file."""
-    files = Stretch(whole.chain, whole.number, whole.number).drop_some(db)
+    files = SegmentRange(whole.chain, whole.number, whole.number).drop_some(db)
     whole.insert(db)
     return files

@@ -12,8 +12,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tensorsift import FailedPrecondition
-from tensorsift_server.store.disk.errors import Damage, folder_damaged
-from tensorsift_server.store.disk.records import seal, unseal
+from tensorsift_server.store.disk.errors import Corruption, folder_damaged
+from tensorsift_server.store.disk.records import unseal, with_checksum
 
 FORMAT = 2
 #: Held back so that deletes can be recorded on a full disk. It covers copying a full log into the catalogue.
@@ -91,7 +91,7 @@ class Folder:
 
     def file(self, name: object) -> Path:
         if not isinstance(name, str) or not _FILE_NAME.fullmatch(name):
-            raise Damage("the catalogue has lost the name of its file")
+            raise Corruption("the catalogue has lost the name of its file")
         return self._tensors / name
 
     def file_names(self) -> set[str]:
@@ -103,7 +103,7 @@ class Folder:
     def remove(self, names: Iterable[object]) -> None:
         """Whatever stays is an orphan, which the next start removes."""
         for name in names:
-            with contextlib.suppress(OSError, Damage):
+            with contextlib.suppress(OSError, Corruption):
                 self.file(name).unlink()
 
     # A count of commits, outside SQLite, which takes a damaged log for a short one.
@@ -111,12 +111,12 @@ class Folder:
     def note_commits(self, count: int) -> None:
         """After the commit's sync, and with none of its own: the count may lag, but is never ahead."""
         if self._count is not None:
-            os.pwrite(self._count, seal(count.to_bytes(8, "little")), 0)
+            os.pwrite(self._count, with_checksum(count.to_bytes(8, "little")), 0)
 
     def noted_commits(self) -> int:
         try:
             return int.from_bytes(unseal(self.count.read_bytes()), "little")
-        except (FileNotFoundError, Damage):
+        except (FileNotFoundError, Corruption):
             return 0
 
     # Room

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from tensorsift import Error
 from tensorsift_server.store.disk import errors
 from tensorsift_server.store.disk.data_dir import Folder
-from tensorsift_server.store.disk.errors import FAILURES, Damage
+from tensorsift_server.store.disk.errors import FAILURES, Corruption
 
 _Result = TypeVar("_Result")
 log = logging.getLogger(__name__)
@@ -110,17 +110,19 @@ class Database:
         """A connection that can write would fold a damaged log into the catalogue, and delete it."""
         folder = self._folder
         if not folder.catalogue.exists() or not folder.catalogue.stat().st_size:
-            raise Damage(f"{folder.catalogue.name} is missing or empty")
+            raise Corruption(f"{folder.catalogue.name} is missing or empty")
         with contextlib.closing(_connect(folder, "mode=ro&vfs=unix-none")) as db:
             db.execute("PRAGMA locking_mode = EXCLUSIVE")
-            if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
-                raise Damage(f"{folder.catalogue.name} fails SQLite's check ({' '.join(verdict.split())})")
+            if (abort_error := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                raise Corruption(
+                    f"{folder.catalogue.name} fails SQLite's check ({' '.join(abort_error.split())})"
+                )
             with contextlib.closing(sqlite3.connect(":memory:")) as sound:
                 sound.executescript(_SCHEMA)
                 if _tables(db) != _tables(sound):  # SQLite's check passes a column with another name.
-                    raise Damage(f"the tables of {folder.catalogue.name} are not those of its format")
+                    raise Corruption(f"the tables of {folder.catalogue.name} are not those of its format")
             if (lost := folder.noted_commits() - _commits(db)) > 0:
-                raise Damage(
+                raise Corruption(
                     f"{folder.catalogue.name} and its log lack the last {lost:,} commits; "
                     f"to go on without them, delete {folder.count}"
                 )
@@ -223,5 +225,5 @@ def _tables(db: sqlite3.Connection) -> list[list[str]]:
 def _commits(db: sqlite3.Connection) -> int:
     row = db.execute("SELECT commits FROM state").fetchone()
     if not row or not isinstance(row[0], int):
-        raise Damage("the catalogue has lost its count of commits")
+        raise Corruption("the catalogue has lost its count of commits")
     return row[0]

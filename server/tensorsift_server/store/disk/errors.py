@@ -10,7 +10,7 @@ from tensorsift import DataLoss, Error, ResourceExhausted, Unavailable
 FAILURES = (OSError, sqlite3.Error)
 
 
-class Damage(Exception):
+class Corruption(Exception):
     """What was read is not what was written."""
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from tensorsift import DataLoss
 from tensorsift_server.store.disk.database import Database
-from tensorsift_server.store.disk.errors import Damage
-from tensorsift_server.store.disk.records import seal, unseal
+from tensorsift_server.store.disk.errors import Corruption
+from tensorsift_server.store.disk.records import unseal, with_checksum
 from tensorsift_server.store.journal import RECEIPT_SECONDS, Receipt
 
 FILTER_BITS = 1 << 25  # At 1,000 writes a second, one new key in 14 then has to be looked up.
@@ -47,7 +47,7 @@ class Receipts:
         )
         try:
             return unseal(row[0], key) if row else None
-        except Damage:
+        except Corruption:
             raise DataLoss(
                 "DAMAGED", "this call was committed before, and its reply is damaged on disk"
             ) from None
@@ -60,7 +60,7 @@ class Receipts:
     @staticmethod
     def insert(db: sqlite3.Connection, receipt: Receipt) -> None:
         key, reply = receipt
-        db.execute("REPLACE INTO receipts VALUES (?, ?, ?)", (key, time.time(), seal(reply, key)))
+        db.execute("REPLACE INTO receipts VALUES (?, ?, ?)", (key, time.time(), with_checksum(reply, key)))
 
     async def expire(self) -> None:
         if time.monotonic() - self._turned > RECEIPT_SECONDS:

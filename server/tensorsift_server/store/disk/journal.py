@@ -9,18 +9,18 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from tensorsift import Error, FailedPrecondition
-from tensorsift_server.device.placement import Pool
+from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.errors import quoted
 from tensorsift_server.ir.dtypes import NUMPY_DTYPE
 from tensorsift_server.store.disk import errors, recovery
 from tensorsift_server.store.disk.checkpoints import Checkpoints
 from tensorsift_server.store.disk.data_dir import Folder
 from tensorsift_server.store.disk.database import Database
-from tensorsift_server.store.disk.errors import FAILURES, Damage
+from tensorsift_server.store.disk.errors import FAILURES, Corruption
 from tensorsift_server.store.disk.idempotency import Receipts
-from tensorsift_server.store.disk.records import Record, Update, seal, unseal
-from tensorsift_server.store.disk.segment_store import Chain, Shelf, drop_some
-from tensorsift_server.store.disk.segments import Draft, Piece, Stretch
+from tensorsift_server.store.disk.records import Record, Update, unseal, with_checksum
+from tensorsift_server.store.disk.segment_store import Chain, SegmentStore, drop_some
+from tensorsift_server.store.disk.segments import PendingSegment, Segment, SegmentRange
 from tensorsift_server.store.journal import Commit, Step, update_notes
 from tensorsift_server.store.store import Store
 
@@ -40,7 +40,7 @@ class DiskJournal:
         with _opening(path), contextlib.ExitStack() as opened:
             self._folder = opened.enter_context(contextlib.closing(Folder(path)))
             self._database = opened.enter_context(contextlib.closing(Database(self._folder)))
-            self._shelf = opened.enter_context(contextlib.closing(Shelf(self._folder, self._database)))
+            self._shelf = opened.enter_context(contextlib.closing(SegmentStore(self._folder, self._database)))
             self._receipts = Receipts(self._database)
             db = self._database.connection
             for record in _records(db)[0]:
@@ -59,7 +59,7 @@ class DiskJournal:
     def staged(self) -> list[str]:
         return list(self._staged)
 
-    async def restore(self, store: Store, pool: Pool) -> None:
+    async def restore(self, store: Store, pool: DevicePool) -> None:
         if self._staged:
             raise FailedPrecondition(
                 "COMMITS_IN_DOUBT",
@@ -115,7 +115,7 @@ class DiskJournal:
             await remember()
         else:
             added = [
-                Stretch(record.chain, record.last, record.last)
+                SegmentRange(record.chain, record.last, record.last)
                 for record in update.records
                 if not (old := self._chains.get(record.name))
                 or (old.id, old.last) != (record.chain, record.last)
@@ -128,9 +128,9 @@ class DiskJournal:
             await self._shelf.drop(added, await self._database.write(change, frees=True))
         self._staged.pop(transaction, None)
 
-    async def tidy(self) -> None:
+    async def maintain(self) -> None:
         if self._checkpoints:
-            self._checkpoints.tidy()
+            self._checkpoints.maintain()
         with contextlib.suppress(Error):  # The log has said why, and all of this can wait.
             await self._receipts.expire()
             if self._commits_at_tidy == self._database.commits:  # A busy catalogue reuses its free pages.
@@ -142,7 +142,7 @@ class DiskJournal:
             self._checkpoints.close()
         self._opened.close()
 
-    async def _drafted(self, commit: Commit) -> tuple[Update, list[Draft]]:
+    async def _drafted(self, commit: Commit) -> tuple[Update, list[PendingSegment]]:
         """A patch lengthens its name's chain. Any other write starts a new one."""
         assert self._checkpoints, "`restore` comes first"
         records, drafts = [], []
@@ -153,10 +153,10 @@ class DiskJournal:
                 if patch.values.size:
                     await self._checkpoints.before_patch(entry.name, patch.base.nbytes)
                     last += 1
-                    drafts.append(Draft.of_patch(chain, last, device, patch))
+                    drafts.append(PendingSegment.of_patch(chain, last, device, patch))
             else:
                 chain, last = secrets.token_hex(12), 0
-                drafts.append(Draft(Piece(chain, last, 0, view.nbytes), device, view))
+                drafts.append(PendingSegment(Segment(chain, last, 0, view.nbytes), device, view))
             dtype = NUMPY_DTYPE[view.dtype].name
             records.append(
                 Record(entry.name, dtype, view.shape, entry.etag, entry.expires, device.name, chain, last)
@@ -166,7 +166,7 @@ class DiskJournal:
     async def _transact(
         self,
         update: Update,
-        pieces: list[Piece | Draft],
+        pieces: list[Segment | PendingSegment],
         weights: Mapping[str, int],
         staged: str | None = None,
     ) -> Step:
@@ -175,7 +175,7 @@ class DiskJournal:
             record.name: record.chain for record in update.records
         }
         replaced = [
-            Stretch(old.id)
+            SegmentRange(old.id)
             for name, new in new_chains.items()
             if (old := self._chains.get(name)) and old.id != new
         ]
@@ -206,7 +206,7 @@ class DiskJournal:
         dropped = await self._database.write(change, frees=staged is not None or not update.records)
         return remember
 
-    def _load(self, db: sqlite3.Connection, pool: Pool) -> tuple[list[recovery.Loaded], list[str]]:
+    def _load(self, db: sqlite3.Connection, pool: DevicePool) -> tuple[list[recovery.Loaded], list[str]]:
         """Every tensor, and the names that have expired."""
         (records, unreadable), now = _records(db), time.time()
         live = [record for record in records if record.expires is None or record.expires > now]
@@ -222,10 +222,10 @@ class DiskJournal:
     async def _sweep(self, firsts: Mapping[str, int]) -> None:
         """Delete what commits and checkpoints left when cut short. `firsts` has each chain's start."""
 
-        def leftovers(db: sqlite3.Connection) -> tuple[list[Stretch], set[str]]:
+        def leftovers(db: sqlite3.Connection) -> tuple[list[SegmentRange], set[str]]:
             chains = db.execute("SELECT chain, min(number) FROM pieces GROUP BY chain")
             unused = [
-                Stretch(chain, 0, firsts[chain] - 1) if chain in firsts else Stretch(chain)
+                SegmentRange(chain, 0, firsts[chain] - 1) if chain in firsts else SegmentRange(chain)
                 for chain, lowest in chains
                 if firsts.get(chain) != lowest
             ]
@@ -238,7 +238,7 @@ class DiskJournal:
         await self._shelf.drop(unused)
 
 
-def _weights(drafts: list[Draft]) -> dict[str, int]:
+def _weights(drafts: list[PendingSegment]) -> dict[str, int]:
     return {draft.piece.chain: draft.piece.weight for draft in drafts}
 
 
@@ -251,7 +251,7 @@ def _write(db: sqlite3.Connection, update: Update) -> None:
         if value is None:
             db.execute("DELETE FROM notes WHERE key = ?", (key,))
         else:
-            db.execute("REPLACE INTO notes VALUES (?, ?)", (key, seal(value, key.encode())))
+            db.execute("REPLACE INTO notes VALUES (?, ?)", (key, with_checksum(value, key.encode())))
     if update.receipt:
         Receipts.insert(db, update.receipt)
 
@@ -263,11 +263,11 @@ def _records(db: sqlite3.Connection) -> tuple[list[Record], list[str]]:
         try:
             records.append(Record.unsealed(sealed))
             is_named = records[-1].name == name
-        except Damage:
+        except Corruption:
             unreadable.append(name)
             is_named = isinstance(name, str)
         if not is_named:
-            raise Damage("a tensor's name in the catalogue is not the one in its record")
+            raise Corruption("a tensor's name in the catalogue is not the one in its record")
     return records, unreadable
 
 
@@ -275,7 +275,7 @@ def _records(db: sqlite3.Connection) -> tuple[list[Record], list[str]]:
 def _opening(path: Path) -> Iterator[None]:
     try:
         yield
-    except (Damage, UnicodeDecodeError) as damage:  # SQLite's messages quote a damaged schema.
+    except (Corruption, UnicodeDecodeError) as damage:  # SQLite's messages quote a damaged schema.
         raise errors.folder_damaged(path, damage) from None
     except FAILURES as failure:
         code = getattr(failure, "sqlite_errorcode", 0) & 0xFF

@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 import xxhash
 
 from tensorsift_kernels.view import Shape
-from tensorsift_server.store.disk.errors import Damage
+from tensorsift_server.store.disk.errors import Corruption
 from tensorsift_server.store.journal import Receipt
 
 CHECKSUM_BYTES = 8
 
 
-def seal(data: bytes, key: bytes = b"") -> bytes:
+def with_checksum(data: bytes, key: bytes = b"") -> bytes:
     """`data` after a checksum, which also covers the key that it is filed under."""
     return xxhash.xxh3_64_digest(key + data) + data
 
 
 def unseal(sealed: object, key: bytes = b"") -> bytes:
-    if not isinstance(sealed, bytes) or seal(sealed[CHECKSUM_BYTES:], key) != sealed:
-        raise Damage("a record in the catalogue fails its checksum")
+    if not isinstance(sealed, bytes) or with_checksum(sealed[CHECKSUM_BYTES:], key) != sealed:
+        raise Corruption("a record in the catalogue fails its checksum")
     return sealed[CHECKSUM_BYTES:]
 
 
@@ -38,7 +38,7 @@ class Record(NamedTuple):
     last: int
 
     def sealed(self) -> bytes:
-        return seal(json.dumps(self._asdict()).encode())
+        return with_checksum(json.dumps(self._asdict()).encode())
 
     @classmethod
     def unsealed(cls, sealed: object) -> Record:
@@ -64,7 +64,7 @@ class Update(NamedTuple):
             "receipt": self.receipt,
             "notes": self.notes,
         }
-        return seal(json.dumps(fields, default=bytes.hex).encode(), transaction.encode())
+        return with_checksum(json.dumps(fields, default=bytes.hex).encode(), transaction.encode())
 
     @classmethod
     def unsealed(cls, transaction: str, sealed: object) -> Update:

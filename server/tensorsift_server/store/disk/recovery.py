@@ -16,13 +16,13 @@ from tensorsift_kernels.cpu.runtime.memory import HUGE_PAGE_BYTES
 from tensorsift_kernels.view import View
 from tensorsift_server.device.allocator import size_class
 from tensorsift_server.device.device import Device
-from tensorsift_server.device.placement import Pool
+from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY, NUMPY_DTYPE, bytes_of
 from tensorsift_server.store.disk.data_dir import Folder
-from tensorsift_server.store.disk.errors import Damage, cause
+from tensorsift_server.store.disk.errors import Corruption, cause
 from tensorsift_server.store.disk.records import Record
-from tensorsift_server.store.disk.segments import POSITION, STEP_BYTES, Piece, span
+from tensorsift_server.store.disk.segments import POSITION, STEP_BYTES, Segment, span
 from tensorsift_server.store.store import entry_bytes
 
 _Source = io.BytesIO | io.BufferedReader
@@ -39,7 +39,7 @@ class Loaded(NamedTuple):
     damage: str = ""
 
 
-def place(records: Iterable[Record], pool: Pool) -> dict[str, Device]:
+def place(records: Iterable[Record], pool: DevicePool) -> dict[str, Device]:
     """Each tensor's own device if it is present and has room; otherwise the one with the most room."""
     records = sorted(records, key=_nbytes, reverse=True)
     room = {device: device.memory.room() for device in pool}
@@ -88,7 +88,7 @@ class Loader:
                     self._read(piece, view, device)
                     weight += piece.weight
             device.backend.synchronize()
-        except (Damage, sqlite3.DatabaseError) as damage:
+        except (Corruption, sqlite3.DatabaseError) as damage:
             return damaged(record, self._host, str(damage))
         except DeviceError as failure:
             raise device.error_for(failure) from None
@@ -101,10 +101,10 @@ class Loader:
             (record.chain, record.last),
         ).fetchone()
         if not row or not isinstance(row[0], int):
-            raise Damage("the catalogue has lost its first piece")
+            raise Corruption("the catalogue has lost its first piece")
         return row[0]
 
-    def _read(self, piece: Piece, view: View, device: Device) -> None:
+    def _read(self, piece: Segment, view: View, device: Device) -> None:
         where = (
             f"piece {piece.number} in the catalogue"
             if piece.file is None
@@ -114,21 +114,21 @@ class Loader:
         try:
             with path.open("rb") if path else io.BytesIO(piece.data or b"") as source:
                 if (size := source.seek(0, io.SEEK_END)) != piece.size:
-                    raise Damage(f"has {size:,} bytes of {piece.size:,}")
+                    raise Corruption(f"has {size:,} bytes of {piece.size:,}")
                 source.seek(0)
                 if piece.row_bytes:
                     self._verify(source, piece, None, device)
                     self._patch(source, piece, view, device)
                 elif piece.size > view.nbytes or piece.size % view.dtype.size:
-                    raise Damage("does not fit the tensor")
+                    raise Corruption("does not fit the tensor")
                 else:
                     self._verify(source, piece, view, device)
-        except Damage as damage:
-            raise Damage(f"{where} {damage}") from None
+        except Corruption as damage:
+            raise Corruption(f"{where} {damage}") from None
         except OSError as failure:
-            raise Damage(f"{where} cannot be read ({cause(failure)})") from None
+            raise Corruption(f"{where} cannot be read ({cause(failure)})") from None
 
-    def _verify(self, source: _Source, piece: Piece, out: View | None, device: Device) -> None:
+    def _verify(self, source: _Source, piece: Segment, out: View | None, device: Device) -> None:
         """Read all of it, and on the way copy it to the start of `out`."""
         hasher = piece.hasher()
         for start in range(0, piece.size, STEP_BYTES):
@@ -140,7 +140,7 @@ class Loader:
             )
             hasher.update(part.data)
         if hasher.digest() != piece.checksum:
-            raise Damage("fails its checksum")
+            raise Corruption("fails its checksum")
 
     def _fill(self, source: _Source, out: View, device: Device) -> Array:
         if device is self._host:
@@ -149,7 +149,7 @@ class Loader:
         device.backend.upload(part, out)
         return part
 
-    def _patch(self, source: _Source, piece: Piece, view: View, device: Device) -> None:
+    def _patch(self, source: _Source, piece: Segment, view: View, device: Device) -> None:
         length = piece.row_bytes
         count, at_once = (
             piece.size // (length + POSITION.itemsize),
@@ -160,7 +160,7 @@ class Loader:
             positions = np.frombuffer(source.read(min(at_once, count - done) * POSITION.itemsize), POSITION)
             first, last = int(positions[0]), int(positions[-1])
             if (last + 1) * length > view.nbytes:
-                raise Damage("does not fit the tensor")
+                raise Corruption("does not fit the tensor")
             source.seek(count * POSITION.itemsize + done * length)
             if last - first < len(positions):  # They are sorted and distinct, so these rows are one run.
                 end = (last + 1) * length
@@ -180,7 +180,7 @@ class Loader:
         device.backend.put_rows(cx.launch, table, cx.upload(positions), values)
 
 
-def _checked(row: tuple[object, ...] | None, chain: str, number: int) -> Piece:
+def _checked(row: tuple[object, ...] | None, chain: str, number: int) -> Segment:
     match row:
         case (
             str(),
@@ -191,13 +191,13 @@ def _checked(row: tuple[object, ...] | None, chain: str, number: int) -> Piece:
             str() | None as file,
             bytes() | None as data,
         ) if row[:2] == (chain, number):
-            return Piece(chain, number, row_bytes, size, checksum, file, data)
-    raise Damage(f"the catalogue has lost its piece {number}")
+            return Segment(chain, number, row_bytes, size, checksum, file, data)
+    raise Corruption(f"the catalogue has lost its piece {number}")
 
 
 def _next(source: _Source, out: Array) -> Array:
     if source.readinto(out.data) != out.nbytes:
-        raise Damage("ends early")
+        raise Corruption("ends early")
     return out
 
 

@@ -14,7 +14,7 @@ from tensorsift_server.device.device import Device
 from tensorsift_server.store.disk import errors
 from tensorsift_server.store.disk.data_dir import Folder
 from tensorsift_server.store.disk.database import Database
-from tensorsift_server.store.disk.segments import DROPPED_AT_ONCE, Draft, Piece, Stretch
+from tensorsift_server.store.disk.segments import DROPPED_AT_ONCE, PendingSegment, Segment, SegmentRange
 
 _Result = TypeVar("_Result")
 
@@ -31,7 +31,7 @@ class Chain:
     weight: int = 0
 
 
-class Shelf:
+class SegmentStore:
     """For the event loop's thread alone. It waits for the disk on other threads."""
 
     def __init__(self, folder: Folder, database: Database) -> None:
@@ -52,9 +52,11 @@ class Shelf:
             raise device.error_for(failure) from None
 
     @contextlib.asynccontextmanager
-    async def adding(self, drafts: Iterable[Draft] = ()) -> AsyncIterator[list[Piece | Draft]]:
+    async def adding(
+        self, drafts: Iterable[PendingSegment] = ()
+    ) -> AsyncIterator[list[Segment | PendingSegment]]:
         """The pieces, with their files synced, for the body to insert. If it fails, the files go."""
-        pieces: list[Piece | Draft] = []
+        pieces: list[Segment | PendingSegment] = []
         try:
             for draft in drafts:
                 if draft.piece.is_inline:
@@ -64,11 +66,11 @@ class Shelf:
             yield pieces
         except Error as error:
             if error.reason != "WRITE_IN_DOUBT":
-                await self.remove(piece.file for piece in pieces if isinstance(piece, Piece))
+                await self.remove(piece.file for piece in pieces if isinstance(piece, Segment))
             raise
 
     async def drop(
-        self, stretches: Sequence[Stretch], begun: Sequence[list[str | None]] | None = None
+        self, stretches: Sequence[SegmentRange], begun: Sequence[list[str | None]] | None = None
     ) -> None:
         """Delete pieces that nothing refers to, or go on from what a commit's own `drop_some` gave.
 
@@ -92,5 +94,5 @@ class Shelf:
         self._threads.shutdown()
 
 
-def drop_some(db: sqlite3.Connection, stretches: Sequence[Stretch]) -> list[list[str | None]]:
+def drop_some(db: sqlite3.Connection, stretches: Sequence[SegmentRange]) -> list[list[str | None]]:
     return [stretch.drop_some(db) for stretch in stretches]

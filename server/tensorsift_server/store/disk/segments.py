@@ -32,7 +32,7 @@ DROPPED_AT_ONCE = 256
 POSITION = np.dtype("<i8")
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     """A row of the table `pieces`."""
 
     chain: str
@@ -55,7 +55,7 @@ class Piece(NamedTuple):
     def hasher(self) -> xxhash.xxh3_64:
         return xxhash.xxh3_64(f"{self.chain} {self.number} {self.row_bytes} {self.size}\n".encode())
 
-    def holding(self, parts: Iterable[Array]) -> Piece:
+    def holding(self, parts: Iterable[Array]) -> Segment:
         data, hasher = b"".join(part.data for part in parts), self.hasher()
         hasher.update(data)
         return self._replace(checksum=hasher.digest(), data=data)
@@ -64,19 +64,19 @@ class Piece(NamedTuple):
         db.execute("REPLACE INTO pieces VALUES (?, ?, ?, ?, ?, ?, ?)", self)
 
 
-class Draft(NamedTuple):
+class PendingSegment(NamedTuple):
     """A piece whose bytes are still in a device's memory."""
 
-    piece: Piece
+    piece: Segment
     device: Device
     view: View
     positions: Array | None = None
 
     @classmethod
-    def of_patch(cls, chain: str, number: int, device: Device, patch: Patch) -> Draft:
+    def of_patch(cls, chain: str, number: int, device: Device, patch: Patch) -> PendingSegment:
         values = patch.values
         size = values.nbytes + len(patch.positions) * POSITION.itemsize
-        piece = Piece(chain, number, values.shape[1] * values.dtype.size, size)
+        piece = Segment(chain, number, values.shape[1] * values.dtype.size, size)
         return cls(piece, device, values, patch.positions)
 
     def parts(self) -> Iterator[Array]:
@@ -93,7 +93,7 @@ class Draft(NamedTuple):
         except DeviceError as failure:
             raise self.device.error_for(failure) from None
 
-    def in_file(self, folder: Folder) -> Piece:
+    def in_file(self, folder: Folder) -> Segment:
         file = PieceFile(folder, self.piece)
         try:
             for part in self.parts():
@@ -107,7 +107,7 @@ class Draft(NamedTuple):
 class PieceFile:
     """A piece on its way into a new file, until `finish` or `discard`. Its methods block."""
 
-    def __init__(self, folder: Folder, piece: Piece) -> None:
+    def __init__(self, folder: Folder, piece: Segment) -> None:
         self._folder, self._piece, self._hasher = folder, piece, piece.hasher()
         self._path = folder.new_file()
         self._file = open(self._path, "xb", buffering=0, opener=open_private)  # noqa: SIM115
@@ -123,7 +123,7 @@ class PieceFile:
             os.fsync(self._file)
             self._unsynced = 0
 
-    def finish(self) -> Piece:
+    def finish(self) -> Segment:
         os.fsync(self._file)
         self._file.close()
         self._folder.sync_file_names()
@@ -134,7 +134,7 @@ class PieceFile:
         self._file.close()
 
 
-class Stretch(NamedTuple):
+class SegmentRange(NamedTuple):
     """The pieces of a chain from number `first` to `last`, inclusive."""
 
     chain: str
