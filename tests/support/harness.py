@@ -14,7 +14,7 @@ ELEMENTS = {
     dtype: DType(Kind.BFLOAT if dtype.name == "bfloat16" else _KINDS[dtype.kind], dtype.itemsize)
     for dtype in DTYPES
 }
-DTYPE_OF = {dtype: dtype for dtype, dtype in ELEMENTS.items()}
+DTYPE_OF = {dtype: numpy for numpy, dtype in ELEMENTS.items()}
 
 
 class Harness:

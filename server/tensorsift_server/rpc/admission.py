@@ -187,12 +187,12 @@ class RpcContext:
         "_moved",
         "_since",
         "_task",
+        "abort_error",
         "began",
         "charges",
         "context",
         "has_place",
         "is_slow",
-        "verdict",
     )
 
     def __init__(self, admission: Admission, context: Any) -> None:

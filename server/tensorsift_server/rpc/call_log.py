@@ -34,7 +34,7 @@ class Monitor:
 
 
 def _log_slow(trace: Trace, seconds: float, error: Error | None, peer: str) -> None:
-    op = trace.program.main_op if trace.program else ""
+    op = trace.op
     phases = {phase: round(spent, 4) for phase, spent in trace.seconds.copy().items()}
     fields = {
         "method": trace.method,

@@ -67,7 +67,7 @@ class Metrics(Collector):
 
     def _count(self, trace: Trace, seconds: float, error: Error | None) -> None:
         method = trace.method
-        labels = method, trace.program.main_op if trace.program else "", trace.device
+        labels = method, trace.op, trace.device
         if not (series := self._series.get(labels)):
             series = self._series[labels] = _Series(
                 self._seconds.labels(*labels), self._received.labels(method), self._sent.labels(method)

@@ -154,7 +154,7 @@ class Service:
 
     def _authorised(self, call: Call, grant: Grant) -> Call:
         trace = TRACE.get()
-        trace.program, trace.request_id = call.program, call.request_id
+        trace.op, trace.request_id = call.program.main_op, call.request_id
         self._access.authorise(call, grant)
         return call
 

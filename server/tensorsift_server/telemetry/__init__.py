@@ -1,1 +1,1 @@
-"""Per-call traces, and counters of the optimisations that calls use."""
+"""Per-call traces."""

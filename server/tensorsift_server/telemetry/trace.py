@@ -4,8 +4,6 @@ from contextvars import ContextVar
 from time import perf_counter
 from typing import Literal, TypeAlias
 
-from tensorsift_server.plan.program import Program
-
 Phase: TypeAlias = Literal["receive", "locks", "plan", "queue", "run", "commit", "sync", "send"]
 
 
@@ -17,8 +15,8 @@ class Trace:
         "device",
         "held",
         "method",
+        "op",
         "phase",
-        "program",
         "received",
         "request_id",
         "seconds",
@@ -27,8 +25,7 @@ class Trace:
 
     def __init__(self, method: str) -> None:
         self.method = method
-        self.program: Program | None = None
-        self.device = self.request_id = ""
+        self.op = self.device = self.request_id = ""
         #: Bytes of messages.
         self.received = self.sent = 0
         #: The bytes that the call holds now, by the name of the device. Each arena keeps its own count.
