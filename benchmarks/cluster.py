@@ -16,7 +16,7 @@ import psutil
 import tensorsift as ts
 from benchmarks.record import ROOT
 from benchmarks.report import number
-from tests.cluster.nodes import Nodes
+from tests.support.nodes import Nodes
 from tests.support.servers import Server, wait_until
 
 PAGE = ROOT / "docs" / "cluster.md"

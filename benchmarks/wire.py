@@ -28,7 +28,7 @@ LOAD_SECONDS = 1.5
 
 MEMORY_PROBE = """if True:
     import sys, numpy as np, tensorsift as ts
-    from tests.servers import peak_resident_bytes as peak
+    from tests.support.servers import peak_resident_bytes as peak
     c, x = ts.connect(sys.argv[1]), np.arange(64_000_000)
     before = peak()
     c.run(c.put("x", x))

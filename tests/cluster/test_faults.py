@@ -22,9 +22,9 @@ from tensorsift_server.rpc.admission import RpcContext
 from tensorsift_server.store.journal import Commit
 from tests.cluster.isolation import require_loopback_only
 from tests.cluster.ledger import Ledger
-from tests.cluster.nodes import wait_for_shards
 from tests.cluster.simulated import Simulated
 from tests.support.arrays import assert_same
+from tests.support.nodes import wait_for_shards
 from tests.support.servers import COMMAND, error_of, wait_until
 
 pytestmark = pytest.mark.usefixtures("tiny_blocks")

@@ -13,12 +13,12 @@ import pytest
 
 import tensorsift as ts
 from tests.cluster.ledger import Ledger
-from tests.cluster.nodes import Nodes, wait_for_shards
 from tests.cluster.sharded import PROMISED, check_case, check_each_op, check_program
 from tests.cuda.backends import emulated_environment
-from tests.service.conformance.test_cases import CASES
 from tests.support import reference
 from tests.support.arrays import DTYPES, assert_same, moderate
+from tests.support.cases import CASES
+from tests.support.nodes import Nodes, wait_for_shards
 from tests.support.servers import COMMAND, wait_until
 
 SHARDS = 3

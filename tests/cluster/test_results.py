@@ -9,9 +9,9 @@ import pytest
 import tensorsift as ts
 from tensorsift_server.cluster.partitioning import Layout
 from tests.cluster.sharded import PROMISED, check_case, check_each_op, check_program, with_sharded_data
-from tests.service.conformance.test_cases import CASES
-from tests.service.conformance.test_refusals import REFUSED
 from tests.support.arrays import DTYPES, FLOATS, assert_same, awkward
+from tests.support.cases import CASES
+from tests.support.refusals import REFUSED
 
 #: No rows, empty shards, uneven shards, and several rounds of blocks.
 ROWS = [0, 1, 3, 5, 7, 12, 17, 31]

@@ -100,7 +100,7 @@ def test_sigterm_lets_a_running_call_finish(serve):
 
 UPLOAD = """if True:
     import sys, numpy as np, tensorsift as ts
-    from tests.servers import peak_resident_bytes as peak
+    from tests.support.servers import peak_resident_bytes as peak
     c, x = ts.connect(sys.argv[1]), np.arange(3 << 27)
     before = peak()
     c.put("x", x)
@@ -108,7 +108,7 @@ UPLOAD = """if True:
 """
 DOWNLOAD = """if True:
     import sys, numpy as np, tensorsift as ts
-    from tests.servers import peak_resident_bytes as peak
+    from tests.support.servers import peak_resident_bytes as peak
     c = ts.connect(sys.argv[1])
     before = peak()
     back = c.get("x")
