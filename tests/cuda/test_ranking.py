@@ -15,10 +15,10 @@ from tensorsift_kernels.cuda.ops.topk.packed_keys import variant_for
 from tensorsift_kernels.cuda.runtime import stream
 from tensorsift_kernels.cuda.runtime.kernel import Variant
 from tensorsift_kernels.view import FLOAT32, UINT8, View
-from tests.kernels.test_search import check_search, normal, score
-from tests.kernels.test_topk import SIZES, check, patterned
 from tests.support import reference
-from tests.support.arrays import assert_same, awkward, coin, moderate, scrambled
+from tests.support.arrays import SIZES, assert_same, awkward, coin, moderate, normal, patterned, scrambled
+from tests.support.kernel_checks import check_search, score
+from tests.support.kernel_checks import check_topk as check
 
 SHORT, WARP, RADIX = "_rank_by_counting", "_keep_best", "_count_digits"
 TILES, MERGE = "_sort_tiles", "_merge_runs"

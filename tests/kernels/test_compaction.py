@@ -6,9 +6,9 @@ import pytest
 from tensorsift_kernels.backend import NONZERO, KeyRange
 from tensorsift_kernels.launch import Cancelled
 from tests.support import reference
-from tests.support.arrays import DTYPES, FLOATS, any_bits, assert_same, awkward, bits, coin
+from tests.support.arrays import DTYPES, FLOATS, WORDS, any_bits, assert_same, awkward, bits, coin
+from tests.support.kernel_checks import check_cond_take, check_nonzero
 
-WORDS = ["u1", "u2", "u4", "u8"]
 DENSITIES = [0, 0.002, 0.045, 0.2, 0.5, 0.99, 1]
 
 
@@ -34,17 +34,6 @@ def key_ranges(rng, x):
 def patchy(rng, size):
     """A mask whose density changes every few hundred elements."""
     return coin(rng, size, np.repeat(rng.choice(DENSITIES, size // 700 + 1), 700)[:size])
-
-
-def check_cond_take(device, x, mask, skew=0):
-    got = device.backend.cond_take(device.launch, device.put(x, skew), device.put(mask, 2 * skew), NONZERO)
-    for view, want in zip(got, reference.cond_take(x, mask), strict=True):
-        assert_same(device.get(view), want)
-
-
-def check_nonzero(device, mask, skew=0):
-    got = device.backend.nonzero(device.launch, device.put(mask, skew), NONZERO)
-    assert_same(device.get(got), reference.nonzero(mask))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

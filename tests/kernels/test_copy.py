@@ -4,16 +4,9 @@ import numpy as np
 import pytest
 
 from tensorsift_kernels.launch import Cancelled
-from tests.support.arrays import DTYPES, any_bits, assert_same, bits, scrambled
+from tests.support.arrays import DTYPES, WORDS, any_bits, assert_same, bits, scrambled
 from tests.support.harness import GUARD
-
-WORDS = ["u1", "u2", "u4", "u8"]
-
-
-def check_copy(device, x, skew=0):
-    out = device.out(x.dtype, x.shape, skew)
-    device.backend.copy(device.launch, device.put(x, skew=2 * skew), out)
-    assert_same(device.get(out), x)
+from tests.support.kernel_checks import check_copy
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

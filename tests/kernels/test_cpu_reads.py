@@ -8,11 +8,14 @@ import pytest
 
 from tensorsift_kernels.cpu.backend import CpuBackend
 from tensorsift_kernels.view import View
-from tests.kernels.test_compaction import check_cond_take
-from tests.kernels.test_copy import WORDS, check_copy
-from tests.kernels.test_gather import check_gather, check_gather_elements
-from tests.kernels.test_where import check_where
-from tests.support.arrays import any_bits, coin
+from tests.support.arrays import WORDS, any_bits, coin
+from tests.support.kernel_checks import (
+    check_cond_take,
+    check_copy,
+    check_gather,
+    check_gather_elements,
+    check_where,
+)
 
 
 class Fenced:

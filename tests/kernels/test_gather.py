@@ -5,36 +5,11 @@ import pytest
 
 from tensorsift_kernels.launch import BadElement, Cancelled
 from tests.support import reference
-from tests.support.arrays import DTYPES, any_bits, assert_same, awkward, scrambled
+from tests.support.arrays import DTYPES, WORDS, any_bits, assert_same, awkward, scrambled
+from tests.support.kernel_checks import check_gather, check_gather_elements, gather, gather_elements
 
-WORDS = ["u1", "u2", "u4", "u8"]
 WIDTHS = [1, 2, 3, 4, 7, 8, 12, 16, 31, 48, 64, 65, 200, 1030, 4099]
 EXTREMES = [2**63 - 1, -(2**63)]
-
-
-def gather(device, x, indices, fill=None, skew=0):
-    out = device.out(x.dtype, (x.shape[0], len(indices), x.shape[2]), skew)
-    filler = None if fill is None else device.put(fill)
-    device.backend.gather(device.launch, device.put(x, 2 * skew), device.put(indices, skew), out, filler)
-    return device.get(out)
-
-
-def check_gather(device, rng, x, m, skew=0):
-    indices = rng.integers(-x.shape[1], x.shape[1], m)
-    assert_same(gather(device, x, indices, skew=skew), reference.gather(x, indices, 1))
-
-
-def gather_elements(device, x, indices, axis, skew=0):
-    out = device.out(x.dtype, indices.shape, skew)
-    device.backend.gather_elements(device.launch, device.put(x, skew), device.put(indices), axis, out)
-    return device.get(out)
-
-
-def check_gather_elements(device, rng, x, axis, m, arrange=np.asarray):
-    shape = (*x.shape[:axis], m, *x.shape[axis + 1 :])
-    indices = rng.integers(-x.shape[axis], x.shape[axis], shape)
-    got = gather_elements(device, arrange(x), arrange(indices), axis, skew=m % 2)
-    assert_same(got, reference.gather_elements(x, indices, axis))
 
 
 def bad_position(call, *args):

@@ -5,40 +5,11 @@ import pytest
 from tensorsift_kernels.backend import Metric
 from tensorsift_kernels.launch import Cancelled
 from tests.support import reference
-from tests.support.arrays import FLOATS, assert_same, awkward, coin, moderate
+from tests.support.arrays import FLOATS, assert_same, awkward, coin, moderate, normal
+from tests.support.kernel_checks import check_search, score, search
 
 each_metric = pytest.mark.parametrize("metric", Metric, ids=lambda metric: metric.name.lower())
 each_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
-
-
-def normal(rng, dtype, n, d, q):
-    """A table and queries for it."""
-    asked = np.float64 if dtype == np.float64 else np.float32
-    return rng.normal(size=(n, d)).astype(dtype), rng.normal(size=(q, d)).astype(asked)
-
-
-def score(device, table, queries, metric, skew=0):
-    out = device.out(queries.dtype, (len(queries), len(table)), skew)
-    device.backend.score(device.launch, device.put(table, skew), device.put(queries, skew), metric, out)
-    return device.get(out)
-
-
-def search(device, table, queries, metric, k, largest=True, mask=None):
-    values, indices = (device.out(dtype, (len(queries), k), 1) for dtype in (queries.dtype, np.int64))
-    kept = None if mask is None else device.put(np.broadcast_to(mask, (len(queries), len(table))), 1)
-    operands = (device.put(table, 1), device.put(queries, 1), metric, largest, values, indices, kept)
-    device.backend.search(device.launch, *operands)
-    return device.get(values), device.get(indices)
-
-
-def check_search(device, table, queries, metric, k, largest=True, mask=None, scores=None):
-    """It must equal the reference's top-k of the backend's scores, padded out to k."""
-    scores = score(device, table, queries, metric) if scores is None else scores
-    got = search(device, table, queries, metric, k, largest, mask)
-    want = reference.topk(scores, k, 1, largest, mask)
-    paddings = (reference.worst(scores.dtype, largest), reference.NO_INDEX)
-    for result, found, padding in zip(got, want, paddings, strict=True):
-        assert_same(result, np.pad(found, ((0, 0), (0, k - found.shape[1])), constant_values=padding))
 
 
 @each_metric

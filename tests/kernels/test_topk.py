@@ -4,41 +4,8 @@ import pytest
 from tensorsift_kernels.cpu.ops.topk import sample_threshold
 from tensorsift_kernels.launch import Cancelled
 from tests.support import reference
-from tests.support.arrays import DTYPES, assert_same, awkward, coin, scrambled
-
-# A row and a column of each size of element.
-SIZES = [np.dtype(t) for t in (np.uint8, np.float16, np.float32, np.int64)]
-
-
-def check(device, x, k, largest=True, mask=None, skew=0):
-    """Rank `x [outer, n, inner]`, and compare with the reference, padded out to k."""
-    shape = (x.shape[0], k, x.shape[2])
-    values, indices = device.out(x.dtype, shape, skew), device.out(np.int64, shape, skew)
-    kept = None if mask is None else device.put(np.broadcast_to(mask, x.shape), skew)
-    device.backend.topk(device.launch, device.put(x, skew), largest, values, indices, kept)
-    want = reference.topk(x, k, 1, largest, mask)
-    for got, found, padding in zip(
-        (values, indices), want, (reference.worst(x.dtype, largest), reference.NO_INDEX), strict=True
-    ):
-        padded = np.full(shape, padding, found.dtype)
-        padded[:, : found.shape[1]] = found
-        assert_same(device.get(got), padded)
-
-
-def patterned(rng, pattern, shape):
-    """Orders and ties that defeat sampling, heaps and thresholds, along axis 1."""
-    noise, position = rng.normal(size=shape), np.arange(shape[1])[:, None]
-    return {
-        "ascending": lambda: np.sort(noise, 1),
-        "descending": lambda: -np.sort(noise, 1),
-        "constant": lambda: np.full(shape, 7.0),
-        "relu": lambda: np.maximum(noise - 2, 0),
-        "periodic": lambda: noise + 9 * (position % 16 == 3),
-        "sawtooth": lambda: np.broadcast_to(position % 97, shape),
-        "mostly -inf": lambda: np.where(noise > 2.5, noise, -np.inf),
-        "mostly nan": lambda: np.where(noise > 1, noise, np.nan),
-        "every magnitude": lambda: np.sign(noise) * 2.0 ** rng.integers(-120, 120, shape),
-    }[pattern]().astype(np.float32, order="C")
+from tests.support.arrays import DTYPES, SIZES, assert_same, awkward, coin, patterned, scrambled
+from tests.support.kernel_checks import check_topk
 
 
 @pytest.mark.parametrize("largest", [True, False])
@@ -52,8 +19,8 @@ def test_every_dtype_ranks_awkward_values(device, rng, dtype, largest):
         ((1, 70, 35), 4),
     ]:
         x = awkward(rng, dtype, shape)
-        check(device, x, k, largest, skew=1)
-        check(device, x, k, largest, coin(rng, shape, 0.3))
+        check_topk(device, x, k, largest, skew=1)
+        check_topk(device, x, k, largest, coin(rng, shape, 0.3))
 
 
 @pytest.mark.parametrize(
@@ -77,7 +44,7 @@ def test_documented_cases(device, x, k, largest, want):
 
 @pytest.mark.parametrize("shape", [(0, 5, 1), (2, 5, 0), (2, 0, 3), (2, 3, 1)])
 def test_nothing_to_select(device, shape):
-    check(device, np.ones(shape, np.float32), 2 if 0 in shape[::2] else 0)
+    check_topk(device, np.ones(shape, np.float32), 2 if 0 in shape[::2] else 0)
 
 
 @pytest.mark.parametrize("dtype", SIZES, ids=str)
@@ -85,7 +52,7 @@ def test_nothing_to_select(device, shape):
 def test_every_length_and_k(device, rng, dtype, n):
     x = awkward(rng, dtype, (19 if n < 100 else 3, n, 1))
     for k in sorted({1, min(n, 8), min(n, 17), (n + 1) // 2, n}):
-        check(device, x, k, largest=k % 2 == 1)
+        check_topk(device, x, k, largest=k % 2 == 1)
 
 
 @pytest.mark.parametrize("dtype", SIZES, ids=str)
@@ -95,7 +62,7 @@ def test_every_length_and_k(device, rng, dtype, n):
 def test_inner_axes(device, rng, dtype, shape):
     x = awkward(rng, dtype, shape)
     for k in sorted({1, min(shape[1], 16), min(shape[1], 70)}):
-        check(device, x, k, skew=3)
+        check_topk(device, x, k, skew=3)
 
 
 @pytest.mark.parametrize(
@@ -120,14 +87,14 @@ def test_order_and_ties_do_not_matter(device, rng, pattern):
         ((2, 1500, 2), 50),
         ((1, 300, 33), 5),
     ]:
-        check(device, patterned(rng, pattern, shape), k, largest=k != 50)
+        check_topk(device, patterned(rng, pattern, shape), k, largest=k != 50)
 
 
 @pytest.mark.parametrize("largest", [True, False])
 def test_sorted_rows_keep_their_ties_in_order(device, rng, largest):
     x = np.sort(rng.integers(-50, 50, (2, 401, 1), np.int16), 1)
     x[1, -1] = 0  # Only its last element keeps this row from being sorted.
-    check(device, x, 401, largest)
+    check_topk(device, x, 401, largest)
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.uint64])
@@ -136,7 +103,7 @@ def test_extreme_integers_are_not_mistaken_for_padding(device, rng, dtype, large
     extremes = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
     for shape, k in [((20, 6, 1), 5), ((2, 3000, 1), 20), ((2, 500, 1), 400)]:
         for x in (np.full(shape, extremes[0]), np.full(shape, extremes[1]), rng.choice(extremes, shape)):
-            check(device, x, k, largest, coin(rng, shape))
+            check_topk(device, x, k, largest, coin(rng, shape))
 
 
 @pytest.mark.parametrize("density", [0, 0.02, 0.6, 1])
@@ -145,9 +112,9 @@ def test_extreme_integers_are_not_mistaken_for_padding(device, rng, dtype, large
 )
 def test_masks_of_any_layout(device, rng, shape, k, density):
     x = awkward(rng, np.float32, shape)
-    check(device, x, k, False, scrambled(rng, coin(rng, shape, density)))
+    check_topk(device, x, k, False, scrambled(rng, coin(rng, shape, density)))
     for axis in range(3):
-        check(device, x, k, True, coin(rng, (*shape[:axis], 1, *shape[axis + 1 :]), density))
+        check_topk(device, x, k, True, coin(rng, (*shape[:axis], 1, *shape[axis + 1 :]), density))
 
 
 @pytest.mark.parametrize("density", [None, 0, 0.003, 0.3])
@@ -159,22 +126,22 @@ def test_one_row_with_a_large_k(device, rng, dtype, density):
         varied = awkward(rng, dtype, (1, n, 1))
         extremes = np.sort(varied, 1)[:, rng.choice([0, -1], n)]
         for x in (varied, extremes, varied[:, np.zeros(n, int)]):
-            check(device, x, k, largest=n != 900, mask=mask)
+            check_topk(device, x, k, largest=n != 900, mask=mask)
 
 
 @pytest.mark.parametrize("pattern", ["ascending", "periodic", "relu", "every magnitude"])
 def test_long_rows(device, rng, pattern):
     x = patterned(rng, pattern, (1, 400_002, 1))
-    check(device, x, 100)
-    check(device, x, 30_000)
-    check(device, x, 60_000, mask=coin(rng, x.shape, 0.9))
-    check(device, x.astype(np.float64).reshape(1, -1, 2), 200_001, largest=False)
+    check_topk(device, x, 100)
+    check_topk(device, x, 30_000)
+    check_topk(device, x, 60_000, mask=coin(rng, x.shape, 0.9))
+    check_topk(device, x.astype(np.float64).reshape(1, -1, 2), 200_001, largest=False)
 
 
 def test_a_sample_that_misleads_changes_nothing(device, rng, monkeypatch):
     monkeypatch.setattr(sample_threshold, "MARGIN", -3)  # Nearly every guess is then too high.
-    check(device, awkward(rng, np.float64, (7, 70_001, 1)), 2500)
-    check(device, patterned(rng, "periodic", (7, 70_002, 1)), 2500, largest=False)
+    check_topk(device, awkward(rng, np.float64, (7, 70_001, 1)), 2500)
+    check_topk(device, patterned(rng, "periodic", (7, 70_002, 1)), 2500, largest=False)
 
 
 def test_an_inner_axis_is_not_transposed_whole(device, rng):

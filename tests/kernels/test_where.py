@@ -5,17 +5,8 @@ import pytest
 
 from tensorsift_kernels.launch import Cancelled
 from tests.support import reference
-from tests.support.arrays import DTYPES, any_bits, assert_same, awkward, coin, scrambled
-
-WORDS = ["u1", "u2", "u4", "u8"]
-
-
-def check_where(device, condition, x, y, skew=0):
-    want = reference.where(condition, x, y)
-    operands = (device.put(one, skew * i).broadcast_to(want.shape) for i, one in enumerate((condition, x, y)))
-    out = device.out(x.dtype, want.shape, skew)
-    device.backend.where(device.launch, *operands, out)
-    assert_same(device.get(out), want)
+from tests.support.arrays import DTYPES, WORDS, any_bits, assert_same, awkward, coin, scrambled
+from tests.support.kernel_checks import check_where
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -6,6 +6,10 @@ from ml_dtypes import bfloat16
 FLOATS = [np.dtype(t) for t in (np.float16, bfloat16, np.float32, np.float64)]
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 DTYPES = [np.dtype(bool), *INTEGERS, *FLOATS]
+#: An unsigned integer of each size, for kernels that only move elements.
+WORDS = ["u1", "u2", "u4", "u8"]
+#: A dtype of each size, for kernels that order elements.
+SIZES = [np.dtype(t) for t in (np.uint8, np.float16, np.float32, np.int64)]
 
 
 def bits(x):
@@ -56,6 +60,28 @@ def scrambled(rng, x):
     out = room[(*(slice(None, None, step) for step in steps), ...)].transpose(np.argsort(order))
     bits(out)[...] = bits(x)
     return out
+
+
+def patterned(rng, pattern, shape):
+    """Orders and ties that defeat sampling, heaps and thresholds, along axis 1."""
+    noise, position = rng.normal(size=shape), np.arange(shape[1])[:, None]
+    return {
+        "ascending": lambda: np.sort(noise, 1),
+        "descending": lambda: -np.sort(noise, 1),
+        "constant": lambda: np.full(shape, 7.0),
+        "relu": lambda: np.maximum(noise - 2, 0),
+        "periodic": lambda: noise + 9 * (position % 16 == 3),
+        "sawtooth": lambda: np.broadcast_to(position % 97, shape),
+        "mostly -inf": lambda: np.where(noise > 2.5, noise, -np.inf),
+        "mostly nan": lambda: np.where(noise > 1, noise, np.nan),
+        "every magnitude": lambda: np.sign(noise) * 2.0 ** rng.integers(-120, 120, shape),
+    }[pattern]().astype(np.float32, order="C")
+
+
+def normal(rng, dtype, n, d, q):
+    """A table and queries for it."""
+    asked = np.float64 if dtype == np.float64 else np.float32
+    return rng.normal(size=(n, d)).astype(dtype), rng.normal(size=(q, d)).astype(asked)
 
 
 def assert_same(got, want):
