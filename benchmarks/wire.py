@@ -137,7 +137,7 @@ def bulk(c: ts.Client) -> Iterator[dict]:
             writer, _ = flight_client.do_put(flight.FlightDescriptor.for_path("x"), table.schema)
             writer.write_table(table, max_chunksize=1 << 18)  # 1 MiB, as ours.
             writer.close()
-            return flight_client.do_get(flight.RpcContext(b"x")).read_all()["x"].to_numpy()
+            return flight_client.do_get(flight.Ticket(b"x")).read_all()["x"].to_numpy()
 
         ways = lambda: c.run(c.put("bulk", x)), by_socket, by_flight
         for way in ways:

@@ -73,7 +73,7 @@ def test_a_fork_works_or_names_spawn(c, mode, outcome):
 
 def test_a_spawned_worker_connects_by_itself(c):
     table = c.put("t", [5, 6, 7])
-    with multiprocessing.get_context("spawn").DevicePool(1) as workers:
+    with multiprocessing.get_context("spawn").Pool(1) as workers:
         assert workers.apply(operator.methodcaller("run", ts.gather(table, [2])), [c]).tolist() == [7]
 
 
