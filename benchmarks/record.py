@@ -1,14 +1,14 @@
-"""Figures, and the files that keep them, one to a line."""
+"""Measured figures, and the JSON Lines files that store them."""
 
 import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-#: It has a `name`, a `value` in some `unit`, a `goal` or None, and whether "higher" or "lower" is `better`.
-#: A section may add keys for its table.
+#: One measurement: a `name`, a `value` in some `unit`, a `goal` or None, and whether "higher" or "lower" is
+#: `better`. A section may add keys for its table.
 Figure = dict[str, Any]
-#: A name to filter by, and the measurement, which can be repeated.
+#: A name that `--only` matches, and a function that takes the measurement and may be called again.
 Trial = tuple[str, Callable[[], list[Figure]]]
 
 ROOT = Path(__file__).parent.parent
@@ -23,43 +23,49 @@ def figure(
     return {"name": name, "value": value, "unit": unit, "goal": goal, "better": better, **more}
 
 
-def advantage(one: Figure, other: float) -> float:
+def advantage(result: Figure, other: float) -> float:
     """How many times better the figure is than the value `other`."""
-    above, below = (one["value"], other) if one["better"] == "higher" else (other, one["value"])
+    above, below = (result["value"], other) if result["better"] == "higher" else (other, result["value"])
     return above / below if below else float("inf")
 
 
-def meets_goal(one: Figure) -> bool:
-    return one["goal"] is None or advantage(one, one["goal"]) >= 1
+def meets_goal(result: Figure) -> bool:
+    return result["goal"] is None or advantage(result, result["goal"]) >= 1
 
 
 class Record:
+    """The figures of result file, by section and name. A missing file gives an empty record."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.sections: dict[str, dict[str, Figure]] = {}
         for line in path.read_text().splitlines() if path.exists() else ():
-            one = json.loads(line)
-            self.add(one.pop("section"), [one])
+            fields = json.loads(line)
+            self.add(fields.pop("section"), [fields])
 
     def add(self, section: str, figures: Iterable[Figure]) -> None:
-        self.sections.setdefault(section, {}).update((one["name"], one) for one in figures)
+        self.sections.setdefault(section, {}).update((result["name"], result) for result in figures)
 
     def find(self, section: str, name: str) -> Figure | None:
         return self.sections.get(section, {}).get(name)
 
-    def has_regressed(self, section: str, one: Figure) -> bool:
-        old = self.find(section, one["name"])
-        return old is not None and advantage(one, old["value"]) * TOLERANCE < 1
+    def has_regressed(self, section: str, result: Figure) -> bool:
+        """Whether `result` is worse than the stored figure of its name by more than `TOLERANCE`."""
+        old = self.find(section, result["name"])
+        return old is not None and advantage(result, old["value"]) * TOLERANCE < 1
 
     def save(self) -> None:
         lines = [
-            json.dumps({"section": section, **{key: _rounded(value) for key, value in one.items()}}) + "\n"
+            json.dumps({"section": section, **_rounded(result)}) + "\n"
             for section, figures in sorted(self.sections.items())
-            for one in figures.values()
+            for result in figures.values()
         ]
         self.path.parent.mkdir(exist_ok=True)
         self.path.write_text("".join(lines))
 
 
-def _rounded(value: Any) -> Any:
-    return float(f"{value:.4g}") if isinstance(value, float) else value
+def _rounded(result: Figure) -> Figure:
+    """A copy with each float at four significant digits."""
+    return {
+        key: float(f"{value:.4g}") if isinstance(value, float) else value for key, value in result.items()
+    }

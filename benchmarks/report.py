@@ -1,8 +1,11 @@
-"""Writes the recorded figures into docs/performance.md, between `<!-- name -->` and `<!-- end -->`."""
+"""Reports a benchmark's figures: a summary for the terminal, and the tables of docs/performance.md.
+
+Only the terminal compares figures with their floors and goals. The manual states what was measured.
+"""
 
 import re
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from benchmarks import chart
 from benchmarks.record import ROOT, Figure, Record, figure, meets_goal
@@ -10,21 +13,36 @@ from benchmarks.record import ROOT, Figure, Record, figure, meets_goal
 PAGE = ROOT / "docs" / "performance.md"
 CHART = PAGE.with_suffix(".svg")
 KERNEL_GOAL, CALL_GOAL = 5, 3  # For the geometric means of the headline workloads.
+LARGE_PEER_MS = 10  # A sweep case whose peer takes this long is large enough to hide fixed costs.
 WORST_SHOWN = 8
+#: A generated block of the page, from `<!-- name -->` to `<!-- end -->`.
 _BLOCK = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def number(value: float) -> str:
+    """Format to three significant digits, or two below 1. Large values are rounded to integers."""
     return f"{value:,.0f}" if value >= 99.5 else f"{value:#.3g}" if value >= 0.995 else f"{value:#.2g}"
 
 
-def summaries(record: Record) -> list[str]:
-    means = _means(_figures(record, "workloads", "headline"))
-    lines = [f"{one['name']}: {number(one['value'])} {one['unit']}" for one in means]
-    return lines + ([_sweep_summary(cases)] if (cases := _figures(record, "sweep")) else [])
+def summaries(record: Record) -> Iterator[str]:
+    """The closing lines of a run: the means with their goals, and the figures that are under their floors."""
+    for mean in _means(_figures(record, "workloads", "headline")):
+        goal = f" ({'meets' if meets_goal(mean) else 'MISSES'} {mean['goal']})" if mean["goal"] else ""
+        yield f"{mean['name']}: {number(mean['value'])} {mean['unit']}{goal}"
+    if cases := _figures(record, "sweep"):
+        missed = sum(not meets_goal(case) for case in cases)
+        yield f"{_sweep_summary(cases)} Cases under the sweep's floor: {missed}."
+    for section, figures in record.sections.items():
+        for name, result in figures.items():
+            if "floor" in result and result["value"] < result["floor"]:
+                yield f"{section}: {name}: {number(result['value'])} is UNDER its floor of {result['floor']}"
 
 
 def publish(record: Record) -> None:
+    """Rewrite the page's generated blocks and its chart.
+
+    A block that has no renderer of its own lists the figures of the section with its name.
+    """
     headline, searches, cases = (
         _figures(record, "workloads", "headline"),
         _figures(record, "search"),
@@ -35,29 +53,30 @@ def publish(record: Record) -> None:
         "headline": (_workloads, headline),
         "others": (_workloads, _figures(record, "workloads", "others")),
         "small": (_small, _figures(record, "workloads", "small")),
-        "search": (_searches, [one for one in searches if "peer" in one]),
-        "throughput": (_measures, [one for one in searches if "peer" not in one]),
+        "search": (_searches, [search for search in searches if "peer" in search]),
+        "throughput": (_measures, [search for search in searches if "peer" not in search]),
         "updates": (_updates, _figures(record, "updates")),
         "sweep": (_sweep, cases),
         "worst": (_worst, cases),
         "scaling": (_scaling, _figures(record, "scaling")),
     }
 
-    def block(found: re.Match[str]) -> str:
+    def render_block(found: re.Match[str]) -> str:
         render, figures = blocks.get(found[2]) or (_measures, _figures(record, found[2]))
         return f"{found[1]}{render(figures) if figures else 'Nothing is recorded.'}\n{found[3]}"
 
-    PAGE.write_text(_BLOCK.sub(block, PAGE.read_text()))
+    PAGE.write_text(_BLOCK.sub(render_block, PAGE.read_text()))
     if headline:
         chart.draw(headline, CHART)
 
 
 def _figures(record: Record, section: str, group: str | None = None) -> list[Figure]:
-    return [one for one in record.sections.get(section, {}).values() if one.get("group") == group]
+    return [result for result in record.sections.get(section, {}).values() if result.get("group") == group]
 
 
 def _means(workloads: list[Figure]) -> list[Figure]:
-    ways = (
+    """The geometric mean of the speed-up over the peer, for each way of timing a workload."""
+    timings = (
         ("Kernel in process", "kernel_ms", KERNEL_GOAL),
         ("Whole call, results left on the server", "call_ms", CALL_GOAL),
         ("Whole call, results fetched", "fetched_ms", None),
@@ -65,11 +84,11 @@ def _means(workloads: list[Figure]) -> list[Figure]:
     return [
         figure(
             name,
-            statistics.geometric_mean(one["peer_ms"] / one[key] for one in workloads),
+            statistics.geometric_mean(workload["peer_ms"] / workload[key] for workload in workloads),
             "times the peer",
             goal,
         )
-        for name, key, goal in (ways if workloads else ())
+        for name, key, goal in (timings if workloads else ())
     ]
 
 
@@ -82,116 +101,80 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str | float]]) -> st
     return "\n".join(f"| {' | '.join(line)} |" for line in cells)
 
 
-def _goal(one: Figure) -> str:
-    if one["goal"] is None:
-        return ""
-    bound = f"{'≥' if one['better'] == 'higher' else '≤'} {one['goal']:.3g}"
-    return bound if meets_goal(one) else f"{bound} **missed**"
-
-
-def _targets(one: Figure) -> list[str]:
-    return [_goal({**one, "goal": one["floor"]}), _goal(one)]
-
-
 def _measures(figures: list[Figure]) -> str:
-    rows = ([one["name"], f"{number(one['value'])} {one['unit']}", _goal(one)] for one in figures)
-    return _table(["Measure", "Result", "Goal"], rows)
+    rows = ([result["name"], f"{number(result['value'])} {result['unit']}"] for result in figures)
+    return _table(["Measure", "Result"], rows)
 
 
-def _workloads(figures: list[Figure]) -> str:
-    headings = (
-        "Workload",
-        "Peer",
-        "Peer ms",
-        "Kernel ms",
-        "Of copy limit",
-        "Kernel ×",
-        "Floor",
-        "Goal",
-        "Call ×",
-        "Fetched ×",
-    )
+def _workloads(workloads: list[Figure]) -> str:
+    headings = "Workload", "Peer", "Peer ms", "Kernel ms", "Of copy limit", "Kernel ×", "Call ×", "Fetched ×"
     rows = (
         [
-            *(one[key] for key in ("name", "peer", "peer_ms", "kernel_ms")),
-            f"{one['copy_ms'] / one['kernel_ms']:.0%}",
-            one["value"],
-            *_targets(one),
-            *(one["peer_ms"] / one[key] for key in ("call_ms", "fetched_ms")),
+            *(workload[key] for key in ("name", "peer", "peer_ms", "kernel_ms")),
+            f"{workload['copy_ms'] / workload['kernel_ms']:.0%}",
+            workload["value"],
+            *(workload["peer_ms"] / workload[key] for key in ("call_ms", "fetched_ms")),
         ]
-        for one in figures
+        for workload in workloads
     )
     return _table(headings, rows)
 
 
-def _small(figures: list[Figure]) -> str:
-    rows = ([one[key] for key in ("name", "peer", "peer_ms", "kernel_ms", "fetched_ms")] for one in figures)
+def _small(workloads: list[Figure]) -> str:
+    keys = "name", "peer", "peer_ms", "kernel_ms", "fetched_ms"
+    rows = ([workload[key] for key in keys] for workload in workloads)
     return _table(["Workload", "Peer", "Peer ms", "Kernel ms", "Call ms, fetched"], rows)
 
 
-def _searches(figures: list[Figure]) -> str:
-    rows = (
-        [
-            *(one[key] for key in ("name", "peer", "peer_ms", "kernel_ms", "value")),
-            *_targets(one),
-            one["peer_ms"] / one["fetched_ms"],
-        ]
-        for one in figures
-    )
-    return _table(["Search", "Peer", "Peer ms", "Kernel ms", "Kernel ×", "Floor", "Goal", "Fetched ×"], rows)
+def _searches(searches: list[Figure]) -> str:
+    keys = "name", "peer", "peer_ms", "kernel_ms", "value"
+    rows = ([*(search[key] for key in keys), search["peer_ms"] / search["fetched_ms"]] for search in searches)
+    return _table(["Search", "Peer", "Peer ms", "Kernel ms", "Kernel ×", "Fetched ×"], rows)
 
 
-def _updates(figures: list[Figure]) -> str:
-    rows = ([one["name"], one["large_ms"], one["small_ms"], one["value"], _goal(one)] for one in figures)
-    return _table(["Write", "1 GiB, ms", "10 MiB, ms", "Ratio", "Goal"], rows)
+def _updates(writes: list[Figure]) -> str:
+    rows = ([write[key] for key in ("name", "large_ms", "small_ms", "value")] for write in writes)
+    return _table(["Write", "1 GiB, ms", "10 MiB, ms", "Ratio"], rows)
 
 
 def _scaling(figures: list[Figure]) -> str:
+    """Each workload has two figures in a row: its time, then its memory."""
     rows = (
-        [
-            time["trial"],
-            time["small_ms"],
-            time["large_ms"],
-            time["value"],
-            _goal(time),
-            memory["value"],
-            _goal(memory),
-        ]
+        [time["trial"], time["small_ms"], time["large_ms"], time["value"], memory["value"]]
         for time, memory in zip(figures[::2], figures[1::2], strict=True)
     )
-    return _table(["Workload", "ms", "ms at 10×", "Time ×", "Goal", "Memory ×", "Goal"], rows)
+    return _table(["Workload", "ms", "ms at 10×", "Growth in time", "Growth in memory"], rows)
 
 
 def _sweep_summary(cases: list[Figure]) -> str:
-    mean, large = (
-        statistics.geometric_mean(one["value"] for one in cases),
-        [one for one in cases if one["goal"]],
-    )
+    ratios = [case["value"] for case in cases]
     return (
-        f"Over {len(cases)} cases, the geometric mean is {number(mean)} times the peer. The peer takes "
-        f"10 ms or more in {len(large)}, and {sum(not meets_goal(one) for one in large)} of those are "
-        "under 0.9."
+        f"Over {len(cases)} cases, the geometric mean is {number(statistics.geometric_mean(ratios))} "
+        f"times the peer, and tensorsift is slower in {sum(ratio < 1 for ratio in ratios)}."
     )
+
+
+def _large_ratios(cases: list[Figure]) -> list[float]:
+    return [case["value"] for case in cases if case["peer_ms"] >= LARGE_PEER_MS]
 
 
 def _sweep(cases: list[Figure]) -> str:
-    by_op: dict[str, list[Figure]] = {}
-    for one in cases:
-        by_op.setdefault(one["name"].split()[0], []).append(one)
+    families: dict[str, list[Figure]] = {}
+    for case in cases:
+        families.setdefault(case["name"].split()[0], []).append(case)
     rows = []
-    for op, figures in by_op.items():
-        ratios, large = [one["value"] for one in figures], [one["value"] for one in figures if one["goal"]]
-        rows.append(
-            [op, str(len(ratios)), statistics.geometric_mean(ratios), min(ratios), min(large, default="")]
-        )
-    headings = "Family", "Cases", "Geometric mean ×", "Lowest ×", "Lowest × with a peer of 10 ms"
-    return f"{_sweep_summary(cases)}\n\n{_table(headings, rows)}"
+    for name, family in families.items():
+        ratios, lowest_large = [case["value"] for case in family], min(_large_ratios(family), default="")
+        rows.append([name, str(len(ratios)), statistics.geometric_mean(ratios), min(ratios), lowest_large])
+    headings = "Family", "Cases", "Geometric mean ×", "Lowest ×", "Lowest × of the large cases"
+    large = f"{len(_large_ratios(cases))} cases are *large*: their peer takes {LARGE_PEER_MS} ms or more."
+    return f"{_sweep_summary(cases)}\n{large}\n\n{_table(headings, rows)}"
 
 
 def _worst(cases: list[Figure]) -> str:
-    worst = sorted(cases, key=lambda one: one["value"])[:WORST_SHOWN]
+    worst = sorted(cases, key=lambda case: case["value"])[:WORST_SHOWN]
     rows = (
-        [f"`{one['name']}`", *(one[key] for key in ("peer", "peer_ms", "kernel_ms", "value"))]
-        for one in worst
+        [f"`{case['name']}`", *(case[key] for key in ("peer", "peer_ms", "kernel_ms", "value"))]
+        for case in worst
     )
     return _table(["Case", "Peer", "Peer ms", "Kernel ms", "Kernel ×"], rows)
