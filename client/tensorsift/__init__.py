@@ -1,6 +1,9 @@
-"""The SDK of tensorsift, a service that picks elements out of tensors.
+"""The Python SDK of tensorsift, a gRPC service that stores tensors and selects elements from them.
 
-Its public surface is the names in `__all__`, and the generated messages in `tensorsift.v1`.
+`connect` and `local` return a `Client`. Op functions such as `topk` and `gather` build lazy `Value`s, and
+`Client.run` computes those on the server and returns NumPy arrays. `aio` has the asyncio client.
+
+The public API is the names in `__all__`, and the generated messages in `tensorsift.v1`.
 """
 
 from tensorsift import aio

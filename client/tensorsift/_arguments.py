@@ -1,4 +1,7 @@
-"""Checks of the arguments that are not tensors. Each says what arrived, and what would be accepted."""
+"""Validation of the arguments that are not tensors.
+
+Each check returns the value to use, or raises an error that says what arrived and what would be accepted.
+"""
 
 import datetime
 import math
@@ -9,9 +12,11 @@ from typing import Any, TypeAlias
 
 from tensorsift._errors import InvalidArgument
 
+#: A stored tensor's time to live, in seconds or as a timedelta.
 Ttl: TypeAlias = float | datetime.timedelta | None
 
-_ENDLESS_SECONDS = 1e8  # Three years. gRPC's deadlines overflow not far beyond.
+#: Three years. A longer timeout counts as infinite, since gRPC's deadlines overflow not far beyond.
+_ENDLESS_SECONDS = 1e8
 
 
 def refusal(what: str, given: Any, accepted: str, reason: str = "BAD_ARGUMENT") -> InvalidArgument:
@@ -42,12 +47,12 @@ def text(what: str, given: Any, reason: str = "BAD_ARGUMENT") -> str:
 
 
 def checked_name(name: Any) -> str:
-    """The server has the rules for names. This refuses only what cannot be sent."""
+    """Refuse a tensor name that cannot be encoded. The server checks the other rules for names."""
     return text("the name", name, "BAD_NAME")
 
 
 def checked_timeout(timeout: Any) -> float | None:
-    """Seconds, which may be infinite."""
+    """The timeout in seconds, which may be infinite, or None if there is none."""
     if timeout is None:
         return None
     if not isinstance(timeout, numbers.Real) or math.isnan(timeout):

@@ -1,4 +1,8 @@
-"""Turns what callers pass as operands into NumPy arrays with the same values, or refuses it."""
+"""Converts operands (numbers, lists, tensors and dataframe columns) to NumPy arrays with the same values.
+
+An operand that would lose a value, a mask or a null is refused, with the position of the item at fault. Other
+libraries are recognised by their modules' names and their attributes, so none of them is imported.
+"""
 
 import ctypes
 import itertools
@@ -15,11 +19,11 @@ from tensorsift._errors import Error, InvalidArgument
 from tensorsift._exact import Position, refused
 from tensorsift._shared.dtypes import BFLOAT16, CODE_OF, Array, unsupported
 
-_DLPACK_CPU, _DLPACK_PINNED = 1, 3
-_DLPACK_UINT, _DLPACK_BFLOAT = 1, 4
+_DLPACK_CPU, _DLPACK_PINNED = 1, 3  # Of DLDeviceType.
+_DLPACK_UINT, _DLPACK_BFLOAT = 1, 4  # Of DLDataTypeCode.
 _DLPACK_CODE_OFFSET = 20  # In a DLTensor: after the data pointer, the device and the rank.
 _BELOW_INT64 = math.nextafter(-(2.0**63), -math.inf)
-_DEEPEST = 64  # NumPy's limit. A list may contain itself.
+_DEEPEST = 64  # NumPy's limit on rank. Also ends the walk of a list that contains itself.
 _LISTS = {list, tuple, range}
 _MISSING = ("NoneType", "NAType", "NaTType", "MaskedConstant")
 
@@ -29,9 +33,9 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def to_array(operand: Any) -> tuple[Array, bool]:
-    """The operand's elements, and whether it is a literal, which takes its dtype from its role.
+    """The operand as an array, and whether it is a literal, whose dtype the server derives from its role.
 
-    Numbers are literals, and so is whatever holds Python objects: a list, or a column of vectors.
+    Numbers are literals, and so is anything that holds Python objects, such as a list or a column of vectors.
     """
     if isinstance(operand, int) and not -(2**63) <= operand < 2**64:
         return np.asarray(_nearest_float(operand)), True
@@ -48,7 +52,7 @@ def to_array(operand: Any) -> tuple[Array, bool]:
 
 
 def _nearest_float(number: int) -> float:
-    """For a lone integer past 64 bits. One below int64's range never rounds into it."""
+    """Round a scalar integer that needs over 64 bits. One below int64's range never rounds into the range."""
     try:
         return min(float(number), _BELOW_INT64) if number < 0 else float(number)
     except OverflowError:
@@ -56,12 +60,13 @@ def _nearest_float(number: int) -> float:
 
 
 def _library(thing: Any) -> str:
-    """That of its class, or of the base class that a caller's own derives from."""
+    """The top-level package of an object's class. A subclass of a dataframe type counts as its base."""
     roots = [kind.__module__.partition(".")[0] for kind in type(thing).__mro__]
     return next((root for root in roots if root in ("pandas", "polars", "pyarrow")), roots[0])
 
 
 def _converted(thing: Any, at: Position) -> Array:
+    """Convert an operand, or the item of one that is at this position, according to its type."""
     if type(thing).__name__ in _MISSING:
         raise _missing(at)
     if isinstance(thing, np.ma.MaskedArray):
@@ -98,7 +103,11 @@ def _from_numpy(array: Array, at: Position) -> Array:
 
 
 def _from_list(items: Any, at: Position) -> Array:
-    """NumPy converts it if all its leaves are alike. It would round or drop a part of any others."""
+    """Convert a nested sequence.
+
+    The fast path is `np.asarray`, for leaves that are all Python numbers or all of one NumPy dtype. NumPy can
+    round large integers or drop masks among other leaves, so those are converted item by item.
+    """
     leaves, kinds = items, set(map(type, items))
     for depth in itertools.count(len(at)):
         if depth >= _DEEPEST:
@@ -112,7 +121,7 @@ def _from_list(items: Any, at: Position) -> Array:
     if is_plain or (is_numpy and len({leaf.dtype for leaf in leaves}) == 1):
         try:
             array = np.asarray(items)
-        except ValueError:  # It is ragged, and `stacked` says where.
+        except ValueError:  # The list is ragged. The slow path reports where.
             return _from_rows(items, at)
         may_have_rounded = int in kinds and array.dtype.kind == "f" and (np.abs(array) >= 2.0**53).any()
         if may_have_rounded and float not in kinds and array.min() >= 0:  # Such as 64-bit hashes.
@@ -131,7 +140,7 @@ def _from_rows(rows: Iterable[Any], at: Position) -> Array:
 
 
 def _from_columns(columns: Iterable[Any], at: Position) -> Array:
-    """A frame, whose own conversion would pass integer columns through floats."""
+    """Convert a dataframe column by column, since its own conversion can round integers to floats."""
     arrays = []
     for number, column in enumerate(columns):
         try:
@@ -142,7 +151,7 @@ def _from_columns(columns: Iterable[Any], at: Position) -> Array:
 
 
 def _from_pandas(column: Any, at: Position) -> Array:
-    """A NaN in a plain float column is a value, as in NumPy. In any other, it marks a missing one."""
+    """Convert a pandas column or frame. NaN is a value in a plain float column, and missing in any other."""
     if hasattr(column, "columns"):
         return _from_columns((one for _, one in column.items()), at)
     if hasattr(column.dtype, "pyarrow_dtype"):
@@ -154,6 +163,7 @@ def _from_pandas(column: Any, at: Position) -> Array:
 
 
 def _from_arrow(column: Any, at: Position) -> Array:
+    """Convert an Arrow table, scalar or array. Each level of nested lists becomes an axis."""
     if hasattr(column, "columns"):
         return _from_columns(column.columns, at)
     if hasattr(column, "as_py"):

@@ -1,7 +1,7 @@
-"""What each client method does, without I/O.
+"""The logic of each client method, without I/O, shared by the blocking and asyncio clients.
 
-A call is a generator. It yields what it wants sent or waited for; a client does that, sync or asyncio,
-and sends back the reply or throws in the error.
+A call is a generator that yields actions: `Unary`, `Stream` or `Pause`. A client performs each action, and
+resumes the generator with the reply, or throws the error into it.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _SEQUENCES = (tuple, list)
 
 
 class Unary(NamedTuple):
-    """Answered with the reply's bytes."""
+    """An action: make a unary RPC, and resume the call with the reply's bytes."""
 
     method: str
     request: bytes
@@ -36,7 +36,7 @@ class Unary(NamedTuple):
 
 
 class Stream(NamedTuple):
-    """A RunStream, each of whose replies goes to `feed`."""
+    """An action: make a RunStream RPC that sends `messages`, and pass each reply message to `feed`."""
 
     messages: Iterator[bytes]
     feed: Callable[[bytes], None]
@@ -45,6 +45,8 @@ class Stream(NamedTuple):
 
 
 class Pause(NamedTuple):
+    """An action: sleep before a retry."""
+
     seconds: float
 
 
@@ -62,15 +64,19 @@ def write_options(ttl: Ttl, overwrite: bool, sharded: bool = False) -> Fields:
 
 
 def timestamp(microseconds: int) -> Message:
+    """A `google.protobuf.Timestamp` for this many microseconds since the Unix epoch."""
     return Message([("seconds", microseconds // 10**6), ("nanos", microseconds % 10**6 * 1000)])
 
 
 class Calls:
+    """Creates the generator for each method of one client."""
+
     def __init__(self, timeout: float | None) -> None:
         self._timeout = timeout
-        #: Hashes of programs whose last reply was large. They are streamed at once, rather than run twice.
+        #: Hashes of the programs whose last reply was large. These are streamed from the first attempt, since
+        #: a unary call that is refused as REPLY_TOO_LARGE makes the program run twice.
         self._large: set[int] = set()
-        #: Told the bytes moved and the total, as a stream goes up or comes down.
+        #: Called with the bytes transferred and the total, after each chunk of an upload or a download.
         self.progress: Callable[[int, int], None] | None = None
 
     def run(
@@ -97,7 +103,7 @@ class Calls:
         request_id: str | None,
         timeout: float | None,
     ) -> Call[list[Handle]]:
-        """Each write is a name, a value and its options."""
+        """Commit `writes` together. Each is a name, a value and the result of `write_options`."""
         program = Program((), [_write(*one) for one in writes])
         response, _ = yield from self._run(program, _fields(True, etags, device, request_id), timeout)
         return [Handle(info) for info in response.writes]
@@ -156,6 +162,7 @@ class Calls:
     def _run(
         self, program: Program, fields: dict[str, Any], timeout: float | None
     ) -> Call[tuple[service_pb2.RunResponse, list[Array]]]:
+        """Run a program, with retries: by RunStream if its inputs or its reply are large, or else by Run."""
         attempts, is_write = self.attempts(timeout, fields.get("request_id")), "request_id" in fields
         request, hint = program.request(fields), hash(program.structure)
         streamed = program.input_bytes > INLINE_BYTES or hint in self._large
@@ -194,6 +201,7 @@ class Calls:
 
 
 def _ask(method: str, request: bytes, attempts: Attempts) -> Call[bytes]:
+    """Make a unary RPC that writes nothing, with retries."""
     while True:
         left = attempts.time_left()
         try:
@@ -213,7 +221,7 @@ def _program(
     overwrite: bool = True,
     request_id: str | None = None,
 ) -> tuple[Program, dict[str, Any]]:
-    """The program, and the request's other fields."""
+    """Check the arguments of `Client.run`, and return their program and the request's other fields."""
     writes: list[tuple[Fields, Source]] = []
     if store is not None:
         if not isinstance(store, Mapping):
@@ -256,6 +264,7 @@ def _fields(
 
 
 def _leaves(nest: Iterable[Any], found: list[Source]) -> list[Source]:
+    """Append the leaves of nested tuples, lists and dicts to `found`, depth first, and return it."""
     for item in nest:
         if isinstance(item, Value):
             found.append(item._source)
@@ -269,7 +278,7 @@ def _leaves(nest: Iterable[Any], found: list[Source]) -> list[Source]:
 
 
 def _filled(nest: Any, arrays: Iterator[Array]) -> Any:
-    """`nest`, with the next array in place of each leaf."""
+    """A copy of the tuples, lists and dicts of `nest`, with the next array in place of each leaf."""
     if isinstance(nest, Value):
         return next(arrays)
     if isinstance(nest, _SEQUENCES):

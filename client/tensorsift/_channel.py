@@ -1,4 +1,4 @@
-"""What the two clients share: their settings, their connections, and names as operands."""
+"""The base class of the blocking and asyncio clients, and the validation of their connection settings."""
 
 import os
 from collections.abc import Hashable, Sequence
@@ -27,6 +27,9 @@ class _Pems(NamedTuple):
 
 
 class BaseClient:
+    """A client's settings and connection pools. Subclasses add the methods that do I/O."""
+
+    #: The module that makes channels: `grpc` or `grpc.aio`.
     _api: Any
 
     def __init__(
@@ -44,13 +47,13 @@ class BaseClient:
         self._closed = False
 
     def __getitem__(self, name: str) -> Value:
-        """The tensor that has this name when a call runs."""
+        """A lazy reference to a stored tensor. The name is looked up by each call that uses the value."""
         return Value(checked_name(name))
 
     __iter__ = None  # Otherwise Python would try client[0], client[1] and so on.
 
     def _settings(self) -> tuple[Any, ...]:
-        """What a pickle holds. The copy makes connections of its own."""
+        """The constructor's arguments, for pickling. The unpickled client opens its own connections."""
         if isinstance(self._tls, grpc.ChannelCredentials):
             raise InvalidArgument(
                 "BAD_CERTIFICATE",
@@ -60,7 +63,7 @@ class BaseClient:
         return self._addresses, self._token, self._tls, self._timeout
 
     def _links_of(self, owner: Hashable) -> Links:
-        """A channel serves only the process, and the event loop, that made it."""
+        """The connection pool of a process or an event loop. A gRPC channel works only where it was made."""
         if self._closed:
             raise closed_error()
         if not (links := self._links.get(owner)):
@@ -69,7 +72,7 @@ class BaseClient:
         return links
 
     def _detach(self, owner: Hashable) -> list[Any]:
-        """Refuse further calls, and give up this owner's channels."""
+        """Mark the client as closed, and return this owner's channels for the caller to close."""
         self._closed = True
         links = self._links.pop(owner, None)
         return links.detach() if links else []

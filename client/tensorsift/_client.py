@@ -31,18 +31,26 @@ def connect(
     tls: Tls = None,
     timeout: float | None = None,
 ) -> Client:
-    """A client of the server at `address`. It connects on first use, and again whenever it has to.
+    """Create a client of the server at `address`. The client connects on first use, and reconnects as needed.
 
-    A list of addresses names read-only replicas, over which calls are spread. `tls` is True to trust the
-    system's authorities, the path of a PEM file of authorities, or for mutual TLS, the paths (authorities,
-    key, certificate) or `grpc.ssl_channel_credentials(...)`. `timeout` is the default for every call, in
-    seconds, and covers its retries.
+    Args:
+        address: HOST:PORT, or a list of read-only replicas. Reads take turns among the replicas, and writes
+            go to the first.
+        token: A bearer token, sent with every call.
+        tls: True to trust the system's certificate authorities, or the path of a PEM file of authorities.
+            For mutual TLS, the paths (authorities, key, certificate), or `grpc.ssl_channel_credentials(...)`.
+        timeout: The default time limit of each call, in seconds, retries included. None sets no limit.
     """
     return Client(address, token, tls, timeout)
 
 
 class Client(BaseClient):
-    """Made by `connect` or `local`. Threads may share it, and a pickled copy connects by itself."""
+    """A blocking client, made by `connect` or `local`.
+
+    Threads may share a client, and an unpickled copy opens its own connections. `client[name]` is a stored
+    tensor as an operand. A method's `timeout` replaces the client's default, and a failed call raises an
+    `Error`.
+    """
 
     _api = grpc
 
@@ -50,7 +58,7 @@ class Client(BaseClient):
         return Client, self._settings()
 
     def __contains__(self, name: object) -> bool:
-        """Ask the server whether a tensor has this name."""
+        """Ask the server whether a tensor is stored under this name."""
         try:
             self.stat(name)  # type: ignore[arg-type]
         except (NotFound, InvalidArgument):
@@ -73,10 +81,18 @@ class Client(BaseClient):
         request_id: str | None = None,
         timeout: float | None = None,
     ) -> Any:
-        """Compute `outputs` in one call, and return them as arrays, in the same tuples, lists and dicts.
+        """Compute `outputs` on the server in one call, and return them as NumPy arrays.
 
-        `store` and `delete` are committed together, and only if each name in `etags` still has that etag.
-        `ttl`, `overwrite` and `request_id` are as for `put`.
+        The arrays come back in the same tuples, lists and dicts as the values. Several outputs give a tuple,
+        and none gives None. The call reads one snapshot, and commits all its writes and deletes or none.
+
+        Args:
+            store: Values to store, by name.
+            delete: Names of stored tensors to delete.
+            etags: The etag that each of these names must still have. Otherwise the call raises `Conflict`.
+            ttl, overwrite: As for `put`, for every tensor in `store`.
+            device: "cpu", "cuda" or "cuda:N". By default the server chooses.
+            request_id: As for `put`.
 
         >>> best, at = ts.topk([0.5, 2.0, 1.0], 2)
         >>> c.run({"at": at}, store={"best": best})
@@ -100,11 +116,18 @@ class Client(BaseClient):
         request_id: str | None = None,
         timeout: float | None = None,
     ) -> Handle:
-        """Store an array, or a value computed on the server.
+        """Store an array, or a value computed on the server, under `name`, and return its handle.
 
-        It expires after `ttl` seconds, or with 0, never. With no `ttl`, an update keeps the name's expiry,
-        and new data has none. It raises `Conflict` if the name no longer has `etag`, or if it exists and
-        `overwrite` is false. Calls with one `request_id` are applied once, within an hour.
+        Args:
+            ttl: How long to keep the tensor, in seconds or as a timedelta; 0 means no expiry. By default an
+                update keeps the name's expiry, and any other write clears it. An update is a write that is
+                computed from the name's own value, or that checks its etag.
+            etag: Raise `Conflict` unless the name still has this etag.
+            overwrite: If false, raise `Conflict` if the name exists.
+            device: "cpu", "cuda" or "cuda:N". By default the server chooses.
+            sharded: Spread the rows over a cluster's shards. A server with no shards keeps the tensor whole.
+            request_id: An idempotency key: within an hour, calls with the same id are applied once. By
+                default each call gets a random id, which makes the client's own retries safe.
 
         >>> c.put("eye", np.eye(2, dtype="float32"), device="cpu")
         <Handle 'eye': float32[2, 2] on cpu>
@@ -115,15 +138,15 @@ class Client(BaseClient):
         return self._drive(call)[0]
 
     def get(self, name: str, *, timeout: float | None = None) -> Array:
-        """Download a stored tensor."""
+        """Download a stored tensor, or raise `NotFound`."""
         return self.run(self[name], timeout=timeout)
 
     def stat(self, name: str, *, timeout: float | None = None) -> Handle:
-        """Describe a stored tensor."""
+        """Return a stored tensor's handle, without downloading the tensor, or raise `NotFound`."""
         return self._drive(self._calls.stat(name, timeout))
 
     def list(self, prefix: str = "", *, timeout: float | None = None) -> builtins.list[Handle]:
-        """Describe the stored tensors whose names start with `prefix`, sorted by name."""
+        """Return the handles of the stored tensors whose names start with `prefix`, sorted by name."""
         return self._drive(self._calls.handles(prefix, timeout))
 
     def delete(self, name: str, *, request_id: str | None = None, timeout: float | None = None) -> None:
@@ -142,7 +165,7 @@ class Client(BaseClient):
         request_id: str | None = None,
         timeout: float | None = None,
     ) -> Explanation:
-        """How `run` would run with these arguments. Nothing runs, and large inputs are not sent.
+        """Describe how `run` would execute with these arguments. Nothing runs, and large inputs are not sent.
 
         >>> c.explain(ts.nonzero(np.eye(3))).outputs
         [(dtype('int64'), (2, None))]
@@ -155,6 +178,7 @@ class Client(BaseClient):
         return self._drive(self._calls.info(timeout))
 
     def close(self) -> None:
+        """Close the connections. Later calls raise `FailedPrecondition`."""
         for channel in self._detach(os.getpid()):
             channel.close()
 
@@ -165,6 +189,7 @@ class Client(BaseClient):
         self.close()
 
     def _drive(self, call: Call[_Result]) -> _Result:
+        """Perform each action that `call` yields, and return its result."""
         resume: Any = call.send
         outcome = None
         while True:
@@ -193,7 +218,7 @@ class Client(BaseClient):
 
 
 class Attempt:
-    """Lends a link for one RPC, and raises its failure as an `Error`."""
+    """A context manager that holds a pooled connection for one RPC, and turns gRPC's errors into `Error`s."""
 
     __slots__ = ("_began", "_client", "_link", "_links")
 
@@ -213,5 +238,5 @@ class Attempt:
             GATE.leave(self)
         if error:
             raise error from failure
-        if isinstance(failure, ValueError) and self._client._closed:  # By another thread, just now.
+        if isinstance(failure, ValueError) and self._client._closed:  # Another thread closed the channel.
             raise closed_error() from None

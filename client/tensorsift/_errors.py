@@ -1,4 +1,4 @@
-"""The errors of the service. The server raises these classes, and the SDK raises them again."""
+"""The service's exceptions. The server raises them, and the SDK rebuilds them from the gRPC status."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import grpc
 
 
 class Error(Exception):
-    """Any failure of a call. Match on the class and on `reason`; the message is for people."""
+    """The base class of tensorsift's errors. Match on the class and on `reason`; messages may change."""
 
     code: ClassVar[grpc.StatusCode] = grpc.StatusCode.INTERNAL
 
@@ -19,7 +19,7 @@ class Error(Exception):
         self.message = message
         #: Seconds after which the same call may succeed, if the server expects the cause to pass.
         self.retry_after = retry_after
-        #: Set if the call's writes may have been committed. Repeated with this id, they are applied once.
+        #: Set if the call's writes may have been committed. Repeat the call with this id to apply them once.
         self.request_id: str | None = None
 
     def __str__(self) -> str:
@@ -27,37 +27,40 @@ class Error(Exception):
 
 
 class InvalidArgument(Error, ValueError):
-    """A bad program, shape, dtype, axis, k or index, or something past a fixed limit."""
+    """A program, shape, dtype, axis, k or index is invalid, or the call exceeds a fixed limit."""
 
     code = grpc.StatusCode.INVALID_ARGUMENT
 
 
 class NotFound(Error, KeyError):
-    """No tensor has that name, or it has expired."""
+    """No tensor is stored under the name, or the tensor has expired."""
 
     code = grpc.StatusCode.NOT_FOUND
 
 
 class Conflict(Error):
-    """An etag is stale, or a name exists that was to be created."""
+    """An etag is stale, or a write with `overwrite=False` found that its name exists."""
 
     code = grpc.StatusCode.ABORTED
 
 
 class AlreadyApplied(Error):
-    """The writes were committed, but the outputs were lost with the first reply."""
+    """An earlier call with this request id committed the writes, and its outputs cannot be sent again."""
 
     code = grpc.StatusCode.ALREADY_EXISTS
 
 
 class ResourceExhausted(Error):
-    """The server's memory, disk or queue is full."""
+    """Memory, the disk or a queue is full. `retry_after` is set if the server expects that to pass."""
 
     code = grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
 class FailedPrecondition(Error):
-    """The named device is absent, or the server is read-only."""
+    """The server's or the client's state rules the call out.
+
+    For example, the named device is absent, the server is read-only, or the client is closed.
+    """
 
     code = grpc.StatusCode.FAILED_PRECONDITION
 
@@ -87,19 +90,19 @@ class Unavailable(Error):
 
 
 class DeadlineExceeded(Error):
-    """The timeout passed."""
+    """The call did not finish within its timeout."""
 
     code = grpc.StatusCode.DEADLINE_EXCEEDED
 
 
 class DataLoss(Error):
-    """A stored tensor is damaged or gone."""
+    """A stored tensor is corrupt, or was lost with its device."""
 
     code = grpc.StatusCode.DATA_LOSS
 
 
 class Misuse(InvalidArgument, TypeError):
-    """What Python expects a `TypeError` for, such as the truth of a lazy value."""
+    """A misuse for which Python expects a `TypeError`, such as `bool()` of a lazy value."""
 
 
 class Unreachable(Unavailable):
@@ -107,6 +110,9 @@ class Unreachable(Unavailable):
 
 
 def leaves_doubt(error: Error) -> bool:
-    """Whether a write that failed so may have been committed. gRPC's own errors say nothing either way."""
+    """Whether a write that failed with `error` may have been committed.
+
+    A transport error, whose reason is a gRPC code, leaves that unknown unless the call was never sent.
+    """
     is_transport = error.reason in grpc.StatusCode.__members__ and not isinstance(error, Unreachable)
     return is_transport or error.reason == "WRITE_IN_DOUBT"

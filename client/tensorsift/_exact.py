@@ -1,4 +1,4 @@
-"""Joins numbers of different types into one array, in which every integer keeps its exact value."""
+"""Builds one array from numbers of different types, without rounding any integer."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import numpy as np
 from tensorsift._errors import InvalidArgument
 from tensorsift._shared.dtypes import BFLOAT16, Array
 
-#: Where a part is in its operand.
+#: The index of an item within a nested operand. Empty for the whole operand.
 Position: TypeAlias = tuple[int, ...]
 
 
@@ -22,7 +22,7 @@ def ragged(at: Position, shape: tuple[int, ...], first: tuple[int, ...]) -> Inva
 
 
 def number(given: Any, at: Position) -> Array:
-    """One of Python's. A `Decimal` or a `Fraction` that is whole counts as an integer."""
+    """A Python number as an array of rank 0. A whole `Decimal` or `Fraction` counts as an integer."""
     if isinstance(given, bool | float):
         return np.asarray(given)
     if isinstance(given, complex):
@@ -49,7 +49,7 @@ def stacked(parts: Sequence[Array], at: Position, axis: int = 0) -> Array:
         return np.stack(parts, axis)
     common = np.result_type(*(np.float32 if dtype == BFLOAT16 else dtype for dtype in dtypes))
     candidates = [common, np.dtype(np.int64), np.dtype(np.uint64)]
-    if all(dtype.kind in "biu" for dtype in dtypes) and common.kind == "f":  # Signed ones beside uint64.
+    if all(dtype.kind in "biu" for dtype in dtypes) and common.kind == "f":  # Signed integers and uint64.
         candidates.reverse()
     for dtype in candidates:
         if all(_kept(part, dtype).all() for part in parts):
@@ -64,7 +64,10 @@ def stacked(parts: Sequence[Array], at: Position, axis: int = 0) -> Array:
 
 
 def _kept(part: Array, dtype: np.dtype[Any]) -> Array:
-    """Which elements have the same value in `dtype`. Python compares integers with floats exactly."""
+    """A mask of the elements that keep their value in `dtype`.
+
+    They are compared as Python objects, because Python compares integers with floats exactly.
+    """
     if part.dtype.kind not in "biu" and dtype.kind == "f":
         return np.ones(part.shape, bool)
     with np.errstate(invalid="ignore"):

@@ -1,7 +1,8 @@
-"""Makes a fork safe where gRPC allows it, and otherwise turns the child's calls into a clear error.
+"""Fork safety: a forked child can use gRPC where that is possible, and otherwise gets a clear error.
 
-gRPC survives a fork only while no thread is inside it. So a fork waits a little for calls to end, and keeps
-new ones out meanwhile. The asyncio client's polling thread never leaves gRPC.
+gRPC survives a fork only while no thread is inside it. So a fork waits briefly for calls to end, and blocks
+new ones meanwhile. Waiting cannot help while an asyncio client is in use, since the polling thread of
+grpc.aio never leaves gRPC.
 """
 
 import os
@@ -11,7 +12,7 @@ import warnings
 
 from tensorsift._errors import FailedPrecondition
 
-DRAIN_SECONDS = 1.0
+DRAIN_SECONDS = 1.0  # The longest that a fork waits for calls to end.
 SETTLE_SECONDS = 0.02  # The threads that gRPC starts for a stream end just after it.
 _POLLER = "_poll_wrapper"  # In the name of grpc.aio's thread.
 _ADVICE = (
@@ -21,6 +22,8 @@ _ADVICE = (
 
 
 class _Gate:
+    """Tracks the RPCs in flight, for the hooks that run before and after a fork."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._calls: set[object] = set()
@@ -46,7 +49,7 @@ class _Gate:
         if any(_POLLER in thread.name for thread in threading.enumerate()):
             self._hazard = "while an asyncio client was in use"
             if self._calls:
-                time.sleep(SETTLE_SECONDS)  # gRPC can finish short ones without the event loop.
+                time.sleep(SETTLE_SECONDS)  # gRPC can finish short calls without the event loop.
                 message = f"gRPC may crash a child that is forked during an asyncio call; {_ADVICE}"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
             return

@@ -1,8 +1,9 @@
-"""A client's connections: which one each attempt takes, and when one is replaced.
+"""A client's connection pool: the choice of a replica and a connection for each RPC, and reconnection.
 
 gRPC drops a connection whose ping goes unanswered, and a ping waits behind the data that was sent before it.
-So each server gets two. Small calls have one that is given up within seconds of going silent. Transfers have
-one that outlasts a slow network, and is instead closed when it is idle or a call on it times out.
+So each server gets two connections. The one for small calls is dropped within seconds of going silent. The
+one for bulk transfers has a ping timeout that allows for a slow network, and is instead closed when it is
+idle or a call on it times out.
 """
 
 from __future__ import annotations
@@ -20,19 +21,19 @@ from tensorsift._errors import Error, Unreachable
 from tensorsift._forks import GATE
 from tensorsift._shared import wire
 
-BULK_BYTES = 64 << 10  # A larger request counts as a transfer.
+BULK_BYTES = 64 << 10  # A larger request uses the bulk connection.
 #: A channel that cannot connect is replaced after this long, since gRPC backs off for minutes from a name
 #: that did not resolve.
 RENEW_SECONDS = 1.0
-#: How long reads avoid a replica that refused a connection, and one that kept a call waiting.
+#: How long reads avoid a replica after it refused a connection, and after it failed slowly or timed out.
 REFUSED_SECONDS, SILENT_SECONDS = 2.0, 30.0
 
 _UNARY_METHODS = ("Run", "Explain", "GetTensor", "ListTensors", "GetServerInfo")
 _OPTIONS = {
     "grpc.max_receive_message_length": wire.MAX_MESSAGE_BYTES,
     "grpc.use_local_subchannel_pool": 1,  # A forked child must not share its parent's connection.
-    "grpc.enable_channelz": 0,  # Its counters add to every call.
-    "grpc.enable_retries": 0,  # We retry, and gRPC's own layer would hold on to a stream's messages.
+    "grpc.enable_channelz": 0,  # Its counters would slow every call.
+    "grpc.enable_retries": 0,  # The SDK retries, and gRPC's own retries would buffer a stream's messages.
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,
     "grpc.min_reconnect_backoff_ms": 5000,  # Despite its name, how long one attempt to connect may take.
@@ -59,7 +60,7 @@ _BULK_OPTIONS = {
 
 
 class Link:
-    """An open channel, sync or asyncio, and its methods. They take and give bytes."""
+    """A gRPC channel, blocking or asyncio, and its RPC methods, which take and return serialised messages."""
 
     def __init__(
         self, api: Any, address: str, credentials: grpc.ChannelCredentials | None, is_bulk: bool
@@ -74,26 +75,32 @@ class Link:
         self.unary = {name: self.channel.unary_unary(f"/{wire.SERVICE}/{name}") for name in _UNARY_METHODS}
         self.stream = self.channel.stream_stream(f"/{wire.SERVICE}/RunStream")
         self.address, self.is_bulk, self.opened = address, is_bulk, time.monotonic()
-        self.attempts = 0  #: Those that are using it now.
+        self.attempts = 0  #: How many RPCs are using the channel.
 
 
 class Links:
-    """Those of one process, or of one event loop. Threads may share them."""
+    """The connections of one client in one process or event loop. Thread-safe."""
 
     def __init__(
         self, api: Any, addresses: Sequence[str], credentials: grpc.ChannelCredentials | None
     ) -> None:
         self._api, self._addresses, self._credentials = api, addresses, credentials
         self._lock = threading.Lock()
+        #: The connection for new RPCs, by address and by whether it is for bulk transfers.
         self._current: dict[tuple[str, bool], Link] = {}
-        #: Those that have been replaced, but are still in use.
+        #: Connections that have been replaced, but still have RPCs in flight.
         self._retired: set[Link] = set()
         #: For each replica that has failed, when to try it again.
         self._avoided: dict[str, float] = {}
-        self._turns = itertools.count(id(self) // 16)  # So that short-lived clients start at different ones.
+        #: Starts at an arbitrary number, so that short-lived clients do not all pick the first replica.
+        self._turns = itertools.count(id(self) // 16)
 
     def borrow(self, attempt: object, is_bulk: bool, is_write: bool) -> Link:
-        """Reads take turns among the replicas. Writes go to the first, so a repeat finds its receipt."""
+        """Take a connection for one RPC, and enter `GATE`.
+
+        Reads take turns among the replicas. Writes go to the first, so that a retry reaches the server that
+        knows its request id.
+        """
         GATE.enter(attempt)
         try:
             with self._lock:
@@ -108,7 +115,10 @@ class Links:
             raise
 
     def give_back(self, link: Link, began: float, error: Error | None) -> Any:
-        """Gives the link's channel if it is now to be closed. The caller then leaves `GATE`."""
+        """Record the outcome of an RPC. The caller must leave `GATE` itself.
+
+        Returns the channel, for the caller to close, if this was the last RPC on a retired connection.
+        """
         with self._lock:
             link.attempts -= 1
             if error and error.reason in ("UNAVAILABLE", "DEADLINE_EXCEEDED"):
@@ -121,7 +131,7 @@ class Links:
             return link.channel
 
     def detach(self) -> list[Any]:
-        """Give up every channel, for the caller to close."""
+        """Empty the pool, and return its channels for the caller to close."""
         with self._lock:
             channels = [link.channel for link in (*self._current.values(), *self._retired)]
             self._current.clear()
@@ -132,11 +142,12 @@ class Links:
         now = time.monotonic()
         usable = [one for one in self._addresses if self._avoided.get(one, 0) <= now] or self._addresses
         address = usable[next(self._turns) % len(usable)]
-        if address in self._avoided:  # One call finds out whether it is back, while the others go elsewhere.
+        if address in self._avoided:  # This call probes the replica, while the others keep avoiding it.
             self._avoided[address] = now + SILENT_SECONDS
         return address
 
     def _note_failure(self, link: Link, began: float, error: Error) -> None:
+        """Avoid the replica for a while, and retire the connection if it may be dead."""
         now, is_late = time.monotonic(), error.reason == "DEADLINE_EXCEEDED"
         kept_waiting = is_late or now - began > REFUSED_SECONDS
         self._avoided[link.address] = now + (SILENT_SECONDS if kept_waiting else REFUSED_SECONDS)

@@ -15,10 +15,11 @@ _STOP_SECONDS = 30
 
 
 def local(*serve_flags: str | os.PathLike[str]) -> Client:
-    """Start a server on a free loopback port, with these flags of `tensorsift serve`, and connect to it.
+    """Start a private server on a free loopback port, and return a client of it.
 
-    The server ends when the client is closed, or when this process ends. Of the `TENSORSIFT_*` variables it
-    sees only the kernel cache's, so it cannot pick up another server's data or tokens.
+    `serve_flags` are flags of `tensorsift serve`. The server stops when the client is closed, or when this
+    process exits. It inherits no `TENSORSIFT_*` environment variable but `TENSORSIFT_CACHE_DIR`, so it cannot
+    pick up another server's data or tokens.
 
     >>> with ts.local("--memory", "64MiB", "--device", "cpu") as client:
     ...     client.list()
@@ -35,12 +36,12 @@ def local(*serve_flags: str | os.PathLike[str]) -> Client:
     with tempfile.TemporaryFile("a+") as log:
         server = subprocess.Popen(
             [*command, *map(str, serve_flags)],
-            stdin=subprocess.PIPE,  # It stops when this closes.
+            stdin=subprocess.PIPE,  # With --child, the server stops when this pipe closes.
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,
             env=environment,
-            start_new_session=True,  # Ctrl-C in a notebook or a shell must not lose its tensors.
+            start_new_session=True,  # Ctrl-C in a notebook or a shell must not stop the server.
         )
         assert server.stdout
         try:
@@ -57,6 +58,8 @@ def local(*serve_flags: str | os.PathLike[str]) -> Client:
 
 
 class _LocalClient(Client):
+    """A client that owns its server. Only the process that started the server stops it, not a fork."""
+
     def __init__(self, address: str, server: subprocess.Popen[str]) -> None:
         super().__init__(address, None, None, None)
         self._server = server

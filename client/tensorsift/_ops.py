@@ -1,4 +1,8 @@
-"""The op functions. They build lazy values and do no I/O. In the examples, `c` is a client."""
+"""The op functions, which build lazy values and do no I/O.
+
+Negative axes and indices count from the end, except in `embedding_bag`. `index_dtype` is int64 or int32. In
+the examples, `c` is a client.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, SupportsIndex, TypeAlias
@@ -20,7 +24,9 @@ _METRICS = {"dot": ops_pb2.METRIC_DOT, "cosine": ops_pb2.METRIC_COSINE, "l2": op
 
 
 def cond_take(x: Operand, mask: Operand, *, index_dtype: DTypeLike = "int64") -> Selection:
-    """The elements of `x` where `mask`, of the same shape, is true, and their flat indices.
+    """Select the elements of `x` where `mask` is true, with their flat indices.
+
+    `mask` has exactly the shape of `x`. Both results are 1-D, in row-major order.
 
     >>> c.run(ts.cond_take([[1, 2], [3, 4]], [[True, False], [False, True]]))
     (array([1, 4]), array([0, 3]))
@@ -29,7 +35,9 @@ def cond_take(x: Operand, mask: Operand, *, index_dtype: DTypeLike = "int64") ->
 
 
 def nonzero(x: Operand, *, tolerance: float = 0.0, index_dtype: DTypeLike = "int64") -> Value:
-    """The coordinates `[rank, count]` of the nonzero elements. Floats below `tolerance` count as zero.
+    """Find the coordinates of the nonzero elements of `x`, as a tensor of shape `[rank, count]`.
+
+    Floats whose magnitude is below `tolerance` count as zero. NaN is nonzero.
 
     >>> c.run(ts.nonzero([[0.0, 2.0], [1e-9, -1.0]], tolerance=1e-6))
     array([[0, 1],
@@ -41,7 +49,7 @@ def nonzero(x: Operand, *, tolerance: float = 0.0, index_dtype: DTypeLike = "int
 
 
 def where(condition: Operand, x: Operand, y: Operand) -> Value:
-    """`x` where `condition` is true, and `y` elsewhere. All three broadcast.
+    """Choose from `x` where `condition` is true, and from `y` elsewhere. All three broadcast.
 
     >>> c.run(ts.where([True, False], np.float32([1, 2]), -np.inf))
     array([  1., -inf], dtype=float32)
@@ -52,7 +60,10 @@ def where(condition: Operand, x: Operand, y: Operand) -> Value:
 def where_grad(
     condition: Operand, grad: Operand, x_shape: "ShapeLike | Operand", y_shape: "ShapeLike | Operand"
 ) -> tuple[Value, Value]:
-    """The gradients of `where` for `x` and `y`. Each shape is a tuple, or a tensor whose shape is used.
+    """Compute the gradients of `where` with respect to `x` and `y`, from the gradient `grad` of its result.
+
+    Each is `grad` where that operand was chosen and 0 elsewhere, summed over the axes that the operand was
+    broadcast along. `x_shape` and `y_shape` are tuples, or tensors whose shapes are used.
 
     >>> c.run(ts.where_grad([True, False, False], [1.0, 2.0, 3.0], (3,), ()))
     (array([1., 0., 0.]), array(5.))
@@ -69,7 +80,9 @@ def where_grad(
 
 
 def gather(x: Operand, indices: Operand, axis: Operand = 0, *, fill: "Operand | None" = None) -> Value:
-    """The slices of `x` at `indices` along `axis`. With `fill`, an index out of bounds yields that scalar.
+    """Take the slices of `x` at `indices` along `axis`, as `np.take` does.
+
+    An index out of bounds fails the call, or if the scalar `fill` is given, yields that value.
 
     >>> c.run(ts.gather([10, 20, 30], [-1, 0, 7], fill=0))
     array([30, 10,  0])
@@ -81,7 +94,9 @@ def gather(x: Operand, indices: Operand, axis: Operand = 0, *, fill: "Operand | 
 
 
 def gather_nd(x: Operand, indices: Operand, batch_dims: int = 0) -> Value:
-    """The slices of `x` at the coordinates in the last axis of `indices`, as ONNX's GatherND.
+    """Take the slices of `x` at the coordinates in the last axis of `indices`, as ONNX's GatherND does.
+
+    The first `batch_dims` axes are batch axes, whose extents are equal in `x` and `indices`.
 
     >>> c.run(ts.gather_nd([[0, 1, 2], [3, 4, 5]], [[1, 2], [0, 1]]))
     array([5, 1])
@@ -90,7 +105,9 @@ def gather_nd(x: Operand, indices: Operand, batch_dims: int = 0) -> Value:
 
 
 def gather_elements(x: Operand, indices: Operand, axis: int = 0) -> Value:
-    """One element of `x` for each index, which replaces its own position along `axis`.
+    """Take one element of `x` for each index, as ONNX's GatherElements and `torch.gather` do.
+
+    The result has the shape of `indices`. For a matrix and `axis=1`, `out[i, j] = x[i, indices[i, j]]`.
 
     >>> c.run(ts.gather_elements([[1, 2], [3, 4]], [[1], [0]], axis=1))
     array([[2],
@@ -108,10 +125,14 @@ def topk(
     mask: "Operand | None" = None,
     index_dtype: DTypeLike = "int64",
 ) -> Selection:
-    """The `k` best elements along `axis`, best first, and their indices.
+    """Select the `k` largest elements along `axis`, largest first, with their indices.
 
-    Ties go to the lower index, and NaN ranks above every number. Elements where `mask` is false never
-    appear: the result may then be shorter than `k`.
+    With `largest=False`, select the smallest, smallest first. Ties go to the lower index, and NaN ranks above
+    every number.
+
+    `mask` broadcasts to `x`, and excludes the elements where it is false. `k` may then exceed the axis, and
+    the result is cut to the most elements that any row keeps. Rows with fewer are padded with the worst
+    value and the largest index that `index_dtype` holds.
 
     >>> c.run(ts.topk([5, 9, 7, 1], 2))
     (array([9, 7]), array([1, 2]))
@@ -125,9 +146,12 @@ def topk(
 
 
 def scatter(x: Operand, indices: Operand, updates: Operand, axis: int = 0, *, reduce: Reduce = None) -> Value:
-    """`x` with `updates` where `gather` would read. Duplicates apply in order.
+    """Return `x` with `updates` written to the slices that `gather(x, indices, axis)` would read.
 
-    Stored under the name of `x`, it updates that tensor in place.
+    `updates` broadcasts to the shape of that gather. Among duplicate indices the last update wins, unless
+    `reduce` is "add", "min" or "max", which combine every update with the old value.
+
+    If `x` is a stored tensor and the result is stored under its name, the server updates it in place.
 
     >>> counts = c.put("counts", [0, 0, 0])
     >>> c.get(c.put("counts", ts.scatter(counts, [2, 0, 2], 1, reduce="add")).name)
@@ -138,7 +162,9 @@ def scatter(x: Operand, indices: Operand, updates: Operand, axis: int = 0, *, re
 
 
 def scatter_nd(x: Operand, indices: Operand, updates: Operand, *, reduce: Reduce = None) -> Value:
-    """`x` with `updates` where `gather_nd` would read.
+    """Return `x` with `updates` written to the slices that `gather_nd(x, indices)` would read.
+
+    Broadcasting, duplicates, `reduce` and updates in place are as for `scatter`.
 
     >>> c.run(ts.scatter_nd([[0, 0], [0, 0]], [[1, 0]], [7]))
     array([[0, 0],
@@ -151,7 +177,9 @@ def scatter_nd(x: Operand, indices: Operand, updates: Operand, *, reduce: Reduce
 def scatter_elements(
     x: Operand, indices: Operand, updates: Operand, axis: int = 0, *, reduce: Reduce = None
 ) -> Value:
-    """`x` with `updates` where `gather_elements` would read.
+    """Return `x` with `updates` written to the elements that `gather_elements(x, indices, axis)` would read.
+
+    Broadcasting, duplicates, `reduce` and updates in place are as for `scatter`.
 
     >>> c.run(ts.scatter_elements([[1, 5], [3, 4]], [[1], [0]], 4, axis=1, reduce="max"))
     array([[1, 5],
@@ -171,9 +199,11 @@ def embedding_bag(
     weights: "Operand | None" = None,
     padding_idx: int | None = None,
 ) -> Value:
-    """One pooled row of `table` for each bag. Bag `b` starts at `indices[offsets[b]]`.
+    """Reduce each bag of rows of `table` to one row, as PyTorch's `embedding_bag` does.
 
-    Indices that equal `padding_idx` are skipped. No other may be negative.
+    Bag `b` is `indices[offsets[b]:offsets[b + 1]]`, and the last bag ends with `indices`. An empty bag gives
+    zeros. `weights` has a factor for each index, and needs `mode="sum"`. Indices that equal `padding_idx` are
+    skipped, and no other index may be negative.
 
     >>> c.run(ts.embedding_bag([[1.0, 2.0], [3.0, 6.0]], [0, 1, 1], [0, 2], mode="mean"))
     array([[2., 4.],
@@ -189,10 +219,12 @@ def embedding_bag(
 
 
 def score(table: Operand, queries: Operand, *, metric: Literal["dot", "cosine", "l2"] = "dot") -> Value:
-    """Each row of `table [n, d]` against `queries`, `[d]` or `[q, d]`. "l2" is the squared distance.
+    """Score each row of `table` against each query, by dot product, cosine or squared distance ("l2").
 
-    `topk` of a score is one scan, which never holds all the scores. A row that is not finite gets the worst
-    score, and a query that is not finite is refused.
+    `table` is `[n, d]`. `queries` of shape `[d]` give `[n]` scores, and `[q, d]` give `[q, n]`. A row with a
+    NaN or an infinity gets the worst score, and a query with one is refused.
+
+    If only a `topk` reads the scores, the two run as one scan that never holds all the scores in memory.
 
     >>> points = np.float32([[0, 0], [3, 4], [1, 1]])
     >>> c.run(ts.topk(ts.score(points, [3, 3], metric="l2"), 2, largest=False))
@@ -202,7 +234,7 @@ def score(table: Operand, queries: Operand, *, metric: Literal["dot", "cosine", 
 
 
 def isclose(x: Operand, y: Operand, tolerance: float) -> Value:
-    """`x == y or abs(x - y) < tolerance`.
+    """Test `x == y or abs(x - y) < tolerance` for each element. `x` and `y` broadcast.
 
     >>> c.run(ts.isclose([1.0, 1.25, 2.0], 1.0, 0.5))
     array([ True,  True, False])
@@ -211,7 +243,9 @@ def isclose(x: Operand, y: Operand, tolerance: float) -> Value:
 
 
 def cast(x: Operand, dtype: DTypeLike) -> Value:
-    """`x` as another dtype. To integers it truncates, and refuses NaN and values out of range.
+    """Convert `x` to `dtype`.
+
+    A cast to floats rounds to nearest. A cast to integers truncates, and refuses NaN and values out of range.
 
     >>> c.run(ts.cast([1.9, -1.9], "int8"))
     array([ 1, -1], dtype=int8)
@@ -220,7 +254,7 @@ def cast(x: Operand, dtype: DTypeLike) -> Value:
 
 
 def reshape(x: Operand, shape: ShapeLike) -> Value:
-    """The elements of `x` in another shape. One extent may be -1.
+    """Arrange the elements of `x` in `shape`, in row-major order. One extent may be -1, and is then inferred.
 
     >>> c.run(ts.reshape([[1, 2], [3, 4]], -1))
     array([1, 2, 3, 4])
@@ -229,7 +263,7 @@ def reshape(x: Operand, shape: ShapeLike) -> Value:
 
 
 def transpose(x: Operand, axes: Iterable[SupportsIndex] | None = None) -> Value:
-    """`x` with its axes in the order `axes`, or reversed.
+    """Permute the axes of `x` into the order `axes`, or by default reverse them.
 
     >>> c.run(ts.transpose([[1, 2]]))
     array([[1],
@@ -239,7 +273,10 @@ def transpose(x: Operand, axes: Iterable[SupportsIndex] | None = None) -> Value:
 
 
 def concat(values: Iterable[Operand], axis: int = 0) -> Value:
-    """`values` joined along `axis`. Stored under the name of the first, on axis 0, it appends in place.
+    """Join `values` along `axis`.
+
+    If the first is a stored tensor, `axis` is 0 and the result is stored under the same name, the server
+    appends in place.
 
     >>> log = c.put("log", [1, 2])
     >>> c.put("log", ts.concat([log, [3]])).shape
@@ -253,7 +290,7 @@ def concat(values: Iterable[Operand], axis: int = 0) -> Value:
 
 
 def full(shape: ShapeLike, value: Operand, dtype: DTypeLike) -> Value:
-    """A tensor filled with `value`, made on the server.
+    """Create a tensor filled with `value`. The server builds it, so only `value` is sent.
 
     >>> c.run(ts.full(3, 7, "uint8"))
     array([7, 7, 7], dtype=uint8)
@@ -262,7 +299,7 @@ def full(shape: ShapeLike, value: Operand, dtype: DTypeLike) -> Value:
 
 
 def _setting(name: str, given: Any, bits: int, operands: dict[str, Any]) -> dict[str, int]:
-    """The field for a fixed integer. One that is a tensor joins `operands` instead."""
+    """The field `name` for a constant integer. A tensor is instead added to `operands`, as `name`_from."""
     if type(given) is int or np.isscalar(given) or given is None:
         return {name: integer(name, given, bits)}
     operands[f"{name}_from"] = given

@@ -10,15 +10,15 @@ from tensorsift.v1 import service_pb2
 
 INLINE_BYTES = 1 << 20  # Beyond this, chunks are faster than one message, and take less memory.
 
-#: A stored tensor's name, or the number of an input (from -1 down) or of a node's result (from 0 up).
+#: An operand: a stored tensor's name, or the number of an input (from -1 down) or a result (from 0 up).
 _Reference = str | int
 
 
 class Program:
     """The nodes and inputs that some outputs and writes depend on.
 
-    Protobuf merges messages that are joined end to end. So a request is the program's structure, whose
-    encoding is cached, followed by the parts that change from call to call.
+    Protobuf merges concatenated messages. So a request is the program's structure (nodes, outputs and
+    writes), whose encoding is cached, followed by the inputs and fields that change from call to call.
     """
 
     def __init__(self, outputs: Sequence[Source], writes: Sequence[tuple[Fields, Source]]) -> None:
@@ -34,7 +34,10 @@ class Program:
         self.input_bytes = sum([one.array.nbytes for one in self.inputs])
 
     def request(self, fields: dict[str, Any]) -> bytes:
-        """Small inputs are inline, until they fill `INLINE_BYTES`. The rest are marked as streamed."""
+        """Serialise the `RunRequest`, with these other fields.
+
+        Inputs are inline while they fit in a total of `INLINE_BYTES`. The rest are marked as streamed.
+        """
         parts, room = [self.structure], INLINE_BYTES
         self._streamed = []
         for position, one in enumerate(self.inputs):
@@ -51,13 +54,13 @@ class Program:
         return b"".join(parts)
 
     def chunks(self) -> Iterator[bytes]:
-        """The messages that carry the inputs which `request` left out."""
+        """The chunk messages of the inputs that `request` marked as streamed."""
         for position in self._streamed:
             for piece in wire.pieces(self.inputs[position].array):
                 yield wire.encode_chunk(position, piece)
 
     def _in_order(self, roots: Iterable[Source]) -> Iterator[tuple[Any, ...]]:
-        """Each node after those that it reads. It keeps its own stack, since chains can be thousands long."""
+        """Yield each node after those that it reads, without recursion: a chain can be thousands long."""
         done, results = self._first_results, 0
         stack = [root[0] for root in roots if isinstance(root, tuple)][::-1]
         while stack:
@@ -88,7 +91,7 @@ class Program:
 def _input_head(
     position: int, literal: bool, code: Any, shape: tuple[int, ...], nbytes: int, streamed: bool
 ) -> bytes:
-    """An item of `inputs`, up to its data."""
+    """The encoding of an item of `RunRequest.inputs`, up to where its data begins."""
     inline = 0 if streamed else nbytes
     tensor = wire.tensor_head(code, shape, inline)
     head = service_pb2.Input(name=str(~position), literal=literal, streamed=streamed).SerializeToString()
@@ -124,7 +127,7 @@ def _operand(reference: _Reference) -> dict[str, str]:
 
 
 def _plain(field: Any) -> Any:
-    """A field as protobuf's constructors take it."""
+    """A field's value as the dicts and lists that protobuf's constructors take."""
     if isinstance(field, Message):
         return {name: _plain(value) for name, value in field}
     return [_plain(item) for item in field] if isinstance(field, tuple) else field

@@ -12,11 +12,12 @@ from tensorsift.v1 import service_pb2, tensor_pb2
 
 
 def inline_array(tensor: tensor_pb2.Tensor) -> Array:
+    """A writable copy of a tensor in a unary reply."""
     return np.ndarray(tensor.shape[:], DTYPE_OF[tensor.dtype], bytearray(tensor.data))
 
 
 class Download:
-    """Fills arrays from the messages of a stream."""
+    """Assembles the reply of a RunStream: allocates arrays from its header, and fills them from chunks."""
 
     def __init__(self, progress: Callable[[int, int], None] | None) -> None:
         self._progress = progress
@@ -27,7 +28,7 @@ class Download:
 
     @property
     def has_begun(self) -> bool:
-        """The header comes after the call's commit."""
+        """Whether the header has arrived, which proves that the call's writes were committed."""
         return self._header is not None
 
     def feed(self, raw: bytes) -> None:

@@ -1,4 +1,4 @@
-"""What a server says about itself and about a program."""
+"""The results of `Client.explain` and `Client.info`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,13 +8,15 @@ import numpy as np
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """How a program would run. Print it to see each node."""
+    """The server's plan for a program. Print it to see how each node would run."""
 
     #: The dtype and shape of each output. An extent that depends on data is None.
     outputs: list[tuple[np.dtype[Any], tuple[int | None, ...]]]
+    #: The device that the program would run on.
     device: str
-    #: An upper bound on the bytes that it needs, beyond the stored tensors.
+    #: An upper bound on the bytes that the program needs, beyond the stored tensors.
     memory_bytes: int
+    #: A line for each node, for people to read. The wording may change.
     text: str
 
     def __repr__(self) -> str:
@@ -23,19 +25,29 @@ class Explanation:
 
 @dataclass(frozen=True)
 class DeviceInfo:
+    """One of a server's devices."""
+
+    #: "cpu" or "cuda:N". A gateway also lists each "shard N", which a call cannot name.
     name: str
+    #: The hardware, for people to read.
     description: str
+    #: The device's memory budget, in bytes.
     memory_limit: int
+    #: The bytes that stored tensors and running calls hold. Zero for a token that is confined to a prefix.
     memory_used: int
-    #: Why it was taken out of the pool. Empty while it works.
+    #: Why the device is out of service. Empty while it works.
     fault: str
 
 
 @dataclass(frozen=True)
 class ServerInfo:
+    """A server's version, devices and capabilities."""
+
     version: str
     devices: list[DeviceInfo]
+    #: The names of the ops that the server supports.
     ops: list[str]
-    #: Whether stored tensors outlive the process.
+    #: Whether stored tensors survive a restart.
     durable: bool
+    #: Whether the server refuses every write.
     read_only: bool

@@ -1,4 +1,7 @@
-"""When a failed call is tried again, and what its caller is told if it is not."""
+"""The retry policy: exponential backoff with jitter, time limits, and the error raised on giving up.
+
+A write is *in doubt* after an attempt that failed but may have been committed.
+"""
 
 import math
 import random
@@ -15,20 +18,22 @@ from tensorsift._errors import (
     leaves_doubt,
 )
 
-#: How long a call with no timeout is tried for: if it cannot get through, and if the server is overloaded
-#: or a write is in doubt.
-UNAVAILABLE_SECONDS, PATIENT_SECONDS = 3.0, 60.0
-#: The server keeps a write's receipt for an hour. A later repeat would be applied again.
+#: How long a call with no timeout is retried while the server is unavailable.
+UNAVAILABLE_SECONDS = 3.0
+#: The same limit while the server is overloaded, or a write is in doubt.
+PATIENT_SECONDS = 60.0
+#: How long a write in doubt is retried. The server forgets a request id after an hour, and would then apply
+#: the write again.
 RECEIPT_SECONDS = 3300.0
 FIRST_PAUSE_SECONDS = 0.02
-#: Refusals cost the server time too, so a crowd of refused calls comes back more slowly.
+#: The caps on the backoff. The one under overload is higher, since refusing a call also costs the server.
 LONGEST_PAUSE_SECONDS, LONGEST_OVERLOAD_PAUSE_SECONDS = 0.5, 2.0
-#: The server looks for a write's receipt before it can give these, so they settle any doubt.
+#: The server raises these only after looking up the request id, so they end any doubt about a write.
 _CONCLUSIVE = (AlreadyApplied, Conflict, InvalidArgument, NotFound)
 
 
 class Attempts:
-    """One call's deadline and retries. A write has a `request_id`, which makes a repeat safe."""
+    """The deadline and retry state of one call. A write has a `request_id`, which makes a retry safe."""
 
     __slots__ = (
         "_deadline",
@@ -45,15 +50,15 @@ class Attempts:
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
         self._request_id = request_id
         self._pause = FIRST_PAUSE_SECONDS
-        #: When it first failed, and since when it has been unable to get through.
+        #: When the call first failed, and since when the server has been unavailable. Infinite if never.
         self._failed = self._unavailable = math.inf
-        #: When its last attempt began, and the first that may have been committed. These go by the wall
-        #: clock, as the server's receipts do, which also runs while this machine sleeps.
+        #: When the latest attempt began, and the first that may have been committed. These use the wall
+        #: clock, as the server's receipts do: unlike the monotonic one, it runs while this machine sleeps.
         self._sent = self._doubted = math.inf
         self._last: Error | None = None
 
     def time_left(self) -> float | None:
-        """The timeout of the attempt that begins now."""
+        """Start an attempt, and return its timeout in seconds, or None. Raises if no time is left."""
         left = self._deadline - time.monotonic()
         if self._request_id:
             self._sent = time.time()
@@ -64,7 +69,7 @@ class Attempts:
         return None if left == math.inf else left
 
     def pause_after(self, error: Error, was_committed: bool = False) -> float:
-        """The seconds to wait before the next attempt. Raises if there is to be none."""
+        """Record a failed attempt, and return the seconds to wait before the next. Raises to give up."""
         if was_committed or leaves_doubt(error):
             self._doubted = min(self._doubted, self._sent)
         is_overload = error.retry_after is not None
@@ -88,6 +93,7 @@ class Attempts:
         return min(pause, give_up - now - FIRST_PAUSE_SECONDS)
 
     def _final(self, error: Error) -> Error:
+        """Add to `error` the failure that led to a timeout, and advice if a write is in doubt."""
         if isinstance(error, DeadlineExceeded) and self._last:
             error.message += f". The attempt before had failed: {self._last}"
         if self._doubted < math.inf and not isinstance(error, _CONCLUSIVE):

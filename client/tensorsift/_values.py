@@ -34,11 +34,15 @@ Fields: TypeAlias = tuple[tuple[str, Any], ...]
 
 
 class Message(Fields):
-    """The fields of a nested message. A plain tuple is a repeated field."""
+    """The fields of a nested message. The type tells it from a plain tuple, which is a repeated field."""
 
 
 class Node:
-    """An op, with its other fields and its operands: one for each name in `roles`, which may repeat."""
+    """One op of a program.
+
+    `roles` names the field of the op's message that each operand goes in, and repeats a name for a repeated
+    field. `fields` has the message's other fields, and `results` is the number of outputs.
+    """
 
     __slots__ = ("fields", "op", "operands", "results", "roles")
 
@@ -51,7 +55,7 @@ class Node:
 
 
 class Input:
-    """An array that travels with the call. It is read when the call is made, and is not copied before."""
+    """An array that is sent with the call. A NumPy array is not copied or read until the call is made."""
 
     __slots__ = ("array", "code", "literal")
 
@@ -62,7 +66,7 @@ class Input:
         self.code = CODE_OF.get(self.array.dtype) or code_of(self.array.dtype)
 
 
-#: A stored tensor's name, an input, or a result of a node.
+#: Where a value comes from: a stored tensor's name, an input, or a node and the index of one of its results.
 Source: TypeAlias = str | Input | tuple[Node, int]
 
 
@@ -71,17 +75,21 @@ def as_source(operand: Any) -> Source:
 
 
 def build(op: str, operands: dict[str, Any], **fields: Any) -> Value:
-    """The result of an op that has one."""
+    """Create a node with one result, and return that result."""
     return Value((Node(op, tuple(operands), operands.values(), tuple(fields.items()), 1), 0))
 
 
 def build_pair(op: str, operands: dict[str, Any], **fields: Any) -> tuple[Value, Value]:
+    """Create a node with two results, and return both."""
     node = Node(op, tuple(operands), operands.values(), tuple(fields.items()), 2)
     return Value((node, 0)), Value((node, 1))
 
 
 class Selection(NamedTuple):
-    """Elements and where they were. Once run, it holds arrays."""
+    """The result of `topk` or `cond_take`: the selected elements and their indices.
+
+    Both fields are lazy values. `Client.run` returns a `Selection` whose fields are arrays.
+    """
 
     values: Value
     indices: Value
@@ -98,10 +106,10 @@ def integers(what: str, given: Any, bits: int = 64) -> tuple[int, ...]:
 
 
 class Value:
-    """A tensor that the server will compute or read when a client runs it.
+    """A lazy tensor, which the server computes or reads when it is passed to `Client.run` or `Client.put`.
 
     Comparisons, `&`, `|`, `~`, `abs`, `.T`, `.reshape` and subscripts build more values. Nothing is
-    downloaded implicitly.
+    downloaded implicitly: `bool(value)` and `np.asarray(value)` raise `TypeError`.
 
     >>> x = c.put("x", np.array([3, -8, 5, 1]))
     >>> c.run((abs(x) > 2) & (x != 5), x[::-2])
@@ -111,7 +119,7 @@ class Value:
     """
 
     __slots__ = ("_source",)
-    __array_ufunc__ = None  # Makes `array & value` come here.
+    __array_ufunc__ = None  # Makes NumPy defer `array & value` to this class's reflected operators.
     __hash__ = object.__hash__
 
     def __init__(self, source: Source) -> None:
@@ -167,20 +175,21 @@ class Value:
 
     @property
     def T(self) -> Value:
+        """This tensor with its axes reversed."""
         return build("transpose", {"x": self}, axes=())
 
     def reshape(self, *shape: Any) -> Value:
-        """As `tensorsift.reshape`, with the extents given together or one by one."""
+        """The same as `tensorsift.reshape`. The extents may be one tuple or separate arguments."""
         return build("reshape", {"x": self}, shape=integers("shape", shape[0] if len(shape) == 1 else shape))
 
     def __getitem__(self, key: Any) -> Value:
-        """NumPy's subscripts, of which one may be indices or a mask."""
+        """Index as NumPy does. At most one subscript may be a tensor, of indices or of bools."""
         items = key if isinstance(key, tuple) else (key,)
         advanced = [at for at, item in enumerate(items) if not _is_basic(item)]
         if not advanced:
             return build("slice", {"x": self}, subscripts=tuple(Message([_subscript(one)]) for one in items))
         before, after = items[: advanced[0]], items[advanced[0] + 1 :]
-        # NumPy counts integers as indices too, and moves the axes of indices that stand apart to the front.
+        # NumPy counts integers as advanced indices too, and moves their axes first unless all are adjacent.
         group = [at for at, item in enumerate(items) if at in advanced or _is_integer(item)]
         if len(advanced) > 1 or group[-1] - group[0] >= len(group):
             raise InvalidArgument(
@@ -208,7 +217,7 @@ def _is_basic(item: Any) -> bool:
 
 
 def _as_key(item: Any) -> Any:
-    """Indices or a mask. A list of bools keeps its dtype, which as a literal it would not."""
+    """The operand for a subscript of indices or a mask. As a literal, a list of bools would become int64."""
     if isinstance(item, Value):
         return item
     if isinstance(item, str | float):
@@ -231,12 +240,21 @@ def _subscript(item: Any) -> tuple[str, Any]:
 
 
 def _clamped(name: str, end: SupportsIndex) -> int:
-    """Python lets a slice's ends be any size."""
+    """Clamp a slice's start, stop or step to 64 bits. Python allows them any size."""
     return max(-sys.maxsize, min(end, sys.maxsize)) if isinstance(end, int) else integer(name, end)
 
 
 class Handle(Value):
-    """The operand `client[name]`, with what was true of the tensor when the handle was made."""
+    """A reference to a stored tensor, with the tensor's metadata as of the call that returned the handle.
+
+    As an operand it is the same as `client[name]`, so it reads the name's current value.
+
+    Attributes:
+        name, shape, dtype: The tensor's name, shape and NumPy dtype.
+        etag: A version tag, which changes with every write.
+        device: Where the tensor is kept: "cpu", "cuda:N" or "shards".
+        expires: When the tensor will be deleted, in UTC, or None for never.
+    """
 
     __slots__ = ("device", "dtype", "etag", "expires", "name", "shape")
 

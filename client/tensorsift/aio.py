@@ -1,4 +1,4 @@
-"""The asyncio client. Its methods are those of `tensorsift.Client`, awaited."""
+"""The asyncio client, which has the methods of `tensorsift.Client` as coroutines."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def connect(
     tls: Tls = None,
     timeout: float | None = None,
 ) -> Client:
-    """As `tensorsift.connect`.
+    """Create an asyncio client. The arguments are those of `tensorsift.connect`.
 
     >>> import asyncio
     >>> async def best(address):
@@ -47,7 +47,10 @@ def connect(
 
 
 class Client(BaseClient):
-    """Made by `connect`. The tasks of one event loop may share it."""
+    """An asyncio client, made by `connect`. The tasks of one event loop may share it.
+
+    `tensorsift.Client` documents the methods. `name in client` cannot be awaited, so use `stat` instead.
+    """
 
     _api = grpc.aio
 
@@ -134,10 +137,11 @@ class Client(BaseClient):
         await self.close()
 
     def __await__(self) -> Generator[Any, None, Self]:
-        """Lets `await connect(...)` work too."""
+        """Allow `await connect(...)` as well as `connect(...)`."""
         return self.__aenter__().__await__()
 
     async def _drive(self, call: Call[_Result]) -> _Result:
+        """Perform each action that `call` yields, and return its result."""
         resume: Any = call.send
         outcome = None
         while True:
@@ -185,7 +189,7 @@ class Client(BaseClient):
                 await stream.done_writing()
             except (asyncio.InvalidStateError, grpc.RpcError, grpc.aio.InternalError):
                 code, trailers, details = await status
-                if code is grpc.StatusCode.INTERNAL and not trailers:  # The failed write was heard of first.
+                if code is grpc.StatusCode.INTERNAL and not trailers:  # The write's failure arrived first.
                     code, details = grpc.StatusCode.UNAVAILABLE, "the server ended the upload early"
                 raise grpc.aio.AioRpcError(code, grpc.aio.Metadata(), trailers, details) from None
             async for reply in stream:

@@ -1,1 +1,1 @@
-"""Internal code that both the SDK and the server use. It is no part of the SDK's public surface."""
+"""Internal code that both the SDK and the server use. Not part of the SDK's public API."""

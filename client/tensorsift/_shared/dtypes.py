@@ -1,4 +1,4 @@
-"""The thirteen dtypes, as NumPy and the wire name them."""
+"""The supported dtypes, and the mapping between NumPy's dtypes and the schema's `DType` codes."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ DTYPE_OF: dict[int, np.dtype[Any]] = {code: dtype for dtype, code in CODE_OF.ite
 
 
 def code_of(dtype: DTypeLike) -> Any:
-    """The wire's code for a dtype of NumPy's, in either byte order, or of PyTorch's."""
+    """The `DType` code of a NumPy dtype, in either byte order, or of a PyTorch dtype."""
     try:
         native = np.dtype(str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype)
         return CODE_OF[native if native.isnative else native.newbyteorder()]

@@ -17,10 +17,11 @@ from tensorsift._errors import (
 
 DOMAIN = "tensorsift"
 _DETAILS_KEY = "grpc-status-details-bin"
-_MAX_MESSAGE_BYTES = 1500  # It travels twice, escaped, and gRPC drops trailers of about 8 KB.
-DROPPED_SECONDS = 0.05
-#: How gRPC words the failure of a call that it had no connection for, and the usual causes.
+_MAX_MESSAGE_BYTES = 1500  # The message is sent twice, escaped, and gRPC drops trailers of about 8 KB.
+DROPPED_SECONDS = 0.05  # The `retry_after` of a call that the server cancelled.
+#: Phrases in gRPC's message when a call failed for lack of a connection, and so was never sent.
 _NEVER_SENT = ("failed to connect to all addresses", "dns resolution failed", "errors resolving")
+#: Patterns in such a message, and the cause to report for each. The first match wins.
 _CAUSES = (
     ("dns|resolving", "that name does not resolve"),
     ("refused", "nothing listens there; check the address, and that the server is running"),
@@ -45,7 +46,7 @@ def to_status(error: Error) -> tuple[grpc.StatusCode, str, tuple[tuple[str, byte
 
 
 def from_rpc(failure: Any, address: str = "its address") -> Error:
-    """The error that a failed call, sync or asyncio, stands for. gRPC's own have their code as reason."""
+    """The `Error` for a failed RPC, blocking or asyncio. A transport error has its gRPC code as reason."""
     code = failure.code()
     info, retry = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
     for key, value in failure.trailing_metadata() or ():
@@ -60,7 +61,11 @@ def from_rpc(failure: Any, address: str = "its address") -> Error:
 
 
 def _from_transport(code: grpc.StatusCode, details: str, address: str) -> Error:
-    """Only gRPC's wording tells these apart. What it does not recognise counts as a lost connection."""
+    """The `Error` for a failure that gRPC or a proxy reported, rather than the server.
+
+    Only gRPC's message text tells the causes apart. An UNAVAILABLE whose text is not recognised counts as a
+    lost connection, which leaves a write in doubt.
+    """
     status, server = grpc.StatusCode, f"the server at {address}"
     if code is status.DEADLINE_EXCEEDED:
         return DeadlineExceeded(code.name, f"the timeout passed before {server} answered")
@@ -70,7 +75,7 @@ def _from_transport(code: grpc.StatusCode, details: str, address: str) -> Error:
     if http := re.search(r"http\S* header with status: (\d+)", details):
         message = f"a proxy or web server at {address} answered HTTP {http[1]}; check the address"
         return _BY_CODE.get(code, Error)(code.name, f"{message}, and the proxy's size limits and timeouts")
-    if code is status.CANCELLED:  # How gRPC sheds a burst, and how a stalled download is ended.
+    if code is status.CANCELLED:  # The server's gRPC shed a burst of calls, or a download stalled.
         return Unavailable(status.UNAVAILABLE.name, f"{server} dropped the call; try again", DROPPED_SECONDS)
     if code in (status.UNAVAILABLE, status.INTERNAL, status.UNKNOWN):
         return Unavailable(status.UNAVAILABLE.name, f"the connection to {server} was lost during the call")
