@@ -16,16 +16,16 @@ import numpy as np
 
 from tensorsift import _exact
 from tensorsift._errors import Error, InvalidArgument
-from tensorsift._exact import Position, refused
+from tensorsift._exact import Position, bad_operand
 from tensorsift._shared.dtypes import BFLOAT16, CODE_OF, Array, unsupported
 
 _DLPACK_CPU, _DLPACK_PINNED = 1, 3  # Of DLDeviceType.
 _DLPACK_UINT, _DLPACK_BFLOAT = 1, 4  # Of DLDataTypeCode.
 _DLPACK_CODE_OFFSET = 20  # In a DLTensor: after the data pointer, the device and the rank.
 _BELOW_INT64 = math.nextafter(-(2.0**63), -math.inf)
-_DEEPEST = 64  # NumPy's limit on rank. Also ends the walk of a list that contains itself.
-_LISTS = {list, tuple, range}
-_MISSING = ("NoneType", "NAType", "NaTType", "MaskedConstant")
+_MAX_DEPTH = 64  # NumPy's limit on rank. Also ends the walk of a list that contains itself.
+_SEQUENCE_TYPES = {list, tuple, range}
+_MISSING_TYPE_NAMES = ("NoneType", "NAType", "NaTType", "MaskedConstant")
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -40,7 +40,7 @@ def to_array(operand: Any) -> tuple[Array, bool]:
     if isinstance(operand, int) and not -(2**63) <= operand < 2**64:
         return np.asarray(_nearest_float(operand)), True
     try:
-        array = _converted(operand, ())
+        array = _convert(operand, ())
     except Error:
         raise
     except Exception as failure:
@@ -56,118 +56,118 @@ def _nearest_float(number: int) -> float:
     try:
         return min(float(number), _BELOW_INT64) if number < 0 else float(number)
     except OverflowError:
-        raise refused((), "an integer that no dtype can hold; use an infinity") from None
+        raise bad_operand((), "an integer that no dtype can hold; use an infinity") from None
 
 
-def _library(thing: Any) -> str:
+def _library(item: Any) -> str:
     """The top-level package of an object's class. A subclass of a dataframe type counts as its base."""
-    roots = [kind.__module__.partition(".")[0] for kind in type(thing).__mro__]
+    roots = [cls.__module__.partition(".")[0] for cls in type(item).__mro__]
     return next((root for root in roots if root in ("pandas", "polars", "pyarrow")), roots[0])
 
 
-def _converted(thing: Any, at: Position) -> Array:
+def _convert(item: Any, position: Position) -> Array:
     """Convert an operand, or the item of one that is at this position, according to its type."""
-    if type(thing).__name__ in _MISSING:
-        raise _missing(at)
-    if isinstance(thing, np.ma.MaskedArray):
-        raise refused(at, "a masked array, which would lose its mask; pass .filled() or .data")
-    if isinstance(thing, np.ndarray | np.generic):
-        return _from_numpy(np.asarray(thing), at)
-    if isinstance(thing, numbers.Number):
-        return _exact.number(thing, at)
-    if isinstance(thing, list | tuple | range):
-        return _from_list(thing, at)
-    if reader := _READERS.get(_library(thing)):
-        return reader(thing, at)
-    if hasattr(thing, "__dlpack__"):
-        return _from_dlpack(thing, at)
-    if hasattr(thing, "__array__"):
-        return _converted(np.asanyarray(thing), at)
-    raise refused(
-        at,
-        f"{reprlib.repr(thing)}, a {type(thing).__name__}; pass a value such as client[name], a number, "
+    if type(item).__name__ in _MISSING_TYPE_NAMES:
+        raise _missing_error(position)
+    if isinstance(item, np.ma.MaskedArray):
+        raise bad_operand(position, "a masked array, which would lose its mask; pass .filled() or .data")
+    if isinstance(item, np.ndarray | np.generic):
+        return _from_numpy(np.asarray(item), position)
+    if isinstance(item, numbers.Number):
+        return _exact.from_number(item, position)
+    if isinstance(item, list | tuple | range):
+        return _from_list(item, position)
+    if reader := _READERS.get(_library(item)):
+        return reader(item, position)
+    if hasattr(item, "__dlpack__"):
+        return _from_dlpack(item, position)
+    if hasattr(item, "__array__"):
+        return _convert(np.asanyarray(item), position)
+    raise bad_operand(
+        position,
+        f"{reprlib.repr(item)}, a {type(item).__name__}; pass a value such as client[name], a number, "
         "a list, or an array or column of numbers",
     )
 
 
-def _missing(at: Position) -> InvalidArgument:
-    return refused(at, "missing; fill it in, or drop its row")
+def _missing_error(position: Position) -> InvalidArgument:
+    return bad_operand(position, "missing; fill it in, or drop its row")
 
 
-def _from_numpy(array: Array, at: Position) -> Array:
+def _from_numpy(array: Array, position: Position) -> Array:
     if array.dtype == object:
-        return _converted(array.tolist(), at)
+        return _convert(array.tolist(), position)
     if (array.dtype if array.dtype.isnative else array.dtype.newbyteorder()) not in CODE_OF:
-        raise unsupported(f"{array.dtype} at {list(at)}" if at else array.dtype)
+        raise unsupported(f"{array.dtype} at {list(position)}" if position else array.dtype)
     return array
 
 
-def _from_list(items: Any, at: Position) -> Array:
+def _from_list(items: Any, position: Position) -> Array:
     """Convert a nested sequence.
 
     The fast path is `np.asarray`, for leaves that are all Python numbers or all of one NumPy dtype. NumPy can
     round large integers or drop masks among other leaves, so those are converted item by item.
     """
-    leaves, kinds = items, set(map(type, items))
-    for depth in itertools.count(len(at)):
-        if depth >= _DEEPEST:
-            raise refused((), "nested too deeply; use at most 32 axes")
-        if not kinds or not kinds <= _LISTS:
+    leaves, types = items, set(map(type, items))
+    for depth in itertools.count(len(position)):
+        if depth >= _MAX_DEPTH:
+            raise bad_operand((), "nested too deeply; use at most 32 axes")
+        if not types or not types <= _SEQUENCE_TYPES:
             break
         leaves = list(itertools.chain.from_iterable(leaves))
-        kinds = set(map(type, leaves))
-    is_plain = kinds <= {bool, int, float}
-    is_numpy = len(kinds) == 1 and all(kind is np.ndarray or issubclass(kind, np.generic) for kind in kinds)
+        types = set(map(type, leaves))
+    is_plain = types <= {bool, int, float}
+    is_numpy = len(types) == 1 and all(cls is np.ndarray or issubclass(cls, np.generic) for cls in types)
     if is_plain or (is_numpy and len({leaf.dtype for leaf in leaves}) == 1):
         try:
             array = np.asarray(items)
         except ValueError:  # The list is ragged. The slow path reports where.
-            return _from_rows(items, at)
-        may_have_rounded = int in kinds and array.dtype.kind == "f" and (np.abs(array) >= 2.0**53).any()
-        if may_have_rounded and float not in kinds and array.min() >= 0:  # Such as 64-bit hashes.
+            return _from_rows(items, position)
+        may_have_rounded = int in types and array.dtype.kind == "f" and (np.abs(array) >= 2.0**53).any()
+        if may_have_rounded and float not in types and array.min() >= 0:  # Such as 64-bit hashes.
             return np.asarray(items, np.uint64)
         if array.dtype in CODE_OF and not (may_have_rounded and _has_long_integer(leaves)):
             return array
-    return _from_rows(items, at)
+    return _from_rows(items, position)
 
 
 def _has_long_integer(leaves: Iterable[Any]) -> bool:
     return any(type(leaf) is int and abs(leaf) > 2**53 for leaf in leaves)
 
 
-def _from_rows(rows: Iterable[Any], at: Position) -> Array:
-    return _exact.stacked([_converted(row, (*at, number)) for number, row in enumerate(rows)], at)
+def _from_rows(rows: Iterable[Any], position: Position) -> Array:
+    return _exact.stack([_convert(row, (*position, number)) for number, row in enumerate(rows)], position)
 
 
-def _from_columns(columns: Iterable[Any], at: Position) -> Array:
+def _from_columns(columns: Iterable[Any], position: Position) -> Array:
     """Convert a dataframe column by column, since its own conversion can round integers to floats."""
     arrays = []
     for number, column in enumerate(columns):
         try:
-            arrays.append(_converted(column, at))
+            arrays.append(_convert(column, position))
         except Error as error:
             raise InvalidArgument(error.reason, f"column {number}: {error}") from None
-    return _exact.stacked(arrays, at, axis=1)
+    return _exact.stack(arrays, position, axis=1)
 
 
-def _from_pandas(column: Any, at: Position) -> Array:
+def _from_pandas(column: Any, position: Position) -> Array:
     """Convert a pandas column or frame. NaN is a value in a plain float column, and missing in any other."""
     if hasattr(column, "columns"):
-        return _from_columns((one for _, one in column.items()), at)
+        return _from_columns((series for _, series in column.items()), position)
     if hasattr(column.dtype, "pyarrow_dtype"):
-        return _from_arrow(getattr(column, "array", column).__arrow_array__(), at)
+        return _from_arrow(getattr(column, "array", column).__arrow_array__(), position)
     is_plain = isinstance(column.dtype, np.dtype) and column.dtype.kind != "O"
     if not is_plain and (missing := np.asarray(column.isna())).any():
-        raise _missing((*at, int(missing.argmax())))
-    return _from_numpy(column.to_numpy(getattr(column.dtype, "numpy_dtype", None)), at)
+        raise _missing_error((*position, int(missing.argmax())))
+    return _from_numpy(column.to_numpy(getattr(column.dtype, "numpy_dtype", None)), position)
 
 
-def _from_arrow(column: Any, at: Position) -> Array:
+def _from_arrow(column: Any, position: Position) -> Array:
     """Convert an Arrow table, scalar or array. Each level of nested lists becomes an axis."""
     if hasattr(column, "columns"):
-        return _from_columns(column.columns, at)
+        return _from_columns(column.columns, position)
     if hasattr(column, "as_py"):
-        return _converted(column.as_py(), at)
+        return _convert(column.as_py(), position)
     level = column = column.combine_chunks() if hasattr(column, "chunks") else column
     shape: tuple[int, ...] = (len(column),)
     while True:
@@ -175,44 +175,44 @@ def _from_arrow(column: Any, at: Position) -> Array:
         level = level.dictionary_decode() if hasattr(level, "dictionary") else level
         if level.null_count:
             first = level.is_null().to_numpy(zero_copy_only=False).argmax()
-            raise _missing((*at, *map(int, np.unravel_index(first, shape))))
+            raise _missing_error((*position, *map(int, np.unravel_index(first, shape))))
         if not hasattr(level, "value_lengths"):
             break
         lengths = level.value_lengths().to_numpy()
         width = int(lengths[0]) if len(lengths) else getattr(level.type, "list_size", 0)
-        if (odd := lengths != width).any():
-            place = (*at, *map(int, np.unravel_index(odd.argmax(), shape)))
-            raise _exact.ragged(place, (int(lengths[odd][0]),), (width,))
+        if (is_ragged := lengths != width).any():
+            ragged_at = (*position, *map(int, np.unravel_index(is_ragged.argmax(), shape)))
+            raise _exact.ragged_error(ragged_at, (int(lengths[is_ragged][0]),), (width,))
         level, shape = level.flatten(), (*shape, width)
     if hasattr(column, "to_numpy_ndarray"):  # A column of tensors, whose axes may be permuted.
-        return _from_numpy(column.to_numpy_ndarray(), at)
-    array = _from_numpy(level.to_numpy(zero_copy_only=False), at)
+        return _from_numpy(column.to_numpy_ndarray(), position)
+    array = _from_numpy(level.to_numpy(zero_copy_only=False), position)
     return array.reshape(shape)
 
 
-def _from_polars(column: Any, at: Position) -> Array:
+def _from_polars(column: Any, position: Position) -> Array:
     if hasattr(column, "columns"):
-        return _from_columns(column.get_columns(), at)
+        return _from_columns(column.get_columns(), position)
     flat = column
     while flat.dtype.is_nested():
         flat = flat.explode()
-    return _from_rows(column, at) if flat.null_count() else _from_numpy(column.to_numpy(), at)
+    return _from_rows(column, position) if flat.null_count() else _from_numpy(column.to_numpy(), position)
 
 
 _READERS = {"pandas": _from_pandas, "polars": _from_polars, "pyarrow": _from_arrow}
 
 
-def _from_dlpack(tensor: Any, at: Position) -> Array:
+def _from_dlpack(tensor: Any, position: Position) -> Array:
     if tensor.__dlpack_device__()[0] not in (_DLPACK_CPU, _DLPACK_PINNED):
-        raise refused(at, "not in host memory; move it to the CPU first")
+        raise bad_operand(position, "not in host memory; move it to the CPU first")
     if hasattr(tensor, "resolve_neg"):
         # PyTorch will not export a parameter, and its export ignores a negation that is still lazy.
         tensor = tensor.detach().resolve_conj().resolve_neg()
-    array = np.from_dlpack(exported := _Exported(tensor))
-    return array.view(BFLOAT16) if exported.was_bfloat else _from_numpy(array, at)
+    array = np.from_dlpack(exported := _DLPackExport(tensor))
+    return array.view(BFLOAT16) if exported.was_bfloat else _from_numpy(array, position)
 
 
-class _Exported:
+class _DLPackExport:
     """A DLPack export in which bfloat16, which NumPy refuses, is relabelled as uint16."""
 
     def __init__(self, tensor: Any) -> None:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import grpc
 
-from tensorsift._arguments import checked_name, checked_timeout, refusal
+from tensorsift._arguments import bad_argument, check_name, check_timeout
 from tensorsift._calls import Calls
+from tensorsift._connections import ConnectionPool
 from tensorsift._errors import FailedPrecondition, InvalidArgument
-from tensorsift._links import Links
 from tensorsift._values import Value
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
@@ -37,18 +37,18 @@ class BaseClient:
     ) -> None:
         if token and not (isinstance(token, str) and token.isascii() and token.isprintable()):
             raise InvalidArgument("BAD_TOKEN", "a token is printable ASCII text; look for a stray line break")
-        self._addresses = _addresses(address)
+        self._addresses = _check_addresses(address)
         #: The server's HOST:PORT, or the first replica's.
         self.address = self._addresses[0]
-        self._token, self._tls, self._timeout = token, _read_tls(tls), checked_timeout(timeout)
+        self._token, self._tls, self._timeout = token, _read_tls(tls), check_timeout(timeout)
         self._metadata = (("authorization", f"Bearer {token}"),) if token else None
         self._calls = Calls(self._timeout)
-        self._links: dict[Hashable, Links] = {}
+        self._pools: dict[Hashable, ConnectionPool] = {}
         self._closed = False
 
     def __getitem__(self, name: str) -> Value:
         """A lazy reference to a stored tensor. The name is looked up by each call that uses the value."""
-        return Value(checked_name(name))
+        return Value(check_name(name))
 
     __iter__ = None  # Otherwise Python would try client[0], client[1] and so on.
 
@@ -62,32 +62,32 @@ class BaseClient:
             )
         return self._addresses, self._token, self._tls, self._timeout
 
-    def _links_of(self, owner: Hashable) -> Links:
+    def _connection_pool(self, owner: Hashable) -> ConnectionPool:
         """The connection pool of a process or an event loop. A gRPC channel works only where it was made."""
         if self._closed:
             raise closed_error()
-        if not (links := self._links.get(owner)):
+        if not (pool := self._pools.get(owner)):
             tls = grpc.ssl_channel_credentials(*self._tls) if isinstance(self._tls, _Pems) else self._tls
-            links = self._links.setdefault(owner, Links(self._api, self._addresses, tls))
-        return links
+            pool = self._pools.setdefault(owner, ConnectionPool(self._api, self._addresses, tls))
+        return pool
 
     def _detach(self, owner: Hashable) -> list[Any]:
         """Mark the client as closed, and return this owner's channels for the caller to close."""
         self._closed = True
-        links = self._links.pop(owner, None)
-        return links.detach() if links else []
+        pool = self._pools.pop(owner, None)
+        return pool.detach() if pool else []
 
 
 def closed_error() -> FailedPrecondition:
     return FailedPrecondition("CLIENT_CLOSED", "this client is closed; connect again")
 
 
-def _addresses(given: Any) -> tuple[str, ...]:
-    addresses = tuple(given) if isinstance(given, list | tuple) else (given,)
-    if not addresses or not all(isinstance(one, str) and one.isprintable() and one for one in addresses):
-        raise refusal("the address", given, "HOST:PORT, or a list of them")
-    if url := next((one for one in addresses if one.startswith(("http://", "https://", "grpc://"))), None):
-        raise refusal("the address", url, "HOST:PORT alone, with tls= if it speaks TLS")
+def _check_addresses(address: Any) -> tuple[str, ...]:
+    addresses = tuple(address) if isinstance(address, list | tuple) else (address,)
+    if not addresses or not all(isinstance(item, str) and item.isprintable() and item for item in addresses):
+        raise bad_argument("the address", address, "HOST:PORT, or a list of them")
+    if url := next((item for item in addresses if item.startswith(("http://", "https://", "grpc://"))), None):
+        raise bad_argument("the address", url, "HOST:PORT alone, with tls= if it speaks TLS")
     return tuple(dict.fromkeys(addresses))
 
 

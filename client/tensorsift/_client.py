@@ -10,12 +10,12 @@ from typing import Any, Self, TypeVar, overload
 
 import grpc
 
-from tensorsift._arguments import Ttl, checked_name
+from tensorsift._arguments import Ttl, check_name
 from tensorsift._calls import Call, Pause, Stream, Unary, write_options
 from tensorsift._channel import DEFAULT_ADDRESS, BaseClient, Tls, closed_error
+from tensorsift._connections import BULK_BYTES, Connection
 from tensorsift._errors import Error, InvalidArgument, NotFound
-from tensorsift._forks import GATE
-from tensorsift._links import BULK_BYTES, Link
+from tensorsift._forks import FORK_GUARD
 from tensorsift._reports import Explanation, ServerInfo
 from tensorsift._shared.dtypes import Array
 from tensorsift._shared.status import from_rpc
@@ -133,7 +133,7 @@ class Client(BaseClient):
         <Handle 'eye': float32[2, 2] on cpu>
         """
         write = name, value, write_options(ttl, overwrite, sharded)
-        etags = None if etag is None else {checked_name(name): etag}
+        etags = None if etag is None else {check_name(name): etag}
         call = self._calls.put([write], etags, device, request_id, timeout)
         return self._drive(call)[0]
 
@@ -147,7 +147,7 @@ class Client(BaseClient):
 
     def list(self, prefix: str = "", *, timeout: float | None = None) -> builtins.list[Handle]:
         """Return the handles of the stored tensors whose names start with `prefix`, sorted by name."""
-        return self._drive(self._calls.handles(prefix, timeout))
+        return self._drive(self._calls.list_tensors(prefix, timeout))
 
     def delete(self, name: str, *, request_id: str | None = None, timeout: float | None = None) -> None:
         """Delete a stored tensor, or raise `NotFound`."""
@@ -206,10 +206,10 @@ class Client(BaseClient):
         if isinstance(action, Pause):
             return time.sleep(action.seconds)
         if isinstance(action, Unary):
-            with Attempt(self, len(action.request) > BULK_BYTES, action.is_write) as link:
-                return link.unary[action.method](action.request, action.timeout, self._metadata)
-        with Attempt(self, True, action.is_write) as link:
-            replies = link.stream(action.messages, action.timeout, self._metadata)
+            with Attempt(self, len(action.request) > BULK_BYTES, action.is_write) as connection:
+                return connection.unary[action.method](action.request, action.timeout, self._metadata)
+        with Attempt(self, True, action.is_write) as connection:
+            replies = connection.stream(action.messages, action.timeout, self._metadata)
             try:
                 for reply in replies:
                     action.feed(reply)
@@ -220,22 +220,22 @@ class Client(BaseClient):
 class Attempt:
     """A context manager that holds a pooled connection for one RPC, and turns gRPC's errors into `Error`s."""
 
-    __slots__ = ("_began", "_client", "_link", "_links")
+    __slots__ = ("_client", "_connection", "_pool", "_started")
 
     def __init__(self, client: Client, is_bulk: bool, is_write: bool) -> None:
-        self._client, self._links = client, client._links_of(os.getpid())
-        self._link, self._began = self._links.borrow(self, is_bulk, is_write), time.monotonic()
+        self._client, self._pool = client, client._connection_pool(os.getpid())
+        self._connection, self._started = self._pool.acquire(self, is_bulk, is_write), time.monotonic()
 
-    def __enter__(self) -> Link:
-        return self._link
+    def __enter__(self) -> Connection:
+        return self._connection
 
     def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
-        error = from_rpc(failure, self._link.address) if isinstance(failure, grpc.RpcError) else None
+        error = from_rpc(failure, self._connection.address) if isinstance(failure, grpc.RpcError) else None
         try:
-            if channel := self._links.give_back(self._link, self._began, error):
+            if channel := self._pool.release(self._connection, self._started, error):
                 channel.close()
         finally:
-            GATE.leave(self)
+            FORK_GUARD.leave(self)
         if error:
             raise error from failure
         if isinstance(failure, ValueError) and self._client._closed:  # Another thread closed the channel.

@@ -109,7 +109,7 @@ class Unreachable(Unavailable):
     """No connection could be made, so the call was never sent."""
 
 
-def leaves_doubt(error: Error) -> bool:
+def may_have_committed(error: Error) -> bool:
     """Whether a write that failed with `error` may have been committed.
 
     A transport error, whose reason is a gRPC code, leaves that unknown unless the call was never sent.

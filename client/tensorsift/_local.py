@@ -52,8 +52,8 @@ def local(*serve_flags: str | os.PathLike[str]) -> Client:
         if not line.startswith(_READY):
             _stop(server)
             log.seek(0)
-            last_words = log.read().strip().rpartition("\n")[2]
-            raise FailedPrecondition("NO_SERVER", f"the server did not start: {last_words}")
+            last_line = log.read().strip().rpartition("\n")[2]
+            raise FailedPrecondition("NO_SERVER", f"the server did not start: {last_line}")
     return _LocalClient(line.removeprefix(_READY).strip(), server)
 
 

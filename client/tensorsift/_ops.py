@@ -10,9 +10,9 @@ from typing import Any, Literal, SupportsIndex, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tensorsift._arguments import integer, real, refusal
+from tensorsift._arguments import bad_argument, check_integer, check_real
 from tensorsift._shared.dtypes import code_of
-from tensorsift._values import Message, Node, Operand, Selection, Value, build, build_pair, integers
+from tensorsift._values import Message, Node, Operand, Selection, Value, build, build_pair, check_integers
 from tensorsift.v1 import ops_pb2
 
 ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
@@ -44,7 +44,7 @@ def nonzero(x: Operand, *, tolerance: float = 0.0, index_dtype: DTypeLike = "int
            [1, 1]])
     """
     return build(
-        "nonzero", {"x": x}, tolerance=real("tolerance", tolerance), index_dtype=code_of(index_dtype)
+        "nonzero", {"x": x}, tolerance=check_real("tolerance", tolerance), index_dtype=code_of(index_dtype)
     )
 
 
@@ -74,7 +74,7 @@ def where_grad(
         if isinstance(shape, Value):
             operands[f"{side}_like"] = shape
         else:
-            extents = integers(f"{side}_shape", getattr(shape, "shape", shape))
+            extents = check_integers(f"{side}_shape", getattr(shape, "shape", shape))
             fields[f"{side}_shape"] = Message([("extents", extents)])
     return build_pair("where_grad", operands, **fields)
 
@@ -90,7 +90,7 @@ def gather(x: Operand, indices: Operand, axis: Operand = 0, *, fill: "Operand | 
     operands = {"x": x, "indices": indices}
     if fill is not None:
         operands["fill"] = fill
-    return build("gather", operands, **_setting("axis", axis, 32, operands))
+    return build("gather", operands, **_integer_or_operand("axis", axis, 32, operands))
 
 
 def gather_nd(x: Operand, indices: Operand, batch_dims: int = 0) -> Value:
@@ -101,7 +101,9 @@ def gather_nd(x: Operand, indices: Operand, batch_dims: int = 0) -> Value:
     >>> c.run(ts.gather_nd([[0, 1, 2], [3, 4, 5]], [[1, 2], [0, 1]]))
     array([5, 1])
     """
-    return build("gather_nd", {"x": x, "indices": indices}, batch_dims=integer("batch_dims", batch_dims, 32))
+    return build(
+        "gather_nd", {"x": x, "indices": indices}, batch_dims=check_integer("batch_dims", batch_dims, 32)
+    )
 
 
 def gather_elements(x: Operand, indices: Operand, axis: int = 0) -> Value:
@@ -113,7 +115,7 @@ def gather_elements(x: Operand, indices: Operand, axis: int = 0) -> Value:
     array([[2],
            [3]])
     """
-    return build("gather_elements", {"x": x, "indices": indices}, axis=integer("axis", axis, 32))
+    return build("gather_elements", {"x": x, "indices": indices}, axis=check_integer("axis", axis, 32))
 
 
 def topk(
@@ -140,7 +142,7 @@ def topk(
     array([0, 3])
     """
     operands = {"x": x} if mask is None else {"x": x, "mask": mask}
-    fields = _setting("k", k, 64, operands) | _setting("axis", axis, 32, operands)
+    fields = _integer_or_operand("k", k, 64, operands) | _integer_or_operand("axis", axis, 32, operands)
     fields |= {"smallest": not largest, "index_dtype": code_of(index_dtype)}
     return Selection(*build_pair("topk", operands, **fields))
 
@@ -158,7 +160,8 @@ def scatter(x: Operand, indices: Operand, updates: Operand, axis: int = 0, *, re
     array([1, 0, 2])
     """
     operands = {"x": x, "indices": indices, "updates": updates}
-    return build("scatter", operands, axis=integer("axis", axis, 32), reduce=_one("reduce", reduce, _REDUCES))
+    axis = check_integer("axis", axis, 32)
+    return build("scatter", operands, axis=axis, reduce=_enum_value("reduce", reduce, _REDUCES))
 
 
 def scatter_nd(x: Operand, indices: Operand, updates: Operand, *, reduce: Reduce = None) -> Value:
@@ -171,7 +174,7 @@ def scatter_nd(x: Operand, indices: Operand, updates: Operand, *, reduce: Reduce
            [7, 0]])
     """
     operands = {"x": x, "indices": indices, "updates": updates}
-    return build("scatter_nd", operands, reduce=_one("reduce", reduce, _REDUCES))
+    return build("scatter_nd", operands, reduce=_enum_value("reduce", reduce, _REDUCES))
 
 
 def scatter_elements(
@@ -186,8 +189,8 @@ def scatter_elements(
            [4, 4]])
     """
     operands = {"x": x, "indices": indices, "updates": updates}
-    how = _one("reduce", reduce, _REDUCES)
-    return build("scatter_elements", operands, axis=integer("axis", axis, 32), reduce=how)
+    reduce_code = _enum_value("reduce", reduce, _REDUCES)
+    return build("scatter_elements", operands, axis=check_integer("axis", axis, 32), reduce=reduce_code)
 
 
 def embedding_bag(
@@ -214,8 +217,8 @@ def embedding_bag(
     operands = {"table": table, "indices": indices, "offsets": offsets}
     if weights is not None:
         operands["weights"] = weights
-    padding = {} if padding_idx is None else {"padding_idx": integer("padding_idx", padding_idx)}
-    return build("embedding_bag", operands, mode=_one("mode", mode, _MODES), **padding)
+    padding = {} if padding_idx is None else {"padding_idx": check_integer("padding_idx", padding_idx)}
+    return build("embedding_bag", operands, mode=_enum_value("mode", mode, _MODES), **padding)
 
 
 def score(table: Operand, queries: Operand, *, metric: Literal["dot", "cosine", "l2"] = "dot") -> Value:
@@ -230,7 +233,9 @@ def score(table: Operand, queries: Operand, *, metric: Literal["dot", "cosine", 
     >>> c.run(ts.topk(ts.score(points, [3, 3], metric="l2"), 2, largest=False))
     (array([1., 8.], dtype=float32), array([1, 2]))
     """
-    return build("score", {"table": table, "queries": queries}, metric=_one("metric", metric, _METRICS))
+    return build(
+        "score", {"table": table, "queries": queries}, metric=_enum_value("metric", metric, _METRICS)
+    )
 
 
 def isclose(x: Operand, y: Operand, tolerance: float) -> Value:
@@ -239,7 +244,7 @@ def isclose(x: Operand, y: Operand, tolerance: float) -> Value:
     >>> c.run(ts.isclose([1.0, 1.25, 2.0], 1.0, 0.5))
     array([ True,  True, False])
     """
-    return build("isclose", {"x": x, "y": y}, tolerance=real("tolerance", tolerance))
+    return build("isclose", {"x": x, "y": y}, tolerance=check_real("tolerance", tolerance))
 
 
 def cast(x: Operand, dtype: DTypeLike) -> Value:
@@ -259,7 +264,7 @@ def reshape(x: Operand, shape: ShapeLike) -> Value:
     >>> c.run(ts.reshape([[1, 2], [3, 4]], -1))
     array([1, 2, 3, 4])
     """
-    return build("reshape", {"x": x}, shape=integers("shape", shape))
+    return build("reshape", {"x": x}, shape=check_integers("shape", shape))
 
 
 def transpose(x: Operand, axes: Iterable[SupportsIndex] | None = None) -> Value:
@@ -269,7 +274,7 @@ def transpose(x: Operand, axes: Iterable[SupportsIndex] | None = None) -> Value:
     array([[1],
            [2]])
     """
-    return build("transpose", {"x": x}, axes=() if axes is None else integers("axes", axes, 32))
+    return build("transpose", {"x": x}, axes=() if axes is None else check_integers("axes", axes, 32))
 
 
 def concat(values: Iterable[Operand], axis: int = 0) -> Value:
@@ -283,9 +288,9 @@ def concat(values: Iterable[Operand], axis: int = 0) -> Value:
     (3,)
     """
     if isinstance(values, Value) or not isinstance(values, Iterable):
-        raise refusal("values", values, "a list of tensors")
+        raise bad_argument("values", values, "a list of tensors")
     parts = list(values)
-    fields = (("axis", integer("axis", axis, 32)),)
+    fields = (("axis", check_integer("axis", axis, 32)),)
     return Value((Node("concat", ("values",) * len(parts), parts, fields, 1), 0))
 
 
@@ -295,18 +300,18 @@ def full(shape: ShapeLike, value: Operand, dtype: DTypeLike) -> Value:
     >>> c.run(ts.full(3, 7, "uint8"))
     array([7, 7, 7], dtype=uint8)
     """
-    return build("full", {"value": value}, shape=integers("shape", shape), dtype=code_of(dtype))
+    return build("full", {"value": value}, shape=check_integers("shape", shape), dtype=code_of(dtype))
 
 
-def _setting(name: str, given: Any, bits: int, operands: dict[str, Any]) -> dict[str, int]:
-    """The field `name` for a constant integer. A tensor is instead added to `operands`, as `name`_from."""
-    if type(given) is int or np.isscalar(given) or given is None:
-        return {name: integer(name, given, bits)}
-    operands[f"{name}_from"] = given
+def _integer_or_operand(name: str, argument: Any, bits: int, operands: dict[str, Any]) -> dict[str, int]:
+    """The field `name` for a constant integer. A tensor is instead added to `operands`, as NAME_from."""
+    if type(argument) is int or np.isscalar(argument) or argument is None:
+        return {name: check_integer(name, argument, bits)}
+    operands[f"{name}_from"] = argument
     return {}
 
 
-def _one(what: str, given: str | None, choices: Mapping[Any, int]) -> int:
-    if not isinstance(given, str | None) or given not in choices:
-        raise refusal(what, given, f"one of {list(choices)}")
-    return choices[given]
+def _enum_value(label: str, argument: str | None, choices: Mapping[Any, int]) -> int:
+    if not isinstance(argument, str | None) or argument not in choices:
+        raise bad_argument(label, argument, f"one of {list(choices)}")
+    return choices[argument]

@@ -25,30 +25,32 @@ class Program:
         self.inputs: list[Input] = []
         self._input_numbers: dict[int, int] = {}
         self._first_results: dict[Node, int] = {}
-        nodes = tuple(self._in_order([*outputs, *(source for _, source in writes)]))
+        nodes = tuple(self._topological_order([*outputs, *(source for _, source in writes)]))
         self.structure: bytes = _encode(
             nodes,
-            tuple(map(self._refer, outputs)),
-            tuple((fields, self._refer(source)) for fields, source in writes),
+            tuple(map(self._reference, outputs)),
+            tuple((fields, self._reference(source)) for fields, source in writes),
         )
-        self.input_bytes = sum([one.array.nbytes for one in self.inputs])
+        self.input_bytes = sum([source.array.nbytes for source in self.inputs])
 
     def request(self, fields: dict[str, Any]) -> bytes:
         """Serialise the `RunRequest`, with these other fields.
 
         Inputs are inline while they fit in a total of `INLINE_BYTES`. The rest are marked as streamed.
         """
-        parts, room = [self.structure], INLINE_BYTES
+        parts, inline_bytes_left = [self.structure], INLINE_BYTES
         self._streamed = []
-        for position, one in enumerate(self.inputs):
-            array = one.array
-            streamed = array.nbytes > room
-            parts.append(_input_head(position, one.literal, one.code, array.shape, array.nbytes, streamed))
+        for position, source in enumerate(self.inputs):
+            array = source.array
+            streamed = array.nbytes > inline_bytes_left
+            parts.append(
+                _input_head(position, source.literal, source.code, array.shape, array.nbytes, streamed)
+            )
             if streamed:
                 self._streamed.append(position)
             else:
                 parts.append((array if array.dtype.isnative else array.byteswap()).tobytes())
-                room -= array.nbytes
+                inline_bytes_left -= array.nbytes
         if fields:
             parts.append(service_pb2.RunRequest(**fields).SerializeToString())
         return b"".join(parts)
@@ -56,10 +58,10 @@ class Program:
     def chunks(self) -> Iterator[bytes]:
         """The chunk messages of the inputs that `request` marked as streamed."""
         for position in self._streamed:
-            for piece in wire.pieces(self.inputs[position].array):
-                yield wire.encode_chunk(position, piece)
+            for data in wire.pieces(self.inputs[position].array):
+                yield wire.encode_chunk(position, data)
 
-    def _in_order(self, roots: Iterable[Source]) -> Iterator[tuple[Any, ...]]:
+    def _topological_order(self, roots: Iterable[Source]) -> Iterator[tuple[Any, ...]]:
         """Yield each node after those that it reads, without recursion: a chain can be thousands long."""
         done, results = self._first_results, 0
         stack = [root[0] for root in roots if isinstance(root, tuple)][::-1]
@@ -67,16 +69,17 @@ class Program:
             node = stack[-1]
             if node in done:
                 stack.pop()
-            elif waiting := [
-                one[0] for one in node.operands if isinstance(one, tuple) and one[0] not in done
+            elif unvisited := [
+                source[0] for source in node.operands if isinstance(source, tuple) and source[0] not in done
             ]:
-                stack += reversed(waiting)
+                stack += reversed(unvisited)
             else:
-                yield node.op, node.roles, tuple(map(self._refer, node.operands)), node.fields, node.results
+                operands = tuple(map(self._reference, node.operands))
+                yield node.op, node.roles, operands, node.fields, node.results
                 done[stack.pop()] = results
                 results += node.results
 
-    def _refer(self, source: Source) -> _Reference:
+    def _reference(self, source: Source) -> _Reference:
         if isinstance(source, tuple):
             return self._first_results[source[0]] + source[1]
         if isinstance(source, str):
@@ -105,20 +108,20 @@ def _encode(
     outputs: tuple[_Reference, ...],
     writes: tuple[tuple[Fields, _Reference], ...],
 ) -> bytes:
-    request, named = service_pb2.RunRequest(), 0
+    request, next_name = service_pb2.RunRequest(), 0
     for op, roles, operands, fields, results in nodes:
-        message = _plain(Message(fields))
+        message = _to_protobuf_argument(Message(fields))
         for role, operand in zip(roles, map(_operand, operands), strict=True):
             if role == "values":
                 message.setdefault(role, []).append(operand)
             else:
                 message[role] = operand
-        request.nodes.add(op={op: message}, outputs=map(str, range(named, named + results)))
-        named += results
+        request.nodes.add(op={op: message}, outputs=map(str, range(next_name, next_name + results)))
+        next_name += results
     for output in outputs:
         request.outputs.add(**_operand(output))
     for fields, value in writes:
-        request.writes.add(value=_operand(value), **_plain(Message(fields)))
+        request.writes.add(value=_operand(value), **_to_protobuf_argument(Message(fields)))
     return request.SerializeToString()
 
 
@@ -126,8 +129,8 @@ def _operand(reference: _Reference) -> dict[str, str]:
     return {"stored": reference} if isinstance(reference, str) else {"value": str(reference)}
 
 
-def _plain(field: Any) -> Any:
+def _to_protobuf_argument(field: Any) -> Any:
     """A field's value as the dicts and lists that protobuf's constructors take."""
     if isinstance(field, Message):
-        return {name: _plain(value) for name, value in field}
-    return [_plain(item) for item in field] if isinstance(field, tuple) else field
+        return {name: _to_protobuf_argument(value) for name, value in field}
+    return [_to_protobuf_argument(item) for item in field] if isinstance(field, tuple) else field

@@ -37,9 +37,9 @@ class Download:
             if part.HasField("header"):
                 return self._begin(part.header)
             part = part.chunk
-        data, rest = part.data, self._unfilled[part.tensor]
-        rest[: len(data)] = data
-        self._unfilled[part.tensor] = rest[len(data) :]
+        data, unfilled = part.data, self._unfilled[part.tensor]
+        unfilled[: len(data)] = data
+        self._unfilled[part.tensor] = unfilled[len(data) :]
         self._received += len(data)
         if self._progress:
             self._progress(self._received, self._total)
@@ -52,9 +52,11 @@ class Download:
     def _begin(self, header: service_pb2.RunResponse) -> None:
         self._header = header
         try:
-            self._arrays = [np.empty(one.shape[:], DTYPE_OF[one.dtype]) for one in header.outputs]
+            self._arrays = [np.empty(tensor.shape[:], DTYPE_OF[tensor.dtype]) for tensor in header.outputs]
         except MemoryError:
-            nbytes = sum(math.prod(one.shape) * DTYPE_OF[one.dtype].itemsize for one in header.outputs)
+            nbytes = sum(
+                math.prod(tensor.shape) * DTYPE_OF[tensor.dtype].itemsize for tensor in header.outputs
+            )
             message = f"this process has no memory for results of {nbytes:,} bytes; fetch them in slices"
             raise ResourceExhausted("CLIENT_MEMORY_FULL", message) from None
         self._unfilled = [wire.flat_bytes(array).data for array in self._arrays]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from tensorsift._arguments import integer, refusal
+from tensorsift._arguments import bad_argument, check_integer
 from tensorsift._arrays import to_array
 from tensorsift._errors import InvalidArgument, Misuse
 from tensorsift._shared.dtypes import CODE_OF, DTYPE_OF, Array, code_of
@@ -98,11 +98,15 @@ class Selection(NamedTuple):
         return tuple.__repr__(self)
 
 
-def integers(what: str, given: Any, bits: int = 64) -> tuple[int, ...]:
+def check_integers(label: str, argument: Any, bits: int = 64) -> tuple[int, ...]:
     is_list = (
-        isinstance(given, Iterable) and getattr(given, "ndim", None) != 0 and not isinstance(given, Value)
+        isinstance(argument, Iterable)
+        and getattr(argument, "ndim", None) != 0
+        and not isinstance(argument, Value)
     )
-    return tuple(integer(f"an item of {what}", number, bits) for number in (given if is_list else [given]))
+    return tuple(
+        check_integer(f"an item of {label}", number, bits) for number in (argument if is_list else [argument])
+    )
 
 
 class Value:
@@ -129,11 +133,11 @@ class Value:
         source = self._source
         return f"<Value of {source[0].op if isinstance(source, tuple) else repr(source)}>"
 
-    def _not_here(self, *_: Any, **__: Any) -> NoReturn:
+    def _refuse_conversion(self, *_: Any, **__: Any) -> NoReturn:
         message = "a value is lazy: fetch it with client.run(value), and combine masks with & | ~"
         raise Misuse("BAD_OPERAND", message)
 
-    __bool__ = __iter__ = __array__ = __len__ = __int__ = __float__ = _not_here
+    __bool__ = __iter__ = __array__ = __len__ = __int__ = __float__ = _refuse_conversion
 
     def _compare(self, other: Operand, relation: int) -> Value:
         if isinstance(other, int) and abs(other) > sys.float_info.max:
@@ -180,17 +184,19 @@ class Value:
 
     def reshape(self, *shape: Any) -> Value:
         """The same as `tensorsift.reshape`. The extents may be one tuple or separate arguments."""
-        return build("reshape", {"x": self}, shape=integers("shape", shape[0] if len(shape) == 1 else shape))
+        extents = check_integers("shape", shape[0] if len(shape) == 1 else shape)
+        return build("reshape", {"x": self}, shape=extents)
 
     def __getitem__(self, key: Any) -> Value:
         """Index as NumPy does. At most one subscript may be a tensor, of indices or of bools."""
         items = key if isinstance(key, tuple) else (key,)
-        advanced = [at for at, item in enumerate(items) if not _is_basic(item)]
+        advanced = [position for position, item in enumerate(items) if not _is_basic(item)]
         if not advanced:
-            return build("slice", {"x": self}, subscripts=tuple(Message([_subscript(one)]) for one in items))
+            subscripts = tuple(Message([_subscript(item)]) for item in items)
+            return build("slice", {"x": self}, subscripts=subscripts)
         before, after = items[: advanced[0]], items[advanced[0] + 1 :]
         # NumPy counts integers as advanced indices too, and moves their axes first unless all are adjacent.
-        group = [at for at, item in enumerate(items) if at in advanced or _is_integer(item)]
+        group = [position for position, item in enumerate(items) if position in advanced or _is_integer(item)]
         if len(advanced) > 1 or group[-1] - group[0] >= len(group):
             raise InvalidArgument(
                 "BAD_SUBSCRIPT",
@@ -221,7 +227,7 @@ def _as_key(item: Any) -> Any:
     if isinstance(item, Value):
         return item
     if isinstance(item, str | float):
-        raise refusal(
+        raise bad_argument(
             "a subscript", item, "an integer, a slice, None, ..., indices or a mask", "BAD_SUBSCRIPT"
         )
     array, is_literal = to_array(item)
@@ -235,13 +241,13 @@ def _subscript(item: Any) -> tuple[str, Any]:
         return "ellipsis", True
     if isinstance(item, slice):
         ends = {"start": item.start, "stop": item.stop, "step": item.step}
-        return "range", Message((name, _clamped(name, end)) for name, end in ends.items() if end is not None)
-    return "index", integer("the index", item)
+        return "range", Message((name, _clamp(name, end)) for name, end in ends.items() if end is not None)
+    return "index", check_integer("the index", item)
 
 
-def _clamped(name: str, end: SupportsIndex) -> int:
+def _clamp(name: str, end: SupportsIndex) -> int:
     """Clamp a slice's start, stop or step to 64 bits. Python allows them any size."""
-    return max(-sys.maxsize, min(end, sys.maxsize)) if isinstance(end, int) else integer(name, end)
+    return max(-sys.maxsize, min(end, sys.maxsize)) if isinstance(end, int) else check_integer(name, end)
 
 
 class Handle(Value):

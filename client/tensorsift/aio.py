@@ -11,12 +11,12 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import grpc
 
-from tensorsift._arguments import Ttl, checked_name
+from tensorsift._arguments import Ttl, check_name
 from tensorsift._calls import Call, Pause, Stream, Unary, write_options
 from tensorsift._channel import DEFAULT_ADDRESS, BaseClient, Tls, closed_error
+from tensorsift._connections import BULK_BYTES, Connection
 from tensorsift._errors import Error, Misuse
-from tensorsift._forks import GATE
-from tensorsift._links import BULK_BYTES, Link
+from tensorsift._forks import FORK_GUARD
 from tensorsift._reports import Explanation, ServerInfo
 from tensorsift._shared.dtypes import Array
 from tensorsift._shared.status import from_rpc
@@ -91,7 +91,7 @@ class Client(BaseClient):
         timeout: float | None = None,
     ) -> Handle:
         write = name, value, write_options(ttl, overwrite, sharded)
-        etags = None if etag is None else {checked_name(name): etag}
+        etags = None if etag is None else {check_name(name): etag}
         call = self._calls.put([write], etags, device, request_id, timeout)
         return (await self._drive(call))[0]
 
@@ -103,7 +103,7 @@ class Client(BaseClient):
         return await self._drive(self._calls.stat(name, timeout))
 
     async def list(self, prefix: str = "", *, timeout: float | None = None) -> builtins.list[Handle]:
-        return await self._drive(self._calls.handles(prefix, timeout))
+        return await self._drive(self._calls.list_tensors(prefix, timeout))
 
     async def delete(self, name: str, *, request_id: str | None = None, timeout: float | None = None) -> None:
         await self.run(delete=[name], request_id=request_id, timeout=timeout)
@@ -157,28 +157,29 @@ class Client(BaseClient):
     async def _perform(self, action: Unary | Stream | Pause) -> Any:
         if isinstance(action, Pause):
             return await asyncio.sleep(action.seconds)
-        links, error, attempt = self._links_of((os.getpid(), asyncio.get_running_loop())), None, object()
+        pool = self._connection_pool((os.getpid(), asyncio.get_running_loop()))
+        error, attempt = None, object()
         is_bulk = isinstance(action, Stream) or len(action.request) > BULK_BYTES
-        link, began = links.borrow(attempt, is_bulk, action.is_write), time.monotonic()
+        connection, started = pool.acquire(attempt, is_bulk, action.is_write), time.monotonic()
         try:
             if isinstance(action, Stream):
-                return await self._stream(link, action)
-            method = link.unary[action.method]
+                return await self._stream(connection, action)
+            method = connection.unary[action.method]
             return await method(action.request, timeout=action.timeout, metadata=self._metadata)
         except grpc.RpcError as failure:
-            raise (error := from_rpc(failure, link.address)) from failure
+            raise (error := from_rpc(failure, connection.address)) from failure
         except asyncio.CancelledError:
             task = asyncio.current_task()
             if self._closed and task and not task.cancelling():  # Closing a channel cancels its calls.
                 raise Error("CANCELLED", closed_error().message) from None
             raise
         finally:
-            GATE.leave(attempt)
-            if channel := links.give_back(link, began, error):
+            FORK_GUARD.leave(attempt)
+            if channel := pool.release(connection, started, error):
                 await channel.close()
 
-    async def _stream(self, link: Link, action: Stream) -> None:
-        stream = link.stream(timeout=action.timeout, metadata=self._metadata)
+    async def _stream(self, connection: Connection, action: Stream) -> None:
+        stream = connection.stream(timeout=action.timeout, metadata=self._metadata)
         # A write fails once the server has ended the call, and gRPC then replaces the server's status with
         # INTERNAL. So ask for the status beforehand.
         status = asyncio.gather(stream.code(), stream.trailing_metadata(), stream.details())

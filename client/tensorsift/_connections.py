@@ -18,7 +18,7 @@ from typing import Any
 import grpc
 
 from tensorsift._errors import Error, Unreachable
-from tensorsift._forks import GATE
+from tensorsift._forks import FORK_GUARD
 from tensorsift._shared import wire
 
 BULK_BYTES = 64 << 10  # A larger request uses the bulk connection.
@@ -26,7 +26,7 @@ BULK_BYTES = 64 << 10  # A larger request uses the bulk connection.
 #: that did not resolve.
 RENEW_SECONDS = 1.0
 #: How long reads avoid a replica after it refused a connection, and after it failed slowly or timed out.
-REFUSED_SECONDS, SILENT_SECONDS = 2.0, 30.0
+AVOID_REFUSED_SECONDS, AVOID_SILENT_SECONDS = 2.0, 30.0
 
 _UNARY_METHODS = ("Run", "Explain", "GetTensor", "ListTensors", "GetServerInfo")
 _OPTIONS = {
@@ -59,7 +59,7 @@ _BULK_OPTIONS = {
 }
 
 
-class Link:
+class Connection:
     """A gRPC channel, blocking or asyncio, and its RPC methods, which take and return serialised messages."""
 
     def __init__(
@@ -67,18 +67,18 @@ class Link:
     ) -> None:
         is_local = address.startswith(("127.", "localhost:", "[::1]:"))
         options = _OPTIONS | (_BULK_OPTIONS if is_bulk else _SMALL_OPTIONS)
-        listed = [*options.items(), ("grpc.enable_http_proxy", int(not is_local))]
+        channel_options = [*options.items(), ("grpc.enable_http_proxy", int(not is_local))]
         if credentials is None:
-            self.channel = api.insecure_channel(address, listed)
+            self.channel = api.insecure_channel(address, channel_options)
         else:
-            self.channel = api.secure_channel(address, credentials, listed)
+            self.channel = api.secure_channel(address, credentials, channel_options)
         self.unary = {name: self.channel.unary_unary(f"/{wire.SERVICE}/{name}") for name in _UNARY_METHODS}
         self.stream = self.channel.stream_stream(f"/{wire.SERVICE}/RunStream")
         self.address, self.is_bulk, self.opened = address, is_bulk, time.monotonic()
-        self.attempts = 0  #: How many RPCs are using the channel.
+        self.in_flight = 0  #: How many RPCs are using the channel.
 
 
-class Links:
+class ConnectionPool:
     """The connections of one client in one process or event loop. Thread-safe."""
 
     def __init__(
@@ -87,71 +87,74 @@ class Links:
         self._api, self._addresses, self._credentials = api, addresses, credentials
         self._lock = threading.Lock()
         #: The connection for new RPCs, by address and by whether it is for bulk transfers.
-        self._current: dict[tuple[str, bool], Link] = {}
+        self._current: dict[tuple[str, bool], Connection] = {}
         #: Connections that have been replaced, but still have RPCs in flight.
-        self._retired: set[Link] = set()
+        self._retired: set[Connection] = set()
         #: For each replica that has failed, when to try it again.
-        self._avoided: dict[str, float] = {}
+        self._avoid_until: dict[str, float] = {}
         #: Starts at an arbitrary number, so that short-lived clients do not all pick the first replica.
-        self._turns = itertools.count(id(self) // 16)
+        self._round_robin = itertools.count(id(self) // 16)
 
-    def borrow(self, attempt: object, is_bulk: bool, is_write: bool) -> Link:
-        """Take a connection for one RPC, and enter `GATE`.
+    def acquire(self, attempt: object, is_bulk: bool, is_write: bool) -> Connection:
+        """Take a connection for one RPC, and enter `FORK_GUARD`.
 
         Reads take turns among the replicas. Writes go to the first, so that a retry reaches the server that
         knows its request id.
         """
-        GATE.enter(attempt)
+        FORK_GUARD.enter(attempt)
         try:
             with self._lock:
-                is_fixed = is_write or len(self._addresses) == 1
-                key = self._addresses[0] if is_fixed else self._next_replica(), is_bulk
-                if not (link := self._current.get(key)):
-                    link = self._current[key] = Link(self._api, key[0], self._credentials, is_bulk)
-                link.attempts += 1
-                return link
+                uses_first = is_write or len(self._addresses) == 1
+                address = self._addresses[0] if uses_first else self._next_replica()
+                if not (connection := self._current.get((address, is_bulk))):
+                    connection = Connection(self._api, address, self._credentials, is_bulk)
+                    self._current[address, is_bulk] = connection
+                connection.in_flight += 1
+                return connection
         except BaseException:
-            GATE.leave(attempt)
+            FORK_GUARD.leave(attempt)
             raise
 
-    def give_back(self, link: Link, began: float, error: Error | None) -> Any:
-        """Record the outcome of an RPC. The caller must leave `GATE` itself.
+    def release(self, connection: Connection, started: float, error: Error | None) -> Any:
+        """Record the outcome of an RPC. The caller must leave `FORK_GUARD` itself.
 
         Returns the channel, for the caller to close, if this was the last RPC on a retired connection.
         """
         with self._lock:
-            link.attempts -= 1
+            connection.in_flight -= 1
             if error and error.reason in ("UNAVAILABLE", "DEADLINE_EXCEEDED"):
-                self._note_failure(link, began, error)
-            elif self._avoided:
-                self._avoided.pop(link.address, None)
-            if link.attempts or link not in self._retired:
+                self._record_failure(connection, started, error)
+            elif self._avoid_until:
+                self._avoid_until.pop(connection.address, None)
+            if connection.in_flight or connection not in self._retired:
                 return None
-            self._retired.remove(link)
-            return link.channel
+            self._retired.remove(connection)
+            return connection.channel
 
     def detach(self) -> list[Any]:
         """Empty the pool, and return its channels for the caller to close."""
         with self._lock:
-            channels = [link.channel for link in (*self._current.values(), *self._retired)]
+            channels = [connection.channel for connection in (*self._current.values(), *self._retired)]
             self._current.clear()
             self._retired.clear()
             return channels
 
     def _next_replica(self) -> str:
         now = time.monotonic()
-        usable = [one for one in self._addresses if self._avoided.get(one, 0) <= now] or self._addresses
-        address = usable[next(self._turns) % len(usable)]
-        if address in self._avoided:  # This call probes the replica, while the others keep avoiding it.
-            self._avoided[address] = now + SILENT_SECONDS
+        healthy = [address for address in self._addresses if self._avoid_until.get(address, 0) <= now]
+        usable = healthy or self._addresses
+        address = usable[next(self._round_robin) % len(usable)]
+        if address in self._avoid_until:  # This call probes the replica, while the others keep avoiding it.
+            self._avoid_until[address] = now + AVOID_SILENT_SECONDS
         return address
 
-    def _note_failure(self, link: Link, began: float, error: Error) -> None:
+    def _record_failure(self, connection: Connection, started: float, error: Error) -> None:
         """Avoid the replica for a while, and retire the connection if it may be dead."""
-        now, is_late = time.monotonic(), error.reason == "DEADLINE_EXCEEDED"
-        kept_waiting = is_late or now - began > REFUSED_SECONDS
-        self._avoided[link.address] = now + (SILENT_SECONDS if kept_waiting else REFUSED_SECONDS)
-        is_suspect = isinstance(error, Unreachable) or (is_late and link.is_bulk)
-        key = link.address, link.is_bulk
-        if is_suspect and now - link.opened > RENEW_SECONDS and self._current.get(key) is link:
+        now, timed_out = time.monotonic(), error.reason == "DEADLINE_EXCEEDED"
+        was_slow = timed_out or now - started > AVOID_REFUSED_SECONDS
+        avoid_seconds = AVOID_SILENT_SECONDS if was_slow else AVOID_REFUSED_SECONDS
+        self._avoid_until[connection.address] = now + avoid_seconds
+        may_be_dead = isinstance(error, Unreachable) or (timed_out and connection.is_bulk)
+        key = connection.address, connection.is_bulk
+        if may_be_dead and now - connection.opened > RENEW_SECONDS and self._current.get(key) is connection:
             self._retired.add(self._current.pop(key))
