@@ -6,7 +6,7 @@ from tensorsift.v1 import service_pb2 as tensorsift_dot_v1_dot_service__pb2
 
 
 class TensorServiceStub(object):
-    """Picks elements out of tensors, and keeps tensors to pick from.
+    """Stores named tensors, and runs programs that select elements from them.
     """
 
     def __init__(self, channel):
@@ -53,7 +53,7 @@ class TensorServiceStub(object):
 
 
 class TensorServiceServicer(object):
-    """Picks elements out of tensors, and keeps tensors to pick from.
+    """Stores named tensors, and runs programs that select elements from them.
     """
 
     def Apply(self, request, context):
@@ -65,36 +65,36 @@ class TensorServiceServicer(object):
 
     def Run(self, request, context):
         """Runs a program on one snapshot, and commits all of its writes and deletes or none.
-        With no nodes, it is an upload or a download.
+        A program with no nodes is a plain upload, download or delete.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RunStream(self, request_iterator, context):
-        """Run, with tensors of any size: a header and then chunks, each way. The program starts when the caller
-        closes its side, and only if every declared byte has arrived.
+        """The streaming form of Run, for tensors of any size. Each side sends a header and then chunks. The
+        program starts when the caller closes its side, and only if every declared byte has arrived.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Explain(self, request, context):
-        """Plans a program, and runs nothing.
+        """Returns a program's output types, device and memory bound, without running it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetTensor(self, request, context):
-        """Describes one stored tensor.
+        """Returns the metadata of one stored tensor. Use Run to download its elements.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListTensors(self, request, context):
-        """Describes stored tensors, sorted by name, a page at a time.
+        """Lists the metadata of stored tensors, sorted by name, a page at a time.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -153,7 +153,7 @@ def add_TensorServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class TensorService(object):
-    """Picks elements out of tensors, and keeps tensors to pick from.
+    """Stores named tensors, and runs programs that select elements from them.
     """
 
     @staticmethod
