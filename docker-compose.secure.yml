@@ -9,5 +9,5 @@ services:
       - --tls-key=/run/secrets/tensorsift/key.pem
     environment:
       TENSORSIFT_TLS_CA: /run/secrets/tensorsift/ca.pem # For the health check, which calls localhost.
-    volumes: # The folder, so that a file that is replaced is seen.
+    volumes: # Mount the folder rather than its files, so that the server sees a file that is replaced.
       - ${TENSORSIFT_SECRETS:?name a folder with tokens, cert.pem, key.pem and ca.pem}:/run/secrets/tensorsift:ro

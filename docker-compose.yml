@@ -21,8 +21,8 @@ x-server: &server
   command: [serve, --no-auth]
   environment:
     TENSORSIFT_METRICS_LISTEN: 0.0.0.0:9464
-  mem_limit: ${TENSORSIFT_MEMORY_LIMIT:-4g} # The server's budget is half of it.
-  stop_grace_period: 30s # Calls under way get 20 s.
+  mem_limit: ${TENSORSIFT_MEMORY_LIMIT:-4g} # The server's memory budget is half of this limit.
+  stop_grace_period: 30s # On SIGTERM, running calls get 20 s to finish.
   restart: unless-stopped
 
 x-ray-node: &ray-node
@@ -95,7 +95,7 @@ services:
   demo:
     <<: *confined
     profiles: [demo]
-    image: ${TENSORSIFT_IMAGE:-tensorsift:cpu} # The server's, which is built first.
+    image: ${TENSORSIFT_IMAGE:-tensorsift:cpu} # The server's image, which is built first.
     pull_policy: never
     command: [demo, --server, "server:50051"]
     healthcheck: {disable: true}
@@ -114,7 +114,7 @@ services:
   grafana:
     profiles: [monitoring]
     image: ${GRAFANA_IMAGE:-grafana/grafana:11.6.0}
-    environment: # Anybody may look, and there is no account to have a default password.
+    environment: # Anonymous viewing only, so that no account exists with a default password.
       GF_AUTH_ANONYMOUS_ENABLED: "true"
       GF_AUTH_BASIC_ENABLED: "false"
       GF_AUTH_DISABLE_LOGIN_FORM: "true"

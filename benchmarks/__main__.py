@@ -13,7 +13,7 @@ from benchmarks import report
 from benchmarks.record import LAST_RUN, RECORDED, Figure, Record, Trial, meets_goal
 from benchmarks.timing import foreign_seconds
 
-#: Each is a module with `trials()`, or with `measure()` if it cannot be run in parts.
+#: Each section is a module with `trials()`, or with `measure()` if it cannot be run in parts.
 SECTIONS = ("workloads", "search", "updates", "sweep", "scaling", "wire")
 ON_REQUEST = ("gpu",)
 DISTURBED_CORES = 0.25  # If other processes use more than this during a trial, its figures are marked.
@@ -39,7 +39,7 @@ def main(sections: tuple[str, ...], only: str, seconds: float, resume: bool, rec
             continue
         figures = _watched(measure)
         if any(recorded.has_regressed(section, one) for one in figures):
-            figures = _watched(measure)  # Another process may have disturbed it. The second result stands.
+            figures = _watched(measure)  # Noise may explain a regression. The second result stands.
         run.add(section, (one if one["name"] == name else {**one, "trial": name} for one in figures))
         run.save()
         for one in figures:
@@ -71,6 +71,7 @@ def _trials(section: str) -> Iterator[Trial]:
 
 
 def _watched(measure: Callable[[], list[Figure]]) -> list[Figure]:
+    """Run a trial, and mark its figures as disturbed if other processes were busy meanwhile."""
     start, before = time.monotonic(), foreign_seconds()
     figures = measure()
     cores = (foreign_seconds() - before) / (time.monotonic() - start)

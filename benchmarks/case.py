@@ -1,4 +1,4 @@
-"""A workload, and the ways to check its results."""
+"""A benchmark case, and the checks of its results."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,15 +15,17 @@ Check = Callable[..., bool]
 
 @dataclass
 class Case:
-    #: From `data.empty`. They are stored before the clock starts.
+    """One workload: its inputs, tensorsift's program, the peers' equivalents and a check of the results."""
+
+    #: Arrays allocated by `data.empty`, which are stored before timing starts.
     inputs: Sequence[Array]
-    #: SDK code, from a value for each input to one result or a tuple of them.
+    #: Takes a lazy value for each input, and returns one lazy result or a tuple of them.
     program: Callable[..., Any]
-    #: Each name starts with its library.
+    #: The same work in other libraries. Each name starts with the library's.
     peers: Contenders
-    #: Takes the results.
+    #: Takes the results as arrays, and returns whether they are right.
     check: Check
-    #: The bytes of the inputs that must be read, if not all.
+    #: How many bytes of the inputs the workload must read. None means all.
     read_bytes: int | None = None
 
     def stored(self) -> dict[str, Array]:
@@ -43,7 +45,7 @@ class Case:
 
 
 def same_as(reference: Callable[[], Any]) -> Check:
-    """The dtypes, shapes and bits of `reference()`."""
+    """A check that the results have the dtypes, shapes and bits of `reference()`."""
 
     def is_same(got: Array, want: Array) -> bool:
         bits = f"u{want.itemsize}"
@@ -53,7 +55,7 @@ def same_as(reference: Callable[[], Any]) -> Check:
 
 
 def close_to(reference: Callable[[], Any]) -> Check:
-    """For sums, whose rounding depends on their order."""
+    """A check that the results are near `reference()`, for sums, whose rounding depends on their order."""
 
     def is_close(got: Array, want: Array) -> bool:
         tolerance = 2**-7 if got.itemsize == 2 else 1e-4

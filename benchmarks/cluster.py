@@ -1,4 +1,4 @@
-"""Shards on Ray beside a plain server, and an estimate for a billion rows. Run `make bench-cluster`."""
+"""Compares shards on Ray with a plain server, and extrapolates to a billion rows: `make bench-cluster`."""
 
 import contextlib
 import functools
@@ -21,7 +21,8 @@ from tests.support.servers import Server, wait_until
 
 PAGE = ROOT / "docs" / "cluster.md"
 ROWS, WIDTH, K, BATCH = 1_000_000, 128, 10, 64
-#: Enough shards to tell the gateway's cost for each from its cost for a call, and a block of rows for each.
+#: Enough shards to separate the gateway's cost per shard from its cost per call, and enough rows to give each
+#: of those shards a block.
 MANY_SHARDS, TINY_ROWS = 8, 8192
 BULK_ROWS = 1 << 17
 TARGET_ROWS, TARGET_NODES = 10**9, 64
@@ -29,9 +30,9 @@ SCAN, BATCH_SCAN, TINY = "Search, 1 query", f"Search, {BATCH} queries", f"Search
 
 
 class Results(NamedTuple):
-    #: By workload and count of shards, 0 being a plain server: the median milliseconds.
+    #: Median milliseconds, by workload and number of shards. 0 shards means a plain server.
     times: dict[str, dict[int, float]]
-    #: By count of queries and of shards: the gateway's milliseconds of CPU for one search, under load.
+    #: The gateway's CPU milliseconds for one search under load, by number of queries and of shards.
     gateway: dict[int, dict[int, float]]
 
 
@@ -123,7 +124,7 @@ def report(results: Results) -> str:
 
 
 def _estimate(results: Results, workload: str, queries: int) -> dict[str, float]:
-    """A scan's time is taken to grow with its rows, and the gateway's with the count of shards."""
+    """Extrapolate, assuming that a scan's time is linear in its rows, and the gateway's in the shards."""
     times, gateway = results.times, results.gateway[queries]
     round_trip, scale = times[TINY][1], TARGET_ROWS / TARGET_NODES / ROWS
     scan = scale * (times[workload][1] - round_trip)

@@ -1,4 +1,4 @@
-"""Seeded inputs. Drawing numbers would take longer than the benchmark, so they are cut from two pools."""
+"""Seeded inputs. Values are copied from cached random samples, since drawing them would dominate the run."""
 
 import functools
 import math
@@ -18,7 +18,7 @@ Shape = int | tuple[int, ...]
 
 
 def empty(shape: Shape, dtype: DTypeLike) -> Array:
-    """Aligned and on huge pages, like a stored tensor."""
+    """An uninitialised array that is aligned and on huge pages, like a stored tensor."""
     nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
     return host_bytes(allocate(nbytes), 0, nbytes).view(dtype).reshape(shape)
 
@@ -51,7 +51,7 @@ def _values(dtype: np.dtype) -> Array:
 
 
 class Data:
-    """The inputs of one trial, which depend on its name alone."""
+    """Generates the inputs of one trial, seeded by the trial's name."""
 
     def __init__(self, name: str) -> None:
         self.rng = np.random.default_rng(zlib.crc32(name.encode()))
@@ -61,16 +61,17 @@ class Data:
         return self._cut(_values(np.dtype(dtype)), shape)
 
     def coin(self, shape: Shape, chance: float = 0.5) -> Array:
+        """A random mask, each of whose elements is true with this probability."""
         return self._cut(_uniform()[: max(M + 7, int(np.prod(shape)))] < chance, shape)
 
     def sparse(self, shape: Shape, dtype: DTypeLike, density: float) -> Array:
-        """Zeros and ones."""
+        """Zeros and ones, with ones at this density."""
         bits = f"u{np.dtype(dtype).itemsize}"
         one = np.ones((), dtype).view(bits)
         return np.multiply(self.coin(shape, density), one, out=empty(shape, bits)).view(dtype)
 
     def indices(self, shape: Shape, extent: int | tuple[int, ...], order: str = "random") -> Array:
-        """In one of the orders "random", "sorted", "equal", and "skewed" as the words of a text are."""
+        """Indices below `extent`: "random", "sorted", all "equal", or "skewed" as in Zipf's law."""
         if order == "equal":
             return placed(np.full(shape, extent // 2))
         if order == "skewed":
@@ -79,7 +80,7 @@ class Data:
         return placed(np.sort(drawn) if order == "sorted" else drawn)
 
     def rows(self, shape: tuple[int, ...], dtype: DTypeLike, axis: int, order: str) -> Array:
-        """Values that are in this order along `axis`."""
+        """Values with the order or the pattern that `order` names, along `axis`."""
         x = self.values(shape, dtype)
         match order:
             case "ascending" | "descending":
@@ -100,6 +101,7 @@ class Data:
         return x
 
     def _cut(self, pool: Array, shape: Shape) -> Array:
+        """Fill a new array from `pool`, starting at a random offset and wrapping around."""
         out = empty(shape, pool.dtype)
         rest, start = out.reshape(-1), self.rng.integers(len(pool))
         while len(rest):

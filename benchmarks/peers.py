@@ -1,4 +1,4 @@
-"""The other libraries at their best: on every core, with outputs that are allocated once."""
+"""Wrappers that run NumPy, PyTorch and ONNX Runtime at their fastest: on every core, reusing outputs."""
 
 import functools
 import warnings
@@ -21,14 +21,14 @@ warnings.filterwarnings("ignore", r"index_reduce\(\) is in beta")
 
 
 def tensor(array: Array) -> torch.Tensor:
-    """It shares the array's memory."""
+    """A PyTorch tensor that shares the array's memory."""
     if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 
 def reusing(op: Callable[..., Any], *args: Any, **options: Any) -> Callable[[], Any]:
-    """`op`, which writes into the output of its first call. It takes `out=`, as in NumPy and PyTorch."""
+    """A function that calls `op` and reuses its first output. `op` takes `out=`, as in NumPy and PyTorch."""
     kept: dict[str, Any] = {}
 
     def run() -> Any:
@@ -45,7 +45,10 @@ def torch_op(op: Callable[..., Any], *args: Any, **options: Any) -> Callable[[],
 def onnx_op(
     op: str, inputs: Sequence[Array], outputs: Sequence[DTypeLike], **attributes: Any
 ) -> Callable[[], Any] | None:
-    """A model of one node, whose arena keeps its outputs. None if ONNX Runtime lacks it for these dtypes."""
+    """A function that runs `op` as a model of one node, or None if ONNX Runtime lacks it for these dtypes.
+
+    The session's own allocator reuses the outputs' memory.
+    """
     feed = {f"input{at}": array for at, array in enumerate(inputs)}
     results = {f"output{at}": np.dtype(dtype) for at, dtype in enumerate(outputs)}
     if BFLOAT16 in (*results.values(), *(array.dtype for array in inputs)):

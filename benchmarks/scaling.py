@@ -1,4 +1,4 @@
-"""At ten times a workload's size, its time and its memory must grow no faster than its bytes."""
+"""Checks that time and memory grow at most linearly, by running workloads at one and ten times their size."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -15,9 +15,11 @@ from benchmarks.timing import race
 GROWTH = 10
 GOAL = 1.1 * GROWTH  # Timings vary, and buffers come in size classes.
 SECONDS = 0.3
-CACHE_TRAFFIC = 256 << 20  # Enough to push the smaller workload out of the caches that only it would fit.
+CACHE_TRAFFIC = (
+    256 << 20
+)  # Copied before each run, to evict the caches that only the small size would fit in.
 
-#: Each takes the data and a factor.
+#: Each function takes the data generator and the factor to scale the workload by.
 WORKLOADS: dict[str, Callable[[Data, int], Case]] = {
     "cond_take 16M, 50% kept": lambda d, n: selecting.cond_take(d.values(16 * M * n), d.coin(16 * M * n)),
     "nonzero [4096,4096] float32, 1%": lambda d, n: selecting.nonzero(

@@ -32,6 +32,8 @@ _THREADS = ThreadPoolExecutor(usable_cores(), initializer=faiss.omp_set_num_thre
 
 
 class Search(NamedTuple):
+    """A search workload. `floor` and `goal` are speed-ups over the fastest peer; `density` is the mask's."""
+
     floor: float
     goal: float
     queries: int = 1
@@ -134,7 +136,7 @@ def _case(search: Search) -> Case:
 
 
 def _exact(table: Array, queries: Array, mask: Array | None, is_l2: bool) -> tuple[Array, Array]:
-    """In float64. Faiss is no reference: on some CPUs it rounds the queries to the table's bfloat16."""
+    """The reference results, in float64. Faiss will not do: on some CPUs it rounds queries to bfloat16."""
     asked = tensor(queries).double()
     chunks = (rows.double() for rows in tensor(table).split(CHUNK))
     scores = torch.cat([torch.cdist(asked, rows) ** 2 if is_l2 else asked @ rows.T for rows in chunks], 1)
@@ -190,7 +192,7 @@ def _faiss_peers(search: Search, queries: Array, mask: Array | None) -> dict[str
 def _blas_peers(
     table: Array, queries: Array, mask: Array | None, is_l2: bool
 ) -> dict[str, Callable[[], Any]]:
-    """The rows' norms, and the mask as a penalty, are worked out ahead of time."""
+    """Searches by matrix product. The rows' norms, or the mask as a bias of -inf, are precomputed."""
     count, rows, asked = len(queries), tensor(table), tensor(queries)
     bias = tensor(np.einsum("ij,ij->i", table, table) / -2) if is_l2 else None
     if mask is not None:

@@ -1,4 +1,4 @@
-"""What `--data-dir` costs, beside a server in memory and beside plain writes to the same disk.
+"""Measures the cost of `--data-dir`, against a memory-only server and plain writes to the same disk.
 
 python -m benchmarks.storage [FOLDER]
 """
@@ -23,7 +23,7 @@ rng = np.random.default_rng(0)
 
 
 def times(work, count):
-    """Of each call, in milliseconds."""
+    """The milliseconds that each of `count` calls of `work` takes."""
     marks = [time.perf_counter()]
     for _ in range(count):
         work()
@@ -102,7 +102,7 @@ def measure_backup(server, folder):
 
 
 def evict(folder):
-    """From the page cache, as a reboot would."""
+    """Drop the folder's files from the page cache, as a reboot would."""
     for path in filter(Path.is_file, Path(folder).rglob("*")):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -1,4 +1,8 @@
-"""A seeded sweep of large cases over every op, in search of shapes, dtypes and orders that lose."""
+"""A seeded sweep of large cases over every op, to find shapes, dtypes and orders where a peer is faster.
+
+A case's name, and so its seed, comes from the names of its function and parameters. Renaming one of those
+changes the cases, which then have no recorded figures.
+"""
 
 import functools
 import math
@@ -15,8 +19,8 @@ from benchmarks.record import Figure, Trial, figure
 from benchmarks.runners import in_process
 from benchmarks.timing import fastest, race
 
-FLOOR = 0.9  # Times the fastest peer...
-LARGE_MS = 10.0  # ...wherever that takes this long.
+FLOOR = 0.9  # The least acceptable speed, relative to the fastest peer.
+LARGE_MS = 10.0  # `FLOOR` applies only where that peer takes at least this long.
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 NUMBERS = ("uint8", "int8", "int16", "int32", "int64", *FLOATS)
@@ -56,12 +60,12 @@ def pinned(**chosen: Any) -> Callable[[Build], Build]:
 
 
 def _shape(elements: int, *trailing: int) -> tuple[int, ...]:
-    """About that many elements, with an odd first extent."""
+    """A shape with these trailing extents, an odd first extent, and about this many elements."""
     return (elements // math.prod(trailing) | 1, *trailing)
 
 
 def _elements(mebibytes: int, dtype: str) -> int:
-    """Enough to leave the caches, and few enough for peers that take an element at a time."""
+    """An element count that exceeds the caches, capped for peers that process one element at a time."""
     return mebibytes * M // max(np.dtype(dtype).itemsize, 4)
 
 

@@ -1,4 +1,4 @@
-"""Times contenders in turn, so that whatever disturbs one disturbs all."""
+"""Interleaved timing: contenders take turns, so that noise on the machine affects them all alike."""
 
 import random
 import statistics
@@ -7,20 +7,24 @@ from collections.abc import Callable, Mapping
 
 import psutil
 
+#: Functions to time, by name. None stands for a peer that cannot run the case.
 Contenders = Mapping[str, Callable[[], object] | None]
 
 MIN_ROUNDS = 3
 MAX_ROUNDS = 101
-#: After each of its first two calls, a peer leaves the race if it is this many times slower than the best.
+#: After each of its first two calls, a peer is dropped if it is this many times slower than the best peer.
 #: The first call pays for page faults, hence its wider margin.
 HOPELESS = (8.0, 2.0)
-WORTH_SAVING_MS = 30.0
+WORTH_SAVING_MS = 30.0  # A peer whose first call is faster than this always gets a second.
 
 
 def race(
     ours: Contenders, peers: Contenders, seconds: float, before_each: Callable[[], object] | None = None
 ) -> dict[str, float]:
-    """Median milliseconds, over rounds in a new random order each. The first round only warms up."""
+    """The median milliseconds of each contender, over about `seconds` of rounds.
+
+    Each round runs the contenders in a new random order. The first round only warms up.
+    """
     running = {name: run for name, run in {**ours, **peers}.items() if run}
     samples: dict[str, list[float]] = {name: [] for name in running}
 
@@ -51,7 +55,7 @@ def fastest(times: Mapping[str, float], among: Contenders) -> tuple[str, float]:
 
 
 def foreign_seconds() -> float:
-    """The processor time that has gone to anything but this process and its children."""
+    """The machine's CPU seconds so far, less those of this process and its children."""
     machine, this = psutil.cpu_times(), psutil.Process()
     ours = sum(sum(one.cpu_times()[:4]) for one in (this, *this.children()))
     return machine.user + machine.nice + machine.system - ours

@@ -1,4 +1,4 @@
-"""A small write to a stored table must cost the same whatever the table's size."""
+"""Checks that a small write to a stored table costs the same whatever the table's size."""
 
 import functools
 from collections.abc import Iterator

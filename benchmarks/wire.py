@@ -1,4 +1,4 @@
-"""Small calls and bulk transfer on loopback, each beside a peer in the same run."""
+"""Measures small calls and bulk transfers on loopback, against peers in the same run."""
 
 import asyncio
 import contextlib
@@ -60,7 +60,7 @@ def timer(call: Callable[[], object], calls: int) -> Callable[[], float]:
 
 
 def interleaved(rounds: int, *timers: Callable[[], float]) -> list[float]:
-    """Each one's median over the rounds, after one to warm up."""
+    """Each timer's median over `rounds` interleaved rounds, after a round to warm up."""
     taken = [[one() for one in timers] for _ in range(rounds + 1)][1:]
     return [statistics.median(column) for column in zip(*taken, strict=True)]
 
@@ -149,7 +149,7 @@ def bulk(c: ts.Client) -> Iterator[dict]:
 
 
 def far_away(address: str) -> Iterator[dict]:
-    """Each transfer has a new connection, whose windows start small."""
+    """Transfers over a 100 ms round trip, each on a new connection, whose HTTP/2 window starts small."""
 
     def timed(transfer: Callable[[ts.Client], object]) -> float:
         with ts.connect(proxy.address) as c:
@@ -188,7 +188,7 @@ def many_clients(address: str) -> Iterator[dict]:
 
 
 def beside_a_long_job(server: Server) -> Iterator[dict]:
-    """Each rival is a process that repeats a `topk` of [64,1M] with k=1,000."""
+    """The latency of tiny calls while other processes each repeat a `topk` of [64,1M] with k=1,000."""
     c = server.client
     c.put("large", np.random.default_rng(0).random((64, 1 << 20), np.float32))
     with contextlib.ExitStack() as rivals:

@@ -1,4 +1,7 @@
-"""The main table: kernels and whole calls against the fastest peer and the copy limit."""
+"""The main workloads: kernels and whole calls, against the fastest peer and the copy limit.
+
+The copy limit is the time of the fastest copy that reads and writes as many bytes as the workload.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -19,7 +22,7 @@ AT_THE_LIMIT = 0.9  # A kernel with this share of the copy limit has nothing lef
 
 class Workload(NamedTuple):
     name: str
-    #: Times the fastest peer: the least that is acceptable, and the goal. None stands for `AT_THE_LIMIT`.
+    #: The least acceptable speed-up over the fastest peer, and the goal. None means `AT_THE_LIMIT`.
     floor: float
     goal: float | None
     build: Callable[[Data], Case]
@@ -51,7 +54,7 @@ def _causal() -> np.ndarray:
     return placed(np.broadcast_to(np.tri(512, dtype=bool), (8, 1, 512, 512)))
 
 
-#: The headline is the geometric mean of these.
+#: The headline figure is the geometric mean over these workloads.
 HEADLINE = [
     *(
         Workload(f"cond_take 16M, {density:.0%} kept", floor, goal, functools.partial(_cond_take, density))
@@ -138,7 +141,7 @@ _OTHERS: dict[str, Callable[[Data], Case]] = {
         d.values((M, 64)), d.indices(262144, M), placed(np.arange(0, 262144, 32)), "sum"
     ),
 }
-#: Where the fixed cost of a call decides.
+#: Workloads so small that the fixed cost of a call dominates.
 _SMALL: dict[str, Callable[[Data], Case]] = {
     "cond_take 1,024": lambda d: selecting.cond_take(d.values(1024), d.coin(1024)),
     "gather 1,024 of 1,024": lambda d: indexing.gather(d.values(1024), d.indices(1024, 1024), 0),

@@ -37,7 +37,7 @@ COPY pyproject.toml README.md ./
 COPY client client
 COPY kernels kernels
 COPY server server
-# pip check fails the build if pyproject.toml asks for something that the lock lacks.
+# pip check fails the build if pyproject.toml asks for something that the lock files lack.
 RUN pip install --no-deps --no-build-isolation --root /product . \
     && pip install --no-deps --no-build-isolation . && pip check
 
@@ -65,7 +65,7 @@ COPY --from=product /product/opt /opt
 
 # The shared folders are made here so that the volumes mounted on them belong to the user.
 FROM runtime AS ray
-# This is where the token is kept, and not the token.
+# The variable holds the token's path, not the token.
 # hadolint ignore=DL3064
 ENV RAY_AUTH_TOKEN_PATH=/var/lib/ray/token
 COPY --from=ray-packages --chown=10001:10001 /empty /var/lib/ray

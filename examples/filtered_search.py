@@ -1,4 +1,4 @@
-"""Filtered nearest neighbours among GPT-2's embeddings, as rows come and go. Downloads 548 MB once."""
+"""Filtered nearest neighbours among GPT-2's embeddings, with updates. Downloads 548 MB once."""
 
 import json
 from pathlib import Path
@@ -19,7 +19,7 @@ query = vectors[words.index(" dog")]
 
 
 def search(c, label):
-    """The five nearest live tokens of six characters or more, in one round trip."""
+    """Find the five nearest live tokens of six characters or more in one call, and check them with Faiss."""
     allowed = c["live"] & (c["lengths"] >= 6)
     scores, at = c.run(ts.topk(ts.score(c["vectors"], query, metric="cosine"), 5, mask=allowed))
     print(f"{label}: {[words[row] for row in at]}")
@@ -38,7 +38,7 @@ with ts.local() as c:
     c.run(store={"vectors": vectors, "lengths": lengths, "live": live})
     nearest = search(c, "near ' dog'")
 
-    # Add a row to the table and to its columns. It is one commit, and copies none of them.
+    # Add a row to the table and to its columns. All three are appended to in place, in one commit.
     blend = (query + vectors[words.index(" puppy")])[None] / 2
     added = {"vectors": blend, "lengths": [9], "live": [True]}
     c.run(store={name: ts.concat([c[name], rows]) for name, rows in added.items()})

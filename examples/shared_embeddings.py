@@ -18,7 +18,7 @@ def batch(worker, step):
 
 
 def train(address, worker):
-    """Descend the squared error, and return the error of each step."""
+    """Minimise the squared error by gradient descent, and return the error of each step."""
     errors = []
     with ts.connect(address) as c:
         for step in range(STEPS):

@@ -38,7 +38,7 @@ def apply(symbol: str, *operands: Array) -> Case:
 
 
 def isclose(x: Array, y: Array, tolerance: float) -> Case:
-    """The peers skip the test for equal infinities."""
+    """The peers do less work: they skip the test for equal infinities."""
     difference, torch_difference = reusing(np.subtract, x, y), torch_op(torch.sub, x, y)
     peers = {
         "NumPy": lambda: np.abs(apart := difference(), out=apart) < tolerance,
@@ -55,7 +55,7 @@ def cast(x: Array, dtype: Any) -> Case:
 
 
 def transpose(x: Array, axes: tuple[int, ...]) -> Case:
-    """Stored, so that it is no view. The same goes for the next two."""
+    """The result is stored, which forces a copy. The same holds for `sliced` and `full`."""
     view = x.transpose(axes)
     peers = _copies(view, empty(view.shape, x.dtype))
     peers["ONNX Runtime"] = onnx_op("Transpose", [x], [x.dtype], perm=axes)

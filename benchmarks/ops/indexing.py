@@ -95,7 +95,7 @@ def scatter_elements(x: Array, indices: Array, updates: Array, axis: int, reduce
 def embedding_bag(
     table: Array, indices: Array, offsets: Array, mode: Any, weights: Array | None = None
 ) -> Case:
-    """Only PyTorch has it. Gathering first and reducing, as NumPy must, is many times slower."""
+    """PyTorch is the only peer. NumPy would have to gather and then reduce, which is many times slower."""
 
     def pooled(widen: Callable[[torch.Tensor], torch.Tensor] = lambda same: same) -> torch.Tensor:
         scales = None if weights is None else widen(tensor(weights))
@@ -111,13 +111,13 @@ def embedding_bag(
 
 
 def _spread(indices: Array, shape: tuple[int, ...], axis: int) -> torch.Tensor:
-    """An index for each element, with no copy."""
+    """`indices`, broadcast without a copy to an index for each element, as `torch.gather` needs."""
     column = tensor(indices).view(-1, *[1] * (len(shape) - axis - 1))
     return column.expand(*shape[:axis], -1, *shape[axis + 1 :])
 
 
 def _flattened(x: Array, indices: Array) -> tuple[Array, Callable[[], Array], Callable[[], torch.Tensor]]:
-    """`x` with its indexed axes merged, and how NumPy and PyTorch find positions in it."""
+    """`x` with its indexed axes merged, and functions that compute flat indices in NumPy and in PyTorch."""
     depth = indices.shape[1]
     steps = np.array(x.strides[:depth]) // x.strides[depth - 1]
     rows = x.reshape(-1, *x.shape[depth:])
@@ -155,13 +155,13 @@ def _torch_scatter(x: Array, axis: int, at: torch.Tensor, updates: Array, reduce
 
 
 def _onnx_scatter(op: str, inputs: list[Array], reduce: Any, **attributes: int) -> Callable[[], Any] | None:
-    if reduce and inputs[0].dtype == np.float16:  # It finds out that it lacks these only when it runs.
+    if reduce and inputs[0].dtype == np.float16:  # ONNX Runtime lacks these, but fails only at run time.
         return None
     return onnx_op(op, inputs, [inputs[0].dtype], reduction=reduce or "none", **attributes)
 
 
 def _scattered(x: Array, at: Callable[[], Any], updates: Array, reduce: Any) -> Check:
-    """NumPy's answer, with 16-bit floats summed in float32."""
+    """A check against NumPy's scatter, with 16-bit floats summed in float32."""
     wide = np.float32 if x.itemsize == 2 and is_float(x.dtype) else x.dtype
 
     def reference() -> Array:

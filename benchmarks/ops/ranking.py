@@ -31,7 +31,7 @@ def topk(x: Array, k: int, axis: int, largest: bool = True) -> Case:
 
 
 def topk_transposed(x: Array, k: int) -> Case:
-    """The peers are spared the transpose."""
+    """`topk` of a transposed matrix. The peers skip the transpose, and rank along axis 0."""
     plain = topk(x, k, 0)
     return Case(
         [x],
@@ -42,7 +42,7 @@ def topk_transposed(x: Array, k: int) -> Case:
 
 
 def topk_masked(x: Array, k: int, mask: Array) -> Case:
-    """On the last axis of floats. Each row must let k through."""
+    """`topk` with a mask, along the last axis of floats. The mask must keep at least k in each row."""
     lowest = np.array(-np.inf, x.dtype)
     hidden = torch_op(torch.where, mask, x, lowest)
     peers = {
@@ -57,7 +57,7 @@ def topk_masked(x: Array, k: int, mask: Array) -> Case:
 
 
 def score(table: Array, queries: Array, metric: Any) -> Case:
-    """The peers get the rows' norms for nothing, and expand "l2" into a product, which is less accurate."""
+    """The peers get precomputed norms, and expand "l2" into a matrix product, which is less accurate."""
     wide, narrow = _widened(table), queries.astype(table.dtype)
     squares = np.einsum("ij,ij->i", wide, wide), np.einsum("ij,ij->i", queries, queries)[:, None]
 
@@ -90,7 +90,7 @@ def _widened(x: Array) -> Array:
 
 
 def _numpy_topk(x: Array, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
-    """It leaves ties in any order."""
+    """`topk` by `argpartition`, which leaves ties in any order."""
     wide, before = _widened(x), (slice(None),) * axis
     at = np.argpartition(wide, -k if largest else k - 1, axis)[
         *before, slice(-k, None) if largest else slice(k)
@@ -101,7 +101,7 @@ def _numpy_topk(x: Array, k: int, axis: int, largest: bool) -> tuple[Array, Arra
 
 
 def _is_topk(x: Array, k: int, axis: int, largest: bool, values: Array, indices: Array) -> bool:
-    """Each pick ranks before the next, and just k - 1 elements rank before the last."""
+    """Whether each selected element ranks before the next, and exactly k - 1 rank before the last."""
     if values.tobytes() != np.take_along_axis(x, indices, axis).tobytes():
         return False
     keys = np.where(np.isnan(wide), np.inf, wide) if is_float((wide := _widened(x)).dtype) else x

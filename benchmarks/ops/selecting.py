@@ -25,7 +25,7 @@ def cond_take(x: Array, mask: Array) -> Case:
 
 
 def cond_take_above(x: Array, threshold: float) -> Case:
-    """The comparison is fused."""
+    """`cond_take` of `x > threshold`, whose comparison tensorsift fuses."""
     above, torch_above = reusing(np.greater, x, x.dtype.type(threshold)), torch_op(torch.gt, x, threshold)
     peers = {
         "NumPy": lambda: (x.take(at := np.flatnonzero(above())), at),

@@ -10,7 +10,7 @@ BULK_BYTES = 64_000_000
 
 
 def echo() -> None:
-    """The least that a grpc.aio server can do: no message is even parsed."""
+    """A minimal grpc.aio server, which returns each request's bytes without parsing them."""
 
     async def answer(request: bytes, _: object) -> bytes:
         return request
@@ -28,7 +28,7 @@ def echo() -> None:
 
 
 def raw_socket() -> None:
-    """Receives the bulk into one buffer and acknowledges it, then sends it back when asked."""
+    """A TCP server that receives `BULK_BYTES`, acknowledges them, and sends them back when asked."""
     listener, kept = socket.create_server(("127.0.0.1", 0)), bytearray(BULK_BYTES)
     print(listener.getsockname()[1], flush=True)
     peer, _ = listener.accept()
@@ -39,6 +39,7 @@ def raw_socket() -> None:
 
 
 def flight() -> None:
+    """An Arrow Flight server that stores one table and returns it."""
     from pyarrow import flight
 
     class Keeper(flight.FlightServerBase):

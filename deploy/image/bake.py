@@ -1,6 +1,7 @@
-"""`bake.py FOLDER TARGETS`: compile kernels, and copy exactly those out of a cache that may hold older ones.
+"""Compiles the kernels for an image: `bake.py FOLDER TARGETS`.
 
-TARGETS is separated by commas. Each is a vector level, `host` for the best level of this machine, or `cuda`.
+Only the current kernels are copied to FOLDER, since the build's cache may also hold older ones. TARGETS is a
+comma-separated list of vector levels, `host` for the best level of this machine, or `cuda`.
 """
 
 import shutil

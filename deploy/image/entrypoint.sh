@@ -1,6 +1,6 @@
 #!/bin/sh
-# Add the image's kernels to the cache in the volume. A host of another vector level compiles its own
-# beside them, once.
+# Before serving, copy the image's kernels into the cache in the volume. A host with another vector level
+# compiles its own kernels into that cache, once.
 set -eu
 if [ "${1:-}" = serve ]; then
     mkdir -p "$TENSORSIFT_CACHE_DIR"

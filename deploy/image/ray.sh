@@ -5,7 +5,7 @@ set -eu
 role=$1
 shift
 
-# Ray wants the same token on every node. Unless one is given, the head makes it in a volume that they share.
+# Ray needs the same token on every node. Unless one is given, the head creates it in a shared volume.
 if [ -z "${RAY_AUTH_TOKEN:-}" ]; then
     token=$RAY_AUTH_TOKEN_PATH
     if [ "$role" = head ] && [ ! -s "$token" ]; then

@@ -13,8 +13,8 @@ spec:
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9464"}
     spec:
       automountServiceAccountToken: false
-      enableServiceLinks: false # They would be TENSORSIFT_* variables.
-      terminationGracePeriodSeconds: 30 # Calls under way get 20 s.
+      enableServiceLinks: false # Kubernetes would set TENSORSIFT_* variables, which the server reads.
+      terminationGracePeriodSeconds: 30 # On SIGTERM, running calls get 20 s to finish.
       securityContext:
         runAsNonRoot: true
         fsGroup: 10001
@@ -36,7 +36,7 @@ spec:
             - {name: metrics, containerPort: 9464}
           resources:
             requests: {cpu: "2", memory: 8Gi}
-            limits: {memory: 8Gi} # The server's budget is half of it.
+            limits: {memory: 8Gi} # The server's memory budget is half of this limit.
           startupProbe: # Allows 15 minutes to load the tensors, and for a new kind of host to compile.
             exec: {command: [python, /opt/health.py]}
             periodSeconds: 5

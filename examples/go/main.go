@@ -57,7 +57,7 @@ func upload(ctx context.Context, client pb.TensorServiceClient, name string, dec
 		chunk := &pb.Chunk{Tensor: 0, Data: data.Next(chunkBytes)}
 		err = stream.Send(&pb.RunStreamRequest{Part: &pb.RunStreamRequest_Chunk{Chunk: chunk}})
 	}
-	if err != nil && err != io.EOF { // EOF means that the server has refused it, and Recv says why.
+	if err != nil && err != io.EOF { // EOF means that the server ended the call, and Recv says why.
 		return err
 	}
 	if err := stream.CloseSend(); err != nil {
