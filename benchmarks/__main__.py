@@ -11,7 +11,7 @@ import click
 
 from benchmarks import report
 from benchmarks.record import LAST_RUN, RECORDED, Figure, Record, Trial, meets_goal
-from benchmarks.timing import foreign_seconds
+from benchmarks.timing import other_cpu_seconds
 
 #: Each section is a module with `trials()`, or with `measure()` if it cannot be run in parts.
 SECTIONS = ("workloads", "search", "updates", "sweep", "scaling", "wire")
@@ -33,25 +33,27 @@ def main(sections: tuple[str, ...], only: str, seconds: float, resume: bool, rec
     sections = sections or SECTIONS
     trials = ((section, *trial) for section in sections for trial in _trials(section))
     for section, name, measure in itertools.takewhile(lambda _: time.monotonic() < stop, trials):
-        done = [one for one in run.sections.get(section, {}).values() if "disturbed" not in one]
-        finished = {one.get("trial", one["name"]) for one in done}
+        done = [result for result in run.sections.get(section, {}).values() if "disturbed" not in result]
+        finished = {result.get("trial", result["name"]) for result in done}
         if name in finished or not re.search(only, name):
             continue
-        figures = _watched(measure)
-        if any(recorded.has_regressed(section, one) for one in figures):
-            figures = _watched(measure)  # Noise may explain a regression. The second result stands.
-        run.add(section, (one if one["name"] == name else {**one, "trial": name} for one in figures))
+        figures = _run_trial(measure)
+        if any(recorded.has_regressed(section, result) for result in figures):
+            figures = _run_trial(measure)  # Noise may explain a regression. The second result stands.
+        run.add(
+            section, (result if result["name"] == name else {**result, "trial": name} for result in figures)
+        )
         run.save()
-        for one in figures:
-            click.echo(_line(section, one, recorded))
+        for result in figures:
+            click.echo(_format_result(section, result, recorded))
     is_whole = not only and time.monotonic() < stop
     if time.monotonic() >= stop:
         click.echo("Out of time; go on with --resume.")
     regressed = [
-        _line(section, one, recorded)
+        _format_result(section, result, recorded)
         for section, figures in run.sections.items()
-        for one in figures.values()
-        if recorded.has_regressed(section, one)
+        for result in figures.values()
+        if recorded.has_regressed(section, result)
     ]
     click.echo("\n".join(["", *report.summaries(run), f"Regressions: {len(regressed)}", *regressed]))
     if record:
@@ -70,27 +72,29 @@ def _trials(section: str) -> Iterator[Trial]:
     return module.trials() if hasattr(module, "trials") else iter([(section, module.measure)])
 
 
-def _watched(measure: Callable[[], list[Figure]]) -> list[Figure]:
+def _run_trial(measure: Callable[[], list[Figure]]) -> list[Figure]:
     """Run a trial, and mark its figures as disturbed if other processes were busy meanwhile."""
-    start, before = time.monotonic(), foreign_seconds()
+    start, before = time.monotonic(), other_cpu_seconds()
     figures = measure()
-    cores = (foreign_seconds() - before) / (time.monotonic() - start)
-    return [{**one, "disturbed": cores} for one in figures] if cores > DISTURBED_CORES else figures
+    cores = (other_cpu_seconds() - before) / (time.monotonic() - start)
+    return [{**result, "disturbed": cores} for result in figures] if cores > DISTURBED_CORES else figures
 
 
-def _line(section: str, one: Figure, recorded: Record) -> str:
-    notes = [f"{key[:-3]} {report.number(value)} ms" for key, value in one.items() if key.endswith("_ms")]
-    if "peer" in one:
-        notes.insert(0, one["peer"])
-    if old := recorded.find(section, one["name"]):
+def _format_result(section: str, result: Figure, recorded: Record) -> str:
+    notes = [f"{key[:-3]} {report.number(value)} ms" for key, value in result.items() if key.endswith("_ms")]
+    if "peer" in result:
+        notes.insert(0, result["peer"])
+    if old := recorded.find(section, result["name"]):
         notes.append(f"recorded {report.number(old['value'])}")
-    if "disturbed" in one:
-        notes.append(f"DISTURBED by {one['disturbed']:.1f} cores")
-    if not meets_goal(one):
-        notes.append(f"MISSES {report.number(one['goal'])}")
-    if recorded.has_regressed(section, one):
+    if "disturbed" in result:
+        notes.append(f"DISTURBED by {result['disturbed']:.1f} cores")
+    if not meets_goal(result):
+        notes.append(f"MISSES {report.number(result['goal'])}")
+    if recorded.has_regressed(section, result):
         notes.append("REGRESSED")
-    return f"{section}: {one['name']}: {report.number(one['value'])} {one['unit']} ({', '.join(notes)})"
+    return (
+        f"{section}: {result['name']}: {report.number(result['value'])} {result['unit']} ({', '.join(notes)})"
+    )
 
 
 if __name__ == "__main__":

@@ -29,12 +29,13 @@ class Case:
     read_bytes: int | None = None
 
     def stored(self) -> dict[str, Array]:
-        return {f"input{at}": array for at, array in enumerate(self.inputs)}
+        return {f"input{number}": array for number, array in enumerate(self.inputs)}
 
     def results(self) -> dict[str, ts.Value]:
         values = self.program(*map(ts.Value, self.stored()))
         return {
-            f"result{at}": one for at, one in enumerate(values if isinstance(values, tuple) else [values])
+            f"result{number}": value
+            for number, value in enumerate(values if isinstance(values, tuple) else [values])
         }
 
     def verify(self, results: Sequence[Array]) -> int:
@@ -51,7 +52,7 @@ def same_as(reference: Callable[[], Any]) -> Check:
         bits = f"u{want.itemsize}"
         return got.dtype == want.dtype and np.array_equal(got.view(bits), want.view(bits))
 
-    return _each(is_same, reference)
+    return _check_each(is_same, reference)
 
 
 def close_to(reference: Callable[[], Any]) -> Check:
@@ -62,10 +63,10 @@ def close_to(reference: Callable[[], Any]) -> Check:
         error = np.abs(got.astype(want.dtype) - want).max()
         return got.shape == want.shape and bool(error <= tolerance * np.abs(want).max())
 
-    return _each(is_close, reference)
+    return _check_each(is_close, reference)
 
 
-def _each(agree: Callable[[Array, Array], bool], reference: Callable[[], Any]) -> Check:
+def _check_each(agree: Callable[[Array, Array], bool], reference: Callable[[], Any]) -> Check:
     def check(*results: Array) -> bool:
         wanted = reference()
         pairs = zip(results, wanted if isinstance(wanted, tuple) else [wanted], strict=True)

@@ -74,7 +74,7 @@ def measure(servers: Mapping[int, Server]) -> Results:
         f"Download of {bulk}": (lambda c: c.get("bulk"), 3),
     }
     clients = {shards: server.client for shards, server in servers.items() if shards != MANY_SHARDS}
-    times = {name: _interleaved(clients, *workload) for name, workload in workloads.items()}
+    times = {name: _time_interleaved(clients, *workload) for name, workload in workloads.items()}
     gateway = {
         count: {shards: _gateway_ms(server, call) for shards, server in servers.items() if shards}
         for count, call in {1: tiny, BATCH: functools.partial(search, "tiny", queries)}.items()
@@ -82,7 +82,7 @@ def measure(servers: Mapping[int, Server]) -> Results:
     return Results(times, gateway)
 
 
-def _interleaved(clients: Mapping[int, ts.Client], call: Callable, repeats: int) -> dict[int, float]:
+def _time_interleaved(clients: Mapping[int, ts.Client], call: Callable, repeats: int) -> dict[int, float]:
     want = call(clients[0])
     for client in list(clients.values())[1:]:
         np.testing.assert_equal(call(client), want)
@@ -120,7 +120,9 @@ def report(results: Results) -> str:
         "|---|---:|---:|",
     ]
     estimates = [_estimate(results, SCAN, 1), _estimate(results, BATCH_SCAN, BATCH)]
-    return "\n".join([*lines, *(_row(name, [one[name] for one in estimates]) for name in estimates[0])])
+    return "\n".join(
+        [*lines, *(_row(name, [estimate[name] for estimate in estimates]) for name in estimates[0])]
+    )
 
 
 def _estimate(results: Results, workload: str, queries: int) -> dict[str, float]:

@@ -12,7 +12,7 @@ from tensorsift._shared.dtypes import Array
 from tensorsift_kernels.cpu.runtime.memory import allocate, host_bytes
 
 M = 1 << 20
-POOL = 16_777_259  # A prime, so that no two rows of a longer tensor are equal.
+SAMPLE_SIZE = 16_777_259  # A prime, so that no two rows of a longer tensor are equal.
 BFLOAT16 = np.dtype(bfloat16)
 Shape = int | tuple[int, ...]
 
@@ -23,7 +23,7 @@ def empty(shape: Shape, dtype: DTypeLike) -> Array:
     return host_bytes(allocate(nbytes), 0, nbytes).view(dtype).reshape(shape)
 
 
-def placed(array: Array) -> Array:
+def aligned_copy(array: Array) -> Array:
     """A dense copy in memory from `empty`."""
     out = empty(array.shape, array.dtype)
     out[...] = array
@@ -36,18 +36,22 @@ def is_float(dtype: np.dtype) -> bool:
 
 @functools.cache
 def _uniform() -> Array:
-    return np.random.default_rng(0).random(POOL, np.float32)
+    return np.random.default_rng(0).random(SAMPLE_SIZE, np.float32)
 
 
 @functools.cache
 def _values(dtype: np.dtype) -> Array:
     if dtype == np.float32:
-        return np.random.default_rng(1).standard_normal(POOL, np.float32)
+        return np.random.default_rng(1).standard_normal(SAMPLE_SIZE, np.float32)
     if is_float(dtype):
         return _values(np.dtype(np.float32)).astype(dtype)
     if dtype == np.bool:
         return _uniform() < 0.5
-    return np.random.default_rng(2).integers(0, 1 << 64, POOL * dtype.itemsize // 8, np.uint64).view(dtype)
+    return (
+        np.random.default_rng(2)
+        .integers(0, 1 << 64, SAMPLE_SIZE * dtype.itemsize // 8, np.uint64)
+        .view(dtype)
+    )
 
 
 class Data:
@@ -58,26 +62,26 @@ class Data:
 
     def values(self, shape: Shape, dtype: DTypeLike = "float32") -> Array:
         """Standard normal floats, or integers from their whole range."""
-        return self._cut(_values(np.dtype(dtype)), shape)
+        return self._copy_from(_values(np.dtype(dtype)), shape)
 
-    def coin(self, shape: Shape, chance: float = 0.5) -> Array:
+    def coin(self, shape: Shape, probability: float = 0.5) -> Array:
         """A random mask, each of whose elements is true with this probability."""
-        return self._cut(_uniform()[: max(M + 7, int(np.prod(shape)))] < chance, shape)
+        return self._copy_from(_uniform()[: max(M + 7, int(np.prod(shape)))] < probability, shape)
 
     def sparse(self, shape: Shape, dtype: DTypeLike, density: float) -> Array:
         """Zeros and ones, with ones at this density."""
         bits = f"u{np.dtype(dtype).itemsize}"
-        one = np.ones((), dtype).view(bits)
-        return np.multiply(self.coin(shape, density), one, out=empty(shape, bits)).view(dtype)
+        one_bits = np.ones((), dtype).view(bits)
+        return np.multiply(self.coin(shape, density), one_bits, out=empty(shape, bits)).view(dtype)
 
     def indices(self, shape: Shape, extent: int | tuple[int, ...], order: str = "random") -> Array:
         """Indices below `extent`: "random", "sorted", all "equal", or "skewed" as in Zipf's law."""
         if order == "equal":
-            return placed(np.full(shape, extent // 2))
+            return aligned_copy(np.full(shape, extent // 2))
         if order == "skewed":
-            return placed((extent ** self.rng.random(shape)).astype(np.int64) - 1)
+            return aligned_copy((extent ** self.rng.random(shape)).astype(np.int64) - 1)
         drawn = self.rng.integers(0, extent, shape)
-        return placed(np.sort(drawn) if order == "sorted" else drawn)
+        return aligned_copy(np.sort(drawn) if order == "sorted" else drawn)
 
     def rows(self, shape: tuple[int, ...], dtype: DTypeLike, axis: int, order: str) -> Array:
         """Values with the order or the pattern that `order` names, along `axis`."""
@@ -100,12 +104,12 @@ class Data:
                 assert order == "random", order
         return x
 
-    def _cut(self, pool: Array, shape: Shape) -> Array:
-        """Fill a new array from `pool`, starting at a random offset and wrapping around."""
-        out = empty(shape, pool.dtype)
-        rest, start = out.reshape(-1), self.rng.integers(len(pool))
+    def _copy_from(self, sample: Array, shape: Shape) -> Array:
+        """Fill a new array from `sample`, starting at a random offset and wrapping around."""
+        out = empty(shape, sample.dtype)
+        rest, start = out.reshape(-1), self.rng.integers(len(sample))
         while len(rest):
-            piece = pool[start : start + len(rest)]
-            rest[: len(piece)] = piece
-            rest, start = rest[len(piece) :], 0
+            part = sample[start : start + len(rest)]
+            rest[: len(part)] = part
+            rest, start = rest[len(part) :], 0
         return out

@@ -39,7 +39,7 @@ def reusing(op: Callable[..., Any], *args: Any, **options: Any) -> Callable[[], 
 
 
 def torch_op(op: Callable[..., Any], *args: Any, **options: Any) -> Callable[[], Any]:
-    return reusing(op, *(tensor(one) if isinstance(one, np.ndarray) else one for one in args), **options)
+    return reusing(op, *(tensor(arg) if isinstance(arg, np.ndarray) else arg for arg in args), **options)
 
 
 def onnx_op(
@@ -49,19 +49,19 @@ def onnx_op(
 
     The session's own allocator reuses the outputs' memory.
     """
-    feed = {f"input{at}": array for at, array in enumerate(inputs)}
-    results = {f"output{at}": np.dtype(dtype) for at, dtype in enumerate(outputs)}
+    feed = {f"input{number}": array for number, array in enumerate(inputs)}
+    results = {f"output{number}": np.dtype(dtype) for number, dtype in enumerate(outputs)}
     if BFLOAT16 in (*results.values(), *(array.dtype for array in inputs)):
         return None
 
-    def declared(name: str, dtype: np.dtype, shape: Any = None) -> Any:
+    def value_info(name: str, dtype: np.dtype, shape: Any = None) -> Any:
         return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
 
     graph = helper.make_graph(
         [helper.make_node(op, list(feed), list(results), **attributes)],
         op,
-        [declared(name, array.dtype, array.shape) for name, array in feed.items()],
-        [declared(name, dtype) for name, dtype in results.items()],
+        [value_info(name, array.dtype, array.shape) for name, array in feed.items()],
+        [value_info(name, dtype) for name, dtype in results.items()],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
     options = onnxruntime.SessionOptions()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from benchmarks.case import Case
-from benchmarks.data import Data, M, placed
+from benchmarks.data import Data, M, aligned_copy
 from benchmarks.ops import indexing, ranking, selecting
 from benchmarks.record import Figure, Trial, figure
 from benchmarks.runners import in_process
@@ -39,7 +39,7 @@ WORKLOADS: dict[str, Callable[[Data, int], Case]] = {
         d.values((50257 * n, 128)), d.indices(65536 * n, 50257 * n), d.values((65536 * n, 128)), 0, "add"
     ),
     "embedding_bag 8,192 bags of 32 in [1M,64]": lambda d, n: indexing.embedding_bag(
-        d.values((M, 64)), d.indices(262144 * n, M), placed(np.arange(0, 262144 * n, 32)), "sum"
+        d.values((M, 64)), d.indices(262144 * n, M), aligned_copy(np.arange(0, 262144 * n, 32)), "sum"
     ),
 }
 
@@ -50,12 +50,12 @@ def trials() -> Iterator[Trial]:
 
 def measure(name: str) -> list[Figure]:
     runner, kernels, peaks = in_process(), {}, {}
-    arena = runner.device.memory
+    allocator = runner.device.memory
     for size, factor in (("small", 1), ("large", GROWTH)):
         kernels[size], _ = runner.checked(WORKLOADS[name](Data(name), factor))
-        arena.peak = before = arena.used
+        allocator.peak = before = allocator.used
         kernels[size]()
-        peaks[size] = arena.peak - before
+        peaks[size] = allocator.peak - before
     times = race(kernels, {}, SECONDS, before_each=runner.copies(CACHE_TRAFFIC)["streaming copy"])
     details = {f"{size}_ms": ms for size, ms in times.items()}
     return [

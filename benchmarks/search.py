@@ -90,7 +90,7 @@ def _clients() -> list[Figure]:
     searches = [ts.topk(ts.score(table, query), K) for query in queries]
     alone = [c.run(search) for search in searches]
 
-    async def answered(number: int) -> int:
+    async def count_answers(number: int) -> int:
         count, stop = 0, time.perf_counter() + LOAD_SECONDS
         async with ts.aio.connect(c.address) as client:
             while time.perf_counter() < stop:
@@ -101,14 +101,14 @@ def _clients() -> list[Figure]:
 
     async def rate(clients: int) -> float:
         start = time.perf_counter()
-        return sum(await asyncio.gather(*map(answered, range(clients)))) / (time.perf_counter() - start)
+        return sum(await asyncio.gather(*map(count_answers, range(clients)))) / (time.perf_counter() - start)
 
-    one, many = asyncio.run(rate(1)), asyncio.run(rate(CLIENTS))
+    single, many = asyncio.run(rate(1)), asyncio.run(rate(CLIENTS))
     c.delete("table")
     return [
-        figure("1 client", one, "queries a second", None),
+        figure("1 client", single, "queries a second", None),
         figure(f"{CLIENTS} clients", many, "queries a second", None),
-        figure(f"{CLIENTS} clients, against 1", many / one, "times", 4),
+        figure(f"{CLIENTS} clients, against 1", many / single, "times", 4),
     ]
 
 
@@ -137,9 +137,11 @@ def _case(search: Search) -> Case:
 
 def _exact(table: Array, queries: Array, mask: Array | None, is_l2: bool) -> tuple[Array, Array]:
     """The reference results, in float64. Faiss will not do: on some CPUs it rounds queries to bfloat16."""
-    asked = tensor(queries).double()
+    query_tensor = tensor(queries).double()
     chunks = (rows.double() for rows in tensor(table).split(CHUNK))
-    scores = torch.cat([torch.cdist(asked, rows) ** 2 if is_l2 else asked @ rows.T for rows in chunks], 1)
+    scores = torch.cat(
+        [torch.cdist(query_tensor, rows) ** 2 if is_l2 else query_tensor @ rows.T for rows in chunks], 1
+    )
     if mask is not None:
         scores.masked_fill_(~tensor(mask), np.inf if is_l2 else -np.inf)
     best = scores.topk(K, largest=not is_l2)
@@ -149,10 +151,8 @@ def _exact(table: Array, queries: Array, mask: Array | None, is_l2: bool) -> tup
 @functools.lru_cache(1)
 def _indexes(dtype: str, metric: str) -> list[faiss.Index]:
     """A flat index of the whole table, and one for each core's share of it."""
-    kind, wide = (
-        faiss.METRIC_L2 if metric == "l2" else faiss.METRIC_INNER_PRODUCT,
-        tensor(_table(dtype)).float().numpy(),
-    )
+    kind = faiss.METRIC_L2 if metric == "l2" else faiss.METRIC_INNER_PRODUCT
+    wide = tensor(_table(dtype)).float().numpy()
     indexes = []
     for rows in (wide, *np.array_split(wide, usable_cores())):
         quantiser = _QUANTISERS.get(dtype)
@@ -166,10 +166,10 @@ def _indexes(dtype: str, metric: str) -> list[faiss.Index]:
 
 
 def _faiss_peers(search: Search, queries: Array, mask: Array | None) -> dict[str, Callable[[], Any]]:
-    whole, *shares = _indexes(search.dtype, search.metric)
-    starts = np.cumsum([0] + [share.ntotal for share in shares[:-1]]).tolist()
+    whole, *partitions = _indexes(search.dtype, search.metric)
+    starts = np.cumsum([0] + [partition.ntotal for partition in partitions[:-1]]).tolist()
 
-    def searching(index: faiss.Index, start: int) -> Callable[[], tuple[Array, Array]]:
+    def make_search(index: faiss.Index, start: int) -> Callable[[], tuple[Array, Array]]:
         bits = None if mask is None else np.packbits(mask[start : start + index.ntotal], bitorder="little")
         options = None if bits is None else faiss.SearchParameters(sel=faiss.IDSelectorBitmap(bits))
 
@@ -179,30 +179,28 @@ def _faiss_peers(search: Search, queries: Array, mask: Array | None) -> dict[str
 
         return run
 
-    jobs = list(map(searching, shares, starts))
+    jobs = list(map(make_search, partitions, starts))
 
-    def in_shares() -> tuple[Array, Array]:
+    def search_partitions() -> tuple[Array, Array]:
         scores, rows = map(np.hstack, zip(*_THREADS.map(lambda job: job(), jobs), strict=True))
         best = np.argsort(scores if search.metric == "l2" else -scores)[:, :K]
         return np.take_along_axis(scores, best, 1), np.take_along_axis(rows, best, 1)
 
-    return {"Faiss": searching(whole, 0), "Faiss, a share a thread": in_shares}
+    return {"Faiss": make_search(whole, 0), "Faiss, a share a thread": search_partitions}
 
 
 def _blas_peers(
     table: Array, queries: Array, mask: Array | None, is_l2: bool
 ) -> dict[str, Callable[[], Any]]:
     """Searches by matrix product. The rows' norms, or the mask as a bias of -inf, are precomputed."""
-    count, rows, asked = len(queries), tensor(table), tensor(queries)
+    count, rows, query_tensor = len(queries), tensor(table), tensor(queries)
     bias = tensor(np.einsum("ij,ij->i", table, table) / -2) if is_l2 else None
     if mask is not None:
         bias = tensor(np.where(mask, np.float32(0), -np.inf))
 
-    def scanning(multiply: Callable[[slice, Array], object], chunk: int) -> Callable[[], Any]:
-        scores, maxima = (
-            np.empty((count, chunk), np.float32),
-            torch.empty(ROWS // chunk, count, chunk // BLOCK),
-        )
+    def make_scan(multiply: Callable[[slice, Array], object], chunk: int) -> Callable[[], Any]:
+        scores = np.empty((count, chunk), np.float32)
+        maxima = torch.empty(ROWS // chunk, count, chunk // BLOCK)
 
         def run() -> Any:
             for number in range(ROWS // chunk):
@@ -211,28 +209,29 @@ def _blas_peers(
                 torch.amax(biased.view(count, -1, BLOCK), 2, out=maxima[number])
             blocks = maxima.transpose(0, 1).reshape(count, -1).topk(K).indices
             at = (blocks[..., None] * BLOCK + torch.arange(BLOCK)).view(count, -1)
-            again = torch.bmm(rows.index_select(0, at.view(-1)).view(count, -1, WIDTH), asked[..., None])[
-                ..., 0
-            ]
-            best = (again if bias is None else again + bias[at]).topk(K)
+            candidates = rows.index_select(0, at.view(-1)).view(count, -1, WIDTH)
+            rescored = torch.bmm(candidates, query_tensor[..., None])[..., 0]
+            best = (rescored if bias is None else rescored + bias[at]).topk(K)
             return best.values, at.gather(1, best.indices)
 
         return run
 
     libraries = {
         "NumPy": lambda part, out: np.matmul(queries, table[part].T, out=out),
-        "PyTorch": lambda part, out: torch.mm(asked, rows[part].T, out=tensor(out)),
+        "PyTorch": lambda part, out: torch.mm(query_tensor, rows[part].T, out=tensor(out)),
     }
-    peers = {f"BLAS of {name}": scanning(multiply, ROWS) for name, multiply in libraries.items()}
-    peers |= {f"BLAS of {name}, in chunks": scanning(multiply, CHUNK) for name, multiply in libraries.items()}
+    peers = {f"BLAS of {name}": make_scan(multiply, ROWS) for name, multiply in libraries.items()}
+    peers |= {
+        f"BLAS of {name}, in chunks": make_scan(multiply, CHUNK) for name, multiply in libraries.items()
+    }
     if mask is not None:
         kept = rows.new_empty(0)
 
-        def gathered_first() -> Any:
+        def gather_first() -> Any:
             at = tensor(np.flatnonzero(mask))
             torch.index_select(rows, 0, at, out=kept)
             best = tensor(queries @ kept.numpy().T).topk(K)
             return best.values, at[best.indices]
 
-        peers["Gathering first"] = gathered_first
+        peers["Gathering first"] = gather_first
     return peers

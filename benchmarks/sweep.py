@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.case import Case
-from benchmarks.data import Data, M, is_float, placed
+from benchmarks.data import Data, M, aligned_copy, is_float
 from benchmarks.ops import elementwise, indexing, ranking, selecting
 from benchmarks.record import Figure, Trial, figure
 from benchmarks.runners import in_process
@@ -35,14 +35,14 @@ Build = Callable[..., Case]
 CASES: dict[str, Callable[[Data], Case]] = {}
 
 
-def swept(count: int, **choices: Sequence[Any]) -> Callable[[Build], Build]:
+def add_cases(count: int, **choices: Sequence[Any]) -> Callable[[Build], Build]:
     """Add `count` cases. Each parameter goes through all its choices, in seeded order, before any repeats."""
 
     def add(build: Build) -> Build:
         op = build.__name__.lstrip("_")
         rng = random.Random(op)
         columns = [
-            [one for _ in range(count) for one in rng.sample(options, len(options))]
+            [option for _ in range(count) for option in rng.sample(options, len(options))]
             for options in choices.values()
         ]
         for row in list(zip(*columns, strict=False))[:count]:
@@ -54,9 +54,9 @@ def swept(count: int, **choices: Sequence[Any]) -> Callable[[Build], Build]:
     return add
 
 
-def pinned(**chosen: Any) -> Callable[[Build], Build]:
+def add_case(**chosen: Any) -> Callable[[Build], Build]:
     """Add one case that is known to be hard."""
-    return swept(1, **{key: [value] for key, value in chosen.items()})
+    return add_cases(1, **{key: [value] for key, value in chosen.items()})
 
 
 def _shape(elements: int, *trailing: int) -> tuple[int, ...]:
@@ -64,23 +64,23 @@ def _shape(elements: int, *trailing: int) -> tuple[int, ...]:
     return (elements // math.prod(trailing) | 1, *trailing)
 
 
-def _elements(mebibytes: int, dtype: str) -> int:
+def _element_count(mebibytes: int, dtype: str) -> int:
     """An element count that exceeds the caches, capped for peers that process one element at a time."""
     return mebibytes * M // max(np.dtype(dtype).itemsize, 4)
 
 
-@swept(18, dtype=DTYPES, density=DENSITIES)
+@add_cases(18, dtype=DTYPES, density=DENSITIES)
 def _cond_take(d: Data, dtype: str, density: float) -> Case:
     n = (8 if density >= 0.1 else 32) * M + 13
     return selecting.cond_take(d.values(n, dtype), d.coin(n, density))
 
 
-@swept(6, dtype=FLOATS, threshold=(-3, 0, 1, 3))
+@add_cases(6, dtype=FLOATS, threshold=(-3, 0, 1, 3))
 def _cond_take_above(d: Data, dtype: str, threshold: int) -> Case:
     return selecting.cond_take_above(d.values(8 * M + 5, dtype), threshold)
 
 
-@swept(
+@add_cases(
     30,
     dtype=DTYPES,
     density=DENSITIES,
@@ -109,14 +109,14 @@ _WHERE_PATTERNS = (
 )
 
 
-@swept(36, dtype=DTYPES, width=WIDTHS, density=DENSITIES, operands=_WHERE_PATTERNS)
+@add_cases(36, dtype=DTYPES, width=WIDTHS, density=DENSITIES, operands=_WHERE_PATTERNS)
 def _where(d: Data, dtype: str, width: int, density: float, operands: str) -> Case:
-    shape = _shape(_elements(48, dtype), 11, width)
+    shape = _shape(_element_count(48, dtype), 11, width)
     condition, x, y = (_operand_shape(pattern, shape) for pattern in operands.split("/"))
     return selecting.where(d.coin(condition, density), d.values(x, dtype), d.values(y, dtype))
 
 
-@swept(
+@add_cases(
     12,
     dtype=FLOATS,
     width=WIDTHS[1:],
@@ -128,13 +128,13 @@ def _where_grad(d: Data, dtype: str, width: int, operands: str) -> Case:
     return selecting.where_grad(d.coin(condition), d.values(shape, dtype), *shapes)
 
 
-@swept(22, dtype=DTYPES, width=WIDTHS, rows=(50, 5003, 400_009), order=INDEX_ORDERS)
+@add_cases(22, dtype=DTYPES, width=WIDTHS, rows=(50, 5003, 400_009), order=INDEX_ORDERS)
 def _gather_rows(d: Data, dtype: str, width: int, rows: int, order: str) -> Case:
-    count = min(3 * M, _elements(128, dtype) // width) | 1
+    count = min(3 * M, _element_count(128, dtype) // width) | 1
     return indexing.gather(d.values((rows, width), dtype), d.indices(count, rows, order), 0)
 
 
-@swept(
+@add_cases(
     18,
     dtype=DTYPES,
     extent=(2, 5, 17, 200, 4099, 100_003),
@@ -142,7 +142,7 @@ def _gather_rows(d: Data, dtype: str, width: int, rows: int, order: str) -> Case
     inner=(1, 1, 1, 2, 3, 17),
 )
 def _gather_inner(d: Data, dtype: str, extent: int, picked: float, inner: int) -> Case:
-    shape = _shape(_elements(128 if picked < 0.5 else 32, dtype), extent, inner)
+    shape = _shape(_element_count(128 if picked < 0.5 else 32, dtype), extent, inner)
     return indexing.gather(d.values(shape, dtype), d.indices(max(1, int(picked * extent)), extent), 1)
 
 
@@ -151,19 +151,21 @@ def _coordinates(d: Data, dtype: str, depth: int, width: int) -> tuple[np.ndarra
     return d.values((*extents, width), dtype), d.indices((min(2 * M, 16 * M // width), depth), extents)
 
 
-@pinned(dtype="float32", depth=3, width=1)
-@swept(10, dtype=DTYPES, depth=(1, 2, 3, 4, 5), width=(1, 1, 2, 3, 7, 17, 65, 200))
+@add_case(dtype="float32", depth=3, width=1)
+@add_cases(10, dtype=DTYPES, depth=(1, 2, 3, 4, 5), width=(1, 1, 2, 3, 7, 17, 65, 200))
 def _gather_nd(d: Data, dtype: str, depth: int, width: int) -> Case:
     return indexing.gather_nd(*_coordinates(d, dtype, depth, width))
 
 
-def _along(d: Data, dtype: str, extent: int, picked: float, inner: int) -> tuple[np.ndarray, np.ndarray]:
+def _element_indices(
+    d: Data, dtype: str, extent: int, picked: float, inner: int
+) -> tuple[np.ndarray, np.ndarray]:
     x = d.values(_shape(int(6 * M / max(picked, 0.25)), extent, inner), dtype)
     return x, d.indices((len(x), max(1, int(picked * extent)), inner), extent)
 
 
-@pinned(dtype="float32", extent=50257, picked=1, inner=1)
-@swept(
+@add_case(dtype="float32", extent=50257, picked=1, inner=1)
+@add_cases(
     14,
     dtype=DTYPES,
     extent=(2, 7, 33, 200, 4099, 50257),
@@ -171,10 +173,10 @@ def _along(d: Data, dtype: str, extent: int, picked: float, inner: int) -> tuple
     inner=(1, 1, 1, 3, 17, 200),
 )
 def _gather_elements(d: Data, dtype: str, extent: int, picked: float, inner: int) -> Case:
-    return indexing.gather_elements(*_along(d, dtype, extent, picked, inner), 1)
+    return indexing.gather_elements(*_element_indices(d, dtype, extent, picked, inner), 1)
 
 
-def _ranked(d: Data, dtype: str, extent: int, k: int, inner: int, order: str, largest: bool) -> Case:
+def _topk_case(d: Data, dtype: str, extent: int, k: int, inner: int, order: str, largest: bool) -> Case:
     elements = (8 if 500 * k < extent else 2) * M
     return ranking.topk(d.rows(_shape(elements, extent, inner), dtype, 1, order), k, 1, largest)
 
@@ -221,25 +223,27 @@ _ANY_ORDERS = ("random", "random", "ascending", "descending", "constant", "perio
 _FLOAT_ORDERS = ("ReLU", "mostly -inf", "half NaN")
 
 
-@swept(30, dtype=NUMBERS, n_k=_SHORT_ROWS + _LONG_ROWS, order=_ANY_ORDERS, largest=(True, True, False))
-@swept(21, dtype=FLOATS, n_k=_SHORT_ROWS[4:] + _LONG_ROWS, order=_FLOAT_ORDERS, largest=(True, True, False))
+@add_cases(30, dtype=NUMBERS, n_k=_SHORT_ROWS + _LONG_ROWS, order=_ANY_ORDERS, largest=(True, True, False))
+@add_cases(
+    21, dtype=FLOATS, n_k=_SHORT_ROWS[4:] + _LONG_ROWS, order=_FLOAT_ORDERS, largest=(True, True, False)
+)
 def _topk(d: Data, dtype: str, n_k: tuple[int, int], order: str, largest: bool) -> Case:
-    return _ranked(d, dtype, *n_k, 1, order, largest)
+    return _topk_case(d, dtype, *n_k, 1, order, largest)
 
 
-@swept(
+@add_cases(
     14, dtype=NUMBERS, n_k=_SHORT_ROWS[::2] + _LONG_ROWS[:7], inner=(2, 3, 7, 17, 65, 200), order=_ANY_ORDERS
 )
 def _topk_inner(d: Data, dtype: str, n_k: tuple[int, int], inner: int, order: str) -> Case:
-    return _ranked(d, dtype, *n_k, inner, order, True)
+    return _topk_case(d, dtype, *n_k, inner, order, True)
 
 
-@swept(4, dtype=FLOATS, n_k=((17, 1), (200, 5), (4099, 16), (100_003, 50)))
+@add_cases(4, dtype=FLOATS, n_k=((17, 1), (200, 5), (4099, 16), (100_003, 50)))
 def _topk_transposed(d: Data, dtype: str, n_k: tuple[int, int]) -> Case:
     return ranking.topk_transposed(d.values(_shape(8 * M, n_k[0])[::-1], dtype), n_k[1])
 
 
-@swept(
+@add_cases(
     6,
     dtype=FLOATS,
     n_k=((200, 3), (4099, 16), (500_009, 100)),
@@ -251,7 +255,9 @@ def _topk_masked(d: Data, dtype: str, n_k: tuple[int, int], density: float, shar
     return ranking.topk_masked(d.values(shape, dtype), n_k[1], d.coin(shape[shared:], density))
 
 
-@swept(6, dtype=FLOATS, width=(3, 17, 100, 129, 200, 768), queries=(1, 5, 33), metric=("dot", "l2", "cosine"))
+@add_cases(
+    6, dtype=FLOATS, width=(3, 17, 100, 129, 200, 768), queries=(1, 5, 33), metric=("dot", "l2", "cosine")
+)
 def _score(d: Data, dtype: str, width: int, queries: int, metric: str) -> Case:
     table = d.values(_shape(min(32 * M, 8 * M * width // queries), width), dtype)
     return ranking.score(
@@ -259,11 +265,11 @@ def _score(d: Data, dtype: str, width: int, queries: int, metric: str) -> Case:
     )
 
 
-@pinned(dtype="uint8", places=1_000_003, order="random", reduce="max")
-@pinned(dtype="float32", places=1_000_003, order="sorted", reduce="add")
-@pinned(dtype="float32", places=1_000_003, order="equal", reduce="add")
-@pinned(dtype="int64", places=10, order="random", reduce="add")
-@swept(14, dtype=NUMBERS, places=(3, 1000, 100_003, 4_000_037), order=INDEX_ORDERS, reduce=REDUCES)
+@add_case(dtype="uint8", places=1_000_003, order="random", reduce="max")
+@add_case(dtype="float32", places=1_000_003, order="sorted", reduce="add")
+@add_case(dtype="float32", places=1_000_003, order="equal", reduce="add")
+@add_case(dtype="int64", places=10, order="random", reduce="add")
+@add_cases(14, dtype=NUMBERS, places=(3, 1000, 100_003, 4_000_037), order=INDEX_ORDERS, reduce=REDUCES)
 def _scatter_1d(d: Data, dtype: str, places: int, order: str, reduce: str | None) -> Case:
     n = 8 * M + 3
     return indexing.scatter(
@@ -271,27 +277,29 @@ def _scatter_1d(d: Data, dtype: str, places: int, order: str, reduce: str | None
     )
 
 
-@swept(16, dtype=NUMBERS, width=WIDTHS[1:], places=(50, 5003, 100_003), order=INDEX_ORDERS, reduce=REDUCES)
+@add_cases(
+    16, dtype=NUMBERS, width=WIDTHS[1:], places=(50, 5003, 100_003), order=INDEX_ORDERS, reduce=REDUCES
+)
 def _scatter_rows(d: Data, dtype: str, width: int, places: int, order: str, reduce: str | None) -> Case:
     shape = _shape(6 * M, width)
     x, at = d.values((places, width), dtype), d.indices(shape[0], places, order)
     return indexing.scatter(x, at, d.values(shape, dtype), 0, reduce)
 
 
-@swept(6, dtype=NUMBERS, extent=(5, 200, 4099), inner=(1, 1, 3, 17), reduce=REDUCES)
+@add_cases(6, dtype=NUMBERS, extent=(5, 200, 4099), inner=(1, 1, 3, 17), reduce=REDUCES)
 def _scatter_inner(d: Data, dtype: str, extent: int, inner: int, reduce: str | None) -> Case:
     x = d.values(_shape(8 * M, extent, inner), dtype)
     updates = d.values((len(x), extent // 2, inner), dtype)
     return indexing.scatter(x, d.indices(extent // 2, extent), updates, 1, reduce)
 
 
-@swept(6, dtype=NUMBERS, depth=(1, 2, 3, 4), width=(1, 1, 3), reduce=REDUCES)
+@add_cases(6, dtype=NUMBERS, depth=(1, 2, 3, 4), width=(1, 1, 3), reduce=REDUCES)
 def _scatter_nd(d: Data, dtype: str, depth: int, width: int, reduce: str | None) -> Case:
     x, at = _coordinates(d, dtype, depth, width)
     return indexing.scatter_nd(x, at, d.values((len(at), width), dtype), reduce)
 
 
-@swept(
+@add_cases(
     10,
     dtype=NUMBERS,
     extent=(2, 7, 33, 200, 50257),
@@ -302,11 +310,11 @@ def _scatter_nd(d: Data, dtype: str, depth: int, width: int, reduce: str | None)
 def _scatter_elements(
     d: Data, dtype: str, extent: int, picked: float, inner: int, reduce: str | None
 ) -> Case:
-    x, at = _along(d, dtype, extent, picked, inner)
+    x, at = _element_indices(d, dtype, extent, picked, inner)
     return indexing.scatter_elements(x, at, d.values(at.shape, dtype), 1, reduce)
 
 
-@swept(
+@add_cases(
     14,
     dtype=FLOATS,
     width=WIDTHS,
@@ -327,39 +335,39 @@ def _embedding_bag(d: Data, dtype: str, width: int, rows: int, bag: int, mode: s
 _PAIR_PATTERNS = ("nn/nn", "nn/", "nn/1n", "nn/n1", "n1/1n")
 
 
-@pinned(dtype="float32", symbol="<", width=17, operands="nn/1n")
-@swept(16, dtype=NUMBERS, symbol=("<", ">=", "=="), width=WIDTHS[1:], operands=_PAIR_PATTERNS)
-@swept(5, dtype=["bool"], symbol=("&", "|"), width=WIDTHS[1:], operands=_PAIR_PATTERNS)
+@add_case(dtype="float32", symbol="<", width=17, operands="nn/1n")
+@add_cases(16, dtype=NUMBERS, symbol=("<", ">=", "=="), width=WIDTHS[1:], operands=_PAIR_PATTERNS)
+@add_cases(5, dtype=["bool"], symbol=("&", "|"), width=WIDTHS[1:], operands=_PAIR_PATTERNS)
 def _relate(d: Data, dtype: str, symbol: str, width: int, operands: str) -> Case:
-    shape = _shape(_elements(96, dtype), width)
+    shape = _shape(_element_count(96, dtype), width)
     return elementwise.apply(
-        symbol, *(d.values(_operand_shape(one, shape), dtype) for one in operands.split("/"))
+        symbol, *(d.values(_operand_shape(pattern, shape), dtype) for pattern in operands.split("/"))
     )
 
 
-@swept(4, dtype=FLOATS, width=(3, 100), operands=_PAIR_PATTERNS[:4])
+@add_cases(4, dtype=FLOATS, width=(3, 100), operands=_PAIR_PATTERNS[:4])
 def _isclose(d: Data, dtype: str, width: int, operands: str) -> Case:
     shape = _shape(8 * M, width)
     return elementwise.isclose(
-        *(d.values(_operand_shape(one, shape), dtype) for one in operands.split("/")), 0.5
+        *(d.values(_operand_shape(pattern, shape), dtype) for pattern in operands.split("/")), 0.5
     )
 
 
-@swept(4, dtype=("bool", "int16", "bfloat16", "float64"))
+@add_cases(4, dtype=("bool", "int16", "bfloat16", "float64"))
 def _unary(d: Data, dtype: str) -> Case:
     return elementwise.apply(
         "~" if dtype == "bool" else "abs", d.values(96 * M // np.dtype(dtype).itemsize + 1, dtype)
     )
 
 
-@swept(14, source=DTYPES, target=DTYPES[::-1])
+@add_cases(14, source=DTYPES, target=DTYPES[::-1])
 def _cast(d: Data, source: str, target: str) -> Case:
-    pool = d.rng.uniform(0, 127, M + 7)  # In the range of every dtype.
-    values = (pool if is_float(np.dtype(source)) else pool.astype(np.uint8) % 100).astype(source)
-    return elementwise.cast(placed(np.resize(values, 24 * M + 1)), target)
+    sample = d.rng.uniform(0, 127, M + 7)  # In the range of every dtype.
+    values = (sample if is_float(np.dtype(source)) else sample.astype(np.uint8) % 100).astype(source)
+    return elementwise.cast(aligned_copy(np.resize(values, 24 * M + 1)), target)
 
 
-@swept(
+@add_cases(
     12,
     dtype=DTYPES,
     width=WIDTHS[1:],
@@ -367,26 +375,28 @@ def _cast(d: Data, source: str, target: str) -> Case:
     axes=((2, 1, 0), (0, 2, 1), (1, 0, 2), (2, 0, 1), (1, 2, 0)),
 )
 def _transpose(d: Data, dtype: str, width: int, middle: int, axes: tuple[int, ...]) -> Case:
-    return elementwise.transpose(d.values(_shape(_elements(48, dtype), middle, width), dtype), axes)
+    return elementwise.transpose(d.values(_shape(_element_count(48, dtype), middle, width), dtype), axes)
 
 
-@pinned(dtype="uint8", width=200, steps=(-1, -1))
-@pinned(dtype="float32", width=200, steps=(1, -1))
-@swept(10, dtype=DTYPES, width=WIDTHS[2:], steps=((1, 1), (1, 2), (1, 3), (2, 1), (-1, 1), (1, -1), (-1, -2)))
+@add_case(dtype="uint8", width=200, steps=(-1, -1))
+@add_case(dtype="float32", width=200, steps=(1, -1))
+@add_cases(
+    10, dtype=DTYPES, width=WIDTHS[2:], steps=((1, 1), (1, 2), (1, 3), (2, 1), (-1, 1), (1, -1), (-1, -2))
+)
 def _slice(d: Data, dtype: str, width: int, steps: tuple[int, int]) -> Case:
     key = tuple(slice(1 if step > 0 else None, None, step) for step in steps)
-    return elementwise.sliced(d.values(_shape(_elements(96, dtype), width), dtype), key)
+    return elementwise.sliced(d.values(_shape(_element_count(96, dtype), width), dtype), key)
 
 
-@swept(8, dtype=DTYPES, width=WIDTHS, parts=(2, 3, 9), axis=(0, 1, 1, 1))
+@add_cases(8, dtype=DTYPES, width=WIDTHS, parts=(2, 3, 9), axis=(0, 1, 1, 1))
 def _concat(d: Data, dtype: str, width: int, parts: int, axis: int) -> Case:
-    shape = _shape(_elements(96, dtype) // parts, width)
+    shape = _shape(_element_count(96, dtype) // parts, width)
     return elementwise.concat([d.values(shape, dtype) for _ in range(parts)], axis)
 
 
-@swept(4, dtype=DTYPES, width=WIDTHS[1:], value=("", "1n", "n1"))
+@add_cases(4, dtype=DTYPES, width=WIDTHS[1:], value=("", "1n", "n1"))
 def _full(d: Data, dtype: str, width: int, value: str) -> Case:
-    shape = _shape(_elements(192, dtype), width)
+    shape = _shape(_element_count(192, dtype), width)
     return elementwise.full(shape, d.values(_operand_shape(value, shape), dtype))
 
 

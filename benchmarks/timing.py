@@ -14,8 +14,8 @@ MIN_ROUNDS = 3
 MAX_ROUNDS = 101
 #: After each of its first two calls, a peer is dropped if it is this many times slower than the best peer.
 #: The first call pays for page faults, hence its wider margin.
-HOPELESS = (8.0, 2.0)
-WORTH_SAVING_MS = 30.0  # A peer whose first call is faster than this always gets a second.
+DROP_MARGINS = (8.0, 2.0)
+MIN_DROP_MS = 30.0  # A peer whose first call is faster than this always gets a second.
 
 
 def race(
@@ -28,7 +28,7 @@ def race(
     running = {name: run for name, run in {**ours, **peers}.items() if run}
     samples: dict[str, list[float]] = {name: [] for name in running}
 
-    def play_round() -> None:
+    def run_round() -> None:
         for name in random.sample(list(running), len(running)):
             if before_each:
                 before_each()
@@ -36,17 +36,17 @@ def race(
             running[name]()
             samples[name].append((time.perf_counter() - start) * 1e3)
 
-    for margin, worth_saving in zip(HOPELESS, (WORTH_SAVING_MS, 0), strict=True):
-        play_round()
+    for margin, min_drop_ms in zip(DROP_MARGINS, (MIN_DROP_MS, 0), strict=True):
+        run_round()
         best = {name: min(samples[name]) for name in peers if name in running}
         for name, ms in best.items():
-            if ms > max(margin * min(best.values()), worth_saving):
+            if ms > max(margin * min(best.values()), min_drop_ms):
                 del running[name]
     stop = time.perf_counter() + seconds
     for rounds in range(1, MAX_ROUNDS):
         if rounds >= MIN_ROUNDS and time.perf_counter() > stop:
             break
-        play_round()
+        run_round()
     return {name: statistics.median(samples[name][1:]) for name in running}
 
 
@@ -54,8 +54,8 @@ def fastest(times: Mapping[str, float], among: Contenders) -> tuple[str, float]:
     return min(((name, times[name]) for name in among if name in times), key=lambda pair: pair[1])
 
 
-def foreign_seconds() -> float:
+def other_cpu_seconds() -> float:
     """The machine's CPU seconds so far, less those of this process and its children."""
     machine, this = psutil.cpu_times(), psutil.Process()
-    ours = sum(sum(one.cpu_times()[:4]) for one in (this, *this.children()))
+    ours = sum(sum(process.cpu_times()[:4]) for process in (this, *this.children()))
     return machine.user + machine.nice + machine.system - ours

@@ -34,7 +34,7 @@ MEMORY_PROBE = """if True:
     c.run(c.put("x", x))
     print((peak() - before) / x.nbytes)
 """
-RIVAL = """if True:
+LONG_JOB = """if True:
     import sys, tensorsift as ts
     c = ts.connect(sys.argv[1])
     print(flush=True)
@@ -61,12 +61,12 @@ def timer(call: Callable[[], object], calls: int) -> Callable[[], float]:
 
 def interleaved(rounds: int, *timers: Callable[[], float]) -> list[float]:
     """Each timer's median over `rounds` interleaved rounds, after a round to warm up."""
-    taken = [[one() for one in timers] for _ in range(rounds + 1)][1:]
+    taken = [[measure_once() for measure_once in timers] for _ in range(rounds + 1)][1:]
     return [statistics.median(column) for column in zip(*taken, strict=True)]
 
 
 @contextlib.contextmanager
-def child(*command: object) -> Iterator[subprocess.Popen]:
+def child_process(*command: object) -> Iterator[subprocess.Popen]:
     with subprocess.Popen(
         list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as process:
@@ -77,8 +77,8 @@ def child(*command: object) -> Iterator[subprocess.Popen]:
 
 
 @contextlib.contextmanager
-def peer(*command: object) -> Iterator[int]:
-    with child(*command) as process:
+def peer_server(*command: object) -> Iterator[int]:
+    with child_process(*command) as process:
         yield int(process.stdout.readline())
 
 
@@ -87,10 +87,10 @@ def small_calls(c: ts.Client) -> Iterator[dict]:
     np.testing.assert_array_equal(c.run(ts.topk(logits, 50))[0], np.sort(logits)[:, :-51:-1])
     rows = [TINY + n for n in range(64)]
     with (
-        peer(sys.executable, PEERS / "servers.py", "echo") as echo_port,
+        peer_server(sys.executable, PEERS / "servers.py", "echo") as echo_port,
         grpc.insecure_channel(f"127.0.0.1:{echo_port}") as channel,
-        peer(KSERVE_PYTHON, PEERS / "kserve_topk.py") as kserve_port,
-        child(KSERVE_PYTHON, PEERS / "kserve_topk.py", kserve_port) as kserve_client,
+        peer_server(KSERVE_PYTHON, PEERS / "kserve_topk.py") as kserve_port,
+        child_process(KSERVE_PYTHON, PEERS / "kserve_topk.py", kserve_port) as kserve_client,
     ):
 
         def kserve(*job: int) -> float:
@@ -120,16 +120,16 @@ def bulk(c: ts.Client) -> Iterator[dict]:
     """Each contender stores the array, then fetches it into a new one."""
     x = np.random.default_rng(0).random(BULK_BYTES // 4, np.float32)
     with (
-        peer(sys.executable, PEERS / "servers.py", "socket") as socket_port,
-        socket.create_connection(("127.0.0.1", socket_port)) as link,
-        peer(sys.executable, PEERS / "servers.py", "flight") as flight_port,
+        peer_server(sys.executable, PEERS / "servers.py", "socket") as socket_port,
+        socket.create_connection(("127.0.0.1", socket_port)) as connection,
+        peer_server(sys.executable, PEERS / "servers.py", "flight") as flight_port,
         flight.connect(f"grpc://127.0.0.1:{flight_port}") as flight_client,
     ):
 
         def by_socket() -> np.ndarray:
-            link.sendall(x)
-            link.sendall(link.recv(1))
-            link.recv_into(back := np.empty_like(x), BULK_BYTES, socket.MSG_WAITALL)
+            connection.sendall(x)
+            connection.sendall(connection.recv(1))
+            connection.recv_into(back := np.empty_like(x), BULK_BYTES, socket.MSG_WAITALL)
             return back
 
         def by_flight() -> np.ndarray:
@@ -139,16 +139,16 @@ def bulk(c: ts.Client) -> Iterator[dict]:
             writer.close()
             return flight_client.do_get(flight.Ticket(b"x")).read_all()["x"].to_numpy()
 
-        ways = lambda: c.run(c.put("bulk", x)), by_socket, by_flight
-        for way in ways:
-            np.testing.assert_array_equal(way(), x)
-        ours, raw, arrow = interleaved(7, *(timer(way, 1) for way in ways))
+        transfers = lambda: c.run(c.put("bulk", x)), by_socket, by_flight
+        for transfer in transfers:
+            np.testing.assert_array_equal(transfer(), x)
+        ours, raw, arrow = interleaved(7, *(timer(transfer, 1) for transfer in transfers))
     yield figure("64 MB up and down", 2 * BULK_BYTES / ours / 1e6, "MB/s", "higher")
     yield figure("The same, times a raw socket's speed", raw / ours, "x", "higher", 0.55)
     yield figure("The same, times Arrow Flight's speed", arrow / ours, "x", "higher", 1.2)
 
 
-def far_away(address: str) -> Iterator[dict]:
+def high_latency(address: str) -> Iterator[dict]:
     """Transfers over a 100 ms round trip, each on a new connection, whose HTTP/2 window starts small."""
 
     def timed(transfer: Callable[[ts.Client], object]) -> float:
@@ -191,9 +191,10 @@ def beside_a_long_job(server: Server) -> Iterator[dict]:
     """The latency of tiny calls while other processes each repeat a `topk` of [64,1M] with k=1,000."""
     c = server.client
     c.put("large", np.random.default_rng(0).random((64, 1 << 20), np.float32))
-    with contextlib.ExitStack() as rivals:
+    with contextlib.ExitStack() as long_jobs:
         for label, goal in (("one large `topk`", 5), ("two at once", None)):
-            rivals.enter_context(child(sys.executable, "-c", RIVAL, server.address)).stdout.readline()
+            job = long_jobs.enter_context(child_process(sys.executable, "-c", LONG_JOB, server.address))
+            job.stdout.readline()
             seconds = [timer(lambda: c.run(ts.topk(TINY, 5)), 1)() for _ in range(3000)]
             yield figure(
                 f"Tiny calls beside {label}, p99", np.percentile(seconds, 99) * 1e3, "ms", "lower", goal
@@ -217,11 +218,11 @@ def measure() -> list[dict]:
     with Server("--device", "cpu") as server:
         wait_until(server.is_serving, 600)
         c = server.client
-        figures = [*small_calls(c), *bulk(c), *far_away(server.address)]
+        figures = [*small_calls(c), *bulk(c), *high_latency(server.address)]
         figures += [*many_clients(server.address), *beside_a_long_job(server)]
     return [*figures, *fresh_server()]
 
 
 if __name__ == "__main__":
-    for one in measure():
-        print(f"{one['name']:60}{one['value']:10.2f} {one['unit']:8}{one['goal'] or ''}")
+    for result in measure():
+        print(f"{result['name']:60}{result['value']:10.2f} {result['unit']:8}{result['goal'] or ''}")

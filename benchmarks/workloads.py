@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.case import Case
-from benchmarks.data import Data, M, placed
+from benchmarks.data import Data, M, aligned_copy
 from benchmarks.ops import indexing, ranking, selecting
 from benchmarks.record import Figure, Trial, figure
 from benchmarks.runners import in_process, remote
@@ -40,8 +40,8 @@ def _where(dtype: str, d: Data) -> Case:
     return selecting.where(d.coin(16 * M), d.values(16 * M, dtype), d.values(16 * M, dtype))
 
 
-def _hide(condition: np.ndarray, x: np.ndarray) -> Case:
-    return selecting.where(condition, x, placed(np.array(-1e9, np.float32)))
+def _masked_fill(condition: np.ndarray, x: np.ndarray) -> Case:
+    return selecting.where(condition, x, aligned_copy(np.array(-1e9, np.float32)))
 
 
 def _topk(
@@ -50,8 +50,8 @@ def _topk(
     return lambda d: ranking.topk(d.rows(shape, dtype, axis, order), k, axis)
 
 
-def _causal() -> np.ndarray:
-    return placed(np.broadcast_to(np.tri(512, dtype=bool), (8, 1, 512, 512)))
+def _causal_mask() -> np.ndarray:
+    return aligned_copy(np.broadcast_to(np.tri(512, dtype=bool), (8, 1, 512, 512)))
 
 
 #: The headline figure is the geometric mean over these workloads.
@@ -81,9 +81,9 @@ HEADLINE = [
         "where [8,1,512,512], [8,12,512,512], scalar",
         1.4,
         None,
-        lambda d: _hide(_causal(), d.values((8, 12, 512, 512))),
+        lambda d: _masked_fill(_causal_mask(), d.values((8, 12, 512, 512))),
     ),
-    Workload("where [1M,1], [1M,4], scalar", 1, 3, lambda d: _hide(d.coin((M, 1)), d.values((M, 4)))),
+    Workload("where [1M,1], [1M,4], scalar", 1, 3, lambda d: _masked_fill(d.coin((M, 1)), d.values((M, 4)))),
     Workload(
         "gather 65,536 rows of [1M,128]",
         1,
@@ -117,7 +117,7 @@ _OTHERS: dict[str, Callable[[Data], Case]] = {
     "topk [64,50257] all equal k=50": _topk((64, 50257), 50, order="constant"),
     "where_grad 16M": lambda d: selecting.where_grad(d.coin(16 * M), d.values(16 * M), (16 * M,), (16 * M,)),
     "where_grad [8,12,512,512] and scalar": lambda d: selecting.where_grad(
-        _causal(), d.values((8, 12, 512, 512)), (8, 12, 512, 512), ()
+        _causal_mask(), d.values((8, 12, 512, 512)), (8, 12, 512, 512), ()
     ),
     "gather_elements [4096,1024] of [4096,4096]": lambda d: indexing.gather_elements(
         d.values((4096, 4096)), d.indices((4096, 1024), 4096), 1
@@ -138,7 +138,7 @@ _OTHERS: dict[str, Callable[[Data], Case]] = {
         d.values((4096, 4096)), d.indices((4096, 1024), 4096), d.values((4096, 1024)), 1, "add"
     ),
     "embedding_bag 8,192 bags of 32 in [1M,64]": lambda d: indexing.embedding_bag(
-        d.values((M, 64)), d.indices(262144, M), placed(np.arange(0, 262144, 32)), "sum"
+        d.values((M, 64)), d.indices(262144, M), aligned_copy(np.arange(0, 262144, 32)), "sum"
     ),
 }
 #: Workloads so small that the fixed cost of a call dominates.

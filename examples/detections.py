@@ -12,9 +12,9 @@ scores, boxes = torch.sigmoid(2 * torch.randn(ANCHORS, CLASSES) - 8), torch.rand
 with ts.local() as c:
     stored = c.put("scores", scores)
     candidates, _ = ts.cond_take(stored, stored > THRESHOLD)
-    places = ts.nonzero(stored > THRESHOLD)  # Each candidate's anchor and class.
+    coordinates = ts.nonzero(stored > THRESHOLD)  # Each candidate's anchor and class.
     best, order = ts.topk(candidates, KEEP, mask=True)  # With a mask, fewer than KEEP is no error.
-    winners = ts.gather(places, order, axis=1)
+    winners = ts.gather(coordinates, order, axis=1)
     program = {"scores": best, "classes": winners[1], "boxes": ts.gather(boxes, winners[0])}
     print(c.explain(program))
     found = c.run(program)

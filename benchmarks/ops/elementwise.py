@@ -41,7 +41,7 @@ def isclose(x: Array, y: Array, tolerance: float) -> Case:
     """The peers do less work: they skip the test for equal infinities."""
     difference, torch_difference = reusing(np.subtract, x, y), torch_op(torch.sub, x, y)
     peers = {
-        "NumPy": lambda: np.abs(apart := difference(), out=apart) < tolerance,
+        "NumPy": lambda: np.abs(delta := difference(), out=delta) < tolerance,
         "PyTorch": lambda: torch_difference().abs_() < tolerance,
     }
     check = same_as(lambda: ((tensor(x).double() - tensor(y)).abs_() < tolerance).numpy())
@@ -49,7 +49,7 @@ def isclose(x: Array, y: Array, tolerance: float) -> Case:
 
 
 def cast(x: Array, dtype: Any) -> Case:
-    peers = _copies(x, empty(x.shape, dtype))
+    peers = _copy_peers(x, empty(x.shape, dtype))
     peers["ONNX Runtime"] = onnx_op("Cast", [x], [dtype], to=np_dtype_to_tensor_dtype(np.dtype(dtype)))
     return Case([x], functools.partial(ts.cast, dtype=dtype), peers, same_as(peers["NumPy"]))
 
@@ -57,7 +57,7 @@ def cast(x: Array, dtype: Any) -> Case:
 def transpose(x: Array, axes: tuple[int, ...]) -> Case:
     """The result is stored, which forces a copy. The same holds for `sliced` and `full`."""
     view = x.transpose(axes)
-    peers = _copies(view, empty(view.shape, x.dtype))
+    peers = _copy_peers(view, empty(view.shape, x.dtype))
     peers["ONNX Runtime"] = onnx_op("Transpose", [x], [x.dtype], perm=axes)
     return Case([x], functools.partial(ts.transpose, axes=axes), peers, same_as(lambda: view))
 
@@ -66,7 +66,7 @@ def sliced(x: Array, key: tuple[slice, ...]) -> Case:
     view = x[key]
     starts, stops, steps = np.array([part.indices(n) for part, n in zip(key, x.shape, strict=True)]).T
     backwards = tuple(np.flatnonzero(steps < 0).tolist())
-    peers = _copies(view, empty(view.shape, x.dtype))
+    peers = _copy_peers(view, empty(view.shape, x.dtype))
     if backwards:
         peers["PyTorch"] = functools.partial(tensor(np.flip(view, backwards)).flip, backwards)
     bounds = starts, np.where(stops < 0, np.iinfo(np.int64).min, stops), np.arange(x.ndim), steps
@@ -76,7 +76,7 @@ def sliced(x: Array, key: tuple[slice, ...]) -> Case:
 
 def full(shape: tuple[int, ...], value: Array) -> Case:
     out = empty(shape, value.dtype)
-    peers = _copies(value, out)
+    peers = _copy_peers(value, out)
     peers["ONNX Runtime"] = onnx_op("Expand", [value, np.array(shape)], [value.dtype])
     if not value.ndim:
         peers["PyTorch fill"] = functools.partial(tensor(out).fill_, tensor(value))
@@ -93,7 +93,7 @@ def concat(parts: list[Array], axis: int) -> Case:
     return Case(parts, lambda *parts: ts.concat(parts, axis), peers, same_as(peers["NumPy"]))
 
 
-def _copies(x: Array, out: Array) -> dict[str, Callable[[], Any] | None]:
+def _copy_peers(x: Array, out: Array) -> dict[str, Callable[[], Any] | None]:
     def numpy() -> Array:
         np.copyto(out, x, "unsafe")
         return out

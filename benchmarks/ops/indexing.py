@@ -21,7 +21,7 @@ def gather(x: Array, indices: Array, axis: int) -> Case:
     peers = {
         "NumPy": reusing(np.take, x, indices, axis, mode="clip"),  # The other modes copy `out`.
         "PyTorch index_select": torch_op(torch.index_select, x, axis, indices),
-        "PyTorch gather": torch_op(torch.gather, x, axis, _spread(indices, x.shape, axis)),
+        "PyTorch gather": torch_op(torch.gather, x, axis, _broadcast_indices(indices, x.shape, axis)),
         "ONNX Runtime": onnx_op("Gather", [x, indices], [x.dtype], axis=axis),
     }
     rows = x.nbytes // (x.shape[axis] * x.strides[axis]) * len(indices)
@@ -31,7 +31,7 @@ def gather(x: Array, indices: Array, axis: int) -> Case:
 
 
 def gather_nd(x: Array, indices: Array) -> Case:
-    rows, position, torch_position = _flattened(x, indices)
+    rows, position, torch_position = _flatten(x, indices)
     out = tensor(x).new_empty(0)
     peers = {
         "NumPy": lambda: rows.take(position(), 0),
@@ -54,28 +54,28 @@ def gather_elements(x: Array, indices: Array, axis: int) -> Case:
 
 def scatter(x: Array, indices: Array, updates: Array, axis: int, reduce: Any) -> Case:
     """Every contender makes an updated copy of `x`, here and in the other scatters."""
-    at, spread = (slice(None),) * axis + (indices,), _spread(indices, x.shape, axis)
+    at, element_indices = (slice(None),) * axis + (indices,), _broadcast_indices(indices, x.shape, axis)
     peers = {
         "NumPy": _numpy_scatter(x, lambda: at, updates, reduce),
         "PyTorch by index": _torch_index(x, axis, lambda: tensor(indices), updates, reduce),
-        "PyTorch scatter": _torch_scatter(x, axis, spread, updates, reduce),
+        "PyTorch scatter": _torch_scatter(x, axis, element_indices, updates, reduce),
     }
     if x.ndim == 1:
         peers["ONNX Runtime"] = _onnx_scatter("ScatterElements", [x, indices, updates], reduce)
     elif axis == 0:
         peers["ONNX Runtime"] = _onnx_scatter("ScatterND", [x, indices[:, None], updates], reduce)
     program = functools.partial(ts.scatter, axis=axis, reduce=reduce)
-    return Case([x, indices, updates], program, peers, _scattered(x, lambda: at, updates, reduce))
+    return Case([x, indices, updates], program, peers, _scatter_check(x, lambda: at, updates, reduce))
 
 
 def scatter_nd(x: Array, indices: Array, updates: Array, reduce: Any) -> Case:
-    rows, position, torch_position = _flattened(x, indices)
+    rows, position, torch_position = _flatten(x, indices)
     peers = {
         "NumPy": _numpy_scatter(rows, position, updates, reduce),
         "PyTorch": _torch_index(rows, 0, torch_position, updates, reduce),
         "ONNX Runtime": _onnx_scatter("ScatterND", [x, indices, updates], reduce),
     }
-    check = _scattered(rows, position, updates, reduce)
+    check = _scatter_check(rows, position, updates, reduce)
     program = functools.partial(ts.scatter_nd, reduce=reduce)
     return Case([x, indices, updates], program, peers, lambda got: check(got.reshape(rows.shape)))
 
@@ -89,7 +89,7 @@ def scatter_elements(x: Array, indices: Array, updates: Array, axis: int, reduce
         "ONNX Runtime": _onnx_scatter("ScatterElements", [x, indices, updates], reduce, axis=axis),
     }
     program = functools.partial(ts.scatter_elements, axis=axis, reduce=reduce)
-    return Case([x, indices, updates], program, peers, _scattered(x, lambda: at, updates, reduce))
+    return Case([x, indices, updates], program, peers, _scatter_check(x, lambda: at, updates, reduce))
 
 
 def embedding_bag(
@@ -102,21 +102,21 @@ def embedding_bag(
         operands = tensor(indices), widen(tensor(table)), tensor(offsets)
         return torch.nn.functional.embedding_bag(*operands, mode=mode, per_sample_weights=scales)
 
-    def program(*given: ts.Value) -> ts.Value:
-        return ts.embedding_bag(*given[:3], mode=mode, weights=None if weights is None else given[3])
+    def program(*operands: ts.Value) -> ts.Value:
+        return ts.embedding_bag(*operands[:3], mode=mode, weights=None if weights is None else operands[3])
 
     inputs = [table, indices, offsets] + ([] if weights is None else [weights])
     check = close_to(lambda: pooled(torch.Tensor.float).numpy())
     return Case(inputs, program, {"PyTorch": pooled}, check, indices.nbytes + len(indices) * table[0].nbytes)
 
 
-def _spread(indices: Array, shape: tuple[int, ...], axis: int) -> torch.Tensor:
+def _broadcast_indices(indices: Array, shape: tuple[int, ...], axis: int) -> torch.Tensor:
     """`indices`, broadcast without a copy to an index for each element, as `torch.gather` needs."""
     column = tensor(indices).view(-1, *[1] * (len(shape) - axis - 1))
     return column.expand(*shape[:axis], -1, *shape[axis + 1 :])
 
 
-def _flattened(x: Array, indices: Array) -> tuple[Array, Callable[[], Array], Callable[[], torch.Tensor]]:
+def _flatten(x: Array, indices: Array) -> tuple[Array, Callable[[], Array], Callable[[], torch.Tensor]]:
     """`x` with its indexed axes merged, and functions that compute flat indices in NumPy and in PyTorch."""
     depth = indices.shape[1]
     steps = np.array(x.strides[:depth]) // x.strides[depth - 1]
@@ -160,7 +160,7 @@ def _onnx_scatter(op: str, inputs: list[Array], reduce: Any, **attributes: int) 
     return onnx_op(op, inputs, [inputs[0].dtype], reduction=reduce or "none", **attributes)
 
 
-def _scattered(x: Array, at: Callable[[], Any], updates: Array, reduce: Any) -> Check:
+def _scatter_check(x: Array, at: Callable[[], Any], updates: Array, reduce: Any) -> Check:
     """A check against NumPy's scatter, with 16-bit floats summed in float32."""
     wide = np.float32 if x.itemsize == 2 and is_float(x.dtype) else x.dtype
 

@@ -24,7 +24,7 @@ def topk(x: Array, k: int, axis: int, largest: bool = True) -> Case:
         peers["NumPy argmax"] = functools.partial(x.argmax if largest else x.argmin, axis)
         peers["PyTorch max"] = torch_op(torch.max if largest else torch.min, x, axis)
     elif 4 * k >= x.shape[axis]:
-        peers["NumPy argsort"] = lambda: np.take_along_axis(x, _widened(x).argsort(axis), axis)
+        peers["NumPy argsort"] = lambda: np.take_along_axis(x, _widen(x).argsort(axis), axis)
         peers["PyTorch sort"] = torch_op(torch.sort, x, axis, largest)
     program = functools.partial(ts.topk, k=k, axis=axis, largest=largest)
     return Case([x], program, peers, functools.partial(_is_topk, x, k, axis, largest))
@@ -37,17 +37,17 @@ def topk_transposed(x: Array, k: int) -> Case:
         [x],
         lambda x: ts.topk(ts.transpose(x), k),
         plain.peers,
-        lambda *got: plain.check(*(one.T for one in got)),
+        lambda *got: plain.check(*(result.T for result in got)),
     )
 
 
 def topk_masked(x: Array, k: int, mask: Array) -> Case:
     """`topk` with a mask, along the last axis of floats. The mask must keep at least k in each row."""
     lowest = np.array(-np.inf, x.dtype)
-    hidden = torch_op(torch.where, mask, x, lowest)
+    masked = torch_op(torch.where, mask, x, lowest)
     peers = {
         "NumPy": lambda: _numpy_topk(np.where(mask, x, lowest), k, x.ndim - 1, True),
-        "PyTorch": lambda: hidden().topk(k),
+        "PyTorch": lambda: masked().topk(k),
     }
 
     def check(*got: Array) -> bool:
@@ -58,11 +58,11 @@ def topk_masked(x: Array, k: int, mask: Array) -> Case:
 
 def score(table: Array, queries: Array, metric: Any) -> Case:
     """The peers get precomputed norms, and expand "l2" into a matrix product, which is less accurate."""
-    wide, narrow = _widened(table), queries.astype(table.dtype)
+    wide, narrow = _widen(table), queries.astype(table.dtype)
     squares = np.einsum("ij,ij->i", wide, wide), np.einsum("ij,ij->i", queries, queries)[:, None]
 
-    def finished(product: Callable[[], Any], convert: Callable[[Array], Any]) -> Callable[[], Any]:
-        terms = [convert(one if metric == "l2" else one**-0.5) for one in squares]
+    def with_metric(product: Callable[[], Any], convert: Callable[[Array], Any]) -> Callable[[], Any]:
+        terms = [convert(square if metric == "l2" else square**-0.5) for square in squares]
 
         def run() -> Any:
             scores = product()
@@ -77,21 +77,21 @@ def score(table: Array, queries: Array, metric: Any) -> Case:
 
         return run
 
-    exact = finished(reusing(np.matmul, queries, wide.T), np.asarray)
+    exact = with_metric(reusing(np.matmul, queries, wide.T), np.asarray)
     peers = {
         "NumPy": exact if wide is table else None,
-        "PyTorch": finished(torch_op(torch.mm, narrow, table.T), tensor),
+        "PyTorch": with_metric(torch_op(torch.mm, narrow, table.T), tensor),
     }
     return Case([table, queries], functools.partial(ts.score, metric=metric), peers, close_to(exact))
 
 
-def _widened(x: Array) -> Array:
+def _widen(x: Array) -> Array:
     return tensor(x).float().numpy() if x.itemsize == 2 and is_float(x.dtype) else x
 
 
 def _numpy_topk(x: Array, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
     """`topk` by `argpartition`, which leaves ties in any order."""
-    wide, before = _widened(x), (slice(None),) * axis
+    wide, before = _widen(x), (slice(None),) * axis
     at = np.argpartition(wide, -k if largest else k - 1, axis)[
         *before, slice(-k, None) if largest else slice(k)
     ]
@@ -104,7 +104,7 @@ def _is_topk(x: Array, k: int, axis: int, largest: bool, values: Array, indices:
     """Whether each selected element ranks before the next, and exactly k - 1 rank before the last."""
     if values.tobytes() != np.take_along_axis(x, indices, axis).tobytes():
         return False
-    keys = np.where(np.isnan(wide), np.inf, wide) if is_float((wide := _widened(x)).dtype) else x
+    keys = np.where(np.isnan(wide), np.inf, wide) if is_float((wide := _widen(x)).dtype) else x
     keys, at = np.moveaxis(keys, axis, -1), np.moveaxis(indices, axis, -1)
     picked = np.take_along_axis(keys, at, -1)
 

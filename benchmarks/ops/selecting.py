@@ -56,17 +56,17 @@ def where_grad(condition: Array, grad: Array, *shapes: tuple[int, ...]) -> Case:
     zero = np.zeros((), grad.dtype)
     sides = torch_op(torch.where, condition, grad, zero), torch_op(torch.where, condition, zero, grad)
 
-    def summed(x: Array, shape: tuple[int, ...], dtype: type | None = None) -> Array:
+    def sum_to_shape(x: Array, shape: tuple[int, ...], dtype: type | None = None) -> Array:
         axes = tuple(axis for axis, n in enumerate((1,) * (x.ndim - len(shape)) + shape) if n == 1)
         return x.sum(axes, dtype).reshape(shape) if axes else x
 
     def numpy(grad: Array = grad, dtype: type | None = None) -> tuple[Array, ...]:
         parts = np.where(condition, grad, zero), np.where(condition, zero, grad)
-        return tuple(summed(part, shape, dtype) for part, shape in zip(parts, shapes, strict=True))
+        return tuple(sum_to_shape(part, shape, dtype) for part, shape in zip(parts, shapes, strict=True))
 
     peers = {
         "NumPy": numpy,
         "PyTorch": lambda: [side().sum_to_size(shape) for side, shape in zip(sides, shapes, strict=True)],
     }
     check = close_to(lambda: numpy(tensor(grad).float().numpy(), np.float64))
-    return Case([condition, grad], lambda *given: ts.where_grad(*given, *shapes), peers, check)
+    return Case([condition, grad], lambda *operands: ts.where_grad(*operands, *shapes), peers, check)

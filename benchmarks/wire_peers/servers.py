@@ -29,27 +29,27 @@ def echo() -> None:
 
 def raw_socket() -> None:
     """A TCP server that receives `BULK_BYTES`, acknowledges them, and sends them back when asked."""
-    listener, kept = socket.create_server(("127.0.0.1", 0)), bytearray(BULK_BYTES)
+    listener, buffer = socket.create_server(("127.0.0.1", 0)), bytearray(BULK_BYTES)
     print(listener.getsockname()[1], flush=True)
     peer, _ = listener.accept()
-    while peer.recv_into(kept, BULK_BYTES, socket.MSG_WAITALL):
+    while peer.recv_into(buffer, BULK_BYTES, socket.MSG_WAITALL):
         peer.sendall(b"k")
         peer.recv(1)
-        peer.sendall(kept)
+        peer.sendall(buffer)
 
 
 def flight() -> None:
     """An Arrow Flight server that stores one table and returns it."""
     from pyarrow import flight
 
-    class Keeper(flight.FlightServerBase):
+    class TableServer(flight.FlightServerBase):
         def do_put(self, context, descriptor, reader, writer):
             self.table = reader.read_all()
 
         def do_get(self, context, ticket):
             return flight.RecordBatchStream(self.table)
 
-    server = Keeper("grpc://127.0.0.1:0")
+    server = TableServer("grpc://127.0.0.1:0")
     print(server.port, flush=True)
     server.serve()
 

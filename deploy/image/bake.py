@@ -25,19 +25,19 @@ def specialisations(target: str) -> Sequence[Specialisation]:
         return for_host
     if target not in LEVELS:
         sys.exit(f"{target!r} is not a vector level; use host, {', '.join(LEVELS)}")
-    return [one._replace(target=target_name(target)) for one in for_host]
+    return [kernel._replace(target=target_name(target)) for kernel in for_host]
 
 
 def main(folder: str, targets: str) -> None:
-    wanted = [one for target in targets.split(",") for one in specialisations(target)]
-    orders = COMPILE_POOL.submit(wanted)
-    print(f"compiling {len(orders)} of {len(wanted)} kernels", flush=True)
-    for order in orders:
-        order.result()
-    for one in wanted:
-        copy = Path(folder, one.path.relative_to(cache_folder()))
+    wanted = [kernel for target in targets.split(",") for kernel in specialisations(target)]
+    futures = COMPILE_POOL.submit(wanted)
+    print(f"compiling {len(futures)} of {len(wanted)} kernels", flush=True)
+    for future in futures:
+        future.result()
+    for kernel in wanted:
+        copy = Path(folder, kernel.path.relative_to(cache_folder()))
         copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(one.path, copy)
+        shutil.copyfile(kernel.path, copy)
 
 
 if __name__ == "__main__":
