@@ -1,8 +1,9 @@
-"""Podman turns IP forwarding on and leaves firewall chains and mounts, so it gets namespaces of its own.
+"""Runs a command in new network and mount namespaces, to contain podman's side effects.
 
     python -m tests.deploy.confine COMMAND...
 
-runs a command in them, where only `online` reaches past loopback. With Docker it just runs the command.
+Podman turns IP forwarding on, and leaves firewall chains and mounts behind. In the namespaces, only commands
+wrapped by `online` reach past loopback. If a Docker engine answers, the command runs without namespaces.
 """
 
 import os
@@ -13,7 +14,7 @@ import sys
 from tests.cluster.isolation import bring_up_loopback
 
 _OUTER_NETWORK = "DEPLOY_TESTS_OUTER_NETWORK"
-#: It names podman's DNS server, which cannot be shared with containers in another network namespace.
+#: Hidden by a tmpfs, since it names podman's DNS server, which another network namespace cannot share.
 _NETWORK_STATE = "/run/containers/networks"
 
 
@@ -22,7 +23,7 @@ def docker_answers():
 
 
 def online(*command):
-    """`command`, made to run on the machine's own network, for what it must download."""
+    """`command`, wrapped to run in the machine's own network namespace, so that it can download."""
     outer = os.environ.get(_OUTER_NETWORK)
     return ("nsenter", f"--net={outer}", *command) if outer else command
 
@@ -34,7 +35,7 @@ def main(command):
     elif not docker_answers():
         if os.geteuid() != 0:
             sys.exit("no Docker engine answers, and podman needs root here")
-        os.environ[_OUTER_NETWORK] = f"/proc/{os.getpid()}/ns/net"  # So this process stays.
+        os.environ[_OUTER_NETWORK] = f"/proc/{os.getpid()}/ns/net"  # So this process must not exec.
         sys.exit(subprocess.call(["unshare", "--net", "--mount", *sys.orig_argv]))
     os.execvp(command[0], command)
 

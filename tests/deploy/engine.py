@@ -1,4 +1,4 @@
-"""Docker where an engine answers, and podman otherwise, with the real compose file on top."""
+"""Runs docker-compose.yml on Docker, or on podman if no Docker engine answers."""
 
 import contextlib
 import json
@@ -36,6 +36,8 @@ def free_ports(count):
 
 
 class Docker:
+    """The container engine. Calling it runs the engine's command, and returns the output."""
+
     program = "docker"
 
     def __init__(self):
@@ -59,6 +61,8 @@ class Docker:
 
 
 class Podman(Docker):
+    """Podman, serving Docker's API on a private socket, with base images that are built locally."""
+
     program = "podman"
 
     def __init__(self):
@@ -77,7 +81,7 @@ class Podman(Docker):
 
     def build(self, *flags):
         base = ["--pull-never", "--build-arg=BASE=localhost/tensorsift-test-base"]
-        index = ["--network=host", f"--volume={AUTHORITIES}:{AUTHORITIES}:ro"]  # pip reaches it as we do.
+        index = ["--network=host", f"--volume={AUTHORITIES}:{AUTHORITIES}:ro"]  # For pip's downloads.
         super().build("--format=docker", "--layers", *base, *index, *flags)
 
     def is_healthy(self, container):
@@ -96,7 +100,7 @@ def open_engine():
 
 
 class Stack:
-    """A compose project of its own, on free ports. Leaving it removes its containers and volumes."""
+    """A private compose project on free ports. Exiting the context removes its containers and volumes."""
 
     def __init__(self, engine, *overrides, **variables):
         self.engine = engine

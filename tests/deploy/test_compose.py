@@ -1,3 +1,5 @@
+"""The image, as docker-compose.yml runs it: confinement, durability, monitoring and TLS."""
+
 import json
 import re
 import time

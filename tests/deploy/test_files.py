@@ -1,4 +1,4 @@
-"""Checks that need no container."""
+"""Static checks of the deployment's files, which need no container."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""A real nginx in front of a server, with the manual's settings and with its own."""
+"""A real nginx in front of a server, with the manual's settings and with nginx's default limits."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ STOCK = re.sub(r".*(_size|_timeout|_requests|_streams) .*", "", SETTINGS)
 
 @contextlib.contextmanager
 def behind_nginx(settings, folder):
-    """The arguments of `connect`."""
+    """Start a server behind nginx, and yield the arguments with which `ts.connect` reaches it."""
     run(
         "bash",
         "-euc",

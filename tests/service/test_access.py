@@ -1,4 +1,4 @@
-"""Tokens, TLS, and who may listen where."""
+"""Access control: tokens, TLS, read-only servers, and the rule for listening beyond loopback."""
 
 import codecs
 import queue
@@ -72,7 +72,8 @@ STANDARD = {
         True,
     ),
 }
-#: For each kind of token: why it may not read inside team/, write there, read outside and write outside.
+#: For each kind of token: its metadata, and the reason (None if allowed) for refusing a read inside team/,
+#: a write inside, a read outside and a write outside.
 REFUSALS = {
     "none": ([], ["NO_TOKEN"] * 4),
     "another scheme": ([("authorization", "Basic s3cret-all")], ["NO_TOKEN"] * 4),
@@ -87,7 +88,7 @@ REFUSALS = {
 
 
 def outcome(server, method, request, metadata=()):
-    """The call's error, or None. The errors that the guards in `uses` ask for count as success."""
+    """The call's error, or None. ABORTED counts as success: `uses` provokes it with failing preconditions."""
     call = getattr(server.stub, method)
     try:
         if method == "RunStream":
@@ -242,7 +243,7 @@ def test_sighup_replaces_the_tokens_unless_the_file_is_bad(guarded, reload):
 
 def test_a_mounted_secret_is_followed_without_a_signal(serve, tmp_path):
     def mount(text):
-        """As the kubelet does: it swaps a link that the file's own leads through."""
+        """Replace the file as the kubelet does, by swapping a symlink to the folder that holds it."""
         (version := tmp_path / f"..{len(list(tmp_path.iterdir()))}").mkdir()
         (version / "tokens").write_text(text)
         (tmp_path / "..new").symlink_to(version)
@@ -338,7 +339,7 @@ def test_listening_beyond_loopback_needs_a_choice(host):
 
 @pytest.fixture(scope="module")
 def pem(tmp_path_factory):
-    """Certificates and keys: of a server and a client from one authority, and of a stranger."""
+    """A folder of certificates and keys: an authority, its server and client, and a self-signed stranger."""
     folder = tmp_path_factory.mktemp("pem")
 
     def openssl(arguments):
@@ -409,7 +410,7 @@ def test_mutual_tls(pem, monkeypatch):
         ("--tls-cert server.crt --tls-key client.key", "client.key is not a usable PEM private key"),
         ("--tls-cert server.crt --tls-key locked.key", "locked.key is encrypted"),
         ("--tls-cert server.crt --tls-key server.key --tls-client-ca ca.key", "ca.key is not a PEM file"),
-        # TLS alone lets anybody in. The files are absent, so this could not listen even if the rule broke.
+        # TLS authenticates no client. The files are absent, so this cannot listen even if the rule breaks.
         ("--tls-cert absent --tls-key absent --listen 0.0.0.0:0", "reached from other machines"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Many clients at once."""
+"""Concurrent clients get serialisable results, do not deadlock, and are unaffected by merged scans."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor

@@ -18,7 +18,7 @@ MIB = 1 << 20
 
 
 def scan(c, queries):
-    """One kernel call that needs little memory. With a million queries it would run for many minutes."""
+    """A search that is one kernel call and needs little memory. A million queries take many minutes."""
     table = c.put("table", ts.full((1 << 18, 64), 1, "float32"))
     return ts.topk(ts.score(table, ts.full((queries, 64), 1, "float32")), 1, index_dtype="int32")[1]
 

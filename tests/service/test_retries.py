@@ -1,4 +1,4 @@
-"""For how long the SDK repeats a call, on a clock that only its pauses advance."""
+"""How long the SDK retries a call. The clock is fake, and only the pauses between attempts advance it."""
 
 from types import SimpleNamespace
 
@@ -34,7 +34,7 @@ ERRORS = {
     ],
 )
 def test_when_it_gives_up(monkeypatch, failures, timeout, is_write, seconds, is_in_doubt):
-    """The last of the failures repeats."""
+    """`failures` names the error of each attempt in turn, and the last one repeats."""
 
     def keep_failing():
         while True:

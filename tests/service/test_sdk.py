@@ -1,4 +1,4 @@
-"""The clients: what they take, what they give back, and how they recover."""
+"""The SDK's clients: their arguments, their results and their retries."""
 
 import asyncio
 import collections
@@ -173,7 +173,7 @@ def test_the_asyncio_client(c):
 
 @pytest.fixture
 def forgetful(server):
-    """The address of a proxy that passes every Run on, and loses every other reply."""
+    """The address of a proxy that forwards every Run, and drops the first reply, the third, and so on."""
     forward, calls = server.channel.unary_unary(f"/{wire.SERVICE}/Run"), []
 
     def run(raw, context):

@@ -238,7 +238,7 @@ def test_a_repeated_request_writes_once(c, server):
 
 
 def test_requests_that_look_alike_are_each_taken_at_their_word(c, server):
-    """The server remembers where a request's data lies, and then skips decoding for one like it."""
+    """The server caches a request's layout, and skips decoding a later one that differs only in its data."""
 
     def top(k, *numbers, ahead=b""):
         x = {"name": "x", "tensor": {"dtype": "DTYPE_UINT8", "shape": [3], "data": bytes(numbers)}}

@@ -1,4 +1,4 @@
-"""Small cases with known answers. Each is a fault that users of other libraries have met."""
+"""Small programs with known answers. Each guards against a bug that users of other libraries have met."""
 
 import numpy as np
 from ml_dtypes import bfloat16
@@ -12,6 +12,7 @@ BAG = f32([[-1, -2], [-3, -6]])
 SPOILT = [[1, 0], [nan, 0], [0, 1], [0.9, 0.1]]
 FAR = f32([[50000, 50002], [50001, 50000]])
 
+#: By name: a lazy value or a tuple of them, and the exact arrays expected.
 CASES = {
     "nan is largest": (ts.topk([4, nan, 9, 1], 2), (f64([nan, 9]), i64([1, 2]))),
     "nan is not smallest": (ts.topk([4, nan, 9, 1], 2, largest=False), (f64([1, 4]), i64([3, 0]))),

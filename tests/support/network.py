@@ -1,4 +1,4 @@
-"""A slow, distant or broken network between a client and a server, all on loopback."""
+"""A TCP proxy and a DNS server on loopback, which simulate a slow, distant or broken network."""
 
 import contextlib
 import queue
@@ -13,7 +13,7 @@ def _in_background(target, *arguments):
 
 
 class Proxy:
-    """Forwards TCP. Its connections share `rate` bytes a second each way, after a `delay` each way."""
+    """A TCP proxy. In each direction, connections share `rate` bytes a second and add `delay` seconds."""
 
     def __init__(self, target, rate=None, delay=0.0):
         self._target = "127.0.0.1", int(target.rpartition(":")[2])
@@ -29,11 +29,11 @@ class Proxy:
         _in_background(self._accept)
 
     def freeze(self):
-        """The present connections stay open, but carry nothing more."""
+        """Drop all further data on the current connections, but keep them open."""
         self._frozen.update(self._sockets)
 
     def cut(self):
-        """End the present connections."""
+        """Close the current connections."""
         while self._sockets:
             with contextlib.suppress(OSError):
                 self._sockets.pop().shutdown(socket.SHUT_RDWR)
@@ -84,7 +84,7 @@ class Proxy:
 
 
 class NameServer:
-    """Answers every name with `hosts`, or while there are none, says that it does not exist."""
+    """A DNS server that resolves every name to `hosts`, or answers NXDOMAIN while that list is empty."""
 
     def __init__(self):
         self.hosts = []
@@ -93,7 +93,7 @@ class NameServer:
         _in_background(self._serve)
 
     def target(self, port):
-        """An address that gRPC resolves here."""
+        """A gRPC address whose name is resolved by this server."""
         return f"dns://127.0.0.1:{self._socket.getsockname()[1]}/tensors.test.:{port}"
 
     def __enter__(self):
@@ -110,7 +110,7 @@ class NameServer:
                 answers = [
                     struct.pack(">HHHIH", 0xC00C, 1, 1, 0, 4) + socket.inet_aton(host)
                     for host in hosts
-                    if question[-4:-2] == b"\0\1"  # It asks for IPv4.
+                    if question[-4:-2] == b"\0\1"  # The query is for A records.
                 ]
                 head = struct.pack(">5H", 0x8180 if hosts else 0x8183, 1, len(answers), 0, 0)
                 self._socket.sendto(query[:2] + head + question + b"".join(answers), asker)

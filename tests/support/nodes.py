@@ -18,17 +18,19 @@ ENVIRONMENT = {
     "RAY_DEDUP_LOGS": "0",
     "RAY_enable_worker_prestart": "0",  # Idle workers only cost time.
     "RAY_prestart_worker_first_driver": "0",
-    "RAY_memory_monitor_refresh_ms": "0",  # It would judge by what else runs on the machine.
+    "RAY_memory_monitor_refresh_ms": "0",  # Its monitor would count the machine's other processes.
     "RAY_raylet_start_wait_time_s": "60",
 }
 
 
 class Nodes:
+    """The processes of a Ray cluster. Refuses to start unless loopback is the only network interface."""
+
     def __init__(self, workers):
         require_loopback_only()
-        # The paths of its sockets must be short.
+        # Ray keeps Unix sockets here, whose paths must be short.
         self._folder = tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True)
-        # With a token of its own, Ray writes none into the home folder.
+        # Given a token, Ray does not write one into the home folder.
         own = {
             "RAY_TMPDIR": self._folder.name,
             "RAY_AUTH_MODE": "token",
@@ -44,7 +46,7 @@ class Nodes:
             self.add_worker()
 
     def _add(self, **options):
-        """Now and then a node of Ray's never registers, before any code of ours has run on it."""
+        """Start a node, with one retry: a Ray node sometimes fails to register, before our code runs."""
         options |= {"wait": False, "node_ip_address": "127.0.0.1", "object_store_memory": OBJECT_STORE_BYTES}
         try:
             return self._cluster.add_node(**options)
@@ -58,7 +60,7 @@ class Nodes:
         self.workers.append(self._add(num_cpus=4, num_gpus=gpus))
 
     def kill_worker(self, node):
-        """With no warning, and with its shards."""
+        """Kill a worker node and its shards with SIGKILL."""
         self.workers.remove(node)
         for process in [_raylet(node), *_raylet(node).children(recursive=True)]:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -76,6 +78,7 @@ class Nodes:
         return found
 
     def gateway(self, shards, *flags):
+        """Start a gateway server on this cluster, and wait until its shards are up."""
         require_loopback_only()
         server = Server("--ray", self.address, "--shards", shards, *flags)
         wait_for_shards(server.client)

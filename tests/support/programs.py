@@ -1,4 +1,4 @@
-"""Seeded random programs, each value paired with what NumPy says it must be."""
+"""Seeded random programs, in which each lazy value is paired with its expected result from NumPy."""
 
 import operator
 from typing import NamedTuple
@@ -14,15 +14,21 @@ MAX_ELEMENTS = 20_000
 
 
 class Pair(NamedTuple):
+    """An operand for the SDK, and the array that it must evaluate to."""
+
     lazy: object
     array: np.ndarray
 
 
 class Builder:
-    """Each method that starts with `op_` takes a pair and gives a list of them, or None if it cannot."""
+    """Builds random programs.
+
+    Each `op_*` method applies an op to a pair, with random other arguments. It returns a list of pairs, or
+    None if the op cannot take that operand.
+    """
 
     def __init__(self, rng, client, dtype, arithmetic=True):
-        """With `arithmetic`, values are small whole numbers, whose sums are exact. Without, any bits."""
+        """With `arithmetic`, values are small whole numbers, whose sums are exact. Otherwise any bits."""
         self.rng, self.client, self.dtype, self.arithmetic = rng, client, np.dtype(dtype), arithmetic
         self.pairs, self.stored = [], {}
         self.ops = sorted(name for name in dir(self) if name.startswith("op_"))
@@ -52,7 +58,7 @@ class Builder:
         return Pair(scrambled(self.rng, array), array)
 
     def like(self, shape, dtype, exact=False):
-        """Something of `dtype` that broadcasts to `shape`: an earlier value if one fits."""
+        """A new or earlier operand of `dtype` that broadcasts to `shape`, or with `exact`, has that shape."""
         fitting = [p for p in self.pairs if p.array.shape == shape and p.array.dtype == dtype]
         if fitting and self.chance(0.6):
             return self.pick(fitting)
@@ -77,6 +83,8 @@ class Builder:
         return self.pick(axes) if axes else None
 
     def call(self, name, *operands, **options):
+        """Apply the function `name` of the SDK and of `reference`, and pair up their results."""
+
         def side(part, module):
             def take(one):
                 return one[part] if isinstance(one, Pair) else one
@@ -89,6 +97,7 @@ class Builder:
         ]
 
     def value(self, x):
+        """`x` as a `ts.Value`, whose operators build nodes, even if it is a plain array."""
         return x.lazy if isinstance(x.lazy, ts.Value) else ts.cast(x.lazy, x.array.dtype)
 
     def index_dtype(self):
@@ -264,14 +273,14 @@ class Builder:
         return [Pair(ts.full(shape, x.lazy, x.array.dtype), np.broadcast_to(x.array, shape))]
 
     def grow(self, x, ops):
-        """Apply one of `ops` to `x`, and return the results that are worth going on with."""
+        """Apply one of `ops` to `x`, and keep and return the results that are small enough to build on."""
         results = getattr(self, self.pick(ops))(x) or []
         results = [pair for pair in results if pair.array.size <= MAX_ELEMENTS and pair.array.ndim <= 5]
         self.pairs += results
         return results
 
     def program(self, steps):
-        """Outputs, and writes by name. Some writes are chains of updates to a stored tensor."""
+        """A program's outputs, and its writes by name. Some writes chain updates to a stored tensor."""
         table = self.data(self.shape() or (4,))
         self.stored["table"] = table
         version = Pair(self.client.put("table", table), table)
@@ -291,7 +300,7 @@ class Builder:
 
 
 def assert_matches(got, pair, arithmetic):
-    """Bit for bit, except that a sum of zeros may have either sign."""
+    """Assert that `got` equals the pair's array bit for bit, but with `arithmetic`, ignore zeros' signs."""
     want = pair.array
     if arithmetic and want.dtype in FLOATS:
         assert (got.dtype, got.shape) == (want.dtype, want.shape)

@@ -1,4 +1,4 @@
-"""Programs that are refused, with the reason and the words that name the cause."""
+"""Invalid programs, which the server must refuse."""
 
 import numpy as np
 
@@ -6,9 +6,10 @@ import tensorsift as ts
 
 T, F = True, False
 X = np.arange(6, dtype="f4").reshape(2, 3)
-COUNT = ts.nonzero([0, 1, 1])  # Its shape is (1, 2), which only running it shows.
-WIDE = ts.full(2**31, 1, "uint8")
+COUNT = ts.nonzero([0, 1, 1])  # Its shape, (1, 2), is known only at run time.
+WIDE = ts.full(2**31, 1, "uint8")  # Too many elements for int32 indices.
 
+#: Each program, the reason of its `InvalidArgument`, and text that the message must contain.
 REFUSED = [
     (
         ts.where([T, F], np.uint8([1, 2]), 300),

@@ -21,6 +21,7 @@ COMMAND = [sys.executable, "-m", "tensorsift_server"]
 
 
 def wait_until(condition, seconds=60):
+    """Poll `condition`, and return its first true result."""
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "the condition never held"
@@ -29,7 +30,7 @@ def wait_until(condition, seconds=60):
 
 
 def peak_resident_bytes(pid="self"):
-    """`getrusage` would start from the peak of the parent process."""
+    """A process's peak resident memory, from /proc. `getrusage` would start from its parent's peak."""
     return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
 
 
@@ -43,7 +44,7 @@ def error_of(call, *arguments, **options):
 
 
 class Server:
-    """`tensorsift serve` with these flags. `client` is the SDK, and `stub` the generated code."""
+    """A `tensorsift serve` process with these flags. `client` is an SDK client, and `stub` a raw stub."""
 
     def __init__(self, *flags, env=None, listen="127.0.0.1:0"):
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115

@@ -19,7 +19,7 @@ def unoptimised(backend_server):
 
 @pytest.fixture
 def rounds(pytestconfig):
-    """The PTX runner is slow."""
+    """How many random programs a test runs. Fewer on the PTX runner, which is slow."""
     return 3 if pytestconfig.getoption("backend") == "ptx" else 20
 
 
