@@ -30,8 +30,8 @@ def test_the_container_is_confined_and_compiles_nothing(stack):
     found = stack.engine.inspect(stack.container)
     assert found["HostConfig"]["ReadonlyRootfs"]
     assert stack.engine("exec", stack.container, "id", "-u").strip() == "10001"
-    published = [one for bindings in found["HostConfig"]["PortBindings"].values() for one in bindings]
-    assert [one["HostIp"] for one in published] == ["127.0.0.1"] * 2
+    published = [port for bindings in found["HostConfig"]["PortBindings"].values() for port in bindings]
+    assert [port["HostIp"] for port in published] == ["127.0.0.1"] * 2
     with ts.connect(stack.address) as c:
         info = c.info()
     assert info.durable
@@ -95,7 +95,7 @@ def test_prometheus_has_data_for_every_query_of_the_dashboard(stack):
 
     def has_data(query):
         series = api("query", query=query.replace("$__rate_interval", "1m"))["result"]
-        return any(one["value"][1] != "NaN" for one in series)
+        return any(sample["value"][1] != "NaN" for sample in series)
 
     wait_until(is_ready)
     deadline = time.monotonic() + 90
@@ -115,16 +115,18 @@ def test_prometheus_has_data_for_every_query_of_the_dashboard(stack):
 
 def as_in_kubernetes(folder):
     """A compose override with the arguments, variables, secret and probes of the manifest's container."""
-    pod = yaml.safe_load((ROOT / "deploy/kubernetes/statefulset.yaml").read_text())["spec"]["template"][
-        "spec"
-    ]
-    (container,), (secret,) = pod["containers"], (one["name"] for one in pod["volumes"] if "secret" in one)
+    manifest = yaml.safe_load((ROOT / "deploy/kubernetes/statefulset.yaml").read_text())
+    pod = manifest["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    (secret,) = (volume["name"] for volume in pod["volumes"] if "secret" in volume)
     (probe,) = {tuple(value["exec"]["command"]) for key, value in container.items() if key.endswith("Probe")}
     server = {
         "command": container["args"],
-        "environment": {one["name"]: one["value"] for one in container["env"]},
+        "environment": {variable["name"]: variable["value"] for variable in container["env"]},
         "volumes": [
-            f"{folder}:{one['mountPath']}:ro" for one in container["volumeMounts"] if one["name"] == secret
+            f"{folder}:{mount['mountPath']}:ro"
+            for mount in container["volumeMounts"]
+            if mount["name"] == secret
         ],
         "healthcheck": {"test": ["CMD", *probe], "start_period": "10m"},
     }

@@ -36,7 +36,7 @@ def test_torch_tensors_are_operands(c):
     assert c.run(c.put("x", x)[x[:, 0] > 3, 1]).tolist() == [5, 9]
 
 
-def test_a_torch_checkpoint_is_called_what_it_is(tmp_path):
+def test_loading_a_torch_checkpoint_names_its_format(tmp_path):
     torch.save({"x": torch.ones(1)}, path := tmp_path / "model.safetensors")
     with pytest.raises(ts.FailedPrecondition, match="a PyTorch checkpoint"):
         ts.local("--load", str(path))
@@ -47,7 +47,7 @@ def test_the_workers_of_a_data_loader_reconnect(c):
     loader = torch.utils.data.DataLoader(
         ["a"], None, num_workers=1, collate_fn=c.get, multiprocessing_context="spawn"
     )
-    assert [one.tolist() for one in loader] == [[7]]
+    assert [batch.tolist() for batch in loader] == [[7]]
 
 
 ACCEPTED = {
@@ -104,7 +104,7 @@ def test_an_operand_arrives_with_the_values_that_its_library_shows(c, name):
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_or_is_refused_in_our_words(c, name):
+def test_an_unusable_operand_is_refused_with_its_cause(c, name):
     operand, words = REFUSED[name]
     with pytest.raises(ts.InvalidArgument, match=words):
         c.put("x", operand)

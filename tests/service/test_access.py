@@ -37,7 +37,7 @@ def stored(name):
     return {"stored": name}
 
 
-def uses(name):
+def mentions(name):
     """Each way in which a program can mention a name, and whether it is a write."""
     node = {"op": {"nonzero": {"x": stored(name)}}, "outputs": ["at"]}
     return {
@@ -55,9 +55,11 @@ def uses(name):
 #: For each RPC and a name: its requests that mention the name, and whether each is a write.
 REQUESTS = {
     "Apply": lambda name: [(pb.ApplyRequest(op={"nonzero": {"x": stored(name)}}), False)],
-    "Run": lambda name: [(pb.RunRequest(**run), writes) for _, (run, writes) in uses(name)],
-    "RunStream": lambda name: [(pb.RunStreamRequest(header=run), writes) for _, (run, writes) in uses(name)],
-    "Explain": lambda name: [(pb.ExplainRequest(run=run), writes) for _, (run, writes) in uses(name)],
+    "Run": lambda name: [(pb.RunRequest(**run), writes) for _, (run, writes) in mentions(name)],
+    "RunStream": lambda name: [
+        (pb.RunStreamRequest(header=run), writes) for _, (run, writes) in mentions(name)
+    ],
+    "Explain": lambda name: [(pb.ExplainRequest(run=run), writes) for _, (run, writes) in mentions(name)],
     "GetTensor": lambda name: [(pb.GetTensorRequest(name=name), False)],
     "ListTensors": lambda name: [(pb.ListTensorsRequest(prefix=name), False)],
     "GetServerInfo": lambda name: [(pb.GetServerInfoRequest(), False)],
@@ -88,7 +90,7 @@ REFUSALS = {
 
 
 def outcome(server, method, request, metadata=()):
-    """The call's error, or None. ABORTED counts as success: `uses` provokes it with failing preconditions."""
+    """The call's error, or None. ABORTED counts as success: some requests have failing preconditions."""
     call = getattr(server.stub, method)
     try:
         if method == "RunStream":
@@ -106,7 +108,7 @@ def token_file(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def guarded(token_file):
+def token_server(token_file):
     token_file.write_text(TOKENS)
     with Server("--device", "cpu", "--token-file", token_file) as server:
         yield server
@@ -115,27 +117,27 @@ def guarded(token_file):
 
 
 @pytest.fixture
-def owner(guarded):
-    with ts.connect(guarded.address, token="s3cret-all") as client:
+def owner(token_server):
+    with ts.connect(token_server.address, token="s3cret-all") as client:
         yield client
         client.run(delete=[handle.name for handle in client.list()])
 
 
 @pytest.fixture
-def reload(guarded, token_file):
+def reload(token_server, token_file):
     def load(text):
-        before = guarded.log()
+        before = token_server.log()
         token_file.write_text(text)
-        guarded.process.send_signal(signal.SIGHUP)
-        return wait_until(lambda: "tokens" in (news := guarded.log()[len(before) :]) and news)
+        token_server.process.send_signal(signal.SIGHUP)
+        return wait_until(lambda: "tokens" in (new_lines := token_server.log()[len(before) :]) and new_lines)
 
     yield load
     load(TOKENS)
 
 
 def test_the_tables_list_every_rpc_that_a_server_offers(server):
-    offered = ProtoReflectionDescriptorDatabase(server.channel)
-    files = map(DescriptorPool(offered).FindFileContainingSymbol, offered.get_services())
+    reflection = ProtoReflectionDescriptorDatabase(server.channel)
+    files = map(DescriptorPool(reflection).FindFileContainingSymbol, reflection.get_services())
     services = [service for file in files for service in file.services_by_name.values()]
     rpcs = {f"{service.full_name}/{method.name}" for service in services for method in service.methods}
     listed = {*STANDARD, *(f"tensorsift.v1.TensorService/{method}" for method in REQUESTS)}
@@ -146,9 +148,9 @@ def test_the_tables_list_every_rpc_that_a_server_offers(server):
 
 @pytest.mark.parametrize("kind", REFUSALS)
 @pytest.mark.parametrize("rpc", STANDARD)
-def test_health_needs_no_token_and_reflection_needs_any(guarded, rpc, kind):
+def test_health_needs_no_token_and_reflection_needs_any(token_server, rpc, kind):
     (request, needs_token), (metadata, refusals) = STANDARD[rpc], REFUSALS[kind]
-    replies = guarded.channel.unary_stream(f"/{rpc}")(request.SerializeToString(), metadata=metadata)
+    replies = token_server.channel.unary_stream(f"/{rpc}")(request.SerializeToString(), metadata=metadata)
     if needs_token and refusals[0]:
         assert error_of(next, replies).reason == refusals[0]
     else:
@@ -158,26 +160,28 @@ def test_health_needs_no_token_and_reflection_needs_any(guarded, rpc, kind):
 
 @pytest.mark.parametrize("kind", REFUSALS)
 @pytest.mark.parametrize("method", REQUESTS)
-def test_every_rpc_against_every_kind_of_token(guarded, owner, method, kind):
+def test_every_rpc_against_every_kind_of_token(token_server, owner, method, kind):
     metadata, refusals = REFUSALS[kind]
     for outside, name in enumerate(["team/x", "teamx"]):
         for request, writes in REQUESTS[method](name):
             etag = owner.put(name, [7]).etag
-            error = outcome(guarded, method, request, metadata)
+            error = outcome(token_server, method, request, metadata)
             expected = refusals[2 * (outside and method not in NAMELESS) + writes]
             assert (error and error.reason) == expected, request
             if error:
                 assert isinstance(error, ts.Unauthenticated | ts.PermissionDenied)
                 assert owner.stat(name).etag == etag
                 owner.delete(name)  # The refusal must not tell whether the name exists.
-                assert outcome(guarded, method, request, metadata).args == error.args
+                assert outcome(token_server, method, request, metadata).args == error.args
 
 
-def test_a_confined_token_sees_only_its_own_names(guarded, owner):
+def test_a_confined_token_sees_only_its_own_names(token_server, owner):
     owner.run(store=dict.fromkeys(["a", "team", "team.", "team/a", "team/b", "team0", "z"], 1))
 
     def page(**fields):
-        reply = guarded.stub.ListTensors(pb.ListTensorsRequest(**fields), metadata=bearer("s3cret-guest"))
+        reply = token_server.stub.ListTensors(
+            pb.ListTensorsRequest(**fields), metadata=bearer("s3cret-guest")
+        )
         return [tensor.name for tensor in reply.tensors], reply.next_page_token
 
     for prefix in ("", "te", "team/"):
@@ -185,15 +189,15 @@ def test_a_confined_token_sees_only_its_own_names(guarded, owner):
             assert page(prefix=prefix, page_token=after, page_size=1) == (["team/a"], "team/a")
         assert page(prefix=prefix, page_token="team/a", page_size=1) == (["team/b"], "")
         assert page(prefix=prefix, page_token="team0") == ([], "")
-    with ts.connect(guarded.address, token="s3cret-team") as team:
+    with ts.connect(token_server.address, token="s3cret-team") as team:
         assert team.info().devices[0].memory_used == 0 < owner.info().devices[0].memory_used
 
 
-def test_request_ids_belong_to_their_token_and_outlast_a_reload(guarded, owner, reload):
+def test_request_ids_belong_to_their_token_and_outlast_a_reload(token_server, owner, reload):
     request = pb.RunRequest(writes=[{"name": "team/x", "value": ONE}], request_id="same")
 
     def etag(token):
-        return guarded.stub.Run(request, metadata=bearer(token)).writes[0].etag
+        return token_server.stub.Run(request, metadata=bearer(token)).writes[0].etag
 
     first = etag("s3cret-all")
     assert etag("s3cret-team") != first
@@ -202,11 +206,11 @@ def test_request_ids_belong_to_their_token_and_outlast_a_reload(guarded, owner, 
 
 
 @pytest.mark.parametrize("token", ["s3cret-other", "s3cret-read", "s3cret-team"])
-def test_a_stream_is_refused_before_any_of_its_data(guarded, token):
+def test_a_stream_is_refused_before_any_of_its_data(token_server, token):
     messages = queue.Queue()
     if token != "s3cret-other":
         messages.put(upload_header("x", 1 << 50))
-    replies = guarded.stub.RunStream(iter(messages.get, None), metadata=bearer(token), timeout=20)
+    replies = token_server.stub.RunStream(iter(messages.get, None), metadata=bearer(token), timeout=20)
     assert isinstance(error_of(list, replies), ts.Unauthenticated | ts.PermissionDenied)
     messages.put(None)
 
@@ -218,10 +222,10 @@ def upload_header(name, nbytes):
     )
 
 
-def test_a_withdrawn_token_cannot_finish_its_upload(guarded, owner, reload):
+def test_a_revoked_token_cannot_finish_its_upload(token_server, owner, reload):
     messages = queue.Queue()
     messages.put(upload_header("team/x", 1 << 20))
-    replies = guarded.stub.RunStream(iter(messages.get, None), metadata=bearer("s3cret-team"))
+    replies = token_server.stub.RunStream(iter(messages.get, None), metadata=bearer("s3cret-team"))
     wait_until(lambda: owner.info().devices[0].memory_used > 1 << 20)
     reload("s3cret-all")
     messages.put(pb.RunStreamRequest(chunk={"data": bytes(1 << 20)}))
@@ -230,9 +234,9 @@ def test_a_withdrawn_token_cannot_finish_its_upload(guarded, owner, reload):
     assert owner.list() == []
 
 
-def test_sighup_replaces_the_tokens_unless_the_file_is_bad(guarded, reload):
+def test_sighup_replaces_the_tokens_unless_the_file_is_bad(token_server, reload):
     def accepted(token):
-        return not outcome(guarded, "GetServerInfo", pb.GetServerInfoRequest(), bearer(token))
+        return not outcome(token_server, "GetServerInfo", pb.GetServerInfoRequest(), bearer(token))
 
     assert "reloaded 1 tokens" in reload("s3cret-new")
     for bad in ("", "s3cret-all\ns3cret-a s3cret-b"):
@@ -250,7 +254,7 @@ def test_a_mounted_secret_is_followed_without_a_signal(serve, tmp_path):
         (tmp_path / "..new").replace(tmp_path / "..data")
 
     def accepted():
-        return {one for one in "abc" if not outcome(server, "GetServerInfo", request, bearer(one))}
+        return {token for token in "abc" if not outcome(server, "GetServerInfo", request, bearer(token))}
 
     mount("a\nb")
     (tmp_path / "tokens").symlink_to("..data/tokens")
@@ -361,7 +365,7 @@ def command(line):
     return CliRunner().invoke(cli, line.split())
 
 
-def is_turned_away(server, **options):
+def cannot_connect(server, **options):
     with ts.connect(server.address, timeout=1, **options) as client, pytest.raises(ts.Error) as raised:
         client.list()
     return raised.value.reason in ("UNAVAILABLE", "DEADLINE_EXCEEDED")
@@ -377,8 +381,8 @@ def test_tls_with_tokens(pem, monkeypatch, rng):
             client.put("table", table)
             assert np.array_equal(client.get("table"), table)
         assert "table" in command(f"ls --server {server.address} --tls-ca ca.crt --token s3cret-read").output
-        assert is_turned_away(server, token="s3cret-all")
-        assert is_turned_away(server, token="s3cret-all", tls="stranger.crt")
+        assert cannot_connect(server, token="s3cret-all")
+        assert cannot_connect(server, token="s3cret-all", tls="stranger.crt")
     with pytest.raises(ts.InvalidArgument, match="not a PEM file"):
         ts.connect(server.address, tls="tokens")
 
@@ -396,8 +400,8 @@ def test_mutual_tls(pem, monkeypatch):
             client.put("table", [1])
         flags = "--tls-ca ca.crt --client-cert client.crt --client-key client.key"
         assert "table" in command(f"ls --server {server.address} {flags}").output
-        assert is_turned_away(server, tls="ca.crt")
-        assert is_turned_away(server, tls=credentials("stranger"))
+        assert cannot_connect(server, tls="ca.crt")
+        assert cannot_connect(server, tls=credentials("stranger"))
 
 
 @pytest.mark.parametrize(

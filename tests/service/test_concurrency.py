@@ -68,9 +68,9 @@ def test_searches_that_share_a_scan_get_the_bits_they_would_get_alone(c, rng):
 
     async def together():
         async with ts.aio.connect(c.address) as client:
-            quitters = [client.run(search, timeout=0.002 * n) for n, search in enumerate(searches[:20], 1)]
-            answers = await asyncio.gather(*quitters, *map(client.run, searches), return_exceptions=True)
-            return answers[len(quitters) :]
+            timing_out = [client.run(search, timeout=0.002 * n) for n, search in enumerate(searches[:20], 1)]
+            answers = await asyncio.gather(*timing_out, *map(client.run, searches), return_exceptions=True)
+            return answers[len(timing_out) :]
 
     for search, merged in zip(searches, asyncio.run(together()), strict=True):
         for got, alone in zip(merged, c.run(search), strict=True):

@@ -37,7 +37,7 @@ def test_a_full_server_refuses_and_can_still_delete(serve):
     assert caught.value.retry_after is None
     with pytest.raises(ts.ResourceExhausted):
         [c.put(f"small{n}", ts.full(100_000, 0, "uint8")) for n in range(100)]
-    assert [c.run(one[-1]) for one in stored] == [0, 1]
+    assert [c.run(handle[-1]) for handle in stored] == [0, 1]
     c.delete("big0")
     assert c.put("more", np.zeros(20 * MIB, "u1")).shape == (20 * MIB,)
 

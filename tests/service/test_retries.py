@@ -33,18 +33,18 @@ ERRORS = {
         ("lost stale", None, True, 0, False),
     ],
 )
-def test_when_it_gives_up(monkeypatch, failures, timeout, is_write, seconds, is_in_doubt):
+def test_when_the_sdk_stops_retrying(monkeypatch, failures, timeout, is_write, seconds, is_in_doubt):
     """`failures` names the error of each attempt in turn, and the last one repeats."""
 
     def keep_failing():
         while True:
             attempts.time_left()
-            clock.now += attempts.pause_after(ERRORS[coming.pop(0) if len(coming) > 1 else coming[0]]())
+            clock.now += attempts.pause_after(ERRORS[upcoming.pop(0) if len(upcoming) > 1 else upcoming[0]]())
 
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now, time=lambda: clock.now)
     monkeypatch.setattr(_retries, "time", clock)
-    attempts, coming = _retries.Attempts(timeout, "id" if is_write else None), failures.split()
-    with pytest.raises(ts.Error, match=coming[-1]) as caught:
+    attempts, upcoming = _retries.Attempts(timeout, "id" if is_write else None), failures.split()
+    with pytest.raises(ts.Error, match=upcoming[-1]) as caught:
         keep_failing()
     assert seconds - 1 < clock.now < seconds + 1
     assert caught.value.request_id == ("id" if is_in_doubt else None)

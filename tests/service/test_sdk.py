@@ -30,12 +30,12 @@ def test_docstring_examples(c, module):
 
 def test_the_two_clients_have_the_same_methods():
     def surface(client):
-        return {name: inspect.signature(one) for name, one in vars(client).items() if name[0] != "_"}
+        return {name: inspect.signature(method) for name, method in vars(client).items() if name[0] != "_"}
 
     assert surface(ts.Client) == surface(ts.aio.Client)
 
 
-def test_run_returns_what_it_was_given_as_writable_arrays(c):
+def test_run_returns_writable_arrays_in_the_same_containers(c):
     x, Two = c.put("x", [1, 2]), collections.namedtuple("Two", "a b")
     got = c.run({"list": [x[0], (x[1],)], "named": Two(x[0], x[0])}, x)
     assert got[0] == {"list": [1, (2,)], "named": Two(1, 1)}
@@ -97,7 +97,7 @@ def test_a_bad_option_is_refused_with_what_arrived(c, option):
     assert c.list() == []
 
 
-def test_errors_are_also_the_built_in_kinds(c):
+def test_errors_are_also_built_in_exceptions(c):
     with pytest.raises(KeyError) as caught:
         c.get("absent")
     assert str(caught.value) == "no tensor is named 'absent'"
@@ -124,7 +124,7 @@ def test_large_big_endian_arrays_lists_and_dlpack(c):
     assert_same(c.run(ts.where(True, x.tolist(), np.int32([0]))), x.astype("i4"))
 
 
-def test_a_long_chain(c):
+def test_a_chain_of_4096_nodes_runs(c):
     value = c.put("x", [1, -2])
     for _ in range(4096):
         value = value[::-1]
@@ -137,7 +137,7 @@ def test_threads_share_a_client(c):
     assert got == list(range(200))
 
 
-def test_in_asks_the_server(c):
+def test_the_in_operator_asks_the_server(c):
     c.put("a", 1)
     assert ("a" in c, "b" in c, "" in c, 5 in c) == (True, False, False, False)
     with pytest.raises(ts.Error, match="stat"):
@@ -147,7 +147,7 @@ def test_in_asks_the_server(c):
 def test_selections_have_named_parts(c):
     x = c.put("x", [3, 9, 4])
     best = ts.topk(x, 2)
-    assert [one.tolist() for one in c.run(best.values, best.indices)] == [[9, 4], [1, 2]]
+    assert [array.tolist() for array in c.run(best.values, best.indices)] == [[9, 4], [1, 2]]
     assert c.run(best).indices.tolist() == c.run(ts.cond_take(x, x > 3)).indices.tolist() == [1, 2]
 
 
@@ -160,7 +160,7 @@ def test_the_asyncio_client(c):
             assert_same(await client.get("t"), big)
             rows = await asyncio.gather(*(client.run(ts.gather(table, n)) for n in range(20)))
             assert rows == list(range(20))
-            assert [one.etag for one in await client.list()] == [(await client.stat("t")).etag]
+            assert [handle.etag for handle in await client.list()] == [(await client.stat("t")).etag]
             assert (await client.explain(table)).outputs == [(big.dtype, big.shape)]
             with pytest.raises(ts.InvalidArgument, match="not a name"):
                 await client.put("", big)
@@ -172,7 +172,7 @@ def test_the_asyncio_client(c):
 
 
 @pytest.fixture
-def forgetful(server):
+def lossy_proxy(server):
     """The address of a proxy that forwards every Run, and drops the first reply, the third, and so on."""
     forward, calls = server.channel.unary_unary(f"/{wire.SERVICE}/Run"), []
 
@@ -180,7 +180,7 @@ def forgetful(server):
         calls.append(reply := forward(raw))
         return context.abort(grpc.StatusCode.UNAVAILABLE, "lost") if len(calls) % 2 else reply
 
-    def second_time(raw, context):
+    def relay_errors(raw, context):
         try:
             return run(raw, context)
         except grpc.RpcError as failure:
@@ -188,7 +188,7 @@ def forgetful(server):
             context.abort(failure.code(), failure.details())
 
     proxy = grpc.server(ThreadPoolExecutor(2))
-    handlers = {"Run": grpc.unary_unary_rpc_method_handler(second_time)}
+    handlers = {"Run": grpc.unary_unary_rpc_method_handler(relay_errors)}
     proxy.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(wire.SERVICE, handlers)])
     port = proxy.add_insecure_port("127.0.0.1:0")
     proxy.start()
@@ -196,9 +196,9 @@ def forgetful(server):
     proxy.stop(0)
 
 
-def test_a_lost_reply_is_retried_and_applied_once(c, forgetful):
+def test_a_lost_reply_is_retried_and_applied_once(c, lossy_proxy):
     add = ts.scatter(c.put("t", [0]), [0], 1, reduce="add")
-    with ts.connect(forgetful) as client:
+    with ts.connect(lossy_proxy) as client:
         assert client.put("t", add).etag == c.stat("t").etag
         with pytest.raises(ts.AlreadyApplied):
             client.run(add, store={"t": add})

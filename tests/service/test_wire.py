@@ -84,7 +84,7 @@ def test_a_malformed_request_changes_nothing(c, server, message, kind, reason):
     before = c.put("t", [1, 2, 3])
     error = error_of(server.stub.Run, message)
     assert (type(error), error.reason) == (kind, reason)
-    assert [(one.name, one.etag) for one in c.list()] == [("t", before.etag)]
+    assert [(handle.name, handle.etag) for handle in c.list()] == [("t", before.etag)]
 
 
 @pytest.mark.parametrize("method", pb.DESCRIPTOR.services_by_name["TensorService"].methods_by_name)
@@ -142,12 +142,12 @@ def test_a_reply_too_large_for_one_message_is_refused_before_the_commit(c, serve
     assert c.list() == []
 
 
-def test_pages(c, server):
+def test_listing_is_paginated(c, server):
     names = sorted(["a", "b/1", "b/2", "b/é", "b0"])
     c.run(store=dict.fromkeys(names, 0))
     first = server.stub.ListTensors(pb.ListTensorsRequest(prefix="b/", page_size=2))
     last = server.stub.ListTensors(pb.ListTensorsRequest(prefix="b/", page_token=first.next_page_token))
-    assert [one.name for one in [*first.tensors, *last.tensors]] == names[1:4]
+    assert [tensor.name for tensor in [*first.tensors, *last.tensors]] == names[1:4]
     assert (len(first.tensors), last.next_page_token) == (2, "")
 
 
@@ -237,16 +237,16 @@ def test_a_repeated_request_writes_once(c, server):
     assert c.get("t").tolist() == [2]
 
 
-def test_requests_that_look_alike_are_each_taken_at_their_word(c, server):
+def test_requests_with_the_same_layout_each_use_their_own_data(c, server):
     """The server caches a request's layout, and skips decoding a later one that differs only in its data."""
 
     def top(k, *numbers, ahead=b""):
         x = {"name": "x", "tensor": {"dtype": "DTYPE_UINT8", "shape": [3], "data": bytes(numbers)}}
         nodes = [{"op": {"topk": {"x": {"value": "x"}, "k": k}}, "outputs": ["v" * 100, ""]}]
         padding = pb.RunRequest(outputs=[{"value": "v" * 100}]).SerializeToString()
-        given = ahead + pb.Input(**x).SerializeToString()
-        given = wire.field_head(pb.RunRequest.INPUTS_FIELD_NUMBER, len(given)) + given
-        return list(run(padding + pb.RunRequest(nodes=nodes).SerializeToString() + given).outputs[0].data)
+        encoded = ahead + pb.Input(**x).SerializeToString()
+        encoded = wire.field_head(pb.RunRequest.INPUTS_FIELD_NUMBER, len(encoded)) + encoded
+        return list(run(padding + pb.RunRequest(nodes=nodes).SerializeToString() + encoded).outputs[0].data)
 
     run = server.channel.unary_unary(f"/{wire.SERVICE}/Run", None, pb.RunResponse.FromString)
     assert [top(2, 1, 2, 3), top(2, 9, 7, 8), top(1, 9, 7, 8), top(1, 4, 6, 5)] == [[3, 2], [9, 8], [9], [6]]

@@ -9,8 +9,8 @@ T, F, nan, inf = True, False, np.nan, np.inf
 i64, f32, f64 = (lambda x, t=t: np.array(x, t) for t in (np.int64, np.float32, np.float64))
 ZEROS = f64([-0.0, 0.0, -0.0])
 BAG = f32([[-1, -2], [-3, -6]])
-SPOILT = [[1, 0], [nan, 0], [0, 1], [0.9, 0.1]]
-FAR = f32([[50000, 50002], [50001, 50000]])
+WITH_NAN_ROW = [[1, 0], [nan, 0], [0, 1], [0.9, 0.1]]
+FAR_FROM_ORIGIN = f32([[50000, 50002], [50001, 50000]])
 
 #: By name: a lazy value or a tuple of them, and the exact arrays expected.
 CASES = {
@@ -57,11 +57,11 @@ CASES = {
     "many adds": (ts.scatter(f32([0]), np.zeros(200_000, "i4"), 1, reduce="add"), f32([200_000])),
     "last wins": (ts.scatter([0, 0], [1, 1, 1], [7, 8, 9]), i64([0, 9])),
     "scalar update": (ts.scatter_elements([[1, 5], [3, 4]], [[1], [0]], 4, 1), i64([[1, 4], [4, 4]])),
-    "far l2": (ts.score(FAR, [50000, 50000], metric="l2"), f32([4, 1])),
-    "far l2, batched": (ts.score(FAR, [[50000, 50000]] * 32, metric="l2"), f32([[4, 1]] * 32)),
+    "far l2": (ts.score(FAR_FROM_ORIGIN, [50000, 50000], metric="l2"), f32([4, 1])),
+    "far l2, batched": (ts.score(FAR_FROM_ORIGIN, [[50000, 50000]] * 32, metric="l2"), f32([[4, 1]] * 32)),
     "zero cosine": (ts.score(f32([[0, 0], [0, 2]]), [0, 5], metric="cosine"), f32([0, 1])),
-    "a nan row ranks last": (ts.topk(ts.score(SPOILT, [1, 0]), 2)[1], i64([0, 3])),
-    "a nan row is farthest": (ts.score(SPOILT, [1, 0], metric="l2")[:3], f64([0, inf, 2])),
+    "a nan row ranks last": (ts.topk(ts.score(WITH_NAN_ROW, [1, 0]), 2)[1], i64([0, 3])),
+    "a nan row is farthest": (ts.score(WITH_NAN_ROW, [1, 0], metric="l2")[:3], f64([0, inf, 2])),
     "an infinite row": (ts.score(f32([[inf, 0], [1, 0]]), [1, 0]), f32([-inf, 1])),
     "cosines of extreme rows": (
         ts.score(f32([[1e20, 0], [-1e-25, 0], [0, 1e-45]]), [3, 0], metric="cosine"),

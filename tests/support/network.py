@@ -17,7 +17,7 @@ class Proxy:
 
     def __init__(self, target, rate=None, delay=0.0):
         self._target = "127.0.0.1", int(target.rpartition(":")[2])
-        self._rate, self._delay, self._free, self._lock = rate, delay, [0.0, 0.0], threading.Lock()
+        self._rate, self._delay, self._busy_until, self._lock = rate, delay, [0.0, 0.0], threading.Lock()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self._sockets, self._frozen = [], set()
@@ -48,35 +48,35 @@ class Proxy:
 
     def _accept(self):
         with contextlib.suppress(OSError):
-            while near := self._listener.accept()[0]:
+            while client := self._listener.accept()[0]:
                 if not self.is_up:
-                    near.close()
+                    client.close()
                     continue
-                far = socket.create_connection(self._target)
-                self._sockets += near, far
+                server = socket.create_connection(self._target)
+                self._sockets += client, server
                 self.connections += 1
-                for source, sink in (near, far), (far, near):
+                for source, sink in (client, server), (server, client):
                     source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    _in_background(self._read, source, sink, source is near)
+                    _in_background(self._read, source, sink, source is client)
 
     def _read(self, source, sink, is_up):
-        travelling = queue.SimpleQueue()
-        _in_background(self._write, travelling, sink)
+        in_transit = queue.SimpleQueue()
+        _in_background(self._write, in_transit, sink)
         with contextlib.suppress(OSError):
             while data := source.recv(8192 if self._rate else 1 << 20):
                 self.bytes_up += is_up * len(data)
                 if self._rate:
                     with self._lock:
-                        due = max(self._free[is_up], time.monotonic() - 0.005) + len(data) / self._rate
-                        self._free[is_up] = due
+                        due = max(self._busy_until[is_up], time.monotonic() - 0.005) + len(data) / self._rate
+                        self._busy_until[is_up] = due
                     time.sleep(max(0, due - time.monotonic()))
                 if source not in self._frozen and (is_up or not self.drops_replies):
-                    travelling.put((time.monotonic() + self._delay, data))
-        travelling.put(None)
+                    in_transit.put((time.monotonic() + self._delay, data))
+        in_transit.put(None)
 
-    def _write(self, travelling, sink):
+    def _write(self, in_transit, sink):
         with contextlib.suppress(OSError):
-            for due, data in iter(travelling.get, None):
+            for due, data in iter(in_transit.get, None):
                 if (early := due - time.monotonic()) > 0:
                     time.sleep(early)
                 sink.sendall(data)
@@ -105,7 +105,7 @@ class NameServer:
     def _serve(self):
         with contextlib.suppress(OSError):
             while True:
-                query, asker = self._socket.recvfrom(512)
+                query, sender = self._socket.recvfrom(512)
                 question, hosts = query[12 : query.index(0, 12) + 5], self.hosts
                 answers = [
                     struct.pack(">HHHIH", 0xC00C, 1, 1, 0, 4) + socket.inet_aton(host)
@@ -113,4 +113,4 @@ class NameServer:
                     if question[-4:-2] == b"\0\1"  # The query is for A records.
                 ]
                 head = struct.pack(">5H", 0x8180 if hosts else 0x8183, 1, len(answers), 0, 0)
-                self._socket.sendto(query[:2] + head + question + b"".join(answers), asker)
+                self._socket.sendto(query[:2] + head + question + b"".join(answers), sender)

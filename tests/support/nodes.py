@@ -31,12 +31,12 @@ class Nodes:
         # Ray keeps Unix sockets here, whose paths must be short.
         self._folder = tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True)
         # Given a token, Ray does not write one into the home folder.
-        own = {
+        private = {
             "RAY_TMPDIR": self._folder.name,
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
         }
-        os.environ.update(ENVIRONMENT | own)
+        os.environ.update(ENVIRONMENT | private)
         from ray.cluster_utils import Cluster
 
         self._cluster = Cluster(shutdown_at_exit=False)
@@ -52,8 +52,8 @@ class Nodes:
             return self._cluster.add_node(**options)
         except Exception as failure:  # Ray raises nothing more exact.
             logs = Path(self._folder.name).glob("ray/session_latest/logs/raylet*")
-            said = "\n".join(log.read_text(errors="replace")[-2000:] for log in logs)
-            warnings.warn(f"starting a Ray node again: {failure}\n{said}", stacklevel=1)
+            log_tails = "\n".join(log.read_text(errors="replace")[-2000:] for log in logs)
+            warnings.warn(f"starting a Ray node again: {failure}\n{log_tails}", stacklevel=1)
             return self._cluster.add_node(**options)
 
     def add_worker(self, gpus=0):

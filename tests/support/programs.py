@@ -85,15 +85,18 @@ class Builder:
     def call(self, name, *operands, **options):
         """Apply the function `name` of the SDK and of `reference`, and pair up their results."""
 
-        def side(part, module):
-            def take(one):
-                return one[part] if isinstance(one, Pair) else one
+        def evaluate(part, module):
+            def unwrap(argument):
+                return argument[part] if isinstance(argument, Pair) else argument
 
-            found = getattr(module, name)(*map(take, operands), **{k: take(v) for k, v in options.items()})
+            found = getattr(module, name)(
+                *map(unwrap, operands), **{k: unwrap(v) for k, v in options.items()}
+            )
             return found if isinstance(found, tuple) else (found,)
 
         return [
-            Pair(lazy, np.asarray(array)) for lazy, array in zip(side(0, ts), side(1, reference), strict=True)
+            Pair(lazy, np.asarray(array))
+            for lazy, array in zip(evaluate(0, ts), evaluate(1, reference), strict=True)
         ]
 
     def value(self, x):
@@ -225,8 +228,8 @@ class Builder:
     def op_logic(self, x):
         a, b = self.mask(x), self.mask(x)
         left, right = reference.truth(a.array), reference.truth(b.array)
-        how = self.pick([operator.and_, operator.or_, lambda p, q: ~p])
-        return [Pair(how(self.value(a), b.lazy), np.asarray(how(left, right)))]
+        logical_op = self.pick([operator.and_, operator.or_, lambda p, q: ~p])
+        return [Pair(logical_op(self.value(a), b.lazy), np.asarray(logical_op(left, right)))]
 
     def op_abs(self, x):
         if self.arithmetic and x.array.dtype != bool:

@@ -12,8 +12,8 @@ from tests.support.cases import CASES
 def test_case(c, name):
     program, expected = CASES[name]
     got = c.run(program)
-    for one, wanted in zip(got, expected, strict=True) if isinstance(got, tuple) else [(got, expected)]:
-        assert_same(one, wanted)
+    for array, wanted in zip(got, expected, strict=True) if isinstance(got, tuple) else [(got, expected)]:
+        assert_same(array, wanted)
 
 
 def test_a_fortran_array_is_stored_in_logical_order(c):

@@ -67,9 +67,9 @@ def test_scalar_comparisons_are_exact(c, rng, dtype):
     numbers, stored = reference.numbers(x).tolist(), c.put("x", x)
     for scalar in [*numbers[:10], 0.1, -2.5, 300, 2**63, -1e30, 1e39, np.nan]:
         with np.errstate(over="ignore"):
-            meant = float(reference.cast(np.array(float(scalar)), dtype)) if dtype in FLOATS else scalar
-        masks = [[relation(number, meant) for number in numbers] for relation in RELATIONS]
-        masks.append([number == meant or _distance(number, meant) < 2.5 for number in numbers])
+            rounded = float(reference.cast(np.array(float(scalar)), dtype)) if dtype in FLOATS else scalar
+        masks = [[relation(number, rounded) for number in numbers] for relation in RELATIONS]
+        masks.append([number == rounded or _distance(number, rounded) < 2.5 for number in numbers])
 
         def tests():
             return [*(relation(stored, scalar) for relation in RELATIONS), ts.isclose(stored, scalar, 2.5)]  # noqa: B023
