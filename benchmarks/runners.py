@@ -1,5 +1,6 @@
 """The ways to run a case: its kernels in this process, or a whole call to a server."""
 
+import asyncio
 import collections
 import contextlib
 import functools
@@ -22,24 +23,27 @@ from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View
 from tensorsift_server.device.allocator import Lease
 from tensorsift_server.device.placement import DevicePool
-from tensorsift_server.execute.executor import Executor
+from tensorsift_server.execute.engine import Engine
 from tensorsift_server.execute.interpreter import Interpreter
+from tensorsift_server.execute.request import Request
 from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY, array_of
 from tensorsift_server.rpc.codec import decode
 from tensorsift_server.store.journal import MemoryJournal
 from tensorsift_server.store.store import Store
+from tensorsift_server.telemetry.trace import TRACE
 
 MEMORY_BYTES = psutil.virtual_memory().total // 3
 
 
-class InProcess(Executor):
+class InProcess:
     """Plans a case as a server would, and then runs only its steps, on the calling thread."""
 
     def __init__(self, device: str = "cpu") -> None:
-        pool = DevicePool([device], MEMORY_BYTES)
-        super().__init__(pool, Store(MemoryJournal(), pool.host.memory))
-        self.device = pool.devices[0]
+        self.pool = DevicePool([device], MEMORY_BYTES)
+        self.device = self.pool.devices[0]
+        self._engine = Engine(self.pool)
+        self._store = Store(MemoryJournal(), self.pool.host.memory)
 
     def checked(self, case: Case) -> tuple[Callable[[], list[View]], int]:
         """The case's kernels, whose results have been verified, and their traffic in bytes."""
@@ -68,21 +72,23 @@ class InProcess(Executor):
     def _prepared(self, case: Case) -> Callable[[], list[View]]:
         device, host = self.device, self.pool.host
         program, fields = _program((), case.results(), (), None, None)
-        call, listed = decode.call_of(service_pb2.RunRequest.FromString(program.request(fields)), self.plans)
+        message = service_pb2.RunRequest.FromString(program.request(fields))
+        call, listed = decode.call_of(Request(host.memory, TRACE.get()), message, self._engine.plans)
         decode.add_inputs(call, listed, host.memory)
         snapshot = {
-            name: self.store.new_entry(name, self._view(array), device, "", None)
+            name: self._store.new_entry(name, self._view(array), device, "", None)
             for name, array in case.stored().items()
         }
-        literals, plan = call.inputs, self.plans.plan(call.program, self._sources(call, snapshot))
+        literals, plan = call.inputs, asyncio.run(self._engine.plan(call, snapshot))
 
         def run() -> list[View]:
             call.inputs = literals
+            call.request.release()
             execution = Interpreter(call, plan, snapshot, device, host)
             while scan := execution.advance():
                 device.backend.search(execution.cx.launch, *scan)
             device.backend.synchronize()
-            return [change.value for change in execution.changes]
+            return [change.value for change in execution.outcome.changes]
 
         return run
 

@@ -17,8 +17,8 @@ from tensorsift import _retries
 from tensorsift._shared import wire as _wire
 from tensorsift.v1 import service_pb2, service_pb2_grpc
 from tensorsift_server.cluster import data_dir
+from tensorsift_server.execute.request import Request
 from tensorsift_server.ir.dtypes import bytes_of
-from tensorsift_server.rpc.admission import RpcContext
 from tensorsift_server.store.journal import Commit
 from tests.cluster.isolation import require_loopback_only
 from tests.cluster.ledger import Ledger
@@ -200,8 +200,8 @@ def test_a_shard_that_is_full_fails_the_whole_write():
 
 
 def test_a_reply_from_the_shards_is_charged_like_any_other(c, monkeypatch):
-    charges, charge, largest = [], RpcContext.charge, []
-    monkeypatch.setattr(RpcContext, "charge", lambda *both: (charges.append(both[1]), charge(*both)))
+    charges, charge, largest = [], Request.charge, []
+    monkeypatch.setattr(Request, "charge", lambda *both: (charges.append(both[1]), charge(*both)))
     for sharded in (False, True):
         table = c.put("t", np.ones((8, 1 << 16), "u1"), sharded=sharded)
         charges.clear()

@@ -30,10 +30,10 @@ def test_senders_are_throttled_until_the_memory_is_freed(monkeypatch):
         throttled = []
         watched = resident_memory.ResidentMemory(0, throttled.append)
         with resident(2 * resident_memory.SLACK_BYTES):
-            await watch_until(watched, lambda: watched.is_overgrown)
+            await watch_until(watched, lambda: watched.is_over_ceiling)
             assert set(throttled) == {True}
         await watch_until(watched, lambda: not throttled[-1])
-        assert not watched.is_overgrown
+        assert not watched.is_over_ceiling
 
     monkeypatch.setattr(resident_memory, "SHRINK_SECONDS", 60)
     asyncio.run(main())

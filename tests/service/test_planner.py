@@ -9,10 +9,13 @@ import tensorsift as ts
 from tensorsift._calls import _program
 from tensorsift.v1 import service_pb2
 from tensorsift_server.device.placement import DevicePool
-from tensorsift_server.execute.executor import Executor
+from tensorsift_server.execute.executor import LocalExecutor
+from tensorsift_server.execute.reply import IN_PROCESS
+from tensorsift_server.execute.request import Request
 from tensorsift_server.rpc.codec import decode
 from tensorsift_server.store.journal import MemoryJournal
 from tensorsift_server.store.store import Store
+from tensorsift_server.telemetry.trace import TRACE
 from tests.support.arrays import DTYPES, assert_same
 from tests.support.programs import Builder
 
@@ -139,14 +142,14 @@ class InProcess:
     def __init__(self):
         self.pool = DevicePool(["cpu"], 1 << 30)
         self.arena = self.pool.host.memory
-        self.executor = Executor(self.pool, Store(MemoryJournal(), self.arena))
+        self.executor = LocalExecutor(self.pool, Store(MemoryJournal(), self.arena))
 
     def call(self, outputs, store):
         program, fields = _program(outputs, store, (), None, None)
         request = service_pb2.RunRequest.FromString(program.request(fields))
-        call, inputs = decode.call_of(request, self.executor.plans)
+        call, inputs = decode.call_of(Request(self.arena, TRACE.get()), request, self.executor.engine.plans)
         assert not decode.add_inputs(call, inputs, self.arena)
-        call.streamed = True
+        call.reply = IN_PROCESS
         return call
 
     def put(self, name, array):

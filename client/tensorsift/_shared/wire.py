@@ -1,5 +1,8 @@
-"""How tensors cross the wire in bulk. The server and the SDK share it."""
+"""Encodes and decodes the chunks in which tensors are streamed, with fewer copies than protobuf makes."""
 
+import contextlib
+import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,11 +14,12 @@ from tensorsift.v1 import tensor_pb2
 SERVICE = "tensorsift.v1.TensorService"
 MAX_MESSAGE_BYTES = 16 << 20
 CHUNK_BYTES = 1 << 20
-#: How long a ping may wait behind a transfer: 9 MB of the network's buffers, at 30 kB/s.
+#: The ping timeout. A ping may queue behind a transfer: 9 MB in the network's buffers, at 30 kB/s.
 SLOW_PING_MILLISECONDS = 300_000
 
 # Protobuf's tags: `header` and `chunk` of a stream's message, and `tensor` and `data` of a chunk.
 _HEADER, _CHUNK, _TENSOR, _DATA = b"\x0a", b"\x12", b"\x08", b"\x7a"
+_MAX_VARINT_BYTES = 10
 
 
 class Chunk(NamedTuple):
@@ -36,27 +40,29 @@ def encode_chunk(tensor: int, *parts: Any) -> bytes:
 
 
 def field_head(number: int, size: int) -> bytes:
-    """What comes before the `size` bytes of a field that holds a message or bytes."""
+    """The tag and length that precede a length-delimited field of `size` bytes."""
     return _varint(number << 3 | 2) + _varint(size)
 
 
 def tensor_head(code: Any, shape: tuple[int, ...], nbytes: int) -> bytes:
-    """A `Tensor` up to its data, so that callers can cache this and copy the data just once."""
+    """The encoding of a `Tensor` up to its data. Callers cache it, and so copy the data only once."""
     head = tensor_pb2.Tensor(dtype=code, shape=shape).SerializeToString()
     return head + _DATA + _varint(nbytes) if nbytes else head
 
 
 def decode_part(message_type: Any, raw: bytes) -> Any:
-    """A `Chunk` that points into `raw`, if that is laid out as `encode_chunk` does, or else the message."""
+    """A `Chunk` that points into `raw`, if `encode_chunk` could have made it, or else the parsed message."""
     if raw[:1] == _CHUNK:
-        size, at = _read_varint(raw, 1)
-        whole, tensor = at + size == len(raw), 0
-        if raw[at : at + 1] == _TENSOR:
-            tensor, at = _read_varint(raw, at + 1)
-        if whole and raw[at : at + 1] == _DATA:
-            size, at = _read_varint(raw, at + 1)
-            if at + size == len(raw):
-                return Chunk(tensor, memoryview(raw)[at:])
+        end, tensor = len(raw), 0
+        with contextlib.suppress(EOFError):  # The parser reports it.
+            size, at = read_varint(raw, 1, end)
+            is_whole = at + size == end
+            if raw[at : at + 1] == _TENSOR:
+                tensor, at = read_varint(raw, at + 1, end)
+            if is_whole and tensor < 1 << 31 and raw[at : at + 1] == _DATA:
+                size, at = read_varint(raw, at + 1, end)
+                if at + size == end:
+                    return Chunk(tensor, memoryview(raw)[at:])
     return message_type.FromString(raw)
 
 
@@ -69,17 +75,39 @@ def flat_bytes(array: Array) -> Array:
 
 def pieces(array: Array) -> Iterator[Array]:
     """`flat_bytes`, at most a chunk at a time, so that an array in any layout is never copied whole."""
-    if array.nbytes <= CHUNK_BYTES:
-        if array.size:
-            yield flat_bytes(array)
-    elif array.flags.c_contiguous and array.ndim > 1:
-        yield from pieces(array.reshape(-1))
-    elif rows := CHUNK_BYTES // (array.nbytes // len(array)):
-        for start in range(0, len(array), rows):
-            yield flat_bytes(array[start : start + rows])
-    else:
-        for row in array:
-            yield from pieces(row)
+    if array.flags.c_contiguous:  # As every scalar is.
+        array = array.reshape(-1)
+    for outer, start, stop in chunk_ranges(array.shape, array.itemsize):
+        yield flat_bytes(array[outer][start:stop])
+
+
+def chunk_ranges(shape: tuple[int, ...], item_bytes: int) -> Iterator[tuple[tuple[int, ...], int, int]]:
+    """Split a tensor of rank 1 or more into parts of at most a chunk, in row-major order.
+
+    Each part is an index into some leading axes, and a range of the next axis. An empty tensor has none.
+    """
+    if 0 in shape:
+        return
+    axis, row_bytes = 0, math.prod(shape[1:]) * item_bytes
+    while row_bytes > CHUNK_BYTES:
+        axis += 1
+        row_bytes //= shape[axis]
+    rows = CHUNK_BYTES // row_bytes
+    for outer in itertools.product(*map(range, shape[:axis])):
+        for start in range(0, shape[axis], rows):
+            yield outer, start, min(start + rows, shape[axis])
+
+
+def read_varint(raw: bytes, start: int, end: int) -> tuple[int, int]:
+    """The varint at `start`, and the offset after it. Raises `EOFError` if it has not ended by `end`."""
+    if start < end and raw[start] < 128:
+        return raw[start], start + 1
+    number = 0
+    for index, byte in enumerate(raw[start : min(start + _MAX_VARINT_BYTES, end)]):
+        number |= (byte & 127) << 7 * index
+        if byte < 128:
+            return number, start + index + 1
+    raise EOFError
 
 
 def _varint(number: int) -> bytes:
@@ -89,13 +117,3 @@ def _varint(number: int) -> bytes:
         number >>= 7
     digits.append(number)
     return bytes(digits)
-
-
-def _read_varint(raw: bytes, start: int) -> tuple[int, int]:
-    """A 32-bit number and where it ends. A malformed one ends past `raw`."""
-    number = 0
-    for place, digit in enumerate(raw[start : start + 5]):
-        number |= (digit & 127) << 7 * place
-        if digit < 128:
-            return number, start + place + 1
-    return 0, len(raw) + 1

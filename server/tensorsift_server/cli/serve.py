@@ -139,7 +139,7 @@ async def _serve(settings: Settings, tls: grpc.ServerCredentials | None) -> None
     from tensorsift_server.cli.bootstrap.load import load
     from tensorsift_server.cluster.gateway.executor import Gateway
     from tensorsift_server.device.placement import DevicePool
-    from tensorsift_server.execute.executor import Executor
+    from tensorsift_server.execute.executor import LocalExecutor
     from tensorsift_server.rpc import metrics
     from tensorsift_server.rpc.auth import Access
     from tensorsift_server.rpc.server import Server
@@ -164,7 +164,7 @@ async def _serve(settings: Settings, tls: grpc.ServerCredentials | None) -> None
     async with contextlib.AsyncExitStack() as running:
         running.callback(pool.close)
         running.callback(journal.close)
-        kind = Gateway if settings.ray else Executor
+        kind = Gateway if settings.ray else LocalExecutor
         server = Server(kind(pool, Store(journal, pool.host.memory), not settings.no_optimise), access)
         port = server.bind(str(settings.listen), tls)
         if settings.metrics_listen:

@@ -22,7 +22,7 @@ class ResidentMemory:
     """
 
     def __init__(self, budget: int, throttle: Callable[[bool], None]) -> None:
-        self.is_overgrown = False
+        self.is_over_ceiling = False
         self._throttle = throttle
         self._process = psutil.Process()
         self._ceiling = self._process.memory_info().rss + budget
@@ -33,7 +33,7 @@ class ResidentMemory:
         self._malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 
     def watch(self) -> None:
-        """Keep `is_overgrown` current for a while. A thread does it, since the event loop may be busy."""
+        """Keep `is_over_ceiling` current for a while. A thread does it, since the event loop may be busy."""
         self._watch_until = time.monotonic() + WATCH_SECONDS
         if not self._watcher or self._watcher.done():
             self._watcher = asyncio.get_running_loop().run_in_executor(None, self._watch)
@@ -56,12 +56,12 @@ class ResidentMemory:
             while self._is_past_slack():
                 self._throttle(True)
                 self._malloc_trim(0)
-                self.is_overgrown = self._is_past_slack()
+                self.is_over_ceiling = self._is_past_slack()
                 time.sleep(LOOK_SECONDS)
                 if time.monotonic() > give_up:
                     self._lasting = self._excess()
         finally:
-            self.is_overgrown = False
+            self.is_over_ceiling = False
             self._throttle(False)
 
     def _is_past_slack(self) -> bool:

@@ -1,1 +1,1 @@
-"""Runs a decoded call: snapshot, plan, placement, kernels and commit."""
+"""Runs a decoded call: the engine computes it, inside a transaction on the store."""

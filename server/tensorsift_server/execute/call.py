@@ -1,7 +1,6 @@
-"""A request after decoding, and its result before encoding."""
+"""A decoded program with its inputs, and its result before encoding."""
 
 import abc
-import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
@@ -10,41 +9,36 @@ from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import service_pb2
 from tensorsift_kernels.view import DType, Shape, View
 from tensorsift_server.device.device import Device
+from tensorsift_server.execute.reply import IN_PROCESS, ReplyFormat
+from tensorsift_server.execute.request import Request
 from tensorsift_server.ir.values import Regions
 from tensorsift_server.plan.program import Expiry, Program, ReadWriteSet, Write
 from tensorsift_server.store.pins import Pin
 
-SMALL_BYTES = 16 << 10  # A reply up to this size is paid for with the call itself.
-#: Takes the next bytes of a streamed input.
+#: A function that consumes the next bytes of a streamed input.
 Sink: TypeAlias = Callable[[memoryview | bytes], Awaitable[None]]
 
 
 @dataclass(slots=True)
 class Call:
+    """A program to run for a request, with its inputs and options."""
+
+    request: Request
     program: Program
-    #: Dense views in host memory. Execution takes them out of the list, and may overwrite or keep them.
+    #: Dense views in host memory. The interpreter takes them out of the list, and may overwrite or keep them.
     inputs: list[View]
     #: Whether each input is a literal.
     literals: list[bool]
     device: str = ""
+    reply: ReplyFormat = IN_PROCESS
     etags: dict[str, str] = field(default_factory=dict)
     request_id: str = ""
-    #: Who is calling. Request ids of different callers never meet.
-    caller: bytes = b""
     #: For a write with a request id: a digest of each input's name, type and bytes.
     digests: list[bytes] = field(default_factory=list)
-    #: Whether the reply describes the snapshot, and which names the caller may know of.
+    #: Whether the reply describes the stored tensors that were read.
     describe: bool = False
-    prefix: str = ""
-    #: Changes to the journal's notes, which share the call's commit.
+    #: Changes to the journal's notes, which are committed with the call's writes.
     notes: Mapping[str, bytes | None] = field(default_factory=dict)
-    #: Whether the reply may be of any size.
-    streamed: bool = False
-    readable: bool = False
-    #: When the caller stops waiting, by `time.monotonic`.
-    deadline: float = math.inf
-    #: Pays for host memory until the reply has left. Any thread may call it.
-    charge: Callable[[int], None] | None = None
 
     @property
     def read_write_set(self) -> ReadWriteSet:
@@ -52,30 +46,33 @@ class Call:
 
     @property
     def has_receipt(self) -> bool:
+        """Whether its reply is recorded, so that a retry is not applied twice."""
         return bool(self.request_id and (self.program.writes or self.program.deletes))
 
     def expiry_of(self, write: Write) -> Expiry | None:
-        """None keeps the name's expiry, as an update does. New data must not inherit the old data's."""
+        """The expiry that a write sets, or None to keep the old one. Only an update inherits an expiry."""
         is_update = write.name in self.program.updated or write.name in self.etags
         return write.expiry or (None if is_update else Expiry())
 
 
 class Piped(abc.ABC):
-    """A streamed output that passes through this process, which never holds it whole."""
+    """An output that is streamed through this process, and is never whole in its memory."""
 
     dtype: DType
     shape: Shape
 
     @abc.abstractmethod
     def batches(self) -> AsyncIterator[list[Array]]:
-        """Its bytes in order, in lists of at most a chunk."""
+        """The output's bytes in order, in lists of at most a chunk."""
 
 
 class Result(NamedTuple):
+    """What a call returns to its transport."""
+
     #: The reply, without its outputs.
     response: service_pb2.RunResponse
-    #: Dense views in host memory, or with a pin, any views and regions on `device`.
+    #: Dense views in host memory or, if there is a pin, any views and regions on `device`.
     outputs: Sequence[View | Regions | Piped]
     device: Device
-    #: For the reader of the outputs to release.
+    #: Whoever reads the outputs must release it.
     pin: Pin | None = None

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorsift import Error, InvalidArgument, ResourceExhausted
-from tensorsift._shared.wire import CHUNK_BYTES, MAX_MESSAGE_BYTES
 from tensorsift_kernels.view import View
 from tensorsift_server.device.allocator import CachingAllocator, Lease, size_class
 from tensorsift_server.device.device import Device
-from tensorsift_server.errors import located
-from tensorsift_server.execute.call import SMALL_BYTES, Call
+from tensorsift_server.errors import prefixed
+from tensorsift_server.execute.call import Call
 from tensorsift_server.execute.transfer import moved
 from tensorsift_server.ir.context import Context, Scan
 from tensorsift_server.ir.dtypes import array_of, bytes_of
 from tensorsift_server.ir.literals import fit_into
 from tensorsift_server.ir.op import Role
-from tensorsift_server.ir.types import is_known, most_bytes
+from tensorsift_server.ir.types import is_known, max_bytes
 from tensorsift_server.ir.values import Fused, Patch, Regions, Value, as_view
 from tensorsift_server.plan.inference import infer_types
 from tensorsift_server.plan.program import Node, Write
@@ -27,11 +25,17 @@ from tensorsift_server.plan.steps import Plan, Step
 from tensorsift_server.store.entry import Entry
 from tensorsift_server.store.store import Change
 
-#: Besides its elements, a reply has at most this for each tensor, and for each name that it mentions.
-_TENSOR_BYTES, _EXTENT_BYTES, _READABLE_BYTES = 32, 10, 10
-_NAME_BYTES = 512
-#: How many times over a reply is held while it is encoded and sent.
-_REPLY_COPIES, _READABLE_COPIES, _CHUNK_COPIES = 2, 5, 3
+
+class Outcome(NamedTuple):
+    """What running a plan produces."""
+
+    outputs: list[View | Regions]
+    #: The writes, which are not committed yet.
+    changes: list[Change]
+    device: Device
+    #: Whether the outputs are dense copies in host memory. Otherwise they are on `device`, and may share
+    #: buffers with stored tensors.
+    is_detached: bool
 
 
 def host_values(plan: Plan, inputs: Mapping[int, View], host: CachingAllocator) -> dict[int, View]:
@@ -40,35 +44,33 @@ def host_values(plan: Plan, inputs: Mapping[int, View], host: CachingAllocator) 
     for slot, (declared, data, _) in plan.program.constants.items():
         values[slot] = host.empty(*declared)  # type: ignore[arg-type]
         bytes_of(values[slot]).data[:] = data  # type: ignore[assignment]
-    for source, slot, dtype, place, is_guess in plan.conversions:
+    for source, slot, dtype, node, field, is_guess in plan.conversions:
         if source in values:
             values[slot] = host.empty(dtype, values[source].shape)
             try:
                 fit_into(array_of(values[source]), array_of(values[slot]), is_guess)
             except Error as error:
-                raise located(error, place) from None
+                raise node.locate(prefixed(error, field)) from None
     return values
 
 
 def check_fits(nbytes: int, node: Node | None, device: Device) -> None:
     """Even as a view, a tensor larger than the whole budget would take unbounded time to read."""
     if nbytes > device.memory.limit:
-        raise ResourceExhausted(
-            "MEMORY_FULL",
-            f"{node}: its result has {nbytes:,} bytes, and the whole budget of {device.name} is "
-            f"{device.memory.limit:,}, so it can never fit; ask for less",
-        )
+        assert node
+        sizes = f"{nbytes:,} bytes, and the whole budget of {device.name} is {device.memory.limit:,}"
+        message = f"its result has {sizes}, so it can never fit; ask for less"
+        raise node.locate(ResourceExhausted("MEMORY_FULL", message))
 
 
 class Interpreter:
+    #: Set once `advance` has returned None.
+    outcome: Outcome
+
     def __init__(
         self, call: Call, plan: Plan, snapshot: Mapping[str, Entry], device: Device, host: Device
     ) -> None:
         self.cx = Context(device.backend, device.memory, host.memory)
-        #: Set once `advance` has returned None. If `detached`, the outputs are dense copies on the host.
-        self.outputs: list[View | Regions] = []
-        self.detached = True
-        self.changes: list[Change] = []
         self._call, self._plan, self._snapshot, self._device, self._host = call, plan, snapshot, device, host
         self._steps = iter(plan.steps)
         #: Slots on the device, and those still on the host or on another device.
@@ -85,7 +87,7 @@ class Interpreter:
             try:
                 self._take(step)
             except Error as error:
-                raise located(error, step.node) from None
+                raise step.node.locate(error) from None
             for slot in step.frees:
                 self._values.pop(slot, None)
                 self._away.pop(slot, None)
@@ -137,7 +139,7 @@ class Interpreter:
             cx.types = infer_types(node, planned)
             for one in cx.types:
                 if is_known(one.shape) and not step.fused_into:
-                    check_fits(most_bytes(one), node, self._device)
+                    check_fits(max_bytes(one), node, self._device)
         results = self._results(step, operands)
         if node.op.results == 1:
             self._values[node.outputs[0]] = results
@@ -198,28 +200,27 @@ class Interpreter:
         return results
 
     def _finish(self) -> None:
-        program = self._plan.program
+        program, reply = self._plan.program, self._call.reply
         taken: set[object] = {entry.lease for entry in self._snapshot.values()}
-        for write in program.writes:
-            self.changes.append(self._change(write, taken))
-        outputs = [self._values.get(slot) or self._away[slot][0] for slot in program.outputs]
-        reply_bytes = self._reply_bytes(outputs)
-        self.detached = reply_bytes <= MAX_MESSAGE_BYTES
-        if self.detached:
-            self.outputs = [self._host_copy(slot, taken) for slot in program.outputs]
-        else:
-            self._check_streamable(outputs)
+        changes = [self._change(write, taken) for write in program.writes]
+        values = [self._values.get(slot) or self._away[slot][0] for slot in program.outputs]
+        reply_bytes = reply.size(values, program, self._call.describe)
+        outputs: list[View | Regions]
+        if is_detached := reply_bytes <= reply.max_bytes:
+            outputs = [self._host_copy(slot, taken) for slot in program.outputs]
+        elif reply.is_streamed:
             values = [self._value(slot) for slot in program.outputs]
-            self.outputs = [as_view(self.cx, one) if isinstance(one, Patch) else one for one in values]
-        if reply_bytes > SMALL_BYTES and self._call.charge:  # Now, since after the commit is too late.
-            self._call.charge(self._sending_bytes(reply_bytes, outputs))
+            outputs = [as_view(self.cx, value) if isinstance(value, Patch) else value for value in values]
+        else:
+            raise InvalidArgument(
+                "REPLY_TOO_LARGE",
+                f"the reply needs {reply_bytes:,} bytes, and one message holds {reply.max_bytes:,}; "
+                "use RunStream. Nothing was written",
+            )
+        if memory := reply.memory(reply_bytes, values):  # After the commit it would be too late to refuse.
+            self._call.request.charge(memory)
+        self.outcome = Outcome(outputs, changes, self._device, is_detached)
         self.clear()
-
-    def _sending_bytes(self, reply_bytes: int, outputs: list[Any]) -> int:
-        if not self._call.streamed:
-            return reply_bytes * (_READABLE_COPIES if self._call.readable else _REPLY_COPIES)
-        data = sum(map(most_bytes, outputs))
-        return _REPLY_COPIES * (reply_bytes - data) + _CHUNK_COPIES * min(data, CHUNK_BYTES)
 
     def _change(self, write: Write, taken: set[object]) -> Change:
         """`taken` has the buffers that some name already owns."""
@@ -257,24 +258,6 @@ class Interpreter:
         copy = self._host.memory.empty(view.dtype, view.shape)
         bytes_of(copy)[:] = bytes_of(view)
         return copy
-
-    def _reply_bytes(self, outputs: list[Any]) -> int:
-        readable, total = self._call.readable, _TENSOR_BYTES
-        for one in outputs:
-            total += math.prod(one.shape) * (_READABLE_BYTES if readable else one.dtype.size)
-            total += _TENSOR_BYTES + _EXTENT_BYTES * len(one.shape)
-        program = self._plan.program
-        for name in (*program.stored, *(write.name for write in program.writes)):
-            total += _NAME_BYTES + len(name.encode()) * (1 + self._call.describe)
-        return total
-
-    def _check_streamable(self, outputs: list[Any]) -> None:
-        if not self._call.streamed:
-            raise InvalidArgument(
-                "REPLY_TOO_LARGE",
-                f"the reply needs {self._reply_bytes(outputs):,} bytes, and one message holds "
-                f"{MAX_MESSAGE_BYTES:,}; use RunStream. Nothing was written",
-            )
 
 
 def _fills_its_lease(view: View) -> bool:

@@ -1,13 +1,14 @@
 """Moves tensors between devices, and large outputs to the wire."""
 
 import functools
+import operator
 from collections.abc import AsyncIterator, Iterator
 
 import numpy as np
 
 from tensorsift import Unavailable
 from tensorsift._shared.dtypes import Array
-from tensorsift._shared.wire import CHUNK_BYTES, flat_bytes
+from tensorsift._shared.wire import CHUNK_BYTES, chunk_ranges, flat_bytes
 from tensorsift_kernels.backend import DeviceError
 from tensorsift_kernels.view import UINT8, View
 from tensorsift_server.device.device import Device
@@ -78,7 +79,7 @@ def _batches(output: View | Regions) -> Iterator[list[View]]:
     batch: list[View] = []
     size = 0
     for whole in [output] if isinstance(output, View) else output.parts():
-        for part in _pieces(whole):
+        for part in _split(whole):
             if size + part.nbytes > CHUNK_BYTES:
                 yield batch
                 batch, size = [], 0
@@ -88,14 +89,13 @@ def _batches(output: View | Regions) -> Iterator[list[View]]:
         yield batch
 
 
-def _pieces(x: View) -> Iterator[View]:
+def _split(x: View) -> Iterator[View]:
+    """Views of at most a chunk each, which give the elements in order."""
     if x.nbytes <= CHUNK_BYTES:
         yield x
-    elif x.is_dense and x.rank > 1:
-        yield from _pieces(x.reshaped((x.size,)))
-    elif rows := CHUNK_BYTES // (x.nbytes // x.shape[0]):
-        for start in range(0, x.shape[0], rows):
-            yield x.sliced(0, start, min(rows, x.shape[0] - start))
-    else:
-        for row in range(x.shape[0]):
-            yield from _pieces(x.restrided(x.shape[1:], x.strides[1:], row * x.strides[0]))
+        return
+    if x.is_dense:
+        x = x.reshaped((x.size,))
+    for outer, start, stop in chunk_ranges(x.shape, x.dtype.size):
+        axis, skip = len(outer), sum(map(operator.mul, outer, x.strides))
+        yield x.restrided(x.shape[axis:], x.strides[axis:], skip).sliced(0, start, stop - start)

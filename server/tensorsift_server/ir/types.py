@@ -52,12 +52,12 @@ def is_known(shape: Iterable[object]) -> bool:
     return not any(isinstance(extent, Symbol) for extent in shape)
 
 
-def most_elements(x: Typed) -> int:
+def max_elements(x: Typed) -> int:
     return math.prod(map(bound, x.shape))
 
 
-def most_bytes(x: Typed) -> int:
-    return most_elements(x) * x.dtype.size
+def max_bytes(x: Typed) -> int:
+    return max_elements(x) * x.dtype.size
 
 
 def product(shape: Sequence[Extent]) -> Extent:

@@ -18,8 +18,8 @@ from tensorsift_server.ir.types import (
     Type,
     Typed,
     check_shape,
-    most_bytes,
-    most_elements,
+    max_bytes,
+    max_elements,
     shapes_differ,
 )
 
@@ -79,16 +79,16 @@ def scatter_op(name: str, gathered: Callable[..., Extents], run: Any, as_patch: 
         return Type(x.dtype, x.shape)
 
     def patch_bytes(op: object, results: object, x: Typed, indices: Typed, updates: Typed) -> int:
-        return most_bytes(Type(x.dtype, gathered(op, x, indices))) + most_bytes(indices)
+        return max_bytes(Type(x.dtype, gathered(op, x, indices))) + max_bytes(indices)
 
     def traffic(op: object, results: object, x: Typed, *others: Typed) -> int:
-        return 2 * most_bytes(x) + patch_bytes(op, results, x, *others)
+        return 2 * max_bytes(x) + patch_bytes(op, results, x, *others)
 
     def scratch(op: object, results: object, x: Typed, indices: Typed, updates: Typed) -> int:
         """Dense updates, float32 totals for 16-bit floats, and the means to group duplicates."""
         spread = Type(x.dtype, gathered(op, x, indices))
-        totals = 4 * min(most_bytes(x), 32 * most_bytes(spread)) if x.dtype.size == 2 else 0
-        return most_bytes(spread) + totals + 64 * most_elements(indices)
+        totals = 4 * min(max_bytes(x), 32 * max_bytes(spread)) if x.dtype.size == 2 else 0
+        return max_bytes(spread) + totals + 64 * max_elements(indices)
 
     roles = {"x": Role.DATA, "indices": Role.INDICES, "updates": Role.DATA}
     return Op(
@@ -107,7 +107,7 @@ def scatter_op(name: str, gathered: Callable[..., Extents], run: Any, as_patch: 
 
 def sparse_traffic(_: object, results: Sequence[Typed], x: Typed, indices: Typed, *others: object) -> int:
     """A gather reads no more of `x` than it writes."""
-    return 2 * most_bytes(results[0]) + most_bytes(indices)
+    return 2 * max_bytes(results[0]) + max_bytes(indices)
 
 
 def own_copy(cx: Context, x: View) -> View:

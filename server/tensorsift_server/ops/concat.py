@@ -14,7 +14,7 @@ from tensorsift_kernels.view import (
 from tensorsift_server.ir import checks, patch
 from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.op import Op, Role, Sharding
-from tensorsift_server.ir.types import Symbol, Type, Typed, bound, is_known, most_bytes, shapes_differ
+from tensorsift_server.ir.types import Symbol, Type, Typed, bound, is_known, max_bytes, shapes_differ
 from tensorsift_server.ir.values import Patch
 
 
@@ -63,7 +63,7 @@ def _join(cx: Context, values: Sequence[View], axis: int, out: View) -> None:
 
 
 def patch_bytes(op: pb.Concat, results: Sequence[Typed], x: Typed, *rest: Typed) -> int:
-    return sum(map(most_bytes, rest)) if op.axis % len(x.shape) == 0 else most_bytes(results[0])
+    return sum(map(max_bytes, rest)) if op.axis % len(x.shape) == 0 else max_bytes(results[0])
 
 
 CONCAT = Op(

@@ -11,7 +11,7 @@ from tensorsift_kernels.view import (
 from tensorsift_server.ir import checks
 from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.op import Fusion, Op, Role, Sharding
-from tensorsift_server.ir.types import Symbol, Type, Typed, bound, most_elements, product, shapes_differ
+from tensorsift_server.ir.types import Symbol, Type, Typed, bound, max_elements, product, shapes_differ
 from tensorsift_server.ir.values import Fused
 from tensorsift_server.ops.compare import is_scalar_comparison, scalar_test
 
@@ -38,7 +38,7 @@ def run(op: pb.CondTake, cx: Context, x: View, mask: View | Fused) -> tuple[View
 
 def scratch(op: pb.CondTake, results: Sequence[Typed], x: Typed, mask: Typed) -> int:
     """A GPU fills room for every element and then trims it; int32 indices start as int64."""
-    return most_elements(x) * (x.dtype.size + 17)
+    return max_elements(x) * (x.dtype.size + 17)
 
 
 COND_TAKE = Op(

@@ -14,7 +14,7 @@ from tensorsift_kernels.view import (
 from tensorsift_server.ir import checks
 from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.op import Op, Role, Sharding
-from tensorsift_server.ir.types import Type, Typed, bound, most_bytes, most_elements, shapes_differ
+from tensorsift_server.ir.types import Type, Typed, bound, max_bytes, max_elements, shapes_differ
 from tensorsift_server.ops import _indexing
 
 _POOLINGS = {
@@ -78,12 +78,12 @@ def bad_index(cx: Context, indices: View, position: int, rows: int) -> InvalidAr
 
 
 def traffic(op: pb.EmbeddingBag, results: Sequence[Typed], table: Typed, indices: Typed, *_: object) -> int:
-    return most_bytes(results[0]) + most_elements(indices) * (8 + bound(table.shape[1]) * table.dtype.size)
+    return max_bytes(results[0]) + max_elements(indices) * (8 + bound(table.shape[1]) * table.dtype.size)
 
 
 def scratch(op: pb.EmbeddingBag, results: Sequence[Typed], table: Typed, indices: Typed, *_: object) -> int:
     """Wide weights and sums."""
-    return 4 * most_elements(indices) + 8 * most_elements(results[0])
+    return 4 * max_elements(indices) + 8 * max_elements(results[0])
 
 
 EMBEDDING_BAG = Op(

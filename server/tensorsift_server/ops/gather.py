@@ -16,7 +16,7 @@ from tensorsift_kernels.view import (
 from tensorsift_server.ir import checks
 from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.op import Op, Role, Sharding
-from tensorsift_server.ir.types import Extents, Symbol, Type, Typed, most_elements, shapes_differ
+from tensorsift_server.ir.types import Extents, Symbol, Type, Typed, max_elements, shapes_differ
 from tensorsift_server.ir.values import Regions
 from tensorsift_server.ops import _gather_views, _indexing
 
@@ -49,7 +49,7 @@ def _masked_shape(op: pb.Gather, x: Typed, mask: Typed, axis: int) -> Extents:
             f"x has shape {list(x.shape)} but the mask {list(mask.shape)}; "
             f"it must have the extents of x from axis {axis}",
         )
-    return (*x.shape[:axis], Symbol(most_elements(mask)), *x.shape[end:])
+    return (*x.shape[:axis], Symbol(max_elements(mask)), *x.shape[end:])
 
 
 def as_view(
@@ -92,7 +92,7 @@ def _axis(op: pb.Gather, given: int | None) -> int:
 
 def scratch(op: pb.Gather, results: Sequence[Typed], x: Typed, indices: Typed, *_: object) -> int:
     """A mask's positions, in room for all of them and then trimmed, as `nonzero` makes them."""
-    return 17 * most_elements(indices) if is_mask(op, indices) else 0
+    return 17 * max_elements(indices) if is_mask(op, indices) else 0
 
 
 GATHER = Op(

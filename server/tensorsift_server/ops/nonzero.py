@@ -10,7 +10,7 @@ from tensorsift_kernels.view import (
 from tensorsift_server.ir import checks
 from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.op import Fusion, Op, Role, Sharding
-from tensorsift_server.ir.types import Symbol, Type, Typed, most_elements
+from tensorsift_server.ir.types import Symbol, Type, Typed, max_elements
 from tensorsift_server.ir.values import Fused
 from tensorsift_server.ops import _key_range
 from tensorsift_server.ops.compare import is_scalar_comparison, scalar_test
@@ -18,7 +18,7 @@ from tensorsift_server.ops.compare import is_scalar_comparison, scalar_test
 
 def infer(op: pb.NonZero, x: Typed) -> Type:
     checks.require_tolerance(op.tolerance)
-    return Type(checks.index_dtype(op.index_dtype, *x.shape), (len(x.shape), Symbol(most_elements(x))))
+    return Type(checks.index_dtype(op.index_dtype, *x.shape), (len(x.shape), Symbol(max_elements(x))))
 
 
 def run(op: pb.NonZero, cx: Context, x: View | Fused) -> View:
@@ -34,7 +34,7 @@ def run(op: pb.NonZero, cx: Context, x: View | Fused) -> View:
 
 def scratch(op: pb.NonZero, results: Sequence[Typed], x: Typed) -> int:
     """A GPU finds flat indices first; int32 coordinates start as int64."""
-    return most_elements(x) * (17 + (8 * len(x.shape) if results[0].dtype != INT64 else 0))
+    return max_elements(x) * (17 + (8 * len(x.shape) if results[0].dtype != INT64 else 0))
 
 
 NONZERO = Op(

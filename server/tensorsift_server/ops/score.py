@@ -19,7 +19,7 @@ from tensorsift_server.ir import checks
 from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.dtypes import NUMPY_DTYPE
 from tensorsift_server.ir.op import Op, Role, Sharding
-from tensorsift_server.ir.types import Type, Typed, bound, differ, most_bytes, most_elements, product
+from tensorsift_server.ir.types import Type, Typed, bound, differ, max_bytes, max_elements, product
 from tensorsift_server.ops import _indexing
 
 METRICS = {0: Metric.DOT, pb.METRIC_DOT: Metric.DOT, pb.METRIC_COSINE: Metric.COSINE, pb.METRIC_L2: Metric.L2}
@@ -77,11 +77,11 @@ def query_batch(op: pb.Score, cx: Context, queries: View, dtype: DType) -> View:
 
 
 def traffic(op: pb.Score, results: Sequence[Typed], table: Typed, queries: Typed) -> int:
-    return most_bytes(table) * bound(product(queries.shape[:-1])) + most_bytes(results[0])
+    return max_bytes(table) * bound(product(queries.shape[:-1])) + max_bytes(results[0])
 
 
 def scratch(op: pb.Score, results: Sequence[Typed], table: Typed, queries: Typed) -> int:
-    return 24 * most_elements(queries)
+    return 24 * max_elements(queries)
 
 
 SCORE = Op(

@@ -12,7 +12,7 @@ from tensorsift_kernels.view import (
 from tensorsift_server.ir import checks
 from tensorsift_server.ir.context import Context, Scan
 from tensorsift_server.ir.op import Fusion, Op, Role, Sharding
-from tensorsift_server.ir.types import Extent, Symbol, Type, Typed, bound, most_elements
+from tensorsift_server.ir.types import Extent, Symbol, Type, Typed, bound, max_elements
 from tensorsift_server.ir.values import Fused
 from tensorsift_server.ops.score import METRICS, query_batch
 
@@ -82,7 +82,7 @@ def _is_search(
     return (
         isinstance(producer, pb.Score)
         and axis_of(op, axis) % rank == rank - 1
-        and most_elements(operands[0]) > 0
+        and max_elements(operands[0]) > 0
     )
 
 
@@ -100,8 +100,8 @@ def scratch(
     op: pb.TopK, results: Sequence[Typed], x: Typed, k: object, axis: object, mask: Typed | None
 ) -> int:
     """Shortlists of keys and indices, their sorted copies, and a mask whose axes do not fold."""
-    shortlists = min(SHORTLIST_BYTES, 64 * most_elements(x)) + 128 * most_elements(results[0])
-    return shortlists + (most_elements(x) if mask is not None and len(mask.shape) > 1 else 0)
+    shortlists = min(SHORTLIST_BYTES, 64 * max_elements(x)) + 128 * max_elements(results[0])
+    return shortlists + (max_elements(x) if mask is not None and len(mask.shape) > 1 else 0)
 
 
 TOPK = Op(

@@ -15,7 +15,7 @@ from tensorsift_server.ir import checks
 from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.dtypes import NUMPY_DTYPE
 from tensorsift_server.ir.op import Op, Role
-from tensorsift_server.ir.types import Type, Typed, check_shape, most_elements, shapes_differ
+from tensorsift_server.ir.types import Type, Typed, check_shape, max_elements, shapes_differ
 
 
 def infer(
@@ -60,7 +60,7 @@ def _gradient(cx: Context, condition: View, when: bool, grad: View, shape: Shape
 
 def scratch(op: pb.WhereGrad, results: Sequence[Typed], condition: Typed, grad: Typed, *_: object) -> int:
     """Partial sums in float64, for a side that is summed."""
-    return 8 * most_elements(grad) if any(result.shape != grad.shape for result in results) else 0
+    return 8 * max_elements(grad) if any(result.shape != grad.shape for result in results) else 0
 
 
 WHERE_GRAD = Op(

@@ -4,11 +4,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from tensorsift._shared.dtypes import Array
+from tensorsift.v1 import service_pb2
 from tensorsift_kernels.view import INT64, View
 from tensorsift_server.errors import quoted
+from tensorsift_server.ir.dtypes import CODE
 from tensorsift_server.ir.op import Role
 from tensorsift_server.ir.patch import POSITION_BYTES
-from tensorsift_server.ir.types import Type, bound, describe, most_bytes, most_elements
+from tensorsift_server.ir.types import MAX_BYTES, Type, bound, describe, max_bytes, max_elements
 from tensorsift_server.ir.values import Regions
 from tensorsift_server.plan.steps import Plan, Step
 
@@ -19,6 +21,14 @@ _NOWHERE: Any = None
 class Report(NamedTuple):
     memory_bytes: int
     text: str
+
+    def response(self, plan: Plan, device: str) -> service_pb2.ExplainResponse:
+        memory_bytes = min(self.memory_bytes, MAX_BYTES)
+        response = service_pb2.ExplainResponse(device=device, memory_bytes=memory_bytes, text=self.text)
+        for slot in plan.program.outputs:
+            dtype, shape = plan.types[slot]
+            response.outputs.add(dtype=CODE[dtype], shape=[n if isinstance(n, int) else -1 for n in shape])
+        return response
 
 
 def explain(
@@ -160,9 +170,9 @@ class _Walk:
         for slot, role, one in zip(step.operands, step.node.roles, step.given, strict=True):
             if slot is not None and isinstance(one, Type) and role is not Role.SHAPE:
                 total += self._absorbed_copies.get(slot, 0)
-                total += self._charge(most_bytes(one)) if self._is_virtual(slot) else 0
+                total += self._charge(max_bytes(one)) if self._is_virtual(slot) else 0
                 if role is Role.INDICES and one.dtype != INT64:
-                    total += self._charge(8 * most_elements(one))
+                    total += self._charge(8 * max_elements(one))
         return total
 
     def _share(self, slot: int, others: list[int | None]) -> None:
@@ -175,7 +185,7 @@ class _Walk:
         return layout is None or not layout.is_dense
 
     def _bytes(self, slot: int) -> int:
-        return most_bytes(self._plan.types[slot])
+        return max_bytes(self._plan.types[slot])
 
     def _reach(self, extra: int) -> None:
         self.peak = max(self.peak, extra + sum(nbytes for nbytes, _ in self._held))

@@ -5,7 +5,6 @@ from typing import Any
 
 from tensorsift import Error, InvalidArgument
 from tensorsift_kernels.view import BOOL, FLOAT64, INT64, DType
-from tensorsift_server.errors import located
 from tensorsift_server.ir import checks
 from tensorsift_server.ir.literals import default_dtype
 from tensorsift_server.ir.op import Role
@@ -33,7 +32,7 @@ def typed_plan(program: Program, sources: Mapping[int, Source]) -> Plan:
         try:
             step = _step(plan, node, sources)
         except Error as error:
-            raise located(error, node) from None
+            raise node.locate(error) from None
         for slot, one in zip(node.outputs, step.types, strict=True):
             types[slot] = one
         plan.steps.append(step)
@@ -64,7 +63,7 @@ def _step(plan: Plan, node: Node, sources: Mapping[int, Source]) -> Step:
             if dtype != given[at].dtype:
                 given[at], operands[at] = Type(dtype, given[at].shape), len(plan.types)
                 is_guess = role in _DATA and not (partner or node.op.literal_dtype(node.message))
-                conversion = Conversion(slot, len(plan.types), dtype, f"{node}: {field}", is_guess)
+                conversion = Conversion(slot, len(plan.types), dtype, node, field, is_guess)
                 plan.conversions.append(conversion)
                 plan.on_host.add(len(plan.types))
                 plan.types.append(given[at])

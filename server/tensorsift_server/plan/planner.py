@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from tensorsift_server.ir.op import Role
 from tensorsift_server.ir.patch import POSITION_BYTES
-from tensorsift_server.ir.types import Type, is_known, most_bytes, shapes_differ
+from tensorsift_server.ir.types import Type, is_known, max_bytes, shapes_differ
 from tensorsift_server.plan.inference import typed_plan
 from tensorsift_server.plan.program import Program
 from tensorsift_server.plan.steps import Plan, Source, Step
@@ -124,7 +124,7 @@ def _estimate(plan: Plan) -> None:
     for step in plan.steps:
         op, arguments = step.node.op, (step.node.message, step.types, *step.given)
         sizes = [
-            most_bytes(one) if isinstance(one, Type) and role is not Role.SHAPE else 0
+            max_bytes(one) if isinstance(one, Type) and role is not Role.SHAPE else 0
             for one, role in zip(step.given, step.node.roles, strict=True)
         ]
         if step.try_patch:
@@ -133,7 +133,7 @@ def _estimate(plan: Plan) -> None:
         elif step.try_view and op.always_view and step.operands[0] not in patches:
             cost = 0
         else:
-            cost = op.traffic(*arguments) if op.traffic else sum(sizes) + sum(map(most_bytes, step.types))
+            cost = op.traffic(*arguments) if op.traffic else sum(sizes) + sum(map(max_bytes, step.types))
             if op.traffic and step.operands[0] not in in_place:
                 cost += sum(sizes)  # It may have to be made dense.
         plan.traffic += STEP_BYTES + cost
@@ -142,7 +142,7 @@ def _estimate(plan: Plan) -> None:
         elif step.shares_scan:
             plan.scan_traffic += sizes[0]
         for one in () if step.fused_into or step.try_patch else step.types:
-            if is_known(one.shape) and most_bytes(one) > plan.largest[0]:
-                plan.largest = most_bytes(one), step.node
+            if is_known(one.shape) and max_bytes(one) > plan.largest[0]:
+                plan.largest = max_bytes(one), step.node
     moved = [*program.outputs, *(write.slot for write in program.writes if write.name not in plan.patched)]
-    plan.traffic += sum(STEP_BYTES + most_bytes(plan.types[slot]) for slot in [*moved, *plan.on_host])
+    plan.traffic += sum(STEP_BYTES + max_bytes(plan.types[slot]) for slot in [*moved, *plan.on_host])

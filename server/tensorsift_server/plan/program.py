@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from tensorsift import Error, InvalidArgument
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2, service_pb2
-from tensorsift_server.errors import located, quoted
+from tensorsift_server.errors import at_node, prefixed, quoted
 from tensorsift_server.ir.op import Op, Role
-from tensorsift_server.ir.types import Type, most_elements
+from tensorsift_server.ir.types import Type, max_elements
 from tensorsift_server.ops import OPS
 from tensorsift_server.plan.validate import check_count, check_name, read_tensor, reject_unknown
 
@@ -40,6 +40,10 @@ class Node(NamedTuple):
 
     def __str__(self) -> str:
         return f"node {self.position} ({self.op.name})"
+
+    def locate(self, error: Error) -> Error:
+        """A copy of `error` that carries and names this node."""
+        return at_node(error, self.position, self)
 
 
 class Constant(NamedTuple):
@@ -110,7 +114,7 @@ class Program:
         self.nbytes = 4096 + 3 * len(encoded) + 512 * (self.slots + self._operand_count)
         for declared, data, _ in self.constants.values():
             self.nbytes += len(data) + (
-                0 if isinstance(data, bytes) else _LISTED_BYTES * most_elements(declared)
+                0 if isinstance(data, bytes) else _LISTED_BYTES * max_elements(declared)
             )
         self.nbytes += sum(map(len, input_names))
 
@@ -169,7 +173,7 @@ class Program:
         try:
             self.constants[self.slots] = Constant(*read_tensor(operand.tensor), not operand.tensor.dtype)
         except Error as error:
-            raise located(error, field) from None
+            raise prefixed(error, field) from None
         return self._new_slot()
 
     def _node(self, position: int, node: ops_pb2.Node) -> Node:
@@ -187,7 +191,9 @@ class Program:
             fields, roles, slots = zip(*self._operands(op, message), strict=True)
             return Node(position, op, message, fields, roles, slots, tuple(map(self._define, node.outputs)))
         except Error as error:
-            raise located(error, f"node {position} ({name})" if name else f"node {position}") from None
+            raise at_node(
+                error, position, f"node {position} ({name})" if name else f"node {position}"
+            ) from None
 
     def _operands(self, op: Op, message: Any) -> Iterable[tuple[str, Role, int | None]]:
         for field, role in op.roles.items():

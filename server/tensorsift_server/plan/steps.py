@@ -23,7 +23,8 @@ class Conversion(NamedTuple):
     source: int
     slot: int
     dtype: DType
-    place: str
+    node: Node
+    field: str
     #: Whether only other literals chose that dtype.
     is_guess: bool
 

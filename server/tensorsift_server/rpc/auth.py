@@ -1,4 +1,4 @@
-"""Who is calling, and what they may do."""
+"""Authentication by bearer token, and authorisation of calls."""
 
 import asyncio
 import functools
@@ -7,12 +7,12 @@ import json
 import logging
 import re
 import secrets
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from tensorsift import FailedPrecondition, InvalidArgument, PermissionDenied, Unauthenticated
-from tensorsift_server.errors import quoted
 from tensorsift_server.execute.call import Call
+from tensorsift_server.execute.request import UNRESTRICTED, Grant
 
 log = logging.getLogger(__name__)
 
@@ -21,48 +21,21 @@ _COMMENT = re.compile(r"^\s*#.*|\s#(\s.*|$)")
 _LINE_END = re.compile(r"\r\n?|\n")  # `splitlines` also splits where an editor shows no new line.
 _ROLES = ("read", "write")
 WATCH_SECONDS = 0.5
-#: How long a valid token file must stay the same to take effect, and one that is not valid, or empty.
-_STABLE_LOOKS, _SETTLED_LOOKS = 1, 6
-
-
-class Grant(NamedTuple):
-    """What one token allows. It is checked before any name is looked up, so a refusal tells nothing."""
-
-    #: The same after a restart or a reload, since request ids are kept under it.
-    caller: bytes = b""
-    writes: bool = True
-    prefix: str = ""
-
-    def check_name(self, name: str) -> None:
-        if not name.startswith(self.prefix):
-            raise PermissionDenied(
-                "OUTSIDE_PREFIX",
-                f"this token is confined to names that start with {quoted(self.prefix)}, "
-                f"which {quoted(name)} does not",
-            )
-
-    def narrowed(self, prefix: str) -> str:
-        """The prefix to list, for a caller who asks for this one."""
-        if self.prefix.startswith(prefix):
-            return self.prefix
-        self.check_name(prefix)
-        return prefix
-
-
-_EVERYTHING = Grant()
+#: For how many polls a changed token file must stay the same to take effect: if valid, and if not or empty.
+_VALID_POLLS, _INVALID_POLLS = 1, 6
 
 
 class Access:
-    """With no token file, every caller may do everything."""
+    """The tokens in force, read from a file. With no file, every caller may do everything."""
 
     def __init__(self, token_file: Path | None = None, read_only: bool = False) -> None:
         self.read_only = read_only
         self._token_file = token_file
         self._secret = secrets.token_bytes(32)
         self._grants: dict[bytes, Grant] | None = None
-        #: The file's bytes when it was last looked at, and for how many looks they have been the same.
-        self._seen, self._looks = b"", 0
-        #: Its bytes when it last took effect.
+        #: The file's bytes at the last poll, and for how many polls they have been the same.
+        self._seen, self._polls = b"", 0
+        #: The file's bytes when it last took effect.
         self._loaded = b""
         if token_file:
             self._loaded = _read(token_file)
@@ -77,8 +50,10 @@ class Access:
             log.error("keeping the old tokens: %s", error)
 
     async def watch(self) -> None:
-        """To be called every `WATCH_SECONDS`. A change counts once the file has stopped changing: half of
-        the line `TOKEN read` would allow more than the whole."""
+        """Poll the token file. Call it every `WATCH_SECONDS`.
+
+        A change takes effect only once the file is stable: half of the line `TOKEN read` would allow writes.
+        """
         path = self._token_file
         try:
             if not path or not await asyncio.to_thread(path.is_file):  # A pipe can be read only once.
@@ -86,13 +61,13 @@ class Access:
             raw = await asyncio.to_thread(_read, path)
         except (InvalidArgument, OSError):
             return
-        self._seen, self._looks = raw, self._looks + 1 if raw == self._seen else 0
-        if self._looks not in (_STABLE_LOOKS, _SETTLED_LOOKS) or raw == self._loaded:
+        self._seen, self._polls = raw, self._polls + 1 if raw == self._seen else 0
+        if self._polls not in (_VALID_POLLS, _INVALID_POLLS) or raw == self._loaded:
             return
         try:
             self._replace(raw)
         except InvalidArgument as error:
-            if self._looks == _SETTLED_LOOKS:
+            if self._polls == _INVALID_POLLS:
                 self._withdraw(raw, error)
 
     def _replace(self, raw: bytes) -> None:
@@ -101,9 +76,9 @@ class Access:
         log.info("reloaded %d tokens from %s", len(self._grants), self._token_file)
 
     def _withdraw(self, raw: bytes, error: InvalidArgument) -> None:
-        """A file that is not valid grants nothing new, but the tokens that were taken out of it must go.
+        """Apply an invalid file: it grants nothing new, but the tokens that it lacks are withdrawn.
 
-        One that has words and none of the tokens is some other file, put there by mistake.
+        A file that has words but none of the tokens is taken for the wrong file, and changes nothing.
         """
         assert self._grants is not None
         lines = _LINE_END.split(raw.decode(json.detect_encoding(raw), errors="replace"))
@@ -115,10 +90,11 @@ class Access:
         else:
             log.error("keeping the old tokens: %s", error)
 
-    def authenticate(self, context: Any) -> Grant:
+    def authenticate(self, authorization: Callable[[], Sequence[str]]) -> Grant:
+        """The grant of a request. `authorization` gives the values of that header, if they are needed."""
         if self._grants is None:
-            return _EVERYTHING
-        values = [value for key, value in context.invocation_metadata() or () if key == "authorization"]
+            return UNRESTRICTED
+        values = authorization()
         scheme, _, token = values[0].partition(" ") if len(values) == 1 else ("", "", "")
         if scheme.lower() != "bearer":
             raise Unauthenticated(
@@ -128,8 +104,9 @@ class Access:
             return grant
         raise Unauthenticated("UNKNOWN_TOKEN", "this server does not know the token that was sent")
 
-    def authorise(self, call: Call, grant: Grant) -> None:
-        call.caller, call.prefix = grant.caller, grant.prefix
+    def authorise(self, call: Call) -> None:
+        """Refuse a call that its request's grant does not allow."""
+        grant = call.request.grant
         if call.program.writes or call.program.deletes:
             if self.read_only:
                 raise FailedPrecondition("READ_ONLY", "this server is read-only, so it refuses every write")
@@ -141,7 +118,7 @@ class Access:
                 grant.check_name(name)
 
     def _fingerprint(self, token: str) -> bytes:
-        """Only these are compared. Nobody knows the key, so the time that takes says nothing of a token."""
+        """A keyed hash. Comparing these instead of tokens means that timing reveals nothing of a token."""
         return hashlib.blake2b(token.encode(errors="replace"), key=self._secret).digest()
 
     def _keyed(self, grants: dict[str, Grant]) -> dict[bytes, Grant]:
@@ -164,7 +141,7 @@ def _read(path: Path) -> bytes:
 
 
 def _parse(raw: bytes, path: Path) -> dict[str, Grant]:
-    """Each line is `TOKEN [read|write [PREFIX]]`. Errors quote none of it: any word could be a token."""
+    """Parse lines of `TOKEN [read|write [PREFIX]]`. Errors quote nothing, since any word may be a token."""
     bad = functools.partial(_bad_file, path)
     try:
         text = raw.decode(json.detect_encoding(raw))  # UTF-8 or UTF-16, as Notepad saves them.

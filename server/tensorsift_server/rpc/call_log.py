@@ -1,8 +1,7 @@
-"""What is done with the trace of each finished call."""
+"""Passes each finished call's trace to the metrics, and logs the slow ones."""
 
 import logging
 from collections.abc import Callable
-from typing import Any
 
 import cachetools
 
@@ -13,32 +12,31 @@ from tensorsift_server.telemetry.trace import Trace
 log = logging.getLogger(__name__)
 
 SLOW_SECONDS = 1.0
-MAX_SLOW_LINES = 10  # In a second. On an overloaded server every call is slow, and logging would add to it.
+MAX_SLOW_LINES = 10  # Per second. On an overloaded server every call is slow, and logging would add load.
 
 
-class Monitor:
-    """For the event loop's thread alone."""
+class CallLog:
+    """Records finished calls. Not thread-safe: use it from the event loop."""
 
     def __init__(self) -> None:
-        #: Set if metrics are served.
+        #: Updates the metrics, if they are served.
         self.count: Callable[[Trace, float, Error | None], None] | None = None
         self._just_logged: cachetools.TTLCache[object, None] = cachetools.TTLCache(MAX_SLOW_LINES, ttl=1.0)
 
-    def finish(self, trace: Trace, error: Error | None, context: Any) -> None:
+    def finish(self, trace: Trace, error: Error | None, peer: Callable[[], str]) -> None:
         seconds = trace.stop()
         if self.count:
             self.count(trace, seconds, error)
         if seconds >= SLOW_SECONDS and len(self._just_logged) < MAX_SLOW_LINES:
             self._just_logged[object()] = None
-            _log_slow(trace, seconds, error, context.peer())
+            _log_slow(trace, seconds, error, peer())
 
 
 def _log_slow(trace: Trace, seconds: float, error: Error | None, peer: str) -> None:
-    op = trace.op
     phases = {phase: round(spent, 4) for phase, spent in trace.seconds.copy().items()}
     fields = {
         "method": trace.method,
-        "op": op,
+        "op": trace.op,
         "device": trace.device,
         "request_id": trace.request_id,
         "peer": peer,
@@ -51,7 +49,7 @@ def _log_slow(trace: Trace, seconds: float, error: Error | None, peer: str) -> N
     }
     log.warning(
         "slow call: %s from %s, request id %s, took %.3f s (%s) and ended %s",
-        f"{trace.method} ({op})" if op else trace.method,
+        f"{trace.method} ({trace.op})" if trace.op else trace.method,
         peer,
         quoted(trace.request_id),
         seconds,

@@ -23,32 +23,32 @@ _Address = tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int]
 class _Connection:
     address: _Address | None
     descriptor: int | None = None
-    #: Its bytes in both directions, as far as they have been counted or explained.
+    #: Bytes in both directions that have been reported by `measure`, or discounted.
     counted: int = 0
 
 
 class Meter:
-    """Follows the connections of slow transfers, by gRPC's name for their peer. Not thread-safe."""
+    """Counts bytes on the connections of slow transfers, by gRPC's name for the peer. Not thread-safe."""
 
     def __init__(self) -> None:
         self.watched: dict[str, _Connection] = {}
 
     def discount(self, peer: str, nbytes: int) -> None:
-        """These bytes were a small message's, and so show no progress of a transfer beside it."""
+        """Leave out a small message's bytes, which are no progress for a transfer on its connection."""
         if connection := self.watched.get(peer):
             connection.counted += nbytes
 
     def measure(self, peers: Set[str]) -> dict[str, int]:
-        """Each one's bytes since the last call. It starts to follow new peers, and forgets absent ones."""
+        """Each peer's bytes since the last call. New peers are watched from now, and absent ones dropped."""
         moved = {}
-        self.watched = {peer: one for peer, one in self.watched.items() if peer in peers}
+        self.watched = {peer: connection for peer, connection in self.watched.items() if peer in peers}
         for peer, connection in self.watched.items():
             if (total := _total(connection)) is not None:
                 moved[peer], connection.counted = max(0, total - connection.counted), total
         if new := peers - self.watched.keys():
             descriptors = dict(_sockets())
             for peer in new:
-                address = _parsed(peer)
+                address = _peer_address(peer)
                 connection = self.watched[peer] = _Connection(address, address and descriptors.get(address))
                 connection.counted = _total(connection) or 0
         return moved
@@ -63,6 +63,7 @@ def throttle(is_on: bool) -> None:
 
 
 def _total(connection: _Connection) -> int | None:
+    """The bytes that TCP has moved in both directions, or None if the connection has gone."""
     if connection.descriptor is not None:
         with contextlib.suppress(OSError, ValueError, struct.error), _borrowed(connection.descriptor) as sock:
             if _address(*sock.getpeername()[:2]) == connection.address:  # Descriptors are reused.
@@ -87,8 +88,8 @@ def _borrowed(descriptor: int) -> Iterator[socket.socket]:
         sock.detach()
 
 
-def _parsed(peer: str) -> _Address | None:
-    """From `ipv4:127.0.0.1:80` or `ipv6:%5B::1%5D:80`."""
+def _peer_address(peer: str) -> _Address | None:
+    """Parse `ipv4:127.0.0.1:80` or `ipv6:%5B::1%5D:80`."""
     host, _, port = urllib.parse.unquote(peer).partition(":")[2].rpartition(":")
     try:
         return _address(host.strip("[]"), int(port))

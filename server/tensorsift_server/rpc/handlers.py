@@ -1,5 +1,6 @@
-"""The boundary between gRPC and the service: admission on the way in, and errors on the way out."""
+"""The gRPC transport: admits each call, creates its `Request`, and turns errors into statuses."""
 
+import functools
 import logging
 import re
 import traceback
@@ -15,68 +16,82 @@ from tensorsift._shared import wire
 from tensorsift._shared.status import to_status
 from tensorsift.v1 import service_pb2
 from tensorsift_kernels.compiler.pool import CompileError
-from tensorsift_server.rpc.admission import CALL_BYTES, MESSAGE_COPIES, Admission, RpcContext
-from tensorsift_server.rpc.auth import Access, Grant
-from tensorsift_server.rpc.call_log import Monitor
-from tensorsift_server.rpc.health import Health, reflect
+from tensorsift_server.execute.request import Request
+from tensorsift_server.rpc.admission import Admission
+from tensorsift_server.rpc.auth import Access
+from tensorsift_server.rpc.call_log import CallLog
+from tensorsift_server.rpc.codec.encode import CALL_BYTES, MESSAGE_COPIES
+from tensorsift_server.rpc.context import RpcContext
+from tensorsift_server.rpc.health import Health
+from tensorsift_server.rpc.reflection import reflect
+from tensorsift_server.rpc.run_stream import run_stream
 from tensorsift_server.rpc.service import Service
 from tensorsift_server.telemetry.trace import TRACE, Trace
 
 log = logging.getLogger(__name__)
 
-_Method = Callable[[bytes, RpcContext, Grant], Awaitable[bytes | None]]
+#: Takes a call's first message. It returns the reply, or None if it has written a stream.
+_Method = Callable[[bytes, Request, RpcContext], Awaitable[bytes | None]]
 
 
 class _Cancelled(Error):
-    """Stands in metrics and logs for a call whose caller gave up, or whose deadline passed."""
+    """The error in metrics and logs for a call whose caller gave up, or whose deadline passed."""
 
     code = grpc.StatusCode.CANCELLED
 
 
 class Routes(grpc.GenericRpcHandler):
-    """Every method of every service.
+    """The handler for each method of each service.
 
     All are registered as taking a stream, which looks the same on the wire. gRPC would otherwise read a
-    unary call's message before we could check its token and admit it.
+    unary call's message before its token was checked and it was admitted.
     """
 
-    def __init__(self, service: Service, health: Health, guard: Callable[[str, _Method], Any]) -> None:
-        self._routes = {f"/{HEALTH_SERVICE}/{name}": one for name, one in health.handlers().items()}
+    def __init__(self, service: Service, health: Health, admission: Admission, call_log: CallLog) -> None:
+        handler = functools.partial(_handler, admission, service.access, call_log)
+        self._routes = {f"/{HEALTH_SERVICE}/{name}": route for name, route in health.handlers().items()}
         self._routes[f"/{REFLECTION_SERVICE}/ServerReflectionInfo"] = grpc.stream_stream_rpc_method_handler(
-            guard("ServerReflectionInfo", reflect)
+            handler("ServerReflectionInfo", reflect)
         )
         for method in service_pb2.DESCRIPTOR.pool.FindServiceByName(wire.SERVICE).methods:
-            implementation = getattr(service, re.sub("(?<=.)(?=[A-Z])", "_", method.name).lower())
-            kind = (
-                grpc.stream_stream_rpc_method_handler
-                if method.name == "RunStream"
-                else grpc.stream_unary_rpc_method_handler
-            )
-            self._routes[f"/{wire.SERVICE}/{method.name}"] = kind(guard(method.name, implementation))
+            name, route = method.name, f"/{wire.SERVICE}/{method.name}"
+            if name == "RunStream":
+                streaming = functools.partial(run_stream, service)
+                self._routes[route] = grpc.stream_stream_rpc_method_handler(handler(name, streaming))
+            else:
+                unary = _unary(getattr(service, re.sub("(?<=.)(?=[A-Z])", "_", name).lower()))
+                self._routes[route] = grpc.stream_unary_rpc_method_handler(handler(name, unary))
 
     def service(self, handler_call_details: Any) -> Any:
         return self._routes.get(handler_call_details.method)
 
 
-def guarded(admission: Admission, access: Access, monitor: Monitor, name: str, method: _Method) -> Any:
+def _unary(method: Callable[[bytes, Request], Awaitable[bytes]]) -> _Method:
+    return lambda raw, request, _: method(raw, request)
+
+
+def _handler(admission: Admission, access: Access, call_log: CallLog, name: str, method: _Method) -> Any:
+    """Wrap a method in authentication, admission, error reporting and logging."""
+
     async def serve(rpc: RpcContext, trace: Trace) -> bytes | None:
-        grant, reply = access.authenticate(rpc.context), None
+        grant, reply = access.authenticate(rpc.authorization), None
+        request = Request(admission.host, trace, grant, rpc.deadline())
         admission.enter()
         try:
             raw = await rpc.receive()
             if raw is grpc.aio.EOF:
                 raise InvalidArgument("BAD_MESSAGE", "the call has no request")
             trace.received += len(raw)
-            rpc.charge(CALL_BYTES + MESSAGE_COPIES * len(raw))
-            reply = await method(raw, rpc, grant)
+            request.charge(CALL_BYTES + MESSAGE_COPIES * len(raw))
+            reply = await method(raw, request, rpc)
             return reply
         finally:
             admission.leave()
-            rpc.finish(len(reply or b""))
+            rpc.finish(request, len(reply or b""))
 
-    def report(error: Error, trace: Trace, context: Any) -> Any:
-        admission.note(error)
-        monitor.finish(trace, error, context)
+    def report(error: Error, trace: Trace, rpc: RpcContext) -> Any:
+        admission.record_failure(error)
+        call_log.finish(trace, error, rpc.peer)
         return to_status(error)
 
     async def handle(_: object, context: Any) -> bytes | None:
@@ -87,14 +102,14 @@ def guarded(admission: Admission, access: Access, monitor: Monitor, name: str, m
         except BaseException as failure:
             try:
                 if not isinstance(failure, Exception):
-                    monitor.finish(trace, _Cancelled("CANCELLED", "the caller gave up or stalled"), context)
+                    call_log.finish(trace, _Cancelled("CANCELLED", "the caller gave up or stalled"), rpc.peer)
                     raise
-                status = report(_as_error(name, failure), trace, context)
+                status = report(_as_error(name, failure), trace, rpc)
             finally:
-                _clear(failure)
+                _clear_frames(failure)
         else:
             trace.sent += len(reply or b"")
-            monitor.finish(trace, None, context)
+            call_log.finish(trace, None, rpc.peer)
             return reply
         await rpc.abort(status)
         return None
@@ -102,18 +117,12 @@ def guarded(admission: Admission, access: Access, monitor: Monitor, name: str, m
     return handle
 
 
-def is_worth_logging(record: logging.LogRecord) -> bool:
-    """A filter for gRPC's log, which has a traceback for each reply whose caller left while it was sent."""
-    failure = record.exc_info[1] if record.exc_info else None
-    return not (isinstance(failure, grpc.aio.InternalError) and "SendMessageOperation" in str(failure))
-
-
 def _as_error(method: str, failure: Exception) -> Error:
     if isinstance(failure, Error):
         return failure
     if isinstance(failure, MemoryError):
         return ResourceExhausted("MEMORY_FULL", "the machine is out of memory, although the budget is not")
-    if isinstance(failure, grpc.aio.InternalError):  # How a write to a caller that has gone fails.
+    if isinstance(failure, grpc.aio.InternalError):  # Raised by a write to a caller that has gone.
         return Unavailable("CALLER_GONE", "the connection was lost")
     log.error("%s failed", method, exc_info=failure)
     if isinstance(failure, CompileError):
@@ -121,7 +130,7 @@ def _as_error(method: str, failure: Exception) -> Error:
     return Error("INTERNAL", "the server has a bug; its log has the details")
 
 
-def _clear(failure: BaseException | None) -> None:
+def _clear_frames(failure: BaseException | None) -> None:
     """Free the call's tensors now. A traceback's frames hold them, in cycles that are collected late."""
     while failure is not None:
         traceback.clear_frames(failure.__traceback__)

@@ -1,4 +1,4 @@
-"""Adds to an error what only the store knows: the stored tensors behind a program's mismatched shapes."""
+"""Adds the names and shapes of stored tensors to an error about mismatched shapes."""
 
 import itertools
 
@@ -9,11 +9,14 @@ from tensorsift_server.errors import quoted
 from tensorsift_server.plan.program import Program
 from tensorsift_server.store.catalogue import Catalogue
 
-MOST_NAMED = 8
+MAX_NAMED = 8
 
 
-def naming_tensors(error: Error, program: Program, catalogue: Catalogue) -> Error:
-    """Columns of unequal length show as a mismatch of two nameless values, or as an index out of bounds."""
+def with_stored_shapes(error: Error, program: Program, catalogue: Catalogue) -> Error:
+    """`error`, naming the stored tensors that the program reads if their shapes may be its cause.
+
+    Columns of unequal length otherwise show only as a mismatch of unnamed values, or an index out of bounds.
+    """
     if error.reason not in ("SHAPE_MISMATCH", "INDEX_OUT_OF_BOUNDS"):
         return error
     by_length: dict[tuple[int, ...], list[TensorInfo]] = {}
@@ -24,6 +27,6 @@ def naming_tensors(error: Error, program: Program, catalogue: Catalogue) -> Erro
         return error
     # One of each length comes first, so that the odd one out is named however many there are.
     infos = [info for turn in itertools.zip_longest(*by_length.values()) for info in turn if info]
-    named = [f"{quoted(one.name)} {DTYPE_OF[one.dtype]}{list(one.shape)}" for one in infos[:MOST_NAMED]]
-    others = f" and {len(infos) - MOST_NAMED} more" if len(infos) > MOST_NAMED else ""
+    named = [f"{quoted(info.name)} {DTYPE_OF[info.dtype]}{list(info.shape)}" for info in infos[:MAX_NAMED]]
+    others = f" and {len(infos) - MAX_NAMED} more" if len(infos) > MAX_NAMED else ""
     return type(error)(error.reason, f"{error.message}. The program reads {', '.join(named)}{others}")

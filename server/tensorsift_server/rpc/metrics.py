@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 
 import tensorsift
 from tensorsift import Error, FailedPrecondition
+from tensorsift_kernels import counters
 from tensorsift_server.rpc.server import Server
 from tensorsift_server.telemetry.trace import Phase, Trace
 
@@ -31,7 +32,7 @@ def listen(host: str, port: int) -> int:
 
 
 class _Series(NamedTuple):
-    """Those of one kind of call. Looking them up by label costs more than updating them."""
+    """The series of one kind of call, cached because looking them up costs more than updating them."""
 
     seconds: prometheus.Histogram
     received: prometheus.Counter
@@ -39,7 +40,7 @@ class _Series(NamedTuple):
 
 
 class Metrics(Collector):
-    """Calls are counted on the event loop. Levels are read when scraped, on the listener's thread."""
+    """The server's metrics. The event loop counts calls, and the scraping thread reads the gauges."""
 
     def __init__(self, server: Server, data_dir: Path | None) -> None:
         self._server, self._data_dir = server, data_dir
@@ -63,7 +64,7 @@ class Metrics(Collector):
 
     def attach(self) -> None:
         prometheus.REGISTRY.register(self)
-        self._server.monitor.count = self._count
+        self._server.call_log.count = self._count
 
     def _count(self, trace: Trace, seconds: float, error: Error | None) -> None:
         method = trace.method
@@ -95,6 +96,12 @@ class Metrics(Collector):
         for phase, spent in self._phases.copy().items():
             phases.add_metric([phase], spent)
         yield phases
+        optimisations = CounterMetricFamily(
+            "tensorsift_optimisations", "Uses of each optimisation.", labels=["name"]
+        )
+        for name, uses in counters.OPTIMISATIONS.copy().items():
+            optimisations.add_metric([name], uses)
+        yield optimisations
         yield from self._devices()
         if self._data_dir:
             disk = shutil.disk_usage(self._data_dir)

@@ -1,7 +1,6 @@
-"""A running server: the listener, health, reflection and housekeeping."""
+"""The gRPC server: its listener, its health status and its periodic tasks."""
 
 import asyncio
-import functools
 import logging
 from collections.abc import Awaitable, Callable
 
@@ -16,14 +15,14 @@ from tensorsift_server.execute.executor import Executor
 from tensorsift_server.rpc import connections, grpc_compat
 from tensorsift_server.rpc.admission import MAX_CALLS, TICK_SECONDS, WINDOW_BYTES, Admission
 from tensorsift_server.rpc.auth import WATCH_SECONDS, Access
-from tensorsift_server.rpc.call_log import Monitor
-from tensorsift_server.rpc.handlers import Routes, guarded, is_worth_logging
+from tensorsift_server.rpc.call_log import CallLog
+from tensorsift_server.rpc.handlers import Routes
 from tensorsift_server.rpc.health import Health
 from tensorsift_server.rpc.service import Service
 
 log = logging.getLogger(__name__)
 
-DRAIN_SECONDS = 20.0  # Less than Kubernetes waits before it kills.
+DRAIN_SECONDS = 20.0  # Less than Kubernetes's default grace period.
 MAINTAIN_SECONDS = 1.0
 _OPTIONS = {
     "grpc.max_receive_message_length": wire.MAX_MESSAGE_BYTES,
@@ -51,20 +50,19 @@ class Server:
     def __init__(self, executor: Executor, access: Access) -> None:
         self.executor = executor
         self._access = access
-        self._heap = ResidentMemory(executor.pool.host.memory.limit, connections.throttle)
-        self.admission = Admission(executor.pool.host.memory, self._heap)
-        self.monitor = Monitor()
+        self._resident = ResidentMemory(executor.pool.host.memory.limit, connections.throttle)
+        self.admission = Admission(executor.pool.host.memory, self._resident)
+        self.call_log = CallLog()
         self._grpc = grpc.aio.server(options=list(_OPTIONS.items()))
-        self._health = Health(executor.pool.host.memory, self._heap)
+        self._health = Health(executor.pool.host.memory, self._resident)
         self._compiled = False
         self.serving: bool | None = None
         self._tasks: list[asyncio.Task[None]] = []
-        service = Service(executor, access)
-        guard = functools.partial(guarded, self.admission, access, self.monitor)
-        self._grpc.add_generic_rpc_handlers([Routes(service, self._health, guard)])
+        routes = Routes(Service(executor, access), self._health, self.admission, self.call_log)
+        self._grpc.add_generic_rpc_handlers([routes])
 
     def bind(self, address: str, tls: grpc.ServerCredentials | None) -> int:
-        """Take the port, and return its number."""
+        """Bind the address, and return the port's number."""
         try:
             if tls:
                 return self._grpc.add_secure_port(address, tls)
@@ -75,16 +73,15 @@ class Server:
 
     async def start(self) -> None:
         await self._report_health()
-        grpc_compat.prepare()
-        logging.getLogger("grpc._cython.cygrpc").addFilter(is_worth_logging)
+        grpc_compat.install()
         await self._grpc.start()
-        chores = (
+        background = (
             self._compile(),
             _every(TICK_SECONDS, self._reap_stalled),
             _every(MAINTAIN_SECONDS, self._maintain),
             _every(WATCH_SECONDS, self._access.watch),
         )
-        self._tasks = [asyncio.create_task(chore) for chore in chores]
+        self._tasks = [asyncio.create_task(work) for work in background]
 
     async def stop(self) -> None:
         """Refuse new calls, and give those under way time to finish."""
@@ -114,7 +111,7 @@ class Server:
         await self._report_health()
         for device in self.executor.pool:
             device.memory.trim()
-        await self._heap.trim()
+        await self._resident.trim()
         await self.executor.maintain()
 
     async def _report_health(self) -> None:
@@ -125,10 +122,10 @@ class Server:
                 await self._health.servicer.set(service, _HEALTH.SERVING if serving else _HEALTH.NOT_SERVING)
 
 
-async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+async def _every(seconds: float, work: Callable[[], Awaitable[None]]) -> None:
     while True:
         await asyncio.sleep(seconds)
         try:
-            await chore()
+            await work()
         except Exception:
             log.exception("housekeeping failed")

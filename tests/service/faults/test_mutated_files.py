@@ -16,7 +16,7 @@ import tensorsift as ts
 from tensorsift_server.cli.bootstrap.load import load
 from tensorsift_server.cli.files import SUFFIXES, find_tensors
 from tensorsift_server.device.placement import DevicePool
-from tensorsift_server.execute.executor import Executor
+from tensorsift_server.execute.executor import LocalExecutor
 from tensorsift_server.store.journal import MemoryJournal
 from tensorsift_server.store.store import Store
 from tests.service.faults.forking import StartFailed
@@ -104,7 +104,7 @@ def test_loading_mutated_files(tmp_path, full, suffix):
     async def outcome(pool, path):
         with contextlib.closing(MemoryJournal()) as journal:
             try:
-                await load(Executor(pool, Store(journal, pool.host.memory)), find_tensors([path]))
+                await load(LocalExecutor(pool, Store(journal, pool.host.memory)), find_tensors([path]))
             except (ts.InvalidArgument, ts.ResourceExhausted) as error:
                 check_refusal(path, str(error))
                 return error.reason

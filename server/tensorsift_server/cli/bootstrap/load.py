@@ -23,9 +23,10 @@ from tensorsift_server.cluster.gateway.executor import Gateway
 from tensorsift_server.cluster.gateway.manifest import Table
 from tensorsift_server.device.allocator import CachingAllocator, size_class
 from tensorsift_server.device.device import Device
-from tensorsift_server.errors import located, quoted
+from tensorsift_server.errors import prefixed, quoted
 from tensorsift_server.execute.call import Call, Result
 from tensorsift_server.execute.executor import Executor
+from tensorsift_server.execute.request import Request
 from tensorsift_server.execute.transfer import chunks
 from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY, NUMPY_DTYPE, array_of, bytes_of
 from tensorsift_server.ir.types import Type, check_shape
@@ -119,8 +120,8 @@ async def _stored_checksum(executor: Executor, name: str) -> str | None:
         pin = executor.store.pins.take([entry.view.buffer])
         return await _checksum_of(Result(service_pb2.RunResponse(), [entry.view], entry.device, pin), host)
     call = _call(executor, service_pb2.RunRequest(outputs=[{"stored": name}]), [], {})
-    with contextlib.suppress(DataLoss), executor.streaming(call, set()):
-        return await _checksum_of(await executor.run(call), host)
+    with contextlib.suppress(DataLoss), executor.open_stream(call, set()) as stream:
+        return await _checksum_of(await stream.run(), host)
     return None
 
 
@@ -169,7 +170,7 @@ async def _store(executor: Executor, tensor: FileTensor, advance: Callable[[int]
     except Error as error:
         if error.reason == "BAD_FILE":
             raise
-        raise located(error, f"cannot load {quoted(tensor.name)} from {tensor.path}") from None
+        raise prefixed(error, f"cannot load {quoted(tensor.name)} from {tensor.path}") from None
 
 
 def _read(tensor: FileTensor, host: CachingAllocator, advance: Callable[[int], object]) -> View:
@@ -188,8 +189,9 @@ def _read(tensor: FileTensor, host: CachingAllocator, advance: Callable[[int], o
 def _call(
     executor: Executor, request: service_pb2.RunRequest, inputs: list[View], notes: Mapping[str, bytes | None]
 ) -> Call:
-    program = executor.plans.program(request.SerializeToString(), tuple(map(str, range(len(inputs)))))
-    return Call(program, inputs, [False] * len(inputs), notes=notes, streamed=True)
+    program = executor.engine.plans.program(request.SerializeToString(), tuple(map(str, range(len(inputs)))))
+    internal = Request(executor.pool.host.memory, TRACE.get())
+    return Call(internal, program, inputs, [False] * len(inputs), notes=notes)
 
 
 def _note(tensor: FileTensor, checksum: str) -> bytes:

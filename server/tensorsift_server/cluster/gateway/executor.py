@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import math
 import secrets
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tensorsift import Error
@@ -32,14 +33,15 @@ from tensorsift_server.cluster.gateway.transaction import ShardTransaction
 from tensorsift_server.cluster.protocol import Transport
 from tensorsift_server.device.device import to_completion
 from tensorsift_server.device.placement import DevicePool
-from tensorsift_server.execute.call import Call, Result, Sink
-from tensorsift_server.execute.executor import Executor
+from tensorsift_server.execute.call import Call, Result
+from tensorsift_server.execute.executor import LocalExecutor, StreamedCall
 from tensorsift_server.execute.interpreter import host_values
+from tensorsift_server.execute.reply import IN_PROCESS, ReplyFormat
+from tensorsift_server.execute.transaction import Transaction
 from tensorsift_server.execute.transfer import chunks, copied_to_host
 from tensorsift_server.ir.dtypes import array_of
-from tensorsift_server.plan.explain import Report
 from tensorsift_server.plan.program import ReadWriteSet
-from tensorsift_server.plan.steps import Plan, Source
+from tensorsift_server.plan.steps import Plan
 from tensorsift_server.store.entry import Entry
 from tensorsift_server.store.journal import Commit
 from tensorsift_server.store.store import Change, Store
@@ -47,13 +49,14 @@ from tensorsift_server.store.store import Change, Store
 RETRY_SECONDS = 1.0
 
 
-class Gateway(Executor):
+class Gateway:
+    """The `Executor` of a server that has shards."""
+
     def __init__(self, pool: DevicePool, store: Store, optimise: bool = True) -> None:
-        super().__init__(pool, store, optimise)
+        self._local = LocalExecutor(pool, store, optimise)
+        self.pool, self.store, self.engine = pool, store, self._local.engine
         self.links: list[ShardClient] = []
         self._tables = Tables(store.catalogue)
-        #: By the identity of its call: each open stream's visit, and the inputs that go to the shards.
-        self._streams: dict[int, tuple[ShardTransaction, set[int]]] = {}
 
     def connect(self, transports: Sequence[Transport]) -> None:
         """To be called once the store has been restored."""
@@ -66,24 +69,35 @@ class Gateway(Executor):
         await asyncio.gather(*(link.stop() for link in self.links))
 
     async def run(self, call: Call) -> Result:
-        read, written = call.read_write_set
-        async with self._tables.latches(() if written else read, closed=False):  # A writer has locks instead.
-            return await super().run(call)
+        with self.open_stream(call, set()) as stream:
+            return await stream.run()
 
     @contextlib.contextmanager
-    def streaming(self, call: Call, streamed: set[int]) -> Iterator[Mapping[int, Sink]]:
-        with contextlib.closing(self._visit(call.deadline)) as visit:
+    def open_stream(self, call: Call, streamed: set[int]) -> Iterator[StreamedCall]:
+        with contextlib.closing(self._visit(call.request.deadline)) as visit:
             piped = piped_inputs(call, streamed)
-            self._streams[id(call)] = visit, piped
-            try:
-                yield {
-                    at: Upload(visit, at, call.inputs[at].dtype, call.inputs[at].shape).feed for at in piped
-                }
-            finally:
-                del self._streams[id(call)]
+            sinks = {at: Upload(visit, at, call.inputs[at].dtype, call.inputs[at].shape).feed for at in piped}
+            yield StreamedCall(sinks, functools.partial(self._run, call, visit, piped))
+
+    async def explain(self, call: Call, absent: set[int]) -> service_pb2.ExplainResponse:
+        transaction = Transaction(self.store, call)
+        await transaction.lock(read_only=True)
+        try:
+            snapshot, involves_shards = transaction.take_snapshot(), self._involves_shards(call)
+            plan = await self.engine.plan(call, _for_planning(snapshot), absent)
+        finally:
+            transaction.unlock()
+        if not involves_shards:
+            return await self.engine.offload(self.engine.explain, call, plan, snapshot, absent)
+
+        def describe() -> service_pb2.ExplainResponse:
+            report = explain(plan, _placement(plan, snapshot), len(self.links), piped_inputs(call, absent))
+            return report.response(plan, DEVICE)
+
+        return await self.engine.offload(describe)
 
     async def maintain(self) -> None:
-        await super().maintain()
+        await self._local.maintain()
         if names := set(self._tables.expired()) - self.store.pending_names():
             release = await self.store.lock(ReadWriteSet(frozenset(), frozenset(names)))
             try:
@@ -94,7 +108,7 @@ class Gateway(Executor):
                 release()
 
     def has_failed_device(self) -> bool:
-        return super().has_failed_device() or any(link.has_failed_device for link in self.links)
+        return self._local.has_failed_device() or any(link.has_failed_device for link in self.links)
 
     async def remote_devices(self) -> list[service_pb2.DeviceInfo]:
         return list(await asyncio.gather(*(link.described() for link in self.links)))
@@ -108,40 +122,25 @@ class Gateway(Executor):
             write.sharded for write in call.program.writes
         )
 
-    def _sources(
-        self, call: Call, snapshot: Mapping[str, Entry], absent: Container[int] = ()
-    ) -> dict[int, Source]:
-        planned = {name: one.stand_in() if isinstance(one, Table) else one for name, one in snapshot.items()}
-        return super()._sources(call, planned, absent)
+    async def _run(self, call: Call, visit: ShardTransaction, piped: set[int]) -> Result:
+        read, written = call.read_write_set
+        async with self._tables.latches(() if written else read, closed=False):  # A writer has locks instead.
+            perform = functools.partial(self._perform, visit, piped)
+            return await Transaction(self.store, call).run(perform, self.pool.host)
 
-    def _report(
-        self, call: Call, plan: Plan, snapshot: Mapping[str, Entry], absent: set[int]
-    ) -> tuple[str, Report]:
+    async def _perform(self, visit: ShardTransaction, piped: set[int], transaction: Transaction) -> Result:
+        call, snapshot = transaction.call, transaction.snapshot
         if not self._involves_shards(call):
-            return super()._report(call, plan, snapshot, absent)
-        return DEVICE, explain(plan, _placement(plan, snapshot), len(self.links), piped_inputs(call, absent))
-
-    async def _perform(self, call: Call, snapshot: Mapping[str, Entry], key: bytes) -> Result:
-        if not self._involves_shards(call):
-            return await super()._perform(call, snapshot, key)
-        if stream := self._streams.get(id(call)):
-            return await self._perform_with(*stream, call, snapshot, key)
-        with contextlib.closing(self._visit(call.deadline)) as visit:
-            return await self._perform_with(visit, set(), call, snapshot, key)
-
-    async def _perform_with(
-        self, visit: ShardTransaction, piped: set[int], call: Call, snapshot: Mapping[str, Entry], key: bytes
-    ) -> Result:
-        program, sources = call.program, self._sources(call, snapshot)
-        plan = await self._plan(call, sources)
+            return await self._local.perform(transaction)
+        program, plan = call.program, await self.engine.plan(call, _for_planning(snapshot))
         placement = _placement(plan, snapshot)
         evaluation = Evaluation(
             self._starting_values(call, plan, snapshot, visit, piped),
             visit,
             self.pool.host,
-            lambda terms: self._arrays(call, snapshot, terms),
+            lambda terms: self._arrays(transaction, terms),
         )
-        await evaluation.run(plan, placement, {slot for slot, source in sources.items() if source.literal})
+        await evaluation.run(plan, placement, _literal_slots(call))
         outputs = await opened_outputs(call, visit, [evaluation.values[slot] for slot in program.outputs])
         values = {
             write.name: await evaluation.stored_value(write, len(plan.types[write.slot].shape))
@@ -152,19 +151,18 @@ class Gateway(Executor):
             [one for one in outputs if not isinstance(one, Download)],
             {name: value for name, value in values.items() if not isinstance(value, ShardedValue)},
         )
-        result, changes = await self._locally(call, snapshot, rest, is_reply=True)
+        result, changes = await self._locally(transaction, rest, call.reply)
         held = iter(result.outputs)
         result = result._replace(
             outputs=[one if isinstance(one, Download) else next(held) for one in outputs]
         )
         result.response.device = DEVICE
-        result.response.etags.update({name: snapshot[name].etag for name in program.stored})
         try:
             if call.read_write_set.written:
                 spreads = {name: value for name, value in values.items() if isinstance(value, ShardedValue)}
                 manifests = await prepared(visit, spreads)
                 changes = self._changes(call, snapshot, changes, manifests)
-                await self._decide(visit, call, changes, manifests, result.response, key)
+                await self._decide(visit, transaction, changes, manifests, result.response)
                 await visit.settle()
         except BaseException:
             if result.pin:
@@ -191,9 +189,9 @@ class Gateway(Executor):
             values[slot] = entry.spread() if isinstance(entry, Table) else Stored(name, entry.etag)
         return values
 
-    async def _arrays(self, call: Call, snapshot: Mapping[str, Entry], terms: Sequence[Expr]) -> list[Array]:
+    async def _arrays(self, transaction: Transaction, terms: Sequence[Expr]) -> list[Array]:
         """Compute terms here, as copies in host memory."""
-        result, _ = await self._locally(call, snapshot, Subprogram(terms, {}), is_reply=False)
+        result, _ = await self._locally(transaction, Subprogram(terms, {}), IN_PROCESS)
         if not result.pin:
             return [array_of(output) for output in result.outputs]  # type: ignore[arg-type]
         try:
@@ -206,20 +204,20 @@ class Gateway(Executor):
             result.pin.release()
 
     async def _locally(
-        self, call: Call, snapshot: Mapping[str, Entry], part: Subprogram, is_reply: bool
+        self, transaction: Transaction, part: Subprogram, reply: ReplyFormat
     ) -> tuple[Result, list[Change]]:
+        call, snapshot = transaction.call, transaction.snapshot
         given: list[Any] = part.inputs
-        program = self.plans.program(part.encoded, input_names(len(given)))
+        program = self.engine.plans.program(part.encoded, input_names(len(given)))
         inputs = [copied_to_host(one.array, self.pool.host) for one in given]  # Execution may overwrite them.
         literals = [one.literal for one in given]
-        own = Call(program, inputs, literals, call.device, streamed=True)
-        if is_reply:
-            own.streamed, own.readable, own.charge = call.streamed, call.readable, call.charge
+        own = Call(call.request, program, inputs, literals, call.device, reply)
         names = own.read_write_set.read | own.read_write_set.written
         try:
-            return await self._compute(own, {name: snapshot[name] for name in names if name in snapshot})
+            outcome = await self.engine.run(own, {name: snapshot[name] for name in names if name in snapshot})
         except Error as error:
-            raise part.translated(error) from None
+            raise part.relocate(error) from None
+        return transaction.make_result(outcome), outcome.changes
 
     def _changes(
         self,
@@ -237,23 +235,23 @@ class Gateway(Executor):
     async def _decide(
         self,
         visit: ShardTransaction,
-        call: Call,
+        transaction: Transaction,
         changes: list[Change],
         manifests: Mapping[str, Manifest],
         response: service_pb2.RunResponse,
-        key: bytes,
     ) -> None:
         """Commit the manifests together with the gateway's own tensors, once their readers have left."""
         entries, patches = await self.store.prepare(changes)
         entries = [Table.of(one, manifests[one.name]) if one.name in manifests else one for one in entries]
-        names = [name for name in call.read_write_set.written if name in manifests or name in self._tables]
+        written = transaction.call.read_write_set.written
+        names = [name for name in written if name in manifests or name in self._tables]
 
         async def tell_shards() -> None:
             visit.commit(self._tables.update(names, [one for one in entries if isinstance(one, Table)]))
 
         async def record() -> None:
             try:
-                await self._record(call, entries, patches, response, key, tell_shards)
+                await transaction.commit(entries, patches, response, tell_shards)
             except Error as error:
                 if error.reason == "WRITE_IN_DOUBT":
                     await self._rule_out()
@@ -273,6 +271,16 @@ class Gateway(Executor):
                 )
             except Error:
                 await asyncio.sleep(RETRY_SECONDS)
+
+
+def _for_planning(snapshot: Mapping[str, Entry]) -> dict[str, Entry]:
+    """The snapshot, with each sharded tensor's type in place of its manifest's."""
+    return {name: entry.stand_in() if isinstance(entry, Table) else entry for name, entry in snapshot.items()}
+
+
+def _literal_slots(call: Call) -> set[int]:
+    inputs = {slot for slot, is_literal in enumerate(call.literals) if is_literal}
+    return inputs.union(slot for slot, constant in call.program.constants.items() if constant.literal)
 
 
 def _placement(plan: Plan, snapshot: Mapping[str, Entry]) -> Placement:

@@ -7,7 +7,7 @@ from tensorsift_server.cluster.protocol import PIECE_BYTES
 from tensorsift_server.cluster.rules.rule import POSITION_BYTES
 from tensorsift_server.errors import quoted
 from tensorsift_server.ir.op import Sharding
-from tensorsift_server.ir.types import Type, bound, describe, most_bytes, most_elements
+from tensorsift_server.ir.types import Type, bound, describe, max_bytes, max_elements
 from tensorsift_server.plan.explain import Report
 from tensorsift_server.plan.steps import Plan, Step
 
@@ -22,7 +22,7 @@ def explain(plan: Plan, placement: Placement, shards: int, piped: Container[int]
     held = {slot for step in plan.steps for slot in (*step.operands, *step.node.outputs) if slot is not None}
     held |= {*plan.on_host, *program.outputs, *(write.slot for write in program.writes)}
     memory = COPIES * sum(
-        most_bytes(plan.types[slot]) for slot in held if slot not in axes and slot not in piped
+        max_bytes(plan.types[slot]) for slot in held if slot not in axes and slot not in piped
     )
     memory += 2 * PIECE_BYTES * shards * (len(program.outputs) + len(program.writes))
     for step in plan.steps:
@@ -60,11 +60,11 @@ def _scratch(step: Step, placement: Placement, shards: int) -> int:
         for one, slot in zip(step.given, step.operands, strict=True)
         if isinstance(one, Type) and slot not in axes
     ]
-    positions = sum(map(most_elements, whole))
+    positions = sum(map(max_elements, whole))
     if step.node.outputs[0] not in axes:
-        positions += most_elements(step.types[0]) * (2 * shards if op.sharding is Sharding.TOPK else 1)
+        positions += max_elements(step.types[0]) * (2 * shards if op.sharding is Sharding.TOPK else 1)
     if op.sharding in (Sharding.EMBEDDING_BAG, Sharding.SCATTER):  # A whole row for each index.
         table, indices = step.given[:2]
-        row_bytes = most_bytes(table) // max(bound(table.shape[0]), 1)
-        return 3 * positions * POSITION_BYTES + COPIES * most_elements(indices) * row_bytes
+        row_bytes = max_bytes(table) // max(bound(table.shape[0]), 1)
+        return 3 * positions * POSITION_BYTES + COPIES * max_elements(indices) * row_bytes
     return 3 * positions * POSITION_BYTES

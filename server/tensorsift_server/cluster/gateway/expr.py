@@ -7,7 +7,6 @@ the value's whole history, so the ordinary planner fuses and patches it, and sha
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -16,10 +15,10 @@ from tensorsift import Error
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2, service_pb2
 from tensorsift_kernels.view import DType, Shape
+from tensorsift_server.errors import at_node, site_of
 from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY
 from tensorsift_server.ir.op import Op
-
-_NODE = re.compile(r"node (\d+) \(\w+\)")
+from tensorsift_server.plan.program import Node
 
 
 class Stored(NamedTuple):
@@ -59,8 +58,8 @@ class OpNode:
     #: The op's settings. Its operand fields are replaced.
     message: Any
     operands: Sequence[Expr | None]
-    #: The caller's node that it stands for, as errors name it.
-    place: str
+    #: The node of the caller's program that it implements. Errors name that one.
+    origin: Node
     serial: int = field(default_factory=itertools.count().__next__)
 
     def results(self) -> list[Expr]:
@@ -110,12 +109,12 @@ class Subprogram:
             self._refer(request.writes.add(name=name).value, term)
         self.encoded = request.SerializeToString()
 
-    def translated(self, error: Error, prefix: str = "") -> Error:
-        """`error`, naming the caller's node instead of this program's."""
-        message = error.message
-        if found := _NODE.match(message):
-            message = f"{self._nodes[int(found[1])].place}{prefix}{message[found.end() :]}"
-        return type(error)(error.reason, message, error.retry_after)
+    def relocate(self, error: Error, suffix: str = "") -> Error:
+        """`error` at the caller's node instead of this program's, with `suffix` after the node's label."""
+        if not (site := site_of(error)):
+            return error
+        origin = self._nodes[site.position].origin
+        return at_node(error, origin.position, f"{origin}{suffix}")
 
     def _fill(self, message: Any, node: OpNode) -> None:
         message.CopyFrom(node.message)

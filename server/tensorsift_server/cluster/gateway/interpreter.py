@@ -10,7 +10,7 @@ from tensorsift_server.cluster.gateway.placement import SETTINGS, Placement, che
 from tensorsift_server.cluster.gateway.transaction import ShardTransaction
 from tensorsift_server.cluster.rules.rule import RuleContext, ShardingRule, partition
 from tensorsift_server.device.device import Device
-from tensorsift_server.errors import located
+from tensorsift_server.errors import site_of
 from tensorsift_server.ir.types import Type
 from tensorsift_server.plan.inference import infer_types
 from tensorsift_server.plan.program import Write
@@ -42,7 +42,7 @@ class Evaluation:
             if form:
                 results = await self._take(step, form, operands)
             else:
-                results = OpNode(node.op, node.message, operands, str(node)).results()
+                results = OpNode(node.op, node.message, operands, node).results()
             self.values.update(zip(node.outputs, results, strict=True))
             for slot in step.frees:
                 self.values.pop(slot, None)
@@ -87,6 +87,4 @@ class Evaluation:
             return await form.run(node.message, site, *operands)
         except Error as error:
             is_about_node = isinstance(error, InvalidArgument) or error.reason == "NO_SHARDED_FORM"
-            raise (
-                located(error, node) if is_about_node and not error.message.startswith("node ") else error
-            ) from None
+            raise (node.locate(error) if is_about_node and not site_of(error) else error) from None

@@ -6,7 +6,7 @@ from typing import Any
 from tensorsift import Error
 from tensorsift_server.cluster.rules import RULES
 from tensorsift_server.cluster.rules.rule import Placed, ShardingRule, refusal
-from tensorsift_server.errors import located, quoted
+from tensorsift_server.errors import quoted
 from tensorsift_server.ir.op import Role, Sharding
 from tensorsift_server.plan.program import Node
 from tensorsift_server.plan.steps import Plan, Step
@@ -30,7 +30,7 @@ class Placement:
                 try:
                     self._place(step)
                 except Error as error:
-                    raise located(error, step.node) from None
+                    raise step.node.locate(error) from None
         for write in program.writes:
             check_storable(write.name, self.axes.get(write.slot))
 

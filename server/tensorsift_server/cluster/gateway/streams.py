@@ -127,7 +127,7 @@ async def opened_outputs(
 ) -> list[Download | Expr]:
     """Large sharded outputs of a stream are passed on after the commit. The others are fetched now."""
     nbytes = sum(one.dtype.size * math.prod(one.shape) for one in outputs if isinstance(one, ShardedValue))
-    if not call.streamed and nbytes > min(MAX_MESSAGE_BYTES, visit.host.limit // UNARY_SHARE):
+    if not call.reply.is_streamed and nbytes > min(MAX_MESSAGE_BYTES, visit.host.limit // UNARY_SHARE):
         raise InvalidArgument(
             "REPLY_TOO_LARGE",
             f"the reply needs {nbytes:,} bytes from the shards; use RunStream. Nothing was written",
@@ -138,7 +138,7 @@ async def opened_outputs(
             opened.append(output)
             continue
         download = await Download.open(visit, output)
-        if call.streamed and nbytes > PIECE_BYTES:
+        if call.reply.is_streamed and nbytes > PIECE_BYTES:
             opened.append(download)
         else:
             opened.append(Constant(await filled(visit.host, download, download.batches())))

@@ -116,7 +116,7 @@ class ShardTransaction:
                 return await self.answer(shard, task)
             except Error as error:
                 counted = ", which counts only its own rows" if isinstance(error, InvalidArgument) else ""
-                raise programs[shard].translated(error, f" on shard {shard}{counted}") from None
+                raise programs[shard].relocate(error, f" on shard {shard}{counted}") from None
 
         tasks = {shard: self.post(shard, method, _job(program)) for shard, program in programs.items()}
         return await _all({shard: run(shard, task) for shard, task in tasks.items()})

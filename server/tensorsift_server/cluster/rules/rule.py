@@ -99,7 +99,7 @@ class RuleContext:
         return await self.host.run(job, nbytes)
 
     def apply(self, name: str, message: Any, *operands: Expr | None) -> list[Expr]:
-        return OpNode(OPS[name], message, operands, str(self.node)).results()
+        return OpNode(OPS[name], message, operands, self.node).results()
 
     def apply_same_op(self, *operands: Expr | None) -> list[Expr]:
         """The node's own op, on other operands."""

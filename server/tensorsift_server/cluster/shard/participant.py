@@ -1,16 +1,17 @@
 """A shard's executor: the ordinary one, with a commit that waits halfway for the gateway's decision."""
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from tensorsift import Conflict, DataLoss
 from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.errors import quoted
-from tensorsift_server.execute.call import Call
-from tensorsift_server.execute.executor import Executor
+from tensorsift_server.execute.call import Call, Result
+from tensorsift_server.execute.executor import LocalExecutor
+from tensorsift_server.execute.transaction import Transaction
 from tensorsift_server.plan.program import ReadWriteSet
-from tensorsift_server.store.entry import Entry
 from tensorsift_server.store.journal import Commit
 from tensorsift_server.store.store import Store
 
@@ -22,25 +23,34 @@ class _Prepared:
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
-class Participant(Executor):
+class Participant:
     """A transaction is named by the etags that it writes. It is committed if the gateway knows one."""
 
     def __init__(self, pool: DevicePool, store: Store, optimise: bool) -> None:
-        super().__init__(pool, store, optimise)
+        self._local = LocalExecutor(pool, store, optimise)
+        self.store, self.engine = store, self._local.engine
         self._prepared: dict[str, _Prepared] = {}
+
+    async def run(self, call: Call) -> Result:
+        """Run a call that only reads."""
+        with self._requiring_parts(call):
+            return await self._local.run(call)
 
     async def prepare(self, call: Call, named: Callable[[str], None]) -> dict[str, str]:
         """Make the call's writes durable, and give their etags. Once `named` has been told the transaction,
         that must be settled, even if this raises."""
-        release = await self.store.lock(call.read_write_set)
+        local = Transaction(self.store, call)
+        await local.lock()
         try:
-            _, changes = await self._compute(call, self._snapshot(call, call.read_write_set))
-            entries, patches = await self.store.prepare(changes)
+            with self._requiring_parts(call):
+                snapshot = local.take_snapshot()
+            outcome = await self.engine.run(call, snapshot)
+            entries, patches = await self.store.prepare(outcome.changes)
         except BaseException:
-            release()
+            local.unlock()
             raise
         transaction = " ".join(entry.etag for entry in entries)
-        prepared = self._prepared[transaction] = _Prepared(release)
+        prepared = self._prepared[transaction] = _Prepared(local.unlock)
         named(transaction)
         async with prepared.turn:
             await self.store.stage(transaction, Commit(entries, patches, [], None))
@@ -77,9 +87,11 @@ class Participant(Executor):
         finally:
             release()
 
-    def _snapshot(self, call: Call, read_write_set: ReadWriteSet) -> dict[str, Entry]:
+    @contextlib.contextmanager
+    def _requiring_parts(self, call: Call) -> Iterator[None]:
+        """Report a stale etag as data loss: the gateway names only versions that this shard has stored."""
         try:
-            return super()._snapshot(call, read_write_set)
+            yield
         except Conflict:
             held = {
                 entry.name: entry.etag for entry in filter(None, map(self.store.catalogue.find, call.etags))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import collections
+import copy
 import itertools
 import logging
 import socket
@@ -20,6 +21,7 @@ from tensorsift_server.cluster.protocol import PIECE_BYTES, Job, Reply, ShardSet
 from tensorsift_server.cluster.shard.participant import Participant
 from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.execute.call import Call, Result
+from tensorsift_server.execute.request import Request
 from tensorsift_server.execute.transfer import chunks, copied_to_host
 from tensorsift_server.ir.dtypes import bytes_of
 from tensorsift_server.store.disk.journal import DiskJournal
@@ -78,7 +80,7 @@ class Shard:
                 return await getattr(self, f"_{method}")(*arguments)
             return await self._under_ticket(method, *arguments)
         except Error as error:
-            return type(error)(*error.args)  # Without the traceback, which holds tensors.
+            return copy.copy(error)  # Without the traceback, which holds tensors.
         except Exception:
             log.exception("%s failed", method)
             return Error("INTERNAL", f"shard {self._settings.number} has a bug; its log has the details")
@@ -224,14 +226,15 @@ class Shard:
 
     async def _call(self, work: _Work, job: Job) -> Call:
         await self._executor.catch_up(set(job.etags.values()))
-        program = self._executor.plans.program(job.encoded, input_names(len(job.inputs)))
+        program = self._executor.engine.plans.program(job.encoded, input_names(len(job.inputs)))
         inputs = [
             work.uploads.pop(one.position)[0]
             if isinstance(one, Staged)
             else copied_to_host(one, self._pool.host)
             for one in job.inputs
         ]
-        return Call(program, inputs, job.literals, etags=job.etags, streamed=True)
+        request = Request(self._pool.host.memory, work.trace)
+        return Call(request, program, inputs, job.literals, etags=job.etags)
 
 
 def _unpin(result: Result) -> None:

@@ -1,4 +1,4 @@
-"""From a request's bytes to a `Call`."""
+"""Decodes a request's bytes into a `Call`."""
 
 import ctypes
 from collections.abc import Callable
@@ -11,8 +11,9 @@ from tensorsift import Error, InvalidArgument
 from tensorsift.v1 import service_pb2
 from tensorsift_kernels.view import View
 from tensorsift_server.device.allocator import CachingAllocator
-from tensorsift_server.errors import located, quoted
+from tensorsift_server.errors import prefixed, quoted
 from tensorsift_server.execute.call import Call
+from tensorsift_server.execute.request import Request
 from tensorsift_server.ir.dtypes import CODE, bytes_of
 from tensorsift_server.ops import OPS
 from tensorsift_server.plan.cache import PlanCache
@@ -23,30 +24,40 @@ from tensorsift_server.plan.validate import (
     read_tensor,
     reject_unknown_fields,
 )
+from tensorsift_server.rpc.codec import encode
 
 MAX_REQUEST_ID_BYTES = 128
+MAX_SMALL_BYTES = 2048
 _PER_CALL_FIELDS = ("inputs", "device", "request_id", "etags", "readable", "describe")
 _NO_BYTES: Any = None
 
 
-def parsed(parse: Callable[[bytes], Any], raw: bytes) -> Any:
+def parse(parser: Callable[[bytes], Any], raw: bytes) -> Any:
     try:
-        return parse(raw)
+        return parser(raw)
     except DecodeError as error:
         raise InvalidArgument("BAD_MESSAGE", f"the request is not valid protobuf: {error}") from None
 
 
-def run_request_in(kind: Any, raw: bytes) -> service_pb2.RunRequest:
-    """The program that a request of this kind has in it."""
-    request = parsed(kind.FromString, raw)
-    if kind is service_pb2.RunRequest:
+def parse_small(message_type: Any, raw: object) -> Any:
+    """Parse a health or reflection request. `raw` is not bytes if the stream has ended."""
+    if not isinstance(raw, bytes) or len(raw) > MAX_SMALL_BYTES:
+        raise InvalidArgument("BAD_MESSAGE", f"send a request, of at most {MAX_SMALL_BYTES} bytes")
+    return parse(message_type.FromString, raw)
+
+
+def run_request_in(message_type: Any, raw: bytes) -> service_pb2.RunRequest:
+    """The `RunRequest` that a message of this type holds or stands for."""
+    request = parse(message_type.FromString, raw)
+    if message_type is service_pb2.RunRequest:
         return request  # type: ignore[no-any-return]
     reject_unknown_fields(request)
-    if kind is service_pb2.ApplyRequest:
+    if message_type is service_pb2.ApplyRequest:
         return _one_node(request)
-    if kind is service_pb2.RunStreamRequest and (not request.HasField("header") or request.header.readable):
+    is_stream = message_type is service_pb2.RunStreamRequest
+    if is_stream and (not request.HasField("header") or request.header.readable):
         raise InvalidArgument("BAD_STREAM", "a stream starts with its header, which cannot set readable")
-    return request.run if kind is service_pb2.ExplainRequest else request.header  # type: ignore[no-any-return]
+    return request.header if is_stream else request.run  # type: ignore[no-any-return]
 
 
 def _one_node(request: service_pb2.ApplyRequest) -> service_pb2.RunRequest:
@@ -60,34 +71,36 @@ def _one_node(request: service_pb2.ApplyRequest) -> service_pb2.RunRequest:
     return run
 
 
-def call_of(request: service_pb2.RunRequest, plans: PlanCache) -> tuple[Call, list[service_pb2.Input]]:
-    """The call, and the inputs that it still lacks. This takes `request` apart, and allocates no tensor."""
-    inputs, etags = request.inputs, request.etags
+def call_of(
+    request: Request, message: service_pb2.RunRequest, plans: PlanCache
+) -> tuple[Call, list[service_pb2.Input]]:
+    """A call without inputs, and the inputs to add to it. This empties `message`, and allocates no tensor."""
+    inputs, etags = message.inputs, message.etags
     check_count("inputs", inputs)
     check_count("etags", etags)
     listed, guards = inputs[:], {check_name(name): etags[name] for name in etags} if etags else {}
-    device, request_id, readable = request.device, request.request_id, request.readable
+    device, request_id, describe = message.device, message.request_id, message.describe
     if len(request_id.encode()) > MAX_REQUEST_ID_BYTES:
         raise InvalidArgument(
             "BAD_REQUEST_ID",
             f"the request id is {quoted(request_id)}; use at most {MAX_REQUEST_ID_BYTES} bytes",
         )
-    describe = request.describe
+    reply = encode.READABLE if message.readable else encode.UNARY
     for field in _PER_CALL_FIELDS:
-        request.ClearField(field)
-    program = plans.program(request.SerializeToString(), tuple([one.name for one in listed]))
-    return Call(program, [], [], device, guards, request_id, describe=describe, readable=readable), listed
+        message.ClearField(field)
+    program = plans.program(message.SerializeToString(), tuple([given.name for given in listed]))
+    return Call(request, program, [], [], device, reply, guards, request_id, describe=describe), listed
 
 
 def add_inputs(call: Call, inputs: list[service_pb2.Input], host: CachingAllocator) -> set[int]:
-    """Give the call its inputs, and return the positions of the streamed ones, which have no memory yet."""
+    """Copy the inputs into the call. Returns the positions of the streamed ones, which have no memory yet."""
     streamed, has_receipt = set(), call.has_receipt
-    for position, one in enumerate(inputs):
-        tensor, digest = one.tensor, b""
+    for position, given in enumerate(inputs):
+        tensor, digest = given.tensor, b""
         try:
-            reject_unknown_fields(one)
+            reject_unknown_fields(given)
             reject_unknown_fields(tensor)
-            if one.streamed:
+            if given.streamed:
                 view = View(_NO_BYTES, *_streamed_type(tensor))
                 streamed.add(position)
             else:
@@ -100,11 +113,11 @@ def add_inputs(call: Call, inputs: list[service_pb2.Input], host: CachingAllocat
                 else:
                     bytes_of(view)[:] = data
         except Error as error:
-            raise located(error, f"input {quoted(one.name)}") from None
+            raise prefixed(error, f"input {quoted(given.name)}") from None
         call.inputs.append(view)
-        call.literals.append(literal := one.literal or not tensor.dtype)
+        call.literals.append(literal := given.literal or not tensor.dtype)
         if has_receipt:
-            label = f"{one.name.encode().hex()} {CODE[view.dtype]} {list(view.shape)} {literal:d}\n"
+            label = f"{given.name.encode().hex()} {CODE[view.dtype]} {list(view.shape)} {literal:d}\n"
             # An upload adds the digest of a streamed input's bytes.
             call.digests.append(label.encode() + digest)
     return streamed

@@ -1,4 +1,4 @@
-"""From a `Result` to a reply's bytes."""
+"""Encodes a `Result` as a reply's bytes, and states what that costs."""
 
 import ctypes
 import functools
@@ -12,13 +12,33 @@ from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import service_pb2, tensor_pb2
 from tensorsift_kernels.view import DType, Kind, Shape, View
 from tensorsift_server.execute.call import Result
+from tensorsift_server.execute.reply import ReplyFormat
 from tensorsift_server.ir.dtypes import CODE, array_of
 
-_AT_ONCE = 16 << 10  # Each number of a readable reply passes through a Python object.
+SMALL_BYTES = 16 << 10  # A reply up to this size is covered by `CALL_BYTES`.
+CALL_BYTES = 2 * SMALL_BYTES  # Charged for every request: its own objects, and a small reply.
+MESSAGE_COPIES = 2  # How many copies of a message exist while it is received or sent.
+
+#: One protobuf message, with tensors as raw bytes.
+UNARY = ReplyFormat(
+    wire.MAX_MESSAGE_BYTES,
+    is_streamed=False,
+    tensor_bytes=32,
+    extent_bytes=10,
+    name_bytes=512,
+    message_copies=MESSAGE_COPIES,
+    prepaid_bytes=SMALL_BYTES,
+)
+#: The same with tensors as lists of numbers, of which a varint is the longest.
+READABLE = UNARY._replace(number_bytes=10, message_copies=5)
+#: A header, and then chunks.
+STREAMED = UNARY._replace(is_streamed=True, chunk_copies=3)
+
+_AT_ONCE = 16 << 10  # Numbers converted at a time for a readable reply. Each becomes a Python object.
 
 
 def whole_reply(result: Result, response: Any, readable: bool) -> bytes:
-    """`response`, which is a `RunResponse` or an `ApplyResponse`, with the outputs inline."""
+    """Serialise `response`, a `RunResponse` or an `ApplyResponse`, with the result's outputs inline."""
     parts: list[bytes] = []
     for output in result.outputs:
         assert isinstance(output, View)
@@ -30,18 +50,18 @@ def whole_reply(result: Result, response: Any, readable: bool) -> bytes:
         else:
             head, nbytes = _output_head(output.dtype, output.shape)
             parts += head, ctypes.string_at(output.address, nbytes)
-    return b"".join([*parts, response.SerializeToString()])  # Protobuf merges messages that are joined.
+    return b"".join([*parts, response.SerializeToString()])  # Protobuf merges concatenated messages.
 
 
 @functools.lru_cache(1024)
 def _output_head(dtype: DType, shape: Shape) -> tuple[bytes, int]:
-    """An item of `outputs` up to its data, and the size of that data."""
+    """The encoding of an item of `outputs` up to its data, and the size of that data."""
     nbytes = math.prod(shape) * dtype.size
     head = wire.tensor_head(CODE[dtype], shape, nbytes)
     return wire.field_head(service_pb2.RunResponse.OUTPUTS_FIELD_NUMBER, len(head) + nbytes) + head, nbytes
 
 
-def count(result: Result) -> int:
+def count_elements(result: Result) -> int:
     return sum(math.prod(output.shape) for output in result.outputs)
 
 

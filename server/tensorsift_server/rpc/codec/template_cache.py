@@ -1,6 +1,7 @@
-"""Recognises a small request that differs from an earlier one only in its inputs' bytes.
+"""Caches decoded requests as templates.
 
-It then means the same as that one, so it needs no weighing, parsing or checking.
+A small request that differs from an earlier one only in its inputs' data has the same meaning, so it needs no
+parsing or validation.
 """
 
 import ctypes
@@ -14,17 +15,21 @@ from tensorsift.v1 import service_pb2, tensor_pb2
 from tensorsift_kernels.view import DType, Shape
 from tensorsift_server.device.allocator import CachingAllocator
 from tensorsift_server.execute.call import Call
+from tensorsift_server.execute.reply import ReplyFormat
+from tensorsift_server.execute.request import Request
 from tensorsift_server.plan.program import Program
 from tensorsift_server.rpc.codec.decode_cost import fields_of
 
-#: These keep a stencil's use, and the search for its holes, short enough for the event loop.
+#: Limits that keep making and using a template quick enough for the event loop.
 MAX_REQUEST_BYTES, MAX_FIELDS = 128 << 10, 2048
 CACHE_BYTES = 4 << 20
-KEY_BYTES = 64  # With the request's length, its start picks the one stencil to try.
-_HOLE_BYTES = 512  # What the objects for one input take.
+KEY_BYTES = 64  # A template is looked up by the request's length and this many of its first bytes.
+_SPAN_BYTES = 512  # The memory of one input's Python objects.
 
 
 class _DataSpan(NamedTuple):
+    """Where one input's data lies in the request, and its type."""
+
     start: int
     stop: int
     dtype: DType
@@ -32,27 +37,29 @@ class _DataSpan(NamedTuple):
 
 
 class RequestTemplate(NamedTuple):
-    #: Every byte outside the holes: where each run starts, and the run.
+    """A decoded request, without its inputs' data."""
+
+    #: The bytes between the data spans, each with its offset.
     fixed: list[tuple[int, bytes]]
-    holes: list[_DataSpan]
+    spans: list[_DataSpan]
     program: Program
     literals: list[bool]
     device: str
-    readable: bool
+    reply: ReplyFormat
 
-    def call(self) -> Call:
+    def call(self, request: Request) -> Call:
         """The call, without its inputs."""
-        return Call(self.program, [], self.literals, self.device, readable=self.readable)
+        return Call(request, self.program, [], self.literals, self.device, self.reply)
 
     def add_inputs(self, call: Call, raw: bytes, host: CachingAllocator) -> None:
-        for start, stop, dtype, shape in self.holes:
+        for start, stop, dtype, shape in self.spans:
             view = host.empty(dtype, shape)
             ctypes.memmove(view.buffer.address, raw[start:stop], stop - start)
             call.inputs.append(view)
 
 
 class TemplateCache:
-    """Of `RunRequest`s. For the event loop's thread alone."""
+    """Templates of recent `RunRequest`s. Not thread-safe: use it from the event loop."""
 
     def __init__(self) -> None:
         self._recent: cachetools.FIFOCache[tuple[int, bytes], RequestTemplate] = cachetools.FIFOCache(
@@ -61,29 +68,29 @@ class TemplateCache:
 
     def find(self, raw: bytes) -> RequestTemplate | None:
         if template := self._recent.get((len(raw), raw[:KEY_BYTES])):
-            for start, run in template.fixed:
-                if not raw.startswith(run, start):
+            for start, expected in template.fixed:
+                if not raw.startswith(expected, start):
                     return None
         return template
 
-    def learn(self, raw: bytes, call: Call) -> None:
-        """`call` is what `raw` was decoded as."""
+    def add(self, raw: bytes, call: Call) -> None:
+        """Make a template of `raw`, which was decoded as `call`, if that is worth doing."""
         # Request ids and etags change each time, and backups are rare.
         if len(raw) > MAX_REQUEST_BYTES or call.request_id or call.etags or call.describe:
             return
-        spans = _data_spans(raw)
-        if spans is None or [stop - start for start, stop in spans] != [one.nbytes for one in call.inputs]:
+        ranges = _data_ranges(raw)
+        if ranges is None or [stop - start for start, stop in ranges] != [x.nbytes for x in call.inputs]:
             return  # Some input came as a list of numbers.
-        holes = [_DataSpan(*span, one.dtype, one.shape) for span, one in zip(spans, call.inputs, strict=True)]
-        edges = [0, *itertools.chain(*spans), len(raw)]
+        spans = [_DataSpan(*ends, x.dtype, x.shape) for ends, x in zip(ranges, call.inputs, strict=True)]
+        edges = [0, *itertools.chain(*ranges), len(raw)]
         fixed = [(start, raw[start:stop]) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
-        template = RequestTemplate(fixed, holes, call.program, call.literals, call.device, call.readable)
+        template = RequestTemplate(fixed, spans, call.program, call.literals, call.device, call.reply)
         if _size_of(template) <= CACHE_BYTES // 4:
             self._recent[len(raw), raw[:KEY_BYTES]] = template
 
 
-def _data_spans(raw: bytes) -> list[tuple[int, int]] | None:
-    """Where each input's `data` is, or None if there are too many fields. Of repeats, the last counts."""
+def _data_ranges(raw: bytes) -> list[tuple[int, int]] | None:
+    """Where each input's `data` lies, or None if there are too many fields. A repeated field's last wins."""
     seen = 0
 
     def within(span: tuple[int, int], wanted: int) -> Iterator[tuple[int, int]]:
@@ -96,14 +103,14 @@ def _data_spans(raw: bytes) -> list[tuple[int, int]] | None:
                 yield start, stop
 
     spans = []
-    for one in within((0, len(raw)), service_pb2.RunRequest.INPUTS_FIELD_NUMBER):
-        spans.append((one[1], one[1]))
-        for tensor in within(one, service_pb2.Input.TENSOR_FIELD_NUMBER):
+    for given in within((0, len(raw)), service_pb2.RunRequest.INPUTS_FIELD_NUMBER):
+        spans.append((given[1], given[1]))
+        for tensor in within(given, service_pb2.Input.TENSOR_FIELD_NUMBER):
             for data in within(tensor, tensor_pb2.Tensor.DATA_FIELD_NUMBER):
                 spans[-1] = data
     return spans if seen <= MAX_FIELDS else None
 
 
 def _size_of(template: RequestTemplate) -> int:
-    fixed = sum(len(run) for _, run in template.fixed)
-    return template.program.nbytes + fixed + _HOLE_BYTES * len(template.holes)
+    fixed = sum(len(expected) for _, expected in template.fixed)
+    return template.program.nbytes + fixed + _SPAN_BYTES * len(template.spans)

@@ -12,25 +12,27 @@ from tensorsift_server.device.allocator import CachingAllocator, size_class
 from tensorsift_server.execute.call import Call, Sink
 from tensorsift_server.ir.dtypes import bytes_of
 from tensorsift_server.plan.validate import reject_unknown_fields
-from tensorsift_server.rpc.codec.decode import parsed
+from tensorsift_server.rpc.codec.decode import parse
 from tensorsift_server.rpc.codec.decode_cost import is_cheap
 
 
-class _Part:
-    """Parses a message that is not laid out as the usual chunk, unless it is too intricate to be one."""
+class _ChunkParser:
+    """Parses a chunk with an unusual encoding, and refuses a message too costly to be a chunk."""
 
     @staticmethod
     def FromString(raw: bytes) -> Any:
         if not is_cheap(raw, service_pb2.RunStreamRequest):
             raise InvalidArgument("BAD_STREAM", "after the header, send only chunks")
-        return parsed(service_pb2.RunStreamRequest.FromString, raw)
+        return parse(service_pb2.RunStreamRequest.FromString, raw)
 
 
 class Upload:
+    """The streamed inputs of one call, while they arrive."""
+
     def __init__(
         self, call: Call, streamed: set[int], host: CachingAllocator, sinks: Mapping[int, Sink]
     ) -> None:
-        """Reserves all the declared bytes at once, except those of the inputs that go to `sinks`."""
+        """Allocate all the declared bytes at once, except those of the inputs that go to `sinks`."""
         self._sinks = sinks
         self._missing = {position: call.inputs[position].nbytes for position in streamed}
         self._buffers: dict[int, memoryview] = {}
@@ -44,7 +46,7 @@ class Upload:
             self._buffers[position] = bytes_of(view).data
 
     async def feed(self, raw: bytes) -> None:
-        chunk = wire.decode_part(_Part, raw)
+        chunk = wire.decode_part(_ChunkParser, raw)
         if not isinstance(chunk, wire.Chunk):
             reject_unknown_fields(chunk)
             if not chunk.HasField("chunk"):
@@ -70,7 +72,7 @@ class Upload:
             self._buffers[position][-missing:][: len(data)] = data
 
     def finish(self) -> None:
-        """A cancelled or killed sender looks just like one that has finished, so count the bytes."""
+        """Check that every byte has arrived: a cancelled or killed sender looks like one that finished."""
         self._buffers.clear()
         for position, missing in self._missing.items():
             if missing:

@@ -1,0 +1,129 @@
+"""Plans a call, chooses its device and runs it. Locks and commits belong to `Transaction`."""
+
+import asyncio
+import contextvars
+from collections.abc import Callable, Container, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tensorsift.v1 import service_pb2
+from tensorsift_kernels.backend import DeviceError
+from tensorsift_kernels.view import View
+from tensorsift_server.device.allocator import size_class
+from tensorsift_server.device.device import INLINE_BYTES, Device, to_completion
+from tensorsift_server.device.placement import DevicePool
+from tensorsift_server.execute.call import Call
+from tensorsift_server.execute.interpreter import Interpreter, Outcome, check_fits, host_values
+from tensorsift_server.execute.scan_batcher import ScanBatcher
+from tensorsift_server.ir.context import read_scalar
+from tensorsift_server.ir.dtypes import NUMPY_DTYPE, array_of, is_integer
+from tensorsift_server.ir.types import Type
+from tensorsift_server.plan.cache import PlanCache
+from tensorsift_server.plan.explain import explain
+from tensorsift_server.plan.steps import Plan, Source
+from tensorsift_server.store.entry import Entry
+
+_Result = TypeVar("_Result")
+
+
+class Engine:
+    """Runs programs on a pool of devices. Not thread-safe: use it from the event loop.
+
+    A *snapshot* maps names to entries. The caller keeps those entries unchanged while a method runs.
+    """
+
+    def __init__(self, pool: DevicePool, optimise: bool = True) -> None:
+        self.pool = pool
+        self.plans = PlanCache(optimise)
+        self._batchers = {device: ScanBatcher(device) for device in pool}
+        self._offload_thread = ThreadPoolExecutor(1, "offload")
+
+    async def plan(self, call: Call, snapshot: Mapping[str, Entry], absent: Container[int] = ()) -> Plan:
+        """Find or make the call's plan. `absent` has the positions of inputs that came without their data."""
+        program, plans, sources = call.program, self.plans, self._sources(call, snapshot, absent)
+        if program.is_long:
+            return plans.find(program, sources) or await self.offload(plans.plan, program, sources)
+        return plans.plan(program, sources)
+
+    def place(self, call: Call, plan: Plan, snapshot: Mapping[str, Entry]) -> Device:
+        """Choose the device that holds the tensors to be patched, or else most of the call's bytes."""
+        held: dict[Device, int] = {}
+        if len(self.pool.devices) > 1:
+            for name in plan.patched or snapshot:
+                entry = snapshot[name]
+                held[entry.device] = held.get(entry.device, 0) + entry.view.nbytes + 1
+            if not held or (call.program.nodes and not plan.patched):
+                host = self.pool.host
+                held[host] = held.get(host, 0) + sum(view.nbytes for view in call.inputs)
+        return self.pool.place(call.device, held)
+
+    async def run(self, call: Call, snapshot: Mapping[str, Entry]) -> Outcome:
+        """Plan, place and run the call. Nothing that is stored changes."""
+        plan = await self.plan(call, snapshot)
+        device = self.place(call, plan, snapshot)
+        trace = call.request.trace
+        trace.device = device.name
+        trace.enter("run")
+        check_fits(*plan.largest, device)
+        traffic = plan.traffic
+        if any(entry.device is not device for entry in snapshot.values()):
+            traffic += INLINE_BYTES + sum(snapshot[name].view.nbytes for name in call.program.stored)
+        interpreter = Interpreter(call, plan, snapshot, device, self.pool.host)
+        launch = interpreter.cx.launch
+        device.enter(traffic)
+        try:
+            while scan := await device.run(interpreter.advance, traffic - plan.scan_traffic, launch):
+                await self._batchers[device].run(scan, launch)
+        except BaseException:
+            interpreter.clear()
+            raise
+        finally:
+            device.leave(traffic)
+        return interpreter.outcome
+
+    def explain(
+        self, call: Call, plan: Plan, snapshot: Mapping[str, Entry], absent: Container[int]
+    ) -> service_pb2.ExplainResponse:
+        """Describe where and how the plan would run. Any thread may call this."""
+        device = self.place(call, plan, snapshot)
+        present = {slot: view for slot, view in enumerate(call.inputs) if slot not in absent}
+        arrays = {
+            slot: array_of(view) for slot, view in host_values(plan, present, self.pool.host.memory).items()
+        }
+        remote = [slot for name, slot in call.program.stored.items() if snapshot[name].device is not device]
+        return explain(plan, device.name, arrays, remote, size_class).response(plan, device.name)
+
+    async def offload(self, job: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Run slow Python off the event loop. Jobs run one at a time, which bounds their scratch memory."""
+        submitted = self._offload_thread.submit(contextvars.copy_context().run, job, *arguments)
+        return await to_completion(asyncio.wrap_future(submitted), submitted.cancel)
+
+    def _sources(
+        self, call: Call, snapshot: Mapping[str, Entry], absent: Container[int]
+    ) -> dict[int, Source]:
+        program, host = call.program, self.pool.host
+        const_slots, sources = program.const_slots, {}
+        for slot, view in enumerate(call.inputs):
+            value = _const_value(view, host) if slot in const_slots and slot not in absent else None
+            sources[slot] = Source(Type(view.dtype, view.shape), call.literals[slot], value)
+        for slot, (declared, data, literal) in program.constants.items():
+            is_const = slot in const_slots and not declared.shape and is_integer(declared.dtype)
+            value = np.frombuffer(data, NUMPY_DTYPE[declared.dtype]).item() if is_const else None
+            sources[slot] = Source(declared, literal, value)
+        for name, slot in program.stored.items():
+            view = snapshot[name].view
+            value = _const_value(view, snapshot[name].device) if slot in const_slots else None
+            sources[slot] = Source(Type(view.dtype, view.shape), False, value)
+        return sources
+
+
+def _const_value(view: View, device: Device) -> int | None:
+    """The value of an integer scalar, or None for any other tensor."""
+    if view.shape or not is_integer(view.dtype):
+        return None
+    try:
+        return int(read_scalar(device.backend, view))
+    except DeviceError as failure:
+        raise device.error_for(failure) from None

@@ -1,0 +1,155 @@
+"""One call's transaction on the store: its locks, snapshot, receipt and commit."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Awaitable, Callable
+
+from tensorsift import AlreadyApplied, Conflict, DataLoss, InvalidArgument, Unavailable
+from tensorsift.v1 import service_pb2
+from tensorsift_kernels.view import Buffer, View
+from tensorsift_server.device.device import Device
+from tensorsift_server.errors import quoted
+from tensorsift_server.execute.call import Call, Result
+from tensorsift_server.execute.interpreter import Outcome
+from tensorsift_server.ir.values import Patch, Regions
+from tensorsift_server.plan.program import ReadWriteSet
+from tensorsift_server.store.entry import Entry
+from tensorsift_server.store.journal import Commit, Receipt, Step
+from tensorsift_server.store.store import Store
+
+_DIGEST_BYTES = 16
+
+
+class Transaction:
+    """Keeps a call serialisable. Not thread-safe: use it from the event loop.
+
+    The order is `lock`, `take_snapshot`, `commit` if the call writes, and `unlock`. `run` takes all those
+    steps around a function that computes the result and commits.
+    """
+
+    __slots__ = ("_receipt_key", "_store", "_unlock", "call", "snapshot")
+
+    def __init__(self, store: Store, call: Call) -> None:
+        self.call = call
+        #: The entries that the call reads or replaces.
+        self.snapshot: dict[str, Entry] = {}
+        self._store = store
+        self._receipt_key = (
+            _digest(call.request.grant.caller, call.request_id.encode()) if call.has_receipt else b""
+        )
+
+    async def run(self, perform: Callable[[Transaction], Awaitable[Result]], host: Device) -> Result:
+        """Await `perform` on a snapshot, under the locks. A retry gets its recorded reply instead."""
+        call, store, trace = self.call, self._store, self.call.request.trace
+        trace.enter("locks")
+        await self.lock()
+        try:
+            trace.enter("plan")
+            # A retry locks the same names as its original, so the original has finished by now.
+            if self._receipt_key and (receipt := await store.journal.find_receipt(self._receipt_key)):
+                return Result(self._recorded_reply(receipt), [], host)
+            snapshot = self.take_snapshot()
+            count = store.catalogue.count(call.request.grant.prefix) if call.describe else 0
+            result = await perform(self)
+            if call.describe:
+                result.response.reads.extend(snapshot[name].info() for name in call.program.stored)
+                result.response.tensor_count = count
+            trace.enter("send")
+            return result
+        finally:
+            self.unlock()
+
+    async def lock(self, read_only: bool = False) -> None:
+        """Lock the call's names, or with `read_only`, just those that it reads."""
+        names = self.call.read_write_set
+        self._unlock = await self._store.lock(ReadWriteSet(names.read, frozenset()) if read_only else names)
+
+    def unlock(self) -> None:
+        self.snapshot = {}  # A replaced tensor is freed now, whoever keeps this object.
+        self._unlock()
+
+    def take_snapshot(self) -> dict[str, Entry]:
+        """Look up the call's names, and check its preconditions: etags, `create_only` and existence."""
+        catalogue, program = self._store.catalogue, self.call.program
+        for name, etag in self.call.etags.items():
+            entry = catalogue.find(name)
+            if entry is None or entry.etag != etag:
+                now = f"its etag is now {entry.etag}" if entry else "it no longer exists"
+                raise Conflict("STALE_ETAG", f"{quoted(name)} was expected at etag {quoted(etag)}, but {now}")
+        snapshot = {name: self._check_readable(catalogue.get(name)) for name in program.stored}
+        for name in program.deletes:
+            catalogue.get(name)
+        for write in program.writes:
+            if entry := snapshot.get(write.name) or catalogue.find(write.name):
+                if write.create_only:
+                    raise Conflict("NAME_EXISTS", f"a tensor is already named {quoted(write.name)}")
+                snapshot[write.name] = entry
+        self.snapshot = snapshot
+        return snapshot
+
+    def make_result(self, outcome: Outcome) -> Result:
+        """Wrap the engine's outputs. Any that may share a stored buffer are pinned, to outlive the locks."""
+        response = service_pb2.RunResponse(device=outcome.device.name)
+        for name in self.call.program.stored:
+            response.etags[name] = self.snapshot[name].etag
+        pin = None if outcome.is_detached else self._store.pins.take(map(_buffer_of, outcome.outputs))
+        return Result(response, outcome.outputs, outcome.device, pin)
+
+    async def commit(
+        self,
+        entries: list[Entry],
+        patches: dict[str, Patch],
+        response: service_pb2.RunResponse,
+        then: Step | None = None,
+    ) -> None:
+        """Commit what `Store.prepare` returned, with the call's deletes, notes and receipt.
+
+        The new entries are added to `response`. `then` runs once they are published.
+        """
+        call, key = self.call, self._receipt_key
+        response.writes.extend(entry.info() for entry in entries)
+        receipt = Receipt(key, _fingerprint(call) + response.SerializeToString()) if key else None
+        await self._store.commit(Commit(entries, patches, call.program.deletes, receipt, call.notes, then))
+
+    def _check_readable(self, entry: Entry) -> Entry:
+        if entry.damage:
+            raise DataLoss(
+                "DAMAGED", f"{quoted(entry.name)} is damaged: {entry.damage}; store it again, or delete it"
+            )
+        if entry.device.fault:
+            cause = f"{quoted(entry.name)} was on {entry.device.name}, which has failed"
+            if self._store.journal.durable:
+                raise Unavailable("DEVICE_LOST", f"{cause}; restart the server to load it again")
+            raise DataLoss("DEVICE_LOST", f"{cause}; store it again")
+        return entry
+
+    def _recorded_reply(self, receipt: bytes) -> service_pb2.RunResponse:
+        call = self.call
+        # A receipt of format 1 has a digest of the program alone.
+        if receipt[:_DIGEST_BYTES] not in (_fingerprint(call), _digest(call.program.encoded)):
+            raise InvalidArgument(
+                "REQUEST_ID_REUSED",
+                f"request id {quoted(call.request_id)} belongs to another program or other inputs; "
+                "use a new one",
+            )
+        if call.program.outputs:
+            raise AlreadyApplied(
+                "ALREADY_APPLIED", "this call's writes were committed before, and its outputs were not kept"
+            )
+        return service_pb2.RunResponse.FromString(receipt[_DIGEST_BYTES:])
+
+
+def _buffer_of(output: View | Regions) -> Buffer:
+    return (output if isinstance(output, View) else output.source).buffer
+
+
+def _fingerprint(call: Call) -> bytes:
+    """A digest of what a retry must repeat. Inputs are matched by name, so their order does not matter."""
+    return _digest(call.program.encoded, *sorted(call.digests))
+
+
+def _digest(*parts: bytes) -> bytes:
+    return hashlib.blake2b(
+        b"".join(len(part).to_bytes(8) + part for part in parts), digest_size=_DIGEST_BYTES
+    ).digest()
