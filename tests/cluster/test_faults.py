@@ -224,7 +224,7 @@ def test_a_decision_in_doubt_is_ruled_out_before_the_shards_forget_the_write(clu
     ledger, record, staged = Ledger(c, 2), journal.record, []
 
     async def failing_twice(commit):
-        staged.append(len(cluster.wires[0]._shard._executor.store.journal.staged()))
+        staged.append(len(cluster.wires[0]._shard._executor.store.prepared_txns()))
         if len(staged) <= 2:
             raise ts.Unavailable("WRITE_IN_DOUBT", "the sync failed")
         return await record(commit)

@@ -21,6 +21,7 @@ from tensorsift import Unavailable
 from tensorsift_kernels.view import View
 from tensorsift_server.device.allocator import CachingAllocator, Lease
 from tensorsift_server.device.device import Device, to_completion
+from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.errors import quoted
 from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.values import Patch
@@ -119,18 +120,31 @@ class Store:
         else:  # Nothing in it will wait, so it needs no task of its own.
             await self._commit(commit)
 
-    async def stage(self, transaction: str, commit: Commit) -> None:
-        """The first phase of `commit`. The caller keeps its `lock` until `settle` has returned."""
+    async def prepare_txn(self, transaction: str, commit: Commit) -> None:
+        """The first phase of a two-phase commit: make it durable, but not visible.
+
+        The caller keeps its locks until `commit_txn` or `abort_txn` has returned, and must abort if this
+        raises. If either of those raises, call it again, but never twice at once. Transactions of an earlier
+        process are committed or aborted before `restore`.
+        """
         self._staged[transaction] = commit
         await to_completion(self.journal.stage(transaction, commit))
 
-    async def settle(self, transaction: str, keep: bool) -> None:
-        """The second phase: apply the commit, or forget it, as is due also after `stage` has raised.
+    async def commit_txn(self, transaction: str) -> None:
+        """Apply a prepared transaction."""
+        await to_completion(self._settle(transaction, True))
 
-        If this raises, call it again, but never twice at once. What an earlier process staged is settled
-        before `journal.restore`.
-        """
-        await to_completion(self._settle(transaction, keep))
+    async def abort_txn(self, transaction: str) -> None:
+        """Discard a prepared transaction."""
+        await to_completion(self._settle(transaction, False))
+
+    def prepared_txns(self) -> list[str]:
+        """The transactions that are neither committed nor aborted, including those of an earlier process."""
+        return self.journal.staged()
+
+    async def restore(self, pool: DevicePool) -> None:
+        """Load what the journal recorded before this process started."""
+        await self.journal.restore(self, pool)
 
     async def maintain(self) -> None:
         """Try pending commits again, and free what has expired."""

@@ -66,7 +66,7 @@ def held(store):
 def recovered(folder):
     """What a server would find there, without the cost of starting one."""
     with local_store(folder) as store:
-        asyncio.run(store.journal.restore(store, local_pool()))
+        asyncio.run(store.restore(local_pool()))
         return held(store)
 
 

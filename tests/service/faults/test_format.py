@@ -135,9 +135,9 @@ def test_a_server_opens_format_2(start, tmp_path):
 
 def test_a_shard_opens_format_1(version_1):
     async def settle(store):
-        assert (store.journal.staged(), store.journal.notes) == (["t1"], {"old": b"1"})
-        await store.settle("t1", keep=True)
-        await store.journal.restore(store, local_pool())
+        assert (store.prepared_txns(), store.journal.notes) == (["t1"], {"old": b"1"})
+        await store.commit_txn("t1")
+        await store.restore(local_pool())
         assert store.journal.notes == {"new": b"\xff"}
         return held(store)
 

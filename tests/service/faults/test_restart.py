@@ -57,7 +57,7 @@ def test_a_request_id_is_still_known(start, tmp_path):
 def test_a_request_id_is_kept_for_an_hour(tmp_path, monkeypatch):
     async def run(store):
         journal, clocks = store.journal, (time.time, time.monotonic)
-        await journal.restore(store, local_pool())
+        await store.restore(local_pool())
         found, receipt = [], Receipt(bytes(range(16)), b"reply")
         for hours in (0.9, 1.8, 2.0):
             with monkeypatch.context() as later:

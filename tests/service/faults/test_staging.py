@@ -26,7 +26,7 @@ async def begin(store):
     def whole(name, array):
         return Change(name, cx.upload(array), host, None, store.catalogue.find(name))
 
-    await store.journal.restore(store, local_pool())
+    await store.restore(local_pool())
     first = await store.prepare(whole(name, ROWS) for name in ("patched", "replaced", "deleted"))
     await store.commit(Commit(*first, [], None, {"old": b"1"}))
     old = store.catalogue.get("patched")
@@ -34,7 +34,7 @@ async def begin(store):
     changes = [Change("patched", patch, host, None, old), whole("replaced", ROWS + 1), whole("new", ROWS[0])]
     commit = Commit(*await store.prepare(changes), ["deleted"], RECEIPT, {"old": None, "new": b"\xff"})
     before = held(store)
-    await store.stage("t1", commit)
+    await store.prepare_txn("t1", commit)
     assert same_state(held(store), before)
     arrays = {
         "patched": np.concatenate([ROWS[:2], -ROWS[:1], ROWS[3:]]),
@@ -45,7 +45,7 @@ async def begin(store):
 
 
 async def check_settled(store, keep, states):
-    assert store.journal.staged() == []
+    assert store.prepared_txns() == []
     assert same_state(held(store), states[keep])
     assert store.journal.notes == ({"new": b"\xff"} if keep else {"old": b"1"})
     assert await store.journal.find_receipt(RECEIPT.key) == (RECEIPT.reply if keep else None)
@@ -53,9 +53,9 @@ async def check_settled(store, keep, states):
 
 async def settle_at_once(store, keep):
     states = await begin(store)
-    assert store.journal.staged() == ["t1"]
+    assert store.prepared_txns() == ["t1"]
     for _ in range(2):
-        await store.settle("t1", keep)
+        await (store.commit_txn if keep else store.abort_txn)("t1")
     await check_settled(store, keep, states)
     return states
 
@@ -82,9 +82,9 @@ def test_a_restart_lists_it_and_can_settle_it_either_way(tmp_path, keep):
         recovered(crashed)
 
     async def restart(store):
-        assert store.journal.staged() == ["t1"]
-        await store.settle("t1", keep)
-        await store.journal.restore(store, local_pool())
+        assert store.prepared_txns() == ["t1"]
+        await (store.commit_txn if keep else store.abort_txn)("t1")
+        await store.restore(local_pool())
         await check_settled(store, keep, states)
 
     with local_store(crashed) as store:

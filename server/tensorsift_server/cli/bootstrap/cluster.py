@@ -28,7 +28,7 @@ async def restored(executor: Executor, settings: Settings, stopping: asyncio.Eve
     if not isinstance(executor, Gateway):
         if settings.data_dir:
             data_dir.check_single(executor.store.journal, settings.data_dir)
-        await executor.store.journal.restore(executor.store, executor.pool)
+        await executor.store.restore(executor.pool)
         yield
         return
     if not importlib.util.find_spec("ray"):

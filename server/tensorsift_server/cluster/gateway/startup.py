@@ -37,7 +37,7 @@ async def restored(gateway: Gateway, settings: ClusterSettings, start: Starter) 
     store, (shards, path, memory, optimise) = gateway.store, settings
     if path:
         folder.check_gateway(store.journal, path, shards)
-    await store.journal.restore(store, gateway.pool)
+    await store.restore(gateway.pool)
     identity = await folder.mark_gateway(store, shards)
     folders = [path and folder.made_for_shard(path, number) for number in range(shards)]
     with start([ShardSettings(identity, *own, memory, optimise) for own in enumerate(folders)]) as transports:

@@ -53,7 +53,7 @@ class Participant:
         prepared = self._prepared[transaction] = _Prepared(local.unlock)
         named(transaction)
         async with prepared.turn:
-            await self.store.stage(transaction, Commit(entries, patches, [], None))
+            await self.store.prepare_txn(transaction, Commit(entries, patches, [], None))
         return {entry.name: entry.etag for entry in entries}
 
     async def settle(self, transaction: str, keep: bool) -> None:
@@ -61,7 +61,7 @@ class Participant:
         if prepared := self._prepared.get(transaction):
             async with prepared.turn:
                 if transaction in self._prepared:
-                    await self.store.settle(transaction, keep)
+                    await self._finish(transaction, keep)
                     self._prepared.pop(transaction).release()
 
     async def catch_up(self, etags: Collection[str]) -> None:
@@ -73,8 +73,8 @@ class Participant:
         """Keep the transactions that these etags come from, also of an earlier process, and no others."""
         for transaction in list(self._prepared):
             await self.settle(transaction, _is_among(transaction, etags))
-        for transaction in self.store.journal.staged():
-            await self.store.settle(transaction, _is_among(transaction, etags))
+        for transaction in self.store.prepared_txns():
+            await self._finish(transaction, _is_among(transaction, etags))
 
     async def drop(self, parts: Mapping[str, str]) -> None:
         """Delete those of these names that still have these etags."""
@@ -86,6 +86,9 @@ class Participant:
                 await self.store.commit(Commit([], {}, names, None))
         finally:
             release()
+
+    async def _finish(self, transaction: str, keep: bool) -> None:
+        await (self.store.commit_txn if keep else self.store.abort_txn)(transaction)
 
     @contextlib.contextmanager
     def _requiring_parts(self, call: Call) -> Iterator[None]:

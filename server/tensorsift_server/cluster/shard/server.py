@@ -119,7 +119,7 @@ class Shard:
             data_dir.check_shard(journal, self._settings)
             self._executor = Participant(self._pool, store, self._settings.optimise)
             await self._executor.settle_all(etags)
-            await journal.restore(store, self._pool)
+            await store.restore(self._pool)
             await data_dir.mark_shard(store, self._settings)
         except BaseException:
             journal.close()
