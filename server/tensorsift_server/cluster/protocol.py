@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Protocol
 
 from tensorsift._shared.dtypes import Array
 from tensorsift_kernels.view import DType, Shape
-from tensorsift_server.cluster.gateway.expr import Staged
 
 #: Uploads and large replies travel in pieces of about this size.
 PIECE_BYTES = 1 << 20
@@ -23,6 +22,12 @@ class ShardSettings(NamedTuple):
     optimise: bool = True
 
 
+class Staged(NamedTuple):
+    """The shard's part of a streamed input."""
+
+    position: int
+
+
 class Job(NamedTuple):
     """A subprogram."""
 
@@ -30,6 +35,11 @@ class Job(NamedTuple):
     inputs: list[Array | Staged]
     literals: list[bool]
     etags: dict[str, str]
+
+
+def input_names(count: int) -> tuple[str, ...]:
+    """What a subprogram calls its inputs."""
+    return tuple(map(str, range(count)))
 
 
 class Reply(NamedTuple):

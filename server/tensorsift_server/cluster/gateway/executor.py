@@ -13,24 +13,16 @@ from typing import Any
 from tensorsift import Error
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import service_pb2
+from tensorsift_server.cluster.expr import Constant, Expr, ShardedValue, Stored, Subprogram
 from tensorsift_server.cluster.gateway.explain import explain
-from tensorsift_server.cluster.gateway.expr import (
-    Constant,
-    Expr,
-    ShardedValue,
-    Staged,
-    Stored,
-    Subprogram,
-    input_names,
-)
 from tensorsift_server.cluster.gateway.interpreter import Evaluation
 from tensorsift_server.cluster.gateway.manifest import DEVICE, Manifest, Table, no_rows, prepared
-from tensorsift_server.cluster.gateway.placement import Placement
+from tensorsift_server.cluster.gateway.part_map import Tables
 from tensorsift_server.cluster.gateway.shard_client import ShardClient
+from tensorsift_server.cluster.gateway.sharding import Placement
 from tensorsift_server.cluster.gateway.streams import Download, Upload, filled, opened_outputs, piped_inputs
-from tensorsift_server.cluster.gateway.tables import Tables
 from tensorsift_server.cluster.gateway.transaction import ShardTransaction
-from tensorsift_server.cluster.protocol import Transport
+from tensorsift_server.cluster.protocol import Staged, Transport, input_names
 from tensorsift_server.device.device import to_completion
 from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.execute.call import Call, Result

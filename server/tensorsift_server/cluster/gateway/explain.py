@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from tensorsift_server.cluster.gateway.placement import Placement
+from tensorsift_server.cluster.gateway.sharding import Placement
 from tensorsift_server.cluster.protocol import PIECE_BYTES
 from tensorsift_server.cluster.rules.rule import POSITION_BYTES
 from tensorsift_server.errors import quoted

@@ -5,8 +5,8 @@ from typing import Any
 
 from tensorsift import Error, InvalidArgument
 from tensorsift._shared.dtypes import Array
-from tensorsift_server.cluster.gateway.expr import Constant, Expr, OpNode, ShardedValue
-from tensorsift_server.cluster.gateway.placement import SETTINGS, Placement, check_storable, placed
+from tensorsift_server.cluster.expr import Constant, Expr, OpNode, ShardedValue
+from tensorsift_server.cluster.gateway.sharding import SETTINGS, Placement, check_storable, placed
 from tensorsift_server.cluster.gateway.transaction import ShardTransaction
 from tensorsift_server.cluster.rules.rule import RuleContext, ShardingRule, partition
 from tensorsift_server.device.device import Device

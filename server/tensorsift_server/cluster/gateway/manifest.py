@@ -17,7 +17,7 @@ import numpy as np
 
 from tensorsift.v1 import tensor_pb2
 from tensorsift_kernels.view import UINT8, DType, Shape, View
-from tensorsift_server.cluster.gateway.expr import Constant, Expr, ShardedValue, Stored
+from tensorsift_server.cluster.expr import Constant, Expr, ShardedValue, Stored
 from tensorsift_server.cluster.gateway.transaction import ShardTransaction
 from tensorsift_server.device.allocator import CachingAllocator
 from tensorsift_server.ir.dtypes import CODE, DTYPE_OF_NUMPY, NUMPY_DTYPE, bytes_of

@@ -15,7 +15,7 @@ from tensorsift import InvalidArgument
 from tensorsift._shared.dtypes import Array
 from tensorsift._shared.wire import CHUNK_BYTES, MAX_MESSAGE_BYTES
 from tensorsift_kernels.view import DType, Shape
-from tensorsift_server.cluster.gateway.expr import Constant, Expr, ShardedValue
+from tensorsift_server.cluster.expr import Constant, Expr, ShardedValue
 from tensorsift_server.cluster.gateway.transaction import ReplyReader, ShardTransaction
 from tensorsift_server.cluster.partitioning import Layout
 from tensorsift_server.cluster.protocol import PIECE_BYTES

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from tensorsift import Error, InvalidArgument, Unavailable
 from tensorsift._shared.dtypes import Array
 from tensorsift_kernels.view import DType, Shape
-from tensorsift_server.cluster.gateway.expr import Constant, Expr, Subprogram
+from tensorsift_server.cluster.expr import Constant, Expr, Subprogram
 from tensorsift_server.cluster.gateway.shard_client import ShardClient
 from tensorsift_server.cluster.partitioning import Layout
 from tensorsift_server.cluster.protocol import PIECE_BYTES, Job, Reply

@@ -5,7 +5,7 @@ import numpy as np
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import DType, fold
-from tensorsift_server.cluster.gateway.expr import Constant, Expr, ShardedValue
+from tensorsift_server.cluster.expr import Constant, Expr, ShardedValue
 from tensorsift_server.cluster.rules.elementwise import aligned, shared_axis
 from tensorsift_server.cluster.rules.rule import POSITION_BYTES, Operand, Placed, RuleContext, ShardingRule
 from tensorsift_server.ir.types import Extents

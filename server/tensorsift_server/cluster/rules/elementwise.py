@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorsift.v1 import ops_pb2 as pb
-from tensorsift_server.cluster.gateway.expr import ShardedValue
+from tensorsift_server.cluster.expr import ShardedValue
 from tensorsift_server.cluster.rules.rule import (
     Operand,
     Placed,

@@ -9,7 +9,7 @@ import numpy as np
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import INT64, fold
-from tensorsift_server.cluster.gateway.expr import Constant, Expr, ShardedValue
+from tensorsift_server.cluster.expr import Constant, Expr, ShardedValue
 from tensorsift_server.cluster.rules.compact import coordinates
 from tensorsift_server.cluster.rules.rule import (
     POSITION_BYTES,

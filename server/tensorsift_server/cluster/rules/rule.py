@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -12,8 +12,7 @@ from tensorsift import Unimplemented
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import DType, Shape
-from tensorsift_server.cluster.gateway.expr import Constant, Expr, OpNode, ShardedValue
-from tensorsift_server.cluster.gateway.transaction import ShardTransaction
+from tensorsift_server.cluster.expr import Constant, Expr, OpNode, ShardedValue
 from tensorsift_server.cluster.partitioning import Layout
 from tensorsift_server.device.allocator import Lease
 from tensorsift_server.device.device import Device
@@ -64,6 +63,15 @@ def require_whole(**operands: Placed | None) -> None:
             )
 
 
+class ShardReader(Protocol):
+    """What a rule needs of the call's transaction with the shards."""
+
+    layout: Layout
+
+    async def fetch(self, outputs: Mapping[int, Sequence[Expr]]) -> dict[int, list[Array]]:
+        """Compute each shard's expressions on that shard, and return the arrays by shard."""
+
+
 @dataclass(slots=True)
 class RuleContext:
     """One node that has a sharded operand, as it runs."""
@@ -72,7 +80,7 @@ class RuleContext:
     #: What `infer` and `place` gave for the real operands.
     types: Any
     axis: Any
-    visit: ShardTransaction
+    visit: ShardReader
     host: Device
     #: Computes terms on the gateway.
     compute: Callable[[Sequence[Expr]], Awaitable[list[Array]]]

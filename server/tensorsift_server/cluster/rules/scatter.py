@@ -8,7 +8,7 @@ import numpy as np
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import INT64
-from tensorsift_server.cluster.gateway.expr import Constant, Expr, ShardedValue
+from tensorsift_server.cluster.expr import Constant, Expr, ShardedValue
 from tensorsift_server.cluster.rules.elementwise import aligned, shared_axis
 from tensorsift_server.cluster.rules.gather import checked
 from tensorsift_server.cluster.rules.rule import (

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorsift.v1 import ops_pb2 as pb
-from tensorsift_server.cluster.gateway.expr import Constant, Expr, ShardedValue
+from tensorsift_server.cluster.expr import Constant, Expr, ShardedValue
 from tensorsift_server.cluster.rules.gather import fetch_rows
 from tensorsift_server.cluster.rules.rule import POSITION_BYTES, Placed, RuleContext, ShardingRule, refusal
 from tensorsift_server.ir.types import Extents, Type, differ, product

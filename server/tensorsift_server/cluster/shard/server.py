@@ -16,8 +16,7 @@ from tensorsift import Error, Unavailable
 from tensorsift._shared.dtypes import Array
 from tensorsift_kernels.view import DType, Shape, View
 from tensorsift_server.cluster import data_dir
-from tensorsift_server.cluster.gateway.expr import Staged, input_names
-from tensorsift_server.cluster.protocol import PIECE_BYTES, Job, Reply, ShardSettings
+from tensorsift_server.cluster.protocol import PIECE_BYTES, Job, Reply, ShardSettings, Staged, input_names
 from tensorsift_server.cluster.shard.participant import Participant
 from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.execute.call import Call, Result

@@ -15,6 +15,7 @@ from tensorsift import Error
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2, service_pb2
 from tensorsift_kernels.view import DType, Shape
+from tensorsift_server.cluster.protocol import Staged
 from tensorsift_server.errors import at_node, site_of
 from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY
 from tensorsift_server.ir.op import Op
@@ -24,12 +25,6 @@ from tensorsift_server.plan.program import Node
 class Stored(NamedTuple):
     name: str
     etag: str
-
-
-class Staged(NamedTuple):
-    """The shard's part of a streamed input."""
-
-    position: int
 
 
 @dataclass(eq=False, slots=True)
@@ -137,11 +132,6 @@ class Subprogram:
             self._names[term] = str(len(self.inputs))
             self.inputs.append(term)
         operand.value = self._names[term]
-
-
-def input_names(count: int) -> tuple[str, ...]:
-    """What a subprogram calls its inputs."""
-    return tuple(map(str, range(count)))
 
 
 def _ancestors(terms: Iterable[Expr]) -> list[OpNode]:
