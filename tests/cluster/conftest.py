@@ -1,7 +1,7 @@
 import pytest
 
 from tensorsift_server.cluster import partitioning
-from tests.cluster.simulated import Simulated
+from tests.cluster.simulated import SimulatedCluster
 
 
 @pytest.fixture
@@ -12,7 +12,7 @@ def tiny_blocks(monkeypatch):
 
 @pytest.fixture(scope="session")
 def simulated():
-    with Simulated(3) as cluster:
+    with SimulatedCluster(3) as cluster:
         yield cluster
 
 

@@ -12,7 +12,7 @@ from tests.support.arrays import assert_same
 from tests.support.programs import Builder, Pair, assert_matches
 
 #: The ops that work on the rows of a sharded table, whatever their other arguments.
-PROMISED = (
+ALWAYS_SHARDED_OPS = (
     "gather",
     "gather_nd",
     "topk",
@@ -34,15 +34,15 @@ class ShardedBuilder(Builder):
 
     def table(self):
         columns = [self.pick([0, 1, 2, 2, 3, 3]) for _ in range(self.pick([0, 1, 1, 1, 2]))]
-        return self.stored_as(f"table{len(self.stored)}", self.data((self.pick(self.rows), *columns)))
+        return self.store_sharded(f"table{len(self.stored)}", self.data((self.pick(self.rows), *columns)))
 
-    def stored_as(self, name, array):
+    def store_sharded(self, name, array):
         self.stored[name] = array
         return Pair(self.client.put(name, array, sharded=True), array)
 
     def like(self, shape, dtype, exact=False):
         if shape and shape[0] > 1 and self.chance(0.2):
-            return self.stored_as(f"column{len(self.stored)}", self.data(shape, dtype))
+            return self.store_sharded(f"column{len(self.stored)}", self.data(shape, dtype))
         return super().like(shape, dtype, exact)
 
     def indices(self, extents, shape):
@@ -113,35 +113,35 @@ def check_case(c, program, expected):
     try:
         got = c.run(with_sharded_data(c, program))
     except ts.Unimplemented as error:
-        if re.match(r"node \d+ \((\w+)\)", str(error))[1] in PROMISED:
+        if re.match(r"node \d+ \((\w+)\)", str(error))[1] in ALWAYS_SHARDED_OPS:
             raise
         return
-    for one, wanted in zip(got, expected, strict=True) if isinstance(got, tuple) else [(got, expected)]:
-        assert_same(one, wanted)
+    for array, wanted in zip(got, expected, strict=True) if isinstance(got, tuple) else [(got, expected)]:
+        assert_same(array, wanted)
 
 
 def with_sharded_data(c, program):
     """The program, with the first operand of each op stored on the shards if it is an array that has rows."""
-    made = {}
+    copies = {}
 
-    def rebuilt(source):
+    def rebuild(source):
         if not isinstance(source, tuple):
             return source
         node, result = source
-        if node not in made:
-            operands = list(map(rebuilt, node.operands))
+        if node not in copies:
+            operands = list(map(rebuild, node.operands))
             if (
                 isinstance(first := next(iter(operands), None), Input)
                 and first.array.ndim
                 and _keeps_dtype(node, first)
             ):
                 operands[0] = c.put(f"operand{len(c.list('operand'))}", first.array, sharded=True).name
-            made[node] = copy.copy(node)
-            made[node].operands = operands
-        return made[node], result
+            copies[node] = copy.copy(node)
+            copies[node].operands = operands
+        return copies[node], result
 
     values = program if isinstance(program, tuple) else (program,)
-    sharded = tuple(ts.Value(rebuilt(value._source)) for value in values)
+    sharded = tuple(ts.Value(rebuild(value._source)) for value in values)
     return sharded if isinstance(program, tuple) else sharded[0]
 
 

@@ -18,49 +18,49 @@ from tensorsift_server.store.journal import MemoryJournal
 from tensorsift_server.store.store import Store
 
 
-class Wire:
+class SimulatedTransport:
     """One shard, and the way to it. Nothing is shared across it: messages are pickled."""
 
     def __init__(self, settings):
         self._settings, self._shard, self._handling = settings, None, set()
         #: While true, the shard is not started again after a crash.
-        self.held_down = False
+        self.stays_down = False
         #: By (method, "before" or "after"): a coroutine function to await once, at that point.
         self.traps = {}
 
     async def send(self, session, method, *arguments):
-        arguments = _carried(arguments)
-        await self._spring(method, "before")
-        if not self._shard and not self.held_down:
+        arguments = _pickle_round_trip(arguments)
+        await self._fire_trap(method, "before")
+        if not self._shard and not self.stays_down:
             self._shard = Shard(self._settings, DevicePool(["cpu"], self._settings.memory))
         shard = self._shard
         if shard:
             self._handling.add(task := asyncio.create_task(shard.handle(session, method, *arguments)))
             task.add_done_callback(self._handling.discard)
             await asyncio.wait([task])
-            await self._spring(method, "after")
+            await self._fire_trap(method, "after")
         if not shard or shard is not self._shard:
             raise ts.Unavailable("SHARD_UNAVAILABLE", "it has crashed")
-        return _carried(task.result())
+        return _pickle_round_trip(task.result())
 
     async def crash(self):
         """What it has prepared stays on disk, unsettled."""
         shard, self._shard = self._shard, None
         if shard:
-            held, self.held_down = self.held_down, True
+            stayed_down, self.stays_down = self.stays_down, True
             await shard.close()
             await asyncio.gather(*self._handling)
-            self.held_down = held
+            self.stays_down = stayed_down
 
     async def lose_message(self):
         raise ts.Unavailable("SHARD_UNAVAILABLE", "the message was lost")
 
-    async def _spring(self, *point):
+    async def _fire_trap(self, *point):
         if trap := self.traps.pop(point, None):
             await trap()
 
 
-def _carried(message):
+def _pickle_round_trip(message):
     return pickle.loads(pickle.dumps(message))
 
 
@@ -72,29 +72,31 @@ def _loop():
     return loop
 
 
-class Simulated:
+class SimulatedCluster:
     def __init__(self, shards, data_dir=None, memory=1 << 30, optimise=True):
         self._running = contextlib.AsyncExitStack()
         try:
-            self.do(self._start(startup.ClusterSettings(shards, data_dir, memory, optimise)))
+            self.run_on_loop(self._start(startup.ClusterSettings(shards, data_dir, memory, optimise)))
         except BaseException:
             self.close()
             raise
 
-    def do(self, coroutine):
+    def run_on_loop(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, _loop()).result()
 
     async def _start(self, settings):
-        pool, self.wires = DevicePool(["cpu"], settings.memory), []
+        pool, self.transports = DevicePool(["cpu"], settings.memory), []
         journal = DiskJournal(settings.data_dir) if settings.data_dir else MemoryJournal()
         self._running.callback(journal.close)
         self.gateway = Gateway(pool, Store(journal, pool.host.memory), settings.optimise)
 
         def start(shards):
-            self.wires = list(map(Wire, shards))
-            return contextlib.nullcontext(self.wires)
+            self.transports = list(map(SimulatedTransport, shards))
+            return contextlib.nullcontext(self.transports)
 
-        self._running.push_async_callback(lambda: asyncio.gather(*(wire.crash() for wire in self.wires)))
+        self._running.push_async_callback(
+            lambda: asyncio.gather(*(transport.crash() for transport in self.transports))
+        )
         await self._running.enter_async_context(startup.restored(self.gateway, settings, start))
         await startup.wait_for_shards(self.gateway, asyncio.Event())
         server = Server(self.gateway, Access(None, read_only=False))
@@ -104,7 +106,7 @@ class Simulated:
         self.client = self._running.enter_context(ts.connect(self.address))
 
     def close(self):
-        self.do(self._running.aclose())
+        self.run_on_loop(self._running.aclose())
 
     def __enter__(self):
         return self

@@ -14,7 +14,7 @@ import pytest
 
 import tensorsift as ts
 from tensorsift import _retries
-from tensorsift._shared import wire as _wire
+from tensorsift._shared import wire
 from tensorsift.v1 import service_pb2, service_pb2_grpc
 from tensorsift_server.cluster import data_dir
 from tensorsift_server.execute.request import Request
@@ -22,7 +22,7 @@ from tensorsift_server.ir.dtypes import bytes_of
 from tensorsift_server.store.journal import Commit
 from tests.cluster.isolation import require_loopback_only
 from tests.cluster.ledger import Ledger
-from tests.cluster.simulated import Simulated
+from tests.cluster.simulated import SimulatedCluster
 from tests.support.arrays import assert_same
 from tests.support.nodes import wait_for_shards
 from tests.support.servers import COMMAND, error_of, wait_until
@@ -34,7 +34,7 @@ POINTS = [(method, when) for method in ("prepare", "commit") for when in ("befor
 
 @pytest.fixture
 def cluster(tmp_path):
-    with Simulated(3, tmp_path) as started:
+    with SimulatedCluster(3, tmp_path) as started:
         yield started
 
 
@@ -44,36 +44,36 @@ def no_retries(monkeypatch):
     monkeypatch.setattr(_retries, "PATIENT_SECONDS", 1e-9)
 
 
-def shard_bytes(c):
+def shard_memory_used(c):
     wait_for_shards(c)
     return [device.memory_used for device in c.info().devices[1:]]
 
 
 def take_down(cluster, shard):
-    cluster.wires[shard].held_down = True
-    cluster.do(cluster.wires[shard].crash())
+    cluster.transports[shard].stays_down = True
+    cluster.run_on_loop(cluster.transports[shard].crash())
 
 
 @pytest.mark.usefixtures("no_retries")
 @pytest.mark.parametrize("fault", ["crash", "lose_message"])
 @pytest.mark.parametrize("point", POINTS, ids=" ".join)
-def test_a_write_is_whole_or_absent(cluster, point, fault):
-    c, wire = cluster.client, cluster.wires[1]
+def test_a_write_is_atomic(cluster, point, fault):
+    c, transport = cluster.client, cluster.transports[1]
     ledger = Ledger(c, 2)
     ledger.step(c)
-    wire.traps[point] = getattr(wire, fault)
+    transport.traps[point] = getattr(transport, fault)
     is_decided = point[0] == "commit"
     with contextlib.nullcontext() if is_decided else pytest.raises(ts.Unavailable):
         ledger.step(c)
     wait_for_shards(c)
-    assert not wire.traps
+    assert not transport.traps
     assert ledger.check(c) == 1 + is_decided
     ledger.step(c)
     assert ledger.check(c) == 2 + is_decided
 
 
 def test_a_shard_that_restarts_between_its_vote_and_the_decision_keeps_the_write(cluster):
-    c, (slow, _, early) = cluster.client, cluster.wires
+    c, (slow, _, early) = cluster.client, cluster.transports
     ledger = Ledger(c, 2)
 
     async def crash_the_other():
@@ -89,38 +89,38 @@ def test_a_shard_that_restarts_between_its_vote_and_the_decision_keeps_the_write
 
 @pytest.mark.usefixtures("no_retries")
 @pytest.mark.parametrize("point", [("prepare", "after"), ("commit", "before")], ids=" ".join)
-def test_a_new_gateway_settles_what_the_last_one_left(tmp_path, point):
-    with Simulated(3, tmp_path) as first:
+def test_a_new_gateway_resolves_the_last_gateways_prepared_writes(tmp_path, point):
+    with SimulatedCluster(3, tmp_path) as first:
         ledger = Ledger(first.client, 2)
-        for wire in first.wires:
-            wire.held_down, wire.traps[point] = True, wire.crash
+        for transport in first.transports:
+            transport.stays_down, transport.traps[point] = True, transport.crash
         with contextlib.suppress(ts.Unavailable):
             ledger.step(first.client)
-    with Simulated(3, tmp_path) as second:
+    with SimulatedCluster(3, tmp_path) as second:
         assert ledger.check(second.client) == (point[0] == "commit")
         ledger.step(second.client)
         assert second.client.stat("table").device == "shards"
 
 
 def test_a_read_that_overtakes_the_decision_sees_the_write(cluster):
-    c, wire = cluster.client, cluster.wires[2]
-    ledger, held = Ledger(c, 2), asyncio.Event()
-    wire.traps["commit", "before"] = held.wait
+    c, transport = cluster.client, cluster.transports[2]
+    ledger, resume = Ledger(c, 2), asyncio.Event()
+    transport.traps["commit", "before"] = resume.wait
     with ThreadPoolExecutor(1) as threads:
         writing = threads.submit(ledger.step, c)
-        wait_until(lambda: not wire.traps)
+        wait_until(lambda: not transport.traps)
         assert ledger.check(c) == 1
-        cluster.do(_set(held))
+        cluster.run_on_loop(_set_event(resume))
         writing.result()
 
 
 def test_a_message_from_an_earlier_session_changes_nothing(cluster):
-    c, wire = cluster.client, cluster.wires[0]
+    c, transport = cluster.client, cluster.transports[0]
     table = c.put("t", X, sharded=True)
-    first = cluster.gateway.links[0].session
-    wire.traps["run", "before"] = wire.lose_message
+    first = cluster.gateway.shard_clients[0].session
+    transport.traps["run", "before"] = transport.lose_message
     assert_same(c.run(table), X)
-    assert cluster.do(wire.send(first, "attach", {})).reason == "SESSION_ENDED"
+    assert cluster.run_on_loop(transport.send(first, "attach", {})).reason == "SESSION_ENDED"
     assert_same(c.run(table), X)
 
 
@@ -145,42 +145,42 @@ def test_readers_see_one_snapshot(cluster):
 def test_calls_that_do_not_need_a_missing_shard_go_on(cluster):
     c = cluster.client
     table, doomed = c.put("t", X, sharded=True), c.put("doomed", X, sharded=True)
-    before = shard_bytes(c)[1]
+    before = shard_memory_used(c)[1]
     take_down(cluster, 1)
-    for needy in (table, ts.topk(table, 1, 0), ts.gather(table, [0, 2]), ts.nonzero(table)):
+    for needs_shard in (table, ts.topk(table, 1, 0), ts.gather(table, [0, 2]), ts.nonzero(table)):
         with pytest.raises(ts.Unavailable, match="shard 1"):
-            c.run(needy)
+            c.run(needs_shard)
     with pytest.raises(ts.Unavailable):
         c.put("t", ts.scatter(table, [0, 2], -1))
     assert "shard 1" in c.info().devices[2].fault
     c.put("t", ts.scatter(table, [4], 99))
     c.delete(doomed.name)
     assert c.run(ts.gather(table, [0, 4]))[:, 0].tolist() == [0, 99]
-    cluster.wires[1].held_down = False
-    assert shard_bytes(c)[1] <= before // 2
+    cluster.transports[1].stays_down = False
+    assert shard_memory_used(c)[1] <= before // 2
     assert_same(c.get("t"), np.where(np.arange(14)[:, None] == 4, 99, X))
 
 
 @pytest.mark.usefixtures("no_retries")
 def test_a_silent_shard_is_unavailable_within_the_deadline(cluster):
-    c, held = cluster.client, asyncio.Event()
+    c, resume = cluster.client, asyncio.Event()
     table = c.put("t", X, sharded=True)
-    cluster.wires[0].traps.update({(method, "before"): held.wait for method in ("run", "status")})
+    cluster.transports[0].traps.update({(method, "before"): resume.wait for method in ("run", "status")})
     with pytest.raises(ts.Unavailable, match="not answering"):
         c.run(table, timeout=4)
     assert_same(c.run(table[2:6]), X[2:6])
-    cluster.do(_set(held))
+    cluster.run_on_loop(_set_event(resume))
     assert_same(c.run(table), X)
 
 
 def test_without_a_data_folder_a_lost_shard_is_data_loss():
-    with Simulated(3) as cluster:
+    with SimulatedCluster(3) as cluster:
         c = cluster.client
         table, short = c.put("t", X, sharded=True), c.put("short", X[:2], sharded=True)
-        cluster.do(cluster.wires[1].crash())
-        for needy in (table, ts.topk(table, 1, 0), ts.nonzero(table < 0)):
+        cluster.run_on_loop(cluster.transports[1].crash())
+        for needs_shard in (table, ts.topk(table, 1, 0), ts.nonzero(table < 0)):
             with pytest.raises(ts.DataLoss, match="'t'"):
-                c.run(needy)
+                c.run(needs_shard)
         with pytest.raises(ts.DataLoss):
             c.put("t", ts.concat([table, X]))
         assert_same(c.run(c.put("short", ts.concat([short, X[2:]]))), X)
@@ -188,20 +188,20 @@ def test_without_a_data_folder_a_lost_shard_is_data_loss():
 
 
 def test_a_shard_that_is_full_fails_the_whole_write():
-    with Simulated(3, memory=32 << 20) as cluster:
+    with SimulatedCluster(3, memory=32 << 20) as cluster:
         c = cluster.client
         c.put("ballast", ts.full((1, 24 << 20), 0, "uint8"), sharded=True)  # All on shard 0.
-        table, used = c.put("t", X, sharded=True), shard_bytes(c)
+        table, used = c.put("t", X, sharded=True), shard_memory_used(c)
         with pytest.raises(ts.ResourceExhausted):
             c.put("t", ts.full((6, 5 << 20), 1, "uint8"), sharded=True)
-        wait_until(lambda: shard_bytes(c) == used)
+        wait_until(lambda: shard_memory_used(c) == used)
         assert c.stat("t").etag == table.etag
         assert_same(c.get("t"), X)
 
 
 def test_a_reply_from_the_shards_is_charged_like_any_other(c, monkeypatch):
     charges, charge, largest = [], Request.charge, []
-    monkeypatch.setattr(Request, "charge", lambda *both: (charges.append(both[1]), charge(*both)))
+    monkeypatch.setattr(Request, "charge", lambda *args: (charges.append(args[1]), charge(*args)))
     for sharded in (False, True):
         table = c.put("t", np.ones((8, 1 << 16), "u1"), sharded=sharded)
         charges.clear()
@@ -213,63 +213,63 @@ def test_a_reply_from_the_shards_is_charged_like_any_other(c, monkeypatch):
 
 @pytest.mark.parametrize("mebibytes", [3, 4, 7, 8, 15])
 def test_a_small_gateway_sends_a_table_of_any_size(mebibytes):
-    with Simulated(3, memory=32 << 20) as cluster:
+    with SimulatedCluster(3, memory=32 << 20) as cluster:
         table = cluster.client.put("t", ts.full((mebibytes * 4, 1 << 18), 7, "uint8"), sharded=True)
         assert_same(cluster.client.run(table), np.full(table.shape, 7, "u1"))
 
 
 @pytest.mark.usefixtures("no_retries")
-def test_a_decision_in_doubt_is_ruled_out_before_the_shards_forget_the_write(cluster, monkeypatch):
+def test_a_decision_in_doubt_is_resolved_before_the_shards_abort(cluster, monkeypatch):
     c, journal = cluster.client, cluster.gateway.store.journal
-    ledger, record, staged = Ledger(c, 2), journal.record, []
+    ledger, record, prepared_counts = Ledger(c, 2), journal.record, []
 
-    async def failing_twice(commit):
-        staged.append(len(cluster.wires[0]._shard._executor.store.prepared_txns()))
-        if len(staged) <= 2:
+    async def fail_twice(commit):
+        prepared_counts.append(len(cluster.transports[0]._shard._participant.store.prepared_txns()))
+        if len(prepared_counts) <= 2:
             raise ts.Unavailable("WRITE_IN_DOUBT", "the sync failed")
         return await record(commit)
 
-    monkeypatch.setattr(journal, "record", failing_twice)
+    monkeypatch.setattr(journal, "record", fail_twice)
     with pytest.raises(ts.Unavailable):
         ledger.step(c)
-    assert staged == [1, 1, 1]
+    assert prepared_counts == [1, 1, 1]
     assert ledger.check(c) == 0
 
 
 def test_an_upload_that_stops_halfway_changes_nothing(cluster):
     c = cluster.client
-    table, used = c.put("t", X, sharded=True), shard_bytes(c)
+    table, used = c.put("t", X, sharded=True), shard_memory_used(c)
     header = service_pb2.RunRequest(
         inputs=[
             {
                 "name": "x",
                 "streamed": True,
-                "tensor": {"dtype": "DTYPE_UINT8", "shape": [8, _wire.CHUNK_BYTES]},
+                "tensor": {"dtype": "DTYPE_UINT8", "shape": [8, wire.CHUNK_BYTES]},
             }
         ],
         writes=[{"name": "t", "value": {"value": "x"}, "sharded": True}],
     )
-    chunk = service_pb2.RunStreamRequest(chunk={"data": bytes(_wire.CHUNK_BYTES)})
+    chunk = service_pb2.RunStreamRequest(chunk={"data": bytes(wire.CHUNK_BYTES)})
     with grpc.insecure_channel(cluster.address) as channel:
         messages = iter([service_pb2.RunStreamRequest(header=header), *[chunk] * 5])
         error = error_of(list, service_pb2_grpc.TensorServiceStub(channel).RunStream(messages))
     assert error.reason == "WRONG_BYTE_COUNT"
-    wait_until(lambda: shard_bytes(c) == used)
+    wait_until(lambda: shard_memory_used(c) == used)
     assert c.stat("t").etag == table.etag
 
 
-def test_parts_go_with_their_tensor(cluster):
+def test_parts_are_freed_with_their_tensor(cluster):
     c = cluster.client
     for name in ("deleted", "replaced", "shortened"):
         c.put(name, X, sharded=True)
     c.put("expiring", X, sharded=True, ttl=0.2)
     c.run(store={"replaced": X}, delete=["deleted"])
     c.put("shortened", X[:1], sharded=True)
-    wait_until(lambda: shard_bytes(c)[1:] == [0, 0])
-    assert [one.name for one in c.list()] == ["replaced", "shortened"]
+    wait_until(lambda: shard_memory_used(c)[1:] == [0, 0])
+    assert [handle.name for handle in c.list()] == ["replaced", "shortened"]
 
 
-def test_guards_hold_for_sharded_tensors(cluster):
+def test_preconditions_hold_for_sharded_tensors(cluster):
     c = cluster.client
     first = c.put("t", X, sharded=True)
     c.put("t", ts.scatter(first, [0], 1), etag=first.etag)
@@ -306,14 +306,14 @@ def test_a_new_sharded_value_clears_the_expiry_and_an_update_keeps_it(c):
 
 
 def test_a_folder_is_read_only_as_it_was_written(tmp_path):
-    with Simulated(3, tmp_path) as cluster:
+    with SimulatedCluster(3, tmp_path) as cluster:
         cluster.client.put("t", X, sharded=True)
         with pytest.raises(ts.FailedPrecondition, match="another server"):
-            Simulated(3, tmp_path)
+            SimulatedCluster(3, tmp_path)
     with pytest.raises(ts.FailedPrecondition, match="written with --shards 3"):
-        Simulated(2, tmp_path)
+        SimulatedCluster(2, tmp_path)
     with pytest.raises(ts.FailedPrecondition, match="belongs to a cluster"):
-        Simulated(3, tmp_path / "shards/0")
+        SimulatedCluster(3, tmp_path / "shards/0")
     single = subprocess.run(
         [*COMMAND, "serve", "--listen", "127.0.0.1:0", "--data-dir", tmp_path],
         capture_output=True,
@@ -322,20 +322,20 @@ def test_a_folder_is_read_only_as_it_was_written(tmp_path):
     )
     assert "--shards 3" in single.stderr
     shutil.rmtree(tmp_path / "shards/2")
-    with Simulated(3, tmp_path) as cluster:
+    with SimulatedCluster(3, tmp_path) as cluster:
         assert_same(cluster.client.run(cluster.client["t"][:4]), X[:4])
         with pytest.raises(ts.DataLoss, match="not in its folder"):
             cluster.client.get("t")
         newer = json.dumps({"format": data_dir.FORMAT + 1}).encode()
-        cluster.do(cluster.gateway.store.commit(Commit([], {}, [], None, {data_dir.NOTE: newer})))
+        cluster.run_on_loop(cluster.gateway.store.commit(Commit([], {}, [], None, {data_dir.NOTE: newer})))
     with pytest.raises(ts.FailedPrecondition, match="upgrade"):
-        Simulated(3, tmp_path)
+        SimulatedCluster(3, tmp_path)
 
 
 def test_the_format_is_the_documented_one(cluster, tmp_path):
     cluster.client.put("t", X[:3], sharded=True)
     entry = cluster.gateway.store.catalogue.get("t")
-    parts = [wire._shard._executor.store.catalogue.find("t") for wire in cluster.wires]
+    parts = [transport._shard._participant.store.catalogue.find("t") for transport in cluster.transports]
     assert entry.etag.startswith("s-")
     assert json.loads(bytes_of(entry.view).tobytes()) == {
         "dtype": "float32",
@@ -374,5 +374,5 @@ def test_ray_is_not_started_beside_a_real_interface(monkeypatch):
         require_loopback_only()
 
 
-async def _set(event):
+async def _set_event(event):
     event.set()

@@ -15,7 +15,7 @@ import tensorsift as ts
 from tensorsift_server.cli import snapshot
 from tensorsift_server.cli.bootstrap.load import load
 from tensorsift_server.cli.files import find_tensors
-from tests.cluster.simulated import Simulated
+from tests.cluster.simulated import SimulatedCluster
 from tests.support.arrays import assert_same
 from tests.support.servers import COMMAND
 
@@ -30,7 +30,7 @@ def version_1(tmp_path):
 
 
 def check_holds_the_archive(c):
-    assert [(one.name, one.device) for one in c.list()] == [
+    assert [(handle.name, handle.device) for handle in c.list()] == [
         ("short", "shards"),
         ("table", "shards"),
         ("whole", "cpu"),
@@ -42,11 +42,11 @@ def check_holds_the_archive(c):
 
 
 def test_a_cluster_opens_format_1(version_1):
-    with Simulated(3, version_1) as cluster:
+    with SimulatedCluster(3, version_1) as cluster:
         c = cluster.client
         check_holds_the_archive(c)
         c.put("table", ts.scatter(c["table"], [0, 1024], -1), etag="s-fc51a3c990c9661d6203cb68")
-    with Simulated(3, version_1) as cluster:
+    with SimulatedCluster(3, version_1) as cluster:
         check_holds_the_archive(cluster.client)
     assert [path for path in version_1.rglob("*") if path.stat().st_mode & 0o077] == []
 
@@ -54,11 +54,11 @@ def test_a_cluster_opens_format_1(version_1):
 def test_a_sharded_name_follows_its_file(version_1, tmp_path):
     path = tmp_path / "model.safetensors"
     for rows in (X[:2000], X[1000:]):
-        with Simulated(3) as source:
+        with SimulatedCluster(3) as source:
             source.client.put("loaded", rows, sharded=True)
             snapshot.save(source.client, None, path)
-        with Simulated(3, version_1) as cluster:
-            cluster.do(load(cluster.gateway, find_tensors([path])))
+        with SimulatedCluster(3, version_1) as cluster:
+            cluster.run_on_loop(load(cluster.gateway, find_tensors([path])))
             assert cluster.client.stat("loaded").device == "shards"
             assert_same(cluster.client.get("loaded"), rows)
 
@@ -66,7 +66,7 @@ def test_a_sharded_name_follows_its_file(version_1, tmp_path):
 def test_the_documented_way_to_change_the_count_of_shards(version_1, tmp_path):
     page = (Path(__file__).parents[2] / "docs/cluster.md").read_text()
     script = re.search(r"## Changing the number of shards.*?```sh(.*?)```", page, re.DOTALL)[1]
-    with Simulated(3, version_1) as old, Simulated(2) as new:
+    with SimulatedCluster(3, version_1) as old, SimulatedCluster(2) as new:
         script = script.replace("old:50051", old.address).replace("new:50051", new.address)
         subprocess.run(
             ["sh", "-ec", script.replace("tensorsift", " ".join(COMMAND))], cwd=tmp_path, check=True

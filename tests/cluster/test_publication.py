@@ -7,26 +7,26 @@ import pytest
 
 import tensorsift as ts
 from tests.cluster.ledger import Ledger
-from tests.cluster.simulated import Simulated
+from tests.cluster.simulated import SimulatedCluster
 from tests.support.injection import STEPS, inject
 from tests.support.servers import wait_until
 
 pytestmark = pytest.mark.usefixtures("tiny_blocks")
 POINTS = [("shard", f"store.{step}") for step in STEPS]
-POINTS += [("gateway", f"store.{step}") for step in STEPS] + [("gateway", "_tables.update")]
+POINTS += [("gateway", f"store.{step}") for step in STEPS] + [("gateway", "_part_map.update")]
 
 
 @pytest.mark.parametrize("is_healed", [True, False], ids=["healed", "restarted"])
 @pytest.mark.parametrize("when", ["before", "after"])
-@pytest.mark.parametrize(("place", "step"), POINTS)
-def test_just_the_acknowledged_writes_are_left(tmp_path, place, step, when, is_healed):
+@pytest.mark.parametrize(("side", "step"), POINTS)
+def test_just_the_acknowledged_writes_are_left(tmp_path, side, step, when, is_healed):
     switch = tmp_path / "switch"
-    with Simulated(3, tmp_path / "data") as cluster:
+    with SimulatedCluster(3, tmp_path / "data") as cluster:
         c = cluster.client
         ledger = Ledger(c, 2)
         ledger.step(c)
         c.put("deleted", np.ones((6, 2)), sharded=True)
-        executor = cluster.gateway if place == "gateway" else cluster.wires[1]._shard._executor
+        executor = cluster.gateway if side == "gateway" else cluster.transports[1]._shard._participant
         inject(executor, step, when, switch)
         switch.touch()
         ledger.step(c, delete=["deleted"])
@@ -38,7 +38,7 @@ def test_just_the_acknowledged_writes_are_left(tmp_path, place, step, when, is_h
             ledger.step(c)
             assert ledger.check(c) == 3
     switch.unlink(missing_ok=True)
-    with Simulated(3, tmp_path / "data") as cluster:
+    with SimulatedCluster(3, tmp_path / "data") as cluster:
         c = cluster.client
         assert ledger.check(c) == 2 + is_healed
         ledger.step(c)

@@ -13,7 +13,7 @@ import pytest
 
 import tensorsift as ts
 from tests.cluster.ledger import Ledger
-from tests.cluster.sharded import PROMISED, check_case, check_each_op, check_program
+from tests.cluster.sharded import ALWAYS_SHARDED_OPS, check_case, check_each_op, check_program
 from tests.cuda.backends import emulated_environment
 from tests.support import reference
 from tests.support.arrays import DTYPES, assert_same, moderate
@@ -33,7 +33,7 @@ def nodes():
         yield started
 
 
-class Durable:
+class DurableGateway:
     """A gateway with a data folder, which can be replaced."""
 
     def __init__(self, nodes, path):
@@ -51,7 +51,7 @@ class Durable:
 
 @pytest.fixture(scope="module")
 def durable(nodes, tmp_path_factory):
-    gateway = Durable(nodes, tmp_path_factory.mktemp("data"))
+    gateway = DurableGateway(nodes, tmp_path_factory.mktemp("data"))
     yield gateway
     gateway.server.close()
 
@@ -79,7 +79,7 @@ def test_each_op(c, rng):
     ran = collections.Counter()
     for dtype in ("float32", "bfloat16", "float64", "float16", "int16", "bool"):
         ran += check_each_op(c, rng, dtype, "float" in dtype, ROWS)
-    assert set(ran) >= set(PROMISED)
+    assert set(ran) >= set(ALWAYS_SHARDED_OPS)
 
 
 def test_programs(c, rng):
@@ -115,7 +115,7 @@ def test_the_bytes_of_a_search_depend_on_k_and_not_on_the_table(c, rng):
         (line,) = (line for line in Path("/proc/net/dev").read_text().splitlines() if "lo:" in line)
         return int(line.split()[1])
 
-    def moved(rows, k):
+    def search_bytes(rows, k):
         """Everything on the cluster's network. The least of a few leaves out Ray's own chatter."""
         table, sizes = c.put("table", ts.full((rows, 16), 1, "float32"), sharded=True), []
         for _ in range(15):
@@ -124,7 +124,7 @@ def test_the_bytes_of_a_search_depend_on_k_and_not_on_the_table(c, rng):
             sizes.append(loopback_bytes() - before)
         return min(sizes)
 
-    small, large, more = moved(6000, 10), moved(1_000_000, 10), moved(1_000_000, 2010)
+    small, large, more = search_bytes(6000, 10), search_bytes(1_000_000, 10), search_bytes(1_000_000, 2010)
     assert large < 1.5 * small < 100_000
     candidates = 2000 * (4 + 8) * (SHARDS + 1)  # From each shard, and then to the client.
     assert 0.8 * candidates < more - large < 1.5 * candidates

@@ -7,8 +7,14 @@ import numpy as np
 import pytest
 
 import tensorsift as ts
-from tensorsift_server.cluster.partitioning import Layout
-from tests.cluster.sharded import PROMISED, check_case, check_each_op, check_program, with_sharded_data
+from tensorsift_server.cluster.partitioning import Partitioning
+from tests.cluster.sharded import (
+    ALWAYS_SHARDED_OPS,
+    check_case,
+    check_each_op,
+    check_program,
+    with_sharded_data,
+)
 from tests.support.arrays import DTYPES, FLOATS, assert_same, awkward
 from tests.support.cases import CASES
 from tests.support.refusals import REFUSED
@@ -18,14 +24,14 @@ ROWS = [0, 1, 3, 5, 7, 12, 17, 31]
 X = np.arange(42, dtype="f4").reshape(14, 3)
 
 
-def test_the_layout_is_the_documented_one():
-    rows, layout = np.arange(10_000), Layout(3)
-    routes = layout.route(rows)
+def test_the_partitioning_is_the_documented_one():
+    rows, partitioning = np.arange(10_000), Partitioning(3)
+    routes = partitioning.route(rows)
     for shard in range(3):
-        own = rows[rows // 1024 % 3 == shard]
-        assert_same(layout.rows(shard, 0, len(rows)), own)
-        assert_same(routes[shard][0], own)
-        assert_same(routes[shard][1], np.arange(len(own)))
+        shard_rows = rows[rows // 1024 % 3 == shard]
+        assert_same(partitioning.rows(shard, 0, len(rows)), shard_rows)
+        assert_same(routes[shard][0], shard_rows)
+        assert_same(routes[shard][1], np.arange(len(shard_rows)))
 
 
 @pytest.mark.parametrize("arithmetic", [False, True], ids=["any bits", "whole numbers"])
@@ -33,7 +39,7 @@ def test_each_op(c, rng, arithmetic):
     ran = collections.Counter()
     for dtype in [*DTYPES, *FLOATS * 3]:
         ran += check_each_op(c, rng, dtype, arithmetic, ROWS)
-    assert set(ran) >= {*PROMISED, "scatter", "concat"} - (
+    assert set(ran) >= {*ALWAYS_SHARDED_OPS, "scatter", "concat"} - (
         {"score", "embedding_bag"} if not arithmetic else set()
     )
 
@@ -127,7 +133,7 @@ def test_a_cast_fails_for_rows_that_nothing_selects(c):
 
 
 @pytest.mark.parametrize(
-    "collecting",
+    "unsupported",
     [
         lambda t: ts.reshape(t, -1),
         lambda t: ts.concat([t, t]),
@@ -139,11 +145,11 @@ def test_a_cast_fails_for_rows_that_nothing_selects(c):
         lambda t: ts.where_grad(True, t, X.shape, ())[0],
     ],
 )
-def test_what_has_no_sharded_form_is_refused(c, collecting):
+def test_what_has_no_sharding_rule_is_refused(c, unsupported):
     table = c.put("t", X, sharded=True)
-    for ask in (c.run, c.explain):
+    for method in (c.run, c.explain):
         with pytest.raises(ts.Unimplemented, match="has no sharded form"):
-            ask(store={"t": collecting(table)})
+            method(store={"t": unsupported(table)})
     assert c.stat("t").etag == table.etag
 
 
@@ -155,7 +161,7 @@ def test_results_stay_sharded(c):
     assert c.put("rows", ts.gather(table, [1, 20])).device == "cpu"
     assert c.put("scalar", 5, sharded=True).device == "cpu"
     assert c.put("u", X).device == "cpu"
-    assert [(one.name, one.device) for one in c.list("t")] == [("t", "shards")]
+    assert [(handle.name, handle.device) for handle in c.list("t")] == [("t", "shards")]
 
 
 def test_explain_says_what_runs_on_the_shards(c):

@@ -15,21 +15,21 @@ from tensorsift_server.store.disk.data_dir import make_folder
 from tensorsift_server.store.journal import Commit, Journal
 from tensorsift_server.store.store import Store
 
-#: It covers the notes, the manifests and `Layout`.
+#: It covers the notes, the manifests and `Partitioning`.
 FORMAT = 1
 NOTE = "cluster"
 
 
-def made_for_shard(path: Path, number: int) -> Path:
-    own = path.absolute() / "shards" / str(number)
-    make_folder(own.parent)
-    make_folder(own)
-    return own
+def make_shard_folder(path: Path, number: int) -> Path:
+    folder = path.absolute() / "shards" / str(number)
+    make_folder(folder.parent)
+    make_folder(folder)
+    return folder
 
 
 def check_single(journal: Journal, path: Path) -> None:
     """Refuse to serve a cluster's folder without its shards."""
-    if note := _note(journal):
+    if note := _read_note(journal):
         advice = (
             "start the gateway on the folder around it"
             if "shard" in note
@@ -39,7 +39,7 @@ def check_single(journal: Journal, path: Path) -> None:
 
 
 def check_gateway(journal: Journal, path: Path, shards: int) -> None:
-    note = _note(journal)
+    note = _read_note(journal)
     if not note and any(path.glob("shards/*/*")):
         raise FailedPrecondition(
             "BAD_FOLDER",
@@ -57,13 +57,13 @@ def check_gateway(journal: Journal, path: Path, shards: int) -> None:
 
 async def mark_gateway(store: Store, shards: int) -> str:
     """Record the count of shards, if this is the first start. It gives the cluster's identity."""
-    note = _note(store.journal)
+    note = _read_note(store.journal)
     if not note:
-        await _write(store, note := {"format": FORMAT, "id": secrets.token_hex(12), "shards": shards})
+        await _write_note(store, note := {"format": FORMAT, "id": secrets.token_hex(12), "shards": shards})
     return str(note["id"])
 
 
-def visible(path: Path) -> Path:
+def require_folder(path: Path) -> Path:
     """The gateway has made the folder. A shard that made one would keep its rows where no other node can."""
     if not path.is_dir():
         raise FailedPrecondition(
@@ -73,20 +73,20 @@ def visible(path: Path) -> Path:
 
 
 def check_shard(journal: Journal, settings: ShardSettings) -> None:
-    if (note := _note(journal)) and note != _shard_note(settings):
+    if (note := _read_note(journal)) and note != _shard_note(settings):
         raise FailedPrecondition("BAD_FOLDER", f"{settings.folder} belongs to another shard or cluster")
 
 
 async def mark_shard(store: Store, settings: ShardSettings) -> None:
-    if not _note(store.journal):
-        await _write(store, _shard_note(settings))
+    if not _read_note(store.journal):
+        await _write_note(store, _shard_note(settings))
 
 
 def _shard_note(settings: ShardSettings) -> dict[str, Any]:
     return {"format": FORMAT, "id": settings.cluster, "shard": settings.number}
 
 
-def _note(journal: Journal) -> dict[str, Any]:
+def _read_note(journal: Journal) -> dict[str, Any]:
     note: dict[str, Any] = json.loads(journal.notes.get(NOTE, b"{}"))
     if note and note["format"] > FORMAT:
         raise FailedPrecondition(
@@ -97,5 +97,5 @@ def _note(journal: Journal) -> dict[str, Any]:
     return note
 
 
-async def _write(store: Store, note: dict[str, Any]) -> None:
+async def _write_note(store: Store, note: dict[str, Any]) -> None:
     await store.commit(Commit([], {}, [], None, {NOTE: json.dumps(note).encode()}))

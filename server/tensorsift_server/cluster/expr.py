@@ -15,7 +15,7 @@ from tensorsift import Error
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2, service_pb2
 from tensorsift_kernels.view import DType, Shape
-from tensorsift_server.cluster.protocol import Staged
+from tensorsift_server.cluster.protocol import UploadedPart
 from tensorsift_server.errors import at_node, site_of
 from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY
 from tensorsift_server.ir.op import Op
@@ -66,7 +66,7 @@ class Computed(NamedTuple):
     number: int
 
 
-Expr: TypeAlias = Stored | Staged | Constant | Computed
+Expr: TypeAlias = Stored | UploadedPart | Constant | Computed
 
 
 @dataclass(eq=False, slots=True)
@@ -88,7 +88,7 @@ class Subprogram:
     """The encoded program, and the inputs, that give some outputs and store some values."""
 
     def __init__(self, outputs: Sequence[Expr], writes: Mapping[str, Expr]) -> None:
-        self.inputs: list[Constant | Staged] = []
+        self.inputs: list[Constant | UploadedPart] = []
         #: The version of each stored tensor that it reads.
         self.etags: dict[str, str] = {}
         self._names: dict[Expr, str] = {}
@@ -98,10 +98,10 @@ class Subprogram:
             names = [f"{position}.{number}" for number in range(node.op.results)]
             self._fill(getattr(request.nodes.add(outputs=names).op, node.op.name), node)
             self._names.update(zip(node.results(), names, strict=True))
-        for term in outputs:
-            self._refer(request.outputs.add(), term)
-        for name, term in writes.items():
-            self._refer(request.writes.add(name=name).value, term)
+        for expr in outputs:
+            self._refer(request.outputs.add(), expr)
+        for name, expr in writes.items():
+            self._refer(request.writes.add(name=name).value, expr)
         self.encoded = request.SerializeToString()
 
     def relocate(self, error: Error, suffix: str = "") -> Error:
@@ -118,28 +118,28 @@ class Subprogram:
             target = getattr(message, name)
             if not isinstance(target, ops_pb2.Operand):  # A repeated field takes all that are left.
                 del target[:]
-                for term in filter(None, operands):
-                    self._refer(target.add(), term)
-            elif (single := next(operands)) is not None:
-                self._refer(target, single)
+                for expr in filter(None, operands):
+                    self._refer(target.add(), expr)
+            elif (operand := next(operands)) is not None:
+                self._refer(target, operand)
 
-    def _refer(self, operand: ops_pb2.Operand, term: Expr) -> None:
-        if isinstance(term, Stored):
-            operand.stored, self.etags[term.name] = term
+    def _refer(self, operand: ops_pb2.Operand, expr: Expr) -> None:
+        if isinstance(expr, Stored):
+            operand.stored, self.etags[expr.name] = expr
             return
-        if term not in self._names:
-            assert not isinstance(term, Computed)
-            self._names[term] = str(len(self.inputs))
-            self.inputs.append(term)
-        operand.value = self._names[term]
+        if expr not in self._names:
+            assert not isinstance(expr, Computed)
+            self._names[expr] = str(len(self.inputs))
+            self.inputs.append(expr)
+        operand.value = self._names[expr]
 
 
-def _ancestors(terms: Iterable[Expr]) -> list[OpNode]:
+def _ancestors(exprs: Iterable[Expr]) -> list[OpNode]:
     """Each after those that it reads. Chains can be thousands long, so it keeps its own stack."""
     found: set[OpNode] = set()
-    stack: list[Expr | None] = list(terms)
+    stack: list[Expr | None] = list(exprs)
     while stack:
-        if isinstance(term := stack.pop(), Computed) and term.node not in found:
-            found.add(term.node)
-            stack += term.node.operands
+        if isinstance(expr := stack.pop(), Computed) and expr.node not in found:
+            found.add(expr.node)
+            stack += expr.node.operands
     return sorted(found, key=lambda node: node.serial)

@@ -8,7 +8,7 @@ from tensorsift._shared.dtypes import Array
 from tensorsift_kernels.view import DType, Shape
 
 #: Uploads and large replies travel in pieces of about this size.
-PIECE_BYTES = 1 << 20
+SHARD_CHUNK_BYTES = 1 << 20
 
 
 class ShardSettings(NamedTuple):
@@ -22,17 +22,17 @@ class ShardSettings(NamedTuple):
     optimise: bool = True
 
 
-class Staged(NamedTuple):
+class UploadedPart(NamedTuple):
     """The shard's part of a streamed input."""
 
     position: int
 
 
-class Job(NamedTuple):
+class ShardCall(NamedTuple):
     """A subprogram."""
 
     encoded: bytes
-    inputs: list[Array | Staged]
+    inputs: list[Array | UploadedPart]
     literals: list[bool]
     etags: dict[str, str]
 
@@ -42,11 +42,11 @@ def input_names(count: int) -> tuple[str, ...]:
     return tuple(map(str, range(count)))
 
 
-class Reply(NamedTuple):
+class ShardReply(NamedTuple):
     """A job's outputs, whose bytes follow one another."""
 
     types: list[tuple[DType, Shape]]
-    first_piece: bytes
+    first_chunk: bytes
     #: What `read` takes to give the other pieces, or 0 if there are none.
     cursor: int
 

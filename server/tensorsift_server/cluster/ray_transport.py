@@ -12,16 +12,16 @@ from typing import Any
 import ray
 
 from tensorsift import FailedPrecondition, Unavailable
-from tensorsift_server.cluster.protocol import PIECE_BYTES, ShardSettings, Transport
+from tensorsift_server.cluster.protocol import SHARD_CHUNK_BYTES, ShardSettings, Transport
 from tensorsift_server.cluster.shard.server import Shard
 from tensorsift_server.device.placement import DevicePool
 
 #: The gateway admits calls and the shard's pool queues them, so Ray need hold none back.
 MAX_MESSAGES = 1 << 16
 #: Ray passes anything over 100 KB through its object store, which takes 5 ms more than its own connection.
-_INLINE = {
-    "RAY_max_direct_call_object_size": str(4 * PIECE_BYTES),
-    "RAY_task_rpc_inlined_bytes_limit": str(16 * PIECE_BYTES),
+_INLINE_LIMITS = {
+    "RAY_max_direct_call_object_size": str(4 * SHARD_CHUNK_BYTES),
+    "RAY_task_rpc_inlined_bytes_limit": str(16 * SHARD_CHUNK_BYTES),
 }
 
 
@@ -32,10 +32,11 @@ class ShardActor:
         That is divided among all the shards that its node could be given, since others may fail over to it.
         """
         logging.basicConfig(level=logging.INFO, format=f"%(levelname)s shard {settings.number}: %(message)s")
-        node = next(one for one in ray.nodes() if one["NodeID"] == ray.get_runtime_context().get_node_id())
+        node_id = ray.get_runtime_context().get_node_id()
+        node = next(node for node in ray.nodes() if node["NodeID"] == node_id)
         has_gpu = bool(ray.get_gpu_ids())
-        most = min(shards, node["Resources"]["CPU"], node["Resources"]["GPU"] if has_gpu else shards)
-        default_memory = set_up() // int(most)
+        max_shards = min(shards, node["Resources"]["CPU"], node["Resources"]["GPU"] if has_gpu else shards)
+        default_memory = set_up() // int(max_shards)
         self._shard = Shard(
             settings, DevicePool(["cuda" if has_gpu else "cpu"], settings.memory or default_memory)
         )
@@ -44,7 +45,7 @@ class ShardActor:
         return await self._shard.handle(session, method, *arguments)
 
 
-class _Actor:
+class _ActorTransport:
     """Ray restarts an actor that dies, but gives up on one whose constructor raises. This starts another."""
 
     def __init__(self, start: Callable[[], Any]) -> None:
@@ -75,7 +76,7 @@ def started(
     Each takes one of a node's CPUs as Ray counts them, and a GPU if there is one for every shard: scores from
     different kinds of device may differ in their last bits.
     """
-    os.environ.update(_INLINE)
+    os.environ.update(_INLINE_LIMITS)
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address=address, logging_level=logging.WARNING)
@@ -90,16 +91,19 @@ def started(
     signal.signal(signal.SIGTERM, on_terminate)  # Ray's handler would exit without draining.
     try:
         gpus = int(use_gpus and ray.cluster_resources().get("GPU", 0) >= len(shards))
-        kind: Any = ray.remote(ShardActor)
-        kind = kind.options(
+        actor_class: Any = ray.remote(ShardActor)
+        actor_class = actor_class.options(
             num_cpus=1,
             num_gpus=gpus,
             max_restarts=-1,
             max_concurrency=MAX_MESSAGES,
             scheduling_strategy="SPREAD",
             enable_task_events=False,
-            runtime_env={"env_vars": _INLINE},
+            runtime_env={"env_vars": _INLINE_LIMITS},
         )
-        yield [_Actor(functools.partial(kind.remote, one, len(shards), set_up)) for one in shards]
+        yield [
+            _ActorTransport(functools.partial(actor_class.remote, settings, len(shards), set_up))
+            for settings in shards
+        ]
     finally:
         ray.shutdown()

@@ -2,8 +2,8 @@
 
 from collections.abc import Container
 
-from tensorsift_server.cluster.gateway.sharding import Placement
-from tensorsift_server.cluster.protocol import PIECE_BYTES
+from tensorsift_server.cluster.gateway.sharding import PlanSharding
+from tensorsift_server.cluster.protocol import SHARD_CHUNK_BYTES
 from tensorsift_server.cluster.rules.rule import POSITION_BYTES
 from tensorsift_server.errors import quoted
 from tensorsift_server.ir.op import Sharding
@@ -15,52 +15,55 @@ from tensorsift_server.plan.steps import Plan, Step
 COPIES = 3
 
 
-def explain(plan: Plan, placement: Placement, shards: int, piped: Container[int]) -> Report:
+def explain(plan: Plan, sharding: PlanSharding, shards: int, piped: Container[int]) -> Report:
     """The memory is the gateway's, with nothing ever freed. `piped` has the inputs that it only passes on."""
-    program, axes = plan.program, placement.axes
+    program, axes = plan.program, sharding.axes
     lines = {step.node.position: f"{step.node}: dropped, since nothing reads it" for step in plan.dropped}
-    held = {slot for step in plan.steps for slot in (*step.operands, *step.node.outputs) if slot is not None}
-    held |= {*plan.on_host, *program.outputs, *(write.slot for write in program.writes)}
+    slots = {slot for step in plan.steps for slot in (*step.operands, *step.node.outputs) if slot is not None}
+    slots |= {*plan.on_host, *program.outputs, *(write.slot for write in program.writes)}
     memory = COPIES * sum(
-        max_bytes(plan.types[slot]) for slot in held if slot not in axes and slot not in piped
+        max_bytes(plan.types[slot]) for slot in slots if slot not in axes and slot not in piped
     )
-    memory += 2 * PIECE_BYTES * shards * (len(program.outputs) + len(program.writes))
+    memory += 2 * SHARD_CHUNK_BYTES * shards * (len(program.outputs) + len(program.writes))
     for step in plan.steps:
         results = " and ".join(
-            describe(one) if wanted else "unused" for one, wanted in zip(step.types, step.wanted, strict=True)
+            describe(value_type) if wanted else "unused"
+            for value_type, wanted in zip(step.types, step.wanted, strict=True)
         )
-        lines[step.node.position] = f"{step.node}: {results} {_where(step, placement)}"
-        memory += _scratch(step, placement, shards)
+        lines[step.node.position] = f"{step.node}: {results} {_describe_location(step, sharding)}"
+        memory += _scratch_bytes(step, sharding, shards)
     text = [lines[position] for position in sorted(lines)]
     for write in program.writes:
-        one = plan.types[write.slot]
-        where = "shards" if write.slot in axes or (write.sharded and one.shape) else "gateway"
+        value_type = plan.types[write.slot]
+        where = "shards" if write.slot in axes or (write.sharded and value_type.shape) else "gateway"
         how = "patched in place" if write.name in plan.patched else "stored"
-        text.append(f"{quoted(write.name)}: {describe(one)}, {how} on the {where}")
+        text.append(f"{quoted(write.name)}: {describe(value_type)}, {how} on the {where}")
     text += [f"{quoted(name)}: deleted" for name in program.deletes]
     return Report(
         memory, "\n".join([*text, f"memory: at most {memory:,} bytes on the gateway of {shards} shards"])
     )
 
 
-def _where(step: Step, placement: Placement) -> str:
-    form, axis = placement.forms.get(step.node.position), placement.axes.get(step.node.outputs[0])
-    if not form:
+def _describe_location(step: Step, sharding: PlanSharding) -> str:
+    rule, axis = sharding.rules.get(step.node.position), sharding.axes.get(step.node.outputs[0])
+    if not rule:
         return "on the gateway"
     fused = f", fused into {step.fused_into.node}" if step.fused_into else ""
-    return f"on the gateway, {form.merge}" if axis is None else f"on the shards, along axis {axis}{fused}"
+    return (
+        f"on the gateway, {rule.merge_text}" if axis is None else f"on the shards, along axis {axis}{fused}"
+    )
 
 
-def _scratch(step: Step, placement: Placement, shards: int) -> int:
-    op, axes = step.node.op, placement.axes
-    if step.node.position not in placement.forms:
+def _scratch_bytes(step: Step, sharding: PlanSharding, shards: int) -> int:
+    op, axes = step.node.op, sharding.axes
+    if step.node.position not in sharding.rules:
         return op.scratch(step.node.message, step.types, *step.given)
-    whole = [
-        one
-        for one, slot in zip(step.given, step.operands, strict=True)
-        if isinstance(one, Type) and slot not in axes
+    unsharded = [
+        operand
+        for operand, slot in zip(step.given, step.operands, strict=True)
+        if isinstance(operand, Type) and slot not in axes
     ]
-    positions = sum(map(max_elements, whole))
+    positions = sum(map(max_elements, unsharded))
     if step.node.outputs[0] not in axes:
         positions += max_elements(step.types[0]) * (2 * shards if op.sharding is Sharding.TOPK else 1)
     if op.sharding in (Sharding.EMBEDDING_BAG, Sharding.SCATTER):  # A whole row for each index.

@@ -41,7 +41,7 @@ class Manifest(NamedTuple):
         fields = json.loads(data.tobytes())
         return cls(DTYPE_OF_NUMPY[np.dtype(fields["dtype"])], tuple(fields["shape"]), tuple(fields["parts"]))
 
-    def encoded(self, host: CachingAllocator) -> View:
+    def encode(self, host: CachingAllocator) -> View:
         data = json.dumps(
             {"dtype": NUMPY_DTYPE[self.dtype].name, "shape": self.shape, "parts": self.parts}
         ).encode()
@@ -67,35 +67,37 @@ class Table(Entry):
         info.dtype, info.shape[:], info.device = CODE[self.manifest.dtype], self.manifest.shape, DEVICE
         return info
 
-    def stand_in(self) -> Entry:
+    def planning_entry(self) -> Entry:
         """An entry of the tensor's type, to plan with."""
         return dataclasses.replace(self, view=View(_NO_BYTES, self.manifest.dtype, self.manifest.shape))
 
-    def spread(self) -> ShardedValue:
+    def sharded_value(self) -> ShardedValue:
         dtype, shape, etags = self.manifest
         return ShardedValue(
             dtype,
             shape,
             0,
-            [Stored(self.name, etag) if etag else no_rows(dtype, shape) for etag in etags],
+            [Stored(self.name, etag) if etag else empty_part(dtype, shape) for etag in etags],
         )
 
 
-def no_rows(dtype: DType, shape: Shape) -> Constant:
+def empty_part(dtype: DType, shape: Shape) -> Constant:
     return Constant(np.empty((0, *shape[1:]), NUMPY_DTYPE[dtype]))
 
 
-async def prepared(visit: ShardTransaction, values: Mapping[str, ShardedValue]) -> dict[str, Manifest]:
+async def prepare_parts(
+    shard_txn: ShardTransaction, values: Mapping[str, ShardedValue]
+) -> dict[str, Manifest]:
     """Have the shards prepare the parts that change."""
-    etags = {name: [""] * visit.layout.shards for name in values}
+    etags = {name: [""] * shard_txn.partitioning.shard_count for name in values}
     writes: dict[int, dict[str, Expr]] = {}
     for name, value in values.items():
-        for shard in visit.layout.holders(value.extent):
+        for shard in shard_txn.partitioning.shards_holding(value.extent):
             if isinstance(part := value.parts[shard], Stored) and part.name == name:
                 etags[name][shard] = part.etag
             else:
                 writes.setdefault(shard, {})[name] = part
-    for shard, vote in (await visit.prepare(writes)).items():
-        for name, etag in vote.items():
+    for shard, part_etags in (await shard_txn.prepare(writes)).items():
+        for name, etag in part_etags.items():
             etags[name][shard] = etag
     return {name: Manifest(value.dtype, value.shape, tuple(etags[name])) for name, value in values.items()}

@@ -9,7 +9,7 @@ from tensorsift_server.store.catalogue import Catalogue
 from tensorsift_server.store.locks import NameLocks
 
 
-class Tables:
+class PartMap:
     """It follows the catalogue, but keeps a tensor that has expired until its parts are given up."""
 
     def __init__(self, catalogue: Catalogue) -> None:
@@ -30,7 +30,7 @@ class Tables:
                 self._catalogue.publish(table := Table.of(entry, Manifest.read(entry)))
                 self._parts[entry.name] = table.manifest.parts
 
-    def wanted(self, shard: int) -> dict[str, str | None]:
+    def expected_parts(self, shard: int) -> dict[str, str | None]:
         """The version of each part that the shard should hold."""
         return {
             name: (parts and parts[shard]) or None
@@ -44,20 +44,20 @@ class Tables:
     def update(self, names: Iterable[str], tables: Iterable[Table]) -> dict[int, dict[str, str]]:
         """These names have been written or deleted, and some now hold `tables`. It gives the parts, by shard,
         that nothing has replaced and nothing needs."""
-        before = {name: self._parts.pop(name, None) for name in names}
+        old_parts = {name: self._parts.pop(name, None) for name in names}
         self._parts.update({table.name: table.manifest.parts for table in tables})
         obsolete: dict[int, dict[str, str]] = collections.defaultdict(dict)
-        for name, parts in before.items():
-            now = self._parts.get(name)
+        for name, parts in old_parts.items():
+            new_parts = self._parts.get(name)
             for shard, etag in enumerate(parts or ()):
-                if etag and not (now and now[shard]):
+                if etag and not (new_parts and new_parts[shard]):
                     obsolete[shard][name] = etag
         return obsolete
 
     @contextlib.asynccontextmanager
-    async def latches(self, names: Iterable[str], closed: bool) -> AsyncIterator[None]:
+    async def latch(self, names: Iterable[str], exclusive: bool) -> AsyncIterator[None]:
         """Readers hold them open, since shards keep one version of a part. Take them before the store's."""
-        claims = [(name, closed) for name in sorted(names)]
+        claims = [(name, exclusive) for name in sorted(names)]
         await self._latches.acquire(claims)
         try:
             yield

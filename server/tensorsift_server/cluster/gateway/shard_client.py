@@ -31,7 +31,7 @@ class ShardClient:
     """
 
     def __init__(
-        self, number: int, transport: Transport, wanted: Callable[[int], dict[str, str | None]]
+        self, number: int, transport: Transport, expected_parts: Callable[[int], dict[str, str | None]]
     ) -> None:
         self.number = number
         #: Zero while the shard cannot be called.
@@ -43,13 +43,13 @@ class ShardClient:
         #: One for each write that the shard may have prepared, done once the gateway has decided it.
         self.undecided: set[asyncio.Future[None]] = set()
         self._transport = transport
-        self._wanted = wanted
-        self._stale = asyncio.Event()
-        self._pinged: float | None = None
+        self._expected_parts = expected_parts
+        self._needs_attach = asyncio.Event()
+        self._ping_sent_at: float | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def start(self) -> None:
-        self.spawn(self._keep())
+        self.spawn(self._keep_attached())
 
     async def stop(self) -> None:
         self.session = 0
@@ -61,58 +61,58 @@ class ShardClient:
         """Run `work` to its end, whether or not anybody waits for it."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._forget)
+        task.add_done_callback(self._on_task_done)
         return task
 
     async def send(self, session: int, method: str, *arguments: Any) -> Any:
         if not session or session != self.session:
             raise self.unavailable()
         try:
-            answer = await self._transport.send(session, method, *arguments)
+            reply = await self._transport.send(session, method, *arguments)
         except Unavailable as error:
-            self.end(session, error)
+            self.end_session(session, error)
             raise self.unavailable() from None
-        if isinstance(answer, Error):
-            self.has_failed_device |= answer.reason == "DEVICE_LOST"
-            if answer.reason == "SESSION_ENDED":
-                self.end(session, answer)
+        if isinstance(reply, Error):
+            self.has_failed_device |= reply.reason == "DEVICE_LOST"
+            if reply.reason == "SESSION_ENDED":
+                self.end_session(session, reply)
                 raise self.unavailable()
-            raise answer
-        return answer
+            raise reply
+        return reply
 
-    async def await_reply(self, answer: asyncio.Task[_Result], deadline: float) -> _Result:
-        """Wait for `answer`, which is never cancelled.
+    async def await_reply(self, reply: asyncio.Task[_Result], deadline: float) -> _Result:
+        """Wait for `reply`, which is never cancelled.
 
         Ray takes many seconds to notice a dead node. So that the caller hears of it in time, a slow answer
         is followed by a ping, and the wait ends once that has been ignored for longer than the time left.
         """
-        while not answer.done():
-            if self._pinged is not None:
+        while not reply.done():
+            if self._ping_sent_at is not None:
                 now = time.monotonic()
-                if now - self._pinged > max(SILENCE_SECONDS, deadline - now):
+                if now - self._ping_sent_at > max(SILENCE_SECONDS, deadline - now):
                     raise Unavailable("SHARD_UNAVAILABLE", f"shard {self.number} is not answering; try again")
-            await asyncio.wait([answer], timeout=POLL_SECONDS)
-            if not answer.done() and self._pinged is None:
-                self._pinged = time.monotonic()
+            await asyncio.wait([reply], timeout=POLL_SECONDS)
+            if not reply.done() and self._ping_sent_at is None:
+                self._ping_sent_at = time.monotonic()
                 self.spawn(self._ping())
-        return answer.result()
+        return reply.result()
 
-    def end(self, session: int, cause: Error) -> None:
+    def end_session(self, session: int, cause: Error) -> None:
         """End `session`, if it is still the current one, so that the shard is put right."""
         if session and session == self.session:
             log.warning("shard %d is lost: %s", self.number, cause)
             self.session, self.fault = 0, cause
-            self._stale.set()
+            self._needs_attach.set()
 
-    def refresh(self, cause: Error) -> None:
+    def reattach(self, cause: Error) -> None:
         """Tell the shard afresh what it should hold, even if it is being told now."""
-        self.end(self.session, cause)
-        self._stale.set()
+        self.end_session(self.session, cause)
+        self._needs_attach.set()
 
-    async def described(self) -> service_pb2.DeviceInfo:
+    async def device_info(self) -> service_pb2.DeviceInfo:
         try:
-            asked = self.spawn(self.send(self.session, "status"))
-            info = service_pb2.DeviceInfo(**await self.await_reply(asked, time.monotonic() + STATUS_SECONDS))
+            status = self.spawn(self.send(self.session, "status"))
+            info = service_pb2.DeviceInfo(**await self.await_reply(status, time.monotonic() + STATUS_SECONDS))
         except Error as error:
             info = service_pb2.DeviceInfo(fault=error.message)
         info.name = f"shard {self.number}"
@@ -121,33 +121,33 @@ class ShardClient:
     def unavailable(self) -> Unavailable:
         return Unavailable("SHARD_UNAVAILABLE", f"shard {self.number} is unavailable: {self.fault}")
 
-    async def _keep(self) -> None:
+    async def _keep_attached(self) -> None:
         for session in itertools.count(1):
             if self.undecided:
                 await asyncio.wait(self.undecided)
-            self._stale.clear()
+            self._needs_attach.clear()
             try:
-                where = await self._transport.send(session, "attach", self._wanted(self.number))
+                location = await self._transport.send(session, "attach", self._expected_parts(self.number))
             except Unavailable as error:
-                where = error
-            if isinstance(where, Error):
-                if where.message != self.fault.message:
-                    log.warning("waiting for shard %d: %s", self.number, where)
-                self.fault = where
+                location = error
+            if isinstance(location, Error):
+                if location.message != self.fault.message:
+                    log.warning("waiting for shard %d: %s", self.number, location)
+                self.fault = location
                 await asyncio.sleep(RETRY_SECONDS)
-            elif not self._stale.is_set():
-                log.info("shard %d is ready: %s", self.number, where)
+            elif not self._needs_attach.is_set():
+                log.info("shard %d is ready: %s", self.number, location)
                 self.session, self.has_failed_device = session, False
                 self.spawn(self.send(session, "watch"))  # It fails when the shard dies.
-                await self._stale.wait()
+                await self._needs_attach.wait()
 
     async def _ping(self) -> None:
         try:
             await self.send(self.session, "status")
         finally:
-            self._pinged = None
+            self._ping_sent_at = None
 
-    def _forget(self, task: asyncio.Task[Any]) -> None:
+    def _on_task_done(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and not isinstance(failure := task.exception(), Error | None):
             log.error("a message to shard %d failed", self.number, exc_info=failure)

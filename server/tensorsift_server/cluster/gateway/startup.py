@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from tensorsift_server.cluster import data_dir as folder
+from tensorsift_server.cluster import data_dir
 from tensorsift_server.cluster.gateway.executor import Gateway
 from tensorsift_server.cluster.protocol import ShardSettings, Transport
 
@@ -20,7 +20,7 @@ WAIT_SECONDS = 120.0
 POLL_SECONDS = 0.05
 
 #: Starts shards, and ends them on leaving.
-Starter: TypeAlias = Callable[[list[ShardSettings]], AbstractContextManager[list[Transport]]]
+ShardStarter: TypeAlias = Callable[[list[ShardSettings]], AbstractContextManager[list[Transport]]]
 
 
 class ClusterSettings(NamedTuple):
@@ -32,15 +32,18 @@ class ClusterSettings(NamedTuple):
 
 
 @contextlib.asynccontextmanager
-async def restored(gateway: Gateway, settings: ClusterSettings, start: Starter) -> AsyncIterator[None]:
+async def restored(gateway: Gateway, settings: ClusterSettings, start: ShardStarter) -> AsyncIterator[None]:
     """Load the gateway's store, and keep its shards running meanwhile."""
     store, (shards, path, memory, optimise) = gateway.store, settings
     if path:
-        folder.check_gateway(store.journal, path, shards)
+        data_dir.check_gateway(store.journal, path, shards)
     await store.restore(gateway.pool)
-    identity = await folder.mark_gateway(store, shards)
-    folders = [path and folder.made_for_shard(path, number) for number in range(shards)]
-    with start([ShardSettings(identity, *own, memory, optimise) for own in enumerate(folders)]) as transports:
+    cluster_id = await data_dir.mark_gateway(store, shards)
+    folders = [path and data_dir.make_shard_folder(path, number) for number in range(shards)]
+    shard_settings = [
+        ShardSettings(cluster_id, number, folder, memory, optimise) for number, folder in enumerate(folders)
+    ]
+    with start(shard_settings) as transports:
         gateway.connect(transports)
         try:
             yield
@@ -50,7 +53,7 @@ async def restored(gateway: Gateway, settings: ClusterSettings, start: Starter) 
 
 async def wait_for_shards(gateway: Gateway, stopping: asyncio.Event) -> None:
     give_up = time.monotonic() + WAIT_SECONDS
-    while missing := [link.number for link in gateway.links if not link.session]:
+    while missing := [client.number for client in gateway.shard_clients if not client.session]:
         if stopping.is_set() or time.monotonic() > give_up:
             log.warning("shards %s have not started; each needs a free CPU, as Ray counts them", missing)
             return

@@ -17,33 +17,37 @@ from tensorsift._shared.wire import CHUNK_BYTES, MAX_MESSAGE_BYTES
 from tensorsift_kernels.view import DType, Shape
 from tensorsift_server.cluster.expr import Constant, Expr, ShardedValue
 from tensorsift_server.cluster.gateway.transaction import ReplyReader, ShardTransaction
-from tensorsift_server.cluster.partitioning import Layout
-from tensorsift_server.cluster.protocol import PIECE_BYTES
+from tensorsift_server.cluster.partitioning import Partitioning
+from tensorsift_server.cluster.protocol import SHARD_CHUNK_BYTES
 from tensorsift_server.device.allocator import CachingAllocator
 from tensorsift_server.execute.call import Call, Piped
 from tensorsift_server.ir.dtypes import array_of, bytes_of
 
 #: A unary reply is held a few times over, so its sharded outputs may take this part of the budget.
-UNARY_SHARE = 8
+UNARY_BUDGET_DIVISOR = 8
 
 
 class Download(Piped):
-    def __init__(self, x: ShardedValue, layout: Layout, flows: Mapping[int, ReplyReader]) -> None:
+    def __init__(
+        self, x: ShardedValue, partitioning: Partitioning, readers: Mapping[int, ReplyReader]
+    ) -> None:
         self.dtype, self.shape = x.dtype, x.shape
-        self._runs, self._flows = layout.runs(x.dtype, x.shape, x.axis), flows
+        self._blocks, self._readers = partitioning.iter_blocks(x.dtype, x.shape, x.axis), readers
 
     @classmethod
-    async def open(cls, visit: ShardTransaction, x: ShardedValue) -> "Download":
+    async def open(cls, shard_txn: ShardTransaction, x: ShardedValue) -> "Download":
         """Fixes its contents: the shards pin what it reads."""
-        flows = await visit.open({shard: [x.parts[shard]] for shard in visit.layout.holders(x.extent)})
-        return cls(x, visit.layout, flows)
+        readers = await shard_txn.open_readers(
+            {shard: [x.parts[shard]] for shard in shard_txn.partitioning.shards_holding(x.extent)}
+        )
+        return cls(x, shard_txn.partitioning, readers)
 
     async def batches(self) -> AsyncIterator[list[Array]]:
         batch: list[Array] = []
         room = CHUNK_BYTES
-        for shard, left in self._runs:
+        for shard, left in self._blocks:
             while left:
-                taken = await self._flows[shard].take(min(left, room))
+                taken = await self._readers[shard].read(min(left, room))
                 batch.append(np.frombuffer(taken, np.uint8))
                 left, room = left - len(taken), room - len(taken)
                 if not room:
@@ -56,53 +60,55 @@ class Download(Piped):
 class Upload:
     """Deals a streamed input, which is not empty, to the shards. Each has one piece on its way at a time."""
 
-    def __init__(self, visit: ShardTransaction, position: int, dtype: DType, shape: Shape) -> None:
-        self._visit, self._position, self._element, self._shape = visit, position, dtype, shape
-        self._runs = visit.layout.runs(dtype, shape, 0)
-        self._shard = self._left_in_run = 0
-        self._missing = dtype.size * math.prod(shape)
-        holders = visit.layout.holders(shape[0])
-        self._paid = visit.host.charge(min(self._missing, 2 * PIECE_BYTES * len(holders)))
-        self._pieces = {shard: bytearray() for shard in holders}
-        self._sent: dict[int, asyncio.Task[None]] = {}
+    def __init__(self, shard_txn: ShardTransaction, position: int, dtype: DType, shape: Shape) -> None:
+        self._shard_txn, self._position, self._dtype, self._shape = shard_txn, position, dtype, shape
+        self._blocks = shard_txn.partitioning.iter_blocks(dtype, shape, 0)
+        self._shard = self._left_in_block = 0
+        self._remaining_bytes = dtype.size * math.prod(shape)
+        holders = shard_txn.partitioning.shards_holding(shape[0])
+        self._charge = shard_txn.host.charge(min(self._remaining_bytes, 2 * SHARD_CHUNK_BYTES * len(holders)))
+        self._chunks = {shard: bytearray() for shard in holders}
+        self._last_sent: dict[int, asyncio.Task[None]] = {}
 
     async def feed(self, data: memoryview | bytes) -> None:
-        if not self._sent:
-            await self._reserve()
+        if not self._last_sent:
+            await self._begin()
         rest = memoryview(data)
         while rest:
-            if not self._left_in_run:
-                self._shard, self._left_in_run = next(self._runs)
-            piece = self._pieces[self._shard]
-            size = min(len(rest), self._left_in_run, PIECE_BYTES - len(piece))
-            piece += rest[:size]
-            rest, self._left_in_run = rest[size:], self._left_in_run - size
-            if len(piece) == PIECE_BYTES:
+            if not self._left_in_block:
+                self._shard, self._left_in_block = next(self._blocks)
+            chunk = self._chunks[self._shard]
+            size = min(len(rest), self._left_in_block, SHARD_CHUNK_BYTES - len(chunk))
+            chunk += rest[:size]
+            rest, self._left_in_block = rest[size:], self._left_in_block - size
+            if len(chunk) == SHARD_CHUNK_BYTES:
                 await self._send(self._shard)
-        self._missing -= len(data)
-        if not self._missing:
-            for shard in self._pieces:
+        self._remaining_bytes -= len(data)
+        if not self._remaining_bytes:
+            for shard in self._chunks:
                 await self._send(shard)
-            await self._wait()
+            await self._await_all_replies()
 
-    async def _reserve(self) -> None:
-        for shard in self._pieces:
-            shape = (self._visit.layout.count(shard, self._shape[0]), *self._shape[1:])
-            self._sent[shard] = self._visit.post(shard, "stage", self._position, self._element, shape)
-        await self._wait()
+    async def _begin(self) -> None:
+        for shard in self._chunks:
+            shape = (self._shard_txn.partitioning.row_count(shard, self._shape[0]), *self._shape[1:])
+            self._last_sent[shard] = self._shard_txn.post(
+                shard, "begin_upload", self._position, self._dtype, shape
+            )
+        await self._await_all_replies()
 
     async def _send(self, shard: int) -> None:
-        if self._pieces[shard]:
-            await self._visit.answer(shard, self._sent[shard])
-            piece, self._pieces[shard] = np.frombuffer(self._pieces[shard], np.uint8), bytearray()
-            self._sent[shard] = self._visit.post(shard, "fill", self._position, piece)
+        if self._chunks[shard]:
+            await self._shard_txn.await_reply(shard, self._last_sent[shard])
+            chunk, self._chunks[shard] = np.frombuffer(self._chunks[shard], np.uint8), bytearray()
+            self._last_sent[shard] = self._shard_txn.post(shard, "upload_chunk", self._position, chunk)
 
-    async def _wait(self) -> None:
-        for shard, task in self._sent.items():
-            await self._visit.answer(shard, task)
+    async def _await_all_replies(self) -> None:
+        for shard, task in self._last_sent.items():
+            await self._shard_txn.await_reply(shard, task)
 
 
-async def filled(host: CachingAllocator, like: Any, batches: AsyncIterator[list[Array]]) -> Array:
+async def collect_array(host: CachingAllocator, like: Any, batches: AsyncIterator[list[Array]]) -> Array:
     """An array of the type of `like`, with these bytes."""
     view = host.empty(like.dtype, like.shape)
     rest = bytes_of(view)
@@ -115,19 +121,23 @@ async def filled(host: CachingAllocator, like: Any, batches: AsyncIterator[list[
 def piped_inputs(call: Call, streamed: set[int]) -> set[int]:
     """The streamed inputs that have rows, and are only to be stored on the shards."""
     program = call.program
-    dealt = streamed.intersection(write.slot for write in program.writes if write.sharded)
-    if dealt:
-        dealt -= {slot for node in program.nodes for slot in node.operands}
-        dealt -= {*program.outputs, *(write.slot for write in program.writes if not write.sharded)}
-    return {slot for slot in dealt if call.inputs[slot].rank and call.inputs[slot].size}
+    piped = streamed.intersection(write.slot for write in program.writes if write.sharded)
+    if piped:
+        piped -= {slot for node in program.nodes for slot in node.operands}
+        piped -= {*program.outputs, *(write.slot for write in program.writes if not write.sharded)}
+    return {slot for slot in piped if call.inputs[slot].rank and call.inputs[slot].size}
 
 
-async def opened_outputs(
-    call: Call, visit: ShardTransaction, outputs: list[ShardedValue | Expr]
+async def open_outputs(
+    call: Call, shard_txn: ShardTransaction, outputs: list[ShardedValue | Expr]
 ) -> list[Download | Expr]:
     """Large sharded outputs of a stream are passed on after the commit. The others are fetched now."""
-    nbytes = sum(one.dtype.size * math.prod(one.shape) for one in outputs if isinstance(one, ShardedValue))
-    if not call.reply.is_streamed and nbytes > min(MAX_MESSAGE_BYTES, visit.host.limit // UNARY_SHARE):
+    nbytes = sum(
+        output.dtype.size * math.prod(output.shape) for output in outputs if isinstance(output, ShardedValue)
+    )
+    if not call.reply.is_streamed and nbytes > min(
+        MAX_MESSAGE_BYTES, shard_txn.host.limit // UNARY_BUDGET_DIVISOR
+    ):
         raise InvalidArgument(
             "REPLY_TOO_LARGE",
             f"the reply needs {nbytes:,} bytes from the shards; use RunStream. Nothing was written",
@@ -137,9 +147,9 @@ async def opened_outputs(
         if not isinstance(output, ShardedValue):
             opened.append(output)
             continue
-        download = await Download.open(visit, output)
-        if call.reply.is_streamed and nbytes > PIECE_BYTES:
+        download = await Download.open(shard_txn, output)
+        if call.reply.is_streamed and nbytes > SHARD_CHUNK_BYTES:
             opened.append(download)
         else:
-            opened.append(Constant(await filled(visit.host, download, download.batches())))
+            opened.append(Constant(await collect_array(shard_txn.host, download, download.batches())))
     return opened

@@ -16,8 +16,8 @@ from tensorsift._shared.dtypes import Array
 from tensorsift_kernels.view import DType, Shape
 from tensorsift_server.cluster.expr import Constant, Expr, Subprogram
 from tensorsift_server.cluster.gateway.shard_client import ShardClient
-from tensorsift_server.cluster.partitioning import Layout
-from tensorsift_server.cluster.protocol import PIECE_BYTES, Job, Reply
+from tensorsift_server.cluster.partitioning import Partitioning
+from tensorsift_server.cluster.protocol import SHARD_CHUNK_BYTES, ShardCall, ShardReply
 from tensorsift_server.device.allocator import CachingAllocator
 from tensorsift_server.ir.dtypes import array_of, bytes_of
 
@@ -25,124 +25,130 @@ _Result = TypeVar("_Result")
 
 #: A write that is decided will be applied whatever happens, so its caller waits little for a silent shard.
 APPLY_SECONDS = 2.0
-_TICKETS = itertools.count()
+_TXN_IDS = itertools.count()
 
 
 class ShardTransaction:
     """Shards keep a call's uploads, downloads and prepared writes under its ticket, until it is closed."""
 
-    def __init__(self, links: Sequence[ShardClient], host: CachingAllocator, deadline: float) -> None:
-        self.layout = Layout(len(links))
+    def __init__(self, clients: Sequence[ShardClient], host: CachingAllocator, deadline: float) -> None:
+        self.partitioning = Partitioning(len(clients))
         self.host = host
-        self._links, self._deadline, self._ticket = links, deadline, next(_TICKETS)
+        self._clients, self._deadline, self._txn_id = clients, deadline, next(_TXN_IDS)
         #: A call keeps to the session in which it first reached each shard.
         self._sessions: dict[int, int] = {}
-        self._unanswered: dict[int, set[asyncio.Task[Any]]] = collections.defaultdict(set)
+        self._in_flight: dict[int, set[asyncio.Task[Any]]] = collections.defaultdict(set)
         #: The shards that may keep something under the ticket, and those of them that were asked to prepare.
-        self._keeping: set[int] = set()
-        self._voters: set[int] = set()
+        self._with_state: set[int] = set()
+        self._participants: set[int] = set()
         self._decided: asyncio.Future[None] | None = None
         self._commits: dict[int, asyncio.Task[None]] = {}
         #: Whether the gateway's journal has the decision to commit. Nothing may then be aborted.
-        self.is_recorded = False
+        self.is_decision_recorded = False
         self._is_committed = self._closes_on_commit = False
 
     def post(self, shard: int, method: str, *arguments: Any) -> asyncio.Task[Any]:
-        link, unanswered = self._links[shard], self._unanswered[shard]
-        if not link.session:
-            raise link.unavailable()
-        session = self._sessions.setdefault(shard, link.session)
-        task = link.spawn(link.send(session, method, self._ticket, *arguments))
-        unanswered.add(task)
-        task.add_done_callback(unanswered.discard)
-        self._keeping.add(shard)
+        client, in_flight = self._clients[shard], self._in_flight[shard]
+        if not client.session:
+            raise client.unavailable()
+        session = self._sessions.setdefault(shard, client.session)
+        task = client.spawn(client.send(session, method, self._txn_id, *arguments))
+        in_flight.add(task)
+        task.add_done_callback(in_flight.discard)
+        self._with_state.add(shard)
         return task
 
-    async def answer(self, shard: int, task: asyncio.Task[_Result]) -> _Result:
-        return await self._links[shard].await_reply(task, self._deadline)
+    async def await_reply(self, shard: int, task: asyncio.Task[_Result]) -> _Result:
+        return await self._clients[shard].await_reply(task, self._deadline)
 
-    async def open(self, outputs: Mapping[int, Sequence[Expr]]) -> dict[int, ReplyReader]:
+    async def open_readers(self, outputs: Mapping[int, Sequence[Expr]]) -> dict[int, ReplyReader]:
         """Compute these outputs on each shard."""
-        programs = {shard: Subprogram(terms, {}) for shard, terms in outputs.items()}
-        idle = set(outputs) - self._keeping
-        replies = await self._run("run", programs)
-        self._keeping -= {shard for shard in idle if not replies[shard].cursor}  # Those replies came whole.
+        programs = {shard: Subprogram(exprs, {}) for shard, exprs in outputs.items()}
+        stateless = set(outputs) - self._with_state
+        replies = await self._call_shards("run", programs)
+        self._with_state -= {
+            shard for shard in stateless if not replies[shard].cursor
+        }  # Those replies came whole.
         return {shard: ReplyReader(self, shard, reply) for shard, reply in replies.items()}
 
     async def fetch(self, outputs: Mapping[int, Sequence[Expr]]) -> dict[int, list[Array]]:
-        flows = await self.open(outputs)
-        return await _all({shard: flow.arrays() for shard, flow in flows.items()})
+        readers = await self.open_readers(outputs)
+        return await _await_all({shard: reader.read_arrays() for shard, reader in readers.items()})
 
     async def prepare(self, writes: Mapping[int, Mapping[str, Expr]]) -> dict[int, dict[str, str]]:
         """Have each shard make its writes durable but not visible, and give the etags that they will have."""
         self._decided = asyncio.get_running_loop().create_future()
         for shard in writes:
-            undecided = self._links[shard].undecided
+            undecided = self._clients[shard].undecided
             undecided.add(self._decided)
             self._decided.add_done_callback(undecided.discard)
-        self._voters.update(writes)
-        return await self._run("prepare", {shard: Subprogram([], terms) for shard, terms in writes.items()})
+        self._participants.update(writes)
+        return await self._call_shards(
+            "prepare", {shard: Subprogram([], exprs) for shard, exprs in writes.items()}
+        )
 
     def commit(self, obsolete: Mapping[int, Mapping[str, str]]) -> None:
         """The decision is recorded. Tell the shards to apply it, and to delete these versions of parts."""
-        for shard in self._voters.union(obsolete):
-            link = self._links[shard]
-            session = self._sessions[shard] if shard in self._voters else link.session
-            self._commits[shard] = link.spawn(self._commit(link, session, obsolete.get(shard, {})))
-        self._decide()
+        for shard in self._participants.union(obsolete):
+            client = self._clients[shard]
+            session = self._sessions[shard] if shard in self._participants else client.session
+            self._commits[shard] = client.spawn(self._commit(client, session, obsolete.get(shard, {})))
+        self._mark_decided()
         self._is_committed = True
         if self._closes_on_commit:
             self.close()
 
-    async def settle(self) -> None:
+    async def wait_for_commits(self) -> None:
         """Wait for the shards to apply the decision, so that the memory which it frees is free."""
         deadline = min(self._deadline, time.monotonic() + APPLY_SECONDS)
         for shard, task in self._commits.items():
             with contextlib.suppress(Unavailable):
-                await self._links[shard].await_reply(task, deadline)
+                await self._clients[shard].await_reply(task, deadline)
 
     def close(self) -> None:
         """Abort what is not committed, and free what the shards keep."""
-        if self.is_recorded and not self._is_committed:  # The gateway's own part of the commit is pending.
+        if (
+            self.is_decision_recorded and not self._is_committed
+        ):  # The gateway's own part of the commit is pending.
             self._closes_on_commit = True
             return
-        self._decide()
-        for shard in self._keeping:
-            self._links[shard].spawn(self._release(shard))
+        self._mark_decided()
+        for shard in self._with_state:
+            self._clients[shard].spawn(self._release(shard))
 
-    async def _run(self, method: str, programs: Mapping[int, Subprogram]) -> dict[int, Any]:
+    async def _call_shards(self, method: str, programs: Mapping[int, Subprogram]) -> dict[int, Any]:
         async def run(shard: int, task: asyncio.Task[Any]) -> Any:
             try:
-                return await self.answer(shard, task)
+                return await self.await_reply(shard, task)
             except Error as error:
-                counted = ", which counts only its own rows" if isinstance(error, InvalidArgument) else ""
-                raise programs[shard].relocate(error, f" on shard {shard}{counted}") from None
+                caveat = ", which counts only its own rows" if isinstance(error, InvalidArgument) else ""
+                raise programs[shard].relocate(error, f" on shard {shard}{caveat}") from None
 
-        tasks = {shard: self.post(shard, method, _job(program)) for shard, program in programs.items()}
-        return await _all({shard: run(shard, task) for shard, task in tasks.items()})
+        tasks = {shard: self.post(shard, method, _shard_call(program)) for shard, program in programs.items()}
+        return await _await_all({shard: run(shard, task) for shard, task in tasks.items()})
 
-    async def _commit(self, link: ShardClient, session: int, obsolete: Mapping[str, str]) -> None:
+    async def _commit(self, client: ShardClient, session: int, obsolete: Mapping[str, str]) -> None:
         try:
-            await link.send(session, "commit", self._ticket, obsolete)
+            await client.send(session, "commit", self._txn_id, obsolete)
         except Error as error:
             # A session that began since may have been told of the parts that are now obsolete.
             if obsolete:
-                link.refresh(error)
-            link.end(session, error)
+                client.reattach(error)
+            client.end_session(session, error)
 
     async def _release(self, shard: int) -> None:
-        link, session, unanswered = self._links[shard], self._sessions[shard], set(self._unanswered[shard])
+        client, session, in_flight = self._clients[shard], self._sessions[shard], set(self._in_flight[shard])
         if shard in self._commits:
             await self._commits[shard]
         try:
-            if unanswered:  # The first release stops their kernels, but may overtake them.
-                await link.send(session, "release", self._ticket)
-                await asyncio.wait(unanswered)
-            await link.send(session, "release", self._ticket)
+            if in_flight:  # The first release stops their kernels, but may overtake them.
+                await client.send(session, "release", self._txn_id)
+                await asyncio.wait(in_flight)
+            await client.send(session, "release", self._txn_id)
         except Error as error:
-            link.end(session, error)
+            client.end_session(session, error)
 
-    def _decide(self) -> None:
+    def _mark_decided(self) -> None:
         if self._decided and not self._decided.done():
             self._decided.set_result(None)
 
@@ -150,47 +156,47 @@ class ShardTransaction:
 class ReplyReader:
     """The bytes of a shard's reply. One piece is fetched while the one before is read."""
 
-    _piece: memoryview
-    _next: asyncio.Task[bytes]
+    _chunk: memoryview
+    _next_chunk: asyncio.Task[bytes]
 
-    def __init__(self, visit: ShardTransaction, shard: int, reply: Reply) -> None:
-        self._visit, self._shard, self._cursor, self._types = visit, shard, reply.cursor, reply.types
-        self._missing = sum(dtype.size * math.prod(shape) for dtype, shape in reply.types)
-        self._paid = visit.host.charge(min(self._missing, 2 * PIECE_BYTES))
-        self._accept(reply.first_piece)
+    def __init__(self, shard_txn: ShardTransaction, shard: int, reply: ShardReply) -> None:
+        self._shard_txn, self._shard, self._cursor, self._types = shard_txn, shard, reply.cursor, reply.types
+        self._remaining_bytes = sum(dtype.size * math.prod(shape) for dtype, shape in reply.types)
+        self._charge = shard_txn.host.charge(min(self._remaining_bytes, 2 * SHARD_CHUNK_BYTES))
+        self._accept_chunk(reply.first_chunk)
 
-    async def take(self, most: int) -> memoryview:
+    async def read(self, max_bytes: int) -> memoryview:
         """Some of the next bytes."""
-        if not self._piece:
-            self._accept(await self._visit.answer(self._shard, self._next))
-        taken, self._piece = self._piece[:most], self._piece[most:]
+        if not self._chunk:
+            self._accept_chunk(await self._shard_txn.await_reply(self._shard, self._next_chunk))
+        taken, self._chunk = self._chunk[:max_bytes], self._chunk[max_bytes:]
         return taken
 
-    async def arrays(self) -> list[Array]:
-        return [await self._array(dtype, shape) for dtype, shape in self._types]
+    async def read_arrays(self) -> list[Array]:
+        return [await self._read_array(dtype, shape) for dtype, shape in self._types]
 
-    async def _array(self, dtype: DType, shape: Shape) -> Array:
-        view = self._visit.host.empty(dtype, shape)
+    async def _read_array(self, dtype: DType, shape: Shape) -> Array:
+        view = self._shard_txn.host.empty(dtype, shape)
         rest = bytes_of(view).data
         while rest:
-            taken = await self.take(len(rest))
+            taken = await self.read(len(rest))
             rest[: len(taken)], rest = taken, rest[len(taken) :]
         return array_of(view)
 
-    def _accept(self, piece: bytes) -> None:
-        self._piece = memoryview(piece)
-        self._missing -= len(piece)
-        if self._missing:
-            self._next = self._visit.post(self._shard, "read", self._cursor)
+    def _accept_chunk(self, chunk: bytes) -> None:
+        self._chunk = memoryview(chunk)
+        self._remaining_bytes -= len(chunk)
+        if self._remaining_bytes:
+            self._next_chunk = self._shard_txn.post(self._shard, "read_chunk", self._cursor)
 
 
-def _job(program: Subprogram) -> Job:
-    inputs = [one.array if isinstance(one, Constant) else one for one in program.inputs]
-    literals = [isinstance(one, Constant) and one.literal for one in program.inputs]
-    return Job(program.encoded, inputs, literals, program.etags)
+def _shard_call(program: Subprogram) -> ShardCall:
+    inputs = [value.array if isinstance(value, Constant) else value for value in program.inputs]
+    literals = [isinstance(value, Constant) and value.literal for value in program.inputs]
+    return ShardCall(program.encoded, inputs, literals, program.etags)
 
 
-async def _all(waits: Mapping[int, Awaitable[_Result]]) -> dict[int, _Result]:
+async def _await_all(waits: Mapping[int, Awaitable[_Result]]) -> dict[int, _Result]:
     """Await them together. The first error ends the others."""
     if len(waits) == 1:
         return {shard: await wait for shard, wait in waits.items()}

@@ -1,4 +1,4 @@
-"""The sharded forms that the registry's entries name. `form.py` says what one holds."""
+"""The sharded forms that the registry's entries name. `rule.py` says what one holds."""
 
 from tensorsift_server.cluster.rules import compact, elementwise, gather, scatter, topk, views
 from tensorsift_server.ir.op import Sharding

@@ -6,69 +6,81 @@ from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import DType, fold
 from tensorsift_server.cluster.expr import Constant, Expr, ShardedValue
-from tensorsift_server.cluster.rules.elementwise import aligned, shared_axis
-from tensorsift_server.cluster.rules.rule import POSITION_BYTES, Operand, Placed, RuleContext, ShardingRule
+from tensorsift_server.cluster.rules.elementwise import align_operands, shared_axis
+from tensorsift_server.cluster.rules.rule import (
+    POSITION_BYTES,
+    Operand,
+    OperandSpec,
+    RuleContext,
+    ShardingRule,
+)
 from tensorsift_server.ir.types import Extents
 
 
-def _place(op: object, shape: Extents, x: Placed, *mask: Placed) -> None:
+def _infer_axis(op: object, shape: Extents, x: OperandSpec, *mask: OperandSpec) -> None:
     shared_axis(x.shape, x, *mask)
 
 
-async def _pick(op: pb.CondTake, site: RuleContext, x: Operand, mask: Operand) -> list[Expr]:
-    axis, layout = shared_axis(x.shape, x, mask), site.layout
-    shares, (_, extent, inner) = await aligned(site, x.shape, axis, x, mask), fold(x.shape, axis)
-    found = await site.visit.fetch(
-        {shard: site.apply("cond_take", pb.CondTake(), *shares[shard]) for shard in layout.holders(extent)}
+async def _cond_take(op: pb.CondTake, context: RuleContext, x: Operand, mask: Operand) -> list[Expr]:
+    axis, partitioning = shared_axis(x.shape, x, mask), context.partitioning
+    parts, (_, extent, inner) = await align_operands(context, x.shape, axis, x, mask), fold(x.shape, axis)
+    fetched = await context.shards.fetch(
+        {
+            shard: context.apply("cond_take", pb.CondTake(), *parts[shard])
+            for shard in partitioning.shards_holding(extent)
+        }
     )
-    count = sum(len(picked) for picked, _ in found.values())
-    values, indices = (site.empty(one.dtype, (count,)) for one in site.types)
+    count = sum(len(taken) for taken, _ in fetched.values())
+    values, indices = (context.empty(result_type.dtype, (count,)) for result_type in context.types)
 
-    def renumbered(shard: int, local: Array) -> Array:
+    def global_indices(shard: int, local: Array) -> Array:
         line, within = np.divmod(local, inner)
-        plane, row = np.divmod(line, layout.count(shard, extent))
-        flat: Array = (plane * extent + layout.global_rows(shard, row)) * inner + within
+        plane, row = np.divmod(line, partitioning.row_count(shard, extent))
+        flat: Array = (plane * extent + partitioning.global_rows(shard, row)) * inner + within
         return flat
 
     def merge() -> None:
-        flat = np.concatenate([renumbered(shard, local) for shard, (_, local) in found.items()])
-        order = _merged(flat)
-        values[:], indices[:] = np.concatenate([picked for picked, _ in found.values()])[order], flat[order]
+        flat = np.concatenate([global_indices(shard, local) for shard, (_, local) in fetched.items()])
+        order = _merge_order(flat)
+        values[:], indices[:] = np.concatenate([taken for taken, _ in fetched.values()])[order], flat[order]
 
     if count:
-        await site.work(merge, count * POSITION_BYTES)
+        await context.run_on_host(merge, count * POSITION_BYTES)
     return [Constant(values), Constant(indices)]
 
 
-async def _locate(op: pb.NonZero, site: RuleContext, x: ShardedValue) -> list[Expr]:
-    return [Constant(await coordinates(site, x, site.types[0].dtype, op.tolerance))]
+async def _nonzero(op: pb.NonZero, context: RuleContext, x: ShardedValue) -> list[Expr]:
+    return [Constant(await fetch_nonzero(context, x, context.types[0].dtype, op.tolerance))]
 
 
-async def coordinates(site: RuleContext, x: ShardedValue, dtype: DType, tolerance: float = 0) -> Array:
+async def fetch_nonzero(context: RuleContext, x: ShardedValue, dtype: DType, tolerance: float = 0) -> Array:
     """`nonzero` of `x`, on the gateway."""
     message = pb.NonZero(tolerance=tolerance)
-    found = await site.visit.fetch(
-        {shard: site.apply("nonzero", message, x.parts[shard]) for shard in site.layout.holders(x.extent)}
+    fetched = await context.shards.fetch(
+        {
+            shard: context.apply("nonzero", message, x.parts[shard])
+            for shard in context.partitioning.shards_holding(x.extent)
+        }
     )
-    count = sum(local.shape[1] for (local,) in found.values())
-    out = site.empty(dtype, (len(x.shape), count))
+    count = sum(local.shape[1] for (local,) in fetched.values())
+    out = context.empty(dtype, (len(x.shape), count))
 
     def merge() -> None:
-        for shard, (local,) in found.items():
-            local[x.axis] = site.layout.global_rows(shard, local[x.axis])
-        joined = np.concatenate([local for (local,) in found.values()], 1)
+        for shard, (local,) in fetched.items():
+            local[x.axis] = context.partitioning.global_rows(shard, local[x.axis])
+        joined = np.concatenate([local for (local,) in fetched.values()], 1)
         leading = slice(x.axis + 1)
-        out[:] = joined[:, _merged(np.ravel_multi_index(tuple(joined[leading]), x.shape[leading]))]
+        out[:] = joined[:, _merge_order(np.ravel_multi_index(tuple(joined[leading]), x.shape[leading]))]
 
     if count:
-        await site.work(merge, count * (POSITION_BYTES + 16 * len(x.shape)))
+        await context.run_on_host(merge, count * (POSITION_BYTES + 16 * len(x.shape)))
     return out
 
 
-def _merged(keys: Array) -> Array:
+def _merge_order(keys: Array) -> Array:
     """The order of keys that are a few sorted runs, which NumPy's stable sort finds and merges."""
     return np.argsort(keys, kind="stable")
 
 
-COND_TAKE = ShardingRule(_place, _pick, "merged from what each shard picks")
-NONZERO = ShardingRule(_place, _locate, COND_TAKE.merge)
+COND_TAKE = ShardingRule(_infer_axis, _cond_take, "merged from what each shard picks")
+NONZERO = ShardingRule(_infer_axis, _nonzero, COND_TAKE.merge_text)

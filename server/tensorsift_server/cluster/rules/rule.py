@@ -13,7 +13,7 @@ from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import DType, Shape
 from tensorsift_server.cluster.expr import Constant, Expr, OpNode, ShardedValue
-from tensorsift_server.cluster.partitioning import Layout
+from tensorsift_server.cluster.partitioning import Partitioning
 from tensorsift_server.device.allocator import Lease
 from tensorsift_server.device.device import Device
 from tensorsift_server.ir.context import Context
@@ -30,7 +30,7 @@ POSITION_BYTES = 96
 Operand: TypeAlias = Constant | ShardedValue
 
 
-class Placed(NamedTuple):
+class OperandSpec(NamedTuple):
     """An operand, as far as choosing where its op runs depends on it."""
 
     dtype: DType
@@ -44,21 +44,21 @@ class ShardingRule(NamedTuple):
 
     #: `(op, first result's shape, *placed operands) -> int | None`: the results' sharded axis, or None if
     #: they come to the gateway. It refuses what has no sharded form, and sees symbols while planning.
-    place: Callable[..., int | None]
-    #: `(op, site, *operands) -> results`, each a `ShardedValue` or a term for the gateway.
+    infer_axis: Callable[..., int | None]
+    #: `(op, context, *operands) -> results`, each a `ShardedValue` or a term for the gateway.
     run: Callable[..., Awaitable[Sequence[ShardedValue | Expr]]]
     #: What `explain` says of it when its results come to the gateway.
-    merge: str = ""
+    merge_text: str = ""
 
 
-def refusal(what: str, advice: str) -> Unimplemented:
+def no_rule_error(what: str, advice: str) -> Unimplemented:
     return Unimplemented("NO_SHARDED_FORM", f"{what} has no sharded form; {advice}")
 
 
-def require_whole(**operands: Placed | None) -> None:
+def require_unsharded(**operands: OperandSpec | None) -> None:
     for name, operand in operands.items():
         if operand and operand.axis is not None:
-            raise refusal(
+            raise no_rule_error(
                 f"a call in which {name} is sharded", f"select {name} from it first, or store it whole"
             )
 
@@ -66,7 +66,7 @@ def require_whole(**operands: Placed | None) -> None:
 class ShardReader(Protocol):
     """What a rule needs of the call's transaction with the shards."""
 
-    layout: Layout
+    partitioning: Partitioning
 
     async def fetch(self, outputs: Mapping[int, Sequence[Expr]]) -> dict[int, list[Array]]:
         """Compute each shard's expressions on that shard, and return the arrays by shard."""
@@ -77,33 +77,33 @@ class RuleContext:
     """One node that has a sharded operand, as it runs."""
 
     node: Node
-    #: What `infer` and `place` gave for the real operands.
+    #: What `infer` and `infer_axis` gave for the real operands.
     types: Any
     axis: Any
-    visit: ShardReader
+    shards: ShardReader
     host: Device
     #: Computes terms on the gateway.
     compute: Callable[[Sequence[Expr]], Awaitable[list[Array]]]
-    _reserved: list[Lease] = field(default_factory=list)
+    _charges: list[Lease] = field(default_factory=list)
 
     @property
-    def layout(self) -> Layout:
-        return self.visit.layout
+    def partitioning(self) -> Partitioning:
+        return self.shards.partitioning
 
     @property
     def shape(self) -> Shape:
         shape: Shape = self.types[0].shape
         return shape
 
-    def context(self) -> Context:
+    def host_context(self) -> Context:
         return Context(self.host.backend, self.host.memory, self.host.memory)
 
     def empty(self, dtype: DType, shape: Shape) -> Array:
         return array_of(self.host.memory.empty(dtype, shape))
 
-    async def work(self, job: Callable[[], _Result], nbytes: int) -> _Result:
+    async def run_on_host(self, job: Callable[[], _Result], nbytes: int) -> _Result:
         """Run NumPy code that takes about this much memory, which the budget counts while the node runs."""
-        self._reserved.append(self.host.memory.charge(nbytes))
+        self._charges.append(self.host.memory.charge(nbytes))
         return await self.host.run(job, nbytes)
 
     def apply(self, name: str, message: Any, *operands: Expr | None) -> list[Expr]:
@@ -113,55 +113,55 @@ class RuleContext:
         """The node's own op, on other operands."""
         return self.apply(self.node.op.name, self.node.message, *operands)
 
-    def on_each(self, results: Callable[[int], Sequence[Expr]]) -> list[ShardedValue]:
+    def map_shards(self, results: Callable[[int], Sequence[Expr]]) -> list[ShardedValue]:
         """The node's results, given those of each shard."""
-        by_result = zip(*map(results, range(self.layout.shards)), strict=True)
+        by_result = zip(*map(results, range(self.partitioning.shard_count)), strict=True)
         return [
-            ShardedValue(one.dtype, one.shape, self.axis, parts)
-            for one, parts in zip(self.types, by_result, strict=True)
+            ShardedValue(result_type.dtype, result_type.shape, self.axis, parts)
+            for result_type, parts in zip(self.types, by_result, strict=True)
         ]
 
     def local_shape(self, shard: int) -> Shape:
         """The shape of the shard's part of the result."""
-        return replaced(self.shape, self.axis, self.layout.count(shard, self.shape[self.axis]))
+        return with_extents(self.shape, self.axis, self.partitioning.row_count(shard, self.shape[self.axis]))
 
-    async def dealt(self, x: Operand | None, from_end: int, extent: int) -> Sequence[Any]:
+    async def operand_parts(self, x: Operand | None, from_end: int, extent: int) -> Sequence[Any]:
         """Each shard's share of an operand that lines up with `extent` sharded positions on an axis, which
         is counted from the end. All of them get an operand that is broadcast along it."""
         if isinstance(x, ShardedValue):
             return x.parts
         if x is None or len(x.shape) < -from_end or x.shape[from_end] != extent:
-            return [x] * self.layout.shards
-        return await partition(self.host, self.layout, x, from_end)
+            return [x] * self.partitioning.shard_count
+        return await partition(self.host, self.partitioning, x, from_end)
 
-    async def shapes(self, x: ShardedValue) -> dict[int, Shape]:
+    async def part_shapes(self, x: ShardedValue) -> dict[int, Shape]:
         """Compute `x` on every shard that holds any of it, and fetch none of its elements."""
-        nothing = [pb.Subscript(range={})] * x.axis + [pb.Subscript(range={"stop": 0})]
-        message, holders = pb.Slice(subscripts=nothing), self.layout.holders(x.extent)
-        found = await self.visit.fetch(
+        no_elements = [pb.Subscript(range={})] * x.axis + [pb.Subscript(range={"stop": 0})]
+        message, holders = pb.Slice(subscripts=no_elements), self.partitioning.shards_holding(x.extent)
+        fetched = await self.shards.fetch(
             {shard: self.apply("slice", message, x.parts[shard]) for shard in holders}
         )
-        return {shard: empty.shape for shard, (empty,) in found.items()}
+        return {shard: empty.shape for shard, (empty,) in fetched.items()}
 
 
 async def partition(
-    host: Device, layout: Layout, x: Constant, axis: int, first_row: int = 0
+    host: Device, partitioning: Partitioning, x: Constant, axis: int, first_row: int = 0
 ) -> list[Constant]:
     """Each shard's positions along an axis of `x`, which starts at `first_row`."""
     extent = x.shape[axis]
 
-    def share(shard: int) -> Constant:
-        count = layout.count(shard, first_row + extent) - layout.count(shard, first_row)
-        out = array_of(host.memory.empty(x.dtype, replaced(x.shape, axis, count)))
+    def part_of(shard: int) -> Constant:
+        count = partitioning.row_count(shard, first_row + extent) - partitioning.row_count(shard, first_row)
+        out = array_of(host.memory.empty(x.dtype, with_extents(x.shape, axis, count)))
         if out.size:
-            _paid = host.memory.charge(count * POSITION_BYTES)
-            rows = layout.rows(shard, first_row, first_row + extent) - first_row
+            _charge = host.memory.charge(count * POSITION_BYTES)
+            rows = partitioning.rows(shard, first_row, first_row + extent) - first_row
             np.take(x.array, rows, axis, out, mode="clip")  # Other modes fill a buffer first.
         return Constant(out)
 
-    return await host.run(lambda: list(map(share, range(layout.shards))), x.array.nbytes)
+    return await host.run(lambda: list(map(part_of, range(partitioning.shard_count))), x.array.nbytes)
 
 
-def replaced(shape: Shape, axis: int, *extents: int) -> Shape:
+def with_extents(shape: Shape, axis: int, *extents: int) -> Shape:
     axis %= len(shape)
     return (*shape[:axis], *extents, *shape[axis + 1 :])

@@ -9,14 +9,14 @@ from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import DType
 from tensorsift_server.cluster.expr import Constant, Expr, ShardedValue
-from tensorsift_server.cluster.rules.elementwise import aligned, shared_axis
+from tensorsift_server.cluster.rules.elementwise import align_operands, shared_axis
 from tensorsift_server.cluster.rules.rule import (
     POSITION_BYTES,
     Operand,
-    Placed,
+    OperandSpec,
     RuleContext,
     ShardingRule,
-    replaced,
+    with_extents,
 )
 from tensorsift_server.ir.dtypes import NUMPY_DTYPE, integer_range
 from tensorsift_server.ir.types import Extents
@@ -25,64 +25,68 @@ from tensorsift_server.ops import topk
 _NO_INDEX = np.iinfo(np.int64).max
 
 
-def _place(
-    op: pb.TopK, shape: Extents, x: Placed, k: object, axis: int | None, mask: Placed | None
+def _topk_axis(
+    op: pb.TopK, shape: Extents, x: OperandSpec, k: object, axis: int | None, mask: OperandSpec | None
 ) -> int | None:
-    sharded = shared_axis(x.shape, x, mask)
-    return None if sharded == topk.axis_of(op, axis) % len(shape) else sharded
+    sharded_axis = shared_axis(x.shape, x, mask)
+    return None if sharded_axis == topk.axis_of(op, axis) % len(shape) else sharded_axis
 
 
-async def _run(
+async def _topk(
     op: pb.TopK,
-    site: RuleContext,
+    context: RuleContext,
     x: Operand,
     given_k: int | None,
     given_axis: int | None,
     mask: Operand | None,
 ) -> Sequence[ShardedValue | Expr]:
     k, axis = op.k if given_k is None else given_k, topk.axis_of(op, given_axis) % len(x.shape)
-    sharded = shared_axis(x.shape, x, mask)
-    shares = await aligned(site, x.shape, sharded, x, mask)
+    sharded_axis = shared_axis(x.shape, x, mask)
+    parts = await align_operands(context, x.shape, sharded_axis, x, mask)
 
-    def ranked(k: int, index_dtype: Any, x: Expr, mask: Expr | None) -> list[Expr]:
+    def apply_topk(k: int, index_dtype: Any, x: Expr, mask: Expr | None) -> list[Expr]:
         message = pb.TopK(k=min(k, _NO_INDEX), axis=axis, smallest=op.smallest, index_dtype=index_dtype)
-        return site.apply("topk", message, x, None, None, mask)
+        return context.apply("topk", message, x, None, None, mask)
 
-    if axis != sharded:
-        results = site.on_each(lambda shard: ranked(k, op.index_dtype, *shares[shard]))
-        return results if mask is None else await _evened(op, site, results, axis)
+    if axis != sharded_axis:
+        results = context.map_shards(lambda shard: apply_topk(k, op.index_dtype, *parts[shard]))
+        return results if mask is None else await _pad_to_longest(op, context, results, axis)
 
     extent = x.shape[axis]
-    found = await site.visit.fetch(
+    candidates = await context.shards.fetch(
         {
-            shard: ranked(min(k, site.layout.count(shard, extent)), None, *shares[shard])
-            for shard in site.layout.holders(extent)
+            shard: apply_topk(min(k, context.partitioning.row_count(shard, extent)), None, *parts[shard])
+            for shard in context.partitioning.shards_holding(extent)
         }
     )
-    nothing = replaced(x.shape, axis, 0)
-    found = found or {0: [np.empty(nothing, NUMPY_DTYPE[x.dtype]), np.empty(nothing, np.int64)]}
-    count = sum(values.size for values, _ in found.values())
-    values, rows = await site.work(lambda: _in_row_order(site, found, axis), count * POSITION_BYTES)
-    real = None if mask is None else Constant(rows != _NO_INDEX)
-    best, places = await site.compute(ranked(k, None, Constant(values), real))
-    indices = site.empty(site.types[1].dtype, best.shape)
+    empty_shape = with_extents(x.shape, axis, 0)
+    candidates = candidates or {
+        0: [np.empty(empty_shape, NUMPY_DTYPE[x.dtype]), np.empty(empty_shape, np.int64)]
+    }
+    count = sum(values.size for values, _ in candidates.values())
+    values, rows = await context.run_on_host(
+        lambda: _sort_by_row(context, candidates, axis), count * POSITION_BYTES
+    )
+    is_candidate = None if mask is None else Constant(rows != _NO_INDEX)
+    best, positions = await context.compute(apply_topk(k, None, Constant(values), is_candidate))
+    indices = context.empty(context.types[1].dtype, best.shape)
 
     def renumber() -> None:
-        padding = places == _NO_INDEX
-        chosen = np.take_along_axis(rows, np.where(padding, 0, places), axis)
+        padding = positions == _NO_INDEX
+        chosen = np.take_along_axis(rows, np.where(padding, 0, positions), axis)
         indices[...] = np.where(padding, np.iinfo(indices.dtype).max, chosen)
 
-    await site.work(renumber, places.size * POSITION_BYTES)
+    await context.run_on_host(renumber, positions.size * POSITION_BYTES)
     return [Constant(best), Constant(indices)]
 
 
-def _in_row_order(site: RuleContext, found: dict[int, list[Array]], axis: int) -> tuple[Array, Array]:
+def _sort_by_row(context: RuleContext, candidates: dict[int, list[Array]], axis: int) -> tuple[Array, Array]:
     """The candidates and their global rows. In that order, ties among them go to the lower row."""
-    values = np.concatenate([values for values, _ in found.values()], axis)
+    values = np.concatenate([values for values, _ in candidates.values()], axis)
     rows = np.concatenate(
         [
-            np.where(local == _NO_INDEX, local, site.layout.global_rows(shard, local))
-            for shard, (_, local) in found.items()
+            np.where(local == _NO_INDEX, local, context.partitioning.global_rows(shard, local))
+            for shard, (_, local) in candidates.items()
         ],
         axis,
     )
@@ -90,22 +94,24 @@ def _in_row_order(site: RuleContext, found: dict[int, list[Array]], axis: int) -
     return np.take_along_axis(values, order, axis), np.take_along_axis(rows, order, axis)
 
 
-async def _evened(
-    op: pb.TopK, site: RuleContext, results: list[ShardedValue], axis: int
+async def _pad_to_longest(
+    op: pb.TopK, context: RuleContext, results: list[ShardedValue], axis: int
 ) -> list[ShardedValue]:
     """Under a mask, a shard's results are as long as its own fullest row. Pad them to the longest of all."""
-    lengths = {shard: shape[axis] for shard, shape in (await site.shapes(results[0])).items()}
+    lengths = {shard: shape[axis] for shard, shape in (await context.part_shapes(results[0])).items()}
     longest = max(lengths.values(), default=0)
     for out, largest in zip(results, (op.smallest, True), strict=True):
-        out.shape, padding = replaced(out.shape, axis, longest), Constant(_extreme(out.dtype, largest))
+        out.shape, padding = with_extents(out.shape, axis, longest), Constant(_extreme(out.dtype, largest))
         parts = out.parts = list(out.parts)
-        for shard in range(site.layout.shards):
-            if short := longest - lengths.get(shard, 0):
-                shape = replaced(
-                    replaced(out.shape, axis, short), out.axis, site.layout.count(shard, out.extent)
+        for shard in range(context.partitioning.shard_count):
+            if shortfall := longest - lengths.get(shard, 0):
+                shape = with_extents(
+                    with_extents(out.shape, axis, shortfall),
+                    out.axis,
+                    context.partitioning.row_count(shard, out.extent),
                 )
-                (filler,) = site.apply("full", pb.Full(shape=shape), padding)
-                (parts[shard],) = site.apply("concat", pb.Concat(axis=axis), parts[shard], filler)
+                (filler,) = context.apply("full", pb.Full(shape=shape), padding)
+                (parts[shard],) = context.apply("concat", pb.Concat(axis=axis), parts[shard], filler)
     return results
 
 
@@ -115,4 +121,4 @@ def _extreme(dtype: DType, largest: bool) -> Array:
     )
 
 
-TOPK = ShardingRule(_place, _run, "merged from each shard's best")
+TOPK = ShardingRule(_topk_axis, _topk, "merged from each shard's best")

@@ -17,10 +17,10 @@ from tensorsift_server.store.store import Store
 
 
 @dataclass
-class _Prepared:
+class _PreparedTxn:
     #: Gives up the locks on its names.
     release: Callable[[], None]
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    mutex: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Participant:
@@ -29,56 +29,54 @@ class Participant:
     def __init__(self, pool: DevicePool, store: Store, optimise: bool) -> None:
         self._local = LocalExecutor(pool, store, optimise)
         self.store, self.engine = store, self._local.engine
-        self._prepared: dict[str, _Prepared] = {}
+        self._prepared: dict[str, _PreparedTxn] = {}
 
     async def run(self, call: Call) -> Result:
         """Run a call that only reads."""
-        with self._requiring_parts(call):
+        with self._stale_etag_as_data_loss(call):
             return await self._local.run(call)
 
-    async def prepare(self, call: Call, named: Callable[[str], None]) -> dict[str, str]:
-        """Make the call's writes durable, and give their etags. Once `named` has been told the transaction,
-        that must be settled, even if this raises."""
-        local = Transaction(self.store, call)
-        await local.lock()
+    async def prepare(self, call: Call, on_prepare: Callable[[str], None]) -> dict[str, str]:
+        """Make the call's writes durable, and give their etags. Once `on_prepare` has been called, the
+        transaction must be committed or aborted, even if this raises."""
+        transaction = Transaction(self.store, call)
+        await transaction.lock()
         try:
-            with self._requiring_parts(call):
-                snapshot = local.take_snapshot()
+            with self._stale_etag_as_data_loss(call):
+                snapshot = transaction.take_snapshot()
             outcome = await self.engine.run(call, snapshot)
             entries, patches = await self.store.prepare(outcome.changes)
         except BaseException:
-            local.unlock()
+            transaction.unlock()
             raise
-        transaction = " ".join(entry.etag for entry in entries)
-        prepared = self._prepared[transaction] = _Prepared(local.unlock)
-        named(transaction)
-        async with prepared.turn:
-            await self.store.prepare_txn(transaction, Commit(entries, patches, [], None))
+        prepared_id = " ".join(entry.etag for entry in entries)
+        prepared = self._prepared[prepared_id] = _PreparedTxn(transaction.unlock)
+        on_prepare(prepared_id)
+        async with prepared.mutex:
+            await self.store.prepare_txn(prepared_id, Commit(entries, patches, [], None))
         return {entry.name: entry.etag for entry in entries}
 
-    async def settle(self, transaction: str, keep: bool) -> None:
-        """Apply it or forget it. A repeat does nothing."""
-        if prepared := self._prepared.get(transaction):
-            async with prepared.turn:
-                if transaction in self._prepared:
-                    await self._finish(transaction, keep)
-                    self._prepared.pop(transaction).release()
+    async def commit_txn(self, prepared_id: str) -> None:
+        await self._resolve(prepared_id, commit=True)
 
-    async def catch_up(self, etags: Collection[str]) -> None:
+    async def abort_txn(self, prepared_id: str) -> None:
+        await self._resolve(prepared_id, commit=False)
+
+    async def commit_matching(self, etags: Collection[str]) -> None:
         """Apply the transactions that these etags come from, whose decisions are still on their way."""
-        for transaction in [one for one in self._prepared if _is_among(one, etags)]:
-            await asyncio.shield(self.settle(transaction, True))
+        for prepared_id in [prepared_id for prepared_id in self._prepared if _wrote_any(prepared_id, etags)]:
+            await asyncio.shield(self.commit_txn(prepared_id))
 
-    async def settle_all(self, etags: Collection[str]) -> None:
+    async def resolve_all(self, etags: Collection[str]) -> None:
         """Keep the transactions that these etags come from, also of an earlier process, and no others."""
-        for transaction in list(self._prepared):
-            await self.settle(transaction, _is_among(transaction, etags))
-        for transaction in self.store.prepared_txns():
-            await self._finish(transaction, _is_among(transaction, etags))
+        for prepared_id in list(self._prepared):
+            await self._resolve(prepared_id, _wrote_any(prepared_id, etags))
+        for prepared_id in self.store.prepared_txns():
+            await self._end_in_store(prepared_id, _wrote_any(prepared_id, etags))
 
-    async def drop(self, parts: Mapping[str, str]) -> None:
+    async def drop_parts(self, parts: Mapping[str, str]) -> None:
         """Delete those of these names that still have these etags."""
-        await self.catch_up(set(parts.values()))
+        await self.commit_matching(set(parts.values()))
         release = await self.store.lock(ReadWriteSet(frozenset(), frozenset(parts)))
         try:
             found = filter(None, map(self.store.catalogue.find, parts))
@@ -87,11 +85,19 @@ class Participant:
         finally:
             release()
 
-    async def _finish(self, transaction: str, keep: bool) -> None:
-        await (self.store.commit_txn if keep else self.store.abort_txn)(transaction)
+    async def _resolve(self, prepared_id: str, commit: bool) -> None:
+        """Apply it or forget it. A repeat does nothing."""
+        if prepared := self._prepared.get(prepared_id):
+            async with prepared.mutex:
+                if prepared_id in self._prepared:
+                    await self._end_in_store(prepared_id, commit)
+                    self._prepared.pop(prepared_id).release()
+
+    async def _end_in_store(self, prepared_id: str, commit: bool) -> None:
+        await (self.store.commit_txn if commit else self.store.abort_txn)(prepared_id)
 
     @contextlib.contextmanager
-    def _requiring_parts(self, call: Call) -> Iterator[None]:
+    def _stale_etag_as_data_loss(self, call: Call) -> Iterator[None]:
         """Report a stale etag as data loss: the gateway names only versions that this shard has stored."""
         try:
             yield
@@ -107,5 +113,5 @@ class Participant:
             ) from None
 
 
-def _is_among(transaction: str, etags: Collection[str]) -> bool:
-    return any(etag in etags for etag in transaction.split())
+def _wrote_any(prepared_id: str, etags: Collection[str]) -> bool:
+    return any(etag in etags for etag in prepared_id.split())

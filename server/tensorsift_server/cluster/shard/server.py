@@ -16,7 +16,14 @@ from tensorsift import Error, Unavailable
 from tensorsift._shared.dtypes import Array
 from tensorsift_kernels.view import DType, Shape, View
 from tensorsift_server.cluster import data_dir
-from tensorsift_server.cluster.protocol import PIECE_BYTES, Job, Reply, ShardSettings, Staged, input_names
+from tensorsift_server.cluster.protocol import (
+    SHARD_CHUNK_BYTES,
+    ShardCall,
+    ShardReply,
+    ShardSettings,
+    UploadedPart,
+    input_names,
+)
 from tensorsift_server.cluster.shard.participant import Participant
 from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.execute.call import Call, Result
@@ -34,14 +41,14 @@ MAINTAIN_SECONDS = 1.0
 
 
 @dataclass
-class _Work:
+class _TxnState:
     """What is kept under one ticket."""
 
     running: set[asyncio.Task[Any]] = field(default_factory=set)
     #: By position: a streamed input's part, and its bytes that are not yet filled.
     uploads: dict[int, tuple[View, Array]] = field(default_factory=dict)
     downloads: dict[int, tuple[Result, AsyncIterator[bytes]]] = field(default_factory=dict)
-    transactions: list[str] = field(default_factory=list)
+    prepared_ids: list[str] = field(default_factory=list)
     trace: Trace = field(default_factory=lambda: Trace("shard"), compare=False)
 
     async def stop(self) -> None:
@@ -56,16 +63,16 @@ class _Work:
 class Shard:
     """For one event loop's thread. It opens its folder when the gateway first attaches."""
 
-    _executor: Participant
+    _participant: Participant
 
     def __init__(self, settings: ShardSettings, pool: DevicePool) -> None:
         self._settings, self._pool = settings, pool
         self._session = self._latest_session = 0
-        self._ended = asyncio.Event()
+        self._session_over = asyncio.Event()
         self._attaching = asyncio.Lock()
-        self._work: dict[int, _Work] = collections.defaultdict(_Work)
+        self._txns: dict[int, _TxnState] = collections.defaultdict(_TxnState)
         self._cursors = itertools.count(1)
-        self._chores: list[asyncio.Task[None]] = []
+        self._background_tasks: list[asyncio.Task[None]] = []
 
     async def handle(self, session: int, method: str, *arguments: Any) -> Any:
         """The answer to one message. An `Error` is returned, so that it arrives as it is."""
@@ -77,7 +84,7 @@ class Shard:
                 raise _session_ended()
             if method in ("watch", "status", "commit", "release"):
                 return await getattr(self, f"_{method}")(*arguments)
-            return await self._under_ticket(method, *arguments)
+            return await self._handle_in_txn(method, *arguments)
         except Error as error:
             return copy.copy(error)  # Without the traceback, which holds tensors.
         except Exception:
@@ -86,53 +93,59 @@ class Shard:
 
     async def close(self) -> None:
         await self._end_session()
-        for chore in self._chores:
-            chore.cancel()
-        await asyncio.gather(*self._chores, return_exceptions=True)
-        if self._chores:
-            self._executor.store.journal.close()
+        for task in self._background_tasks:
+            task.cancel()
+        await asyncio.gather(*self._background_tasks, return_exceptions=True)
+        if self._background_tasks:
+            self._participant.store.journal.close()
 
     # Sessions
 
-    async def _attach(self, session: int, wanted: Mapping[str, str | None]) -> str:
+    async def _attach(self, session: int, expected_parts: Mapping[str, str | None]) -> str:
         """Hold just these versions of these parts. None stands for whichever version is here."""
         if session <= self._latest_session:  # It was overtaken, and what it wants is out of date.
             raise _session_ended()
         self._latest_session = session
         await self._end_session()
-        etags = set(filter(None, wanted.values()))
-        if self._chores:
-            await self._executor.settle_all(etags)
+        etags = set(filter(None, expected_parts.values()))
+        if self._background_tasks:
+            await self._participant.resolve_all(etags)
         else:
             await self._open(etags)
-        stored = self._executor.store.catalogue.listed()
-        await self._executor.drop({entry.name: entry.etag for entry in stored if entry.name not in wanted})
-        self._session, self._ended = session, asyncio.Event()
+        stored = self._participant.store.catalogue.listed()
+        await self._participant.drop_parts(
+            {entry.name: entry.etag for entry in stored if entry.name not in expected_parts}
+        )
+        self._session, self._session_over = session, asyncio.Event()
         return f"{self._pool.devices[0].name} of {socket.gethostname()}"
 
     async def _open(self, etags: set[str]) -> None:
         path = self._settings.folder
-        journal = await asyncio.to_thread(DiskJournal, data_dir.visible(path)) if path else MemoryJournal()
+        journal = (
+            await asyncio.to_thread(DiskJournal, data_dir.require_folder(path)) if path else MemoryJournal()
+        )
         try:
             store = Store(journal, self._pool.host.memory)
             data_dir.check_shard(journal, self._settings)
-            self._executor = Participant(self._pool, store, self._settings.optimise)
-            await self._executor.settle_all(etags)
+            self._participant = Participant(self._pool, store, self._settings.optimise)
+            await self._participant.resolve_all(etags)
             await store.restore(self._pool)
             await data_dir.mark_shard(store, self._settings)
         except BaseException:
             journal.close()
             raise
-        self._chores = [asyncio.create_task(chore) for chore in (self._pool.compile(), self._maintain())]
+        self._background_tasks = [
+            asyncio.create_task(work) for work in (self._pool.compile(), self._maintain())
+        ]
 
     async def _end_session(self) -> None:
         self._session = 0
-        self._ended.set()
-        while self._work:
-            await self._work.popitem()[1].stop()
+        self._session_over.set()
+        while self._txns:
+            await self._txns.popitem()[1].stop()
 
     async def _watch(self) -> None:
-        await self._ended.wait()
+        await self._session_over.wait()
 
     async def _status(self) -> dict[str, Any]:
         """Fields of a `DeviceInfo`."""
@@ -150,90 +163,94 @@ class Shard:
             for device in self._pool:
                 device.memory.trim()
             try:
-                await self._executor.store.maintain()
+                await self._participant.store.maintain()
             except Exception:
                 log.exception("housekeeping failed")
 
     # Tickets
 
-    async def _under_ticket(self, method: str, ticket: int, *arguments: Any) -> Any:
-        work = self._work[ticket]
-        TRACE.set(work.trace)
-        task = asyncio.create_task(getattr(self, f"_{method}")(work, *arguments))
-        work.running.add(task)
+    async def _handle_in_txn(self, method: str, txn_id: int, *arguments: Any) -> Any:
+        txn = self._txns[txn_id]
+        TRACE.set(txn.trace)
+        task = asyncio.create_task(getattr(self, f"_{method}")(txn, *arguments))
+        txn.running.add(task)
         await asyncio.wait([task])
-        work.running.remove(task)
-        if work == _Work():
-            self._work.pop(ticket, None)
+        txn.running.remove(task)
+        if txn == _TxnState():
+            self._txns.pop(txn_id, None)
         if task.cancelled():
             raise Unavailable("SHARD_UNAVAILABLE", "the shard gave the call up; try again")
         return task.result()
 
-    async def _commit(self, ticket: int, obsolete: Mapping[str, str]) -> None:
-        if work := self._work.get(ticket):
-            for transaction in work.transactions:
-                await self._executor.settle(transaction, True)
+    async def _commit(self, txn_id: int, obsolete: Mapping[str, str]) -> None:
+        if txn := self._txns.get(txn_id):
+            for prepared_id in txn.prepared_ids:
+                await self._participant.commit_txn(prepared_id)
         if obsolete:
-            await self._executor.drop(obsolete)
+            await self._participant.drop_parts(obsolete)
 
-    async def _release(self, ticket: int) -> None:
-        if work := self._work.pop(ticket, None):
-            await work.stop()
-            for transaction in work.transactions:
-                await self._executor.settle(transaction, False)
+    async def _release(self, txn_id: int) -> None:
+        if txn := self._txns.pop(txn_id, None):
+            await txn.stop()
+            for prepared_id in txn.prepared_ids:
+                await self._participant.abort_txn(prepared_id)
 
     # Jobs
 
-    async def _stage(self, work: _Work, position: int, dtype: DType, shape: Shape) -> None:
+    async def _begin_upload(self, txn: _TxnState, position: int, dtype: DType, shape: Shape) -> None:
         view = self._pool.host.memory.empty(dtype, shape)
-        work.uploads[position] = view, bytes_of(view)
+        txn.uploads[position] = view, bytes_of(view)
 
-    async def _fill(self, work: _Work, position: int, piece: Array) -> None:
-        view, rest = work.uploads[position]
-        rest[: len(piece)] = piece
-        work.uploads[position] = view, rest[len(piece) :]
+    async def _upload_chunk(self, txn: _TxnState, position: int, chunk: Array) -> None:
+        view, rest = txn.uploads[position]
+        rest[: len(chunk)] = chunk
+        txn.uploads[position] = view, rest[len(chunk) :]
 
-    async def _prepare(self, work: _Work, job: Job) -> dict[str, str]:
-        return await self._executor.prepare(await self._call(work, job), work.transactions.append)
+    async def _prepare(self, txn: _TxnState, shard_call: ShardCall) -> dict[str, str]:
+        return await self._participant.prepare(
+            await self._make_call(txn, shard_call), txn.prepared_ids.append
+        )
 
-    async def _run(self, work: _Work, job: Job) -> Reply:
-        result = await self._executor.run(await self._call(work, job))
+    async def _run(self, txn: _TxnState, shard_call: ShardCall) -> ShardReply:
+        result = await self._participant.run(await self._make_call(txn, shard_call))
         cursor = next(self._cursors)
-        work.downloads[cursor] = result, self._pieces(result)
-        piece = await self._read(work, cursor)
+        txn.downloads[cursor] = result, self._reply_chunks(result)
+        chunk = await self._read_chunk(txn, cursor)
         types = [(output.dtype, output.shape) for output in result.outputs]
-        return Reply(types, piece, cursor if cursor in work.downloads else 0)
+        return ShardReply(types, chunk, cursor if cursor in txn.downloads else 0)
 
-    async def _read(self, work: _Work, cursor: int) -> bytes:
-        result, pieces = work.downloads[cursor]
-        piece = await anext(pieces)
-        if len(piece) < PIECE_BYTES:
-            del work.downloads[cursor]
+    async def _read_chunk(self, txn: _TxnState, cursor: int) -> bytes:
+        result, reply_chunks = txn.downloads[cursor]
+        chunk = await anext(reply_chunks)
+        if len(chunk) < SHARD_CHUNK_BYTES:
+            del txn.downloads[cursor]
             _unpin(result)
-        return piece
+        return chunk
 
-    async def _pieces(self, result: Result) -> AsyncIterator[bytes]:
+    async def _reply_chunks(self, result: Result) -> AsyncIterator[bytes]:
         """Only the last is short, and it may be empty."""
-        piece = bytearray()
+        chunk = bytearray()
         async for _, parts in chunks(result, self._pool.host):
             for part in parts:
-                piece += part.data
-            if len(piece) >= PIECE_BYTES:
-                yield bytes(piece)
-                piece.clear()
-        yield bytes(piece)
+                chunk += part.data
+            if len(chunk) >= SHARD_CHUNK_BYTES:
+                yield bytes(chunk)
+                chunk.clear()
+        yield bytes(chunk)
 
-    async def _call(self, work: _Work, job: Job) -> Call:
-        await self._executor.catch_up(set(job.etags.values()))
-        program = self._executor.engine.plans.program(job.encoded, input_names(len(job.inputs)))
+    async def _make_call(self, txn: _TxnState, shard_call: ShardCall) -> Call:
+        await self._participant.commit_matching(set(shard_call.etags.values()))
+        program = self._participant.engine.plans.program(
+            shard_call.encoded, input_names(len(shard_call.inputs))
+        )
         inputs = [
-            work.uploads.pop(one.position)[0]
-            if isinstance(one, Staged)
-            else copied_to_host(one, self._pool.host)
-            for one in job.inputs
+            txn.uploads.pop(value.position)[0]
+            if isinstance(value, UploadedPart)
+            else copied_to_host(value, self._pool.host)
+            for value in shard_call.inputs
         ]
-        request = Request(self._pool.host.memory, work.trace)
-        return Call(request, program, inputs, job.literals, etags=job.etags)
+        request = Request(self._pool.host.memory, txn.trace)
+        return Call(request, program, inputs, shard_call.literals, etags=shard_call.etags)
 
 
 def _unpin(result: Result) -> None:
