@@ -1,44 +1,58 @@
-"""The GPU's implementation of `Backend`. Each kernel family is a module of functions that take a `Gpu`."""
+"""The GPU's implementation of `Backend`: a `Gpu`, and a table of op functions that each take it first."""
 
 from collections.abc import Sequence
 
 from tensorsift_kernels.compiler.specialisation import Specialisation
-from tensorsift_kernels.cuda.ops import cast as casting
-from tensorsift_kernels.cuda.ops import compact, indices
-from tensorsift_kernels.cuda.ops import compare as comparing
-from tensorsift_kernels.cuda.ops import copy as copying
-from tensorsift_kernels.cuda.ops import embedding_bag as pooling
-from tensorsift_kernels.cuda.ops import gather as gathering
-from tensorsift_kernels.cuda.ops import masked_sum as summing
-from tensorsift_kernels.cuda.ops import scatter as scattering
-from tensorsift_kernels.cuda.ops.search import Ranking
+from tensorsift_kernels.cuda.ops.abs import absolute
+from tensorsift_kernels.cuda.ops.cast import cast, convert_indices
+from tensorsift_kernels.cuda.ops.compact import cond_take, nonzero
+from tensorsift_kernels.cuda.ops.compare import compare, isclose
+from tensorsift_kernels.cuda.ops.copy import copy
+from tensorsift_kernels.cuda.ops.embedding_bag import embedding_bag
+from tensorsift_kernels.cuda.ops.gather import gather, load_put_rows, put_rows
+from tensorsift_kernels.cuda.ops.gather_elements import gather_elements
+from tensorsift_kernels.cuda.ops.indices import flatten_coordinates
+from tensorsift_kernels.cuda.ops.masked_sum import masked_sum
+from tensorsift_kernels.cuda.ops.match import match
+from tensorsift_kernels.cuda.ops.scatter import scatter, scatter_elements
+from tensorsift_kernels.cuda.ops.score.dispatch import score
+from tensorsift_kernels.cuda.ops.search import search
+from tensorsift_kernels.cuda.ops.topk.dispatch import topk
+from tensorsift_kernels.cuda.ops.topk.masks import most_kept
+from tensorsift_kernels.cuda.ops.where import where
 from tensorsift_kernels.cuda.runtime import numba_compat
+from tensorsift_kernels.cuda.runtime.device import Gpu
 from tensorsift_kernels.cuda.runtime.kernel import KERNELS
 
 
-class CudaBackend(Ranking):
+class CudaBackend(Gpu):
     @staticmethod
     def specialisations() -> Sequence[Specialisation]:
+        """Every kernel's first variant, then every second one: kernels list their commonest types first."""
         by_kernel = [kernel.specialisations(numba_compat.TARGET) for kernel in KERNELS]
-        # Kernels list their commonest types first.
-        return [one for _, one in sorted(pair for listed in by_kernel for pair in enumerate(listed))]
+        ranked = sorted(pair for listed in by_kernel for pair in enumerate(listed))
+        return [specialisation for _, specialisation in ranked]
 
-    copy = copying.copy
-    where = copying.where
-    compare = comparing.compare
-    match = comparing.match
-    isclose = comparing.isclose
-    absolute = comparing.absolute
-    cast = casting.cast
-    convert_indices = casting.convert_indices
-    masked_sum = summing.masked_sum
-    cond_take = compact.cond_take
-    nonzero = compact.nonzero
-    flatten_coordinates = indices.flatten_coordinates
-    gather = gathering.gather
-    gather_elements = gathering.gather_elements
-    put_rows = gathering.put_rows
-    load_put_rows = gathering.load_put_rows
-    scatter = scattering.scatter
-    scatter_elements = scattering.scatter_elements
-    embedding_bag = pooling.embedding_bag
+    copy = copy
+    where = where
+    compare = compare
+    isclose = isclose
+    match = match
+    absolute = absolute
+    cast = cast
+    convert_indices = convert_indices
+    masked_sum = masked_sum
+    cond_take = cond_take
+    nonzero = nonzero
+    flatten_coordinates = flatten_coordinates
+    gather = gather
+    gather_elements = gather_elements
+    scatter = scatter
+    scatter_elements = scatter_elements
+    put_rows = put_rows
+    load_put_rows = load_put_rows
+    embedding_bag = embedding_bag
+    topk = topk
+    most_kept = most_kept
+    score = score
+    search = search

@@ -1,4 +1,4 @@
-"""`compare`, `isclose`, `match` and `absolute`."""
+"""`compare` and `isclose`."""
 
 import math
 from collections.abc import Callable
@@ -6,19 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from tensorsift_kernels.backend import KeyRange, Relation
+from tensorsift_kernels.backend import Relation
 from tensorsift_kernels.compiler.signature import WORDS, Ptr, T
-from tensorsift_kernels.cuda.ops.copy import copy
 from tensorsift_kernels.cuda.primitives.dtypes import (
     FLOATS,
-    KeyTest,
+    Bools,
     Order,
     float_type,
     is_nan,
-    key_test,
-    magnitude_of,
     order_of,
-    passes,
     rank_of,
     word_type,
 )
@@ -31,13 +27,11 @@ from tensorsift_kernels.cuda.primitives.intrinsics import (
     steps,
     widen,
 )
-from tensorsift_kernels.cuda.primitives.strided import Layout, fetch, locate, put, runs_of
+from tensorsift_kernels.cuda.primitives.strided import Layout, fetch, locate, put, run_elementwise
 from tensorsift_kernels.cuda.runtime.device import Gpu
-from tensorsift_kernels.cuda.runtime.kernel import Variant, inline, kernel
+from tensorsift_kernels.cuda.runtime.kernel import inline, kernel
 from tensorsift_kernels.launch import Launch
-from tensorsift_kernels.view import Kind, View
-
-Bools = Ptr[np.int8]
+from tensorsift_kernels.view import View
 
 # How a pair can turn out. A relation is the set of outcomes that satisfy it.
 _LESS, _GREATER, _BOTH_ZERO, _SAME_NONZERO, _UNORDERED = 1, 2, 4, 8, 16
@@ -52,31 +46,15 @@ _OUTCOMES = {
 
 
 def compare(gpu: Gpu, launch: Launch, relation: Relation, x: View, y: View, out: View) -> None:
-    _run(gpu, launch, _compare[word_type(x)], (x, y, out), order_of(x.dtype), _OUTCOMES[relation])
+    run_elementwise(gpu, launch, _compare[word_type(x)], (x, y, out), order_of(x.dtype), _OUTCOMES[relation])
 
 
 def isclose(gpu: Gpu, launch: Launch, x: View, y: View, tolerance: float, out: View) -> None:
     if x.dtype.is_float:
-        _run(gpu, launch, _close_floats[float_type(x)], (x, y, out), float(tolerance))
+        run_elementwise(gpu, launch, _close_floats[float_type(x)], (x, y, out), float(tolerance))
     else:
         farthest = math.ceil(min(tolerance, 2**64)) - 1 if tolerance > 0 else 0
-        _run(gpu, launch, _close_integers[word_type(x)], (x, y, out), order_of(x.dtype), farthest)
-
-
-def match(gpu: Gpu, launch: Launch, x: View, test: KeyRange, out: View) -> None:
-    _run(gpu, launch, _match[word_type(x)], (x, out), key_test(x.dtype, test))
-
-
-def absolute(gpu: Gpu, launch: Launch, x: View, out: View) -> None:
-    if x.dtype.kind in (Kind.BOOL, Kind.UINT):
-        copy(gpu, launch, x, out)
-    else:
-        _run(gpu, launch, _absolute[word_type(x)], (x, out), x.dtype.is_float)
-
-
-def _run(gpu: Gpu, launch: Launch, variant: Variant, views: tuple[View, ...], *settings: Any) -> None:
-    layout = runs_of(*views, item_bytes=views[0].dtype.size)
-    gpu.run(launch, variant, gpu.blocks_for(layout.runs), *views, layout, *settings)
+        run_elementwise(gpu, launch, _close_integers[word_type(x)], (x, y, out), order_of(x.dtype), farthest)
 
 
 @inline
@@ -129,26 +107,3 @@ def _close_integers(x: Ptr[T], y: Ptr[T], out: Bools, layout: Layout, order: Ord
 @kernel(T=FLOATS)
 def _close_floats(x: Ptr[T], y: Ptr[T], out: Bools, layout: Layout, tolerance: float) -> None:
     _judge_pairs(x, y, out, layout, _near, tolerance)
-
-
-@kernel(T=WORDS)
-def _match(x: Ptr[T], out: Bools, layout: Layout, test: KeyTest) -> None:
-    held, verdicts = local(x, per_chunk(x)), local(out, per_chunk(x))
-    for run in steps(grid_thread(), layout.runs, grid_threads()):
-        count, in_x, in_out, _, _ = locate(layout, run)
-        fetch(held, x + in_x, 1, count, x)
-        for i in range(per_chunk(x)):
-            verdicts[i] = passes(held[i], test, x)
-        put(out + in_out, 1, count, verdicts, x)
-
-
-@kernel(T=WORDS)
-def _absolute(x: Ptr[T], out: Ptr[T], layout: Layout, is_float: bool) -> None:
-    held = local(x, per_chunk(x))
-    for run in steps(grid_thread(), layout.runs, grid_threads()):
-        count, in_x, in_out, _, _ = locate(layout, run)
-        fetch(held, x + in_x, 1, count, x)
-        for i in range(per_chunk(x)):
-            if held[i] < 0:
-                held[i] = magnitude_of(held[i], x) if is_float else 0 - held[i]
-        put(out + in_out, 1, count, held, x)

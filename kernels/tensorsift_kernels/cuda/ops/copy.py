@@ -1,6 +1,4 @@
-"""`copy` and `where`."""
-
-import numpy as np
+"""`copy`."""
 
 from tensorsift_kernels.compiler.signature import WORDS, Ptr, T
 from tensorsift_kernels.cuda.primitives.dtypes import word_type
@@ -19,11 +17,6 @@ def copy(gpu: Gpu, launch: Launch, x: View, out: View) -> None:
     gpu.run(launch, _copy[word_type(x)], gpu.blocks_for(layout.runs), x, out, layout)
 
 
-def where(gpu: Gpu, launch: Launch, condition: View, x: View, y: View, out: View) -> None:
-    layout = runs_of(condition, x, y, out, item_bytes=x.dtype.size)
-    gpu.run(launch, _where[word_type(x)], gpu.blocks_for(layout.runs), condition, x, y, out, layout)
-
-
 @kernel(T=WORDS)
 def _copy(x: Ptr[T], out: Ptr[T], layout: Layout) -> None:
     held = local(x, per_chunk(x))
@@ -31,17 +24,3 @@ def _copy(x: Ptr[T], out: Ptr[T], layout: Layout) -> None:
         count, in_x, in_out, _, _ = locate(layout, run)
         fetch(held, x + in_x, layout.last.a, count, x)
         put(out + in_out, layout.last.b, count, held, x)
-
-
-@kernel(T=WORDS)
-def _where(condition: Ptr[np.int8], x: Ptr[T], y: Ptr[T], out: Ptr[T], layout: Layout) -> None:
-    flags, chosen, others = local(condition, per_chunk(x)), local(x, per_chunk(x)), local(x, per_chunk(x))
-    for run in steps(grid_thread(), layout.runs, grid_threads()):
-        count, in_condition, in_x, in_y, in_out = locate(layout, run)
-        fetch(flags, condition + in_condition, layout.last.a, count, x)
-        fetch(chosen, x + in_x, layout.last.b, count, x)
-        fetch(others, y + in_y, layout.last.c, count, x)
-        for i in range(per_chunk(x)):
-            if flags[i] == 0:
-                chosen[i] = others[i]
-        put(out + in_out, 1, count, chosen, x)

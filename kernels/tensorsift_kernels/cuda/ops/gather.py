@@ -1,15 +1,13 @@
-"""`gather`, `gather_elements` and `put_rows`.
+"""`gather` and `put_rows`.
 
-A thread moves 16 bytes of a row. Where rows are single items, it instead reads as many of them as fill 16
-bytes, all in flight at once, and writes them together.
+A thread moves 16 bytes of a row. Rows of a single item go to the kernel of `gather_elements`.
 """
 
 import contextlib
 from typing import NamedTuple
 
-import numpy as np
-
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
+from tensorsift_kernels.cuda.ops.gather_elements import gather_items
 from tensorsift_kernels.cuda.ops.indices import FirstBad, Indices, check_indices, checking, resolve
 from tensorsift_kernels.cuda.primitives.dtypes import word_type
 from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, split
@@ -23,7 +21,7 @@ from tensorsift_kernels.cuda.primitives.intrinsics import (
     per_chunk,
     steps,
 )
-from tensorsift_kernels.cuda.primitives.strided import Layout, fetch, locate, put, runs_of
+from tensorsift_kernels.cuda.primitives.strided import fetch, put
 from tensorsift_kernels.cuda.runtime.device import Gpu
 from tensorsift_kernels.cuda.runtime.kernel import inline, kernel
 from tensorsift_kernels.launch import Launch
@@ -69,26 +67,11 @@ def gather(gpu: Gpu, launch: Launch, x: View, indices: View, out: View, fill: Vi
     with checking(gpu, launch) if fill is None else contextlib.nullcontext() as first_bad:
         if out.shape[2] == 1:
             each_slab = indices.reshaped((indices.size, 1)).broadcast_to(out.shape)
-            _pick_items(gpu, launch, (x, each_slab, out), 1, (fill, first_bad))
+            gather_items(gpu, launch, (x, each_slab, out), 1, (fill, first_bad))
         else:
             rows = _rows_of(x, out)
             blocks = gpu.blocks_for(rows.runs)
             gpu.run(launch, _gather_rows[word_type(x)], blocks, x, indices, out, rows, fill, first_bad)
-
-
-def gather_elements(gpu: Gpu, launch: Launch, x: View, indices: View, axis: int, out: View) -> None:
-    with checking(gpu, launch) as first_bad:
-        _pick_items(gpu, launch, (x, indices, out), axis, (None, first_bad))
-
-
-def _pick_items(
-    gpu: Gpu, launch: Launch, views: tuple[View, View, View], axis: int, if_bad: tuple[View | None, ...]
-) -> None:
-    x, indices, out = views
-    lines = x.restrided(out.shape, (*x.strides[:axis], 0, *x.strides[axis + 1 :]))
-    layout = runs_of(lines, indices, out, item_bytes=x.dtype.size)
-    along = x.shape[axis], x.strides[axis]
-    gpu.run(launch, _gather_items[word_type(x)], gpu.blocks_for(layout.runs), *views, layout, *along, *if_bad)
 
 
 def load_put_rows(gpu: Gpu, launch: Launch) -> None:
@@ -137,32 +120,3 @@ def _put_rows(x: Ptr[T], positions: Indices, given: Ptr[T], rows: _Rows) -> None
         row, column, count = _locate_run(rows, run, x)
         fetch(held, given + row * rows.width + column, 1, count, x)
         put(x + positions[row] * rows.width + column, 1, count, held, x)
-
-
-@kernel(T=WORDS)
-def _gather_items(
-    x: Ptr[T],
-    indices: Indices,
-    out: Ptr[T],
-    layout: Layout,
-    extent: int,
-    stride: int,
-    fill: Ptr[T],
-    first_bad: FirstBad,
-) -> None:
-    """One of `fill` and `first_bad` is null."""
-    wanted, held = local(np.int64, per_chunk(x)), local(x, per_chunk(x))
-    filler = fill[0] if address_of(fill) else 0
-    for run in steps(grid_thread(), layout.runs, grid_threads()):
-        count, in_x, in_indices, in_out, _ = locate(layout, run)
-        fetch(wanted, indices + in_indices, layout.last.b, count, x)
-        bad = count
-        for i in range(per_chunk(x)):
-            at, held[i] = resolve(wanted[i], extent), filler
-            if at < 0:
-                bad = min(bad, i)
-            elif i < count:
-                held[i] = x[in_x + i * layout.last.a + at * stride]
-        if bad < count and address_of(first_bad):
-            atomic_min(first_bad, in_out + bad)
-        put(out + in_out, 1, count, held, x)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cuda.ops.cast import cast
-from tensorsift_kernels.cuda.ops.copy import where
+from tensorsift_kernels.cuda.ops.where import where
 from tensorsift_kernels.cuda.primitives.dtypes import FLOATS, float_type
 from tensorsift_kernels.cuda.primitives.intrinsics import (
     address_of,

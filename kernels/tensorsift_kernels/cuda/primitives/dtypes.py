@@ -2,11 +2,15 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tensorsift_kernels.backend import KeyRange
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, Ptr, T
 from tensorsift_kernels.cuda.primitives.intrinsics import below, bits_of, from_bits, size_of
 from tensorsift_kernels.cuda.runtime.kernel import inline
 from tensorsift_kernels.view import DType, Kind, View
+
+Bools = Ptr[np.int8]
 
 #: What holds float32, float16, bfloat16 and float64, for kernels that compute with them.
 FLOATS = ("float32", "uint16", "int16", "float64")

@@ -5,7 +5,7 @@ or writes it in one access wherever that operand's run is whole, contiguous and 
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorsift_kernels.compiler.signature import Ptr, T, U
 from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, split
@@ -17,7 +17,9 @@ from tensorsift_kernels.cuda.primitives.intrinsics import (
     size_of,
     unpack,
 )
-from tensorsift_kernels.cuda.runtime.kernel import Int64s, inline
+from tensorsift_kernels.cuda.runtime.device import Gpu
+from tensorsift_kernels.cuda.runtime.kernel import Int64s, Variant, inline
+from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import Shape, View, merge_axes
 
 _OPERANDS = 4
@@ -60,6 +62,14 @@ def layout_of(shape: Shape, *strides: Shape, length: int = 1) -> Layout:
 def runs_of(*views: View, item_bytes: int) -> Layout:
     """The layout of views of one shape, in runs that hold 16 bytes of such items."""
     return layout_of(views[0].shape, *(view.strides for view in views), length=CHUNK_BYTES // item_bytes)
+
+
+def run_elementwise(
+    gpu: Gpu, launch: Launch, variant: Variant, views: tuple[View, ...], *settings: Any
+) -> None:
+    """Queue a kernel whose parameters are views of one shape, their `Layout`, and then `settings`."""
+    layout = runs_of(*views, item_bytes=max(view.dtype.size for view in views))
+    gpu.run(launch, variant, gpu.blocks_for(layout.runs), *views, layout, *settings)
 
 
 @inline

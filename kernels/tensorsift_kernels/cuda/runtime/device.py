@@ -21,6 +21,8 @@ from tensorsift_kernels.view import Buffer, View
 # Blocks for each multiprocessor in a grid that strides over its work: a few times what fits at once, so
 # that the last wave is a small part of the whole and other streams' blocks get a turn.
 BLOCKS_PER_PROCESSOR = 32
+SLAB_BYTES = 32 << 20  # The scores that a search holds at a time. They fit an H100's L2 cache.
+LONG_ROW = 1 << 31  # From this row length, `topk` of 4-byte elements needs 128-bit packed keys.
 _WORD_MASK = (1 << 64) - 1
 
 
@@ -37,6 +39,8 @@ class Gpu:
         self.description = f"{model.value.decode()}, {self.processors} multiprocessors"
         self.max_blocks = self.processors * BLOCKS_PER_PROCESSOR
         self.stage_bytes = STAGE_BYTES
+        self.slab_bytes = SLAB_BYTES
+        self.long_row = LONG_ROW
         self._context = Context(device)
         self._threads = threading.local()
         self._loaded: dict[Variant, int] = {}

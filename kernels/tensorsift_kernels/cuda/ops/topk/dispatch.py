@@ -3,7 +3,7 @@
 import numpy as np
 
 from tensorsift_kernels.compiler.signature import Ptr, T
-from tensorsift_kernels.cuda.ops.topk.keys import Order, item_of
+from tensorsift_kernels.cuda.ops.topk.keys import Order, item_of, order_of
 from tensorsift_kernels.cuda.ops.topk.packed_keys import (
     VARIANTS,
     entry_dtype,
@@ -12,6 +12,7 @@ from tensorsift_kernels.cuda.ops.topk.packed_keys import (
     key_in,
     pack,
     precedes,
+    variant_for,
 )
 from tensorsift_kernels.cuda.ops.topk.radix_select import RadixSelection
 from tensorsift_kernels.cuda.ops.topk.rank_select import SHORT_ROW, ShortSelection
@@ -33,6 +34,19 @@ from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View
 
 NO_INDEX = (1 << 63) - 1
+
+
+def topk(
+    gpu: Gpu, launch: Launch, x: View, largest: bool, values: View, indices: View, mask: View | None = None
+) -> None:
+    if not values.size:
+        return
+    (outer, n, inner), k = x.shape, values.shape[1]
+    variant, order = variant_for(x.dtype, n >= gpu.long_row), order_of(x.dtype, largest)
+    ranker = Ranker(gpu, launch, variant, order, k, rows=outer * inner, n=n, slab=n)
+    with gpu.pipelined():
+        ranker.offer(x, mask)
+        ranker.write(values, indices, x)
 
 
 class Ranker:

@@ -1,0 +1,39 @@
+"""`absolute`."""
+
+from tensorsift_kernels.compiler.signature import WORDS, Ptr, T
+from tensorsift_kernels.cuda.ops.copy import copy
+from tensorsift_kernels.cuda.primitives.dtypes import (
+    magnitude_of,
+    word_type,
+)
+from tensorsift_kernels.cuda.primitives.intrinsics import (
+    grid_thread,
+    grid_threads,
+    local,
+    per_chunk,
+    steps,
+)
+from tensorsift_kernels.cuda.primitives.strided import Layout, fetch, locate, put, run_elementwise
+from tensorsift_kernels.cuda.runtime.device import Gpu
+from tensorsift_kernels.cuda.runtime.kernel import kernel
+from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.view import Kind, View
+
+
+def absolute(gpu: Gpu, launch: Launch, x: View, out: View) -> None:
+    if x.dtype.kind in (Kind.BOOL, Kind.UINT):
+        copy(gpu, launch, x, out)
+    else:
+        run_elementwise(gpu, launch, _absolute[word_type(x)], (x, out), x.dtype.is_float)
+
+
+@kernel(T=WORDS)
+def _absolute(x: Ptr[T], out: Ptr[T], layout: Layout, is_float: bool) -> None:
+    held = local(x, per_chunk(x))
+    for run in steps(grid_thread(), layout.runs, grid_threads()):
+        count, in_x, in_out, _, _ = locate(layout, run)
+        fetch(held, x + in_x, 1, count, x)
+        for i in range(per_chunk(x)):
+            if held[i] < 0:
+                held[i] = magnitude_of(held[i], x) if is_float else 0 - held[i]
+        put(out + in_out, 1, count, held, x)
