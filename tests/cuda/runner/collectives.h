@@ -8,7 +8,7 @@ inline void require_whole_warp(Warp &warp, const Instruction &in, u32 lanes) {
     throw Fault("a warp operation is missing some lanes");
 }
 
-enum class Shuffle { index, up, down, butterfly };
+enum class Shuffle { up, butterfly };
 
 // shfl.sync result|found, value, operand, clamp, members. The flag `found` is optional.
 template <Shuffle MODE> void shuffle(Warp &warp, const Instruction &in, u32 lanes) {
@@ -19,10 +19,7 @@ template <Shuffle MODE> void shuffle(Warp &warp, const Instruction &in, u32 lane
   Row &results = warp.row(in.operands[0]), &found = warp.row(in.count == 6 ? in.operands[1] : SINK);
   for (int lane = 0; lane < WARP; lane++) {
     int operand = operands[lane] & 31;
-    u32 source = MODE == Shuffle::index ? operand
-                 : MODE == Shuffle::up  ? lane - operand
-                 : MODE == Shuffle::down ? lane + operand
-                                         : lane ^ operand;
+    u32 source = MODE == Shuffle::up ? lane - operand : lane ^ operand;
     results[lane] = values[source < WARP ? source : lane];
     found[lane] = source < WARP;
   }
@@ -59,7 +56,6 @@ inline Handler decode_collective(const Opcode &op, Instruction &in) {
   if (name == "bar") return op.has("warp") ? require_whole_warp : op.has("sync") ? nothing : op.has("popc") ? count_votes : nullptr;
   if (name == "vote") return op.has("ballot") ? ballot : nullptr;
   if (name == "match") return op.has("any") && op.has("b32") ? match_any : nullptr;
-  if (op.has("idx")) return shuffle<Shuffle::index>;
   if (op.has("up")) return shuffle<Shuffle::up>;
-  return op.has("down") ? shuffle<Shuffle::down> : shuffle<Shuffle::butterfly>;
+  return op.has("bfly") ? shuffle<Shuffle::butterfly> : nullptr;
 }

@@ -85,7 +85,6 @@ template <class T, class F> Handler atomic(F) {
 
 template <class T> Handler decode_atomic(const Opcode &op) {
   if (op.has("add")) return atomic<T>(OF_TWO(a + b));
-  if (op.has("or")) return atomic<T>(OF_TWO(a | b));
   if (op.has("min")) return atomic<T>(OF_TWO(a < b ? a : b));
   if (op.has("max")) return atomic<T>(OF_TWO(a > b ? a : b));
   return op.has("exch") ? atomic<T>(OF_TWO(b)) : nullptr;

@@ -324,7 +324,6 @@ def _atomic(signed: str, unsigned: str) -> Any:
 
 
 atomic_add = _atomic("add", "add")
-atomic_or = _atomic("or", "or")
 atomic_min = _atomic("min", "umin")
 atomic_max = _atomic("max", "umax")
 
@@ -391,9 +390,7 @@ def _shuffle(mode: int, clamp: int) -> Any:
     return intrinsic(declare)
 
 
-shuffle = _shuffle(0, 31)  #: From the lane `operand & 31`.
 shuffle_up = _shuffle(1, 0)  #: From `operand` lanes below.
-shuffle_down = _shuffle(2, 31)  #: From `operand` lanes above.
 shuffle_xor = _shuffle(3, 31)
 
 
