@@ -13,8 +13,7 @@ import pytest
 from llvmlite import binding
 
 from tensorsift_kernels.compiler.specialisation import cache_folder
-from tensorsift_kernels.cuda.runtime.discovery import CudaUnavailable, open_gpus
-from tensorsift_kernels.cuda.runtime.driver import LIBRARY
+from tensorsift_kernels.cuda.runtime.discovery import DRIVER_LIBRARY, CudaUnavailable, open_gpus
 
 RUNNER = Path(__file__).parent / "runner"
 TOOLKIT = Path(sysconfig.get_path("purelib"), "nvidia", "cu13")
@@ -28,13 +27,13 @@ def runner_library():
     digest = hashlib.sha256((FLAGS + binding.get_host_cpu_features().flatten()).encode())
     for source in sorted(RUNNER.iterdir()):
         digest.update(source.read_bytes())
-    library = cache_folder() / "ptx-runner" / digest.hexdigest()[:16] / LIBRARY
+    library = cache_folder() / "ptx-runner" / digest.hexdigest()[:16] / DRIVER_LIBRARY
     library.parent.mkdir(parents=True, exist_ok=True)
     with library.with_name("lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not library.exists():
             draft = library.with_name("draft")
-            command = ["g++", *FLAGS.split(), "-shared", "-fPIC", f"-Wl,-soname,{LIBRARY}"]
+            command = ["g++", *FLAGS.split(), "-shared", "-fPIC", f"-Wl,-soname,{DRIVER_LIBRARY}"]
             subprocess.run([*command, f"-I{TOOLKIT}/include", RUNNER / "driver.cc", "-o", draft], check=True)
             draft.replace(library)
     return library

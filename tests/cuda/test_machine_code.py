@@ -61,7 +61,7 @@ def test_every_kernel_becomes_a_cubin_without_spills(ptx, architecture, tmp_path
 def test_the_driver_loads_every_kernel(ptx, device):
     """The runner refuses an instruction that it does not know, even on a path that no test takes."""
     device.backend.synchronize()  # Binds this thread.
-    assert all(driver.ask("cuModuleLoadData", text.encode()) for text in ptx.values())
+    assert all(driver.query("cuModuleLoadData", text.encode()) for text in ptx.values())
 
 
 def test_look_back_polls_with_coherent_loads(ptx):

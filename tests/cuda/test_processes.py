@@ -11,7 +11,7 @@ from tests.cuda.backends import emulated_environment
 from tests.cuda.planting import ROOT
 
 OPEN = """
-from tensorsift_kernels.cuda.discovery import CudaUnavailable, open_gpus
+from tensorsift_kernels.cuda.runtime.discovery import CudaUnavailable, open_gpus
 try:
     print(*(backend.name for backend in open_gpus()))
 except CudaUnavailable as error:
@@ -41,12 +41,17 @@ def test_no_card(tmp_path):
 
 
 def test_no_driver():
-    script = "from tensorsift_kernels.cuda.runtime import driver; driver.LIBRARY = 'libabsent.so.1'" + OPEN
+    script = (
+        "from tensorsift_kernels.cuda.runtime import discovery; discovery.DRIVER_LIBRARY = 'libabsent.so.1'"
+        + OPEN
+    )
     assert "install NVIDIA's driver" in output(script)
 
 
 def test_no_extra():
-    script = "import sys; sys.modules['numba_cuda'] = sys.modules['numba'] = None" + OPEN
+    script = (
+        "import sys; sys.modules['numba_cuda'] = sys.modules['numba'] = sys.modules['cuda'] = None" + OPEN
+    )
     assert "pip install 'tensorsift[cuda]'" in output(script)
 
 
@@ -54,8 +59,8 @@ def test_one_card_fails_for_good_and_the_other_works(tmp_path):
     script = """
         import os, pathlib, numpy as np, pytest
         from tensorsift_kernels.backend import DeviceFault, NONZERO
-        from tensorsift_kernels.cuda.discovery import open_gpus
-        from tests.kernels.harness import Harness
+        from tensorsift_kernels.cuda.runtime.discovery import open_gpus
+        from tests.support.harness import Harness
 
         lost, sound = map(Harness, open_gpus())
         held = lost.put(np.arange(3))

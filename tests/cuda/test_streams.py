@@ -1,13 +1,17 @@
 """Memory, transfers and threads."""
 
+import functools
 import gc
+import sys
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from tensorsift_kernels.backend import NONZERO, DeviceFault
+from tensorsift_kernels.backend import NONZERO, DeviceError, DeviceFault
+from tensorsift_kernels.cuda.runtime import driver
 from tensorsift_kernels.view import UINT8, View
 from tests.support import reference
 from tests.support.arrays import any_bits, assert_same, coin
@@ -94,6 +98,52 @@ def test_running_out_of_memory_is_no_fault(device):
         with pytest.raises(MemoryError):
             device.backend.allocate(nbytes)
     assert device.backend.allocate(1).address != held.address
+
+
+@pytest.mark.parametrize("wait", ["cuStreamSynchronize", "cuEventSynchronize"])
+def test_other_threads_run_during_a_wait(runner, device, monkeypatch, request, wait):
+    """With no forced switches, the main thread can see a call in progress only if that releases the GIL."""
+    in_progress, seen, call = [], set(), driver.call
+
+    def recording_call(name, *arguments):
+        in_progress.append(name)
+        try:
+            return call(name, *arguments)
+        finally:
+            in_progress.pop()
+
+    def copy_and_wait():
+        x, out = unguarded(runner, 16 << 20), unguarded(runner, 16 << 20)
+        runner.copy(device.launch, x, out)
+        if wait == "cuEventSynchronize":
+            runner.download(out.sliced(0, 0, 1), np.empty(1, np.uint8))
+        runner.synchronize()
+
+    monkeypatch.setattr(driver, "call", recording_call)
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(1000)
+    with ThreadPoolExecutor(1) as pool:
+        work = pool.submit(copy_and_wait)
+        while not work.done():
+            seen.update(in_progress)
+            time.sleep(0.001)
+    work.result()
+    assert wait in seen
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("refuse-0", "cuLaunchKernel failed with CUDA error 701: too many resources"),
+        ("unknown-error-0", "cuLaunchKernel failed.* 998"),
+    ],
+)
+def test_a_failed_call_is_named_and_is_no_fault(runner, device, monkeypatch, tmp_path, fault, message):
+    monkeypatch.setenv("EMULATED_GPU_FAULTS", str(tmp_path))
+    (tmp_path / fault).touch()
+    with pytest.raises(DeviceError, match=message) as failure:
+        runner.copy(device.launch, unguarded(runner, 100), unguarded(runner, 100))
+    assert not isinstance(failure.value, DeviceFault)
 
 
 def test_the_runner_refuses_a_read_one_byte_past_a_buffer(runner, device):

@@ -1,13 +1,14 @@
 // A stand-in for libcuda.so.1 that runs PTX on the CPU. NVIDIA's own header checks every prototype.
 //
 // EMULATED_GPUS is the number of cards. Card N fails for good once EMULATED_GPU_FAULTS holds a file named N,
-// and refuses to launch kernels while it holds one named refuse-N.
+// and refuses to launch kernels while it holds one named refuse-N or unknown-error-N.
 //
 // It is as strict as the API allows: queued work runs only when someone waits for it, freed memory is gone at
 // once, and streams, kernels and memory work only on their own card. A kernel's fault, though, fails one wait
 // rather than the card, so that one failing test does not fail the rest.
 
 #include <cuda.h>
+#include <dlfcn.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -169,6 +170,15 @@ CUresult cuInit(unsigned) {
 CUresult cuDriverGetVersion(int *version) { return *version = CUDA_VERSION, CUDA_SUCCESS; }
 CUresult cuGetErrorString(CUresult, const char **text) { return *text = last_reason, CUDA_SUCCESS; }
 
+// How cuda.bindings finds every other function. Where cuda.h renames one, the newest version is wanted.
+CUresult cuGetProcAddress(const char *name, void **function, int, cuuint64_t, CUdriverProcAddressQueryResult *found) {
+  static void *self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  *function = dlsym(self, (std::string(name) + "_v2").c_str());
+  if (!*function) *function = dlsym(self, name);
+  if (found) *found = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
+  return CUDA_SUCCESS;
+}
+
 // Cards and contexts
 
 CUresult cuDeviceGetCount(int *count) { return answer([&] { *count = cards.size(); }); }
@@ -301,6 +311,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
     const Program &program = function->program;
     require(function->card == current, CUDA_ERROR_INVALID_HANDLE, "not a kernel of this card");
     require(!is_planted("refuse-"), CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES, "too many resources requested for launch");
+    require(!is_planted("unknown-error-"), CUresult(998), "an error that cuda.h does not list");
     require(grid_y * grid_z * block_y * block_z == 1 && !dynamic_bytes && !extra && threads % WARP == 0,
             CUDA_ERROR_NOT_SUPPORTED, "only launches of whole warps, in one dimension, are emulated");
     require(blocks && blocks <= INT_MAX && threads && threads <= program.max_threads, CUDA_ERROR_INVALID_VALUE,

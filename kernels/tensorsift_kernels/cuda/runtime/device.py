@@ -30,13 +30,11 @@ class Gpu:
     """The sizes are attributes so that tests can reach every path with small inputs."""
 
     def __init__(self, ordinal: int) -> None:
-        device = driver.ask("cuDeviceGet", ordinal)
-        model = ctypes.create_string_buffer(256)
-        driver.call("cuDeviceGetName", model, len(model), device)
-        attribute = driver.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
-        self.processors = driver.ask("cuDeviceGetAttribute", attribute, device)
+        device = driver.query("cuDeviceGet", ordinal)
+        model = driver.call("cuDeviceGetName", 256, device)[0].partition(b"\0")[0].decode()
+        self.processors = driver.device_attribute(device, "MULTIPROCESSOR_COUNT")
         self.name = f"cuda:{ordinal}"
-        self.description = f"{model.value.decode()}, {self.processors} multiprocessors"
+        self.description = f"{model}, {self.processors} multiprocessors"
         self.max_blocks = self.processors * BLOCKS_PER_PROCESSOR
         self.stage_bytes = STAGE_BYTES
         self.slab_bytes = SLAB_BYTES
@@ -111,7 +109,7 @@ class Gpu:
         first = ctypes.addressof(words)
         places = (ctypes.c_void_p * len(words))(*range(first, first + 8 * len(words), 8))
         shape = blocks, 1, 1, THREADS, 1, 1
-        driver.call("cuLaunchKernel", function, *shape, 0, stream.handle, places, None)
+        driver.call("cuLaunchKernel", function, *shape, 0, stream.handle, ctypes.addressof(places), 0)
         stream.hold(*packed.views)
 
     def load(self, variant: Variant, launch: Launch) -> int:
@@ -121,7 +119,7 @@ class Gpu:
         self._context.bind()
         ptx = COMPILE_POOL.fetch(variant.kernel.specialisation(variant.types, numba_compat.TARGET), launch)
         (entry,) = re.findall(rb"\.entry (\w+)", ptx)
-        function = driver.ask("cuModuleGetFunction", driver.ask("cuModuleLoadData", ptx), entry)
+        function = driver.query("cuModuleGetFunction", driver.query("cuModuleLoadData", ptx), entry)
         return self._loaded.setdefault(variant, function)
 
     def _stream(self) -> Stream:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib.util
 from typing import TYPE_CHECKING
 
 from tensorsift_kernels.backend import DeviceError
-from tensorsift_kernels.cuda.runtime import driver
 
 if TYPE_CHECKING:
     from tensorsift_kernels.cuda.backend import CudaBackend
 
+DRIVER_LIBRARY = "libcuda.so.1"
 _DRIVER_VERSION = 13_000  # An older driver rejects the compiler's PTX.
 _DRIVER_ADVICE = "install NVIDIA's driver, release 580 or later (in a container, run it with `--gpus all`)"
 
@@ -38,30 +39,31 @@ def open_gpus() -> list[CudaBackend]:
 
 def _count_cards() -> int:
     try:
-        if (version := driver.ask("cuDriverGetVersion")) < _DRIVER_VERSION:
+        ctypes.CDLL(DRIVER_LIBRARY)  # A host with no driver then skips the import of the bindings.
+    except OSError:
+        raise CudaUnavailable(f"{DRIVER_LIBRARY} was not found; {_DRIVER_ADVICE}") from None
+    from tensorsift_kernels.cuda.runtime import driver
+
+    try:
+        if (version := driver.query("cuDriverGetVersion")) < _DRIVER_VERSION:
             raise CudaUnavailable(f"the driver supports CUDA {version // 1000}, not 13; {_DRIVER_ADVICE}")
         driver.call("cuInit", 0)
-        return driver.ask("cuDeviceGetCount")
-    except OSError:
-        raise CudaUnavailable(f"{driver.LIBRARY} was not found; {_DRIVER_ADVICE}") from None
+        return driver.query("cuDeviceGetCount")
     except driver.DriverError as error:
-        if error.status == driver.CUDA_ERROR_NO_DEVICE:
+        if error.status == driver.api.CUresult.CUDA_ERROR_NO_DEVICE:
             return 0
         raise CudaUnavailable(f"{error}; {_DRIVER_ADVICE}") from None
 
 
 def _open(ordinal: int) -> CudaBackend:
     from tensorsift_kernels.cuda.backend import CudaBackend
+    from tensorsift_kernels.cuda.runtime import driver
     from tensorsift_kernels.cuda.runtime.numba_compat import CAPABILITY
 
-    device = driver.ask("cuDeviceGet", ordinal)
+    device = driver.query("cuDeviceGet", ordinal)
     major, minor, has_pools = (
-        driver.ask("cuDeviceGetAttribute", attribute, device)
-        for attribute in (
-            driver.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-            driver.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-            driver.CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED,
-        )
+        driver.device_attribute(device, name)
+        for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MEMORY_POOLS_SUPPORTED")
     )
     if (major, minor) < CAPABILITY:
         needed = ".".join(map(str, CAPABILITY))

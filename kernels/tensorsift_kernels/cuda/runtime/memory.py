@@ -1,7 +1,6 @@
 """One card's context and memory."""
 
 import contextlib
-import ctypes
 import weakref
 
 from tensorsift_kernels.backend import DeviceError
@@ -23,14 +22,14 @@ class Context:
     """
 
     def __init__(self, device: int) -> None:
-        self._handle = driver.ask("cuDevicePrimaryCtxRetain", device)
+        self._handle = driver.query("cuDevicePrimaryCtxRetain", device)
         self.bind()
-        self._stream = driver.ask("cuStreamCreate", driver.CU_STREAM_NON_BLOCKING)
-        self._pool = driver.ask("cuDeviceGetDefaultMemPool", device)
-        keep_all = ctypes.byref(ctypes.c_uint64(-1))
-        driver.call("cuMemPoolSetAttribute", self._pool, driver.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, keep_all)
-        self._total = ctypes.c_size_t()
-        driver.ask("cuMemGetInfo_v2", ctypes.byref(self._total))
+        self._stream = driver.create_stream()
+        self._pool = driver.query("cuDeviceGetDefaultMemPool", device)
+        threshold = driver.api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        keep_all = driver.api.cuuint64_t(2**64 - 1)
+        driver.call("cuMemPoolSetAttribute", self._pool, threshold, keep_all)
+        _, self._total = driver.call("cuMemGetInfo_v2")
 
     def bind(self) -> None:
         """Aim this thread's driver calls at this card."""
@@ -44,13 +43,13 @@ class Context:
                 for one in calls:
                     driver.call(*one)
             finally:
-                driver.ask("cuCtxPopCurrent_v2")
+                driver.call("cuCtxPopCurrent_v2")
 
     def allocate(self, nbytes: int) -> DeviceBuffer:
-        if nbytes > self._total.value:  # The driver may call an absurd size invalid.
-            raise MemoryError(f"cannot allocate {nbytes} bytes on a card of {self._total.value}")
+        if nbytes > self._total:  # The driver may call an absurd size invalid.
+            raise MemoryError(f"cannot allocate {nbytes} bytes on a card of {self._total}")
         self.bind()
-        address = driver.ask("cuMemAllocAsync", max(nbytes, 1), self._stream)
+        address = driver.query("cuMemAllocAsync", max(nbytes, 1), self._stream)
         buffer = DeviceBuffer(address)
         weakref.finalize(buffer, self._free, address).atexit = False
         driver.call("cuStreamSynchronize", self._stream)  # Now any stream may use it.
@@ -60,7 +59,7 @@ class Context:
         self.bind()
         driver.call("cuStreamSynchronize", self._stream)
         driver.call("cuMemPoolTrimTo", self._pool, 0)
-        return driver.ask("cuMemGetInfo_v2", ctypes.byref(ctypes.c_size_t()))
+        return driver.query("cuMemGetInfo_v2")
 
     def _free(self, address: int) -> None:
         self.clean_up(("cuMemFreeAsync", address, self._stream))

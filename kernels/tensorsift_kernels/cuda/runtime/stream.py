@@ -26,9 +26,10 @@ class Stream:
         self._held: list[Buffer] = []
         self._held_bytes, self._pipelined = 0, False
         self._stage_bytes, self._turn = stage_bytes, 0
-        self._pinned = driver.ask("cuMemHostAlloc", 2 * stage_bytes, 0)
-        self.handle = driver.ask("cuStreamCreate", driver.CU_STREAM_NON_BLOCKING)
-        self._idle = [driver.ask("cuEventCreate", driver.CU_EVENT_DISABLE_TIMING) for _ in range(2)]
+        self._pinned = driver.query("cuMemHostAlloc", 2 * stage_bytes, 0)
+        self.handle = driver.create_stream()
+        untimed = driver.api.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        self._idle = [driver.query("cuEventCreate", untimed) for _ in range(2)]
         calls = [
             ("cuStreamSynchronize", self.handle),
             ("cuStreamDestroy_v2", self.handle),
