@@ -71,7 +71,7 @@ def _search(count: int, dtype: str) -> Workload:
             exact = tensor(queries).cuda().double() @ tensor(table).cuda().double().T
             wanted = exact.topk(SEARCH_K).values, exact.gather(1, tensor(rows).cuda())
             distinct = (np.diff(np.sort(rows)) > 0).all()
-            return distinct and all(np.allclose(scores, one.cpu(), 1e-5) for one in wanted)
+            return distinct and all(np.allclose(scores, expected.cpu(), 1e-5) for expected in wanted)
 
         return Case([table, queries], lambda *given: ts.topk(ts.score(*given), SEARCH_K), {}, check)
 

@@ -23,7 +23,10 @@ FIGURES = {
 
 @pytest.fixture(scope="module")
 def ptx():
-    return {str(one): COMPILE_POOL.fetch(one).decode() for one in CudaBackend.specialisations()}
+    return {
+        str(specialisation): COMPILE_POOL.fetch(specialisation).decode()
+        for specialisation in CudaBackend.specialisations()
+    }
 
 
 def variants(ptx, *kernels):
@@ -66,7 +69,7 @@ def test_the_driver_loads_every_kernel(ptx, device):
 
 def test_look_back_polls_with_coherent_loads(ptx):
     """No run can show this: the runner has no caches to go stale."""
-    for name, text in variants(ptx, "compaction._compact", "grouping._sum_counts"):
+    for name, text in variants(ptx, "compact._compact", "radix_sort._sum_counts"):
         assert text.count("ld.relaxed.gpu") >= 1, name
         assert text.count("st.relaxed.gpu") >= 2, name
         assert "ld.global.nc" not in text, name
@@ -74,12 +77,12 @@ def test_look_back_polls_with_coherent_loads(ptx):
 
 def test_streaming_kernels_access_16_bytes(ptx):
     wide = r"\.global\.(v4\.[bfu]32|v2\.[bfu]64)"
-    for name, text in variants(ptx, "copying._copy", "copying._where", "gathering._gather_rows"):
+    for name, text in variants(ptx, "copy._copy", "where._where", "gather._gather_rows"):
         assert re.search("ld" + wide, text), name
         assert re.search("st" + wide, text), name
-    for name, text in variants(ptx, "compaction._compact"):
+    for name, text in variants(ptx, "compact._compact"):
         assert re.search("ld" + wide, text), name
-    for name, text in variants(ptx, "gathering._gather_items"):
+    for name, text in variants(ptx, "gather_elements._gather_items"):
         assert re.search("st" + wide, text), name
 
 

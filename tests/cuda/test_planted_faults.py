@@ -29,7 +29,7 @@ FAULTS = {
     "no wait for a tile": ("primitives/lookback.py", "ballot(word == _PENDING) == 0", "True", COMPACTION),
     "misaligned access": (
         "primitives/strided.py",
-        "address_of(place) & alignment - 1 == 0",
+        "address_of(location) & alignment - 1 == 0",
         "alignment > 0",
         "tests/kernels/test_copy.py::test_dense",
     ),

@@ -92,7 +92,7 @@ def test_one_compiler_process_serves_both_backends_without_row_stack(order):
             return CudaBackend.specialisations()
 
         for turn, backend in enumerate({order!r}.split()):
-            wanted = [one for one in globals()[backend]() if one.module.endswith(".ops.copy")][turn]
+            wanted = [each for each in globals()[backend]() if each.module.endswith(".ops.copy")][turn]
             print(b".entry" in wanted.build())
     """
-    assert output(script, NUMBA_OPT="0").split() == [str(one == "cuda") for one in order.split()]
+    assert output(script, NUMBA_OPT="0").split() == [str(name == "cuda") for name in order.split()]

@@ -9,18 +9,17 @@ import pytest
 from tensorsift_kernels.backend import Metric
 from tensorsift_kernels.compiler.pool import COMPILE_POOL
 from tensorsift_kernels.cuda.backend import CudaBackend
-from tensorsift_kernels.cuda.ops.topk.dispatch import Ranker
-from tensorsift_kernels.cuda.ops.topk.keys import order_of
+from tensorsift_kernels.cuda.ops.topk.dispatch import TopK
+from tensorsift_kernels.cuda.ops.topk.keys import key_order
 from tensorsift_kernels.cuda.ops.topk.packed_keys import variant_for
 from tensorsift_kernels.cuda.runtime import stream
 from tensorsift_kernels.cuda.runtime.kernel import Variant
 from tensorsift_kernels.view import FLOAT32, UINT8, View
 from tests.support import reference
 from tests.support.arrays import SIZES, assert_same, awkward, coin, moderate, normal, patterned, scrambled
-from tests.support.kernel_checks import check_search, score
-from tests.support.kernel_checks import check_topk as check
+from tests.support.kernel_checks import check_search, check_topk, score
 
-SHORT, WARP, RADIX = "_rank_by_counting", "_keep_best", "_count_digits"
+SHORT, WARP, RADIX = "_rank_select", "_warp_select", "_count_digits"
 TILES, MERGE = "_sort_tiles", "_merge_runs"
 
 # A shape, k, and the kernels that must run on several blocks.
@@ -60,34 +59,34 @@ def test_every_path(device, grids, rng, path, dtype):
     if isinstance(dtype, str):
         dtype, device.backend.long_row = np.float32, 65
     x = awkward(rng, dtype, shape)
-    check(device, x, k, skew=1)
-    check(device, x, k, False, coin(rng, shape, 0.6))
-    check(device, x, k, True, scrambled(rng, coin(rng, shape, 0.7 * k / shape[1])))
+    check_topk(device, x, k, skew=1)
+    check_topk(device, x, k, False, coin(rng, shape, 0.6))
+    check_topk(device, x, k, True, scrambled(rng, coin(rng, shape, 0.7 * k / shape[1])))
     assert [name for name in kernels if max(grids[name], default=0) < 2] == []
 
 
 @pytest.mark.parametrize("pattern", ["ascending", "descending", "constant", "relu", "sawtooth", "mostly nan"])
 @pytest.mark.parametrize("k", [1, 256, 257, 4096])
 def test_ties_and_order_across_blocks(device, grids, rng, pattern, k):
-    check(device, patterned(rng, pattern, (1, 40_000, 1)), k)
+    check_topk(device, patterned(rng, pattern, (1, 40_000, 1)), k)
     assert max(grids[WARP if k <= 256 else RADIX]) > 1
 
 
 def test_tiles_are_tiled_again(device, grids, rng):
     device.backend.max_blocks = 72
-    check(device, awkward(rng, np.int16, (1, 300_000, 1)), 256)
+    check_topk(device, awkward(rng, np.int16, (1, 300_000, 1)), 256)
     assert grids[TILES] == [9, 2, 1]
 
 
 def test_keys_that_differ_only_in_their_last_digit(device, grids, rng):
-    check(device, rng.integers(0, 300, (2, 9000, 1)) + (5 << 40), 1000)
+    check_topk(device, rng.integers(0, 300, (2, 9000, 1)) + (5 << 40), 1000)
 
 
 def test_millions_of_one_digit(device, grids, rng):
     """Counts too large for one `block_scan`, below the digit that holds the k-th."""
     x = np.zeros((1, (1 << 20) + 900, 1), np.uint8)
     x[0, rng.permutation(x.size)[:800]] = 200
-    check(device, x, x.size - 400, largest=False)
+    check_topk(device, x, x.size - 400, largest=False)
 
 
 @pytest.mark.parametrize("dtype", SIZES, ids=str)
@@ -96,14 +95,14 @@ def test_indices_past_32_bits(device, rng, dtype, k):
     """The last slab of a row that would not fit the test."""
     x, far = moderate(rng, dtype, (1, 6000, 1)), (1 << 36) - 3500
     held, values, indices = device.put(x), device.out(dtype, (1, k, 1)), device.out(np.int64, (1, k, 1))
-    variant, order = variant_for(held.dtype, long_rows=True), order_of(held.dtype, True)
-    ranker = Ranker(device.backend, device.launch, variant, order, k, rows=1, n=far + 6000, slab=5700)
-    ranker.offer(held.sliced(1, 0, 300), None)
-    ranker.offer(held.sliced(1, 300, 5700), None, far + 300)
-    ranker.write(values, indices, None)
-    want, places = reference.topk(x, k, 1)
+    variant, order = variant_for(held.dtype, long_rows=True), key_order(held.dtype, True)
+    selector = TopK(device.backend, device.launch, variant, order, k, rows=1, n=far + 6000, slab=5700)
+    selector.add_slab(held.sliced(1, 0, 300), None)
+    selector.add_slab(held.sliced(1, 300, 5700), None, far + 300)
+    selector.write(values, indices, None)
+    want, positions = reference.topk(x, k, 1)
     assert_same(device.get(values), want)
-    assert_same(device.get(indices), np.where(places < 300, places, places + far))
+    assert_same(device.get(indices), np.where(positions < 300, positions, positions + far))
 
 
 @pytest.mark.parametrize("shape", [(1, 70_001, 1), (3, 9000, 2), (2, 700, 45), (900, 37, 1)])
@@ -169,7 +168,7 @@ def test_the_host_waits_only_after_the_last_pass(device, grids, rng, monkeypatch
     x = device.put(normal(rng, np.float32, 9000, 1, 0)[0][None])
     values, indices = device.out(np.float32, (1, 600, 1)), device.out(np.int64, (1, 600, 1))
     waits, synchronize = [], stream.Stream.synchronize
-    monkeypatch.setattr(stream, "HELD_BYTES", x.nbytes - 1)
+    monkeypatch.setattr(stream, "RETAINED_BYTES", x.nbytes - 1)
     monkeypatch.setattr(device, "empty", lambda *layout: unguarded(device, *layout))
     monkeypatch.setattr(
         stream.Stream, "synchronize", lambda self: (waits.append(set(grids)), synchronize(self))
@@ -183,19 +182,23 @@ def unguarded(device, dtype, shape):
 
 
 def ptx_of(*kernels):
-    chosen = [one for one in CudaBackend.specialisations() if ".rank." in one.module and one.name in kernels]
-    assert {one.name for one in chosen} == set(kernels)
-    return [(one, COMPILE_POOL.fetch(one).decode()) for one in chosen]
+    chosen = [
+        specialisation
+        for specialisation in CudaBackend.specialisations()
+        if specialisation.name in kernels and ".ops." in specialisation.module
+    ]
+    assert {specialisation.name for specialisation in chosen} == set(kernels)
+    return [(specialisation, COMPILE_POOL.fetch(specialisation).decode()) for specialisation in chosen]
 
 
 def test_passes_over_the_input_use_wide_loads():
-    for one, text in ptx_of(WARP, RADIX, "_collect", "_score_few", "_score_many", "_count_kept"):
-        if one.variant != ("int8",):  # A group of bytes is 8 of them.
-            assert re.search(r"ld\.global\.(v4\.[bfu]32|v2\.[bfu]64)", text), one
+    for specialisation, text in ptx_of(WARP, RADIX, "_collect", "_score_few", "_score_many", "_count_kept"):
+        if specialisation.variant != ("int8",):  # A group of bytes is 8 of them.
+            assert re.search(r"ld\.global\.(v4\.[bfu]32|v2\.[bfu]64)", text), specialisation
 
 
 def test_the_last_block_sees_the_counts_of_the_others():
     """No run can show this: the runner's memory needs no fences."""
-    for one, text in ptx_of(RADIX):
-        assert text.count("membar.gl") >= 2, one
-        assert "ld.relaxed.gpu" in text, one
+    for specialisation, text in ptx_of(RADIX):
+        assert text.count("membar.gl") >= 2, specialisation
+        assert "ld.relaxed.gpu" in text, specialisation

@@ -39,8 +39,8 @@ template <class T> T extract_field(T word, u8 start, u8 length) {
 
 template <class T> T insert_field(T field, T word, u8 start, u8 length) {
   if (start >= BITS<T>) return word;
-  T place = ((Twice<u64>(1) << std::min<u32>(length, 64)) - 1) << start;
-  return (word & ~place) | (field << start & place);
+  T mask = ((Twice<u64>(1) << std::min<u32>(length, 64)) - 1) << start;
+  return (word & ~mask) | (field << start & mask);
 }
 
 inline u32 permute(u32 low, u32 high, u32 choices) {
@@ -162,9 +162,9 @@ template <bool JOIN, int BITS> void repack(Warp &warp, const Instruction &in, u3
   each_lane(lanes, [&](int lane) {
     u64 whole = JOIN ? 0 : warp.row(in.operands[parts])[lane];
     for (int part = 0; part < parts; part++) {
-      u64 &piece = warp.row(in.operands[part + JOIN])[lane];
-      if (JOIN) whole |= (piece & ((1ull << width) - 1)) << part * width;
-      else piece = whole >> part * width;
+      u64 &field = warp.row(in.operands[part + JOIN])[lane];
+      if (JOIN) whole |= (field & ((1ull << width) - 1)) << part * width;
+      else field = whole >> part * width;
     }
     if (JOIN) warp.row(in.operands[0])[lane] = whole;
   });

@@ -21,13 +21,13 @@
 constexpr size_t CARD_BYTES = 2ull << 30, ALIGNMENT = 256;
 constexpr int PROCESSORS = 2;
 
-struct Refusal {
+struct ApiError {
   CUresult status;
   std::string reason;
 };
 
 static void require(bool holds, CUresult status, const char *reason) {
-  if (!holds) throw Refusal{status, reason};
+  if (!holds) throw ApiError{status, reason};
 }
 
 class Heap {
@@ -93,7 +93,7 @@ struct CUstream_st {
     } catch (const Fault &fault) {
       finished += queue.size();
       queue.clear();
-      throw Refusal{CUDA_ERROR_LAUNCH_FAILED, fault.what()};
+      throw ApiError{CUDA_ERROR_LAUNCH_FAILED, fault.what()};
     }
   }
 };
@@ -115,14 +115,14 @@ static thread_local CUcontext current, pushed[16];
 static thread_local int depth;
 static thread_local char last_reason[512];
 
-template <class F> static CUresult answer(F body) {
+template <class F> static CUresult api_call(F body) {
   try {
     require(initialised, CUDA_ERROR_NOT_INITIALIZED, "cuInit was not called");
     body();
     return CUDA_SUCCESS;
-  } catch (const Refusal &refusal) {
-    snprintf(last_reason, sizeof last_reason, "%s", refusal.reason.c_str());
-    return refusal.status;
+  } catch (const ApiError &error) {
+    snprintf(last_reason, sizeof last_reason, "%s", error.reason.c_str());
+    return error.status;
   }
 }
 
@@ -138,7 +138,7 @@ static bool is_planted(const std::string &prefix) {
 
 // A call that needs a working card, which must own the stream if there is one.
 template <class F> static CUresult on_card(F body) {
-  return answer([&] {
+  return api_call([&] {
     require(current, CUDA_ERROR_INVALID_CONTEXT, "this thread is not bound to a card");
     if (is_planted("")) current->lost = true;
     require(!current->lost, CUDA_ERROR_ECC_UNCORRECTABLE, "uncorrectable ECC error encountered");
@@ -164,7 +164,7 @@ CUresult cuInit(unsigned) {
     for (int ordinal = 0; ordinal < atoi(count ? count : "0"); ordinal++) cards.emplace_back().ordinal = ordinal;
     initialised = true;
   });
-  return answer([] { require(!cards.empty(), CUDA_ERROR_NO_DEVICE, "no CUDA-capable device is detected"); });
+  return api_call([] { require(!cards.empty(), CUDA_ERROR_NO_DEVICE, "no CUDA-capable device is detected"); });
 }
 
 CUresult cuDriverGetVersion(int *version) { return *version = CUDA_VERSION, CUDA_SUCCESS; }
@@ -181,9 +181,9 @@ CUresult cuGetProcAddress(const char *name, void **function, int, cuuint64_t, CU
 
 // Cards and contexts
 
-CUresult cuDeviceGetCount(int *count) { return answer([&] { *count = cards.size(); }); }
-CUresult cuDeviceGet(CUdevice *device, int ordinal) { return answer([&] { *device = card_at(ordinal)->ordinal; }); }
-CUresult cuDeviceGetName(char *name, int room, CUdevice) { return answer([&] { snprintf(name, room, "Emulated GPU"); }); }
+CUresult cuDeviceGetCount(int *count) { return api_call([&] { *count = cards.size(); }); }
+CUresult cuDeviceGet(CUdevice *device, int ordinal) { return api_call([&] { *device = card_at(ordinal)->ordinal; }); }
+CUresult cuDeviceGetName(char *name, int room, CUdevice) { return api_call([&] { snprintf(name, room, "Emulated GPU"); }); }
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice) {
   static const std::map<CUdevice_attribute, int> values = {
@@ -192,21 +192,21 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
       {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 0},
       {CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, 1},
   };
-  return answer([&] {
+  return api_call([&] {
     require(values.contains(attribute), CUDA_ERROR_INVALID_VALUE, "unknown attribute");
     *value = values.at(attribute);
   });
 }
 
-CUresult cuDevicePrimaryCtxRetain(CUcontext *card, CUdevice device) { return answer([&] { *card = card_at(device); }); }
-CUresult cuCtxSetCurrent(CUcontext card) { return answer([&] { current = card; }); }
-CUresult cuCtxPushCurrent(CUcontext card) { return answer([&] { pushed[depth++] = std::exchange(current, card); }); }
-CUresult cuCtxPopCurrent(CUcontext *card) { return answer([&] { *card = std::exchange(current, pushed[--depth]); }); }
+CUresult cuDevicePrimaryCtxRetain(CUcontext *card, CUdevice device) { return api_call([&] { *card = card_at(device); }); }
+CUresult cuCtxSetCurrent(CUcontext card) { return api_call([&] { current = card; }); }
+CUresult cuCtxPushCurrent(CUcontext card) { return api_call([&] { pushed[depth++] = std::exchange(current, card); }); }
+CUresult cuCtxPopCurrent(CUcontext *card) { return api_call([&] { *card = std::exchange(current, pushed[--depth]); }); }
 
 // Memory
 
 CUresult cuDeviceGetDefaultMemPool(CUmemoryPool *pool, CUdevice device) {
-  return answer([&] { *pool = reinterpret_cast<CUmemoryPool>(card_at(device)); });
+  return api_call([&] { *pool = reinterpret_cast<CUmemoryPool>(card_at(device)); });
 }
 
 CUresult cuMemPoolSetAttribute(CUmemoryPool, CUmemPool_attribute attribute, void *) {
@@ -291,7 +291,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) {
       std::string ptx = static_cast<const char *>(image);
       *module = reinterpret_cast<CUmodule>(new CUfunc_st{current, ptx, Parser(ptx).program});
     } catch (const std::exception &error) {
-      throw Refusal{CUDA_ERROR_INVALID_PTX, error.what()};
+      throw ApiError{CUDA_ERROR_INVALID_PTX, error.what()};
     }
   });
 }

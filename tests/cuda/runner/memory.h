@@ -54,8 +54,8 @@ template <class T> void load(Warp &warp, const Instruction &in, u32 lanes) {
   Locator locate(warp, in, items, items * sizeof(T));
   if (in.flow == Flow::yield && ++warp.grid->polls > MAX_POLLS) throw Fault("deadlock: every block is waiting");
   each_lane(lanes, [&](int lane) {
-    T *place = reinterpret_cast<T *>(locate(lane));
-    for (int item = 0; item < items; item++) warp.registers[in.operands[item]][lane] = place[item];
+    T *target = reinterpret_cast<T *>(locate(lane));
+    for (int item = 0; item < items; item++) warp.registers[in.operands[item]][lane] = target[item];
   });
 }
 
@@ -64,8 +64,8 @@ template <class T> void store(Warp &warp, const Instruction &in, u32 lanes) {
   Locator locate(warp, in, 0, items * sizeof(T));
   warp.grid->polls = 0;
   each_lane(lanes, [&](int lane) {
-    T *place = reinterpret_cast<T *>(locate(lane));
-    for (int item = 0; item < items; item++) place[item] = warp.row(in.operands[item + 1])[lane];
+    T *target = reinterpret_cast<T *>(locate(lane));
+    for (int item = 0; item < items; item++) target[item] = warp.row(in.operands[item + 1])[lane];
   });
 }
 
@@ -76,8 +76,8 @@ template <class T, class F> Handler atomic(F) {
     warp.grid->polls = 0;
     for (int lane = WARP; lane--;) {
       if (!(lanes >> lane & 1)) continue;
-      T &place = *reinterpret_cast<T *>(locate(lane)), old = place;
-      place = F()(old, T(warp.row(in.operands[2])[lane]));
+      T &target = *reinterpret_cast<T *>(locate(lane)), old = target;
+      target = F()(old, T(warp.row(in.operands[2])[lane]));
       warp.row(in.operands[0])[lane] = old;
     }
   };

@@ -94,7 +94,7 @@ class Scheduler {
     for (int steps = 1 + random() % LONGEST_TURN; steps > 0 && warp.alive && !warp.at_barrier;) {
       u32 ready = warp.alive & ~warp.waiting;
       if (!ready) {
-        meet(warp);
+        converge(warp);
         continue;
       }
       if (ready & warp.eager) ready &= warp.eager;
@@ -110,7 +110,7 @@ class Scheduler {
     }
   }
 
-  void meet(Warp &warp) {
+  void converge(Warp &warp) {
     int pc = position(warp);
     each_lane(warp.alive, [&](int lane) {
       if (warp.pc[lane] != pc) throw Fault("lanes wait at different warp operations");
@@ -134,7 +134,7 @@ class Scheduler {
         pc = in.targets[0];
       } else {
         move(warp, lanes, pc + 1);
-        part(warp, in, active, pc);
+        diverge(warp, in, active, pc);
         return steps - 1;
       }
     }
@@ -142,7 +142,7 @@ class Scheduler {
     return steps;
   }
 
-  static void part(Warp &warp, const Instruction &in, u32 active, int pc) {
+  static void diverge(Warp &warp, const Instruction &in, u32 active, int pc) {
     if (in.flow == Flow::exit) {
       warp.alive &= ~active;
     } else if (in.flow != Flow::branch) {

@@ -13,7 +13,13 @@ from tensorsift_kernels.cuda.primitives.intrinsics import (
     per_chunk,
     steps,
 )
-from tensorsift_kernels.cuda.primitives.strided import Layout, fetch, locate, put, run_elementwise
+from tensorsift_kernels.cuda.primitives.strided import (
+    Layout,
+    load_chunk,
+    locate,
+    run_elementwise,
+    store_chunk,
+)
 from tensorsift_kernels.cuda.runtime.device import Gpu
 from tensorsift_kernels.cuda.runtime.kernel import kernel
 from tensorsift_kernels.launch import Launch
@@ -29,11 +35,11 @@ def absolute(gpu: Gpu, launch: Launch, x: View, out: View) -> None:
 
 @kernel(T=WORDS)
 def _absolute(x: Ptr[T], out: Ptr[T], layout: Layout, is_float: bool) -> None:
-    held = local(x, per_chunk(x))
-    for run in steps(grid_thread(), layout.runs, grid_threads()):
-        count, in_x, in_out, _, _ = locate(layout, run)
-        fetch(held, x + in_x, 1, count, x)
+    items = local(x, per_chunk(x))
+    for chunk in steps(grid_thread(), layout.chunks, grid_threads()):
+        count, in_x, in_out, _, _ = locate(layout, chunk)
+        load_chunk(items, x + in_x, 1, count, x)
         for i in range(per_chunk(x)):
-            if held[i] < 0:
-                held[i] = magnitude_of(held[i], x) if is_float else 0 - held[i]
-        put(out + in_out, 1, count, held, x)
+            if items[i] < 0:
+                items[i] = magnitude_of(items[i], x) if is_float else 0 - items[i]
+        store_chunk(out + in_out, 1, count, items, x)

@@ -10,12 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorsift_kernels.compiler.signature import WORDS, Ptr, T
-from tensorsift_kernels.cuda.ops.indices import FirstBad, checking
+from tensorsift_kernels.cuda.ops.indices import FirstBad, element_check
 from tensorsift_kernels.cuda.primitives.dtypes import magnitude_of, word_type
 from tensorsift_kernels.cuda.primitives.intrinsics import (
     address_of,
     atomic_min,
-    below,
     bits_of,
     from_bits,
     grid_thread,
@@ -24,6 +23,7 @@ from tensorsift_kernels.cuda.primitives.intrinsics import (
     pointer_to,
     shift_right,
     steps,
+    unsigned_less,
 )
 from tensorsift_kernels.cuda.runtime.device import Gpu
 from tensorsift_kernels.cuda.runtime.kernel import inline, kernel
@@ -38,8 +38,8 @@ class _Format(NamedTuple):
     size: int
     fraction_bits: int = 0
     bias: int = 0
-    most: int = 0  #: The largest magnitude: an integer's when positive, or a float's infinity.
-    most_negative: int = 0
+    limit: int = 0  #: The largest magnitude: an integer's when positive, or a float's infinity.
+    negative_limit: int = 0
 
 
 class _Number(NamedTuple):
@@ -56,13 +56,13 @@ def _format_of(dtype: DType) -> _Format:
         fraction_bits = (top ^ infinity).bit_length()
         return _Format(Kind.FLOAT, dtype.size, fraction_bits, infinity >> fraction_bits + 1, infinity)
     if dtype.kind is Kind.INT:
-        return _Format(*dtype, most=top, most_negative=top + 1)
-    return _Format(*dtype, most=2 * top + 1)
+        return _Format(*dtype, limit=top, negative_limit=top + 1)
+    return _Format(*dtype, limit=2 * top + 1)
 
 
 def cast(gpu: Gpu, launch: Launch, x: View, out: View) -> None:
     can_fail = out.dtype.kind in (Kind.INT, Kind.UINT)
-    with checking(gpu, launch, "x") if can_fail else contextlib.nullcontext() as first_bad:
+    with element_check(gpu, launch, "x") if can_fail else contextlib.nullcontext() as first_bad:
         _run(gpu, launch, x, out, first_bad)
 
 
@@ -76,7 +76,7 @@ def _run(gpu: Gpu, launch: Launch, x: View, out: View, first_bad: View | None) -
 
 
 @inline
-def _take_apart(x: Ptr[T], source: _Format) -> _Number:
+def _decompose(x: Ptr[T], source: _Format) -> _Number:
     item = x[0]
     negative = 1 if item < 0 else 0
     if source.kind == Kind.BOOL:
@@ -86,7 +86,7 @@ def _take_apart(x: Ptr[T], source: _Format) -> _Number:
     if source.kind == Kind.INT:
         return _Number(negative, from_bits(np.int64, 0 - item if negative else item), 0, _FINITE)
     bits = magnitude_of(item, x)
-    category = _FINITE if bits < source.most else _INFINITE if bits == source.most else _NAN
+    category = _FINITE if bits < source.limit else _INFINITE if bits == source.limit else _NAN
     field = max(bits >> source.fraction_bits, 1)  # Denormals share the lowest normal exponent.
     magnitude = bits - (field - 1 << source.fraction_bits)
     return _Number(negative, magnitude, field - source.bias - source.fraction_bits, category)
@@ -104,28 +104,28 @@ def _drop_bits(magnitude: int, count: int) -> int:
 def _to_float(number: _Number, target: _Format) -> int:
     bits = 0
     if number.category != _FINITE:
-        bits = target.most | (1 << target.fraction_bits - 1 if number.category == _NAN else 0)
+        bits = target.limit | (1 << target.fraction_bits - 1 if number.category == _NAN else 0)
     elif number.magnitude != 0:
         field = max(63 - leading_zeros(number.magnitude) + number.exponent + target.bias, 1)
         # Only a float can lose over 62 bits, and it has fewer than that.
         excess = min(field - target.bias - target.fraction_bits - number.exponent, 62)
         digits = _drop_bits(number.magnitude, excess) if excess > 0 else number.magnitude << -excess
-        bits = min((field - 1 << target.fraction_bits) + digits, target.most)  # A carry raises the exponent.
+        bits = min((field - 1 << target.fraction_bits) + digits, target.limit)  # A carry raises the exponent.
     return bits | number.negative << 8 * target.size - 1
 
 
 @inline
 def _to_integer(number: _Number, target: _Format) -> tuple[int, bool]:
     """Truncated and saturated, and whether it was out of range."""
-    magnitude, most = number.magnitude, target.most_negative if number.negative else target.most
+    magnitude, limit = number.magnitude, target.negative_limit if number.negative else target.limit
     too_big = (number.category != _FINITE) | (number.exponent > leading_zeros(magnitude))
     if number.exponent < 0:
         magnitude = shift_right(magnitude, min(-number.exponent, 63))
     elif not too_big:
         magnitude <<= number.exponent
-    too_big |= below(most, magnitude)
+    too_big |= unsigned_less(limit, magnitude)
     if too_big:
-        magnitude = most
+        magnitude = limit
     return -magnitude if number.negative else magnitude, too_big
 
 
@@ -135,7 +135,7 @@ def _cast(
 ) -> None:
     """With a null `first_bad`, integers saturate."""
     for i in steps(grid_thread(), count, grid_threads()):
-        number = _take_apart(x + i, source)
+        number = _decompose(x + i, source)
         if target.kind == Kind.BOOL:
             bits = 1 if number.magnitude else 0
         elif target.kind == Kind.FLOAT:

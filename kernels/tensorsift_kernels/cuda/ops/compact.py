@@ -12,25 +12,25 @@ from tensorsift_kernels.cuda.ops.copy import copy
 from tensorsift_kernels.cuda.ops.indices import Indices
 from tensorsift_kernels.cuda.primitives.collectives import block_scan
 from tensorsift_kernels.cuda.primitives.dtypes import KeyTest, key_test, passes, word_type
-from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, split
+from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, fast_divmod
 from tensorsift_kernels.cuda.primitives.intrinsics import (
     address_of,
     count_ones,
     grid_thread,
     grid_threads,
+    load_vector,
     local,
     pointer_to,
     shared,
     steps,
     thread,
-    unpack,
 )
 from tensorsift_kernels.cuda.primitives.lookback import (
-    Ledger,
+    TileStates,
+    claim_tile,
     grand_total,
-    new_ledger,
-    take_tile,
-    total_before,
+    look_back,
+    new_tile_states,
 )
 from tensorsift_kernels.cuda.runtime.device import Gpu
 from tensorsift_kernels.cuda.runtime.kernel import THREADS, WARPS, inline, kernel
@@ -64,25 +64,25 @@ def nonzero(gpu: Gpu, launch: Launch, x: View, test: KeyRange) -> View:
 
 def _select(gpu: Gpu, launch: Launch, tested: View, test: KeyRange, x: View | None) -> list[View]:
     """The flat indices of the elements that pass, and their values in any `x`."""
-    elements, tiles = [INT64] if x is None else [INT64, x.dtype], -(-tested.size // TILE)
+    dtypes, tiles = [INT64] if x is None else [INT64, x.dtype], -(-tested.size // TILE)
 
     def compact(indices: View | None = None, values: View | None = None) -> int:
-        ledger = new_ledger(gpu, launch, tiles)
+        tile_states = new_tile_states(gpu, launch, tiles)
         testing = tested, tested.size, key_test(tested.dtype, test)
         taking = x, values, values.dtype.size if values else 0
-        gpu.run(launch, _compact[word_type(tested)], tiles, *testing, ledger, indices, *taking)
-        return grand_total(gpu, ledger) if tiles else 0
+        gpu.run(launch, _compact[word_type(tested)], tiles, *testing, tile_states, indices, *taking)
+        return grand_total(gpu, tile_states) if tiles else 0
 
-    worst_bytes = tested.size * sum(dtype.size for dtype in elements)
-    room = tested.size if worst_bytes <= WORST_CASE_SHARE * launch.alloc.room() else compact()
-    outputs = [launch.alloc.empty(dtype, (room,)) for dtype in elements]
+    worst_bytes = tested.size * sum(dtype.size for dtype in dtypes)
+    capacity = tested.size if worst_bytes <= WORST_CASE_SHARE * launch.alloc.room() else compact()
+    outputs = [launch.alloc.empty(dtype, (capacity,)) for dtype in dtypes]
     count = compact(*outputs)
-    outputs = [one.sliced(0, 0, count) for one in outputs]
-    if count * SLACK >= room:
+    outputs = [output.sliced(0, 0, count) for output in outputs]
+    if count * SLACK >= capacity:
         return outputs
-    fitted = [launch.alloc.empty(dtype, (count,)) for dtype in elements]
-    for roomy, out in zip(outputs, fitted, strict=True):
-        copy(gpu, launch, roomy, out)
+    fitted = [launch.alloc.empty(dtype, (count,)) for dtype in dtypes]
+    for oversized, out in zip(outputs, fitted, strict=True):
+        copy(gpu, launch, oversized, out)
     return fitted
 
 
@@ -91,10 +91,10 @@ def _test_items(tested: Ptr[T], count: int, test: KeyTest) -> int:
     """A bit for each of the next `ITEMS` items that passes, of which only `count` exist."""
     flags = 0
     if count >= ITEMS and address_of(tested) & 15 == 0:
-        held = local(tested, ITEMS)
-        unpack(held, tested, ITEMS)
+        items = local(tested, ITEMS)
+        load_vector(items, tested, ITEMS)
         for i in range(ITEMS):
-            flags |= passes(held[i], test, tested) << i
+            flags |= passes(items[i], test, tested) << i
     else:
         for i in range(min(count, ITEMS)):
             flags |= passes(tested[i], test, tested) << i
@@ -103,14 +103,14 @@ def _test_items(tested: Ptr[T], count: int, test: KeyTest) -> int:
 
 @inline
 def _take_values(x: Ptr[np.int8], out: Ptr[np.int8], like: Ptr[U], kept: Ptr[np.uint16], count: int) -> None:
-    source, target, held = pointer_to(like, x), pointer_to(like, out), local(like, IN_FLIGHT)
+    source, target, items = pointer_to(like, x), pointer_to(like, out), local(like, IN_FLIGHT)
     for slot in steps(thread(), count, IN_FLIGHT * THREADS):
         for i in range(IN_FLIGHT):
             if slot + i * THREADS < count:
-                held[i] = source[kept[slot + i * THREADS]]
+                items[i] = source[kept[slot + i * THREADS]]
         for i in range(IN_FLIGHT):
             if slot + i * THREADS < count:
-                target[slot + i * THREADS] = held[i]
+                target[slot + i * THREADS] = items[i]
 
 
 @kernel(T=("int8", *(word for word in WORDS if word != "int8")))
@@ -118,15 +118,15 @@ def _compact(
     tested: Ptr[T],
     size: int,
     test: KeyTest,
-    ledger: Ledger,
+    tile_states: TileStates,
     indices: Indices,
     x: Ptr[np.int8],
     values: Ptr[np.int8],
     value_bytes: int,
 ) -> None:
     """With null `indices` it only counts, and with `value_bytes` of 0 it takes no values."""
-    notices, totals, kept = shared(np.int64, 2), shared(np.int32, WARPS), shared(np.uint16, TILE)
-    tile = take_tile(ledger, notices)
+    broadcasts, totals, kept = shared(np.int64, 2), shared(np.int32, WARPS), shared(np.uint16, TILE)
+    tile = claim_tile(tile_states, broadcasts)
     first, own = tile * TILE, thread() * ITEMS
     flags = _test_items(tested + first + own, size - first - own, test)
     slot, count = block_scan(count_ones(flags), totals)
@@ -134,7 +134,7 @@ def _compact(
         if flags >> i & 1:
             kept[slot] = own + i
             slot += 1
-    before = total_before(ledger, tile, count, notices + 1)
+    before = look_back(tile_states, tile, count, broadcasts + 1)
     if address_of(indices) == 0:
         return
     for slot in steps(thread(), count, THREADS):
@@ -157,5 +157,5 @@ def _unravel(flat: Indices, count: int, extents: Ptr[np.int64], rank: int, out: 
         rest = flat[i]
         for axis in range(rank - 1, 0, -1):
             extent = extents + 3 * axis
-            rest, out[axis * count + i] = split(rest, Divisor(extent[0], extent[1], extent[2]))
+            rest, out[axis * count + i] = fast_divmod(rest, Divisor(extent[0], extent[1], extent[2]))
         out[i] = rest

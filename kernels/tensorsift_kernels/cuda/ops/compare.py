@@ -15,19 +15,25 @@ from tensorsift_kernels.cuda.primitives.dtypes import (
     float_type,
     is_nan,
     order_of,
-    rank_of,
+    signed_key_of,
     word_type,
 )
 from tensorsift_kernels.cuda.primitives.intrinsics import (
-    below,
     grid_thread,
     grid_threads,
     local,
     per_chunk,
     steps,
+    unsigned_less,
     widen,
 )
-from tensorsift_kernels.cuda.primitives.strided import Layout, fetch, locate, put, run_elementwise
+from tensorsift_kernels.cuda.primitives.strided import (
+    Layout,
+    load_chunk,
+    locate,
+    run_elementwise,
+    store_chunk,
+)
 from tensorsift_kernels.cuda.runtime.device import Gpu
 from tensorsift_kernels.cuda.runtime.kernel import inline, kernel
 from tensorsift_kernels.launch import Launch
@@ -53,28 +59,30 @@ def isclose(gpu: Gpu, launch: Launch, x: View, y: View, tolerance: float, out: V
     if x.dtype.is_float:
         run_elementwise(gpu, launch, _close_floats[float_type(x)], (x, y, out), float(tolerance))
     else:
-        farthest = math.ceil(min(tolerance, 2**64)) - 1 if tolerance > 0 else 0
-        run_elementwise(gpu, launch, _close_integers[word_type(x)], (x, y, out), order_of(x.dtype), farthest)
+        max_distance = math.ceil(min(tolerance, 2**64)) - 1 if tolerance > 0 else 0
+        run_elementwise(
+            gpu, launch, _close_integers[word_type(x)], (x, y, out), order_of(x.dtype), max_distance
+        )
 
 
 @inline
-def _judge_pairs(
-    x: Ptr[T], y: Ptr[T], out: Bools, layout: Layout, judge: Callable[..., bool], by: Any
+def _test_pairs(
+    x: Ptr[T], y: Ptr[T], out: Bools, layout: Layout, predicate: Callable[..., bool], settings: Any
 ) -> None:
-    left, right, verdicts = local(x, per_chunk(x)), local(x, per_chunk(x)), local(out, per_chunk(x))
-    for run in steps(grid_thread(), layout.runs, grid_threads()):
-        count, in_x, in_y, in_out, _ = locate(layout, run)
-        fetch(left, x + in_x, layout.last.a, count, x)
-        fetch(right, y + in_y, layout.last.b, count, x)
+    left, right, results = local(x, per_chunk(x)), local(x, per_chunk(x)), local(out, per_chunk(x))
+    for chunk in steps(grid_thread(), layout.chunks, grid_threads()):
+        count, in_x, in_y, in_out, _ = locate(layout, chunk)
+        load_chunk(left, x + in_x, layout.last.a, count, x)
+        load_chunk(right, y + in_y, layout.last.b, count, x)
         for i in range(per_chunk(x)):
-            verdicts[i] = judge(left[i], right[i], by)
-        put(out + in_out, 1, count, verdicts, x)
+            results[i] = predicate(left[i], right[i], settings)
+        store_chunk(out + in_out, 1, count, results, x)
 
 
 @inline
-def _related(left: Any, right: Any, by: tuple[Order, int, Ptr[T]]) -> bool:
-    order, outcomes, like = by
-    a, b = rank_of(left, order, like), rank_of(right, order, like)
+def _related(left: Any, right: Any, settings: tuple[Order, int, Ptr[T]]) -> bool:
+    order, outcomes, like = settings
+    a, b = signed_key_of(left, order, like), signed_key_of(right, order, like)
     outcome = _LESS if a < b else _GREATER if a > b else _BOTH_ZERO if a == 0 else _SAME_NONZERO
     if is_nan(left, order, like) | is_nan(right, order, like):
         outcome = _UNORDERED
@@ -82,28 +90,30 @@ def _related(left: Any, right: Any, by: tuple[Order, int, Ptr[T]]) -> bool:
 
 
 @inline
-def _within(left: Any, right: Any, by: tuple[Order, int, Ptr[T]]) -> bool:
-    order, farthest, like = by
-    a, b = rank_of(left, order, like), rank_of(right, order, like)
-    return not below(farthest, a - b if a > b else b - a)
+def _integers_are_close(left: Any, right: Any, settings: tuple[Order, int, Ptr[T]]) -> bool:
+    order, max_distance, like = settings
+    a, b = signed_key_of(left, order, like), signed_key_of(right, order, like)
+    return not unsigned_less(max_distance, a - b if a > b else b - a)
 
 
 @inline
-def _near(left: Any, right: Any, tolerance: float) -> bool:
+def _floats_are_close(left: Any, right: Any, tolerance: float) -> bool:
     a, b = np.float64(widen(left)), np.float64(widen(right))
     return bool((a == b) | (abs(a - b) < tolerance))
 
 
 @kernel(T=WORDS)
 def _compare(x: Ptr[T], y: Ptr[T], out: Bools, layout: Layout, order: Order, outcomes: int) -> None:
-    _judge_pairs(x, y, out, layout, _related, (order, outcomes, x))
+    _test_pairs(x, y, out, layout, _related, (order, outcomes, x))
 
 
 @kernel(T=WORDS)
-def _close_integers(x: Ptr[T], y: Ptr[T], out: Bools, layout: Layout, order: Order, farthest: int) -> None:
-    _judge_pairs(x, y, out, layout, _within, (order, farthest, x))
+def _close_integers(
+    x: Ptr[T], y: Ptr[T], out: Bools, layout: Layout, order: Order, max_distance: int
+) -> None:
+    _test_pairs(x, y, out, layout, _integers_are_close, (order, max_distance, x))
 
 
 @kernel(T=FLOATS)
 def _close_floats(x: Ptr[T], y: Ptr[T], out: Bools, layout: Layout, tolerance: float) -> None:
-    _judge_pairs(x, y, out, layout, _near, tolerance)
+    _test_pairs(x, y, out, layout, _floats_are_close, tolerance)

@@ -6,9 +6,9 @@ import numpy as np
 
 from tensorsift_kernels.backend import Pooling
 from tensorsift_kernels.compiler.signature import Ptr, T
-from tensorsift_kernels.cuda.ops.indices import FirstBad, checking
+from tensorsift_kernels.cuda.ops.indices import FirstBad, element_check
 from tensorsift_kernels.cuda.primitives.dtypes import FLOATS, float_type
-from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, split
+from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, fast_divmod
 from tensorsift_kernels.cuda.primitives.intrinsics import (
     CHUNK_BYTES,
     address_of,
@@ -26,7 +26,7 @@ from tensorsift_kernels.cuda.primitives.intrinsics import (
     wide,
     widen,
 )
-from tensorsift_kernels.cuda.primitives.strided import fetch, put
+from tensorsift_kernels.cuda.primitives.strided import load_chunk, store_chunk
 from tensorsift_kernels.cuda.runtime.device import Gpu
 from tensorsift_kernels.cuda.runtime.kernel import Int64s, inline, kernel
 from tensorsift_kernels.launch import Launch
@@ -57,9 +57,9 @@ def embedding_bag(
 ) -> None:
     (n, d), has_padding = table.shape, padding is not None
     bags = _Bags(indices, indices.size, offsets, offsets.size, n, d, has_padding, padding or 0)
-    with checking(gpu, launch, "offsets") as first_bad:
+    with element_check(gpu, launch, "offsets") as first_bad:
         gpu.run(launch, _check_offsets, gpu.blocks_for(offsets.size), bags, first_bad)
-    with checking(gpu, launch) as first_bad:
+    with element_check(gpu, launch) as first_bad:
         gpu.run(launch, _check_rows, gpu.blocks_for(indices.size), bags, first_bad)
     if out.size:
         per_row = -(-bags.width * table.dtype.size // CHUNK_BYTES)
@@ -91,12 +91,12 @@ def _is_padding(bags: _Bags, position: int) -> bool:
 
 @kernel(T=FLOATS)
 def _pool(
-    table: Ptr[T], bags: _Bags, runs_per_row: Divisor, weights: Ptr[np.int8], pooling: int, out: Ptr[T]
+    table: Ptr[T], bags: _Bags, chunks_per_row: Divisor, weights: Ptr[np.int8], pooling: int, out: Ptr[T]
 ) -> None:
     row, pooled = local(table, per_chunk(table)), local(table, per_chunk(table))
     totals = local(wide(table), per_chunk(table))
-    for run in steps(grid_thread(), bags.bags * runs_per_row.value, grid_threads()):
-        bag, column = split(run, runs_per_row)
+    for chunk in steps(grid_thread(), bags.bags * chunks_per_row.value, grid_threads()):
+        bag, column = fast_divmod(chunk, chunks_per_row)
         column *= per_chunk(table)
         count = min(per_chunk(table), bags.width - column)
         start, stop = bags.offsets[bag], bags.offsets[bag + 1] if bag + 1 < bags.bags else bags.size
@@ -106,7 +106,7 @@ def _pool(
         for position in range(start, stop):
             if _is_padding(bags, position):
                 continue
-            fetch(row, table + (bags.indices[position] * bags.width + column), 1, count, table)
+            load_chunk(row, table + (bags.indices[position] * bags.width + column), 1, count, table)
             if pooling == Pooling.MAX:
                 for i in range(per_chunk(table)):
                     old, new = widen(pooled[i]), widen(row[i])
@@ -120,4 +120,4 @@ def _pool(
         if rows and pooling != Pooling.MAX:
             for i in range(per_chunk(table)):
                 pooled[i] = narrow(divide(totals[i], rows) if pooling == Pooling.MEAN else totals[i], out)
-        put(out + bag * bags.width + column, 1, count, pooled, table)
+        store_chunk(out + bag * bags.width + column, 1, count, pooled, table)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cuda.ops.gather_elements import gather_items
-from tensorsift_kernels.cuda.ops.indices import FirstBad, Indices, check_indices, checking, resolve
+from tensorsift_kernels.cuda.ops.indices import FirstBad, Indices, check_indices, element_check, resolve
 from tensorsift_kernels.cuda.primitives.dtypes import word_type
-from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, split
+from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, fast_divmod
 from tensorsift_kernels.cuda.primitives.intrinsics import (
     CHUNK_BYTES,
     address_of,
@@ -21,7 +21,7 @@ from tensorsift_kernels.cuda.primitives.intrinsics import (
     per_chunk,
     steps,
 )
-from tensorsift_kernels.cuda.primitives.strided import fetch, put
+from tensorsift_kernels.cuda.primitives.strided import load_chunk, store_chunk
 from tensorsift_kernels.cuda.runtime.device import Gpu
 from tensorsift_kernels.cuda.runtime.kernel import inline, kernel
 from tensorsift_kernels.launch import Launch
@@ -29,11 +29,11 @@ from tensorsift_kernels.view import DType, Kind, View
 
 
 class _Rows(NamedTuple):
-    """A table `[outer, extent, width]`, and the rows `[outer, per_slab, width]` that indices pick from it."""
+    """The shapes of a table `[outer, extent, width]` and its picked rows `[outer, index_count, width]`."""
 
-    runs: int
-    runs_per_row: Divisor
-    per_slab: Divisor
+    chunks: int
+    chunks_per_row: Divisor
+    index_count: Divisor
     extent: int
     width: int
 
@@ -64,13 +64,13 @@ def gather(gpu: Gpu, launch: Launch, x: View, indices: View, out: View, fill: Vi
         return
     if fill is None:
         x, out = _in_widest_words(x, out)
-    with checking(gpu, launch) if fill is None else contextlib.nullcontext() as first_bad:
+    with element_check(gpu, launch) if fill is None else contextlib.nullcontext() as first_bad:
         if out.shape[2] == 1:
-            each_slab = indices.reshaped((indices.size, 1)).broadcast_to(out.shape)
-            gather_items(gpu, launch, (x, each_slab, out), 1, (fill, first_bad))
+            repeated = indices.reshaped((indices.size, 1)).broadcast_to(out.shape)
+            gather_items(gpu, launch, (x, repeated, out), 1, (fill, first_bad))
         else:
             rows = _rows_of(x, out)
-            blocks = gpu.blocks_for(rows.runs)
+            blocks = gpu.blocks_for(rows.chunks)
             gpu.run(launch, _gather_rows[word_type(x)], blocks, x, indices, out, rows, fill, first_bad)
 
 
@@ -83,13 +83,13 @@ def put_rows(gpu: Gpu, launch: Launch, x: View, positions: View, rows: View) -> 
     if rows.size:
         x, rows = _in_widest_words(x.reshaped((1, *x.shape)), rows.reshaped((1, *rows.shape)))
         layout = _rows_of(x, rows)
-        gpu.run(launch, _put_rows[word_type(x)], gpu.blocks_for(layout.runs), x, positions, rows, layout)
+        gpu.run(launch, _put_rows[word_type(x)], gpu.blocks_for(layout.chunks), x, positions, rows, layout)
 
 
 @inline
-def _locate_run(rows: _Rows, run: int, like: Ptr[T]) -> tuple[int, int, int]:
+def _locate_chunk(rows: _Rows, chunk: int, like: Ptr[T]) -> tuple[int, int, int]:
     """A run's row, first column and length."""
-    row, column = split(run, rows.runs_per_row)
+    row, column = fast_divmod(chunk, rows.chunks_per_row)
     column *= per_chunk(like)
     return row, column, min(per_chunk(like), rows.width - column)
 
@@ -99,24 +99,24 @@ def _gather_rows(
     x: Ptr[T], indices: Indices, out: Ptr[T], rows: _Rows, fill: Ptr[T], first_bad: FirstBad
 ) -> None:
     """One of `fill` and `first_bad` is null."""
-    held = local(x, per_chunk(x))
-    for run in steps(grid_thread(), rows.runs, grid_threads()):
-        row, column, count = _locate_run(rows, run, x)
-        slab, position = split(row, rows.per_slab)
+    items = local(x, per_chunk(x))
+    for chunk in steps(grid_thread(), rows.chunks, grid_threads()):
+        row, column, count = _locate_chunk(rows, chunk, x)
+        outer, position = fast_divmod(row, rows.index_count)
         at = resolve(indices[position], rows.extent)
         if at >= 0:
-            fetch(held, x + (slab * rows.extent + at) * rows.width + column, 1, count, x)
+            load_chunk(items, x + (outer * rows.extent + at) * rows.width + column, 1, count, x)
         elif address_of(fill):
-            fetch(held, fill, 0, count, x)
+            load_chunk(items, fill, 0, count, x)
         else:
             atomic_min(first_bad, position)
-        put(out + row * rows.width + column, 1, count, held, x)
+        store_chunk(out + row * rows.width + column, 1, count, items, x)
 
 
 @kernel(T=WORDS)
-def _put_rows(x: Ptr[T], positions: Indices, given: Ptr[T], rows: _Rows) -> None:
-    held = local(x, per_chunk(x))
-    for run in steps(grid_thread(), rows.runs, grid_threads()):
-        row, column, count = _locate_run(rows, run, x)
-        fetch(held, given + row * rows.width + column, 1, count, x)
-        put(x + positions[row] * rows.width + column, 1, count, held, x)
+def _put_rows(x: Ptr[T], positions: Indices, updates: Ptr[T], rows: _Rows) -> None:
+    items = local(x, per_chunk(x))
+    for chunk in steps(grid_thread(), rows.chunks, grid_threads()):
+        row, column, count = _locate_chunk(rows, chunk, x)
+        load_chunk(items, updates + row * rows.width + column, 1, count, x)
+        store_chunk(x + positions[row] * rows.width + column, 1, count, items, x)

@@ -6,7 +6,7 @@ A thread reads as many items as fill 16 bytes, with all the loads in flight at o
 import numpy as np
 
 from tensorsift_kernels.compiler.signature import WORDS, Ptr, T
-from tensorsift_kernels.cuda.ops.indices import FirstBad, Indices, checking, resolve
+from tensorsift_kernels.cuda.ops.indices import FirstBad, Indices, element_check, resolve
 from tensorsift_kernels.cuda.primitives.dtypes import word_type
 from tensorsift_kernels.cuda.primitives.intrinsics import (
     address_of,
@@ -17,7 +17,7 @@ from tensorsift_kernels.cuda.primitives.intrinsics import (
     per_chunk,
     steps,
 )
-from tensorsift_kernels.cuda.primitives.strided import Layout, fetch, locate, put, runs_of
+from tensorsift_kernels.cuda.primitives.strided import Layout, chunk_layout, load_chunk, locate, store_chunk
 from tensorsift_kernels.cuda.runtime.device import Gpu
 from tensorsift_kernels.cuda.runtime.kernel import kernel
 from tensorsift_kernels.launch import Launch
@@ -25,7 +25,7 @@ from tensorsift_kernels.view import View
 
 
 def gather_elements(gpu: Gpu, launch: Launch, x: View, indices: View, axis: int, out: View) -> None:
-    with checking(gpu, launch) as first_bad:
+    with element_check(gpu, launch) as first_bad:
         gather_items(gpu, launch, (x, indices, out), axis, (None, first_bad))
 
 
@@ -34,9 +34,11 @@ def gather_items(
 ) -> None:
     x, indices, out = views
     lines = x.restrided(out.shape, (*x.strides[:axis], 0, *x.strides[axis + 1 :]))
-    layout = runs_of(lines, indices, out, item_bytes=x.dtype.size)
+    layout = chunk_layout(lines, indices, out, item_bytes=x.dtype.size)
     along = x.shape[axis], x.strides[axis]
-    gpu.run(launch, _gather_items[word_type(x)], gpu.blocks_for(layout.runs), *views, layout, *along, *if_bad)
+    gpu.run(
+        launch, _gather_items[word_type(x)], gpu.blocks_for(layout.chunks), *views, layout, *along, *if_bad
+    )
 
 
 @kernel(T=WORDS)
@@ -51,18 +53,18 @@ def _gather_items(
     first_bad: FirstBad,
 ) -> None:
     """One of `fill` and `first_bad` is null."""
-    wanted, held = local(np.int64, per_chunk(x)), local(x, per_chunk(x))
+    wanted, items = local(np.int64, per_chunk(x)), local(x, per_chunk(x))
     filler = fill[0] if address_of(fill) else 0
-    for run in steps(grid_thread(), layout.runs, grid_threads()):
-        count, in_x, in_indices, in_out, _ = locate(layout, run)
-        fetch(wanted, indices + in_indices, layout.last.b, count, x)
+    for chunk in steps(grid_thread(), layout.chunks, grid_threads()):
+        count, in_x, in_indices, in_out, _ = locate(layout, chunk)
+        load_chunk(wanted, indices + in_indices, layout.last.b, count, x)
         bad = count
         for i in range(per_chunk(x)):
-            at, held[i] = resolve(wanted[i], extent), filler
+            at, items[i] = resolve(wanted[i], extent), filler
             if at < 0:
                 bad = min(bad, i)
             elif i < count:
-                held[i] = x[in_x + i * layout.last.a + at * stride]
+                items[i] = x[in_x + i * layout.last.a + at * stride]
         if bad < count and address_of(first_bad):
             atomic_min(first_bad, in_out + bad)
-        put(out + in_out, 1, count, held, x)
+        store_chunk(out + in_out, 1, count, items, x)

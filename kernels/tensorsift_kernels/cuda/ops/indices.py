@@ -10,8 +10,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorsift_kernels.compiler.signature import Ptr
-from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, split
-from tensorsift_kernels.cuda.primitives.intrinsics import atomic_min, below, grid_thread, grid_threads, steps
+from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, fast_divmod
+from tensorsift_kernels.cuda.primitives.intrinsics import (
+    atomic_min,
+    grid_thread,
+    grid_threads,
+    steps,
+    unsigned_less,
+)
 from tensorsift_kernels.cuda.runtime.device import Gpu
 from tensorsift_kernels.cuda.runtime.kernel import inline, kernel
 from tensorsift_kernels.launch import BadElement, Launch
@@ -22,7 +28,7 @@ FirstBad = Ptr[np.uint64]
 
 
 @contextlib.contextmanager
-def checking(gpu: Gpu, launch: Launch, operand: str = "indices") -> Iterator[View]:
+def element_check(gpu: Gpu, launch: Launch, operand: str = "indices") -> Iterator[View]:
     """Gives a `FirstBad` for kernels, then waits for them and raises what they reported."""
     first_bad = gpu.fill_bytes(launch.alloc.empty(INT64, (1,)), 0xFF)
     yield first_bad
@@ -34,18 +40,18 @@ def checking(gpu: Gpu, launch: Launch, operand: str = "indices") -> Iterator[Vie
 def resolve(index: int, extent: int) -> int:
     """The index counted from the start, or -1 if it is out of bounds."""
     at = index + extent if index < 0 else index
-    return at if below(at, extent) else -1
+    return at if unsigned_less(at, extent) else -1
 
 
 def check_indices(gpu: Gpu, launch: Launch, indices: View, extent: int) -> None:
-    with checking(gpu, launch) as first_bad:
+    with element_check(gpu, launch) as first_bad:
         gpu.run(
             launch, _check_indices, gpu.blocks_for(indices.size), indices, indices.size, extent, first_bad
         )
 
 
 def flatten_coordinates(gpu: Gpu, launch: Launch, coordinates: View, extents: Shape, out: View) -> None:
-    with checking(gpu, launch) as first_bad:
+    with element_check(gpu, launch) as first_bad:
         shape = out.size, divisor(max(out.shape[1], 1)), list(extents), len(extents)
         gpu.run(launch, _flatten, gpu.blocks_for(out.size), coordinates, out, *shape, first_bad)
 
@@ -68,7 +74,7 @@ def _flatten(
     first_bad: FirstBad,
 ) -> None:
     for point in steps(grid_thread(), points, grid_threads()):
-        position, _ = split(point, per_batch)
+        position, _ = fast_divmod(point, per_batch)
         for axis in range(depth):
             at = resolve(coordinates[point * depth + axis], extents[axis])
             if at < 0:

@@ -49,19 +49,19 @@ def _sum(gpu: Gpu, launch: Launch, condition: View | None, when: bool, x: View, 
     operands = x.shape, x.strides, (condition or x).strides
 
     def along(axes: list[int]) -> list[Shape]:
-        return [tuple(one[axis] for axis in axes) for one in operands]
+        return [tuple(per_axis[axis] for axis in axes) for per_axis in operands]
 
     terms = layout_of(*along(summed))
-    parts = -(-terms.runs // TERMS)
+    parts = -(-terms.chunks // TERMS)
     # Neighbouring threads should read neighbouring items, so the parts go innermost if a summed axis is.
     at = len(kept) if summed[-1] > max(kept, default=-1) else 0
     shape, x_strides, condition_strides = along(kept)
     columns = (shape, parts), (x_strides, 0), (condition_strides, 0), ((0,) * len(kept), 1)
-    sums = layout_of(*((*one[:at], extra, *one[at:]) for one, extra in columns))
+    sums = layout_of(*((*per_axis[:at], extra, *per_axis[at:]) for per_axis, extra in columns))
     split_shape = (out.size, parts) if at else (parts, out.size)
     partial = out if parts == 1 else launch.alloc.empty(out.dtype, split_shape)
     layouts = sums, terms, parts
-    gpu.run(launch, _add[float_type(x)], gpu.blocks_for(sums.runs), condition, when, x, *layouts, partial)
+    gpu.run(launch, _add[float_type(x)], gpu.blocks_for(sums.chunks), condition, when, x, *layouts, partial)
     if parts > 1:
         _sum(gpu, launch, None, when, partial, out.reshaped((out.size, 1) if at else (1, out.size)))
 
@@ -71,10 +71,10 @@ def _add(
     condition: Ptr[np.int8], when: bool, x: Ptr[T], sums: Layout, terms: Layout, parts: int, out: Ptr[np.int8]
 ) -> None:
     """Part `p` of a sum is every term from `p` in steps of `parts`. A null `condition` lets all through."""
-    for work in steps(grid_thread(), sums.runs, grid_threads()):
+    for work in steps(grid_thread(), sums.chunks, grid_threads()):
         _, sum_in_x, sum_in_condition, part, _ = locate(sums, work)
         total = from_bits(wide(x), 0)
-        for term in steps(part, terms.runs, parts):
+        for term in steps(part, terms.chunks, parts):
             _, in_x, in_condition, _, _ = locate(terms, term)
             value = widen(x[sum_in_x + in_x])
             if address_of(condition) == 0 or (condition[sum_in_condition + in_condition] != 0) == when:

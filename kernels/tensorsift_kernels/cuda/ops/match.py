@@ -16,7 +16,13 @@ from tensorsift_kernels.cuda.primitives.intrinsics import (
     per_chunk,
     steps,
 )
-from tensorsift_kernels.cuda.primitives.strided import Layout, fetch, locate, put, run_elementwise
+from tensorsift_kernels.cuda.primitives.strided import (
+    Layout,
+    load_chunk,
+    locate,
+    run_elementwise,
+    store_chunk,
+)
 from tensorsift_kernels.cuda.runtime.device import Gpu
 from tensorsift_kernels.cuda.runtime.kernel import kernel
 from tensorsift_kernels.launch import Launch
@@ -29,10 +35,10 @@ def match(gpu: Gpu, launch: Launch, x: View, test: KeyRange, out: View) -> None:
 
 @kernel(T=WORDS)
 def _match(x: Ptr[T], out: Bools, layout: Layout, test: KeyTest) -> None:
-    held, verdicts = local(x, per_chunk(x)), local(out, per_chunk(x))
-    for run in steps(grid_thread(), layout.runs, grid_threads()):
-        count, in_x, in_out, _, _ = locate(layout, run)
-        fetch(held, x + in_x, 1, count, x)
+    items, results = local(x, per_chunk(x)), local(out, per_chunk(x))
+    for chunk in steps(grid_thread(), layout.chunks, grid_threads()):
+        count, in_x, in_out, _, _ = locate(layout, chunk)
+        load_chunk(items, x + in_x, 1, count, x)
         for i in range(per_chunk(x)):
-            verdicts[i] = passes(held[i], test, x)
-        put(out + in_out, 1, count, verdicts, x)
+            results[i] = passes(items[i], test, x)
+        store_chunk(out + in_out, 1, count, results, x)

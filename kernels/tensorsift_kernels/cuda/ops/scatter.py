@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 from tensorsift_kernels.backend import Reduce
 from tensorsift_kernels.compiler.signature import WORDS, Ptr, T
-from tensorsift_kernels.cuda.ops.indices import FirstBad, Indices, checking, resolve
+from tensorsift_kernels.cuda.ops.indices import FirstBad, Indices, element_check, resolve
 from tensorsift_kernels.cuda.primitives.dtypes import (
     FLOATS,
     Order,
     float_type,
     is_nan,
     order_of,
-    rank_of,
+    signed_key_of,
     word_type,
 )
-from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, split
+from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, fast_divmod
 from tensorsift_kernels.cuda.primitives.intrinsics import (
     atomic_min,
     from_bits,
@@ -52,7 +52,7 @@ class _Groups(NamedTuple):
 
 def scatter(gpu: Gpu, launch: Launch, x: View, indices: View, updates: View, reduce: Reduce) -> None:
     (outer, n, inner), m = x.shape, indices.size
-    words, bits = _sorted_words(gpu, launch, indices, 0, n)
+    words, bits = _sort_indices(gpu, launch, indices, 0, n)
     if updates.size:
         lines = layout_of((m,), (0,), (inner,))
         items = layout_of((outer, m, inner), (n * inner, 0, 1), (m * inner, 0, 1), (0, 1, 0))
@@ -64,20 +64,22 @@ def scatter(gpu: Gpu, launch: Launch, x: View, indices: View, updates: View, red
 def scatter_elements(
     gpu: Gpu, launch: Launch, x: View, indices: View, updates: View, axis: int, reduce: Reduce
 ) -> None:
-    words, bits = _sorted_words(gpu, launch, indices, axis, x.shape[axis])
+    words, bits = _sort_indices(gpu, launch, indices, axis, x.shape[axis])
     if updates.size:
-        still = (*x.strides[:axis], 0, *x.strides[axis + 1 :])
-        lines = _by_lines(axis, indices.shape, still, updates.strides)
+        line_strides = (*x.strides[:axis], 0, *x.strides[axis + 1 :])
+        lines = _by_lines(axis, indices.shape, line_strides, updates.strides)
         items = layout_of((indices.size,), (0,), (0,), (1,))
         along = divisor(indices.shape[axis]), x.strides[axis], updates.strides[axis]
         _apply(gpu, launch, x, updates, _Groups(words, indices.size, bits, *along, lines, items), reduce)
 
 
 def _by_lines(axis: int, *shape_and_strides: Shape) -> Layout:
-    return layout_of(*((*one[:axis], *one[axis + 1 :], one[axis]) for one in shape_and_strides))
+    return layout_of(
+        *((*per_axis[:axis], *per_axis[axis + 1 :], per_axis[axis]) for per_axis in shape_and_strides)
+    )
 
 
-def _sorted_words(gpu: Gpu, launch: Launch, indices: View, axis: int, extent: int) -> tuple[View, int]:
+def _sort_indices(gpu: Gpu, launch: Launch, indices: View, axis: int, extent: int) -> tuple[View, int]:
     """The words, and the bits of a position. Raises for a bad index."""
     low = (indices.size - 1).bit_length()
     high = low + (extent - 1).bit_length()
@@ -85,7 +87,7 @@ def _sorted_words(gpu: Gpu, launch: Launch, indices: View, axis: int, extent: in
         raise MemoryError(f"a GPU cannot scatter {indices.size} indices over an axis of {extent} at once")
     words = launch.alloc.empty(INT64, (indices.size,))
     layout = _by_lines(axis, indices.shape, indices.strides, dense_strides(indices.shape))
-    with checking(gpu, launch) as first_bad:
+    with element_check(gpu, launch) as first_bad:
         gpu.run(
             launch, _make_words, gpu.blocks_for(words.size), indices, layout, extent, low, words, first_bad
         )
@@ -95,7 +97,7 @@ def _sorted_words(gpu: Gpu, launch: Launch, indices: View, axis: int, extent: in
 
 
 def _apply(gpu: Gpu, launch: Launch, x: View, updates: View, groups: _Groups, reduce: Reduce) -> None:
-    blocks = gpu.blocks_for(groups.items.runs)
+    blocks = gpu.blocks_for(groups.items.chunks)
     if reduce == Reduce.ADD and x.dtype.is_float:
         gpu.run(launch, _add_floats[float_type(x)], blocks, x, updates, groups)
     else:
@@ -106,7 +108,7 @@ def _apply(gpu: Gpu, launch: Launch, x: View, updates: View, groups: _Groups, re
 def _make_words(
     indices: Indices, layout: Layout, extent: int, position_bits: int, words: Words, first_bad: FirstBad
 ) -> None:
-    for position in steps(grid_thread(), layout.runs, grid_threads()):
+    for position in steps(grid_thread(), layout.chunks, grid_threads()):
         _, in_indices, row_major, _, _ = locate(layout, position)
         at = resolve(indices[in_indices], extent)
         if at < 0:
@@ -114,7 +116,7 @@ def _make_words(
         words[position] = at << position_bits | position
 
 
-class _Place(NamedTuple):
+class _Target(NamedTuple):
     in_x: int
     slot: int  #: Of this piece of work's word.
     start: int  #: The place's words are those from `start` up to `stop`.
@@ -123,62 +125,64 @@ class _Place(NamedTuple):
 
 
 @inline
-def _place_of(groups: _Groups, work: int) -> _Place:
+def _target_of(groups: _Groups, work: int) -> _Target:
     _, item_in_x, item_in_updates, slot, _ = locate(groups.items, work)
     word = groups.words[slot]
     position = word & (1 << groups.position_bits) - 1
-    _, along = split(position, groups.line)
+    _, along = fast_divmod(position, groups.line)
     _, line_in_x, line_in_updates, _, _ = locate(groups.lines, position - along)
     in_x = line_in_x + (word >> groups.position_bits) * groups.index_stride + item_in_x
     start = word - along
-    return _Place(in_x, slot, start, start + groups.line.value, line_in_updates + item_in_updates)
+    return _Target(in_x, slot, start, start + groups.line.value, line_in_updates + item_in_updates)
 
 
 @inline
-def _belongs(groups: _Groups, place: _Place, slot: int) -> bool:
-    return 0 <= slot < groups.size and place.start <= groups.words[slot] < place.stop
+def _belongs(groups: _Groups, target: _Target, slot: int) -> bool:
+    return 0 <= slot < groups.size and target.start <= groups.words[slot] < target.stop
 
 
 @inline
-def _update(updates: Ptr[T], groups: _Groups, place: _Place, slot: int) -> Any:
-    return updates[place.in_updates + (groups.words[slot] - place.start) * groups.update_stride]
+def _update(updates: Ptr[T], groups: _Groups, target: _Target, slot: int) -> Any:
+    return updates[target.in_updates + (groups.words[slot] - target.start) * groups.update_stride]
 
 
 @inline
-def _reduced(held: Any, update: Any, reduce: int, order: Order, like: Ptr[T]) -> Any:
-    old, new = rank_of(held, order, like), rank_of(update, order, like)
+def _reduced(current: Any, update: Any, reduce: int, order: Order, like: Ptr[T]) -> Any:
+    old, new = signed_key_of(current, order, like), signed_key_of(update, order, like)
     if order.kind == Kind.BOOL:
         return old & new if reduce == Reduce.MIN else old | new
     if reduce == Reduce.ADD:
-        return held + update
+        return current + update
     better = new < old if reduce == Reduce.MIN else new > old
-    return update if not is_nan(held, order, like) and (better or is_nan(update, order, like)) else held
+    return update if not is_nan(current, order, like) and (better or is_nan(update, order, like)) else current
 
 
 @kernel(T=WORDS)
 def _combine(x: Ptr[T], updates: Ptr[T], groups: _Groups, reduce: int, order: Order) -> None:
-    for work in steps(grid_thread(), groups.items.runs, grid_threads()):
-        place = _place_of(groups, work)
-        slot = place.slot
+    for work in steps(grid_thread(), groups.items.chunks, grid_threads()):
+        target = _target_of(groups, work)
+        slot = target.slot
         if reduce == Reduce.REPLACE:
-            if not _belongs(groups, place, slot + 1):
-                x[place.in_x] = _update(updates, groups, place, slot)
-        elif not _belongs(groups, place, slot - 1):
-            held = x[place.in_x]
-            while _belongs(groups, place, slot):
-                held = from_bits(x, _reduced(held, _update(updates, groups, place, slot), reduce, order, x))
+            if not _belongs(groups, target, slot + 1):
+                x[target.in_x] = _update(updates, groups, target, slot)
+        elif not _belongs(groups, target, slot - 1):
+            current = x[target.in_x]
+            while _belongs(groups, target, slot):
+                current = from_bits(
+                    x, _reduced(current, _update(updates, groups, target, slot), reduce, order, x)
+                )
                 slot += 1
-            x[place.in_x] = held
+            x[target.in_x] = current
 
 
 @kernel(T=FLOATS)
 def _add_floats(x: Ptr[T], updates: Ptr[T], groups: _Groups) -> None:
-    for work in steps(grid_thread(), groups.items.runs, grid_threads()):
-        place = _place_of(groups, work)
-        slot = place.slot
-        if not _belongs(groups, place, slot - 1):
-            total = widen(x[place.in_x])
-            while _belongs(groups, place, slot):
-                total += widen(_update(updates, groups, place, slot))
+    for work in steps(grid_thread(), groups.items.chunks, grid_threads()):
+        target = _target_of(groups, work)
+        slot = target.slot
+        if not _belongs(groups, target, slot - 1):
+            total = widen(x[target.in_x])
+            while _belongs(groups, target, slot):
+                total += widen(_update(updates, groups, target, slot))
                 slot += 1
-            x[place.in_x] = narrow(total, x)
+            x[target.in_x] = narrow(total, x)

@@ -2,8 +2,8 @@
 
 from tensorsift_kernels.backend import Metric
 from tensorsift_kernels.cuda.ops.score.dispatch import TILE_ROWS, score
-from tensorsift_kernels.cuda.ops.topk.dispatch import Ranker
-from tensorsift_kernels.cuda.ops.topk.keys import order_of
+from tensorsift_kernels.cuda.ops.topk.dispatch import TopK
+from tensorsift_kernels.cuda.ops.topk.keys import key_order
 from tensorsift_kernels.cuda.ops.topk.packed_keys import variant_for
 from tensorsift_kernels.cuda.runtime.device import Gpu
 from tensorsift_kernels.launch import Launch
@@ -33,8 +33,8 @@ def search(
     batch = max(1, min(q, room // least))
     slab = min(n, max(least, room // batch // TILE_ROWS * TILE_ROWS))
     scratch = launch.alloc.empty(dtype, (batch * slab,))
-    variant, order = variant_for(dtype, n >= gpu.long_row), order_of(dtype, largest)
-    ranker = Ranker(gpu, launch, variant, order, k, rows=batch, n=n, slab=slab)
+    variant, order = variant_for(dtype, n >= gpu.long_row), key_order(dtype, largest)
+    selector = TopK(gpu, launch, variant, order, k, rows=batch, n=n, slab=slab)
     with gpu.pipelined():
         for first in range(0, q, batch):
             asked = queries.sliced(0, first, count := min(batch, q - first))
@@ -43,9 +43,9 @@ def search(
                 scores = scratch.sliced(0, 0, count * length).reshaped((count, length))
                 kept = mask and mask.sliced(0, first, count).sliced(1, start, length)
                 score(gpu, launch, rows, asked, metric, scores, kept)
-                ranker.offer(_with_inner_axis(scores), kept and _with_inner_axis(kept), start)
-            best, places = (_with_inner_axis(out.sliced(0, first, count)) for out in (values, indices))
-            ranker.write(best, places, None)
+                selector.add_slab(_with_inner_axis(scores), kept and _with_inner_axis(kept), start)
+            best, positions = (_with_inner_axis(out.sliced(0, first, count)) for out in (values, indices))
+            selector.write(best, positions, None)
 
 
 def _with_inner_axis(view: View) -> View:

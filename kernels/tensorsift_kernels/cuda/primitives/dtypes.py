@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorsift_kernels.backend import KeyRange
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, Ptr, T
-from tensorsift_kernels.cuda.primitives.intrinsics import below, bits_of, from_bits, size_of
+from tensorsift_kernels.cuda.primitives.intrinsics import bits_of, from_bits, size_of, unsigned_less
 from tensorsift_kernels.cuda.runtime.kernel import inline
 from tensorsift_kernels.view import DType, Kind, View
 
@@ -51,7 +51,7 @@ def is_nan(item: Any, order: Order, like: Ptr[T]) -> bool:
 
 
 @inline
-def rank_of(item: Any, order: Order, like: Ptr[T]) -> Any:
+def signed_key_of(item: Any, order: Order, like: Ptr[T]) -> Any:
     """A signed integer that compares as the element does, unless that is NaN. The zeros are equal."""
     rank = item ^ -1 << 8 * size_of(like) - 1 if order.kind == Kind.UINT else item
     if (order.kind == Kind.FLOAT) & (item < 0):
@@ -78,4 +78,4 @@ def key_test(dtype: DType, keys: KeyRange) -> KeyTest:
 def passes(item: Any, test: KeyTest, like: Ptr[T]) -> bool:
     key = item ^ test.inverted if item < 0 else item
     distance, span = bits_of(from_bits(like, key - test.low)), bits_of(from_bits(like, test.span))
-    return bool(below(span, distance) == test.outside)
+    return bool(unsigned_less(span, distance) == test.outside)

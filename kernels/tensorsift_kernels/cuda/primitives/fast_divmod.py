@@ -18,7 +18,7 @@ def divisor(value: int) -> Divisor:
 
 
 @inline
-def split(number: int, by: Divisor) -> tuple[int, int]:
+def fast_divmod(number: int, by: Divisor) -> tuple[int, int]:
     """`divmod` of a number that is not negative."""
     quotient = shift_right(multiply_high(number << 1, by.reciprocal), by.shift)
     return quotient, number - quotient * by.value

@@ -177,16 +177,16 @@ def address_of(_: Any, pointer: Any) -> _Lowering:
 
 
 @intrinsic
-def pointer_to(_: Any, like: Any, place: Any) -> _Lowering:
+def pointer_to(_: Any, like: Any, location: Any) -> _Lowering:
     """A pointer to other items at the same place, which is a pointer or an address in global memory."""
     item = _machine_type(like.dtype)
 
     def emit(builder: Any, _: Any, value: Any) -> Any:
-        if isinstance(place, types.CPointer):
+        if isinstance(location, types.CPointer):
             return builder.bitcast(value, item.as_pointer())
         return builder.addrspacecast(builder.inttoptr(value, item.as_pointer(_GLOBAL)), item.as_pointer())
 
-    return _lowering(types.CPointer(like.dtype)(like, place), emit)
+    return _lowering(types.CPointer(like.dtype)(like, location), emit)
 
 
 @intrinsic
@@ -219,7 +219,7 @@ def local(_: Any, like: Any, count: Any) -> _Lowering:
 
 
 @intrinsic
-def move(_: Any, out: Any, source: Any, count: Any) -> _Lowering:
+def copy_items(_: Any, out: Any, source: Any, count: Any) -> _Lowering:
     """Copy `count` items of `source` by the widest accesses. Both are aligned to that size, or 16 bytes."""
     nbytes = _literal(count) * source.dtype.bitwidth // 8
     step = min(nbytes, CHUNK_BYTES)
@@ -249,35 +249,35 @@ def _access(pointer: Any, count: Any) -> tuple[Any, int, int, int]:
 
 
 @intrinsic
-def unpack(_: Any, held: Any, x: Any, count: Any) -> _Lowering:
-    """`move` into local items. It writes them singly, or else NVVM leaves small ones on the stack."""
+def load_vector(_: Any, items: Any, x: Any, count: Any) -> _Lowering:
+    """`copy_items` into local items. It writes them singly, or else NVVM leaves small ones on the stack."""
     vector, alignment, accesses, per_lane = _access(x, count)
 
     def emit(builder: Any, to: Any, start: Any, _: Any) -> None:
-        start, places = builder.bitcast(start, vector.as_pointer()), map(_I64, itertools.count())
+        start, positions = builder.bitcast(start, vector.as_pointer()), map(_I64, itertools.count())
         for access in map(_I64, range(accesses)):
             loaded = builder.load(builder.gep(start, [access]), align=alignment)
             for number, part in itertools.product(range(vector.count), range(per_lane)):
                 word = builder.extract_element(loaded, _I32(number))
                 word = builder.lshr(word, vector.element(part * x.dtype.bitwidth))
-                builder.store(_from_bits(builder, word, x.dtype), builder.gep(to, [next(places)]))
+                builder.store(_from_bits(builder, word, x.dtype), builder.gep(to, [next(positions)]))
 
     return _lowering(types.void(x, x, count), emit)
 
 
 @intrinsic
-def pack(_: Any, out: Any, held: Any, count: Any) -> _Lowering:
-    """The inverse of `unpack`."""
+def store_vector(_: Any, out: Any, items: Any, count: Any) -> _Lowering:
+    """The inverse of `load_vector`."""
     vector, alignment, accesses, per_lane = _access(out, count)
 
     def emit(builder: Any, to: Any, start: Any, _: Any) -> None:
-        to, places = builder.bitcast(to, vector.as_pointer()), map(_I64, itertools.count())
+        to, positions = builder.bitcast(to, vector.as_pointer()), map(_I64, itertools.count())
         for access in map(_I64, range(accesses)):
             packed = vector(ir.Undefined)
             for number in map(_I32, range(vector.count)):
                 word = vector.element(0)
                 for part in range(per_lane):
-                    item = _to_bits(builder, builder.load(builder.gep(start, [next(places)])))
+                    item = _to_bits(builder, builder.load(builder.gep(start, [next(positions)])))
                     item = _resized(builder, item, vector.element)
                     word = builder.or_(word, builder.shl(item, vector.element(part * out.dtype.bitwidth)))
                 packed = builder.insert_element(packed, word, number)
@@ -291,8 +291,8 @@ def load_coherent(_: Any, pointer: Any) -> _Lowering:
     """Read 4 or 8 bytes that another running block may write. A plain load could be hoisted, or stale."""
     width = pointer.dtype.bitwidth
 
-    def emit(builder: Any, place: Any) -> Any:
-        text, address = f"ld.relaxed.gpu.b{width} $0, [$1];", builder.ptrtoint(place, _I64)
+    def emit(builder: Any, location: Any) -> Any:
+        text, address = f"ld.relaxed.gpu.b{width} $0, [$1];", builder.ptrtoint(location, _I64)
         return _from_bits(
             builder, _asm(builder, text, ir.IntType(width), address, ordered=True), pointer.dtype
         )
@@ -306,7 +306,7 @@ def store_coherent(_: Any, pointer: Any, value: Any) -> _Lowering:
     text = f"st.relaxed.gpu.b{pointer.dtype.bitwidth} [$0], $1;"
     return _lowering(
         types.void(pointer, pointer.dtype),
-        lambda b, place, item: _asm(b, text, _VOID, b.ptrtoint(place, _I64), item, ordered=True),
+        lambda b, location, item: _asm(b, text, _VOID, b.ptrtoint(location, _I64), item, ordered=True),
     )
 
 
@@ -317,7 +317,7 @@ def _atomic(signed: str, unsigned: str) -> Any:
         operation = signed if pointer.dtype.signed else unsigned
         return _lowering(
             pointer.dtype(pointer, pointer.dtype),
-            lambda b, place, item: b.atomic_rmw(operation, place, item, "monotonic"),
+            lambda b, location, item: b.atomic_rmw(operation, location, item, "monotonic"),
         )
 
     return intrinsic(declare)
@@ -362,7 +362,7 @@ def ballot(_: Any, vote: Any) -> _Lowering:
 
 
 @intrinsic
-def peers(_: Any, value: Any) -> _Lowering:
+def match_any(_: Any, value: Any) -> _Lowering:
     """A bit for each lane whose value has the same low 32 bits."""
     name = "llvm.nvvm.match.any.sync.i32"
     return _lowering(types.int64(types.int32), lambda b, v: b.zext(_call(b, name, _I32, _ALL_LANES, v), _I64))
@@ -422,7 +422,7 @@ def leading_zeros(_: Any, word: Any) -> _Lowering:
 
 
 @intrinsic
-def below(_: Any, left: Any, right: Any) -> _Lowering:
+def unsigned_less(_: Any, left: Any, right: Any) -> _Lowering:
     """`left < right`, with both taken as unsigned."""
     return _lowering(types.boolean(types.int64, types.int64), lambda b, x, y: b.icmp_unsigned("<", x, y))
 

@@ -25,44 +25,44 @@ from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import INT64, View
 
 #: A word for each tile, `count << 2 | state`, and then the next ticket.
-Ledger = Ptr[np.int64]
-_PENDING, _OWN, _FROM_START = range(3)
+TileStates = Ptr[np.int64]
+_PENDING, _AGGREGATE, _PREFIX = range(3)
 
 
-def new_ledger(gpu: Gpu, launch: Launch, tiles: int) -> View:
+def new_tile_states(gpu: Gpu, launch: Launch, tiles: int) -> View:
     """For one launch, with a block for each tile."""
     return gpu.fill_bytes(launch.alloc.empty(INT64, (tiles + 1,)))
 
 
-def grand_total(gpu: Gpu, ledger: View) -> int:
-    return gpu.read(ledger.sliced(0, ledger.size - 2, 1))[0] >> 2
+def grand_total(gpu: Gpu, tile_states: View) -> int:
+    return gpu.read(tile_states.sliced(0, tile_states.size - 2, 1))[0] >> 2
 
 
 @inline
-def take_tile(ledger: Ledger, notice: Ptr[np.int64]) -> int:
+def claim_tile(tile_states: TileStates, broadcast: Ptr[np.int64]) -> int:
     """This block's tile, told through a shared word. Tickets mean that it waits only for running blocks."""
     if thread() == 0:
-        notice[0] = atomic_add(ledger + blocks(), 1)
+        broadcast[0] = atomic_add(tile_states + blocks(), 1)
     sync_block()
-    return int(notice[0])
+    return int(broadcast[0])
 
 
 @inline
-def total_before(ledger: Ledger, tile: int, count: int, notice: Ptr[np.int64]) -> int:
+def look_back(tile_states: TileStates, tile: int, count: int, broadcast: Ptr[np.int64]) -> int:
     """Publish this tile's count, and return the total of those before it. It is also a barrier."""
     if warp() == 0:
         if lane() == 0:
-            store_coherent(ledger + tile, count << 2 | _OWN)
+            store_coherent(tile_states + tile, count << 2 | _AGGREGATE)
         before, other, complete = 0, tile - 1 - lane(), 0
         while complete == 0:
-            word = load_coherent(ledger + other) if other >= 0 else _FROM_START
+            word = load_coherent(tile_states + other) if other >= 0 else _PREFIX
             if ballot(word == _PENDING) == 0:
-                complete = ballot(word & 3 == _FROM_START)
+                complete = ballot(word & 3 == _PREFIX)
                 nearer_is_complete = complete & (1 << lane()) - 1
                 before += warp_sum(0 if nearer_is_complete else word >> 2)
                 other -= WARP
         if lane() == 0:
-            store_coherent(ledger + tile, before + count << 2 | _FROM_START)
-            notice[0] = before
+            store_coherent(tile_states + tile, before + count << 2 | _PREFIX)
+            broadcast[0] = before
     sync_block()  # The other warps wait here for the total.
-    return int(notice[0])
+    return int(broadcast[0])

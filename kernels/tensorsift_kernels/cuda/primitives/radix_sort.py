@@ -15,14 +15,14 @@ from tensorsift_kernels.cuda.primitives.intrinsics import (
     count_ones,
     lane,
     local,
-    peers,
+    match_any,
     shared,
     sync_block,
     sync_warp,
     thread,
     warp,
 )
-from tensorsift_kernels.cuda.primitives.lookback import Ledger, new_ledger, take_tile, total_before
+from tensorsift_kernels.cuda.primitives.lookback import TileStates, claim_tile, look_back, new_tile_states
 from tensorsift_kernels.cuda.runtime.device import Gpu
 from tensorsift_kernels.cuda.runtime.kernel import THREADS, WARP, WARPS, kernel
 from tensorsift_kernels.launch import Launch
@@ -43,7 +43,7 @@ def sort_by_bits(gpu: Gpu, launch: Launch, words: View, low: int, high: int) -> 
     spare, starts = launch.alloc.empty(INT64, words.shape), launch.alloc.empty(INT64, (DIGITS, tiles))
     for shift in range(low, high, DIGIT_BITS):
         gpu.run(launch, _count_digits, tiles, words, words.size, shift, starts)
-        gpu.run(launch, _sum_counts, tiles, starts, new_ledger(gpu, launch, tiles))
+        gpu.run(launch, _sum_counts, tiles, starts, new_tile_states(gpu, launch, tiles))
         gpu.run(launch, _place_words, tiles, words, words.size, shift, starts, spare)
         words, spare = spare, words
     return words
@@ -63,28 +63,28 @@ def _count_digits(words: Words, size: int, shift: int, counts: Words) -> None:
 
 
 @kernel()
-def _sum_counts(counts: Words, ledger: Ledger) -> None:
+def _sum_counts(counts: Words, tile_states: TileStates) -> None:
     """Replace each count by the total of those before it."""
-    notices, totals = shared(np.int64, 2), shared(np.int32, WARPS)
-    tile = take_tile(ledger, notices)
+    broadcasts, totals = shared(np.int64, 2), shared(np.int32, WARPS)
+    tile = claim_tile(tile_states, broadcasts)
     at = tile * THREADS + thread()
     before, total = block_scan(counts[at], totals)
-    counts[at] = total_before(ledger, tile, total, notices + 1) + before
+    counts[at] = look_back(tile_states, tile, total, broadcasts + 1) + before
 
 
 @kernel()
 def _place_words(words: Words, size: int, shift: int, starts: Words, out: Words) -> None:
     """Each warp ranks a contiguous part of the tile with counters of its own, which keeps the sort stable."""
-    counters, held, ranks = shared(np.int64, COUNTERS), local(words, ITEMS), local(np.int32, ITEMS)
+    counters, items, ranks = shared(np.int64, COUNTERS), local(words, ITEMS), local(np.int32, ITEMS)
     for other in range(WARPS):
         counters[other * DIGITS + thread()] = 0
     sync_block()
     own, first = counters + warp() * DIGITS, block() * TILE + warp() * WARP * ITEMS + lane()
     for i in range(ITEMS):
-        held[i] = words[first + i * WARP] if first + i * WARP < size else -1  # Padding ranks last.
+        items[i] = words[first + i * WARP] if first + i * WARP < size else -1  # Padding ranks last.
     for i in range(ITEMS):
-        digit = held[i] >> shift & DIGITS - 1
-        alike = peers(digit)
+        digit = items[i] >> shift & DIGITS - 1
+        alike = match_any(digit)
         rank = own[digit] + count_ones(alike & (1 << lane()) - 1)
         ranks[i] = rank
         sync_warp()  # Every lane has read its counter.
@@ -100,4 +100,4 @@ def _place_words(words: Words, size: int, shift: int, starts: Words, out: Words)
     sync_block()
     for i in range(ITEMS):
         if first + i * WARP < size:
-            out[own[held[i] >> shift & DIGITS - 1] + ranks[i]] = held[i]
+            out[own[items[i] >> shift & DIGITS - 1] + ranks[i]] = items[i]

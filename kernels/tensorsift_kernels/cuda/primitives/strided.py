@@ -8,14 +8,14 @@ import math
 from typing import Any, NamedTuple
 
 from tensorsift_kernels.compiler.signature import Ptr, T, U
-from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, split
+from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, fast_divmod
 from tensorsift_kernels.cuda.primitives.intrinsics import (
     CHUNK_BYTES,
     address_of,
-    pack,
+    load_vector,
     per_chunk,
     size_of,
-    unpack,
+    store_vector,
 )
 from tensorsift_kernels.cuda.runtime.device import Gpu
 from tensorsift_kernels.cuda.runtime.kernel import Int64s, Variant, inline
@@ -34,10 +34,10 @@ class Strides(NamedTuple):
 
 
 class Layout(NamedTuple):
-    runs: int
+    chunks: int
     length: int  #: Of a whole run.
     width: int  #: Of the last axis.
-    runs_per_row: Divisor
+    chunks_per_row: Divisor
     last: Strides
     first: Strides  #: Of the only other axis. The commonest layouts thus need no table.
     table: Int64s  #: Or else, for each other axis, innermost first, a `Divisor` and `Strides`.
@@ -47,7 +47,7 @@ def layout_of(shape: Shape, *strides: Shape, length: int = 1) -> Layout:
     if not math.prod(shape):
         return Layout(0, length, 0, divisor(1), Strides(), Strides(), None)
     (*extents, width), merged = merge_axes(shape, *strides)
-    *steps, last = (Strides(*one) for one in zip(*merged, strict=True))
+    *steps, last = (Strides(*axis_strides) for axis_strides in zip(*merged, strict=True))
     first, table = Strides(), None
     if len(steps) == 1:
         first = steps[0]
@@ -59,7 +59,7 @@ def layout_of(shape: Shape, *strides: Shape, length: int = 1) -> Layout:
     return Layout(math.prod(extents) * per_row, length, width, divisor(per_row), last, first, table)
 
 
-def runs_of(*views: View, item_bytes: int) -> Layout:
+def chunk_layout(*views: View, item_bytes: int) -> Layout:
     """The layout of views of one shape, in runs that hold 16 bytes of such items."""
     return layout_of(views[0].shape, *(view.strides for view in views), length=CHUNK_BYTES // item_bytes)
 
@@ -68,48 +68,48 @@ def run_elementwise(
     gpu: Gpu, launch: Launch, variant: Variant, views: tuple[View, ...], *settings: Any
 ) -> None:
     """Queue a kernel whose parameters are views of one shape, their `Layout`, and then `settings`."""
-    layout = runs_of(*views, item_bytes=max(view.dtype.size for view in views))
-    gpu.run(launch, variant, gpu.blocks_for(layout.runs), *views, layout, *settings)
+    layout = chunk_layout(*views, item_bytes=max(view.dtype.size for view in views))
+    gpu.run(launch, variant, gpu.blocks_for(layout.chunks), *views, layout, *settings)
 
 
 @inline
-def locate(layout: Layout, run: int) -> tuple[int, int, int, int, int]:
+def locate(layout: Layout, chunk: int) -> tuple[int, int, int, int, int]:
     """The items in a run, and where it starts in each operand."""
-    row, column = split(run, layout.runs_per_row)
+    row, column = fast_divmod(chunk, layout.chunks_per_row)
     column *= layout.length
     last, first, axis = layout.last, layout.first, layout.table
     a, b = column * last.a + row * first.a, column * last.b + row * first.b
     c, d = column * last.c + row * first.c, column * last.d + row * first.d
     while address_of(axis) and row:
-        row, at = split(row, Divisor(axis[0], axis[1], axis[2]))
+        row, at = fast_divmod(row, Divisor(axis[0], axis[1], axis[2]))
         a, b, c, d = a + at * axis[3], b + at * axis[4], c + at * axis[5], d + at * axis[6]
         axis = axis + _AXIS_WORDS
     return min(layout.length, layout.width - column), a, b, c, d
 
 
 @inline
-def _is_one_access(place: Ptr[T], step: int, count: int, like: Ptr[U]) -> bool:
-    alignment = min(CHUNK_BYTES, per_chunk(like) * size_of(place))
-    return bool((step == 1) & (count == per_chunk(like)) & (address_of(place) & alignment - 1 == 0))
+def _is_one_access(location: Ptr[T], step: int, count: int, like: Ptr[U]) -> bool:
+    alignment = min(CHUNK_BYTES, per_chunk(like) * size_of(location))
+    return bool((step == 1) & (count == per_chunk(like)) & (address_of(location) & alignment - 1 == 0))
 
 
 @inline
-def fetch(held: Ptr[T], x: Ptr[T], step: int, count: int, like: Ptr[U]) -> None:
+def load_chunk(items: Ptr[T], x: Ptr[T], step: int, count: int, like: Ptr[U]) -> None:
     """Read a run into `per_chunk(like)` local items. Those past its end repeat its first."""
     if _is_one_access(x, step, count, like):
-        unpack(held, x, per_chunk(like))
+        load_vector(items, x, per_chunk(like))
         return
     first = x[0]
     for i in range(per_chunk(like)):
-        held[i] = x[i * step] if (i > 0) & (i < count) & (step != 0) else first
+        items[i] = x[i * step] if (i > 0) & (i < count) & (step != 0) else first
 
 
 @inline
-def put(out: Ptr[T], step: int, count: int, held: Ptr[T], like: Ptr[U]) -> None:
-    """The inverse of `fetch`."""
+def store_chunk(out: Ptr[T], step: int, count: int, items: Ptr[T], like: Ptr[U]) -> None:
+    """The inverse of `load_chunk`."""
     if _is_one_access(out, step, count, like):
-        pack(out, held, per_chunk(like))
+        store_vector(out, items, per_chunk(like))
         return
     for i in range(per_chunk(like)):
         if i < count:
-            out[i * step] = held[i]
+            out[i * step] = items[i]

@@ -58,7 +58,7 @@ class Gpu:
     def upload(self, data: NDArray[np.uint8], out: View) -> None:
         stream = self._stream()
         stream.upload(data, out.address)
-        stream.hold(out)
+        stream.retain(out)
 
     def download(self, x: View, out: NDArray[np.uint8]) -> None:
         self._stream().download(x.address, out)
@@ -71,7 +71,7 @@ class Gpu:
         if out.size:
             stream = self._stream()
             driver.call("cuMemsetD8Async", out.address, byte, out.nbytes, stream.handle)
-            stream.hold(out)
+            stream.retain(out)
         return out
 
     def read(self, x: View) -> list[int]:
@@ -107,10 +107,10 @@ class Gpu:
             stream.upload(np.array(packed.tables, np.uint64).view(np.uint8), stream.tables.address)
         words = (ctypes.c_uint64 * len(packed.words))(*packed.words)
         first = ctypes.addressof(words)
-        places = (ctypes.c_void_p * len(words))(*range(first, first + 8 * len(words), 8))
+        pointers = (ctypes.c_void_p * len(words))(*range(first, first + 8 * len(words), 8))
         shape = blocks, 1, 1, THREADS, 1, 1
-        driver.call("cuLaunchKernel", function, *shape, 0, stream.handle, ctypes.addressof(places), 0)
-        stream.hold(*packed.views)
+        driver.call("cuLaunchKernel", function, *shape, 0, stream.handle, ctypes.addressof(pointers), 0)
+        stream.retain(*packed.views)
 
     def load(self, variant: Variant, launch: Launch) -> int:
         """The driver's handle of a kernel. The first use compiles it, unless it is cached."""
@@ -146,16 +146,16 @@ class _Arguments:
             raise ValueError(f"a launch's tables hold {TABLE_BYTES // 8} words, not {len(self.tables)}")
 
     def _add(self, arguments: tuple[Any, ...]) -> None:
-        for one in arguments:
-            if isinstance(one, View):
-                self.views.append(one)
-                self.words.append(one.address)
-            elif isinstance(one, tuple):
-                self._add(one)
-            elif isinstance(one, list):
+        for argument in arguments:
+            if isinstance(argument, View):
+                self.views.append(argument)
+                self.words.append(argument.address)
+            elif isinstance(argument, tuple):
+                self._add(argument)
+            elif isinstance(argument, list):
                 self.words.append(self._tables_address + 8 * len(self.tables))
-                self.tables += [item & _WORD_MASK for item in one]
-            elif isinstance(one, float):
-                self.words += struct.unpack("Q", struct.pack("d", one))
+                self.tables += [item & _WORD_MASK for item in argument]
+            elif isinstance(argument, float):
+                self.words += struct.unpack("Q", struct.pack("d", argument))
             else:
-                self.words.append(int(one or 0) & _WORD_MASK)
+                self.words.append(int(argument or 0) & _WORD_MASK)

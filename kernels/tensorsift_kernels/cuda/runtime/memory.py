@@ -40,8 +40,8 @@ class Context:
         with contextlib.suppress(DeviceError):
             driver.call("cuCtxPushCurrent_v2", self._handle)
             try:
-                for one in calls:
-                    driver.call(*one)
+                for call in calls:
+                    driver.call(*call)
             finally:
                 driver.call("cuCtxPopCurrent_v2")
 

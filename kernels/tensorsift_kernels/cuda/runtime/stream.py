@@ -15,7 +15,7 @@ from tensorsift_kernels.view import Buffer, View
 STAGE_BYTES = 2 << 20  # About 100 µs of a PCIe link, which hides the cost of the calls around it.
 TABLE_BYTES = 8 << 10  # Room for one launch's tables: a few words for each of 32 axes.
 # Queued work pins its buffers. Past either limit the thread waits, which returns them to the budget.
-HELD_BYTES, HELD_BUFFERS = 64 << 20, 1024
+RETAINED_BYTES, RETAINED_BUFFERS = 64 << 20, 1024
 
 
 class Stream:
@@ -23,8 +23,8 @@ class Stream:
 
     def __init__(self, context: Context, stage_bytes: int) -> None:
         self.tables = context.allocate(TABLE_BYTES)
-        self._held: list[Buffer] = []
-        self._held_bytes, self._pipelined = 0, False
+        self._retained: list[Buffer] = []
+        self._retained_bytes, self._pipelined = 0, False
         self._stage_bytes, self._turn = stage_bytes, 0
         self._pinned = driver.query("cuMemHostAlloc", 2 * stage_bytes, 0)
         self.handle = driver.create_stream()
@@ -37,15 +37,17 @@ class Stream:
             *(("cuEventDestroy_v2", event) for event in self._idle),
         ]
         # When its thread ends. Queued work's buffers must outlive the stream.
-        in_use = self._held, self.tables
+        in_use = self._retained, self.tables
         weakref.finalize(self, lambda _: context.clean_up(*calls), in_use).atexit = False
 
-    def hold(self, *views: View) -> None:
+    def retain(self, *views: View) -> None:
         """Keep the memory of work that was just queued from being freed or reused until it has run."""
         for view in views:
-            self._held.append(view.buffer)
-            self._held_bytes += view.nbytes
-        if (self._held_bytes > HELD_BYTES and not self._pipelined) or len(self._held) > HELD_BUFFERS:
+            self._retained.append(view.buffer)
+            self._retained_bytes += view.nbytes
+        if (self._retained_bytes > RETAINED_BYTES and not self._pipelined) or len(
+            self._retained
+        ) > RETAINED_BUFFERS:
             self.synchronize()
 
     @contextlib.contextmanager
@@ -55,14 +57,14 @@ class Stream:
             yield
         finally:
             self._pipelined = False
-        self.hold()
+        self.retain()
 
     def synchronize(self) -> None:
         try:
             driver.call("cuStreamSynchronize", self.handle)
         finally:
-            self._held.clear()
-            self._held_bytes = 0
+            self._retained.clear()
+            self._retained_bytes = 0
 
     def upload(self, data: NDArray[np.uint8], address: int) -> None:
         data = np.ascontiguousarray(data)
@@ -75,17 +77,17 @@ class Stream:
             driver.call("cuEventRecord", idle, self.handle)
 
     def download(self, address: int, out: NDArray[np.uint8]) -> None:
-        travelling: list[tuple[NDArray[np.uint8], int, int]] = []
+        in_flight: list[tuple[NDArray[np.uint8], int, int]] = []
         for start in range(0, out.size, self._stage_bytes):
             part = out[start : start + self._stage_bytes]
             stage, idle = self._next_stage()
             driver.call("cuMemcpyDtoHAsync_v2", stage, address + start, part.size, self.handle)
             driver.call("cuEventRecord", idle, self.handle)
-            travelling.append((part, stage, idle))
-            if len(travelling) == 2:
-                self._collect(*travelling.pop(0))
-        for last in travelling:
-            self._collect(*last)
+            in_flight.append((part, stage, idle))
+            if len(in_flight) == 2:
+                self._finish_download(*in_flight.pop(0))
+        for last in in_flight:
+            self._finish_download(*last)
         self.synchronize()
 
     def _next_stage(self) -> tuple[int, int]:
@@ -94,6 +96,6 @@ class Stream:
         return self._pinned + self._turn * self._stage_bytes, self._idle[self._turn]
 
     @staticmethod
-    def _collect(part: NDArray[np.uint8], stage: int, arrived: int) -> None:
+    def _finish_download(part: NDArray[np.uint8], stage: int, arrived: int) -> None:
         driver.call("cuEventSynchronize", arrived)
         part[:] = np.asarray((ctypes.c_uint8 * part.size).from_address(stage))

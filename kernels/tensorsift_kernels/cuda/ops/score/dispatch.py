@@ -16,19 +16,19 @@ import numpy as np
 from tensorsift_kernels.backend import LONGEST_ROW, SHORTEST_ROW, Metric
 from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cuda.ops.score.rescore import rescored
-from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, split
+from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, fast_divmod
 from tensorsift_kernels.cuda.primitives.intrinsics import (
     CHUNK_BYTES,
     address_of,
     as_type_of,
     atomic_add,
     block,
+    copy_items,
     divide,
     fma,
     from_bits,
     leading_zeros,
     local,
-    move,
     multiply,
     per_chunk,
     pointer_to,
@@ -47,7 +47,7 @@ from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import FLOAT32, FLOAT64, DType, Kind, View
 
 
-class _Shape(NamedTuple):
+class _Tiling(NamedTuple):
     """How a block divides a tile's scores among its threads."""
 
     rows: int  #: A thread's.
@@ -57,8 +57,8 @@ class _Shape(NamedTuple):
 
 
 TILE_ROWS = 128
-_FEW = _Shape(1, 4, 7, 8)  # While memory sets the pace, little arithmetic is wasted.
-_MANY = _Shape(4, 8, 5, 64)  # Twelve reads of shared memory feed 128 multiply-adds.
+_FEW = _Tiling(1, 4, 7, 8)  # While memory sets the pace, little arithmetic is wasted.
+_MANY = _Tiling(4, 8, 5, 64)  # Twelve reads of shared memory feed 128 multiply-adds.
 _MAX_SPAN = 8 * TILE_ROWS  # The rows from which a block lists those that the mask keeps.
 _SPANS_SHARE = 16  # Spans grow only while there are `max_blocks / 16` blocks: two for each multiprocessor.
 
@@ -124,54 +124,56 @@ def _score_many(job: _Job) -> None:
 
 
 @inline
-def _score_span(job: _Job, shape: _Shape, tile: Ptr[Any], lengths: Ptr[Any], listed: Ptr[np.int32]) -> None:
-    span, batch = split(block(), job.batches)
-    first_row, first_query = span * job.span, batch * shape.batch
-    asked = min(shape.batch, job.q - first_query)
-    count = _list_lines(job, first_row, first_query, asked, listed)
+def _score_span(job: _Job, tiling: _Tiling, tile: Ptr[Any], lengths: Ptr[Any], listed: Ptr[np.int32]) -> None:
+    span, batch = fast_divmod(block(), job.batches)
+    first_row, first_query = span * job.span, batch * tiling.batch
+    query_count = min(tiling.batch, job.q - first_query)
+    count = _list_lines(job, first_row, first_query, query_count, listed)
     table, queries = job.table + first_row * job.d, pointer_to(tile, job.queries) + first_query * job.d
     out = pointer_to(tile, job.out) + (first_query * job.n + first_row)
     my_row, my_query = (
-        thread() & (1 << shape.across_bits) - 1,
-        (thread() >> shape.across_bits) * shape.queries,
+        thread() & (1 << tiling.across_bits) - 1,
+        (thread() >> tiling.across_bits) * tiling.queries,
     )
     per, sums = per_chunk(tile), local(tile, _MOST_ITEMS)
     for start in range(0, count, TILE_ROWS):
         rows, square, is_zero = min(TILE_ROWS, count - start), from_bits(tile, 0), True
-        for i in range(shape.rows * shape.queries):
+        for i in range(tiling.rows * tiling.queries):
             sums[i] = 0
         for column in steps(0, job.d, _CHUNKS * per):
             _stage(table, job.d, column, listed + start, rows, TILE_ROWS, tile)
-            _stage(queries, job.d, column, listed + _MAX_SPAN, asked, shape.batch, _line(tile, TILE_ROWS))
+            _stage(
+                queries, job.d, column, listed + _MAX_SPAN, query_count, tiling.batch, _line(tile, TILE_ROWS)
+            )
             sync_block()
             for at in steps(0, min(_CHUNKS * per, job.d - column), per):
-                if my_query < asked:
+                if my_query < query_count:
                     mine = _line(tile, my_row) + at, _line(tile, TILE_ROWS + my_query) + at
                     if job.metric == _L2:  # Two copies, so that neither chooses at every step.
-                        _accumulate(sums, shape, mine[0], mine[1], True)
+                        _accumulate(sums, tiling, mine[0], mine[1], True)
                     else:
-                        _accumulate(sums, shape, mine[0], mine[1], False)
-                if job.metric == _COSINE and thread() < TILE_ROWS + asked:
+                        _accumulate(sums, tiling, mine[0], mine[1], False)
+                if job.metric == _COSINE and thread() < TILE_ROWS + query_count:
                     square, is_zero = _add_squares(square, is_zero, _line(tile, thread()) + at)
             sync_block()
         if thread() < _LINES:
             lengths[thread()] = _length(square, is_zero)
         sync_block()
-        doubtful = 0
-        for i in range(shape.rows):
-            for j in range(shape.queries):
-                row, query = my_row + (i << shape.across_bits), my_query + j
-                if row < rows and query < asked:
-                    total = sums[i * shape.queries + j]
+        nonfinite = 0
+        for i in range(tiling.rows):
+            for j in range(tiling.queries):
+                row, query = my_row + (i << tiling.across_bits), my_query + j
+                if row < rows and query < query_count:
+                    total = sums[i * tiling.queries + j]
                     if job.metric == _COSINE:
                         total = _cosine(total, lengths[row], lengths[TILE_ROWS + query])
                     out[query * job.n + listed[start + row]] = total + from_bits(tile, 0)  # Never -0.0.
-                    doubtful |= (total - total != 0) << i * shape.queries + j
-        while doubtful:
-            place = 63 - leading_zeros(doubtful)
-            doubtful ^= 1 << place
-            row = listed[start + my_row + (place // shape.queries << shape.across_bits)]
-            query = my_query + place % shape.queries
+                    nonfinite |= (total - total != 0) << i * tiling.queries + j
+        while nonfinite:
+            bit = 63 - leading_zeros(nonfinite)
+            nonfinite ^= 1 << bit
+            row = listed[start + my_row + (bit // tiling.queries << tiling.across_bits)]
+            query = my_query + bit % tiling.queries
             out[query * job.n + row] = rescored(
                 table + row * job.d, queries + query * job.d, job.d, job.metric
             )
@@ -179,17 +181,17 @@ def _score_span(job: _Job, shape: _Shape, tile: Ptr[Any], lengths: Ptr[Any], lis
 
 
 @inline
-def _list_lines(job: _Job, first_row: int, first_query: int, asked: int, listed: Ptr[np.int32]) -> int:
+def _list_lines(job: _Job, first_row: int, first_query: int, query_count: int, listed: Ptr[np.int32]) -> int:
     """List the block's rows and queries, counted from its first, and return how many rows there are."""
     count = listed + (_LISTED - 1)
-    if thread() < asked:
+    if thread() < query_count:
         listed[_MAX_SPAN + thread()] = thread()
     count[0] = 0
     sync_block()
     mask = job.mask + (first_query * job.mask_pitch + first_row)
     for row in range(thread(), min(job.span, job.n - first_row), THREADS):
         wanted = address_of(job.mask) == 0
-        for query in range(0 if wanted else asked if job.mask_pitch else 1):
+        for query in range(0 if wanted else query_count if job.mask_pitch else 1):
             wanted |= mask[query * job.mask_pitch + row] != 0
         if wanted:
             listed[atomic_add(count, 1)] = row
@@ -215,7 +217,7 @@ def _stage(
     items, widened = local(source, _MOST_ITEMS), local(tile, per)
     if (address_of(source) | d * size_of(source)) & per * size_of(source) - 1 == 0:
         for i in range(passes):
-            move(items + i * per, start + listed[min(line + (i << _PASS_BITS), count - 1)] * d, per)
+            copy_items(items + i * per, start + listed[min(line + (i << _PASS_BITS), count - 1)] * d, per)
     else:
         for i in range(passes):
             row = start + listed[min(line + (i << _PASS_BITS), count - 1)] * d
@@ -224,32 +226,32 @@ def _stage(
     for i in range(passes):
         for j in range(per):
             widened[j] = widen(items[i * per + j])
-        move(_line(tile, line + (i << _PASS_BITS)) + at, widened, per)
+        copy_items(_line(tile, line + (i << _PASS_BITS)) + at, widened, per)
 
 
 @inline
-def _accumulate(sums: Ptr[Any], shape: _Shape, rows: Ptr[Any], queries: Ptr[Any], l2: bool) -> None:
+def _accumulate(sums: Ptr[Any], tiling: _Tiling, rows: Ptr[Any], queries: Ptr[Any], l2: bool) -> None:
     """Add one chunk of columns to each of a thread's sums."""
     per = per_chunk(sums)
-    items, asked = local(sums, _MOST_ITEMS), local(sums, per)
-    for i in range(shape.rows):
-        move(items + i * per, _line(rows, i << shape.across_bits), per)
-    for j in range(shape.queries):
-        move(asked, _line(queries, j), per)
-        for i in range(shape.rows):
-            total = sums[i * shape.queries + j]
+    items, query = local(sums, _MOST_ITEMS), local(sums, per)
+    for i in range(tiling.rows):
+        copy_items(items + i * per, _line(rows, i << tiling.across_bits), per)
+    for j in range(tiling.queries):
+        copy_items(query, _line(queries, j), per)
+        for i in range(tiling.rows):
+            total = sums[i * tiling.queries + j]
             for c in range(per):
-                left, right = items[i * per + c], asked[c]
+                left, right = items[i * per + c], query[c]
                 if l2:
                     left = right = left - right
                 total = fma(left, right, total)
-            sums[i * shape.queries + j] = total
+            sums[i * tiling.queries + j] = total
 
 
 @inline
 def _add_squares(total: Any, is_zero: bool, chunk: Ptr[Any]) -> tuple[Any, bool]:
     items = local(chunk, per_chunk(chunk))
-    move(items, chunk, per_chunk(chunk))
+    copy_items(items, chunk, per_chunk(chunk))
     for i in range(per_chunk(chunk)):
         total = fma(items[i], items[i], total)
         is_zero &= items[i] == 0

@@ -12,22 +12,22 @@ from tensorsift_kernels.cuda.runtime.kernel import inline
 from tensorsift_kernels.view import DType, Kind
 
 
-class Order(NamedTuple):
+class KeyOrder(NamedTuple):
     infinity: int  #: A float's bits for it, or 0 for other kinds.
     is_bool: bool
     flip: int  #: The bits to invert: the top one if signed, and then all of them if the largest is best.
     worst: int  #: The bits that pad the values of a row that has too few elements.
 
 
-def order_of(dtype: DType, largest: bool) -> Order:
+def key_order(dtype: DType, largest: bool) -> KeyOrder:
     sign, reverse = dtype.magnitude_mask + 1, -1 if largest else 0
     if dtype.is_float:
         infinity = dtype.infinity_bits
-        return Order(infinity, False, sign ^ reverse, infinity | sign if largest else infinity)
+        return KeyOrder(infinity, False, sign ^ reverse, infinity | sign if largest else infinity)
     if dtype.kind is Kind.BOOL:
-        return Order(0, True, reverse, int(not largest))
+        return KeyOrder(0, True, reverse, int(not largest))
     flip = reverse ^ (sign if dtype.kind is Kind.INT else 0)
-    return Order(0, False, flip, ~flip)
+    return KeyOrder(0, False, flip, ~flip)
 
 
 @inline
@@ -36,7 +36,7 @@ def sign_bit(like: Ptr[Any]) -> int:
 
 
 @inline
-def key_of(like: Ptr[Any], item: Any, order: Order) -> int:
+def key_of(like: Ptr[Any], item: Any, order: KeyOrder) -> int:
     """Only as many low bits as the item has are meaningful."""
     bits, sign = bits_of(item), sign_bit(like)
     if size_of(like) == 1:
@@ -51,7 +51,7 @@ def key_of(like: Ptr[Any], item: Any, order: Order) -> int:
 
 
 @inline
-def item_of(like: Ptr[Any], key: int, order: Order) -> tuple[Any, bool]:
+def item_of(like: Ptr[Any], key: int, order: KeyOrder) -> tuple[Any, bool]:
     """An element with this key, and whether others have it too. Of those it is +0.0, 1 or the top NaN."""
     bits, sign = bits_of(from_bits(like, key ^ order.flip)), sign_bit(like)
     if order.infinity:

@@ -5,18 +5,18 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorsift_kernels.compiler.signature import Ptr
-from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, split
+from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, fast_divmod
 from tensorsift_kernels.cuda.primitives.intrinsics import (
     CHUNK_BYTES,
     address_of,
     atomic_add,
     atomic_max,
+    copy_items,
     count_ones,
     grid_thread,
     grid_threads,
     lane,
     local,
-    move,
     shuffle_xor,
     steps,
 )
@@ -38,7 +38,7 @@ class _Layout(NamedTuple):
     outer_stride: int
     step: int
     inner_stride: int
-    team_bits: int
+    subwarp_bits: int
     parts: int
 
 
@@ -50,22 +50,22 @@ def most_kept(gpu: Gpu, launch: Launch, mask: View) -> int:
     rows, (outer_stride, step, inner_stride) = outer * inner, mask.strides
     between_rows = inner_stride if inner > 1 else outer_stride
     along = rows < WARP or abs(step) <= abs(between_rows)  # The way in which neighbouring lanes read.
-    team_bits = (min(-(-n // CHUNK_BYTES), WARP) - 1).bit_length() if along else 0
-    teams = gpu.max_blocks * 2 * WARP >> team_bits  # As many as the card runs at once.
-    parts = max(1, min(teams // rows, n // (_THREAD_ELEMENTS << team_bits)))
-    layout = _Layout(divisor(rows), divisor(inner), n, outer_stride, step, inner_stride, team_bits, parts)
-    tallies = gpu.fill_bytes(launch.alloc.empty(INT64, (1 + (rows if parts > 1 else 0),)))
-    gpu.run(launch, _count_kept, gpu.blocks_for(rows * parts << team_bits), mask, layout, tallies)
-    return gpu.read(tallies.sliced(0, 0, 1))[0] * (mask.shape[1] // n)
+    subwarp_bits = (min(-(-n // CHUNK_BYTES), WARP) - 1).bit_length() if along else 0
+    subwarps = gpu.max_blocks * 2 * WARP >> subwarp_bits  # As many as the card runs at once.
+    parts = max(1, min(subwarps // rows, n // (_THREAD_ELEMENTS << subwarp_bits)))
+    layout = _Layout(divisor(rows), divisor(inner), n, outer_stride, step, inner_stride, subwarp_bits, parts)
+    counts = gpu.fill_bytes(launch.alloc.empty(INT64, (1 + (rows if parts > 1 else 0),)))
+    gpu.run(launch, _count_kept, gpu.blocks_for(rows * parts << subwarp_bits), mask, layout, counts)
+    return gpu.read(counts.sliced(0, 0, 1))[0] * (mask.shape[1] // n)
 
 
 @kernel()
-def _count_kept(mask: Ptr[np.uint8], layout: _Layout, tallies: Ptr[np.int64]) -> None:
-    """`tallies` are zeros: the result, and then each row's count if rows have several parts."""
-    most, bits, member = 0, int32(layout.team_bits), lane() & (1 << layout.team_bits) - 1
+def _count_kept(mask: Ptr[np.uint8], layout: _Layout, counts: Ptr[np.int64]) -> None:
+    """`counts` are zeros: the result, and then each row's count if rows have several parts."""
+    most, bits, member = 0, int32(layout.subwarp_bits), lane() & (1 << layout.subwarp_bits) - 1
     for first in steps(grid_thread() - lane(), layout.rows.value * layout.parts << bits, grid_threads()):
-        part, row = split(first + lane() >> bits, layout.rows)
-        outer, column = split(row, layout.inner)
+        part, row = fast_divmod(first + lane() >> bits, layout.rows)
+        outer, column = fast_divmod(row, layout.inner)
         count = 0
         if part < layout.parts:
             start = mask + (outer * layout.outer_stride + column * layout.inner_stride)
@@ -73,12 +73,12 @@ def _count_kept(mask: Ptr[np.uint8], layout: _Layout, tallies: Ptr[np.int64]) ->
         for bit in range(bits):
             count += shuffle_xor(count, 1 << bit)
         if layout.parts > 1 and member == 0 and count:  # The last part to arrive learns the row's count.
-            count += atomic_add(tallies + (1 + row), count)
+            count += atomic_add(counts + (1 + row), count)
         most = max(most, count)
     for bit in range(5):
         most = max(most, shuffle_xor(most, 1 << bit))
     if lane() == 0:
-        atomic_max(tallies, most)
+        atomic_max(counts, most)
 
 
 @inline
@@ -92,7 +92,7 @@ def _count_share(row: Ptr[np.uint8], layout: _Layout, me: int, threads: int) -> 
         head = min(-address_of(row) & CHUNK_BYTES - 1, layout.n)
         body = layout.n - head & -CHUNK_BYTES
     for at in steps(me * CHUNK_BYTES, body, threads * CHUNK_BYTES):
-        move(words, row + (head + at), CHUNK_BYTES)
+        copy_items(words, row + (head + at), CHUNK_BYTES)
         for i in range(4):
             count += count_ones(((words[i] & _LOW_SEVENS) + _LOW_SEVENS | words[i]) & _TOP_BITS)
     for at in steps(me, layout.n - body, threads):

@@ -29,16 +29,16 @@ def variant_for(dtype: DType, long_rows: bool) -> str:
     return "uint32" if long_rows and dtype.size == 4 else WORD_OF_SIZE[dtype.size]
 
 
-def entry_dtype(variant: str) -> DType:
+def packed_dtype(variant: str) -> DType:
     return DType(Kind.UINT, 16 if variant in ("int64", "uint32") else 8)
 
 
-def _entry_type(like: Any) -> Any:
-    return types.Integer(f"uint{8 * entry_dtype(like.dtype.name).size}")
+def _packed_type(like: Any) -> Any:
+    return types.Integer(f"uint{8 * packed_dtype(like.dtype.name).size}")
 
 
 def _index_bits(like: Any) -> int:
-    return int(_entry_type(like).bitwidth - like.dtype.bitwidth)
+    return int(_packed_type(like).bitwidth - like.dtype.bitwidth)
 
 
 def _lowering(signature: Any, emit: Callable[..., Any]) -> tuple[Any, Callable[..., Any]]:
@@ -46,44 +46,46 @@ def _lowering(signature: Any, emit: Callable[..., Any]) -> tuple[Any, Callable[.
 
 
 @intrinsic
-def entry_like(_: Any, like: Any) -> Any:
+def packed_like(_: Any, like: Any) -> Any:
     """A `like` for entries."""
-    entry = _entry_type(like)
-    return _lowering(types.CPointer(entry)(like), lambda *_: ir.IntType(entry.bitwidth).as_pointer()(None))
+    packed_key = _packed_type(like)
+    return _lowering(
+        types.CPointer(packed_key)(like), lambda *_: ir.IntType(packed_key.bitwidth).as_pointer()(None)
+    )
 
 
 @intrinsic
 def group_size(_: Any, like: Any) -> Any:
     """How many entries make a group, as a constant."""
-    count = 8 * GROUP_BYTES // _entry_type(like).bitwidth
+    count = 8 * GROUP_BYTES // _packed_type(like).bitwidth
     return _lowering(types.IntegerLiteral(count)(like), lambda *_: _I64(count))
 
 
 @intrinsic
 def pack(_: Any, like: Any, key: Any, index: Any) -> Any:
     """The entry made of as many low bits of each as it has room for. Both -1 make the one for no element."""
-    entry, shift = _entry_type(like), _index_bits(like)
-    kind = ir.IntType(entry.bitwidth)
+    packed_key, shift = _packed_type(like), _index_bits(like)
+    kind = ir.IntType(packed_key.bitwidth)
 
     def emit(builder: Any, _: Any, high: Any, low: Any) -> Any:
         high, low = builder.zext(high, kind), builder.sext(low, kind)
         return builder.or_(builder.shl(high, kind(shift)), builder.and_(low, kind((1 << shift) - 1)))
 
-    return _lowering(entry(like, types.int64, types.int64), emit)
+    return _lowering(packed_key(like, types.int64, types.int64), emit)
 
 
 @intrinsic
-def key_in(_: Any, like: Any, entry: Any) -> Any:
+def key_in(_: Any, like: Any, packed_key: Any) -> Any:
     return _lowering(
-        types.int64(like, entry),
+        types.int64(like, packed_key),
         lambda b, _, value: b.trunc(b.lshr(value, value.type(_index_bits(like))), _I64),
     )
 
 
 @intrinsic
-def index_in(_: Any, like: Any, entry: Any) -> Any:
+def index_in(_: Any, like: Any, packed_key: Any) -> Any:
     return _lowering(
-        types.int64(like, entry),
+        types.int64(like, packed_key),
         lambda b, _, value: b.trunc(b.and_(value, value.type((1 << _index_bits(like)) - 1)), _I64),
     )
 

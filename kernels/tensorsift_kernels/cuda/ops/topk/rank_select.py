@@ -4,7 +4,7 @@ import numpy as np
 
 from tensorsift_kernels.compiler.signature import WORDS, Ptr
 from tensorsift_kernels.cuda.ops.topk.keys import key_of
-from tensorsift_kernels.cuda.ops.topk.packed_keys import entry_like, pack, precedes
+from tensorsift_kernels.cuda.ops.topk.packed_keys import pack, packed_like, precedes
 from tensorsift_kernels.cuda.ops.topk.row_reader import Rows, locate
 from tensorsift_kernels.cuda.primitives.intrinsics import (
     address_of,
@@ -23,7 +23,7 @@ SHORT_ROW = 64  #: Past this length, counting takes more instructions than a war
 _THREAD_BITS = THREADS.bit_length() - 1
 
 
-class ShortSelection:
+class RankSelection:
     """It needs `k <= n` in every call."""
 
     is_sorted = True
@@ -31,17 +31,17 @@ class ShortSelection:
     def __init__(self, gpu: Gpu, launch: Launch, variant: str, k: int) -> None:
         self._gpu, self._launch, self._variant, self.width = gpu, launch, variant, k
 
-    def select(self, rows: Rows, out: View, ceilings: View | None) -> None:
+    def select(self, rows: Rows, out: View, thresholds: View | None) -> None:
         position_bits = (rows.n - 1).bit_length()
         blocks = -(-rows.total // (THREADS >> position_bits))
         arguments = rows, position_bits, self.width, out, out.strides[0]
-        self._gpu.run(self._launch, _rank_by_counting[self._variant], blocks, *arguments)
+        self._gpu.run(self._launch, _rank_select[self._variant], blocks, *arguments)
 
 
 @kernel(T=WORDS)
-def _rank_by_counting(rows: Rows, position_bits: int, k: int, out: Ptr[np.int64], pitch: int) -> None:
+def _rank_select(rows: Rows, position_bits: int, k: int, out: Ptr[np.int64], pitch: int) -> None:
     x, me, row_bits = rows.x, thread(), _THREAD_BITS - position_bits
-    tile = shared(entry_like(x), THREADS)
+    tile = shared(packed_like(x), THREADS)
     # Neighbouring threads take neighbours in memory: along a row, or else across rows.
     row, position, step = me >> position_bits, me & (1 << position_bits) - 1, 1
     if rows.inner.value > 1:

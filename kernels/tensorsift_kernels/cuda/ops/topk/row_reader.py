@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, Protocol, cast
 import numpy as np
 
 from tensorsift_kernels.compiler.signature import Ptr, T
-from tensorsift_kernels.cuda.ops.topk.keys import Order, key_of
-from tensorsift_kernels.cuda.ops.topk.packed_keys import GROUP_BYTES, entry_dtype, group_size, pack
-from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, split
+from tensorsift_kernels.cuda.ops.topk.keys import KeyOrder, key_of
+from tensorsift_kernels.cuda.ops.topk.packed_keys import GROUP_BYTES, group_size, pack, packed_dtype
+from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, fast_divmod
 from tensorsift_kernels.cuda.primitives.intrinsics import (
     address_of,
+    copy_items,
     from_bits,
     local,
-    move,
     per_chunk,
     size_of,
 )
@@ -31,7 +31,7 @@ class Rows(NamedTuple):
     inner: Divisor
     groups: int  #: The most that any row spans.
     first_index: int  #: What the entries call position 0.
-    order: Order
+    order: KeyOrder
     mask: Ptr[np.uint8]  #: Or null.
     mask_outer: int
     mask_step: int
@@ -44,16 +44,16 @@ class Selection(Protocol):
     width: int  #: How many entries it leaves of each row. The best k are among them.
     is_sorted: bool  #: Whether they are just those k, in order.
 
-    def select(self, rows: Rows, out: View, ceilings: View | None) -> None:
+    def select(self, rows: Rows, out: View, thresholds: View | None) -> None:
         """Fill `out [rows, width]`. It may leave out entries that do not precede their row's ceiling.
 
-        `out` may have gaps between its rows, and `ceilings [rows, 1]` has the same strides.
+        `out` may have gaps between its rows, and `thresholds [rows, 1]` has the same strides.
         """
 
 
-def rows_of(x: View, mask: View | None, order: Order, variant: str, first_index: int = 0) -> Rows:
+def rows_of(x: View, mask: View | None, order: KeyOrder, variant: str, first_index: int = 0) -> Rows:
     outer, n, inner = x.shape
-    size = GROUP_BYTES // entry_dtype(variant).size
+    size = GROUP_BYTES // packed_dtype(variant).size
     aligned = inner > 1 or (x.address % (size * x.dtype.size) == 0 and (outer == 1 or n % size == 0))
     groups = -(-(n + (0 if aligned else size - 1)) // size)
     layout = outer * inner, n, divisor(inner), groups, first_index, order
@@ -63,14 +63,14 @@ def rows_of(x: View, mask: View | None, order: Order, variant: str, first_index:
 @inline
 def locate(rows: Rows, row: int) -> tuple[Ptr[Any], Ptr[np.uint8]]:
     """Where a row's elements and its mask start."""
-    outer, column = split(row, rows.inner)
+    outer, column = fast_divmod(row, rows.inner)
     elements = rows.x + (outer * rows.n * rows.inner.value + column)
     return elements, rows.mask + (outer * rows.mask_outer + column * rows.mask_inner)
 
 
 @inline
-def read_group(rows: Rows, row: tuple[Ptr[Any], Ptr[np.uint8]], group: int, entries: Ptr[Any]) -> int:
-    """Fill `entries` from a located row. Returns a bit for each that exists and that the mask keeps."""
+def read_group(rows: Rows, row: tuple[Ptr[Any], Ptr[np.uint8]], group: int, packed_keys: Ptr[Any]) -> int:
+    """Fill `packed_keys` from a located row. Returns a bit for each that exists and that the mask keeps."""
     x, mask = row
     size, first = group_size(x), group * group_size(x)
     if rows.inner.value == 1:
@@ -83,7 +83,7 @@ def read_group(rows: Rows, row: tuple[Ptr[Any], Ptr[np.uint8]], group: int, entr
             kept = int32(kept & ~((flags[i] == 0) << i))
     _fetch(x, x + first * rows.inner.value, rows.inner.value, inside if kept else 0, items)
     for i in range(size):
-        entries[i] = pack(x, key_of(x, items[i], rows.order), rows.first_index + first + i)
+        packed_keys[i] = pack(x, key_of(x, items[i], rows.order), rows.first_index + first + i)
     return kept
 
 
@@ -92,7 +92,7 @@ def _fetch(like: Ptr[Any], start: Ptr[Any], step: int, wanted: int, out: Ptr[Any
     """Read those items of a group that have a bit in `wanted`. The others become 0."""
     size = group_size(like)
     if wanted == (1 << size) - 1 and step == 1 and address_of(start) & size * size_of(start) - 1 == 0:
-        move(out, start, size)
+        copy_items(out, start, size)
     else:
         for i in range(size):
             out[i] = start[i * step] if wanted >> i & 1 else from_bits(start, 0)

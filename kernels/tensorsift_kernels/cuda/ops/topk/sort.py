@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorsift_kernels.compiler.signature import Ptr, T
-from tensorsift_kernels.cuda.ops.topk.packed_keys import VARIANT_OF_SIZE, entry_like, pack, precedes
-from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, split
+from tensorsift_kernels.cuda.ops.topk.packed_keys import VARIANT_OF_SIZE, pack, packed_like, precedes
+from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, fast_divmod
 from tensorsift_kernels.cuda.primitives.intrinsics import (
     ballot,
     block,
@@ -30,9 +30,9 @@ from tensorsift_kernels.cuda.runtime.kernel import THREADS, WARP, inline, int32,
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View
 
-_EACH_BITS = 3
-_EACH = 1 << _EACH_BITS  # A thread's entries.
-TILE = THREADS * _EACH
+_PER_THREAD_BITS = 3
+_PER_THREAD = 1 << _PER_THREAD_BITS  # A thread's entries.
+TILE = THREADS * _PER_THREAD
 _TILE_SLOTS = TILE + THREADS  # See `_slot`.
 _RETILED_K = TILE // 4  # Up to this k, tiling again does the work of two merges or more.
 _VARIANTS = tuple(VARIANT_OF_SIZE.values())
@@ -47,14 +47,14 @@ class _Step(NamedTuple):
     out_pitch: int
     rows: int
     length: int  #: Of a row of `source`.
-    pieces: Divisor  #: In a row.
-    piece: int  #: The length of all but the last.
+    segments: Divisor  #: In a row.
+    segment: int  #: The length of all but the last.
     keep: int
 
 
 def padded_length(length: int) -> int:
     """The longest row that takes no more work to sort than one of this length."""
-    return max(_EACH, 1 << (length - 1).bit_length()) if length < TILE else -(-length // TILE) * TILE
+    return max(_PER_THREAD, 1 << (length - 1).bit_length()) if length < TILE else -(-length // TILE) * TILE
 
 
 class Sorter:
@@ -62,115 +62,123 @@ class Sorter:
 
     def __init__(self, gpu: Gpu, launch: Launch, k: int) -> None:
         self._gpu, self._launch, self._k = gpu, launch, k
-        self._spares: dict[int, View] = {}
+        self._scratch_views: dict[int, View] = {}
 
-    def sort(self, entries: View) -> None:
-        """Move the best k of `entries [rows, length]` to the front of each row. The first call is largest."""
-        (rows, length), variant = entries.shape, VARIANT_OF_SIZE[entries.dtype.size]
-        source: Any = entries
-        piece, merging, turn = min(padded_length(length), TILE), False, 0
+    def sort(self, packed_keys: View) -> None:
+        """Move the best k of `packed_keys [rows, length]` to each row's front. The first call is largest."""
+        (rows, length), variant = packed_keys.shape, VARIANT_OF_SIZE[packed_keys.dtype.size]
+        source: Any = packed_keys
+        segment, merging, turn = min(padded_length(length), TILE), False, 0
         while True:
-            pieces, keep = -(-length // piece), min(piece, self._k)
-            kept = (pieces - 1) * keep + min(keep, length - (pieces - 1) * piece)
+            segments, keep = -(-length // segment), min(segment, self._k)
+            kept = (segments - 1) * keep + min(keep, length - (segments - 1) * segment)
             # The last step may write over the entries: it reads a spare, or has whole rows in its tiles.
-            out: Any = entries if pieces == 1 else self._spare(turn, entries, kept)
+            out: Any = packed_keys if segments == 1 else self._scratch(turn, packed_keys, kept)
             step = _Step(
-                source, source.strides[0], out, out.strides[0], rows, length, divisor(pieces), piece, keep
+                source, source.strides[0], out, out.strides[0], rows, length, divisor(segments), segment, keep
             )
             if merging:
                 tiles = -(-keep // TILE)
-                self._gpu.run(self._launch, _merge_runs[variant], rows * pieces * tiles, step, divisor(tiles))
+                self._gpu.run(
+                    self._launch, _merge_runs[variant], rows * segments * tiles, step, divisor(tiles)
+                )
             else:
-                blocks = -(-rows * pieces * piece // TILE)
-                self._gpu.run(self._launch, _sort_tiles[variant], blocks, step, piece.bit_length() - 1)
-            if pieces == 1:
+                blocks = -(-rows * segments * segment // TILE)
+                self._gpu.run(self._launch, _sort_tiles[variant], blocks, step, segment.bit_length() - 1)
+            if segments == 1:
                 return
             source, length, merging, turn = out, kept, self._k > _RETILED_K, 1 - turn
-            piece = 2 * keep if merging else min(padded_length(length), TILE)
+            segment = 2 * keep if merging else min(padded_length(length), TILE)
 
-    def _spare(self, turn: int, entries: View, length: int) -> View:
-        if turn not in self._spares:
-            self._spares[turn] = self._launch.alloc.empty(entries.dtype, (entries.shape[0], length))
-        return self._spares[turn]
+    def _scratch(self, turn: int, packed_keys: View, length: int) -> View:
+        if turn not in self._scratch_views:
+            self._scratch_views[turn] = self._launch.alloc.empty(
+                packed_keys.dtype, (packed_keys.shape[0], length)
+            )
+        return self._scratch_views[turn]
 
 
 @kernel(T=_VARIANTS)
-def _sort_tiles(step: _Step, piece_bits: int) -> None:
+def _sort_tiles(step: _Step, segment_bits: int) -> None:
     """A piece is a power of two long, and a tile holds one or more."""
     like = step.source
-    tile, mine = shared(entry_like(like), _TILE_SLOTS), local(entry_like(like), _EACH)
-    first, threads = thread() * _EACH, step.piece >> _EACH_BITS
-    source, out, length = _piece_of(step, block() * TILE + first >> piece_bits)
+    tile, mine = shared(packed_like(like), _TILE_SLOTS), local(packed_like(like), _PER_THREAD)
+    first, threads = thread() * _PER_THREAD, step.segment >> _PER_THREAD_BITS
+    source, out, length = _segment_of(step, block() * TILE + first >> segment_bits)
     member = thread() & threads - 1  # Of the threads that share this piece.
-    for i in range(_EACH):
+    for i in range(_PER_THREAD):
         at = i * threads + member
         mine[i] = source[at] if at < length else pack(like, -1, -1)
-    for turn in range(_EACH):  # Odd-even transposition.
-        for i in range(_EACH - 1):
+    for turn in range(_PER_THREAD):  # Odd-even transposition.
+        for i in range(_PER_THREAD - 1):
             if (i ^ turn) & 1 and precedes(mine[i + 1], mine[i]):
                 mine[i], mine[i + 1] = mine[i + 1], mine[i]
-    _put(tile, mine)
-    for run_bits in range(_EACH_BITS, piece_bits):
+    _store_and_sync(tile, mine)
+    for run_bits in range(_PER_THREAD_BITS, segment_bits):
         run = 1 << run_bits
         start, kept = first & -2 * run, min(run, step.keep)
         if first - start < step.keep:
             _merge(like, tile, (start, kept), (start + run, kept), first - start, mine)
         sync_block()
-        _put(tile, mine)
+        _store_and_sync(tile, mine)
 
     for at in steps(member, min(length, step.keep), threads):
-        out[at] = tile[_slot((first & -step.piece) + at)]
+        out[at] = tile[_slot((first & -step.segment) + at)]
 
 
 @kernel(T=_VARIANTS)
 def _merge_runs(step: _Step, tiles: Divisor) -> None:
     """A piece is two sorted runs, and a block makes one tile of their merger."""
     like, cuts = step.source, shared(np.int64, 2)
-    tile, mine = shared(entry_like(like), _TILE_SLOTS), local(entry_like(like), _EACH)
-    number, start = split(block(), tiles)
-    source, out, length = _piece_of(step, number)
-    start, run = start * TILE, min(step.piece >> 1, length)
+    tile, mine = shared(packed_like(like), _TILE_SLOTS), local(packed_like(like), _PER_THREAD)
+    number, start = fast_divmod(block(), tiles)
+    source, out, length = _segment_of(step, number)
+    start, run = start * TILE, min(step.segment >> 1, length)
     count = min(TILE, min(length, step.keep) - start)
     if count <= 0:
         return
     if warp() < 2:
-        cuts[warp()] = _cut_together(source, run, length - run, start + warp() * count)
+        cuts[warp()] = _merge_path_cut(source, run, length - run, start + warp() * count)
     sync_block()
 
     left, from_left = cuts[0], cuts[1] - cuts[0]
     right = run + start - left
-    for i in range(_EACH):
+    for i in range(_PER_THREAD):
         at = min(i * THREADS + thread(), count - 1)
         mine[i] = source[left + at if at < from_left else right + at - from_left]
-    for i in range(_EACH):
+    for i in range(_PER_THREAD):
         tile[_slot(i * THREADS + thread())] = mine[i]
     sync_block()
-    _merge(like, tile, (0, from_left), (from_left, count - from_left), min(thread() * _EACH, count), mine)
+    _merge(
+        like, tile, (0, from_left), (from_left, count - from_left), min(thread() * _PER_THREAD, count), mine
+    )
     sync_block()
-    _put(tile, mine)
+    _store_and_sync(tile, mine)
     for at in range(thread(), count, THREADS):
         out[start + at] = tile[_slot(at)]
 
 
 @inline
-def _piece_of(step: _Step, number: int) -> tuple[Ptr[Any], Ptr[Any], int]:
+def _segment_of(step: _Step, number: int) -> tuple[Ptr[Any], Ptr[Any], int]:
     """Where a piece is, where its best go, and its length, which is 0 past the last row."""
-    row, piece = split(number, step.pieces)
-    source = pointer_to(entry_like(step.source), step.source) + (row * step.source_pitch + piece * step.piece)
-    out = pointer_to(source, step.out) + (row * step.out_pitch + piece * step.keep)
-    return source, out, min(step.piece, step.length - piece * step.piece) if row < step.rows else 0
+    row, segment = fast_divmod(number, step.segments)
+    source = pointer_to(packed_like(step.source), step.source) + (
+        row * step.source_pitch + segment * step.segment
+    )
+    out = pointer_to(source, step.out) + (row * step.out_pitch + segment * step.keep)
+    return source, out, min(step.segment, step.length - segment * step.segment) if row < step.rows else 0
 
 
 @inline
 def _slot(position: int) -> int:
     """A gap after each thread's entries spreads the threads over the banks of shared memory."""
-    return int32(position + (int32(position) >> _EACH_BITS))
+    return int32(position + (int32(position) >> _PER_THREAD_BITS))
 
 
 @inline
-def _put(tile: Ptr[Any], mine: Ptr[Any]) -> None:
-    for i in range(_EACH):
-        tile[_slot(thread() * _EACH) + i] = mine[i]
+def _store_and_sync(tile: Ptr[Any], mine: Ptr[Any]) -> None:
+    for i in range(_PER_THREAD):
+        tile[_slot(thread() * _PER_THREAD) + i] = mine[i]
     sync_block()
 
 
@@ -190,7 +198,7 @@ def _merge(
     b, b_end = int32(right[0] + skip - low), int32(right[0] + right[1])
     none = pack(like, -1, -1)
     from_a, from_b = tile[_slot(a)] if a < a_end else none, tile[_slot(b)] if b < b_end else none
-    for i in range(_EACH):
+    for i in range(_PER_THREAD):
         take_b = precedes(from_b, from_a)
         out[i] = from_b if take_b else from_a
         a, b = int32(a + (not take_b)), int32(b + take_b)
@@ -200,7 +208,7 @@ def _merge(
 
 
 @inline
-def _cut_together(runs: Ptr[Any], left: int, right: int, taken: int) -> int:
+def _merge_path_cut(runs: Ptr[Any], left: int, right: int, taken: int) -> int:
     """How many of the best `taken` are in the first of two adjacent runs of these lengths.
 
     Each lane probes a place of its own, since every step waits for global memory.

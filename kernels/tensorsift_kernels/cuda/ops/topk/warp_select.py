@@ -14,13 +14,13 @@ from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cuda.ops.topk.packed_keys import (
     GROUP_BYTES,
     VARIANTS,
-    entry_like,
     group_size,
     pack,
+    packed_like,
     precedes,
 )
 from tensorsift_kernels.cuda.ops.topk.row_reader import Rows, locate, read_group
-from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, split
+from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, fast_divmod
 from tensorsift_kernels.cuda.primitives.intrinsics import (
     address_of,
     atomic_add,
@@ -51,11 +51,11 @@ _PART_ELEMENTS, _PART_PER_K = 2048, 16
 _GOLDEN = 0.618  # Hops of this share of a circle stay evenly spread however many are taken.
 
 
-class _Plan(NamedTuple):
+class _Config(NamedTuple):
     k: int
     parts: Divisor
     rounds: int  #: In each, a warp reads a group a lane.
-    hop: int  #: From one round's stretch to the next. It has no factor in common with `rounds`.
+    stripe_step: int  #: From one round's stretch to the next. It has no factor in common with `rounds`.
     pitch: int  #: Of the output.
 
 
@@ -66,24 +66,24 @@ class WarpSelection:
         self._parts = max(1, min(-(-warps // rows), n // max(_PART_ELEMENTS, _PART_PER_K * k)))
         self.width, self.is_sorted = self._parts * k, self._parts == 1
 
-    def select(self, rows: Rows, out: View, ceilings: View | None) -> None:
+    def select(self, rows: Rows, out: View, thresholds: View | None) -> None:
         rounds = -(-rows.groups // (self._parts * WARP))
-        hop = round(rounds * _GOLDEN)
-        while math.gcd(hop, rounds) > 1:
-            hop += 1
-        plan = _Plan(self._k, divisor(self._parts), rounds, hop, out.strides[0])
+        stripe_step = round(rounds * _GOLDEN)
+        while math.gcd(stripe_step, rounds) > 1:
+            stripe_step += 1
+        config = _Config(self._k, divisor(self._parts), rounds, stripe_step, out.strides[0])
         blocks = -(-rows.total * self._parts // WARPS)
-        self._gpu.run(self._launch, _keep_best[self._variant], blocks, rows, plan, out, ceilings)
+        self._gpu.run(self._launch, _warp_select[self._variant], blocks, rows, config, out, thresholds)
 
 
 @kernel(T=VARIANTS)
-def _keep_best(rows: Rows, plan: _Plan, out: Ptr[np.int64], ceilings: Ptr[np.int64]) -> None:
-    x, k = rows.x, int32(plan.k)
+def _warp_select(rows: Rows, config: _Config, out: Ptr[np.int64], thresholds: Ptr[np.int64]) -> None:
+    x, k = rows.x, int32(config.k)
     memory, queued = shared(np.int64, _BLOCK_WORDS), shared(np.int32, WARPS)
     best, queue = _lists_of(x, memory, warp())
-    ceiling = _ceiling_of(rows, plan, ceilings)
+    threshold = _threshold_of(rows, config, thresholds)
     for i in range(lane(), k, WARP):
-        best[i] = ceiling  # Copies of it fill the list until better entries push them out.
+        best[i] = threshold  # Copies of it fill the list until better entries push them out.
     if lane() == 0:
         queued[warp()] = 0
 
@@ -91,31 +91,37 @@ def _keep_best(rows: Rows, plan: _Plan, out: Ptr[np.int64], ceilings: Ptr[np.int
     across = rows.inner.value > 1
     owner, slot = (thread() & WARPS - 1, thread() >> _WARP_BITS) if across else (warp(), lane())
     owners_best, owners_queue = _lists_of(x, memory, owner)
-    row, part = _task_of(rows, plan, owner)
-    place, entries, stretch = locate(rows, row), local(best, group_size(x)), int32(0)
-    for turn in range(int32(plan.rounds)):
-        group = (stretch * plan.parts.value + part) * WARP + slot
-        kept = read_group(rows, place, group if row < rows.total else rows.groups + 1, entries)  # Or nothing.
-        stretch = int32(stretch + plan.hop - (plan.rounds if stretch + plan.hop >= plan.rounds else 0))
-        _meet(across)
-        _enqueue(x, entries, kept, owners_best[k - 1], owners_queue, queued + owner)
-        _meet(across)
-        _drain(best, k, queue, queued + warp(), WARP if turn + 1 < plan.rounds else 1)
+    row, part = _task_of(rows, config, owner)
+    located, packed_keys, stripe = locate(rows, row), local(best, group_size(x)), int32(0)
+    for round_number in range(int32(config.rounds)):
+        group = (stripe * config.parts.value + part) * WARP + slot
+        kept = read_group(
+            rows, located, group if row < rows.total else rows.groups + 1, packed_keys
+        )  # Or nothing.
+        stripe = int32(
+            stripe
+            + config.stripe_step
+            - (config.rounds if stripe + config.stripe_step >= config.rounds else 0)
+        )
+        _sync_readers(across)
+        _enqueue(x, packed_keys, kept, owners_best[k - 1], owners_queue, queued + owner)
+        _sync_readers(across)
+        _drain(best, k, queue, queued + warp(), WARP if round_number + 1 < config.rounds else 1)
 
-    row, part = _task_of(rows, plan, warp())
+    row, part = _task_of(rows, config, warp())
     if row < rows.total:
-        found = pointer_to(best, out) + (row * plan.pitch + part * k)
-        ceiling = _ceiling_of(rows, plan, ceilings)  # Read again, to spare the loop its registers.
+        found = pointer_to(best, out) + (row * config.pitch + part * k)
+        threshold = _threshold_of(rows, config, thresholds)  # Read again, to spare the loop its registers.
         for i in range(lane(), k, WARP):
-            found[i] = best[i] if precedes(best[i], ceiling) else pack(x, -1, -1)
+            found[i] = best[i] if precedes(best[i], threshold) else pack(x, -1, -1)
 
 
 @inline
-def _ceiling_of(rows: Rows, plan: _Plan, ceilings: Ptr[np.int64]) -> Any:
+def _threshold_of(rows: Rows, config: _Config, thresholds: Ptr[np.int64]) -> Any:
     """What an entry must precede to be of use to this warp."""
-    row, _ = _task_of(rows, plan, warp())
-    if address_of(ceilings) and row < rows.total:
-        return pointer_to(entry_like(rows.x), ceilings)[row * plan.pitch]
+    row, _ = _task_of(rows, config, warp())
+    if address_of(thresholds) and row < rows.total:
+        return pointer_to(packed_like(rows.x), thresholds)[row * config.pitch]
     return pack(rows.x, -1, -1)
 
 
@@ -123,19 +129,19 @@ def _ceiling_of(rows: Rows, plan: _Plan, ceilings: Ptr[np.int64]) -> Any:
 def _lists_of(like: Ptr[Any], memory: Ptr[np.int64], owner: int) -> tuple[Ptr[Any], Ptr[Any]]:
     """A warp's best entries, and its queue."""
     start = memory + owner * _WARP_WORDS
-    return pointer_to(entry_like(like), start), pointer_to(entry_like(like), start + (LIST_BYTES >> 3))
+    return pointer_to(packed_like(like), start), pointer_to(packed_like(like), start + (LIST_BYTES >> 3))
 
 
 @inline
-def _task_of(rows: Rows, plan: _Plan, owner: int) -> tuple[int, int]:
+def _task_of(rows: Rows, config: _Config, owner: int) -> tuple[int, int]:
     """A warp's row and part. Neighbouring warps get neighbouring memory."""
-    slab, column = split(block() * WARPS + owner, rows.inner)
-    outer, part = split(slab, plan.parts)
+    outer_part, column = fast_divmod(block() * WARPS + owner, rows.inner)
+    outer, part = fast_divmod(outer_part, config.parts)
     return outer * rows.inner.value + column, part
 
 
 @inline
-def _meet(across: bool) -> None:
+def _sync_readers(across: bool) -> None:
     if across:
         sync_block()
     else:
@@ -144,17 +150,17 @@ def _meet(across: bool) -> None:
 
 @inline
 def _enqueue(
-    like: Ptr[Any], entries: Ptr[Any], kept: int, ceiling: Any, queue: Ptr[Any], queued: Ptr[np.int32]
+    like: Ptr[Any], packed_keys: Ptr[Any], kept: int, threshold: Any, queue: Ptr[Any], queued: Ptr[np.int32]
 ) -> None:
     passed = 0
     for i in range(group_size(like)):
-        passed |= precedes(entries[i], ceiling) << i
+        passed |= precedes(packed_keys[i], threshold) << i
     passed &= kept
     if passed:
         end = queue + atomic_add(queued, count_ones(passed))
         for i in range(group_size(like)):
             if passed >> i & 1:
-                end[0] = entries[i]
+                end[0] = packed_keys[i]
                 end = end + 1
 
 
@@ -186,30 +192,30 @@ def _merge_batch(best: Ptr[Any], k: int, batch: Ptr[Any], count: int) -> None:
     sync_warp()
     for other in range(count):
         rank += precedes(batch[other], mine)
-    place = int32(rank + _rank_in(best, k, mine))
+    position = int32(rank + _rank_in(best, k, mine))
     sync_warp()
     if wanted:
         batch[rank] = mine
     sync_warp()
     for back in range(int32(k + WARP - 1 >> 5)):  # From the end, since entries only move towards it.
         at = int32((k - 1 & -WARP) - back * WARP + lane())
-        held = best[min(at, int32(k - 1))]
-        moved = int32(at + _rank_in(batch, count, held))
+        listed = best[min(at, int32(k - 1))]
+        moved = int32(at + _rank_in(batch, count, listed))
         sync_warp()
         if moved < k:
-            best[moved] = held
-    if wanted and place < k:
-        best[place] = mine
+            best[moved] = listed
+    if wanted and position < k:
+        best[position] = mine
     sync_warp()
 
 
 @inline
-def _rank_in(entries: Ptr[Any], count: int, entry: Any) -> int:
-    """How many of some sorted entries precede `entry`. Every lane takes the same number of steps."""
+def _rank_in(packed_keys: Ptr[Any], count: int, packed_key: Any) -> int:
+    """How many of some sorted entries precede `packed_key`. Every lane takes the same number of steps."""
     low, left = int32(0), int32(count)
     while left > 1:
         half = int32(left >> 1)
-        if precedes(entries[int32(low + half - 1)], entry):
+        if precedes(packed_keys[int32(low + half - 1)], packed_key):
             low = int32(low + half)
         left = int32(left - half)
-    return int32(low + precedes(entries[low], entry))
+    return int32(low + precedes(packed_keys[low], packed_key))
