@@ -25,8 +25,10 @@ SEARCH_TABLE, SEARCH_K = (M, 128), 10
 
 
 class Workload(NamedTuple):
+    """A case, its peers, and its goals as ratios to the copy bandwidth and to the fastest peer."""
+
     build: Callable[[Data], Case]
-    #: Both take the case's inputs on the card, and the second takes the `cupy` module before them.
+    #: The peers take the case's inputs on the card. `cupy` takes the CuPy module before them.
     pytorch: Callable[..., Any]
     cupy: Callable[..., Any] | None
     bandwidth_goal: float | None
@@ -62,7 +64,7 @@ def _topk(shape: tuple[int, int], k: int) -> Workload:
 
 
 def _search(count: int, dtype: str) -> Workload:
-    """PyTorch multiplies in the table's dtype, so for bfloat16 it rounds the queries and the scores."""
+    """A search workload. In bfloat16, PyTorch also rounds the queries and the scores."""
 
     def build(d: Data) -> Case:
         table, queries = d.values(SEARCH_TABLE, dtype), d.values((count, SEARCH_TABLE[1]))
@@ -125,8 +127,11 @@ def trials() -> Iterator[Trial]:
 
 
 def measure(runner: InProcess, name: str) -> list[Figure]:
-    """Wall time, until the card is idle. The peers' caching allocators reuse their outputs."""
-    import cupy  # It is installed only where there is a card.
+    """Compare wall times, each taken until the card is idle.
+
+    The peers' caching allocators reuse their outputs.
+    """
+    import cupy  # CuPy is installed only where there is a card.
 
     def waited(run: Callable[..., Any], *operands: Any) -> Callable[[], object]:
         return lambda: (run(*operands), torch.cuda.synchronize())

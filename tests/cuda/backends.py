@@ -50,10 +50,10 @@ def emulated_environment(devices, fault_folder):
 
 
 def cuda_backends(setting):
-    """A new backend for each card. "ptx" has two cards, with limits so low that small inputs pass them."""
+    """A new backend for each card. "ptx" has two cards, with limits that small inputs exceed."""
     if setting == "ptx":
         os.environ["EMULATED_GPUS"] = "2"
-        ctypes.CDLL(runner_library())  # From now on, the driver's name means this library.
+        ctypes.CDLL(runner_library())  # Later loads of the driver by name get this library.
     try:
         backends = open_gpus()
     except CudaUnavailable as error:

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def assert_caught(folder, file, right, wrong, test):
-    """`test`, a pytest id, must fail once the only `right` in `cuda/<file>` has become `wrong`."""
+    """Assert that `test`, a pytest id, fails once the only `right` in `cuda/<file>` has become `wrong`."""
     shutil.copytree(PACKAGE, folder / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"))
     path = folder / PACKAGE.name / "cuda" / file
     source = path.read_text()

@@ -1,4 +1,4 @@
-"""What the compilers make of every specialisation."""
+"""Checks of the PTX and the machine code of every specialisation."""
 
 import re
 import subprocess
@@ -68,7 +68,7 @@ def test_the_driver_loads_every_kernel(ptx, device):
 
 
 def test_look_back_polls_with_coherent_loads(ptx):
-    """No run can show this: the runner has no caches to go stale."""
+    """Checked in the PTX, since the runner has no caches to go stale."""
     for name, text in variants(ptx, "compact._compact", "radix_sort._sum_counts"):
         assert text.count("ld.relaxed.gpu") >= 1, name
         assert text.count("st.relaxed.gpu") >= 2, name

@@ -1,4 +1,4 @@
-"""Paths that are particular to the GPU's algorithms, beyond the conformance tests."""
+"""Paths that only the GPU's algorithms have, beyond the conformance tests."""
 
 import numpy as np
 import pytest
@@ -68,7 +68,7 @@ def test_bags_round_as_on_the_cpu(device, rng, dtype):
 
 
 def test_reciprocals_are_exact_up_to_63_bits(rng):
-    """No tensor in a test is large enough to show it."""
+    """Checked on the host, since no tensor in a test has such indices."""
     top = 2**63 - 1
     for value in [
         1,

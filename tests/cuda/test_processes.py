@@ -1,4 +1,4 @@
-"""What only a fresh process shows: finding cards, losing one, and the compiler's surroundings."""
+"""Tests that need a fresh process: discovery, the loss of a card, and the compiler's imports."""
 
 import os
 import subprocess

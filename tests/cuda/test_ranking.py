@@ -92,7 +92,7 @@ def test_millions_of_one_digit(device, grids, rng):
 @pytest.mark.parametrize("dtype", SIZES, ids=str)
 @pytest.mark.parametrize("k", [20, 300])
 def test_indices_past_32_bits(device, rng, dtype, k):
-    """The last slab of a row that would not fit the test."""
+    """Only the first and last slabs of a row that is too long for a test."""
     x, far = moderate(rng, dtype, (1, 6000, 1)), (1 << 36) - 3500
     held, values, indices = device.put(x), device.out(dtype, (1, k, 1)), device.out(np.int64, (1, k, 1))
     variant, order = variant_for(held.dtype, long_rows=True), key_order(held.dtype, True)
@@ -138,7 +138,7 @@ def test_scores_agree_between_block_shapes_and_loads(device, rng, metric):
 
 @pytest.mark.parametrize("q", [2, 20])
 def test_masked_out_rows_are_not_read(device, rng, q):
-    """They lie outside the table's buffer, where the runner faults."""
+    """The masked-out rows lie outside the table's buffer, where the runner faults."""
     n, first, k = 3000, 1101, 9
     rows, queries = moderate(rng, np.float32, (200, 8)), moderate(rng, np.float32, (q, 8))
     buffer = device.backend.allocate(rows.nbytes)
@@ -198,7 +198,7 @@ def test_passes_over_the_input_use_wide_loads():
 
 
 def test_the_last_block_sees_the_counts_of_the_others():
-    """No run can show this: the runner's memory needs no fences."""
+    """Checked in the PTX, since the runner's memory needs no fences."""
     for specialisation, text in ptx_of(RADIX):
         assert text.count("membar.gl") >= 2, specialisation
         assert "ld.relaxed.gpu" in text, specialisation

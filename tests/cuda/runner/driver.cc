@@ -1,9 +1,9 @@
 // A stand-in for libcuda.so.1 that runs PTX on the CPU. NVIDIA's own header checks every prototype.
 //
-// EMULATED_GPUS is the number of cards. Card N fails for good once EMULATED_GPU_FAULTS holds a file named N,
+// EMULATED_GPUS is the number of cards. Card N fails permanently once EMULATED_GPU_FAULTS holds a file named N,
 // and refuses to launch kernels while it holds one named refuse-N or unknown-error-N.
 //
-// It is as strict as the API allows: queued work runs only when someone waits for it, freed memory is gone at
+// It is as strict as the API allows: queued work runs only when a thread waits for it, freed memory is gone at
 // once, and streams, kernels and memory work only on their own card. A kernel's fault, though, fails one wait
 // rather than the card, so that one failing test does not fail the rest.
 
@@ -30,13 +30,14 @@ static void require(bool holds, CUresult status, const char *reason) {
   if (!holds) throw ApiError{status, reason};
 }
 
+// Allocations of one kind, tracked so that accesses can be checked against their bounds.
 class Heap {
  public:
   u64 allocate(size_t bytes) {
     std::lock_guard lock(mutex);
     require(bytes, CUDA_ERROR_INVALID_VALUE, "an allocation of no bytes");
     require(bytes <= CARD_BYTES - used, CUDA_ERROR_OUT_OF_MEMORY, "out of memory");
-    void *start = aligned_alloc(ALIGNMENT, (bytes / ALIGNMENT + 2) * ALIGNMENT);  // No two ever touch.
+    void *start = aligned_alloc(ALIGNMENT, (bytes / ALIGNMENT + 2) * ALIGNMENT);  // Leaves a gap after it.
     require(start, CUDA_ERROR_OUT_OF_MEMORY, "out of host memory");
     used += sizes[u64(memset(start, POISON, bytes))] = bytes;
     return u64(start);
@@ -115,6 +116,7 @@ static thread_local CUcontext current, pushed[16];
 static thread_local int depth;
 static thread_local char last_reason[512];
 
+// Runs the body of an API function, and turns an ApiError into its status.
 template <class F> static CUresult api_call(F body) {
   try {
     require(initialised, CUDA_ERROR_NOT_INITIALIZED, "cuInit was not called");
@@ -136,7 +138,7 @@ static bool is_planted(const std::string &prefix) {
   return folder && !access((folder + ("/" + prefix + std::to_string(current->ordinal))).c_str(), F_OK);
 }
 
-// A call that needs a working card, which must own the stream if there is one.
+// Runs a call that needs a working card.
 template <class F> static CUresult on_card(F body) {
   return api_call([&] {
     require(current, CUDA_ERROR_INVALID_CONTEXT, "this thread is not bound to a card");
@@ -146,6 +148,7 @@ template <class F> static CUresult on_card(F body) {
   });
 }
 
+// Runs a call on a stream, which must belong to the current card.
 template <class F> static CUresult on_stream(CUstream stream, F body) {
   return on_card([&] {
     require(stream && stream->card == current, CUDA_ERROR_INVALID_HANDLE, "not a stream of this card");
@@ -283,7 +286,7 @@ CUresult cuEventSynchronize(CUevent event) {
 
 CUresult cuEventDestroy(CUevent event) { return on_card([&] { delete event; }); }
 
-// Kernels. A module is its one function.
+// Kernels. A module has one function, and shares its handle.
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
   return on_card([&] {

@@ -5,7 +5,7 @@
 
 constexpr u64 MAX_POLLS = 1 << 20;
 
-// Finds where one instruction's accesses land. It remembers the last allocation, since lanes share one.
+// Translates one instruction's addresses to host pointers. It remembers the last allocation, since lanes share one.
 class Locator {
  public:
   Locator(Warp &warp, const Instruction &in, int operand, u64 bytes)

@@ -1,4 +1,4 @@
-// Reads the PTX of one kernel with no calls. Anything that it does not know is an error.
+// Parses the PTX of one kernel that makes no calls. An unknown instruction or operand is an error.
 #pragma once
 
 #include <map>

@@ -1,4 +1,4 @@
-// Runs a launch in a seeded, hostile order: blocks start shuffled, several are resident at once, warps take
+// Runs a launch in a seeded random order: blocks start shuffled, several are resident at once, warps take
 // turns of random length, and in some warps half the lanes run ahead of the rest.
 #pragma once
 
@@ -33,7 +33,7 @@ class Scheduler {
   }
 
  private:
-  static constexpr u32 RESIDENT[] = {2, 3, 7, 48};  // The last outruns one warp's look-back.
+  static constexpr u32 RESIDENT[] = {2, 3, 7, 48};  // The last exceeds the 32 tiles of one look-back step.
   static constexpr u32 LONGEST_TURN = 2000, SPLIT_ONE_WARP_IN = 8;
   const Program &program;
   Grid &grid;
@@ -89,7 +89,7 @@ class Scheduler {
     warp.waiting = 0, warp.at_barrier = false;
   }
 
-  // Lanes that have parted run lowest address first, which brings them together again.
+  // Lanes that have diverged run lowest address first, which makes them converge again.
   void take_turn(Warp &warp) {
     for (int steps = 1 + random() % LONGEST_TURN; steps > 0 && warp.alive && !warp.at_barrier;) {
       u32 ready = warp.alive & ~warp.waiting;
@@ -119,7 +119,7 @@ class Scheduler {
     else release(warp, pc);
   }
 
-  // Runs lanes from `pc` until they part, wait or reach `others`. Returns the steps that are left.
+  // Runs lanes from `pc` until they diverge, wait or reach `others`. Returns the steps that are left.
   int run_together(Warp &warp, u32 lanes, int pc, int others, int steps) {
     for (; steps > 0 && pc < others; steps--) {
       const Instruction &in = program.code[pc];

@@ -1,4 +1,4 @@
-// What a running kernel consists of: decoded instructions, warps and blocks.
+// The state of a running kernel: decoded instructions, warps and blocks.
 #pragma once
 
 #include <algorithm>
@@ -44,7 +44,7 @@ constexpr u64 SHARED_WINDOW = 1ull << 60, LOCAL_WINDOW = 1ull << 61;
 
 enum class Flow {
   next,
-  yield,       // Another block may be waiting for it, or it for another block.
+  yield,       // An access that blocks communicate through, so the warp's turn may end.
   branch,
   exit,
   collective,  // Waits for the warp's other lanes.
@@ -59,7 +59,7 @@ struct Instruction {
   Handler run = nullptr;
   Flow flow = Flow::next;
   int operands[8] = {};  // A register, or the complement of a constant's number.
-  int count = 0;         // Of operands.
+  int count = 0;         // The number of operands.
   int guard = -1;
   bool guard_negated = false;
   Space space = Space::generic;
@@ -70,7 +70,7 @@ struct Instruction {
 
 struct Program {
   std::vector<Instruction> code;
-  std::vector<u64> constants;  // The first stand for the parameters.
+  std::vector<u64> constants;  // The kernel's parameters come first.
   std::vector<size_t> parameter_bytes;
   int registers = SPECIALS;
   u32 max_threads = 1024;
@@ -82,11 +82,11 @@ struct Span {
   bool holds(u64 address, u64 bytes) const { return address >= start && address < end && bytes <= end - address; }
 };
 
-// What all the blocks of one launch share.
+// The state that all the blocks of one launch share.
 struct Grid {
   std::vector<Row> constants;
   std::function<Span(u64)> find_allocation;
-  std::vector<Span> known;  // The allocations that it has touched.
+  std::vector<Span> known;  // The allocations that the launch has touched.
   u64 polls = 0;            // Coherent loads since memory last changed.
 };
 
@@ -99,7 +99,7 @@ struct Warp {
   std::vector<u8> local;
   int pc[WARP];
   u32 alive, waiting;
-  u32 eager;  // These lanes run until they must wait before the others start: a warp need not move as one.
+  u32 eager;  // Lanes that run ahead of the others until they must wait, since warps need not run in lockstep.
   bool at_barrier;
 
   Row &row(int operand) { return operand < 0 ? grid->constants[~operand] : registers[operand]; }
@@ -127,7 +127,7 @@ template <class T> inline T from_word(u64 word) {
   else return T(word);
 }
 
-// A computed NaN is the GPU's own, whatever went in.
+// A computed NaN has the GPU's canonical bits, whatever its inputs were.
 template <class T> inline u64 to_word(T value) {
   if constexpr (std::is_same_v<T, float>) return value != value ? 0x7FFFFFFF : std::bit_cast<u32>(value);
   else if constexpr (std::is_same_v<T, double>) return value != value ? 0xFFF8ull << 48 : std::bit_cast<u64>(value);

@@ -1,4 +1,4 @@
-"""`absolute`."""
+"""`absolute`, on the bits of floats and signed integers. Other dtypes are copied."""
 
 from tensorsift_kernels.compiler.signature import WORDS, Ptr, T
 from tensorsift_kernels.cuda.ops.copy import copy

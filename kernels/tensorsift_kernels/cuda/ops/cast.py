@@ -1,7 +1,7 @@
 """`cast` and `convert_indices`.
 
-Every element is taken apart as `±magnitude * 2**exponent` and put together again, all in integers. So each
-pair of types rounds exactly once, no card's NaN rules apply, and one kernel serves every target.
+Every element is decomposed into `±magnitude * 2**exponent` and encoded again, all in integer arithmetic. So
+each pair of dtypes rounds exactly once, no card's NaN rules apply, and one kernel serves every target.
 """
 
 import contextlib
@@ -34,6 +34,8 @@ _FINITE, _INFINITE, _NAN = range(3)
 
 
 class _Format(NamedTuple):
+    """The encoding of a dtype."""
+
     kind: int
     size: int
     fraction_bits: int = 0
@@ -43,6 +45,8 @@ class _Format(NamedTuple):
 
 
 class _Number(NamedTuple):
+    """A decomposed element."""
+
     negative: int
     magnitude: int  #: Unsigned.
     exponent: int
@@ -102,6 +106,7 @@ def _drop_bits(magnitude: int, count: int) -> int:
 
 @inline
 def _to_float(number: _Number, target: _Format) -> int:
+    """The bits of the nearest float, with ties to even."""
     bits = 0
     if number.category != _FINITE:
         bits = target.limit | (1 << target.fraction_bits - 1 if number.category == _NAN else 0)
@@ -116,7 +121,7 @@ def _to_float(number: _Number, target: _Format) -> int:
 
 @inline
 def _to_integer(number: _Number, target: _Format) -> tuple[int, bool]:
-    """Truncated and saturated, and whether it was out of range."""
+    """The number truncated and saturated, and whether it was out of range."""
     magnitude, limit = number.magnitude, target.negative_limit if number.negative else target.limit
     too_big = (number.category != _FINITE) | (number.exponent > leading_zeros(magnitude))
     if number.exponent < 0:
@@ -133,7 +138,7 @@ def _to_integer(number: _Number, target: _Format) -> tuple[int, bool]:
 def _cast(
     x: Ptr[T], out: Ptr[np.int8], count: int, source: _Format, target: _Format, first_bad: FirstBad
 ) -> None:
-    """With a null `first_bad`, integers saturate."""
+    """Convert `count` elements. With a null `first_bad`, integers saturate and nothing is reported."""
     for i in steps(grid_thread(), count, grid_threads()):
         number = _decompose(x + i, source)
         if target.kind == Kind.BOOL:

@@ -1,7 +1,8 @@
-"""`cond_take` and `nonzero`, in a single pass.
+"""`cond_take` and `nonzero`, by single-pass stream compaction.
 
-A block tests a tile, lists the survivors in shared memory, and learns by look-back where they go. Its threads
-then share out that list, so writes are contiguous and only surviving values are read.
+A block tests a tile, lists the positions that pass in shared memory, and finds their output offset by
+look-back. Its threads then divide that list among them, so writes are contiguous and only kept values are
+read.
 """
 
 import numpy as np
@@ -37,13 +38,13 @@ from tensorsift_kernels.cuda.runtime.kernel import THREADS, WARPS, inline, kerne
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import INT64, View
 
-ITEMS = 16  # For each thread: one access of bools.
+ITEMS = 16  # Items per thread: for bools, one 16-byte load.
 TILE = THREADS * ITEMS
 IN_FLIGHT = 4  # Values that a thread reads before it writes any, to hide their latency.
 # Outputs are allocated for the worst case, if that takes at most this share of the budget's room. Otherwise a
 # first pass counts.
 WORST_CASE_SHARE = 0.5
-SLACK = 4  # A result this many times smaller than its buffer moves to one that fits.
+SLACK = 4  # A result more than this many times smaller than its buffer is copied to one that fits.
 
 
 def cond_take(gpu: Gpu, launch: Launch, x: View, tested: View, test: KeyRange) -> tuple[View, View]:
@@ -63,7 +64,7 @@ def nonzero(gpu: Gpu, launch: Launch, x: View, test: KeyRange) -> View:
 
 
 def _select(gpu: Gpu, launch: Launch, tested: View, test: KeyRange, x: View | None) -> list[View]:
-    """The flat indices of the elements that pass, and their values in any `x`."""
+    """The flat indices of the elements that pass, and then their values in `x`, if that is given."""
     dtypes, tiles = [INT64] if x is None else [INT64, x.dtype], -(-tested.size // TILE)
 
     def compact(indices: View | None = None, values: View | None = None) -> int:
@@ -103,6 +104,7 @@ def _test_items(tested: Ptr[T], count: int, test: KeyTest) -> int:
 
 @inline
 def _take_values(x: Ptr[np.int8], out: Ptr[np.int8], like: Ptr[U], kept: Ptr[np.uint16], count: int) -> None:
+    """Copy the tile's `count` kept values, as items of type `like`."""
     source, target, items = pointer_to(like, x), pointer_to(like, out), local(like, IN_FLIGHT)
     for slot in steps(thread(), count, IN_FLIGHT * THREADS):
         for i in range(IN_FLIGHT):
@@ -124,7 +126,10 @@ def _compact(
     values: Ptr[np.int8],
     value_bytes: int,
 ) -> None:
-    """With null `indices` it only counts, and with `value_bytes` of 0 it takes no values."""
+    """Compact one tile.
+
+    With null `indices` it only counts, and with `value_bytes` of 0 it takes no values.
+    """
     broadcasts, totals, kept = shared(np.int64, 2), shared(np.int32, WARPS), shared(np.uint16, TILE)
     tile = claim_tile(tile_states, broadcasts)
     first, own = tile * TILE, thread() * ITEMS
@@ -152,7 +157,7 @@ def _compact(
 
 @kernel()
 def _unravel(flat: Indices, count: int, extents: Ptr[np.int64], rank: int, out: Indices) -> None:
-    """`extents` holds a `Divisor` for each axis."""
+    """Turn flat indices into coordinates `[rank, count]`. `extents` holds a `Divisor` for each axis."""
     for i in steps(grid_thread(), count, grid_threads()):
         rest = flat[i]
         for axis in range(rank - 1, 0, -1):

@@ -39,7 +39,7 @@ from tensorsift_kernels.cuda.runtime.kernel import inline, kernel
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View
 
-# How a pair can turn out. A relation is the set of outcomes that satisfy it.
+# The outcomes of comparing two elements. A relation is the set of outcomes that satisfy it.
 _LESS, _GREATER, _BOTH_ZERO, _SAME_NONZERO, _UNORDERED = 1, 2, 4, 8, 16
 _OUTCOMES = {
     Relation.LESS: _LESS,
@@ -69,6 +69,7 @@ def isclose(gpu: Gpu, launch: Launch, x: View, y: View, tolerance: float, out: V
 def _test_pairs(
     x: Ptr[T], y: Ptr[T], out: Bools, layout: Layout, predicate: Callable[..., bool], settings: Any
 ) -> None:
+    """Write `predicate(left, right, settings)` for every pair of elements."""
     left, right, results = local(x, per_chunk(x)), local(x, per_chunk(x)), local(out, per_chunk(x))
     for chunk in steps(grid_thread(), layout.chunks, grid_threads()):
         count, in_x, in_y, in_out, _ = locate(layout, chunk)

@@ -1,4 +1,4 @@
-"""`copy`."""
+"""`copy`, between any two strided layouts. A thread moves 16 bytes at a time."""
 
 from tensorsift_kernels.compiler.signature import WORDS, Ptr, T
 from tensorsift_kernels.cuda.primitives.dtypes import word_type
@@ -11,7 +11,7 @@ from tensorsift_kernels.view import View
 
 
 def copy(gpu: Gpu, launch: Launch, x: View, out: View) -> None:
-    # Walk in the order of the output's memory, so that writes coalesce.
+    # Iterate in the order of the output's memory, so that writes coalesce.
     axes = tuple(sorted(range(out.rank), key=lambda axis: -abs(out.strides[axis])))
     layout = chunk_layout(x.transposed(axes), out.transposed(axes), item_bytes=x.dtype.size)
     gpu.run(launch, _copy[word_type(x)], gpu.blocks_for(layout.chunks), x, out, layout)

@@ -1,4 +1,4 @@
-"""`embedding_bag`. A thread pools 16 bytes of one bag's rows, in their order."""
+"""`embedding_bag`. A thread pools one 16-byte chunk of a bag's rows, in the order of their indices."""
 
 from typing import NamedTuple
 
@@ -34,11 +34,13 @@ from tensorsift_kernels.view import View
 
 
 class _Bags(NamedTuple):
+    """The indices and offsets that define the bags, and the table's shape."""
+
     indices: Int64s
-    size: int  #: Of `indices`.
+    size: int  #: The number of indices.
     offsets: Int64s
     bags: int
-    extent: int  #: Of the table's first axis.
+    extent: int  #: The table's rows.
     width: int
     has_padding: bool
     padding: int

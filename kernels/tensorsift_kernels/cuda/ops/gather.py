@@ -45,7 +45,10 @@ def _rows_of(table: View, picked: View) -> _Rows:
 
 
 def _in_widest_words(*views: View) -> list[View]:
-    """Dense views with rows of one length, recast so that rows short of 16-byte alignment move faster."""
+    """Dense views with rows of one length, viewed as the widest integers that their alignment allows.
+
+    Rows that are not aligned to 16 bytes then take fewer accesses.
+    """
     dtype, row_bytes = views[0].dtype, views[0].shape[-1] * views[0].dtype.size
     size = max(
         size for size in WORD_OF_SIZE if not any(n % size for n in (row_bytes, *(v.address for v in views)))
@@ -88,7 +91,7 @@ def put_rows(gpu: Gpu, launch: Launch, x: View, positions: View, rows: View) -> 
 
 @inline
 def _locate_chunk(rows: _Rows, chunk: int, like: Ptr[T]) -> tuple[int, int, int]:
-    """A run's row, first column and length."""
+    """A chunk's row, first column and length."""
     row, column = fast_divmod(chunk, rows.chunks_per_row)
     column *= per_chunk(like)
     return row, column, min(per_chunk(like), rows.width - column)
@@ -98,7 +101,7 @@ def _locate_chunk(rows: _Rows, chunk: int, like: Ptr[T]) -> tuple[int, int, int]
 def _gather_rows(
     x: Ptr[T], indices: Indices, out: Ptr[T], rows: _Rows, fill: Ptr[T], first_bad: FirstBad
 ) -> None:
-    """One of `fill` and `first_bad` is null."""
+    """Exactly one of `fill` and `first_bad` is null, which decides what a bad index does."""
     items = local(x, per_chunk(x))
     for chunk in steps(grid_thread(), rows.chunks, grid_threads()):
         row, column, count = _locate_chunk(rows, chunk, x)

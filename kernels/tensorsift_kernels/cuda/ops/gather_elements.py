@@ -32,6 +32,10 @@ def gather_elements(gpu: Gpu, launch: Launch, x: View, indices: View, axis: int,
 def gather_items(
     gpu: Gpu, launch: Launch, views: tuple[View, View, View], axis: int, if_bad: tuple[View | None, ...]
 ) -> None:
+    """Queue a gather of single items along `axis`.
+
+    `views` is `(x, indices, out)`. `if_bad` is `(fill, first_bad)`, of which exactly one is None.
+    """
     x, indices, out = views
     lines = x.restrided(out.shape, (*x.strides[:axis], 0, *x.strides[axis + 1 :]))
     layout = chunk_layout(lines, indices, out, item_bytes=x.dtype.size)
@@ -52,7 +56,7 @@ def _gather_items(
     fill: Ptr[T],
     first_bad: FirstBad,
 ) -> None:
-    """One of `fill` and `first_bad` is null."""
+    """Exactly one of `fill` and `first_bad` is null, which decides what a bad index does."""
     wanted, items = local(np.int64, per_chunk(x)), local(x, per_chunk(x))
     filler = fill[0] if address_of(fill) else 0
     for chunk in steps(grid_thread(), layout.chunks, grid_threads()):

@@ -1,7 +1,7 @@
-"""Checks of indices, and `flatten_coordinates`.
+"""Bounds checks of indices, and `flatten_coordinates`.
 
-A kernel that meets a bad element takes the atomic minimum of its position into one word, and carries on
-without it. The host reads that word once the kernel has run.
+A kernel that meets a bad element records its position by an atomic minimum on one word, a `FirstBad`, and
+carries on. The host reads that word once the kernel has run.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ FirstBad = Ptr[np.uint64]
 
 @contextlib.contextmanager
 def element_check(gpu: Gpu, launch: Launch, operand: str = "indices") -> Iterator[View]:
-    """Gives a `FirstBad` for kernels, then waits for them and raises what they reported."""
+    """Yield a `FirstBad` for kernels. On exit, wait for them, and raise `BadElement` if they set it."""
     first_bad = gpu.fill_bytes(launch.alloc.empty(INT64, (1,)), 0xFF)
     yield first_bad
     if (position := gpu.read(first_bad)[0]) >= 0:

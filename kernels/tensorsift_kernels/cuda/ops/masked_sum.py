@@ -26,7 +26,7 @@ from tensorsift_kernels.cuda.runtime.kernel import kernel
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import FLOAT32, Shape, View
 
-TERMS = 32  # For each thread. Partial sums then add 3% to the traffic.
+TERMS = 32  # Terms per thread. Partial sums then add 3% to the traffic.
 
 
 def masked_sum(gpu: Gpu, launch: Launch, condition: View, when: bool, x: View, out: View) -> None:
@@ -44,6 +44,7 @@ def masked_sum(gpu: Gpu, launch: Launch, condition: View, when: bool, x: View, o
 
 
 def _sum(gpu: Gpu, launch: Launch, condition: View | None, when: bool, x: View, out: View) -> None:
+    """Queue one pass, and then the passes that add up its partial sums."""
     summed = [axis for axis in range(x.rank) if out.shape[axis] < x.shape[axis]]
     kept = [axis for axis in range(x.rank) if out.shape[axis] > 1]
     operands = x.shape, x.strides, (condition or x).strides
@@ -70,7 +71,7 @@ def _sum(gpu: Gpu, launch: Launch, condition: View | None, when: bool, x: View, 
 def _add(
     condition: Ptr[np.int8], when: bool, x: Ptr[T], sums: Layout, terms: Layout, parts: int, out: Ptr[np.int8]
 ) -> None:
-    """Part `p` of a sum is every term from `p` in steps of `parts`. A null `condition` lets all through."""
+    """Compute partial sums. Part `p` has every `parts`-th term from `p`. A null `condition` keeps all."""
     for work in steps(grid_thread(), sums.chunks, grid_threads()):
         _, sum_in_x, sum_in_condition, part, _ = locate(sums, work)
         total = from_bits(wide(x), 0)

@@ -1,4 +1,4 @@
-"""`match`."""
+"""`match`: tests each element against a `KeyRange`."""
 
 from tensorsift_kernels.backend import KeyRange
 from tensorsift_kernels.compiler.signature import WORDS, Ptr, T

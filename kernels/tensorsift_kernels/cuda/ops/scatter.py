@@ -1,8 +1,9 @@
 """`scatter` and `scatter_elements`, with updates applied in index order and no atomics.
 
-A *line* is the indices along the indexed axis. Each index becomes a word, `index << bits | position`, with
-positions counted line by line. A stable sort on the index then puts the updates of each place side by side,
-in their own order, and one thread applies them to each item of that place.
+A *line* is the indices along the indexed axis, and a *target* is the part of `x` that an index selects. Each
+index becomes a word, `index << bits | position`, with positions counted line by line. A stable sort on the
+index then puts the updates of each target side by side, in their own order, and one thread applies them to
+each item of that target.
 """
 
 from typing import Any, NamedTuple
@@ -38,16 +39,16 @@ from tensorsift_kernels.view import INT64, Kind, Shape, View, dense_strides
 
 
 class _Groups(NamedTuple):
-    """The sorted words, and how to find the places and updates that they stand for."""
+    """The sorted words, and the layouts that lead from a word to its target and its update."""
 
     words: Int64s
     size: int
     position_bits: int
     line: Divisor
-    index_stride: int  #: In `x`.
-    update_stride: int  #: Along a line.
+    index_stride: int  #: The stride of `x` along the indexed axis.
+    update_stride: int  #: The stride of the updates along a line.
     lines: Layout  #: From a position to its line in `x`, and its update.
-    items: Layout  #: From a piece of work to its item's offsets in `x` and the updates, and its word.
+    items: Layout  #: From a work item to its item's offsets in `x` and the updates, and its word.
 
 
 def scatter(gpu: Gpu, launch: Launch, x: View, indices: View, updates: View, reduce: Reduce) -> None:
@@ -74,13 +75,14 @@ def scatter_elements(
 
 
 def _by_lines(axis: int, *shape_and_strides: Shape) -> Layout:
+    """A layout with `axis` moved last, so that positions are counted line by line."""
     return layout_of(
         *((*per_axis[:axis], *per_axis[axis + 1 :], per_axis[axis]) for per_axis in shape_and_strides)
     )
 
 
 def _sort_indices(gpu: Gpu, launch: Launch, indices: View, axis: int, extent: int) -> tuple[View, int]:
-    """The words, and the bits of a position. Raises for a bad index."""
+    """The sorted words, and the number of bits in a position. Raises `BadElement` for a bad index."""
     low = (indices.size - 1).bit_length()
     high = low + (extent - 1).bit_length()
     if high > 62:
@@ -117,11 +119,13 @@ def _make_words(
 
 
 class _Target(NamedTuple):
+    """One item of a target, and the range of the words that update it."""
+
     in_x: int
-    slot: int  #: Of this piece of work's word.
-    start: int  #: The place's words are those from `start` up to `stop`.
+    slot: int  #: Where this work item's word is among the sorted words.
+    start: int  #: The target's words have values from `start` up to `stop`.
     stop: int
-    in_updates: int  #: Of the update that the word `start` would stand for.
+    in_updates: int  #: The offset of the update that the word `start` would stand for.
 
 
 @inline
@@ -138,6 +142,7 @@ def _target_of(groups: _Groups, work: int) -> _Target:
 
 @inline
 def _belongs(groups: _Groups, target: _Target, slot: int) -> bool:
+    """Whether `slot` exists and its word updates this target."""
     return 0 <= slot < groups.size and target.start <= groups.words[slot] < target.stop
 
 

@@ -1,4 +1,8 @@
-"""`search`."""
+"""`search`: `topk` of `score`, in bounded memory.
+
+The table is scored a *slab* of rows at a time, for a batch of queries. Each slab's scores are ranked together
+with the best of the earlier slabs.
+"""
 
 from tensorsift_kernels.backend import Metric
 from tensorsift_kernels.cuda.ops.score.dispatch import TILE_ROWS, score
@@ -25,7 +29,6 @@ def search(
     indices: View,
     mask: View | None = None,
 ) -> None:
-    """Score a slab of rows for a batch of queries, and rank it together with the best so far."""
     if not values.size:
         return
     n, (q, k), dtype = table.shape[0], values.shape, values.dtype

@@ -1,4 +1,4 @@
-"""`where`."""
+"""`where`. A thread reads 16 bytes of both `x` and `y`, and chooses between them in registers."""
 
 import numpy as np
 

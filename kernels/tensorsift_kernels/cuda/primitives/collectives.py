@@ -1,4 +1,4 @@
-"""Sums over a warp or a block. Every thread of it must call them."""
+"""Sums and prefix sums over a warp or a block. Every thread of the warp or block must call them."""
 
 from typing import Any
 
@@ -8,12 +8,12 @@ from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cuda.primitives.intrinsics import lane, shuffle_up, shuffle_xor, sync_block, warp
 from tensorsift_kernels.cuda.runtime.kernel import WARP, WARPS, inline
 
-_STEPS = 5  # Halvings of a warp.
+_STEPS = 5  # log2(WARP).
 
 
 @inline
 def warp_sum(value: Any) -> Any:
-    """The same total in every lane, added in one fixed order."""
+    """The sum over the warp, in every lane. The order of additions is fixed."""
     for step in range(_STEPS):
         value += shuffle_xor(value, 1 << step)
     return value
@@ -21,7 +21,7 @@ def warp_sum(value: Any) -> Any:
 
 @inline
 def warp_scan(count: int) -> int:
-    """The total of this lane and those below it, which must fit 31 bits."""
+    """The inclusive prefix sum over the warp, which must fit 31 bits."""
     for step in range(_STEPS):
         lower = shuffle_up(np.int32(count), 1 << step)
         if lane() >= 1 << step:
@@ -31,9 +31,9 @@ def warp_scan(count: int) -> int:
 
 @inline
 def block_scan(count: int, totals: Ptr[np.int32]) -> tuple[int, int]:
-    """The total of the threads below this one, and of all `THREADS`, which must fit 31 bits.
+    """The exclusive prefix sum over the block, and the block's total, which must fit 31 bits.
 
-    `totals` is shared, has `WARPS` items, and may be used again after the next barrier.
+    `totals` is shared memory for `WARPS` items, and may be used again after the next barrier.
     """
     through = warp_scan(count)
     if lane() == WARP - 1:

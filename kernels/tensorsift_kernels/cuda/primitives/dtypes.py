@@ -1,4 +1,4 @@
-"""How kernels know an element's type. They are compiled for its size, and take the rest as arguments."""
+"""Dtypes as kernels see them. A kernel is compiled for an item size, and takes the rest as arguments."""
 
 from typing import Any, NamedTuple
 
@@ -12,15 +12,17 @@ from tensorsift_kernels.view import DType, Kind, View
 
 Bools = Ptr[np.int8]
 
-#: What holds float32, float16, bfloat16 and float64, for kernels that compute with them.
+#: The kernel types for float32, float16, bfloat16 and float64, in that order.
 FLOATS = ("float32", "uint16", "int16", "float64")
 
 
 def word_type(x: View) -> str:
+    """The signed integer type of the size of `x`'s items."""
     return WORD_OF_SIZE[x.dtype.size]
 
 
 def float_type(x: View) -> str:
+    """The member of `FLOATS` for `x`'s dtype."""
     if x.dtype.size == 2:
         return "int16" if x.dtype.kind is Kind.BFLOAT else "uint16"
     return f"float{8 * x.dtype.size}"
@@ -41,7 +43,7 @@ def order_of(dtype: DType) -> Order:
 
 @inline
 def magnitude_of(item: Any, like: Ptr[T]) -> Any:
-    """All but the top bit."""
+    """The item without its sign bit."""
     return item & ~(-1 << 8 * size_of(like) - 1)
 
 
@@ -62,7 +64,7 @@ def signed_key_of(item: Any, order: Order, like: Ptr[T]) -> Any:
 
 
 class KeyTest(NamedTuple):
-    """A `KeyRange`, and the bits that turn a negative element into its key."""
+    """A `KeyRange`, and the bits to invert in a negative element to get its key."""
 
     low: int
     span: int
@@ -76,6 +78,7 @@ def key_test(dtype: DType, keys: KeyRange) -> KeyTest:
 
 @inline
 def passes(item: Any, test: KeyTest, like: Ptr[T]) -> bool:
+    """Whether the item passes the test."""
     key = item ^ test.inverted if item < 0 else item
     distance, span = bits_of(from_bits(like, key - test.low)), bits_of(from_bits(like, test.span))
     return bool(unsigned_less(span, distance) == test.outside)

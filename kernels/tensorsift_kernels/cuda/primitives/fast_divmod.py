@@ -1,4 +1,4 @@
-"""Division by a number that the host knows, as a multiplication. A GPU has no integer divider."""
+"""Division by a number that the host knows, done as a multiplication. A GPU has no integer divider."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,8 @@ from tensorsift_kernels.cuda.runtime.kernel import inline
 
 
 class Divisor(NamedTuple):
+    """A positive divisor and its fixed-point reciprocal."""
+
     value: int
     reciprocal: int  #: `2**(63 + shift) / value`, rounded up. It has 64 bits, so it errs by under 1 in 2**63.
     shift: int

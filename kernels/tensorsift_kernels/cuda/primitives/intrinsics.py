@@ -1,4 +1,4 @@
-"""Every GPU instruction that kernels ask for by name.
+"""Numba intrinsics for the GPU instructions that kernels use.
 
 Integers are int64 unless a docstring says otherwise: Numba makes a float64 of a variable that holds both a
 signed integer and a uint64. A `like` is a pointer or a NumPy scalar type, and stands for the item type. A
@@ -22,7 +22,7 @@ from tensorsift_kernels.cuda.runtime.numba_compat import extending, imputils
 
 intrinsic = extending.intrinsic
 
-CHUNK_BYTES = 16  #: The widest access.
+CHUNK_BYTES = 16  #: The widest load or store.
 
 _I1, _I16, _I32, _I64 = map(ir.IntType, (1, 16, 32, 64))
 _F32, _F64, _VOID = ir.FloatType(), ir.DoubleType(), ir.VoidType()
@@ -35,7 +35,7 @@ _Lowering = tuple[Any, Callable[..., Any]]
 
 
 def _lowering(signature: Any, emit: Callable[..., Any]) -> _Lowering:
-    """`emit(builder, *values)` gives the result, if the signature has one."""
+    """A signature and its code generator. `emit(builder, *values)` returns the result, if there is one."""
 
     def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
         result = emit(builder, *values)
@@ -50,7 +50,7 @@ def _call(builder: Any, name: str, result: Any, *values: Any) -> Any:
 
 
 def _asm(builder: Any, text: str, result: Any, *values: Any, ordered: bool = False) -> Any:
-    """One instruction. An `ordered` one is never dropped, repeated or moved past an access to memory."""
+    """Emit one PTX instruction. If `ordered`, it is never dropped, repeated or moved past a memory access."""
     constraints = [] if result == _VOID else ["=" + _CONSTRAINTS[result]]
     constraints += [_CONSTRAINTS[value.type] for value in values] + ["~{memory}"] * ordered
     kind = ir.FunctionType(result, [value.type for value in values])
@@ -87,7 +87,7 @@ def _constant(value: int, *parameters: Any) -> _Lowering:
     return _lowering(types.IntegerLiteral(value)(*parameters), lambda *_: _I64(value))
 
 
-# Where a thread is
+# Thread and block indices
 
 
 def _register(builder: Any, name: str) -> Any:
@@ -98,9 +98,9 @@ def _position(emit: Callable[[Any], Any]) -> Any:
     return intrinsic(lambda _: _lowering(types.int64(), emit))
 
 
-thread = _position(lambda b: _register(b, "tid"))  #: In its block.
-lane = _position(lambda b: b.and_(_register(b, "tid"), _I64(31)))  #: In its warp.
-warp = _position(lambda b: b.lshr(_register(b, "tid"), _I64(5)))  #: In its block.
+thread = _position(lambda b: _register(b, "tid"))  #: The thread's index in its block.
+lane = _position(lambda b: b.and_(_register(b, "tid"), _I64(31)))  #: The thread's index in its warp.
+warp = _position(lambda b: b.lshr(_register(b, "tid"), _I64(5)))  #: The warp's index in its block.
 block = _position(lambda b: _register(b, "ctaid"))
 blocks = _position(lambda b: _register(b, "nctaid"))
 grid_threads = _position(lambda b: b.mul(_register(b, "nctaid"), _register(b, "ntid")))
@@ -113,6 +113,8 @@ grid_thread = _position(
 
 
 class _Steps(types.SimpleIteratorType):  # type: ignore[misc]
+    """The Numba type of the iterator that `steps` returns."""
+
     def __init__(self) -> None:
         super().__init__("steps", types.int64)
 
@@ -178,7 +180,7 @@ def address_of(_: Any, pointer: Any) -> _Lowering:
 
 @intrinsic
 def pointer_to(_: Any, like: Any, location: Any) -> _Lowering:
-    """A pointer to other items at the same place, which is a pointer or an address in global memory."""
+    """A pointer to items of type `like` at `location`, which is a pointer or a global address."""
     item = _machine_type(like.dtype)
 
     def emit(builder: Any, _: Any, value: Any) -> Any:
@@ -191,7 +193,7 @@ def pointer_to(_: Any, like: Any, location: Any) -> _Lowering:
 
 @intrinsic
 def shared(_: Any, like: Any, count: Any) -> _Lowering:
-    """Uninitialised items that the block shares, aligned to 16 bytes. Declare them in the kernel itself."""
+    """An uninitialised array in shared memory, aligned to 16 bytes. Declare it in the kernel itself."""
     item = _machine_type(like.dtype)
     array = ir.ArrayType(item, _literal(count))
 
@@ -206,7 +208,7 @@ def shared(_: Any, like: Any, count: Any) -> _Lowering:
 
 @intrinsic
 def local(_: Any, like: Any, count: Any) -> _Lowering:
-    """A thread's own uninitialised items. They stay in registers if every loop over them unrolls."""
+    """An uninitialised array private to the thread. It stays in registers if every loop over it unrolls."""
     item, length = _machine_type(like.dtype), _literal(count)
 
     def emit(builder: Any, *_: Any) -> Any:
@@ -220,7 +222,10 @@ def local(_: Any, like: Any, count: Any) -> _Lowering:
 
 @intrinsic
 def copy_items(_: Any, out: Any, source: Any, count: Any) -> _Lowering:
-    """Copy `count` items of `source` by the widest accesses. Both are aligned to that size, or 16 bytes."""
+    """Copy `count` items by the widest accesses.
+
+    Both pointers are aligned to the size of those items together, or to 16 bytes if that is less.
+    """
     nbytes = _literal(count) * source.dtype.bitwidth // 8
     step = min(nbytes, CHUNK_BYTES)
     unit = ir.VectorType(_I32, step // 4) if step > 4 else ir.IntType(8 * step)
@@ -235,7 +240,7 @@ def copy_items(_: Any, out: Any, source: Any, count: Any) -> _Lowering:
 
 
 def _access(pointer: Any, count: Any) -> tuple[Any, int, int, int]:
-    """How to reach `count` items: a vector type, its alignment, how many of them, and the items in a lane."""
+    """The accesses for `count` items: their vector type, alignment and number, and the items in a lane."""
     size = pointer.dtype.bitwidth // 8
     nbytes = _literal(count) * size
     step = min(nbytes, CHUNK_BYTES)
@@ -250,7 +255,7 @@ def _access(pointer: Any, count: Any) -> tuple[Any, int, int, int]:
 
 @intrinsic
 def load_vector(_: Any, items: Any, x: Any, count: Any) -> _Lowering:
-    """`copy_items` into local items. It writes them singly, or else NVVM leaves small ones on the stack."""
+    """`copy_items` into a `local` array. Items are stored singly, or NVVM leaves small ones on the stack."""
     vector, alignment, accesses, per_lane = _access(x, count)
 
     def emit(builder: Any, to: Any, start: Any, _: Any) -> None:
@@ -311,7 +316,10 @@ def store_coherent(_: Any, pointer: Any, value: Any) -> _Lowering:
 
 
 def _atomic(signed: str, unsigned: str) -> Any:
-    """`(pointer, value)` on integers of 4 or 8 bytes, shared or global. It returns what was there."""
+    """An atomic `(pointer, value)` that returns the old value.
+
+    It takes integers of 4 or 8 bytes, in shared or global memory.
+    """
 
     def declare(_: Any, pointer: Any, value: Any) -> _Lowering:
         operation = signed if pointer.dtype.signed else unsigned
@@ -328,7 +336,7 @@ atomic_min = _atomic("min", "umin")
 atomic_max = _atomic("max", "umax")
 
 
-# Threads together
+# Barriers and warp operations
 
 
 def _statement(name: str, *values: Any) -> Any:
@@ -369,7 +377,7 @@ def match_any(_: Any, value: Any) -> _Lowering:
 
 
 def _shuffle(mode: int, clamp: int) -> Any:
-    """`(value, operand)` on any number, whose type is kept. A lane with no source gets its own value."""
+    """A shuffle `(value, operand)` of any number type. A lane with no source gets its own value."""
 
     def declare(_: Any, value: Any, operand: Any) -> _Lowering:
         dtype = types.unliteral(value)
@@ -390,8 +398,8 @@ def _shuffle(mode: int, clamp: int) -> Any:
     return intrinsic(declare)
 
 
-shuffle_up = _shuffle(1, 0)  #: From `operand` lanes below.
-shuffle_xor = _shuffle(3, 31)
+shuffle_up = _shuffle(1, 0)  #: Reads the lane that is `operand` lanes below.
+shuffle_xor = _shuffle(3, 31)  #: Reads the lane whose index is this lane's XOR `operand`.
 
 
 # Bits
@@ -405,19 +413,19 @@ def bits_of(_: Any, value: Any) -> _Lowering:
 
 @intrinsic
 def from_bits(_: Any, like: Any, word: Any) -> _Lowering:
-    """The item that the low bits of `word` spell."""
+    """The item of type `like` whose bits are the low bits of `word`."""
     return _lowering(like.dtype(like, types.int64), lambda b, _, value: _from_bits(b, value, like.dtype))
 
 
 @intrinsic
 def count_ones(_: Any, votes: Any) -> _Lowering:
-    """Among the low 32 bits."""
+    """The number of set bits among the low 32."""
     return _lowering(types.int64(types.int32), lambda b, value: b.zext(b.ctpop(value), _I64))
 
 
 @intrinsic
 def leading_zeros(_: Any, word: Any) -> _Lowering:
-    """Among 64 bits."""
+    """The number of leading zeros in 64 bits."""
     return _lowering(types.int64(types.int64), lambda b, value: b.ctlz(value, _I1(0)))
 
 
@@ -429,7 +437,7 @@ def unsigned_less(_: Any, left: Any, right: Any) -> _Lowering:
 
 @intrinsic
 def shift_right(_: Any, word: Any, count: Any) -> _Lowering:
-    """Shift in zeros, by fewer than 64 bits."""
+    """A logical right shift, by fewer than 64 bits."""
     return _lowering(types.int64(types.int64, types.int64), lambda b, x, y: b.lshr(x, y))
 
 

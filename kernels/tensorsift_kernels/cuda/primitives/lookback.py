@@ -1,7 +1,8 @@
-"""A running total over a grid's tiles in a single pass: Merrill and Garland's decoupled look-back.
+"""A prefix sum over a grid's tiles in a single pass: Merrill and Garland's decoupled look-back.
 
-Each tile publishes its own count at once, then adds up its predecessors' until it meets one that has
-published a total from the start. A count and its state share one word, so no fence is needed.
+Each tile publishes its own count (its *aggregate*) at once. It then adds up its predecessors' aggregates
+until it meets one that has published an inclusive *prefix*, and publishes its own prefix. A count and its
+state share one word, so no fence is needed.
 """
 
 import numpy as np
@@ -24,23 +25,27 @@ from tensorsift_kernels.cuda.runtime.kernel import WARP, inline
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import INT64, View
 
-#: A word for each tile, `count << 2 | state`, and then the next ticket.
+#: A word for each tile, `count << 2 | state`, and then the counter for `claim_tile`.
 TileStates = Ptr[np.int64]
 _PENDING, _AGGREGATE, _PREFIX = range(3)
 
 
 def new_tile_states(gpu: Gpu, launch: Launch, tiles: int) -> View:
-    """For one launch, with a block for each tile."""
+    """Zeroed states for one launch, which must have a block for each tile."""
     return gpu.fill_bytes(launch.alloc.empty(INT64, (tiles + 1,)))
 
 
 def grand_total(gpu: Gpu, tile_states: View) -> int:
+    """Wait for the launch, and return the last tile's prefix."""
     return gpu.read(tile_states.sliced(0, tile_states.size - 2, 1))[0] >> 2
 
 
 @inline
 def claim_tile(tile_states: TileStates, broadcast: Ptr[np.int64]) -> int:
-    """This block's tile, told through a shared word. Tickets mean that it waits only for running blocks."""
+    """Take the next tile, and tell the block through the shared word `broadcast`.
+
+    Tiles are numbered in the order in which blocks start, so a block waits only for blocks that are running.
+    """
     if thread() == 0:
         broadcast[0] = atomic_add(tile_states + blocks(), 1)
     sync_block()
@@ -49,7 +54,7 @@ def claim_tile(tile_states: TileStates, broadcast: Ptr[np.int64]) -> int:
 
 @inline
 def look_back(tile_states: TileStates, tile: int, count: int, broadcast: Ptr[np.int64]) -> int:
-    """Publish this tile's count, and return the total of those before it. It is also a barrier."""
+    """Publish this tile's count, and return the total of the tiles before it. Includes a block barrier."""
     if warp() == 0:
         if lane() == 0:
             store_coherent(tile_states + tile, count << 2 | _AGGREGATE)

@@ -1,7 +1,7 @@
-"""A stable radix sort of words by a field of their bits, lowest digit first, for the scatters.
+"""A stable LSD radix sort of int64 words by a range of their bits, for the scatters.
 
-A pass counts each tile's digits, sums those counts in the order (digit, tile), and moves every word to the
-place that its count starts at, plus its rank among the tile's words with the same digit.
+A pass counts each tile's digits, and takes the prefix sum of those counts in the order (digit, tile). Each
+word then moves to that sum plus its rank among the tile's words with the same digit.
 """
 
 import numpy as np
@@ -31,14 +31,14 @@ from tensorsift_kernels.view import INT64, View
 Words = Ptr[np.int64]
 
 DIGIT_BITS = 8
-DIGITS = 1 << DIGIT_BITS  # As many as a block has threads, so that each looks after one.
+DIGITS = 1 << DIGIT_BITS  # Equal to THREADS, so that each thread handles one digit.
 COUNTERS = WARPS * DIGITS
-ITEMS = 8  # For each thread.
+ITEMS = 8  # Words per thread.
 TILE = THREADS * ITEMS
 
 
 def sort_by_bits(gpu: Gpu, launch: Launch, words: View, low: int, high: int) -> View:
-    """The words in order of their bits from `low` up to `high`. The input serves as scratch."""
+    """The words, sorted by their bits from `low` up to `high`. The input is overwritten as scratch."""
     tiles = -(-words.size // TILE)
     spare, starts = launch.alloc.empty(INT64, words.shape), launch.alloc.empty(INT64, (DIGITS, tiles))
     for shift in range(low, high, DIGIT_BITS):
@@ -74,7 +74,10 @@ def _sum_counts(counts: Words, tile_states: TileStates) -> None:
 
 @kernel()
 def _place_words(words: Words, size: int, shift: int, starts: Words, out: Words) -> None:
-    """Each warp ranks a contiguous part of the tile with counters of its own, which keeps the sort stable."""
+    """Move each word to its sorted position.
+
+    Each warp ranks a contiguous part of the tile with counters of its own, which keeps the sort stable.
+    """
     counters, items, ranks = shared(np.int64, COUNTERS), local(words, ITEMS), local(np.int32, ITEMS)
     for other in range(WARPS):
         counters[other * DIGITS + thread()] = 0

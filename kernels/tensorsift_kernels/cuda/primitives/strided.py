@@ -1,7 +1,7 @@
-"""How a grid walks up to four strided operands together.
+"""Iteration over up to four strided operands of one shape.
 
-Axes are merged, and the last is cut into *runs* of up to 16 bytes. A thread takes a run at a time, and reads
-or writes it in one access wherever that operand's run is whole, contiguous and aligned.
+Axes are merged, and the last is cut into *chunks* of up to 16 bytes. A thread takes a chunk at a time, and
+reads or writes it in one access wherever that operand's chunk is whole, contiguous and aligned.
 """
 
 import math
@@ -27,6 +27,8 @@ _AXIS_WORDS = len(Divisor._fields) + _OPERANDS
 
 
 class Strides(NamedTuple):
+    """Each operand's stride along one axis, in items."""
+
     a: int = 0
     b: int = 0
     c: int = 0
@@ -34,16 +36,19 @@ class Strides(NamedTuple):
 
 
 class Layout(NamedTuple):
+    """The merged axes of the operands, from which `locate` finds any chunk."""
+
     chunks: int
-    length: int  #: Of a whole run.
-    width: int  #: Of the last axis.
+    length: int  #: The items in a whole chunk.
+    width: int  #: The extent of the last axis.
     chunks_per_row: Divisor
-    last: Strides
-    first: Strides  #: Of the only other axis. The commonest layouts thus need no table.
-    table: Int64s  #: Or else, for each other axis, innermost first, a `Divisor` and `Strides`.
+    last: Strides  #: Along the last axis.
+    first: Strides  #: Along the other axis, if there is just one. The commonest layouts thus need no table.
+    table: Int64s  #: With more axes: a `Divisor` and `Strides` for each but the last, innermost first.
 
 
 def layout_of(shape: Shape, *strides: Shape, length: int = 1) -> Layout:
+    """The layout of operands with these strides, in chunks of `length` items."""
     if not math.prod(shape):
         return Layout(0, length, 0, divisor(1), Strides(), Strides(), None)
     (*extents, width), merged = merge_axes(shape, *strides)
@@ -60,7 +65,7 @@ def layout_of(shape: Shape, *strides: Shape, length: int = 1) -> Layout:
 
 
 def chunk_layout(*views: View, item_bytes: int) -> Layout:
-    """The layout of views of one shape, in runs that hold 16 bytes of such items."""
+    """The layout of views of one shape, in chunks that hold 16 bytes of items of `item_bytes`."""
     return layout_of(views[0].shape, *(view.strides for view in views), length=CHUNK_BYTES // item_bytes)
 
 
@@ -74,7 +79,7 @@ def run_elementwise(
 
 @inline
 def locate(layout: Layout, chunk: int) -> tuple[int, int, int, int, int]:
-    """The items in a run, and where it starts in each operand."""
+    """The number of items in a chunk, and its offset in each operand."""
     row, column = fast_divmod(chunk, layout.chunks_per_row)
     column *= layout.length
     last, first, axis = layout.last, layout.first, layout.table
@@ -95,7 +100,7 @@ def _is_one_access(location: Ptr[T], step: int, count: int, like: Ptr[U]) -> boo
 
 @inline
 def load_chunk(items: Ptr[T], x: Ptr[T], step: int, count: int, like: Ptr[U]) -> None:
-    """Read a run into `per_chunk(like)` local items. Those past its end repeat its first."""
+    """Read a chunk into `per_chunk(like)` local items. Items past its end are copies of its first."""
     if _is_one_access(x, step, count, like):
         load_vector(items, x, per_chunk(like))
         return

@@ -1,4 +1,4 @@
-"""What every CUDA kernel family runs on: one card, its loaded kernels, and a stream for each thread."""
+"""One GPU, with its memory, its loaded kernels and a stream for each host thread."""
 
 import ctypes
 import re
@@ -18,7 +18,7 @@ from tensorsift_kernels.cuda.runtime.stream import STAGE_BYTES, TABLE_BYTES, Str
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import Buffer, View
 
-# Blocks for each multiprocessor in a grid that strides over its work: a few times what fits at once, so
+# Blocks per multiprocessor for a grid-stride loop. It is a few times the number that fit at once, so
 # that the last wave is a small part of the whole and other streams' blocks get a turn.
 BLOCKS_PER_PROCESSOR = 32
 SLAB_BYTES = 32 << 20  # The scores that a search holds at a time. They fit an H100's L2 cache.
@@ -27,7 +27,10 @@ _WORD_MASK = (1 << 64) - 1
 
 
 class Gpu:
-    """The sizes are attributes so that tests can reach every path with small inputs."""
+    """The memory, transfer and launch methods of the CUDA backend, for one card.
+
+    Its size limits are attributes, so that tests can reach every path with small inputs.
+    """
 
     def __init__(self, ordinal: int) -> None:
         device = driver.query("cuDeviceGet", ordinal)
@@ -46,7 +49,7 @@ class Gpu:
     # Memory
 
     def free_bytes(self) -> int:
-        """How much of the card's memory no process holds."""
+        """The bytes of the card's memory that no process holds."""
         return self._context.free_bytes()
 
     def allocate(self, nbytes: int) -> Buffer:
@@ -67,7 +70,7 @@ class Gpu:
         self._stream().synchronize()
 
     def fill_bytes(self, out: View, byte: int = 0) -> View:
-        """Queue the setting of every byte of a dense view, and return the view."""
+        """Queue a fill of a dense view with `byte`, and return the view."""
         if out.size:
             stream = self._stream()
             driver.call("cuMemsetD8Async", out.address, byte, out.nbytes, stream.handle)
@@ -75,7 +78,7 @@ class Gpu:
         return out
 
     def read(self, x: View) -> list[int]:
-        """Wait for a dense view of signed integers."""
+        """Download a dense view of signed integers, which waits for queued work."""
         out = np.empty(x.size, f"i{x.dtype.size}")
         self.download(x, out.view(np.uint8))
         return out.tolist()
@@ -83,11 +86,14 @@ class Gpu:
     # Kernels
 
     def blocks_for(self, count: int, per_block: int = THREADS) -> int:
-        """The grid for a kernel that strides over `count` pieces of work."""
+        """The number of blocks for a grid-stride loop over `count` work items."""
         return min(-(-count // per_block), self.max_blocks)
 
     def pipelined(self) -> AbstractContextManager[None]:
-        """Queue a series of kernels on the same large buffers. Waiting between them would free nothing."""
+        """Queue several kernels with no wait between them.
+
+        Use it when they share large buffers, which a wait would not free.
+        """
         return self._stream().pipelined()
 
     def run(self, launch: Launch, kernel: Kernel | Variant, blocks: int, *arguments: Any) -> None:
@@ -123,7 +129,7 @@ class Gpu:
         return self._loaded.setdefault(variant, function)
 
     def _stream(self) -> Stream:
-        """This thread's stream, with the thread bound to the card: it may have used another since."""
+        """This thread's stream. Also binds the thread to this card, since it may have used another."""
         self._context.bind()
         stream: Stream | None = getattr(self._threads, "stream", None)
         if stream is None:
@@ -132,7 +138,7 @@ class Gpu:
 
 
 class _Arguments:
-    """A launch's arguments as one word for each of the kernel's scalar parameters."""
+    """A launch's arguments, flattened to one 64-bit word for each of the kernel's scalar parameters."""
 
     __slots__ = ("_tables_address", "tables", "views", "words")
 

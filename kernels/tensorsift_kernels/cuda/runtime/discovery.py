@@ -1,4 +1,4 @@
-"""Finds the usable GPUs. It needs no CUDA package until it has found one."""
+"""Finds the usable GPUs. No CUDA package is imported until NVIDIA's driver has been found."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class CudaUnavailable(Exception):
 
 
 def open_gpus() -> list[CudaBackend]:
-    """A backend for each usable card, named by its CUDA ordinal. Raises rather than return none."""
+    """A backend for each usable card, named by its CUDA ordinal. Raises `CudaUnavailable` if none is."""
     if importlib.util.find_spec("numba_cuda") is None:
         raise CudaUnavailable(
             "the CUDA compiler is missing; install it with `pip install 'tensorsift[cuda]'`"

@@ -1,4 +1,4 @@
-"""How CUDA kernels are declared.
+"""The decorators that declare CUDA kernels and device functions.
 
     @kernel(T=WORDS)
     def _reverse(x: Ptr[T], out: Ptr[T], n: int) -> None:
@@ -29,14 +29,14 @@ _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
 if TYPE_CHECKING:
     Int64s = Any
 else:
-    #: For a `NamedTuple`'s field that is a pointer to a kernel, and a view, a list or None to the host.
+    #: A `NamedTuple` field that kernels see as a pointer. The host gives it a view, a list or None.
     Int64s = Ptr[np.int64]
 
-#: Cuts an integer short, so that what follows takes one instruction and one register in place of two.
+#: Truncates to 32 bits, where arithmetic takes one instruction and one register in place of two.
 int32: Callable[[Any], int] = cast(Any, np.int32)
 
 WARP = 32
-THREADS = 256  #: Every block's size. It fits with any number of registers.
+THREADS = 256  #: The size of every block. A block of this size fits however many registers a thread uses.
 WARPS = THREADS // WARP
 
 #: Every kernel declared so far.
@@ -44,8 +44,10 @@ KERNELS: list["Kernel"] = []
 
 
 class Kernel(Template):
+    """A CUDA entry point, with the types that each of its type variables ranges over."""
+
     def __getitem__(self, variant: str | tuple[str, ...]) -> "Variant":
-        """The kernel with a type for each of its type variables."""
+        """The variant for these types, in the order of the type variables."""
         return Variant(self, (variant,) if isinstance(variant, str) else variant)
 
     def signature(self, variant: tuple[str, ...]) -> Any:
@@ -73,6 +75,8 @@ class Kernel(Template):
 
 
 class Variant(NamedTuple):
+    """A kernel with a type chosen for each of its type variables."""
+
     kernel: Kernel
     types: tuple[str, ...]
 
@@ -88,5 +92,5 @@ def kernel(**choices: Sequence[str]) -> Callable[[Callable[..., Any]], Kernel]:
 
 
 def inline(function: _Function) -> _Function:
-    """A part of a kernel, which becomes part of its caller."""
+    """Declare a device function, which is inlined into its callers."""
     return cast(_Function, numba_compat.device_function(function))

@@ -1,4 +1,4 @@
-"""One card's context and memory."""
+"""A card's CUDA context, and the allocation of its memory."""
 
 import contextlib
 import weakref
@@ -8,6 +8,8 @@ from tensorsift_kernels.cuda.runtime import driver
 
 
 class DeviceBuffer:
+    """An allocation on a card, freed when this object is collected."""
+
     __slots__ = ("__weakref__", "address")
 
     def __init__(self, address: int) -> None:
@@ -15,10 +17,11 @@ class DeviceBuffer:
 
 
 class Context:
-    """Memory comes from the driver's pool, since a plain `cuMemFree` waits for every running kernel.
+    """A card's primary context and memory pool.
 
-    Streams keep the buffers of their queued work alive, so a buffer that is freed is idle. Allocating and
-    freeing can therefore share a stream of their own, which never waits behind a kernel.
+    Memory comes from the driver's stream-ordered pool, since a plain `cuMemFree` waits for every running
+    kernel. Streams keep the buffers of their queued work alive, so a buffer that is freed is idle. Allocating
+    and freeing can therefore share a stream of their own, which never waits behind a kernel.
     """
 
     def __init__(self, device: int) -> None:
@@ -32,11 +35,15 @@ class Context:
         _, self._total = driver.call("cuMemGetInfo_v2")
 
     def bind(self) -> None:
-        """Aim this thread's driver calls at this card."""
+        """Make this context current on the calling thread."""
         driver.call("cuCtxSetCurrent", self._handle)
 
     def clean_up(self, *calls: tuple[str, *tuple[int, ...]]) -> None:
-        """Make a finaliser's calls. It may interrupt a thread bound to another card, or outlive this one."""
+        """Make a finaliser's driver calls in this context, and then restore the thread's own.
+
+        A finaliser may interrupt a thread that is bound to another card. Errors are ignored, since it may
+        also run after this card has failed.
+        """
         with contextlib.suppress(DeviceError):
             driver.call("cuCtxPushCurrent_v2", self._handle)
             try:
@@ -46,13 +53,13 @@ class Context:
                 driver.call("cuCtxPopCurrent_v2")
 
     def allocate(self, nbytes: int) -> DeviceBuffer:
-        if nbytes > self._total:  # The driver may call an absurd size invalid.
+        if nbytes > self._total:  # The driver may report a huge size as an invalid value instead.
             raise MemoryError(f"cannot allocate {nbytes} bytes on a card of {self._total}")
         self.bind()
         address = driver.query("cuMemAllocAsync", max(nbytes, 1), self._stream)
         buffer = DeviceBuffer(address)
         weakref.finalize(buffer, self._free, address).atexit = False
-        driver.call("cuStreamSynchronize", self._stream)  # Now any stream may use it.
+        driver.call("cuStreamSynchronize", self._stream)  # After this, any stream may use the buffer.
         return buffer
 
     def free_bytes(self) -> int:

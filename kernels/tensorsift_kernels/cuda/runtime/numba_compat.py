@@ -27,7 +27,10 @@ def device_function(function: Callable[..., Any]) -> Any:
 
 
 def compile_ptx(function: Callable[..., Any], signature: Any) -> str:
-    """It sets no launch bounds, with which ptxas spills registers to fit one more block."""
+    """Compile a kernel to PTX.
+
+    No launch bounds are set, since with them ptxas spills registers to fit one more block.
+    """
     from unittest import mock  # Slow to import, and only compiler processes need it.
 
     # Device functions ask the driver which card to compile for.

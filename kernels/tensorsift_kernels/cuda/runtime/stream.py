@@ -1,4 +1,4 @@
-"""One thread's queue of work on one card."""
+"""One host thread's CUDA stream on one card, and its transfers."""
 
 import contextlib
 import ctypes
@@ -13,13 +13,17 @@ from tensorsift_kernels.cuda.runtime.memory import Context
 from tensorsift_kernels.view import Buffer, View
 
 STAGE_BYTES = 2 << 20  # About 100 µs of a PCIe link, which hides the cost of the calls around it.
-TABLE_BYTES = 8 << 10  # Room for one launch's tables: a few words for each of 32 axes.
-# Queued work pins its buffers. Past either limit the thread waits, which returns them to the budget.
+TABLE_BYTES = 8 << 10  # Room for one launch's list arguments: a few words for each of 32 axes.
+# Queued work retains its buffers. Past either limit the thread waits, which returns them to the budget.
 RETAINED_BYTES, RETAINED_BUFFERS = 64 << 20, 1024
 
 
 class Stream:
-    """Transfers alternate between two pinned stages, so that the host fills one while the other travels."""
+    """A CUDA stream, with the buffers that its queued work uses.
+
+    Transfers alternate between two pinned staging buffers (*stages*), so that the host fills or empties one
+    while the other is being copied.
+    """
 
     def __init__(self, context: Context, stage_bytes: int) -> None:
         self.tables = context.allocate(TABLE_BYTES)
@@ -36,7 +40,7 @@ class Stream:
             ("cuMemFreeHost", self._pinned),
             *(("cuEventDestroy_v2", event) for event in self._idle),
         ]
-        # When its thread ends. Queued work's buffers must outlive the stream.
+        # The finaliser runs when the thread ends. It keeps the buffers of queued work until that has run.
         in_use = self._retained, self.tables
         weakref.finalize(self, lambda _: context.clean_up(*calls), in_use).atexit = False
 
@@ -52,6 +56,7 @@ class Stream:
 
     @contextlib.contextmanager
     def pipelined(self) -> Iterator[None]:
+        """Put off the wait for `RETAINED_BYTES` until the `with` block ends."""
         self._pipelined = True
         try:
             yield
@@ -91,7 +96,7 @@ class Stream:
         self.synchronize()
 
     def _next_stage(self) -> tuple[int, int]:
-        """Its address, and the event that follows its last use."""
+        """The next stage's address, and the event that follows its last use."""
         self._turn ^= 1
         return self._pinned + self._turn * self._stage_bytes, self._idle[self._turn]
 

@@ -1,11 +1,11 @@
-"""Scores of table rows against queries.
+"""Scores of table rows against queries, as a tiled matrix product.
 
-One thread makes a whole score, by fused multiply-adds in column order, so its bits depend on nothing but the
-row and the query. A block stages 128 rows and its queries in shared memory, a slice of columns at a time,
-and each thread keeps the sums of a few rows by a few queries in registers. Under a mask, the block first
-lists the rows that any of its queries wants, and stages only those.
+One thread computes a whole score, by fused multiply-adds in column order, so its bits depend only on the row
+and the query. A block stages 128 rows and its queries in shared memory, a slice of columns at a time, and
+each thread keeps the sums of a few rows by a few queries in registers. Under a mask, the block first lists
+the rows that any of its queries keeps, and stages only those.
 
-A score is never -0.0 or NaN, so every score can be had back from its key.
+A score is never -0.0 or NaN, so `topk` can recover every score from its sort key.
 """
 
 import math
@@ -50,16 +50,16 @@ from tensorsift_kernels.view import FLOAT32, FLOAT64, DType, Kind, View
 class _Tiling(NamedTuple):
     """How a block divides a tile's scores among its threads."""
 
-    rows: int  #: A thread's.
-    queries: int
-    across_bits: int  #: Threads side by side, which cover the tile's rows and have the same queries.
-    batch: int  #: The block's queries.
+    rows: int  #: Rows per thread.
+    queries: int  #: Queries per thread.
+    across_bits: int  #: log2 of the threads that share queries, and together cover the tile's rows.
+    batch: int  #: Queries per block.
 
 
 TILE_ROWS = 128
-_FEW = _Tiling(1, 4, 7, 8)  # While memory sets the pace, little arithmetic is wasted.
+_FEW = _Tiling(1, 4, 7, 8)  # For few queries, where memory is the limit. It wastes little arithmetic.
 _MANY = _Tiling(4, 8, 5, 64)  # Twelve reads of shared memory feed 128 multiply-adds.
-_MAX_SPAN = 8 * TILE_ROWS  # The rows from which a block lists those that the mask keeps.
+_MAX_SPAN = 8 * TILE_ROWS  # A span is the rows from which one block lists those that the mask keeps.
 _SPANS_SHARE = 16  # Spans grow only while there are `max_blocks / 16` blocks: two for each multiprocessor.
 
 # A line of the tile is one row's or query's slice. A spare chunk after it spreads lines over the banks.
@@ -70,7 +70,7 @@ _LINES = TILE_ROWS + _MANY.batch
 _TILE_WORDS = _LINES * _LINE_CHUNKS * CHUNK_BYTES // 8
 _LISTED = _MAX_SPAN + _MANY.batch + 1  # The block's rows, its queries, and how many rows there are.
 _PASS_BITS = 5  # A pass of the block's threads stages 32 lines.
-_MOST_ITEMS = 32  # Room for any of a thread's arrays. What is not used costs nothing.
+_MOST_ITEMS = 32  # Room for any of a thread's arrays. The compiler drops unused items.
 
 _TABLES = {
     FLOAT32: "float32",
@@ -82,6 +82,8 @@ _COSINE, _L2 = int(Metric.COSINE), int(Metric.L2)
 
 
 class _Job(NamedTuple):
+    """The arguments of a launch."""
+
     table: Ptr[T]  # type: ignore[valid-type]
     queries: Ptr[np.uint8]
     out: Ptr[np.uint8]
@@ -91,8 +93,8 @@ class _Job(NamedTuple):
     d: int
     q: int
     metric: int
-    span: int  #: A block's rows.
-    batches: Divisor  #: Of queries. Blocks with the same rows are neighbours, so the cache serves them.
+    span: int  #: Rows per block.
+    batches: Divisor  #: Batches of queries. Blocks with the same rows are adjacent, for cache hits.
 
 
 def score(
@@ -125,6 +127,7 @@ def _score_many(job: _Job) -> None:
 
 @inline
 def _score_span(job: _Job, tiling: _Tiling, tile: Ptr[Any], lengths: Ptr[Any], listed: Ptr[np.int32]) -> None:
+    """Score this block's span of rows against its batch of queries, a tile at a time."""
     span, batch = fast_divmod(block(), job.batches)
     first_row, first_query = span * job.span, batch * tiling.batch
     query_count = min(tiling.batch, job.q - first_query)
@@ -149,7 +152,7 @@ def _score_span(job: _Job, tiling: _Tiling, tile: Ptr[Any], lengths: Ptr[Any], l
             for at in steps(0, min(_CHUNKS * per, job.d - column), per):
                 if my_query < query_count:
                     mine = _line(tile, my_row) + at, _line(tile, TILE_ROWS + my_query) + at
-                    if job.metric == _L2:  # Two copies, so that neither chooses at every step.
+                    if job.metric == _L2:  # Two copies, so that the inner loop has no branch.
                         _accumulate(sums, tiling, mine[0], mine[1], True)
                     else:
                         _accumulate(sums, tiling, mine[0], mine[1], False)
@@ -201,6 +204,7 @@ def _list_lines(job: _Job, first_row: int, first_query: int, query_count: int, l
 
 @inline
 def _line(tile: Ptr[Any], number: int) -> Ptr[Any]:
+    """The start of a line of the tile."""
     return tile + number * _LINE_CHUNKS * int(per_chunk(tile))
 
 
@@ -208,7 +212,10 @@ def _line(tile: Ptr[Any], number: int) -> Ptr[Any]:
 def _stage(
     source: Ptr[Any], d: int, column: int, listed: Ptr[np.int32], count: int, lines: int, tile: Ptr[Any]
 ) -> None:
-    """Widen a slice of the listed rows into `lines` lines. Zeros end a short chunk; spare lines repeat."""
+    """Widen a slice of the listed rows into `lines` lines of the tile.
+
+    A short chunk is padded with zeros, and lines past `count` repeat the last row.
+    """
     per, passes, line = per_chunk(tile), max(1, lines >> _PASS_BITS), thread() >> _CHUNK_BITS
     at = (thread() & _CHUNKS - 1) * per
     start, left = source + (column + at), d - column - at
@@ -250,6 +257,7 @@ def _accumulate(sums: Ptr[Any], tiling: _Tiling, rows: Ptr[Any], queries: Ptr[An
 
 @inline
 def _add_squares(total: Any, is_zero: bool, chunk: Ptr[Any]) -> tuple[Any, bool]:
+    """Add a chunk's squares to `total`, and track whether every item so far is zero."""
     items = local(chunk, per_chunk(chunk))
     copy_items(items, chunk, per_chunk(chunk))
     for i in range(per_chunk(chunk)):
@@ -260,7 +268,10 @@ def _add_squares(total: Any, is_zero: bool, chunk: Ptr[Any]) -> tuple[Any, bool]
 
 @inline
 def _length(square: Any, is_zero: bool) -> Any:
-    """NaN if it cannot be trusted. The products with a zero vector are zero, so any length serves for it."""
+    """A vector's length from its square, or NaN if that may have overflowed or underflowed.
+
+    A zero vector gets 1: its dot products are zero, so any length serves.
+    """
     length = square_root(square)
     is_measured = as_type_of(square, SHORTEST_ROW) <= length <= as_type_of(square, LONGEST_ROW)
     return as_type_of(square, 1) if is_zero else length if is_measured else as_type_of(square, math.nan)

@@ -1,7 +1,7 @@
 """The slow path of `score`, for the scores that the fast path left infinite or NaN.
 
-Those come from a row that is not finite, a sum that overflowed on its way, or a cosine with a tiny or huge
-row. A finite row is scored again in float64, scaled so that nothing overflows.
+Such a score comes from a row that is not finite, a partial sum that overflowed, or a cosine with a tiny or
+huge row. A finite row is scored again in float64, scaled so that nothing overflows.
 """
 
 import math
@@ -41,7 +41,7 @@ def _exact(row: Ptr[Any], row_scale: float, query: Ptr[Any], d: int, metric: int
 
 @inline
 def _scale(vector: Ptr[Any], d: int) -> float:
-    """What to multiply it by, or 0 if it is not finite."""
+    """The factor that keeps a vector's squares within float64, or 0 if the vector is not finite."""
     is_huge, is_tiny = False, True
     for at in range(d):
         item = np.float64(widen(vector[at]))

@@ -1,4 +1,4 @@
-"""Top-k from start to finish: select candidates, sort them, and turn the best into values and indices."""
+"""`topk`: chooses a selection algorithm, sorts its candidates, and unpacks the best k of them."""
 
 import numpy as np
 
@@ -52,7 +52,7 @@ def topk(
 class TopK:
     """Finds the best k of up to `rows` rows of `n` elements, which arrive in slabs of up to `slab`.
 
-    All its scratch is allocated by the end of the first slab, and it can be used again for other rows.
+    All scratch is allocated by the end of the first slab. The object can then be used again for other rows.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class TopK:
         self._packed_keys = launch.alloc.empty(packed_key, (rows, self._carried + self._selection.width))
 
     def add_slab(self, x: View, mask: View | None, first_index: int = 0) -> None:
-        """Take the slab `x [outer, length, inner]`. The one that starts at index 0 begins new rows."""
+        """Add the slab `x [outer, length, inner]`. A slab whose `first_index` is 0 begins new rows."""
         rows = rows_of(x, mask, self._order, self._variant, first_index)
         packed_keys, thresholds = self._packed_keys.sliced(0, 0, rows.total), None
         if self._carried:
@@ -104,6 +104,7 @@ def _unpack(
     k: Divisor,
     inner: Divisor,
 ) -> None:
+    """Write values and indices. An element that its key does not determine is read from `x`, if given."""
     for at in steps(grid_thread(), size, grid_threads()):
         line, column = fast_divmod(at, inner)
         outer, rank = fast_divmod(line, k)

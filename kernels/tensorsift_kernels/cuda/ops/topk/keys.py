@@ -1,6 +1,6 @@
-"""Keys: unsigned integers of an element's size, of which the lower always ranks first.
+"""Sort keys: unsigned integers of an element's size, of which the lower always ranks first.
 
-Elements that tie share a key: both zeros, all NaNs, and all true bytes. Any other element can be had back
+Elements that tie share a key: both zeros, all NaNs, and all true bytes. Any other element can be recovered
 from its key.
 """
 
@@ -13,7 +13,9 @@ from tensorsift_kernels.view import DType, Kind
 
 
 class KeyOrder(NamedTuple):
-    infinity: int  #: A float's bits for it, or 0 for other kinds.
+    """How to turn elements of one dtype into keys, for one direction of ranking."""
+
+    infinity: int  #: The bits of infinity for a float, or 0 for other kinds.
     is_bool: bool
     flip: int  #: The bits to invert: the top one if signed, and then all of them if the largest is best.
     worst: int  #: The bits that pad the values of a row that has too few elements.
@@ -37,7 +39,7 @@ def sign_bit(like: Ptr[Any]) -> int:
 
 @inline
 def key_of(like: Ptr[Any], item: Any, order: KeyOrder) -> int:
-    """Only as many low bits as the item has are meaningful."""
+    """An element's key. Only as many low bits as the item has are meaningful."""
     bits, sign = bits_of(item), sign_bit(like)
     if size_of(like) == 1:
         if order.is_bool:
@@ -52,7 +54,10 @@ def key_of(like: Ptr[Any], item: Any, order: KeyOrder) -> int:
 
 @inline
 def item_of(like: Ptr[Any], key: int, order: KeyOrder) -> tuple[Any, bool]:
-    """An element with this key, and whether others have it too. Of those it is +0.0, 1 or the top NaN."""
+    """An element with this key, and whether others share the key.
+
+    For a shared key the element is +0.0, 1 or the NaN with every payload bit set.
+    """
     bits, sign = bits_of(from_bits(like, key ^ order.flip)), sign_bit(like)
     if order.infinity:
         return from_bits(like, -bits | sign if bits & sign else bits), bits == 0 or bits == sign - 1

@@ -1,4 +1,4 @@
-"""The most elements that a mask keeps in any row."""
+"""`most_kept`: the largest number of elements that a mask keeps in any row."""
 
 from typing import NamedTuple
 
@@ -25,12 +25,12 @@ from tensorsift_kernels.cuda.runtime.kernel import WARP, inline, int32, kernel
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import INT64, View
 
-_THREAD_ELEMENTS = 64  # The least that repays a thread for finding its row and handing in its count.
+_THREAD_ELEMENTS = 64  # Minimum elements per thread, to amortise locating its row and adding its count.
 _LOW_SEVENS, _TOP_BITS = 0x7F7F_7F7F, 0x8080_8080
 
 
 class _Layout(NamedTuple):
-    """A team of lanes counts one part of one row."""
+    """The mask's shape and strides, and its division: a subwarp counts one part of one row."""
 
     rows: Divisor
     inner: Divisor
@@ -45,11 +45,11 @@ class _Layout(NamedTuple):
 def most_kept(gpu: Gpu, launch: Launch, mask: View) -> int:
     if not mask.size:
         return 0
-    # Along an axis that only repeats, one position says everything.
+    # One position stands for the whole of a broadcast axis.
     outer, n, inner = (extent if step else 1 for extent, step in zip(mask.shape, mask.strides, strict=True))
     rows, (outer_stride, step, inner_stride) = outer * inner, mask.strides
     between_rows = inner_stride if inner > 1 else outer_stride
-    along = rows < WARP or abs(step) <= abs(between_rows)  # The way in which neighbouring lanes read.
+    along = rows < WARP or abs(step) <= abs(between_rows)  # Whether adjacent lanes read along a row.
     subwarp_bits = (min(-(-n // CHUNK_BYTES), WARP) - 1).bit_length() if along else 0
     subwarps = gpu.max_blocks * 2 * WARP >> subwarp_bits  # As many as the card runs at once.
     parts = max(1, min(subwarps // rows, n // (_THREAD_ELEMENTS << subwarp_bits)))
@@ -61,7 +61,7 @@ def most_kept(gpu: Gpu, launch: Launch, mask: View) -> int:
 
 @kernel()
 def _count_kept(mask: Ptr[np.uint8], layout: _Layout, counts: Ptr[np.int64]) -> None:
-    """`counts` are zeros: the result, and then each row's count if rows have several parts."""
+    """`counts` starts as zeros. It holds the result, and then each row's count if rows have several parts."""
     most, bits, member = 0, int32(layout.subwarp_bits), lane() & (1 << layout.subwarp_bits) - 1
     for first in steps(grid_thread() - lane(), layout.rows.value * layout.parts << bits, grid_threads()):
         part, row = fast_divmod(first + lane() >> bits, layout.rows)
@@ -83,9 +83,9 @@ def _count_kept(mask: Ptr[np.uint8], layout: _Layout, counts: Ptr[np.int64]) -> 
 
 @inline
 def _count_share(row: Ptr[np.uint8], layout: _Layout, me: int, threads: int) -> int:
-    """One thread's share of a row: aligned chunks where it has them, and the bytes around those.
+    """Count one thread's share of a row: aligned chunks if the row is dense, and the bytes around them.
 
-    A mask that fits a card gives no thread 2**31 elements.
+    The count fits 32 bits: a mask that fits a card gives no thread 2**31 elements.
     """
     count, head, body, words = 0, 0, 0, local(np.uint32, 4)
     if layout.step == 1:

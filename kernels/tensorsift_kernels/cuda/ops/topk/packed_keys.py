@@ -1,10 +1,11 @@
-"""Entries: unsigned integers that hold an element's key above its index, so that the lowest ranks first.
+"""Packed keys: unsigned integers that hold an element's sort key above its index.
 
-No two entries of a row are equal. Ties are therefore settled by plain comparison, and a kernel may visit
-elements in any order. An entry with every bit set stands for no element, and ranks last.
+The lowest ranks first. No two in a row are equal, so plain comparison settles ties, and a kernel may read
+elements in any order. A packed key with every bit set stands for no element, and ranks last.
 
-An entry has 64 bits, or 128 for elements of 8 bytes. As a kernel's type, **uint32 means elements of 4 bytes
-in entries of 128 bits**, for rows whose indices need more than 31. Every `like` here has the kernel's type.
+A packed key has 64 bits, or 128 for elements of 8 bytes. As a kernel's type, **uint32 means elements of 4
+bytes in packed keys of 128 bits**, for rows whose indices need more than 31. Every `like` here has the
+kernel's type.
 """
 
 from collections.abc import Callable
@@ -18,9 +19,9 @@ from tensorsift_kernels.cuda.primitives.intrinsics import intrinsic
 from tensorsift_kernels.view import DType, Kind
 
 VARIANTS = (*WORDS, "uint32")
-#: One variant for each size of entry, for kernels that never look inside one.
+#: One variant for each size of packed key, for kernels that never look inside one.
 VARIANT_OF_SIZE = {8: "int32", 16: "int64"}
-GROUP_BYTES = 64  #: The entries that a thread makes at a time. Their elements fill up to one 32-byte sector.
+GROUP_BYTES = 64  #: The packed keys that a thread makes at a time, from up to 32 bytes of elements.
 
 _I64 = ir.IntType(64)
 
@@ -47,7 +48,7 @@ def _lowering(signature: Any, emit: Callable[..., Any]) -> tuple[Any, Callable[.
 
 @intrinsic
 def packed_like(_: Any, like: Any) -> Any:
-    """A `like` for entries."""
+    """A `like` for packed keys."""
     packed_key = _packed_type(like)
     return _lowering(
         types.CPointer(packed_key)(like), lambda *_: ir.IntType(packed_key.bitwidth).as_pointer()(None)
@@ -56,14 +57,14 @@ def packed_like(_: Any, like: Any) -> Any:
 
 @intrinsic
 def group_size(_: Any, like: Any) -> Any:
-    """How many entries make a group, as a constant."""
+    """The number of packed keys in a group, as a constant."""
     count = 8 * GROUP_BYTES // _packed_type(like).bitwidth
     return _lowering(types.IntegerLiteral(count)(like), lambda *_: _I64(count))
 
 
 @intrinsic
 def pack(_: Any, like: Any, key: Any, index: Any) -> Any:
-    """The entry made of as many low bits of each as it has room for. Both -1 make the one for no element."""
+    """The packed key made of the low bits of `key` and `index`. Both -1 give the one for no element."""
     packed_key, shift = _packed_type(like), _index_bits(like)
     kind = ir.IntType(packed_key.bitwidth)
 

@@ -1,9 +1,9 @@
-"""Selection for any k: find a ceiling that lets few more than k entries through, then collect those.
+"""Radix select, for any k: find a threshold that few more than k packed keys reach, then collect those.
 
-Each pass counts one digit of the entries that share the digits chosen so far, and chooses the digit of the
-k-th. The key's digits come first and the index's after them, which settles ties. A row is done as soon as
-the entries up to its ceiling fit the output, usually after two passes. The host never learns when: it queues
-every pass that could be needed, and those that are not return at once.
+Each pass makes a histogram of one digit of the packed keys that share the digits chosen so far, and chooses
+the digit of the k-th. The key's digits come first and the index's after them, which settles ties. A row is
+done as soon as the packed keys up to its threshold fit the output, usually after two passes. The host does
+not read that back: it queues every pass that could be needed, and the needless ones return at once.
 """
 
 from collections.abc import Iterator
@@ -49,18 +49,20 @@ _DIGIT_BITS = 11  # Three digits cover a float32.
 _BINS = 1 << _DIGIT_BITS
 _BINS_PER_THREAD = _BINS // THREADS
 _SLACK = 16  # The output has room for a sixteenth more than k: sorting that is cheaper than another pass.
-_PART_ELEMENTS = 2 * _BINS  # The least that repays a block for clearing and handing in its counts.
+_PART_ELEMENTS = 2 * _BINS  # Minimum elements per block, to amortise clearing and adding its histogram.
 _WAVES = 4  # `max_blocks` is this many times the blocks that the card runs at once.
-_LOW_BITS = 20  # `block_scan` adds 31 bits, so larger counts go through it in two pieces.
+_LOW_BITS = 20  # `block_scan` adds 31 bits, so larger counts go through it in two halves.
 _SCAN_TOTALS = 2 * WARPS
 
 # A row's state, which starts as zeros. If several blocks share the row, their summed counts follow it.
-_KEY, _INDEX = 0, 1  # The digits chosen so far, and once the row is done, its ceiling.
-_COUNT = 2  # The entries below those digits, and once the row is done, all those up to its ceiling.
+_KEY, _INDEX = 0, 1  # The digits chosen so far, and once the row is done, its threshold.
+_COUNT = 2  # The packed keys below those digits, and once the row is done, all up to its threshold.
 _DONE, _ARRIVED, _COLLECTED, _STATE_WORDS = 3, 4, 5, 6
 
 
 class _Config(NamedTuple):
+    """The sizes of a selection, and its rows' states. A row is divided into `parts`, one for each block."""
+
     k: int
     width: int
     parts: Divisor
@@ -69,6 +71,8 @@ class _Config(NamedTuple):
 
 
 class _Digit(NamedTuple):
+    """The digit that one pass counts."""
+
     field: int  #: `_KEY` or `_INDEX`.
     shift: int
     mask: int
@@ -77,6 +81,8 @@ class _Digit(NamedTuple):
 
 
 class RadixSelection:
+    """A `Selection` for any k."""
+
     is_sorted = False
 
     def __init__(self, gpu: Gpu, launch: Launch, variant: str, k: int, rows: int, n: int) -> None:
@@ -99,7 +105,7 @@ class RadixSelection:
     def _digits(self, rows: Rows) -> Iterator[_Digit]:
         index_bits = (rows.first_index + rows.n - 1).bit_length()
         open_bits = [8 * np.dtype(self._variant).itemsize, index_bits]
-        # Entries that differ only in these low bits are so few that the slack holds them all.
+        # Packed keys that differ only in these low bits are so few that the slack holds them all.
         skipped_bits = (self.width - self._config.k + 1).bit_length() - 1
         for field, lowest in (_KEY, 0), (_INDEX, skipped_bits):
             while open_bits[field] > lowest:
@@ -151,7 +157,10 @@ def _task_of(rows: Rows, config: _Config) -> tuple[int, int]:
 
 @inline
 def _sum_counts(bins: Ptr[np.int32], state: Ptr[np.int64], parts: int, counts: Ptr[np.int64]) -> bool:
-    """Whether this block is its row's last. If so, each thread gets the row's counts of a run of digits."""
+    """Add this block's histogram to its row's, and return whether the block was the last to do so.
+
+    If it was, each thread's `counts` gets the row's counts of its own range of digits.
+    """
     first, sums = thread() * _BINS_PER_THREAD, state + _STATE_WORDS
     if parts == 1:
         for i in range(_BINS_PER_THREAD):
@@ -182,7 +191,7 @@ def _choose_digit(
     config: _Config,
     digit: _Digit,
 ) -> None:
-    """Record the digit of the k-th entry, and whether the row is done."""
+    """Record the digit of the k-th packed key, and whether the row is done."""
     mine = 0
     for i in range(_BINS_PER_THREAD):
         mine += counts[i]
@@ -217,7 +226,7 @@ def _finish(state: Ptr[np.int64], open_key: int, open_index: int, count: int) ->
 
 @kernel(T=VARIANTS)
 def _collect(rows: Rows, config: _Config, out: Ptr[np.int64], pitch: int) -> None:
-    """Write the entries up to each row's ceiling, in any order, and pad the rest."""
+    """Write the packed keys up to each row's threshold, in any order, and pad the rest."""
     x, totals, claimed = rows.x, shared(np.int32, WARPS), shared(np.int64, 1)
     row, part = _task_of(rows, config)
     state, stride = config.states + row * config.state_pitch, config.parts.value * THREADS

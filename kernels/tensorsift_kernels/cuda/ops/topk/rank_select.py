@@ -1,4 +1,4 @@
-"""Selection from short rows: each element has a thread, which counts the entries that precede its own."""
+"""Selection from short rows: each element's thread counts the packed keys that precede its own."""
 
 import numpy as np
 
@@ -24,7 +24,7 @@ _THREAD_BITS = THREADS.bit_length() - 1
 
 
 class RankSelection:
-    """It needs `k <= n` in every call."""
+    """A `Selection` for rows of up to `SHORT_ROW` elements. Every call needs `k <= n`."""
 
     is_sorted = True
 

@@ -1,7 +1,7 @@
-"""How the selection kernels read `x [outer, n, inner]`: as `outer * inner` rows of `n` entries.
+"""Reads `x [outer, n, inner]` for the selection kernels, as `outer * inner` rows of `n` packed keys.
 
-A thread reads a group of neighbours at a time. Groups start at aligned addresses rather than at the row's
-start, so that all but the first and last of a dense row take wide loads, wherever the row begins.
+A thread reads a *group* of adjacent elements at a time. Groups start at aligned addresses rather than at the
+row's start, so that all but the first and last of a dense row take wide loads, wherever the row begins.
 """
 
 from typing import Any, NamedTuple, Protocol, cast
@@ -25,12 +25,14 @@ from tensorsift_kernels.view import View
 
 
 class Rows(NamedTuple):
+    """The rows to select from, with their mask and order."""
+
     x: Ptr[T]  # type: ignore[valid-type]
     total: int
     n: int
     inner: Divisor
-    groups: int  #: The most that any row spans.
-    first_index: int  #: What the entries call position 0.
+    groups: int  #: The most groups that any row spans.
+    first_index: int  #: The index that position 0 has in its packed key.
     order: KeyOrder
     mask: Ptr[np.uint8]  #: Or null.
     mask_outer: int
@@ -39,13 +41,16 @@ class Rows(NamedTuple):
 
 
 class Selection(Protocol):
-    """One way to narrow rows down. It is planned for some rows, and also takes fewer or shorter ones."""
+    """An algorithm that narrows rows down to candidates.
 
-    width: int  #: How many entries it leaves of each row. The best k are among them.
-    is_sorted: bool  #: Whether they are just those k, in order.
+    It is sized for a number and length of rows, and also takes fewer or shorter ones.
+    """
+
+    width: int  #: The candidates per row. The best k are among them.
+    is_sorted: bool  #: Whether the candidates are exactly the best k, in order.
 
     def select(self, rows: Rows, out: View, thresholds: View | None) -> None:
-        """Fill `out [rows, width]`. It may leave out entries that do not precede their row's ceiling.
+        """Fill `out [rows, width]`. Packed keys that do not precede their row's threshold may be left out.
 
         `out` may have gaps between its rows, and `thresholds [rows, 1]` has the same strides.
         """
@@ -89,7 +94,7 @@ def read_group(rows: Rows, row: tuple[Ptr[Any], Ptr[np.uint8]], group: int, pack
 
 @inline
 def _fetch(like: Ptr[Any], start: Ptr[Any], step: int, wanted: int, out: Ptr[Any]) -> None:
-    """Read those items of a group that have a bit in `wanted`. The others become 0."""
+    """Read the items of a group that have a bit in `wanted`. The others become 0."""
     size = group_size(like)
     if wanted == (1 << size) - 1 and step == 1 and address_of(start) & size * size_of(start) - 1 == 0:
         copy_items(out, start, size)

@@ -1,8 +1,8 @@
-"""Sorts the entries that a selection leaves, and keeps each row's best k: a merge sort that cuts runs at k.
+"""Sorts a selection's candidates and keeps each row's best k, by a merge sort that truncates runs at k.
 
-A block sorts a tile in shared memory. Then either what the tiles kept is tiled again, if k is small, or runs
-are merged in pairs. In every merge, each thread searches for the place in both runs at which its own few
-outputs start, so all have equal work.
+A block sorts a tile in shared memory. If k is small, what the tiles kept is tiled and sorted again. Otherwise
+runs are merged in pairs. Every merge uses merge path: each thread searches both runs for the start of its own
+few outputs, so all threads have equal work.
 """
 
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View
 
 _PER_THREAD_BITS = 3
-_PER_THREAD = 1 << _PER_THREAD_BITS  # A thread's entries.
+_PER_THREAD = 1 << _PER_THREAD_BITS  # Packed keys per thread.
 TILE = THREADS * _PER_THREAD
 _TILE_SLOTS = TILE + THREADS  # See `_slot`.
 _RETILED_K = TILE // 4  # Up to this k, tiling again does the work of two merges or more.
@@ -39,16 +39,16 @@ _VARIANTS = tuple(VARIANT_OF_SIZE.values())
 
 
 class _Step(NamedTuple):
-    """Each row of `source` is cut into pieces, and the best of each piece go to `out`, in order."""
+    """One pass, which cuts each row of `source` into segments and writes the best `keep` of each."""
 
     source: Ptr[T]  # type: ignore[valid-type]
     source_pitch: int
     out: Ptr[T]  # type: ignore[valid-type]
     out_pitch: int
     rows: int
-    length: int  #: Of a row of `source`.
-    segments: Divisor  #: In a row.
-    segment: int  #: The length of all but the last.
+    length: int  #: The length of a row of `source`.
+    segments: Divisor  #: Segments per row.
+    segment: int  #: The length of every segment but the last.
     keep: int
 
 
@@ -58,21 +58,21 @@ def padded_length(length: int) -> int:
 
 
 class Sorter:
-    """Holds the scratch for sorting rows of one length, so that it serves many calls."""
+    """Sorts rows of candidates, and keeps its scratch between calls. The first call must be the largest."""
 
     def __init__(self, gpu: Gpu, launch: Launch, k: int) -> None:
         self._gpu, self._launch, self._k = gpu, launch, k
         self._scratch_views: dict[int, View] = {}
 
     def sort(self, packed_keys: View) -> None:
-        """Move the best k of `packed_keys [rows, length]` to each row's front. The first call is largest."""
+        """Move the best k of `packed_keys [rows, length]` to the front of each row, in order."""
         (rows, length), variant = packed_keys.shape, VARIANT_OF_SIZE[packed_keys.dtype.size]
         source: Any = packed_keys
         segment, merging, turn = min(padded_length(length), TILE), False, 0
         while True:
             segments, keep = -(-length // segment), min(segment, self._k)
             kept = (segments - 1) * keep + min(keep, length - (segments - 1) * segment)
-            # The last step may write over the entries: it reads a spare, or has whole rows in its tiles.
+            # The last step may overwrite its input: it reads scratch, or has whole rows in its tiles.
             out: Any = packed_keys if segments == 1 else self._scratch(turn, packed_keys, kept)
             step = _Step(
                 source, source.strides[0], out, out.strides[0], rows, length, divisor(segments), segment, keep
@@ -100,12 +100,12 @@ class Sorter:
 
 @kernel(T=_VARIANTS)
 def _sort_tiles(step: _Step, segment_bits: int) -> None:
-    """A piece is a power of two long, and a tile holds one or more."""
+    """Sort each segment. Its length is a power of two, and a tile holds one or more."""
     like = step.source
     tile, mine = shared(packed_like(like), _TILE_SLOTS), local(packed_like(like), _PER_THREAD)
     first, threads = thread() * _PER_THREAD, step.segment >> _PER_THREAD_BITS
     source, out, length = _segment_of(step, block() * TILE + first >> segment_bits)
-    member = thread() & threads - 1  # Of the threads that share this piece.
+    member = thread() & threads - 1  # Its index among the threads that share this segment.
     for i in range(_PER_THREAD):
         at = i * threads + member
         mine[i] = source[at] if at < length else pack(like, -1, -1)
@@ -128,7 +128,7 @@ def _sort_tiles(step: _Step, segment_bits: int) -> None:
 
 @kernel(T=_VARIANTS)
 def _merge_runs(step: _Step, tiles: Divisor) -> None:
-    """A piece is two sorted runs, and a block makes one tile of their merger."""
+    """Merge each segment's two sorted runs. A block writes one tile of the result."""
     like, cuts = step.source, shared(np.int64, 2)
     tile, mine = shared(packed_like(like), _TILE_SLOTS), local(packed_like(like), _PER_THREAD)
     number, start = fast_divmod(block(), tiles)
@@ -160,7 +160,7 @@ def _merge_runs(step: _Step, tiles: Divisor) -> None:
 
 @inline
 def _segment_of(step: _Step, number: int) -> tuple[Ptr[Any], Ptr[Any], int]:
-    """Where a piece is, where its best go, and its length, which is 0 past the last row."""
+    """A segment's start, its output, and its length, which is 0 past the last row."""
     row, segment = fast_divmod(number, step.segments)
     source = pointer_to(packed_like(step.source), step.source) + (
         row * step.source_pitch + segment * step.segment
@@ -171,7 +171,7 @@ def _segment_of(step: _Step, number: int) -> tuple[Ptr[Any], Ptr[Any], int]:
 
 @inline
 def _slot(position: int) -> int:
-    """A gap after each thread's entries spreads the threads over the banks of shared memory."""
+    """A position's index in shared memory. A gap after each thread's items avoids bank conflicts."""
     return int32(position + (int32(position) >> _PER_THREAD_BITS))
 
 
@@ -186,7 +186,7 @@ def _store_and_sync(tile: Ptr[Any], mine: Ptr[Any]) -> None:
 def _merge(
     like: Ptr[Any], tile: Ptr[Any], left: tuple[int, int], right: tuple[int, int], skip: int, out: Ptr[Any]
 ) -> None:
-    """Merge two runs, each a start and a length, and keep one thread's entries after the first `skip`."""
+    """Merge two runs, each a start and a length, and keep one thread's items after the first `skip`."""
     low, high = int32(max(0, skip - right[1])), int32(min(skip, left[1]))
     while low < high:
         middle = int32(int32(low + high) >> 1)
@@ -211,7 +211,7 @@ def _merge(
 def _merge_path_cut(runs: Ptr[Any], left: int, right: int, taken: int) -> int:
     """How many of the best `taken` are in the first of two adjacent runs of these lengths.
 
-    Each lane probes a place of its own, since every step waits for global memory.
+    The warp probes 32 positions at once, since every step of the search waits for global memory.
     """
     low, high = max(0, taken - right), min(taken, left)
     while low < high:

@@ -1,8 +1,9 @@
-"""Selection for small k, in one pass: a warp keeps the best k of its part of a row, sorted, in shared memory.
+"""Warp select, for small k: in one pass, a warp keeps the best k of its part of a row in shared memory.
 
-An element costs one comparison with the k-th best. The few that pass wait in a queue, and are merged in 32
-at a time. A warp takes its stretches of the row in a scattered order, so sorted rows do not make every
-element pass. Rows that are few and long are dealt out to many warps, whose lists are then sorted together.
+The list is sorted, so an element costs one comparison with the k-th best. The few that pass wait in a queue,
+and are merged in 32 at a time. A warp reads its *stripes* of the row in a scattered order, so that sorted
+rows do not make every element pass. Rows that are few and long are divided among many warps, whose lists are
+then sorted together.
 """
 
 import math
@@ -41,25 +42,29 @@ from tensorsift_kernels.cuda.runtime.kernel import WARP, WARPS, inline, int32, k
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View
 
-LIST_BYTES = 2048  #: The room for a warp's k entries, with which six blocks fit on a multiprocessor.
+LIST_BYTES = 2048  #: The room for a warp's k packed keys. Six blocks then fit on a multiprocessor.
 _QUEUE_BYTES = WARP * (GROUP_BYTES + 16)  # A group from each lane, on top of less than one batch.
 _WARP_WORDS = (LIST_BYTES + _QUEUE_BYTES) // 8
 _BLOCK_WORDS = WARPS * _WARP_WORDS
 _WARP_BITS = WARPS.bit_length() - 1
-# A part is long enough to repay filling its list, and to leave the final sort a small share of the row.
+# A part is long enough to amortise filling its list, and to leave the final sort a small share of the row.
 _PART_ELEMENTS, _PART_PER_K = 2048, 16
-_GOLDEN = 0.618  # Hops of this share of a circle stay evenly spread however many are taken.
+_GOLDEN = 0.618  # Steps of this fraction of a cycle stay evenly spread however many are taken.
 
 
 class _Config(NamedTuple):
+    """The sizes of a selection. A row is divided into `parts`, one for each warp."""
+
     k: int
     parts: Divisor
-    rounds: int  #: In each, a warp reads a group a lane.
-    stripe_step: int  #: From one round's stretch to the next. It has no factor in common with `rounds`.
-    pitch: int  #: Of the output.
+    rounds: int  #: In each round a warp reads one stripe: a group for each lane.
+    stripe_step: int  #: From one round's stripe to the next. It is coprime with `rounds`.
+    pitch: int  #: The output's row stride.
 
 
 class WarpSelection:
+    """A `Selection` for k packed keys that fit `LIST_BYTES`."""
+
     def __init__(self, gpu: Gpu, launch: Launch, variant: str, k: int, rows: int, n: int) -> None:
         self._gpu, self._launch, self._variant, self._k = gpu, launch, variant, k
         warps = gpu.max_blocks  # About as many as the card runs at once.
@@ -83,7 +88,7 @@ def _warp_select(rows: Rows, config: _Config, out: Ptr[np.int64], thresholds: Pt
     best, queue = _lists_of(x, memory, warp())
     threshold = _threshold_of(rows, config, thresholds)
     for i in range(lane(), k, WARP):
-        best[i] = threshold  # Copies of it fill the list until better entries push them out.
+        best[i] = threshold  # Copies of it fill the list until better packed keys push them out.
     if lane() == 0:
         queued[warp()] = 0
 
@@ -97,7 +102,7 @@ def _warp_select(rows: Rows, config: _Config, out: Ptr[np.int64], thresholds: Pt
         group = (stripe * config.parts.value + part) * WARP + slot
         kept = read_group(
             rows, located, group if row < rows.total else rows.groups + 1, packed_keys
-        )  # Or nothing.
+        )  # Past the last row, this reads nothing.
         stripe = int32(
             stripe
             + config.stripe_step
@@ -118,7 +123,7 @@ def _warp_select(rows: Rows, config: _Config, out: Ptr[np.int64], thresholds: Pt
 
 @inline
 def _threshold_of(rows: Rows, config: _Config, thresholds: Ptr[np.int64]) -> Any:
-    """What an entry must precede to be of use to this warp."""
+    """The packed key that a candidate of this warp's row must precede."""
     row, _ = _task_of(rows, config, warp())
     if address_of(thresholds) and row < rows.total:
         return pointer_to(packed_like(rows.x), thresholds)[row * config.pitch]
@@ -127,7 +132,7 @@ def _threshold_of(rows: Rows, config: _Config, thresholds: Ptr[np.int64]) -> Any
 
 @inline
 def _lists_of(like: Ptr[Any], memory: Ptr[np.int64], owner: int) -> tuple[Ptr[Any], Ptr[Any]]:
-    """A warp's best entries, and its queue."""
+    """A warp's list of best packed keys, and its queue."""
     start = memory + owner * _WARP_WORDS
     return pointer_to(packed_like(like), start), pointer_to(packed_like(like), start + (LIST_BYTES >> 3))
 
@@ -142,6 +147,7 @@ def _task_of(rows: Rows, config: _Config, owner: int) -> tuple[int, int]:
 
 @inline
 def _sync_readers(across: bool) -> None:
+    """Synchronise the threads that fill one queue: the block if they read across rows, or else the warp."""
     if across:
         sync_block()
     else:
@@ -152,6 +158,7 @@ def _sync_readers(across: bool) -> None:
 def _enqueue(
     like: Ptr[Any], packed_keys: Ptr[Any], kept: int, threshold: Any, queue: Ptr[Any], queued: Ptr[np.int32]
 ) -> None:
+    """Append the group's kept packed keys that precede `threshold` to the queue."""
     passed = 0
     for i in range(group_size(like)):
         passed |= precedes(packed_keys[i], threshold) << i
@@ -166,7 +173,7 @@ def _enqueue(
 
 @inline
 def _drain(best: Ptr[Any], k: int, queue: Ptr[Any], queued: Ptr[np.int32], least: int) -> None:
-    """Merge batches from the end of the queue for as long as it holds `least` entries."""
+    """Merge batches from the end of the queue for as long as it holds at least `least` packed keys."""
     length = queued[0]
     if length >= least:
         while length >= least:
@@ -179,7 +186,7 @@ def _drain(best: Ptr[Any], k: int, queue: Ptr[Any], queued: Ptr[np.int32], least
 
 @inline
 def _merge_batch(best: Ptr[Any], k: int, batch: Ptr[Any], count: int) -> None:
-    """Every entry of either list moves to its rank in its own list plus its rank in the other."""
+    """Merge a batch into `best`. Each packed key moves to its rank in its own list plus that in the other."""
     mine = batch[min(lane(), count - 1)]
     wanted = lane() < count and precedes(mine, best[k - 1])  # The list may have improved since it was queued.
     votes = ballot(wanted)
@@ -197,7 +204,7 @@ def _merge_batch(best: Ptr[Any], k: int, batch: Ptr[Any], count: int) -> None:
     if wanted:
         batch[rank] = mine
     sync_warp()
-    for back in range(int32(k + WARP - 1 >> 5)):  # From the end, since entries only move towards it.
+    for back in range(int32(k + WARP - 1 >> 5)):  # From the end, since packed keys only move towards it.
         at = int32((k - 1 & -WARP) - back * WARP + lane())
         listed = best[min(at, int32(k - 1))]
         moved = int32(at + _rank_in(batch, count, listed))
@@ -211,7 +218,7 @@ def _merge_batch(best: Ptr[Any], k: int, batch: Ptr[Any], count: int) -> None:
 
 @inline
 def _rank_in(packed_keys: Ptr[Any], count: int, packed_key: Any) -> int:
-    """How many of some sorted entries precede `packed_key`. Every lane takes the same number of steps."""
+    """How many of the sorted `packed_keys` precede `packed_key`. All lanes take equally many steps."""
     low, left = int32(0), int32(count)
     while left > 1:
         half = int32(left >> 1)
