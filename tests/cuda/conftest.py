@@ -11,8 +11,8 @@ def pytest_ignore_collect(config):
 
 
 def pytest_collection_finish(session):
-    """Compile on every core while the first tests run."""
-    if session.config.getoption("backend") != "cpu":
+    """The `ptx` fixture needs every kernel. If a test uses it, compile them while the first tests run."""
+    if any("ptx" in item.fixturenames for item in session.items):
         from tensorsift_kernels.cuda.backend import CudaBackend
 
         COMPILE_POOL.submit(CudaBackend.specialisations())

@@ -1,4 +1,8 @@
-"""Plants a fault in a copy of the CUDA sources, to show that a conformance test notices."""
+"""Plants a fault in a copy of the CUDA sources, to show that a conformance test notices.
+
+The kernel cache is keyed on all those sources, so the copy shares no compiled code with the original. Each
+fault compiles every kernel that its test loads before it fails: choose a test that loads few.
+"""
 
 import os
 import shutil
@@ -20,10 +24,11 @@ def assert_caught(folder, file, right, wrong, test):
     source = path.read_text()
     assert source.count(right) == 1, f"{file} has {source.count(right)} places for this fault"
     path.write_text(source.replace(right, wrong))
+    search_path = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "--backend=ptx", "-x", "--tb=line", "-p", "no:cacheprovider", test],
         cwd=ROOT,
-        env={**os.environ, "PYTHONPATH": str(folder)},
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(search_path)},
         capture_output=True,
         text=True,
     )
