@@ -1,6 +1,8 @@
 // Loads, stores and atomics. Each access is checked for alignment, and for bounds to the byte.
 #pragma once
 
+#include <atomic>
+
 #include "arithmetic.h"
 
 constexpr u64 MAX_POLLS = 1 << 20;
@@ -49,9 +51,19 @@ class Locator {
   }
 };
 
+// The bytes of global memory moved by 16-byte accesses. Tests read it by name.
+extern "C" {
+std::atomic<u64> wide_global_bytes;
+}
+
+inline void count_access(const Instruction &in, u32 lanes, u64 bytes) {
+  if (in.space == Space::global && bytes == 16) wide_global_bytes += bytes * std::popcount(lanes);
+}
+
 template <class T> void load(Warp &warp, const Instruction &in, u32 lanes) {
   int items = in.count - 1;
   Locator locate(warp, in, items, items * sizeof(T));
+  count_access(in, lanes, items * sizeof(T));
   if (in.flow == Flow::yield && ++warp.grid->polls > MAX_POLLS) throw Fault("deadlock: every block is waiting");
   each_lane(lanes, [&](int lane) {
     T *target = reinterpret_cast<T *>(locate(lane));
@@ -62,6 +74,7 @@ template <class T> void load(Warp &warp, const Instruction &in, u32 lanes) {
 template <class T> void store(Warp &warp, const Instruction &in, u32 lanes) {
   int items = in.count - 1;
   Locator locate(warp, in, 0, items * sizeof(T));
+  count_access(in, lanes, items * sizeof(T));
   warp.grid->polls = 0;
   each_lane(lanes, [&](int lane) {
     T *target = reinterpret_cast<T *>(locate(lane));

@@ -7,6 +7,7 @@ read.
 
 import numpy as np
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.backend import KeyRange
 from tensorsift_kernels.compiler.signature import WORDS, Ptr, T, U
 from tensorsift_kernels.cuda.ops.copy import copy
@@ -55,6 +56,7 @@ def cond_take(gpu: Gpu, launch: Launch, x: View, tested: View, test: KeyRange) -
 def nonzero(gpu: Gpu, launch: Launch, x: View, test: KeyRange) -> View:
     (flat,) = _select(gpu, launch, x, test, None)
     if x.rank == 1:
+        counters.count("cuda.nonzero.flat")
         return flat.reshaped((1, flat.size))
     out = launch.alloc.empty(INT64, (x.rank, flat.size))
     if flat.size:
@@ -75,12 +77,17 @@ def _select(gpu: Gpu, launch: Launch, tested: View, test: KeyRange, x: View | No
         return grand_total(gpu, tile_states) if tiles else 0
 
     worst_bytes = tested.size * sum(dtype.size for dtype in dtypes)
-    capacity = tested.size if worst_bytes <= WORST_CASE_SHARE * launch.alloc.room() else compact()
+    if worst_bytes <= WORST_CASE_SHARE * launch.alloc.room():
+        counters.count("cuda.compact.one_pass")
+        capacity = tested.size
+    else:
+        capacity = compact()
     outputs = [launch.alloc.empty(dtype, (capacity,)) for dtype in dtypes]
     count = compact(*outputs)
     outputs = [output.sliced(0, 0, count) for output in outputs]
     if count * SLACK >= capacity:
         return outputs
+    counters.count("cuda.compact.shrink")
     fitted = [launch.alloc.empty(dtype, (count,)) for dtype in dtypes]
     for oversized, out in zip(outputs, fitted, strict=True):
         copy(gpu, launch, oversized, out)

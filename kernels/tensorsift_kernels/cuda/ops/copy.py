@@ -1,5 +1,6 @@
 """`copy`, between any two strided layouts. A thread moves 16 bytes at a time."""
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import WORDS, Ptr, T
 from tensorsift_kernels.cuda.primitives.dtypes import word_type
 from tensorsift_kernels.cuda.primitives.intrinsics import grid_thread, grid_threads, local, per_chunk, steps
@@ -13,6 +14,8 @@ from tensorsift_kernels.view import View
 def copy(gpu: Gpu, launch: Launch, x: View, out: View) -> None:
     # Iterate in the order of the output's memory, so that writes coalesce.
     axes = tuple(sorted(range(out.rank), key=lambda axis: -abs(out.strides[axis])))
+    if axes != tuple(range(out.rank)):
+        counters.count("cuda.copy.output_order")
     layout = chunk_layout(x.transposed(axes), out.transposed(axes), item_bytes=x.dtype.size)
     gpu.run(launch, _copy[word_type(x)], gpu.blocks_for(layout.chunks), x, out, layout)
 

@@ -6,6 +6,7 @@ A thread moves 16 bytes of a row. Rows of a single item go to the kernel of `gat
 import contextlib
 from typing import NamedTuple
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cuda.ops.gather_elements import gather_items
 from tensorsift_kernels.cuda.ops.indices import FirstBad, Indices, check_indices, element_check, resolve
@@ -53,6 +54,8 @@ def _in_widest_words(*views: View) -> list[View]:
     size = max(
         size for size in WORD_OF_SIZE if not any(n % size for n in (row_bytes, *(v.address for v in views)))
     )
+    if size > dtype.size:
+        counters.count("cuda.gather.wide_words")
     return [
         View(v.buffer, DType(Kind.INT, size), (*v.shape[:-1], row_bytes // size), None, offset)
         for v in views
@@ -69,6 +72,7 @@ def gather(gpu: Gpu, launch: Launch, x: View, indices: View, out: View, fill: Vi
         x, out = _in_widest_words(x, out)
     with element_check(gpu, launch) if fill is None else contextlib.nullcontext() as first_bad:
         if out.shape[2] == 1:
+            counters.count("cuda.gather.single_items")
             repeated = indices.reshaped((indices.size, 1)).broadcast_to(out.shape)
             gather_items(gpu, launch, (x, repeated, out), 1, (fill, first_bad))
         else:

@@ -6,6 +6,7 @@ depends on the shape alone, and rounding error grows only with the logarithm of 
 
 import numpy as np
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cuda.ops.cast import cast
 from tensorsift_kernels.cuda.ops.where import where
@@ -33,6 +34,7 @@ def masked_sum(gpu: Gpu, launch: Launch, condition: View, when: bool, x: View, o
     if not x.size:
         gpu.fill_bytes(out)
     elif x.size == out.size:
+        counters.count("cuda.masked_sum.as_where")
         zero = gpu.fill_bytes(launch.alloc.empty(x.dtype, ())).broadcast_to(x.shape)
         where(gpu, launch, condition, *((x, zero) if when else (zero, x)), out)
     elif x.dtype.size > 2:
@@ -56,6 +58,8 @@ def _sum(gpu: Gpu, launch: Launch, condition: View | None, when: bool, x: View, 
     parts = -(-terms.chunks // TERMS)
     # Neighbouring threads should read neighbouring items, so the parts go innermost if a summed axis is.
     at = len(kept) if summed[-1] > max(kept, default=-1) else 0
+    if at and parts > 1:
+        counters.count("cuda.masked_sum.parts_innermost")
     shape, x_strides, condition_strides = along(kept)
     columns = (shape, parts), (x_strides, 0), (condition_strides, 0), ((0,) * len(kept), 1)
     sums = layout_of(*((*per_axis[:at], extra, *per_axis[at:]) for per_axis, extra in columns))

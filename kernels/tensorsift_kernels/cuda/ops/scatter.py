@@ -8,6 +8,7 @@ each item of that target.
 
 from typing import Any, NamedTuple
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.backend import Reduce
 from tensorsift_kernels.compiler.signature import WORDS, Ptr, T
 from tensorsift_kernels.cuda.ops.indices import FirstBad, Indices, element_check, resolve
@@ -93,7 +94,9 @@ def _sort_indices(gpu: Gpu, launch: Launch, indices: View, axis: int, extent: in
         gpu.run(
             launch, _make_words, gpu.blocks_for(words.size), indices, layout, extent, low, words, first_bad
         )
-    if words.size and indices.shape[axis] > 1:
+    if indices.shape[axis] == 1:  # Each line has one index, so no two updates share a target.
+        counters.count("cuda.scatter.no_sort")
+    elif words.size:
         words = sort_by_bits(gpu, launch, words, low, high)
     return words, low
 

@@ -7,6 +7,7 @@ reads or writes it in one access wherever that operand's chunk is whole, contigu
 import math
 from typing import Any, NamedTuple
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import Ptr, T, U
 from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, fast_divmod
 from tensorsift_kernels.cuda.primitives.intrinsics import (
@@ -60,6 +61,8 @@ def layout_of(shape: Shape, *strides: Shape, length: int = 1) -> Layout:
         table = [
             word for axis in reversed(range(len(steps))) for word in (*divisor(extents[axis]), *steps[axis])
         ]
+    if table is None:
+        counters.count("cuda.strided.no_table")
     per_row = -(-width // length)
     return Layout(math.prod(extents) * per_row, length, width, divisor(per_row), last, first, table)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.cuda.runtime import driver
 from tensorsift_kernels.cuda.runtime.memory import Context
 from tensorsift_kernels.view import Buffer, View
@@ -62,7 +63,9 @@ class Stream:
             yield
         finally:
             self._pipelined = False
-        self.retain()
+        if self._retained_bytes > RETAINED_BYTES:
+            counters.count("cuda.stream.deferred_wait")
+            self.synchronize()
 
     def synchronize(self) -> None:
         try:

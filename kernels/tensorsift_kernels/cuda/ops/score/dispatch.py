@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.backend import LONGEST_ROW, SHORTEST_ROW, Metric
 from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cuda.ops.score.rescore import rescored
@@ -104,10 +105,19 @@ def score(
     if not out.size:
         return
     (n, d), q = table.shape, queries.shape[0]
-    chosen, batches = (_score_few, 1) if q <= _FEW.batch else (_score_many, -(-q // _MANY.batch))
+    if q <= _FEW.batch:
+        counters.count("cuda.score.few_queries")
+        chosen, batches = _score_few, 1
+    else:
+        counters.count("cuda.score.many_queries")
+        chosen, batches = _score_many, -(-q // _MANY.batch)
     span = TILE_ROWS
     while mask and span < _MAX_SPAN and n * batches * _SPANS_SHARE > span * gpu.max_blocks:
         span *= 2
+    if mask:
+        counters.count("cuda.score.skip_masked_rows")
+    if span > TILE_ROWS:
+        counters.count("cuda.score.long_spans")
     pointers = cast(tuple[Any, Any, Any, Any], (table, queries, out, mask))
     job = _Job(*pointers, mask.strides[0] if mask else 0, n, d, q, metric, span, divisor(batches))
     gpu.run(launch, chosen[_TABLES[table.dtype]], -(-n // span) * batches, job)

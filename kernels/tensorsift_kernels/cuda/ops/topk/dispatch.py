@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cuda.ops.topk.keys import KeyOrder, item_of, key_order
 from tensorsift_kernels.cuda.ops.topk.packed_keys import (
@@ -62,10 +63,13 @@ class TopK:
         packed_key = packed_dtype(variant)
         self._selection: Selection
         if slab == n <= SHORT_ROW:
+            counters.count("cuda.topk.rank_select")
             self._selection = RankSelection(gpu, launch, variant, k)
         elif k * packed_key.size <= LIST_BYTES:
+            counters.count("cuda.topk.warp_select")
             self._selection = WarpSelection(gpu, launch, variant, k, rows, slab)
         else:
+            counters.count("cuda.topk.radix_select")
             self._selection = RadixSelection(gpu, launch, variant, k, rows, slab)
         self._sorter = Sorter(gpu, launch, k)
         self._carried = k if slab < n else 0  # The best of earlier slabs come first in each row.
@@ -82,6 +86,8 @@ class TopK:
         self._selection.select(rows, packed_keys.sliced(1, self._carried, self._selection.width), thresholds)
         if self._carried or not self._selection.is_sorted:
             self._sorter.sort(packed_keys)
+        else:
+            counters.count("cuda.topk.no_sort")
 
     def write(self, values: View, indices: View, x: View | None) -> None:
         """Fill outputs `[outer, k, inner]`. Without `x`, each value is the one that `item_of` gives."""

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, fast_divmod
 from tensorsift_kernels.cuda.primitives.intrinsics import (
@@ -53,6 +54,12 @@ def most_kept(gpu: Gpu, launch: Launch, mask: View) -> int:
     subwarp_bits = (min(-(-n // CHUNK_BYTES), WARP) - 1).bit_length() if along else 0
     subwarps = gpu.max_blocks * 2 * WARP >> subwarp_bits  # As many as the card runs at once.
     parts = max(1, min(subwarps // rows, n // (_THREAD_ELEMENTS << subwarp_bits)))
+    if rows * n < mask.size:
+        counters.count("cuda.most_kept.broadcast")
+    if subwarp_bits:
+        counters.count("cuda.most_kept.subwarps")
+    if parts > 1:
+        counters.count("cuda.most_kept.split_rows")
     layout = _Layout(divisor(rows), divisor(inner), n, outer_stride, step, inner_stride, subwarp_bits, parts)
     counts = gpu.fill_bytes(launch.alloc.empty(INT64, (1 + (rows if parts > 1 else 0),)))
     gpu.run(launch, _count_kept, gpu.blocks_for(rows * parts << subwarp_bits), mask, layout, counts)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cuda.ops.topk.packed_keys import (
     VARIANTS,
@@ -89,6 +90,8 @@ class RadixSelection:
         self._gpu, self._launch, self._variant = gpu, launch, variant
         self.width = min(n, padded_length(k + k // _SLACK))
         parts = max(1, min(-(-gpu.max_blocks // (_WAVES * rows)), n // _PART_ELEMENTS))
+        if parts > 1:
+            counters.count("cuda.topk.blocks_share_row")
         pitch = _STATE_WORDS + (_BINS if parts > 1 else 0)
         self._states = launch.alloc.empty(INT64, (rows, pitch))
         self._config = _Config(k, self.width, divisor(parts), self._states, pitch)
@@ -98,7 +101,8 @@ class RadixSelection:
         gpu.fill_bytes(self._states)
         for digit in self._digits(rows):
             gpu.run(self._launch, _count_digits[self._variant], blocks, rows, config, digit)
-            if rows.n <= self.width:
+            if rows.n <= self.width:  # The whole row fits the output, so one pass finishes it.
+                counters.count("cuda.topk.whole_row")
                 break
         gpu.run(self._launch, _collect[self._variant], blocks, rows, config, out, out.strides[0])
 
@@ -107,6 +111,8 @@ class RadixSelection:
         open_bits = [8 * np.dtype(self._variant).itemsize, index_bits]
         # Packed keys that differ only in these low bits are so few that the slack holds them all.
         skipped_bits = (self.width - self._config.k + 1).bit_length() - 1
+        if skipped_bits:
+            counters.count("cuda.topk.skip_index_bits")
         for field, lowest in (_KEY, 0), (_INDEX, skipped_bits):
             while open_bits[field] > lowest:
                 shift = max(open_bits[field] - _DIGIT_BITS, 0)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cuda.ops.topk.packed_keys import VARIANT_OF_SIZE, pack, packed_like, precedes
 from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, fast_divmod
@@ -88,7 +89,11 @@ class Sorter:
             if segments == 1:
                 return
             source, length, merging, turn = out, kept, self._k > _RETILED_K, 1 - turn
-            segment = 2 * keep if merging else min(padded_length(length), TILE)
+            if merging:
+                segment = 2 * keep
+            else:
+                counters.count("cuda.topk.retile")
+                segment = min(padded_length(length), TILE)
 
     def _scratch(self, turn: int, packed_keys: View, length: int) -> View:
         if turn not in self._scratch_views:

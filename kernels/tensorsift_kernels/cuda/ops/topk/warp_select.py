@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cuda.ops.topk.packed_keys import (
     GROUP_BYTES,
@@ -72,6 +73,10 @@ class WarpSelection:
         self.width, self.is_sorted = self._parts * k, self._parts == 1
 
     def select(self, rows: Rows, out: View, thresholds: View | None) -> None:
+        if self._parts > 1:
+            counters.count("cuda.topk.warps_share_row")
+        if thresholds:
+            counters.count("cuda.search.threshold")
         rounds = -(-rows.groups // (self._parts * WARP))
         stripe_step = round(rounds * _GOLDEN)
         while math.gcd(stripe_step, rounds) > 1:
