@@ -84,11 +84,11 @@ class InProcess:
         def run() -> list[View]:
             call.inputs = literals
             call.request.release()
-            execution = Interpreter(call, plan, snapshot, device, host)
-            while scan := execution.advance():
-                device.backend.search(execution.cx.launch, *scan)
+            interpreter = Interpreter(call, plan, snapshot, device, host)
+            while scan := interpreter.run_stage():
+                device.backend.search(interpreter.cx.launch, *scan)
             device.backend.synchronize()
-            return [change.value for change in execution.outcome.changes]
+            return [change.value for change in interpreter.outcome.changes]
 
         return run
 

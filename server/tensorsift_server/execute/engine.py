@@ -67,20 +67,22 @@ class Engine:
         trace.device = device.name
         trace.enter("run")
         check_fits(*plan.largest, device)
-        traffic = plan.traffic
+        transfers = 0
         if any(entry.device is not device for entry in snapshot.values()):
-            traffic += INLINE_BYTES + sum(snapshot[name].view.nbytes for name in call.program.stored)
+            transfers = INLINE_BYTES + sum(snapshot[name].view.nbytes for name in call.program.stored)
+        device.enter(plan.traffic + transfers)
         interpreter = Interpreter(call, plan, snapshot, device, self.pool.host)
         launch = interpreter.cx.launch
-        device.enter(traffic)
         try:
-            while scan := await device.run(interpreter.advance, traffic - plan.scan_traffic, launch):
-                await self._batchers[device].run(scan, launch)
+            for traffic in plan.stage_traffic:
+                if scan := await device.run(interpreter.run_stage, traffic + transfers, launch):
+                    await self._batchers[device].run(scan, launch)
+                    del scan  # Free its mask before the next stage.
         except BaseException:
-            interpreter.clear()
+            interpreter.abandon()
             raise
         finally:
-            device.leave(traffic)
+            device.leave(plan.traffic + transfers)
         return interpreter.outcome
 
     def explain(

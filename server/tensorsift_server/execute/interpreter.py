@@ -1,27 +1,28 @@
-"""One run of a plan on one device. Its methods run on the device's workers, or inline if the work is tiny."""
+"""Runs the steps of a plan on one device. Its methods run on a worker thread, or inline for tiny work."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tensorsift import Error, InvalidArgument, ResourceExhausted
+from tensorsift_kernels import counters
 from tensorsift_kernels.view import View
 from tensorsift_server.device.allocator import CachingAllocator, Lease, size_class
 from tensorsift_server.device.device import Device
 from tensorsift_server.errors import prefixed
 from tensorsift_server.execute.call import Call
-from tensorsift_server.execute.transfer import moved
-from tensorsift_server.ir.context import Context, Scan
+from tensorsift_server.execute.transfer import copy_between
+from tensorsift_server.ir.context import Context, Results, Scan
 from tensorsift_server.ir.dtypes import array_of, bytes_of
 from tensorsift_server.ir.literals import fit_into
 from tensorsift_server.ir.op import Role
-from tensorsift_server.ir.types import is_known, max_bytes
+from tensorsift_server.ir.types import Type, is_known, max_bytes
 from tensorsift_server.ir.values import Fused, Patch, Regions, Value, as_view
 from tensorsift_server.plan.inference import infer_types
 from tensorsift_server.plan.program import Node, Write
-from tensorsift_server.plan.steps import Plan, Step
+from tensorsift_server.plan.steps import Method, Plan, Step
 from tensorsift_server.store.entry import Entry
 from tensorsift_server.store.store import Change
 
@@ -55,7 +56,7 @@ def host_values(plan: Plan, inputs: Mapping[int, View], host: CachingAllocator) 
 
 
 def check_fits(nbytes: int, node: Node | None, device: Device) -> None:
-    """Even as a view, a tensor larger than the whole budget would take unbounded time to read."""
+    """Refuse a result larger than the whole budget. Even as a view, it would take unbounded time to read."""
     if nbytes > device.memory.limit:
         assert node
         sizes = f"{nbytes:,} bytes, and the whole budget of {device.name} is {device.memory.limit:,}"
@@ -64,7 +65,9 @@ def check_fits(nbytes: int, node: Node | None, device: Device) -> None:
 
 
 class Interpreter:
-    #: Set once `advance` has returned None.
+    """One run of a plan, which proceeds a stage at a time."""
+
+    #: Set by the last stage.
     outcome: Outcome
 
     def __init__(
@@ -72,85 +75,105 @@ class Interpreter:
     ) -> None:
         self.cx = Context(device.backend, device.memory, host.memory)
         self._call, self._plan, self._snapshot, self._device, self._host = call, plan, snapshot, device, host
-        self._steps = iter(plan.steps)
-        #: Slots on the device, and those still on the host or on another device.
+        #: By slot: the values on the device, and those still on the host or on another device.
         self._values: dict[int, Any] = {}
-        self._away: dict[int, tuple[View, Device]] = {}
-        self._started = False
+        self._remote: dict[int, tuple[View, Device]] = {}
+        self._stages = self._run_stages()
 
-    def advance(self) -> Scan | None:
-        """Run to the end, or to a scan of a stored table, which the caller runs before calling again."""
-        cx = self.cx
-        if not self._started:
-            self._start()
-        for step in self._steps:
+    def run_stage(self) -> Scan | None:
+        """Run to the end, or to a batched search. The caller runs that scan before the next stage."""
+        return next(self._stages, None)
+
+    def abandon(self) -> None:
+        """Free every value now, rather than when an error's traceback is collected."""
+        self._stages.close()
+        self._values.clear()
+        self._remote.clear()
+
+    def _run_stages(self) -> Generator[Scan, None, None]:
+        self._bind_sources()
+        for step in self._plan.steps:
             try:
-                self._take(step)
+                if step.method is Method.SEARCH:
+                    yield from self._search(step)
+                else:
+                    self._assign(step, self._evaluate(step))
             except Error as error:
                 raise step.node.locate(error) from None
             for slot in step.frees:
                 self._values.pop(slot, None)
-                self._away.pop(slot, None)
-            if cx.scans:
-                return cx.scans.pop()
-        self._finish()
-        return None
-
-    def clear(self) -> None:
-        """Let go of every value now, rather than when an error's traceback is collected."""
+                self._remote.pop(slot, None)
+        self.outcome = self._collect()
         self._values.clear()
-        self._away.clear()
-        self.cx.target = None
+        self._remote.clear()
 
-    def _start(self) -> None:
-        self._started = True
+    def _bind_sources(self) -> None:
         inputs, self._call.inputs = self._call.inputs, []
         on_host = host_values(self._plan, dict(enumerate(inputs)), self._host.memory)
         if self._device is self._host:
             self._values = on_host
         else:
-            self._away = {slot: (view, self._host) for slot, view in on_host.items()}
+            self._remote = {slot: (view, self._host) for slot, view in on_host.items()}
         for name, slot in self._plan.program.stored.items():
             entry = self._snapshot[name]
             if entry.device is self._device:
                 self._values[slot] = entry.view
             else:
-                self._away[slot] = entry.view, entry.device
+                self._remote[slot] = entry.view, entry.device
 
-    def _value(self, slot: int) -> Any:
-        if slot not in self._values:
-            self._values[slot] = moved(self.cx, *self._away[slot], self._device, self._host)
-        return self._values[slot]
+    # Steps
 
-    def _on_host(self, slot: int) -> Any:
-        return array_of(self._away[slot][0] if slot in self._away else self._values[slot])
-
-    def _take(self, step: Step) -> None:
-        node, cx = step.node, self.cx
-        cx.launch.check()
-        operands = self._unread_operands(step)
-        if step.exact:
-            cx.types = step.types
-        else:
-            planned = [
-                one if node.roles[at] is Role.COMPARAND and at in step.numbers else operands[at]
-                for at, one in enumerate(step.given)
+    def _evaluate(self, step: Step) -> Any:
+        op, message, cx, method = step.node.op, step.node.message, self.cx, step.method
+        operands, types = self._begin(step)
+        first: Any = step.operands[0]
+        if method is Method.PATCH and op.as_patch:
+            self._load(step, operands, 1)
+            if patch := op.as_patch(message, cx, types[0], self._on_device(first), *operands[1:]):
+                counters.count("step.patch")
+                return patch
+            method = step.fallback
+        if method is Method.VIEW and op.as_view:
+            others = [
+                operands[at] if slot is None or at in step.numbers else self._on_host(slot)
+                for at, slot in enumerate(step.operands[1:], 1)
             ]
-            cx.types = infer_types(node, planned)
-            for one in cx.types:
-                if is_known(one.shape) and not step.fused_into:
-                    check_fits(max_bytes(one), node, self._device)
-        results = self._results(step, operands)
-        if node.op.results == 1:
-            self._values[node.outputs[0]] = results
-        else:
-            self._values.update(zip(node.outputs, results, strict=True))
+            if view := op.as_view(message, types[0], as_view(cx, self._on_device(first)), *others):
+                counters.count("step.view" if type(view) is View else "step.regions")
+                return view
+        self._load(step, operands, 0)
+        if method is Method.FUSED:
+            counters.count("step.fused")
+            return Fused(*types[0], message, operands)  # type: ignore[arg-type]
+        reusable = None
+        for at in step.overwritable:
+            if operands[at].is_dense and operands[at].shape == types[0].shape:
+                counters.count("step.overwrite")
+                reusable = operands[at]
+                break
+        return op.run(message, cx, Results(types, step.wanted, reusable), *operands)
 
-    def _unread_operands(self, step: Step) -> list[Any]:
-        """Each operand as it is, wherever it is, and numbers as numbers."""
-        values, away = self._values, self._away
+    def _search(self, step: Step) -> Iterator[Scan]:
+        fusion, message, cx = step.node.op.fusion, step.node.message, self.cx
+        assert fusion
+        assert fusion.search
+        operands, types = self._begin(step)
+        self._load(step, operands, 0)
+        results = Results(types, step.wanted, None)
+        scan = fusion.search.prepare(message, cx, results, *operands)
+        counters.count("step.search")
+        if step.is_batched:
+            yield scan
+        elif scan.values.size:
+            cx.backend.search(cx.launch, *scan)
+        self._assign(step, fusion.search.finish(message, cx, results, scan))
+
+    def _begin(self, step: Step) -> tuple[list[Any], tuple[Type, ...]]:
+        """The step's operands, on whichever device they are, and its results' types for their real shapes."""
+        self.cx.launch.check()
+        node, values, remote = step.node, self._values, self._remote
         operands: list[Any] = [
-            None if slot is None else values[slot] if slot in values else away[slot][0]
+            None if slot is None else values[slot] if slot in values else remote[slot][0]
             for slot in step.operands
         ]
         for at in step.numbers:
@@ -161,55 +184,56 @@ class Interpreter:
                 operands[at] = self._on_host(slot).item()
             else:
                 operands[at] = self.cx.item(as_view(self.cx, operands[at]))
-        return operands
+        if step.exact:
+            return operands, step.types
+        arguments = [
+            planned if node.roles[at] is Role.COMPARAND and at in step.numbers else operands[at]
+            for at, planned in enumerate(step.given)
+        ]
+        types = infer_types(node, arguments)
+        for result in types:
+            if is_known(result.shape) and step.method is not Method.FUSED:
+                check_fits(max_bytes(result), node, self._device)
+        return operands, types
 
-    def _read(self, step: Step, operands: list[Any], positions: range) -> None:
-        """Make views on the device of the operands at these positions."""
-        for at in positions:
+    def _load(self, step: Step, operands: list[Any], start: int) -> None:
+        """Replace the operands from `start` onwards with views on the device."""
+        for at in range(start, len(operands)):
             slot, kind = step.operands[at], type(operands[at])
             if slot is None or step.node.roles[at] is Role.SHAPE:
                 continue
-            # Its slot may have moved here since the operand was listed.
+            # The slot may have been copied to the device since `_begin` listed it.
             if kind in (Regions, Patch) or (kind is View and operands[at] is not self._values.get(slot)):
-                operands[at] = as_view(self.cx, self._value(slot))
+                operands[at] = as_view(self.cx, self._on_device(slot))
 
-    def _results(self, step: Step, operands: list[Any]) -> Any:
-        op, message, cx = step.node.op, step.node.message, self.cx
-        first: Any = step.operands[0]
-        if step.try_patch and op.as_patch:
-            self._read(step, operands, range(1, len(operands)))
-            if patch := op.as_patch(message, cx, self._value(first), *operands[1:]):
-                return patch
-        if step.try_view and op.as_view:
-            others = [
-                operands[at] if slot is None or at in step.numbers else self._on_host(slot)
-                for at, slot in enumerate(step.operands[1:], 1)
-            ]
-            if view := op.as_view(message, cx.types[0], as_view(cx, self._value(first)), *others):
-                return view
-        self._read(step, operands, range(len(operands)))
-        if step.fused_into:
-            return Fused(*cx.types[0], message, operands)  # type: ignore[call-arg]
-        cx.wanted, cx.scans = step.wanted, [] if step.shares_scan else None
-        for at in step.overwritable:
-            if operands[at].is_dense and operands[at].shape == cx.types[0].shape:
-                cx.target = operands[at]
-                break
-        results = op.run(message, cx, *operands)
-        cx.target = None
-        return results
+    def _assign(self, step: Step, results: Any) -> None:
+        if step.node.op.results == 1:
+            self._values[step.node.outputs[0]] = results
+        else:
+            self._values.update(zip(step.node.outputs, results, strict=True))
 
-    def _finish(self) -> None:
+    def _on_device(self, slot: int) -> Any:
+        if slot not in self._values:
+            self._values[slot] = copy_between(self.cx, *self._remote[slot], self._device, self._host)
+        return self._values[slot]
+
+    def _on_host(self, slot: int) -> Any:
+        return array_of(self._remote[slot][0] if slot in self._remote else self._values[slot])
+
+    # Outputs and writes
+
+    def _collect(self) -> Outcome:
         program, reply = self._plan.program, self._call.reply
-        taken: set[object] = {entry.lease for entry in self._snapshot.values()}
-        changes = [self._change(write, taken) for write in program.writes]
-        values = [self._values.get(slot) or self._away[slot][0] for slot in program.outputs]
+        owned: set[object] = {entry.lease for entry in self._snapshot.values()}
+        changes = [self._make_change(write, owned) for write in program.writes]
+        values = [self._values.get(slot) or self._remote[slot][0] for slot in program.outputs]
         reply_bytes = reply.size(values, program, self._call.describe)
         outputs: list[View | Regions]
         if is_detached := reply_bytes <= reply.max_bytes:
-            outputs = [self._host_copy(slot, taken) for slot in program.outputs]
+            outputs = [self._detach(slot, owned) for slot in program.outputs]
         elif reply.is_streamed:
-            values = [self._value(slot) for slot in program.outputs]
+            counters.count("reply.pinned")
+            values = [self._on_device(slot) for slot in program.outputs]
             outputs = [as_view(self.cx, value) if isinstance(value, Patch) else value for value in values]
         else:
             raise InvalidArgument(
@@ -219,41 +243,40 @@ class Interpreter:
             )
         if memory := reply.memory(reply_bytes, values):  # After the commit it would be too late to refuse.
             self._call.request.charge(memory)
-        self.outcome = Outcome(outputs, changes, self._device, is_detached)
-        self.clear()
+        return Outcome(outputs, changes, self._device, is_detached)
 
-    def _change(self, write: Write, taken: set[object]) -> Change:
-        """`taken` has the buffers that some name already owns."""
+    def _make_change(self, write: Write, owned: set[object]) -> Change:
+        """Make a write's value a patch, or give it a buffer that is not among those already `owned`."""
         cx, old = self.cx, self._snapshot.get(write.name)
-        # A tensor stays where it is, unless the caller names a device.
+        # A tensor stays on its device, unless the caller names one.
         stays = old is not None and not self._call.device and not old.device.fault
-        home = old.device if old and stays else self._device
-        value: Value = self._value(write.slot)
+        target = old.device if old and stays else self._device
+        value: Value = self._on_device(write.slot)
         if old and write.name in self._plan.patched:
             if isinstance(value, View) and value.buffer is old.lease:
                 value = dataclasses.replace(Patch.unchanged(cx, old.view), shape=value.shape)
             if isinstance(value, Patch) and value.base.buffer is old.lease:
                 return Change(write.name, value, old.device, self._call.expiry_of(write), old)
         view = as_view(cx, value)
-        if home is not self._device:
-            view = moved(cx, cx.dense(view), self._device, home, self._host)
-        elif view.buffer in taken or not _fills_its_lease(view):
+        if target is not self._device:
+            view = copy_between(cx, cx.dense(view), self._device, target, self._host)
+        elif view.buffer in owned or not _fills_its_lease(view):
             view = cx.copy(view)
-        taken.add(view.buffer)
-        return Change(write.name, view, home, self._call.expiry_of(write), old)
+        owned.add(view.buffer)
+        return Change(write.name, view, target, self._call.expiry_of(write), old)
 
-    def _host_copy(self, slot: int, taken: set[object]) -> View:
-        """An output that no later commit can change."""
+    def _detach(self, slot: int, owned: set[object]) -> View:
+        """An output as a dense view in host memory, which no later commit can change."""
         cx = self.cx
         if view := self._values.get(slot):
             source = self._device
             if type(view) is not View or not view.is_dense:
                 view = cx.dense(as_view(cx, view))
         else:
-            view, source = self._away[slot]
+            view, source = self._remote[slot]
         if source is not self._host:
-            return moved(cx, view, source, self._host, self._host)
-        if view.buffer not in taken:
+            return copy_between(cx, view, source, self._host, self._host)
+        if view.buffer not in owned:
             return view
         copy = self._host.memory.empty(view.dtype, view.shape)
         bytes_of(copy)[:] = bytes_of(view)

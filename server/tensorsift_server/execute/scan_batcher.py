@@ -12,6 +12,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from tensorsift import ResourceExhausted
+from tensorsift_kernels import counters
 from tensorsift_kernels.launch import Cancelled, Launch
 from tensorsift_kernels.view import INT64, View
 from tensorsift_server.device.device import INLINE_BYTES, Device, to_completion
@@ -43,7 +44,10 @@ class ScanBatcher:
         self._latest: dict[Hashable, _Batch] = {}
 
     async def run(self, scan: Scan, launch: Launch) -> None:
+        """Fill the scan's outputs, in a batch with other callers' scans if that is possible."""
         count, k = scan.values.shape
+        if not count * k:
+            return
         own_masks = scan.mask is not None and count > 1 and scan.mask.strides[0] != 0
         if count > MAX_QUERIES // 2 or k > MAX_K or own_masks or scan.table.nbytes <= INLINE_BYTES:
             return await self._search([scan], launch)
@@ -96,6 +100,7 @@ class ScanBatcher:
         backend, empty, first = self._device.backend, launch.alloc.empty, scans[0]
         if len(scans) == 1:
             return backend.search(launch, *first)
+        counters.count("scan.merged", len(scans))
         counts = [scan.queries.shape[0] for scan in scans]
         *starts, total = itertools.accumulate(counts, initial=0)
         queries = empty(first.queries.dtype, (total, first.queries.shape[1]))

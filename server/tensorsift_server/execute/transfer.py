@@ -20,7 +20,7 @@ from tensorsift_server.ir.values import Regions
 HOP_BYTES = 8 << 20  # Between two GPUs, data passes through this much host memory at a time.
 
 
-def moved(cx: Context, x: View, source: Device, target: Device, host: Device) -> View:
+def copy_between(cx: Context, x: View, source: Device, target: Device, host: Device) -> View:
     """A copy of the dense `x` on another device, complete on return."""
     out = target.memory.empty(x.dtype, x.shape)
     hop = (

@@ -1,4 +1,4 @@
-"""What a running op works with."""
+"""The arguments that a running op gets besides its operands."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY, NUMPY_DTYPE, array_of, b
 
 
 class Scan(NamedTuple):
-    """The arguments of `Backend.search`."""
+    """One search of a table: the arguments of `Backend.search`, which fills `values` and `indices`."""
 
     table: View
     queries: View
@@ -26,28 +26,31 @@ class Scan(NamedTuple):
     mask: View | None
 
 
-class Context:
-    """One call on one device. The executor sets the last four attributes before each op runs."""
+class Results(NamedTuple):
+    """What an op is asked to produce."""
 
-    __slots__ = ("backend", "empty", "host", "launch", "scans", "target", "types", "wanted")
+    #: What `infer` gave for the real operands.
+    types: tuple[Any, ...]
+    #: Whether anything reads each result. An op may give None for the others.
+    wanted: tuple[bool, ...]
+    #: A dense operand of the first result's type, which nothing else will read and the op may overwrite.
+    reusable: View | None
+
+
+class Context:
+    """The device on which one call runs: its backend, allocators and stop flag, with helpers for ops."""
+
+    __slots__ = ("backend", "empty", "host", "launch")
 
     def __init__(self, backend: Backend, alloc: Allocator, host: Allocator) -> None:
         self.backend = backend
         self.launch = Launch(alloc)
         self.empty = alloc.empty
         self.host = host
-        #: What `infer` gave for the real operands.
-        self.types: tuple[Any, ...] = ()
-        #: Whether anything reads each result. An op may give None for the others.
-        self.wanted: tuple[bool, ...] = ()
-        #: An operand that nothing else will read, of the result's type.
-        self.target: View | None = None
-        #: If a list, an op may end by leaving its scan here, to be merged with those of other calls.
-        self.scans: list[Scan] | None = None
 
-    def output(self) -> View:
-        """Room for the op's one result."""
-        return self.target or self.empty(*self.types[0])
+    def output(self, results: Results) -> View:
+        """Memory for an op's only result."""
+        return results.reusable or self.empty(*results.types[0])
 
     def copy(self, x: View) -> View:
         out = self.empty(x.dtype, x.shape)
@@ -62,7 +65,7 @@ class Context:
         return (x if x.is_dense or x.strides_for(shape) is not None else self.copy(x)).reshaped(shape)
 
     def cast(self, x: View, dtype: DType) -> View:
-        """A dense `x` of that element."""
+        """`x` as a dense view of that dtype."""
         if x.dtype == dtype:
             return self.dense(x)
         out = self.empty(dtype, x.shape)
@@ -70,7 +73,7 @@ class Context:
         return out
 
     def indices(self, x: View, dtype: DType = INT64) -> View:
-        """Dense indices of that element. Saturating keeps one that is out of bounds so."""
+        """`x` as dense indices of that dtype. Conversion saturates, so a bad index stays out of bounds."""
         if x.dtype == dtype:
             return self.dense(x)
         out = self.empty(dtype, x.shape)

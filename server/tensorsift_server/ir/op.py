@@ -1,4 +1,4 @@
-"""An entry of the registry: everything that the planner and the executor know about an op."""
+"""`Op`, an entry of the registry: everything that the planner and the interpreter know about an op."""
 
 import enum
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tensorsift_kernels.view import View
-from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.context import Context, Results, Scan
 
 
 class Role(enum.Enum):
@@ -21,7 +21,7 @@ class Role(enum.Enum):
     COMPARAND = enum.auto()
     INDICES = enum.auto()
     MASK = enum.auto()
-    #: A literal is float32, or float64 beside such data.
+    #: A literal stays float64, for the op to round.
     QUERY = enum.auto()
     #: Only its shape is read, so it may be any kind of value.
     SHAPE = enum.auto()
@@ -32,17 +32,17 @@ class Role(enum.Enum):
 
 
 class Sharding(enum.Enum):
-    """An op's sharded form: how it runs when an operand's rows are spread over shards."""
+    """Names an op's sharding rule: how it runs when an operand is partitioned among shards."""
 
     #: Each shard computes its own elements of the result, from operands that broadcast.
     ELEMENTWISE = enum.auto()
-    #: As MAP, but an element can fail it, so it runs on every shard whatever is read of it.
+    #: As ELEMENTWISE, but an element can raise an error, so it runs in full whatever part is read.
     CHECKED_ELEMENTWISE = enum.auto()
     #: Each shard scores its own rows.
     SCORE = enum.auto()
-    #: Each shard finds its best, and the best of those are kept.
+    #: Each shard finds its own top k, and the gateway merges them.
     TOPK = enum.auto()
-    #: Each shard picks elements with their flat indices, or their coordinates, and those are merged in order.
+    #: Each shard selects elements with their flat indices or coordinates, which the gateway merges in order.
     COND_TAKE = enum.auto()
     NONZERO = enum.auto()
     #: Each index, or tuple of coordinates, goes to the shard that holds its row.
@@ -51,9 +51,9 @@ class Sharding(enum.Enum):
     SCATTER = enum.auto()
     #: The distinct rows are fetched, and the op runs on them.
     EMBEDDING_BAG = enum.auto()
-    #: New rows are dealt to the shards.
+    #: New rows are partitioned among the shards.
     CONCAT = enum.auto()
-    #: Each shard views its part in another way.
+    #: Each shard takes the same view of its own part.
     SLICE = enum.auto()
     RESHAPE = enum.auto()
     TRANSPOSE = enum.auto()
@@ -61,14 +61,23 @@ class Sharding(enum.Enum):
     FULL = enum.auto()
 
 
+class Search(NamedTuple):
+    """Runs a fused pair of ops as one scan of a table, in place of the reader's `run`."""
+
+    #: `(op, context, results, *operands) -> Scan`, with the scan's outputs allocated but not filled.
+    prepare: Callable[..., Scan]
+    #: `(op, context, results, scan) -> View`, or a tuple of them, once the scan has run.
+    finish: Callable[..., Any]
+
+
 class Fusion(NamedTuple):
-    """Lets an op absorb the producer of one operand, which `run` then gets as an `Fused`."""
+    """Lets an op do the work of the op that produces one operand, which it then gets as a `Fused`."""
 
     operand: str
-    #: `(op, producer's message, producer's operand types, *operand types) -> bool`
+    #: `(op, producer's message, producer's operand types, *operand types) -> bool`. Plans outlive changes of
+    #: extents, so of a shape it may use only the rank, and whether it is empty.
     applies: Callable[..., bool]
-    #: `(op) -> bool`: whether the two together can end by leaving a scan in `context.scans`.
-    is_scan: Callable[..., bool] = lambda _: False
+    search: Search | None = None
 
 
 def _nothing(*_: object) -> int:
@@ -77,15 +86,15 @@ def _nothing(*_: object) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """Each function takes the op's message first, and its operands last, in the order of `roles`."""
+    """An op's rules. Each function takes the op's message first and its operands last, in `roles` order."""
 
-    #: Its field in the `Op` message.
+    #: The name of its field in the `Op` message.
     name: str
     #: The operand fields of its message. A repeated one gives as many operands as it has.
     roles: dict[str, Role]
     #: `(op, *operands) -> Type`, or a tuple of them. It does all the validation that needs no data.
     infer: Callable[..., Any]
-    #: `(op, context, *operands) -> View`, or a tuple of them.
+    #: `(op, context, results, *operands) -> View`, or a tuple of them.
     run: Callable[..., Any]
     results: int = 1
     optional: tuple[str, ...] = ()
@@ -93,20 +102,20 @@ class Op:
     #: It is tried when the other operands are on the host, and gets them as arrays.
     as_view: Callable[..., Any] | None = None
     always_view: bool = False
-    #: `(op, context, first operand, *others) -> Patch | None`. It is tried when the first operand is a
-    #: stored tensor or a patch of one, and the result is on its way back to that name.
+    #: `(op, context, result's type, first operand, *others) -> Patch | None`. It is tried when the first
+    #: operand is a stored tensor or a patch of one, and the result will be stored under the same name.
     as_patch: Callable[..., Any] | None = None
-    #: Operands that `context.output()` may reuse, in order of preference.
+    #: Operands that may become `Results.reusable`, in order of preference.
     may_overwrite: tuple[str, ...] = ()
     fusion: Fusion | None = None
-    #: Without one, a sharded operand is refused.
+    #: Without a rule, a sharded operand is refused.
     sharding: Sharding | None = None
     #: `(op) -> DType`, if the message itself says what dtype its data literals take.
     literal_dtype: Callable[..., Any] = _nothing
 
     # Estimates in bytes, each `(op, result types, *operand types) -> int`.
 
-    #: What it reads and writes given dense operands, if that is not simply their size and its results'.
+    #: The bytes read and written, given dense operands. The default is the size of the operands and results.
     traffic: Callable[..., int] | None = None
     #: The size of the updates that `as_patch` takes.
     patch_bytes: Callable[..., int] = _nothing
@@ -117,7 +126,7 @@ class Op:
 def view_op(name: str, roles: dict[str, Role], infer: Any, as_view: Any, **traits: Any) -> Op:
     """The entry of an op whose `as_view` always succeeds."""
 
-    def run(op: object, cx: Context, x: View) -> View:
-        return cx.copy(as_view(op, cx.types[0], x))
+    def run(op: object, cx: Context, results: Results, x: View) -> View:
+        return cx.copy(as_view(op, results.types[0], x))
 
     return Op(name, roles, infer, run, as_view=as_view, always_view=True, **traits)

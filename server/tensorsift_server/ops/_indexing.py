@@ -11,7 +11,7 @@ from tensorsift._shared.dtypes import Array
 from tensorsift_kernels.launch import BadElement
 from tensorsift_kernels.view import INT64, Shape, View
 from tensorsift_server.ir import checks
-from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.op import Op, Role
 from tensorsift_server.ir.types import (
     Extents,
@@ -110,9 +110,9 @@ def sparse_traffic(_: object, results: Sequence[Typed], x: Typed, indices: Typed
     return 2 * max_bytes(results[0]) + max_bytes(indices)
 
 
-def own_copy(cx: Context, x: View) -> View:
-    """The op's output, holding `x`."""
-    return cx.target or cx.copy(x)
+def writable_copy(cx: Context, results: Results, x: View) -> View:
+    """A scatter's output, filled with `x`: `x` itself if it may be overwritten, and otherwise a copy."""
+    return results.reusable or cx.copy(x)
 
 
 def cropped(x: View, indices: View, axis: int) -> View:

@@ -3,10 +3,8 @@
 from tensorsift import InvalidArgument
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.launch import BadElement
-from tensorsift_kernels.view import (
-    View,
-)
-from tensorsift_server.ir.context import Context
+from tensorsift_kernels.view import View
+from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.dtypes import NUMPY_DTYPE, dtype_of, integer_range
 from tensorsift_server.ir.op import Op, Role, Sharding
 from tensorsift_server.ir.types import Type, Typed
@@ -21,8 +19,8 @@ def as_view(op: pb.Cast, out: Type, x: View) -> View | None:
     return x if x.dtype == out.dtype else None
 
 
-def run(op: pb.Cast, cx: Context, x: View) -> View:
-    dtype = cx.types[0].dtype
+def run(op: pb.Cast, cx: Context, results: Results, x: View) -> View:
+    dtype = results.types[0].dtype
     try:
         return cx.copy(x) if x.dtype == dtype else cx.cast(x, dtype)
     except BadElement as bad:

@@ -6,12 +6,9 @@ from typing import Any
 from tensorsift import InvalidArgument
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.backend import KeyRange, Relation
-from tensorsift_kernels.view import (
-    BOOL,
-    View,
-)
+from tensorsift_kernels.view import BOOL, View
 from tensorsift_server.ir import checks
-from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.op import Op, Role, Sharding
 from tensorsift_server.ir.types import Type, Typed
 from tensorsift_server.ops import _key_range
@@ -45,8 +42,8 @@ def infer(op: pb.Compare | pb.IsClose, x: Typed, y: Typed) -> Type:
     return Type(BOOL, checks.broadcast(x=x.shape, y=y.shape))
 
 
-def run(op: pb.Compare | pb.IsClose, cx: Context, x: View | float, y: View | float) -> View:
-    out = cx.output()
+def run(op: pb.Compare | pb.IsClose, cx: Context, results: Results, x: View | float, y: View | float) -> View:
+    out = cx.output(results)
     if not (isinstance(x, View) and isinstance(y, View)):
         cx.backend.match(cx.launch, *scalar_test(op, cx, x, y), out)
         return out

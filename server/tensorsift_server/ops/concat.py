@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from tensorsift import InvalidArgument
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.backend import Reduce
-from tensorsift_kernels.view import (
-    View,
-)
+from tensorsift_kernels.view import View
 from tensorsift_server.ir import checks, patch
-from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.op import Op, Role, Sharding
 from tensorsift_server.ir.types import Symbol, Type, Typed, bound, is_known, max_bytes, shapes_differ
 from tensorsift_server.ir.values import Patch
@@ -37,14 +36,14 @@ def infer(op: pb.Concat, *values: Typed) -> Type:
     return Type(first.dtype, tuple(shape))
 
 
-def run(op: pb.Concat, cx: Context, *values: View) -> View:
-    out = cx.output()
+def run(op: pb.Concat, cx: Context, results: Results, *values: View) -> View:
+    out = cx.output(results)
     _join(cx, values, op.axis % out.rank, out)
     return out
 
 
-def as_patch(op: pb.Concat, cx: Context, x: View | Patch, *rest: View) -> Patch | None:
-    shape = cx.types[0].shape
+def as_patch(op: pb.Concat, cx: Context, out: Any, x: View | Patch, *rest: View) -> Patch | None:
+    shape = out.shape
     first, length = x.shape[0], math.prod(shape[1:])
     if op.axis % len(shape) or not length or not patch.worth_patching(x, shape[0] - first, length):
         return None

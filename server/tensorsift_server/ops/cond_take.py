@@ -5,11 +5,9 @@ from collections.abc import Sequence
 from tensorsift import InvalidArgument
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.backend import NONZERO
-from tensorsift_kernels.view import (
-    View,
-)
+from tensorsift_kernels.view import View
 from tensorsift_server.ir import checks
-from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.op import Fusion, Op, Role, Sharding
 from tensorsift_server.ir.types import Symbol, Type, Typed, bound, max_elements, product, shapes_differ
 from tensorsift_server.ir.values import Fused
@@ -27,13 +25,15 @@ def infer(op: pb.CondTake, x: Typed, mask: Typed) -> tuple[Type, Type]:
     return Type(x.dtype, (count,)), Type(checks.index_dtype(op.index_dtype, size), (count,))
 
 
-def run(op: pb.CondTake, cx: Context, x: View, mask: View | Fused) -> tuple[View, View | None]:
+def run(
+    op: pb.CondTake, cx: Context, results: Results, x: View, mask: View | Fused
+) -> tuple[View, View | None]:
     if isinstance(mask, Fused):
         tested, test = scalar_test(mask.op, cx, *mask.operands)
     else:
         tested, test = cx.dense(mask), NONZERO
     values, indices = cx.backend.cond_take(cx.launch, cx.dense(x), tested, test)
-    return values, cx.indices(indices, cx.types[1].dtype) if cx.wanted[1] else None
+    return values, cx.indices(indices, results.types[1].dtype) if results.wanted[1] else None
 
 
 def scratch(op: pb.CondTake, results: Sequence[Typed], x: Typed, mask: Typed) -> int:

@@ -6,13 +6,9 @@ from tensorsift import InvalidArgument
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.backend import Pooling
 from tensorsift_kernels.launch import BadElement
-from tensorsift_kernels.view import (
-    FLOAT32,
-    FLOAT64,
-    View,
-)
+from tensorsift_kernels.view import FLOAT32, FLOAT64, View
 from tensorsift_server.ir import checks
-from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.op import Op, Role, Sharding
 from tensorsift_server.ir.types import Type, Typed, bound, max_bytes, max_elements, shapes_differ
 from tensorsift_server.ops import _indexing
@@ -44,9 +40,15 @@ def infer(op: pb.EmbeddingBag, table: Typed, indices: Typed, offsets: Typed, wei
 
 
 def run(
-    op: pb.EmbeddingBag, cx: Context, table: View, indices: View, offsets: View, weights: View | None
+    op: pb.EmbeddingBag,
+    cx: Context,
+    results: Results,
+    table: View,
+    indices: View,
+    offsets: View,
+    weights: View | None,
 ) -> View:
-    out = cx.output()
+    out = cx.output(results)
     if weights is not None:
         weights = cx.cast(weights, FLOAT64 if table.dtype == FLOAT64 else FLOAT32)
     operands = cx.dense(table), cx.indices(indices), cx.indices(offsets), weights

@@ -3,9 +3,7 @@
 from typing import Any
 
 from tensorsift.v1 import ops_pb2 as pb
-from tensorsift_kernels.view import (
-    View,
-)
+from tensorsift_kernels.view import View
 from tensorsift_server.ir import checks
 from tensorsift_server.ir.dtypes import dtype_of
 from tensorsift_server.ir.op import Role, Sharding, view_op

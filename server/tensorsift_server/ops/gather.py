@@ -6,15 +6,12 @@ from typing import Any
 from tensorsift import InvalidArgument
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
+from tensorsift_kernels import counters
 from tensorsift_kernels.backend import NONZERO
 from tensorsift_kernels.launch import BadElement
-from tensorsift_kernels.view import (
-    BOOL,
-    View,
-    fold,
-)
+from tensorsift_kernels.view import BOOL, View, fold
 from tensorsift_server.ir import checks
-from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.op import Op, Role, Sharding
 from tensorsift_server.ir.types import Extents, Symbol, Type, Typed, max_elements, shapes_differ
 from tensorsift_server.ir.values import Regions
@@ -60,7 +57,9 @@ def as_view(
     return _gather_views.without_copy(x, indices, _axis(op, axis) % x.rank, out.shape)
 
 
-def run(op: pb.Gather, cx: Context, x: View, indices: View, axis: int | None, fill: View | None) -> View:
+def run(
+    op: pb.Gather, cx: Context, results: Results, x: View, indices: View, axis: int | None, fill: View | None
+) -> View:
     axis = _axis(op, axis) % x.rank
     if is_mask(op, indices):
         x = cx.reshaped(x, (*x.shape[:axis], indices.size, *x.shape[axis + indices.rank :]))
@@ -72,6 +71,7 @@ def run(op: pb.Gather, cx: Context, x: View, indices: View, axis: int | None, fi
     sparse = not x.is_dense and fill is None and 0 < out.size * SPARSE_RATIO < x.size
     try:
         if sparse:
+            counters.count("gather.strided")
             shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
             spread = positions.restrided(shape, tuple(int(other == axis) for other in range(x.rank)))
             cx.backend.gather_elements(cx.launch, x, spread, axis, out.reshaped(shape))

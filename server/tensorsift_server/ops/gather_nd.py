@@ -5,10 +5,8 @@ from typing import Any
 
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
-from tensorsift_kernels.view import (
-    View,
-)
-from tensorsift_server.ir.context import Context
+from tensorsift_kernels.view import View
+from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.op import Op, Role, Sharding
 from tensorsift_server.ir.types import Type, Typed, bound, product
 from tensorsift_server.ir.values import Regions
@@ -23,8 +21,8 @@ def as_view(op: pb.GatherNd, out: Any, x: View, indices: Array) -> View | Region
     return None if op.batch_dims else _gather_views.coordinates_without_copy(x, indices, out.shape)
 
 
-def run(op: pb.GatherNd, cx: Context, x: View, indices: View) -> View:
-    out = cx.output()
+def run(op: pb.GatherNd, cx: Context, results: Results, x: View, indices: View) -> View:
+    out = cx.output(results)
     if out.size or indices.size:
         positions, folded = _indexing.flat_positions(cx, x.shape, indices, op.batch_dims)
         rows = out.reshaped((1, positions.size, folded[2]))

@@ -2,12 +2,9 @@
 
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.backend import NONZERO, Relation
-from tensorsift_kernels.view import (
-    BOOL,
-    View,
-)
+from tensorsift_kernels.view import BOOL, View
 from tensorsift_server.ir import checks
-from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.op import Op, Role, Sharding
 from tensorsift_server.ir.types import Type, Typed
 from tensorsift_server.ops import _key_range
@@ -19,8 +16,8 @@ def infer_binary(op: pb.LogicalAnd | pb.LogicalOr, x: Typed, y: Typed) -> Type:
     return Type(BOOL, checks.broadcast(x=x.shape, y=y.shape))
 
 
-def run_binary(op: pb.LogicalAnd | pb.LogicalOr, cx: Context, x: View, y: View) -> View:
-    out, relation = cx.output(), Relation.AND if isinstance(op, pb.LogicalAnd) else Relation.OR
+def run_binary(op: pb.LogicalAnd | pb.LogicalOr, cx: Context, results: Results, x: View, y: View) -> View:
+    out, relation = cx.output(results), Relation.AND if isinstance(op, pb.LogicalAnd) else Relation.OR
     cx.backend.compare(cx.launch, relation, x.broadcast_to(out.shape), y.broadcast_to(out.shape), out)
     return out
 
@@ -30,8 +27,8 @@ def infer_not(op: pb.LogicalNot, x: Typed) -> Type:
     return Type(BOOL, x.shape)
 
 
-def run_not(op: pb.LogicalNot, cx: Context, x: View) -> View:
-    out = cx.output()
+def run_not(op: pb.LogicalNot, cx: Context, results: Results, x: View) -> View:
+    out = cx.output(results)
     cx.backend.match(cx.launch, cx.dense(x), _key_range.opposite(NONZERO), out)
     return out
 

@@ -3,12 +3,9 @@
 from collections.abc import Sequence
 
 from tensorsift.v1 import ops_pb2 as pb
-from tensorsift_kernels.view import (
-    INT64,
-    View,
-)
+from tensorsift_kernels.view import INT64, View
 from tensorsift_server.ir import checks
-from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.op import Fusion, Op, Role, Sharding
 from tensorsift_server.ir.types import Symbol, Type, Typed, max_elements
 from tensorsift_server.ir.values import Fused
@@ -21,12 +18,12 @@ def infer(op: pb.NonZero, x: Typed) -> Type:
     return Type(checks.index_dtype(op.index_dtype, *x.shape), (len(x.shape), Symbol(max_elements(x))))
 
 
-def run(op: pb.NonZero, cx: Context, x: View | Fused) -> View:
+def run(op: pb.NonZero, cx: Context, results: Results, x: View | Fused) -> View:
     if isinstance(x, Fused):
         tested, test = scalar_test(x.op, cx, *x.operands)
     else:
         tested, test = cx.dense(x), _key_range.nonzero(x.dtype, op.tolerance)
-    dtype = cx.types[0].dtype
+    dtype = results.types[0].dtype
     if not x.shape:
         return cx.empty(dtype, (0, cx.backend.nonzero(cx.launch, tested.reshaped((1,)), test).size))
     return cx.indices(cx.backend.nonzero(cx.launch, tested, test), dtype)

@@ -5,10 +5,8 @@ from typing import Any
 
 from tensorsift import InvalidArgument
 from tensorsift.v1 import ops_pb2 as pb
-from tensorsift_kernels.view import (
-    View,
-)
-from tensorsift_server.ir.context import Context
+from tensorsift_kernels.view import View
+from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.op import Op, Role, Sharding
 from tensorsift_server.ir.types import Extent, Symbol, Type, Typed, check_shape, differ, product
 from tensorsift_server.ir.values import Patch
@@ -38,14 +36,14 @@ def as_view(op: pb.Reshape, out: Any, x: View) -> View | None:
     return None if x.strides_for(out.shape) is None else x.reshaped(out.shape)
 
 
-def as_patch(op: pb.Reshape, cx: Context, x: View | Patch) -> Patch | None:
+def as_patch(op: pb.Reshape, cx: Context, out: Any, x: View | Patch) -> Patch | None:
     if isinstance(x, Patch):
-        return Patch(x.base, cx.types[0].shape, x.positions, x.placed, x.values)
+        return Patch(x.base, out.shape, x.positions, x.placed, x.values)
     return None
 
 
-def run(op: pb.Reshape, cx: Context, x: View) -> View:
-    return cx.copy(x).reshaped(cx.types[0].shape)
+def run(op: pb.Reshape, cx: Context, results: Results, x: View) -> View:
+    return cx.copy(x).reshaped(results.types[0].shape)
 
 
 RESHAPE = Op(

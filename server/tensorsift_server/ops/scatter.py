@@ -7,12 +7,9 @@ import numpy as np
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.backend import Reduce
 from tensorsift_kernels.launch import BadElement
-from tensorsift_kernels.view import (
-    View,
-    fold,
-)
+from tensorsift_kernels.view import View, fold
 from tensorsift_server.ir import patch
-from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.op import Sharding
 from tensorsift_server.ir.types import Typed
 from tensorsift_server.ir.values import Patch
@@ -23,8 +20,8 @@ def gathered(op: pb.Scatter, x: Typed, indices: Typed) -> Any:
     return _indexing.slices_shape(x, indices, op.axis)
 
 
-def run(op: pb.Scatter, cx: Context, x: View, indices: View, updates: View) -> View:
-    axis, out = op.axis % x.rank, _indexing.own_copy(cx, x)
+def run(op: pb.Scatter, cx: Context, results: Results, x: View, indices: View, updates: View) -> View:
+    axis, out = op.axis % x.rank, _indexing.writable_copy(cx, results, x)
     outer, extent, inner = fold(x.shape, axis)
     if not outer * inner:
         outer = inner = 0  # The indices are still checked.
@@ -39,7 +36,9 @@ def run(op: pb.Scatter, cx: Context, x: View, indices: View, updates: View) -> V
     return out
 
 
-def as_patch(op: pb.Scatter, cx: Context, x: View | Patch, indices: View, updates: View) -> Patch | None:
+def as_patch(
+    op: pb.Scatter, cx: Context, out: Any, x: View | Patch, indices: View, updates: View
+) -> Patch | None:
     axis = op.axis % len(x.shape)
     outer, extent, inner = fold(x.shape, axis)
     if not x.size * indices.size or not patch.worth_patching(x, outer * indices.size, inner):

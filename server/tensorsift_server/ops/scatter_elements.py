@@ -7,11 +7,9 @@ import numpy as np
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.backend import Reduce
 from tensorsift_kernels.launch import BadElement
-from tensorsift_kernels.view import (
-    View,
-)
+from tensorsift_kernels.view import View
 from tensorsift_server.ir import patch
-from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.types import Typed
 from tensorsift_server.ir.values import Patch
 from tensorsift_server.ops import _indexing
@@ -21,8 +19,8 @@ def gathered(op: pb.ScatterElements, x: Typed, indices: Typed) -> Any:
     return _indexing.elements_shape(x, indices, op.axis)
 
 
-def run(op: pb.ScatterElements, cx: Context, x: View, indices: View, updates: View) -> View:
-    axis, out = op.axis % x.rank, _indexing.own_copy(cx, x)
+def run(op: pb.ScatterElements, cx: Context, results: Results, x: View, indices: View, updates: View) -> View:
+    axis, out = op.axis % x.rank, _indexing.writable_copy(cx, results, x)
     corner, spread = _indexing.cropped(out, indices, axis), cx.dense(updates.broadcast_to(indices.shape))
     try:
         if indices.size:
@@ -35,7 +33,7 @@ def run(op: pb.ScatterElements, cx: Context, x: View, indices: View, updates: Vi
 
 
 def as_patch(
-    op: pb.ScatterElements, cx: Context, x: View | Patch, indices: View, updates: View
+    op: pb.ScatterElements, cx: Context, out: Any, x: View | Patch, indices: View, updates: View
 ) -> Patch | None:
     if not indices.size or not patch.worth_patching(x, indices.size, 1):
         return None

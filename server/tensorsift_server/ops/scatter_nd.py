@@ -5,11 +5,9 @@ from typing import Any
 
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.backend import Reduce
-from tensorsift_kernels.view import (
-    View,
-)
+from tensorsift_kernels.view import View
 from tensorsift_server.ir import patch
-from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.types import Typed
 from tensorsift_server.ir.values import Patch
 from tensorsift_server.ops import _indexing
@@ -19,8 +17,8 @@ def gathered(op: pb.ScatterNd, x: Typed, indices: Typed) -> Any:
     return _indexing.coordinates_shape(x, indices, 0)
 
 
-def run(op: pb.ScatterNd, cx: Context, x: View, indices: View, updates: View) -> View:
-    out = _indexing.own_copy(cx, x)
+def run(op: pb.ScatterNd, cx: Context, results: Results, x: View, indices: View, updates: View) -> View:
+    out = _indexing.writable_copy(cx, results, x)
     if out.size or indices.size:
         positions, folded = _indexing.flat_positions(cx, x.shape, indices, 0)
         rows = cx.dense(updates.broadcast_to(gathered(op, x, indices))).reshaped(
@@ -30,7 +28,9 @@ def run(op: pb.ScatterNd, cx: Context, x: View, indices: View, updates: View) ->
     return out
 
 
-def as_patch(op: pb.ScatterNd, cx: Context, x: View | Patch, indices: View, updates: View) -> Patch | None:
+def as_patch(
+    op: pb.ScatterNd, cx: Context, out: Any, x: View | Patch, indices: View, updates: View
+) -> Patch | None:
     count, inner = math.prod(indices.shape[:-1]), math.prod(x.shape[indices.shape[-1] :])
     if not x.size or not patch.worth_patching(x, count, inner):
         return None

@@ -9,14 +9,9 @@ from tensorsift import InvalidArgument
 from tensorsift._shared.wire import flat_bytes
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.backend import Metric
-from tensorsift_kernels.view import (
-    FLOAT32,
-    FLOAT64,
-    DType,
-    View,
-)
+from tensorsift_kernels.view import FLOAT32, FLOAT64, DType, View
 from tensorsift_server.ir import checks
-from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.dtypes import NUMPY_DTYPE
 from tensorsift_server.ir.op import Op, Role, Sharding
 from tensorsift_server.ir.types import Type, Typed, bound, differ, max_bytes, max_elements, product
@@ -40,8 +35,8 @@ def infer(op: pb.Score, table: Typed, queries: Typed) -> Type:
     return Type(FLOAT64 if table.dtype == FLOAT64 else FLOAT32, (*queries.shape[:-1], table.shape[0]))
 
 
-def run(op: pb.Score, cx: Context, table: View, queries: View) -> View:
-    out = cx.output()
+def run(op: pb.Score, cx: Context, results: Results, table: View, queries: View) -> View:
+    out = cx.output(results)
     batch = query_batch(op, cx, queries, out.dtype)
     if out.size:
         scores = out.reshaped((batch.shape[0], table.shape[0]))

@@ -5,9 +5,7 @@ from typing import Any
 
 from tensorsift import InvalidArgument
 from tensorsift.v1 import ops_pb2 as pb
-from tensorsift_kernels.view import (
-    View,
-)
+from tensorsift_kernels.view import View
 from tensorsift_server.ir.op import Role, Sharding, view_op
 from tensorsift_server.ir.types import MAX_RANK, Extent, Symbol, Type, Typed
 

@@ -1,22 +1,18 @@
-"""The best elements along an axis. Of a `score`, it is one scan of the table."""
+"""`topk`: the best elements along an axis. Fused with `score`, it is a search: one scan of the table."""
 
 from collections.abc import Sequence
 
 from tensorsift import InvalidArgument
 from tensorsift.v1 import ops_pb2 as pb
-from tensorsift_kernels.view import (
-    INT64,
-    View,
-    fold,
-)
+from tensorsift_kernels.view import INT64, View, fold
 from tensorsift_server.ir import checks
-from tensorsift_server.ir.context import Context, Scan
-from tensorsift_server.ir.op import Fusion, Op, Role, Sharding
+from tensorsift_server.ir.context import Context, Results, Scan
+from tensorsift_server.ir.op import Fusion, Op, Role, Search, Sharding
 from tensorsift_server.ir.types import Extent, Symbol, Type, Typed, bound, max_elements
 from tensorsift_server.ir.values import Fused
 from tensorsift_server.ops.score import METRICS, query_batch
 
-SHORTLIST_BYTES = 32 << 20  # What the kernels allow themselves for shortlists, however small k is.
+CANDIDATE_BYTES = 32 << 20  # The scratch that the kernels may use for candidates, however small k is.
 
 
 def infer(op: pb.TopK, x: Typed, k: Extent | None, axis: int | None, mask: Typed | None) -> tuple[Type, Type]:
@@ -37,42 +33,56 @@ def infer(op: pb.TopK, x: Typed, k: Extent | None, axis: int | None, mask: Typed
 
 
 def run(
-    op: pb.TopK, cx: Context, x: View | Fused, k: int | None, axis: int | None, mask: View | None
+    op: pb.TopK, cx: Context, results: Results, x: View, k: int | None, axis: int | None, mask: View | None
 ) -> tuple[View, View]:
-    axis = axis_of(op, axis) % len(x.shape)
+    axis = axis_of(op, axis) % x.rank
+    values, indices, mask = _allocate(cx, results, x, axis, mask)
+    if values.size:
+        folded = cx.dense(x).reshaped(fold(x.shape, axis))
+        cx.backend.topk(cx.launch, folded, not op.smallest, values, indices, mask)
+    return _shape_results(cx, results, axis, values, indices)
+
+
+def prepare_search(
+    op: pb.TopK, cx: Context, results: Results, scores: Fused, k: object, axis: object, mask: View | None
+) -> Scan:
+    values, indices, mask = _allocate(cx, results, scores, len(scores.shape) - 1, mask)
+    table, queries = scores.operands
+    batch, metric = query_batch(scores.op, cx, queries, scores.dtype), METRICS[scores.op.metric]
+    if values.size:
+        table = cx.dense(table)
+        if mask is not None:
+            mask = mask.reshaped(mask.shape[:2])
+            shared = mask.strides[0] == 0
+            mask = cx.dense(mask.sliced(0, 0, 1)).broadcast_to(mask.shape) if shared else cx.dense(mask)
+    shape = values.shape[:2]
+    return Scan(table, batch, metric, not op.smallest, values.reshaped(shape), indices.reshaped(shape), mask)
+
+
+def finish_search(op: pb.TopK, cx: Context, results: Results, scan: Scan) -> tuple[View, View]:
+    return _shape_results(cx, results, len(results.types[0].shape) - 1, scan.values, scan.indices)
+
+
+def _allocate(
+    cx: Context, results: Results, x: View | Fused, axis: int, mask: View | None
+) -> tuple[View, View, View | None]:
+    """Values, int64 indices and the mask, each as `[outer, n, inner]`. A mask may lower k."""
     outer, _, inner = folded = fold(x.shape, axis)
-    count = bound(cx.types[0].shape[axis])
+    count = bound(results.types[0].shape[axis])
     if mask is not None and outer * inner * count:
         mask = cx.reshaped(mask.broadcast_to(x.shape), folded)
         count = min(count, cx.backend.most_kept(cx.launch, mask))
     elif mask is not None:
         count = 0
-    values, indices = cx.empty(x.dtype, (outer, count, inner)), cx.empty(INT64, (outer, count, inner))
-    if isinstance(x, Fused):
-        _search(op, cx, x, values, indices, mask)
-    elif values.size:
-        cx.backend.topk(cx.launch, cx.dense(x).reshaped(folded), not op.smallest, values, indices, mask)
-    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
-    return values.reshaped(shape), cx.indices(indices, cx.types[1].dtype).reshaped(shape)
+    return cx.empty(x.dtype, (outer, count, inner)), cx.empty(INT64, (outer, count, inner)), mask
 
 
-def _search(op: pb.TopK, cx: Context, scores: Fused, values: View, indices: View, mask: View | None) -> None:
-    table, queries = scores.operands
-    batch, metric = query_batch(scores.op, cx, queries, scores.dtype), METRICS[scores.op.metric]
-    if not values.size:
-        return
-    shape = values.shape[:2]
-    if mask is not None:
-        mask = mask.reshaped(mask.shape[:2])
-        shared = mask.strides[0] == 0
-        mask = cx.dense(mask.sliced(0, 0, 1)).broadcast_to(mask.shape) if shared else cx.dense(mask)
-    scan = Scan(
-        cx.dense(table), batch, metric, not op.smallest, values.reshaped(shape), indices.reshaped(shape), mask
-    )
-    if cx.scans is not None:
-        cx.scans.append(scan)
-    else:
-        cx.backend.search(cx.launch, *scan)
+def _shape_results(
+    cx: Context, results: Results, axis: int, values: View, indices: View
+) -> tuple[View, View]:
+    planned, index_dtype = results.types[0].shape, results.types[1].dtype
+    shape = (*planned[:axis], values.shape[1], *planned[axis + 1 :])
+    return values.reshaped(shape), cx.indices(indices, index_dtype).reshaped(shape)
 
 
 def _is_search(
@@ -99,9 +109,9 @@ def _count(op: pb.TopK, given: Extent | None) -> Extent:
 def scratch(
     op: pb.TopK, results: Sequence[Typed], x: Typed, k: object, axis: object, mask: Typed | None
 ) -> int:
-    """Shortlists of keys and indices, their sorted copies, and a mask whose axes do not fold."""
-    shortlists = min(SHORTLIST_BYTES, 64 * max_elements(x)) + 128 * max_elements(results[0])
-    return shortlists + (max_elements(x) if mask is not None and len(mask.shape) > 1 else 0)
+    """Candidates' keys and indices, their sorted copies, and a copy of a mask whose axes cannot be merged."""
+    candidates = min(CANDIDATE_BYTES, 64 * max_elements(x)) + 128 * max_elements(results[0])
+    return candidates + (max_elements(x) if mask is not None and len(mask.shape) > 1 else 0)
 
 
 TOPK = Op(
@@ -111,7 +121,7 @@ TOPK = Op(
     run,
     results=2,
     optional=("k_from", "axis_from", "mask"),
-    fusion=Fusion("x", _is_search, lambda op: checks.index_dtype(op.index_dtype) == INT64),
+    fusion=Fusion("x", _is_search, Search(prepare_search, finish_search)),
     scratch=scratch,
     sharding=Sharding.TOPK,
 )

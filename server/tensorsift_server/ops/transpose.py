@@ -2,10 +2,7 @@
 
 from tensorsift import InvalidArgument
 from tensorsift.v1 import ops_pb2 as pb
-from tensorsift_kernels.view import (
-    Shape,
-    View,
-)
+from tensorsift_kernels.view import Shape, View
 from tensorsift_server.ir import checks
 from tensorsift_server.ir.op import Role, Sharding, view_op
 from tensorsift_server.ir.types import Type, Typed

@@ -1,11 +1,9 @@
 """Chooses between two tensors by a condition."""
 
 from tensorsift.v1 import ops_pb2 as pb
-from tensorsift_kernels.view import (
-    View,
-)
+from tensorsift_kernels.view import View
 from tensorsift_server.ir import checks
-from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.op import Op, Role, Sharding
 from tensorsift_server.ir.types import Type, Typed
 
@@ -16,8 +14,8 @@ def infer(op: pb.Where, condition: Typed, x: Typed, y: Typed) -> Type:
     return Type(dtype, checks.broadcast(condition=condition.shape, x=x.shape, y=y.shape))
 
 
-def run(op: pb.Where, cx: Context, condition: View, x: View, y: View) -> View:
-    out = cx.output()
+def run(op: pb.Where, cx: Context, results: Results, condition: View, x: View, y: View) -> View:
+    out = cx.output(results)
     shape = out.shape
     cx.backend.where(
         cx.launch, condition.broadcast_to(shape), x.broadcast_to(shape), y.broadcast_to(shape), out

@@ -7,12 +7,9 @@ import numpy as np
 
 from tensorsift import InvalidArgument
 from tensorsift.v1 import ops_pb2 as pb
-from tensorsift_kernels.view import (
-    Shape,
-    View,
-)
+from tensorsift_kernels.view import Shape, View
 from tensorsift_server.ir import checks
-from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.dtypes import NUMPY_DTYPE
 from tensorsift_server.ir.op import Op, Role
 from tensorsift_server.ir.types import Type, Typed, check_shape, max_elements, shapes_differ
@@ -40,9 +37,11 @@ def _side(op: Any, side: str, grad: Typed, like: Typed | None) -> Type:
     return result
 
 
-def run(op: pb.WhereGrad, cx: Context, condition: View, grad: View, *_: object) -> tuple[View | None, ...]:
+def run(
+    op: pb.WhereGrad, cx: Context, results: Results, condition: View, grad: View, *_: object
+) -> tuple[View | None, ...]:
     condition = condition.broadcast_to(grad.shape)
-    sides = zip((True, False), cx.types, cx.wanted, strict=True)
+    sides = zip((True, False), results.types, results.wanted, strict=True)
     return tuple(
         _gradient(cx, condition, when, grad, out.shape) if wanted else None for when, out, wanted in sides
     )

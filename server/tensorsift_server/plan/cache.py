@@ -1,12 +1,13 @@
-"""Keeps recent programs and plans, so that a repeated call skips parsing and planning."""
+"""An LRU cache of programs and plans, so that a repeated call skips parsing and planning."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import cachetools
 
-from tensorsift_server.plan.planner import make_plan
+from tensorsift_kernels import counters
+from tensorsift_server.plan.planner import make_plan, rebind
 from tensorsift_server.plan.program import Program
 from tensorsift_server.plan.steps import Plan, Source
 
@@ -15,7 +16,10 @@ LARGEST_BYTES = CACHE_BYTES // 4
 
 
 class PlanCache:
-    """Any thread may use it."""
+    """Programs by their bytes, and plans by their program and sources. Thread-safe.
+
+    A plan's key leaves out the first extent of each stored tensor, so one plan serves a table as it grows.
+    """
 
     def __init__(self, optimise: bool = True) -> None:
         self._optimise = optimise
@@ -23,31 +27,60 @@ class PlanCache:
         self._recent: cachetools.LRUCache[Any, Any] = cachetools.LRUCache(CACHE_BYTES, _size_of)
 
     def program(self, encoded: bytes, input_names: tuple[str, ...]) -> Program:
-        with self._lock:
-            program: Program | None = self._recent.get((encoded, input_names))
+        program: Program | None = self._get((encoded, input_names))
         if program is None:
             program = Program(encoded, input_names)
-            self._keep((encoded, input_names), program)
+            self._put((encoded, input_names), program)
+        else:
+            counters.count("program.cached")
         return program
 
     def find(self, program: Program, sources: Mapping[int, Source]) -> Plan | None:
-        """Shapes are part of the key, so a hit also skips inference."""
+        """The cached plan, if it needs no work at all."""
+        plan: Plan | None = self._get(_key(program, sources))
+        if plan is None or not _is_bound_to(plan, sources):
+            return None
+        counters.count("plan.cached")
+        return plan
+
+    def plan(self, program: Program, sources: Mapping[int, Source]) -> Plan:
+        """The cached plan, rebound if a stored tensor's length has changed, or else a new one."""
+        if plan := self.find(program, sources):
+            return plan
+        key = _key(program, sources)
+        if (cached := self._get(key)) and (plan := rebind(cached, sources)):
+            counters.count("plan.rebound")
+        else:
+            plan = make_plan(program, sources, self._optimise)
+        self._put(key, plan)
+        return plan
+
+    def _get(self, key: Hashable) -> Any:
         with self._lock:
-            try:  # `get` would hash the key once more.
-                return self._recent[program, *sources.values()]  # type: ignore[no-any-return]
+            try:  # `get` would hash the key twice.
+                return self._recent[key]
             except KeyError:
                 return None
 
-    def plan(self, program: Program, sources: Mapping[int, Source]) -> Plan:
-        if (plan := self.find(program, sources)) is None:
-            plan = make_plan(program, sources, self._optimise)
-            self._keep((program, *sources.values()), plan)
-        return plan
-
-    def _keep(self, key: Any, item: Program | Plan) -> None:
+    def _put(self, key: Hashable, item: Program | Plan) -> None:
         if _size_of(item) <= LARGEST_BYTES:
             with self._lock:
                 self._recent[key] = item
+
+
+def _key(program: Program, sources: Mapping[int, Source]) -> Hashable:
+    parts: dict[int, Hashable] = dict(sources)
+    for slot in program.stored.values():
+        (dtype, shape), _, const_value = sources[slot]
+        parts[slot] = dtype, len(shape), shape[1:], const_value
+    return program, *parts.values()
+
+
+def _is_bound_to(plan: Plan, sources: Mapping[int, Source]) -> bool:
+    for slot in plan.program.stored.values():  # noqa: SIM110 - a generator would add to every call.
+        if plan.types[slot] != sources[slot].type:
+            return False
+    return True
 
 
 def _size_of(item: Program | Plan) -> int:

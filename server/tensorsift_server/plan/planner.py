@@ -1,19 +1,18 @@
-"""Decides how a typed program runs: what is dropped, fused, viewed, patched, overwritten and freed."""
+"""Turns a program into a plan. The planner knows no op by name: every pass goes by the traits in `Op`."""
 
+import dataclasses
 from collections.abc import Mapping
 
-from tensorsift_server.ir.op import Role
-from tensorsift_server.ir.patch import POSITION_BYTES
-from tensorsift_server.ir.types import Type, is_known, max_bytes, shapes_differ
-from tensorsift_server.plan.inference import typed_plan
+from tensorsift_kernels import counters
+from tensorsift_server.ir.types import max_elements
+from tensorsift_server.plan import traffic
+from tensorsift_server.plan.inference import retyped_step, typed_plan
 from tensorsift_server.plan.program import Program
-from tensorsift_server.plan.steps import Plan, Source, Step
-
-STEP_BYTES = 2 << 10  # What a step's own Python counts as, in `Plan.traffic`.
+from tensorsift_server.plan.steps import Method, Plan, Source, Step
 
 
 def make_plan(program: Program, sources: Mapping[int, Source], optimise: bool = True) -> Plan:
-    """Without `optimise`, every node runs and makes a dense copy of each of its results."""
+    """Validate and plan a program. Without `optimise`, every node runs and its results are dense copies."""
     plan = typed_plan(program, sources)
     kept = [*program.outputs, *(write.slot for write in program.writes)]
     if optimise:
@@ -25,11 +24,41 @@ def make_plan(program: Program, sources: Mapping[int, Source], optimise: bool = 
         for step in plan.steps:
             step.wanted = (True,) * len(step.types)
     last_use = _free_after_last_use(plan, kept)
-    _trace_roots(plan)
+    _find_aliases(plan)
     if optimise:
         _allow_overwrites(plan, last_use)
-    _estimate(plan)
+    traffic.estimate(plan)
     return plan
+
+
+def rebind(plan: Plan, sources: Mapping[int, Source]) -> Plan | None:
+    """A copy of the plan for stored tensors whose first extents have changed.
+
+    The steps that they reach are validated and typed again, and every choice is kept. Fusion may depend on
+    whether a tensor is empty, so if that changes for any value, this gives None.
+    """
+    types = list(plan.types)
+    changed = {slot for slot in plan.program.stored.values() if types[slot] != sources[slot].type}
+    for slot in changed:
+        types[slot] = sources[slot].type
+    steps = {step.node.position: step for step in (*plan.steps, *plan.dropped)}
+    for position in sorted(steps):
+        if not changed.isdisjoint(steps[position].operands):
+            step = steps[position] = retyped_step(steps[position], types)
+            for slot, result in zip(step.node.outputs, step.types, strict=True):
+                if result != types[slot]:
+                    types[slot] = result
+                    changed.add(slot)
+    if any(bool(max_elements(types[slot])) != bool(max_elements(plan.types[slot])) for slot in changed):
+        return None
+    rebound = dataclasses.replace(
+        plan,
+        types=types,
+        steps=[steps[step.node.position] for step in plan.steps],
+        dropped=[steps[step.node.position] for step in plan.dropped],
+    )
+    traffic.estimate(rebound)
+    return rebound
 
 
 def _drop_unused(plan: Plan, kept: list[int]) -> None:
@@ -40,32 +69,38 @@ def _drop_unused(plan: Plan, kept: list[int]) -> None:
             needed.update(step.operands)
     plan.dropped = [step for step in plan.steps if not any(step.wanted)]
     plan.steps = [step for step in plan.steps if any(step.wanted)]
+    counters.count("plan.dropped_node", len(plan.dropped))
 
 
 def _fuse(plan: Plan, kept: list[int]) -> None:
+    """Fuse each producer into its only reader, where the reader's op can do the work of both."""
     readers = [0] * len(plan.types)
     for slot in [*kept, *(slot for step in plan.steps for slot in step.operands if slot is not None)]:
         readers[slot] += 1
     producers = {step.node.outputs[0]: step for step in plan.steps}
     for step in plan.steps:
         if fusion := step.node.op.fusion:
-            absorbed = step.operands[step.node.fields.index(fusion.operand)]
-            if absorbed in producers and readers[absorbed] == 1:
-                producer = producers[absorbed]
+            operand = step.operands[step.node.fields.index(fusion.operand)]
+            if operand in producers and readers[operand] == 1:
+                producer = producers[operand]
                 if fusion.applies(step.node.message, producer.node.message, producer.given, *step.given):
-                    producer.fused_into = step
-                    is_stored = producer.operands[0] in plan.program.stored.values()
-                    step.shares_scan = is_stored and fusion.is_scan(step.node.message)
+                    producer.method, producer.fused_into = Method.FUSED, step.node
+                    step.fused_from = producer.node
+                    if fusion.search:
+                        step.method = Method.SEARCH
+                        step.is_batched = producer.operands[0] in plan.program.stored.values()
 
 
 def _choose_views(plan: Plan) -> None:
+    """An op may yield a view only if its other operands, such as indices, can be read on the host."""
     for step in plan.steps:
         others = [slot for at, slot in enumerate(step.operands) if at and at not in step.numbers]
-        step.try_view = bool(step.node.op.as_view) and all(s is None or s in plan.on_host for s in others)
+        if step.node.op.as_view and all(slot is None or slot in plan.on_host for slot in others):
+            step.method = Method.VIEW
 
 
 def _choose_patches(plan: Plan) -> None:
-    """Follow each write back through ops that can patch, to see whether it starts at the same name."""
+    """A write is a patch if it leads back to the same stored name through ops that can patch."""
     producers = {step.node.outputs[0]: step for step in plan.steps if step.node.op.as_patch}
     for write in plan.program.writes:
         if write.name in plan.program.stored:
@@ -76,12 +111,15 @@ def _choose_patches(plan: Plan) -> None:
                 slot = chain[-1].operands[0]
             if slot == plan.program.stored[write.name]:
                 plan.patched.append(write.name)
+                while chain and chain[-1].method is Method.VIEW:  # Before the first patch, views stay views.
+                    chain.pop()
                 for step in chain:
-                    step.try_patch = True
+                    if step.method is not Method.PATCH:
+                        step.method, step.fallback = Method.PATCH, step.method
 
 
 def _free_after_last_use(plan: Plan, kept: list[int]) -> dict[int, int]:
-    """Returns the number of the last step that uses each slot."""
+    """Fill in each step's `frees`, and return the number of the last step that uses each slot."""
     last_use = {}
     for number, step in enumerate(plan.steps):
         last_use.update({slot: number for slot in (*step.operands, *step.node.outputs) if slot is not None})
@@ -92,16 +130,17 @@ def _free_after_last_use(plan: Plan, kept: list[int]) -> dict[int, int]:
     return last_use
 
 
-def _trace_roots(plan: Plan) -> None:
+def _find_aliases(plan: Plan) -> None:
     roots = plan.roots = {slot: frozenset([slot]) for slot in range(len(plan.types))}
     for step in plan.steps:
-        shared = step.operands if step.fused_into else step.operands[:1]
-        if step.fused_into or step.try_view or step.try_patch:
-            roots[step.node.outputs[0]] = frozenset().union(*(roots[s] for s in shared if s is not None))
+        if step.method in (Method.FUSED, Method.VIEW, Method.PATCH):
+            aliased = step.operands if step.method is Method.FUSED else step.operands[:1]
+            sets = (roots[slot] for slot in aliased if slot is not None)
+            roots[step.node.outputs[0]] = frozenset().union(*sets)
 
 
 def _allow_overwrites(plan: Plan, last_use: dict[int, int]) -> None:
-    """An operand may be overwritten if its memory is not stored, and is read here alone and never again."""
+    """An operand may be overwritten if no stored tensor, other operand or later step uses its buffer."""
     busy_until = dict.fromkeys(plan.program.stored.values(), len(plan.steps))
     for slot, number in last_use.items():
         for root in plan.roots[slot]:
@@ -111,38 +150,5 @@ def _allow_overwrites(plan: Plan, last_use: dict[int, int]) -> None:
             at = step.node.fields.index(field)
             roots = [frozenset() if slot is None else plan.roots[slot] for slot in step.operands]
             own = roots.pop(at)
-            is_free = all(busy_until[root] == number for root in own) and all(map(own.isdisjoint, roots))
-            if is_free and not shapes_differ(step.given[at].shape, step.types[0].shape):
+            if all(busy_until[root] == number for root in own) and all(map(own.isdisjoint, roots)):
                 step.overwritable.append(at)
-
-
-def _estimate(plan: Plan) -> None:
-    program = plan.program
-    #: Slots that stay as they are stored unless something other than a patch reads them.
-    in_place: set[int | None] = set(program.stored.values())
-    patches: set[int | None] = set()
-    for step in plan.steps:
-        op, arguments = step.node.op, (step.node.message, step.types, *step.given)
-        sizes = [
-            max_bytes(one) if isinstance(one, Type) and role is not Role.SHAPE else 0
-            for one, role in zip(step.given, step.node.roles, strict=True)
-        ]
-        if step.try_patch:
-            cost = op.patch_bytes(*arguments) * POSITION_BYTES // 16 + sum(sizes[1:])
-            patches.add(step.node.outputs[0])
-        elif step.try_view and op.always_view and step.operands[0] not in patches:
-            cost = 0
-        else:
-            cost = op.traffic(*arguments) if op.traffic else sum(sizes) + sum(map(max_bytes, step.types))
-            if op.traffic and step.operands[0] not in in_place:
-                cost += sum(sizes)  # It may have to be made dense.
-        plan.traffic += STEP_BYTES + cost
-        if step.fused_into and step.fused_into.shares_scan:
-            plan.scan_traffic += cost
-        elif step.shares_scan:
-            plan.scan_traffic += sizes[0]
-        for one in () if step.fused_into or step.try_patch else step.types:
-            if is_known(one.shape) and max_bytes(one) > plan.largest[0]:
-                plan.largest = max_bytes(one), step.node
-    moved = [*program.outputs, *(write.slot for write in program.writes if write.name not in plan.patched)]
-    plan.traffic += sum(STEP_BYTES + max_bytes(plan.types[slot]) for slot in [*moved, *plan.on_host])

@@ -1,5 +1,6 @@
-"""What a plan is made of."""
+"""The data of a plan: its steps, and the choices recorded for each."""
 
+import enum
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from tensorsift_server.plan.program import Node, Program
 
 
 class Source(NamedTuple):
-    """All that a plan depends on in an input, a constant or a stored tensor."""
+    """What planning needs to know of an input, a constant or a stored tensor."""
 
     type: Type
     literal: bool = False
@@ -18,62 +19,85 @@ class Source(NamedTuple):
 
 
 class Conversion(NamedTuple):
-    """A literal, given the dtype that one use of it calls for."""
+    """Converts the literal in slot `source` to the dtype that one operand needs, into `slot`."""
 
     source: int
     slot: int
     dtype: DType
     node: Node
     field: str
-    #: Whether only other literals chose that dtype.
+    #: Whether the dtype was inferred from other literals alone.
     is_guess: bool
+
+
+class Method(enum.Enum):
+    """How a step computes its results."""
+
+    #: The op's `run`, which launches kernels.
+    KERNEL = enum.auto()
+    #: Not at all: its only reader does the work.
+    FUSED = enum.auto()
+    #: One scan of a table, which does the work of this step and of the one that is fused into it.
+    SEARCH = enum.auto()
+    #: The op's `as_view`. If the operands' strides or values allow no view, it falls back to KERNEL.
+    VIEW = enum.auto()
+    #: The op's `as_patch`. If a patch would cost more than a copy, it falls back to `Step.fallback`.
+    PATCH = enum.auto()
 
 
 @dataclass(slots=True)
 class Step:
-    """A node, and what has been decided about it."""
+    """A node, with its types and the planner's choices. It never changes once its plan is made."""
 
     node: Node
-    #: The node's operands, with converted literals in place of the originals.
+    #: The node's operand slots, with converted literals in place of the originals.
     operands: list[int | None]
-    #: What `infer` was given for each operand, and what it gave.
+    #: The arguments of the op's `infer`, one for each operand, and its results.
     given: list[Any]
     types: tuple[Type, ...]
     #: Positions of the operands that the op gets as Python numbers.
     numbers: list[int]
-    #: Whether `given` holds no symbol, so that `types` needs no second look before the launch.
+    #: Whether no operand's extent depends on data. Otherwise `infer` runs again before the launch.
     exact: bool
+    #: Whether anything reads each result.
     wanted: tuple[bool, ...] = ()
-    #: The step that computes this one's result for itself.
-    fused_into: "Step | None" = field(default=None, repr=False)
-    #: Whether it leaves its scan of a stored table to the executor, which may merge it with others.
-    shares_scan: bool = False
-    try_view: bool = False
-    try_patch: bool = False
-    #: Positions of the operands that it may overwrite, if their layout turns out to allow it.
+    method: Method = Method.KERNEL
+    fallback: Method = Method.KERNEL
+    #: The two ends of a fusion: the reader of a FUSED step, and the node that is fused into this step.
+    fused_into: Node | None = None
+    fused_from: Node | None = None
+    #: Whether it is a SEARCH of a stored table. Such a scan may be shared with other calls.
+    is_batched: bool = False
+    #: Positions of the operands that it may overwrite, if they are dense and have the result's shape.
     overwritable: list[int] = field(default_factory=list)
-    #: Slots that nothing reads after it.
+    #: Slots that nothing reads after this step.
     frees: list[int] = field(default_factory=list)
 
 
 @dataclass(slots=True)
 class Plan:
+    """How to run a program on sources of given types.
+
+    The first extent of each stored tensor is a parameter: no choice depends on it, and `planner.rebind` gives
+    it a new value. Only the types and the estimates change then.
+    """
+
     program: Program
     #: The type of each slot.
     types: list[Any]
     #: The slots that start in host memory: inputs, constants and conversions.
     on_host: set[int]
     conversions: list[Conversion]
-    #: Only those that something depends on.
+    #: The steps that run, and those that no output or write depends on.
     steps: list[Step]
     dropped: list[Step] = field(default_factory=list)
-    #: The slots whose memory each slot may share.
+    #: For each slot, the slots whose buffers it may alias.
     roots: dict[int, frozenset[int]] = field(default_factory=dict)
     #: Names whose writes are expected to be patches, or to change no element.
     patched: list[str] = field(default_factory=list)
-    #: Roughly the bytes that running it moves.
+    #: An estimate of the bytes that running it moves.
     traffic: int = 0
-    #: The part of that which shared scans move. They are jobs of their own.
-    scan_traffic: int = 0
-    #: The size of the largest result that is known already, virtual or not, and its node.
+    #: The same for each *stage*: the work before, between and after the batched scans.
+    stage_traffic: list[int] = field(default_factory=list)
+    #: The size of the largest result whose shape is known, virtual or not, and its node.
     largest: tuple[int, Node | None] = (0, None)

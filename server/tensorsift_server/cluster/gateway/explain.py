@@ -48,7 +48,7 @@ def _describe_location(step: Step, sharding: PlanSharding) -> str:
     rule, axis = sharding.rules.get(step.node.position), sharding.axes.get(step.node.outputs[0])
     if not rule:
         return "on the gateway"
-    fused = f", fused into {step.fused_into.node}" if step.fused_into else ""
+    fused = f", fused into {step.fused_into}" if step.fused_into else ""
     return (
         f"on the gateway, {rule.merge_text}" if axis is None else f"on the shards, along axis {axis}{fused}"
     )
