@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 #: As attributes of a `Store`, in the order in which a commit reaches them.
-STEPS = ["journal._shelf.drop", "_publish", "_apply", "catalogue.publish", "catalogue.remove"]
+STEPS = ["journal._segment_store.drop", "_publish", "_apply", "catalogue.publish", "catalogue.remove"]
 
 
 def inject(root, step, when, switch):

@@ -53,7 +53,7 @@ class Catalogue:
         else:
             self._names.add(entry.name)
         self._entries[entry.name] = entry
-        self._count(entry, 1)
+        self._account(entry, 1)
         if entry.expires is not None:
             self._expiries.add((entry.expires, entry.name))
 
@@ -63,11 +63,11 @@ class Catalogue:
             self._names.remove(name)
 
     def _forget(self, old: Entry) -> None:
-        self._count(old, -1)
+        self._account(old, -1)
         if old.expires is not None:
             self._expiries.remove((old.expires, old.name))
 
-    def _count(self, entry: Entry, sign: int) -> None:
+    def _account(self, entry: Entry, sign: int) -> None:
         entry.device.memory.stored += sign * entry.stored_bytes
         entry.device.memory.retained += sign * entry.capacity
         self._host.retained += sign * entry.bookkeeping.capacity

@@ -71,14 +71,17 @@ class Journal(Protocol):
         After the reason WRITE_IN_DOUBT alone, a restart may find all of it, unless a later commit succeeds.
         """
 
-    async def stage(self, transaction: str, commit: Commit) -> None:
+    async def prepare_txn(self, transaction: str, commit: Commit) -> None:
         """Like `record`, but it takes effect only when settled. Its names stay locked until then."""
 
-    def staged(self) -> list[str]:
+    def prepared_txns(self) -> list[str]:
         """The transactions that are not settled, including those of an earlier process."""
 
-    async def settle(self, transaction: str, keep: bool) -> None:
-        """Record a staged commit, or forget it. If this raises, call it again. A repeat does nothing."""
+    async def commit_txn(self, transaction: str) -> None:
+        """Record a prepared transaction. If this raises, call it again. A repeat does nothing."""
+
+    async def abort_txn(self, transaction: str) -> None:
+        """Discard a prepared transaction. If this raises, call it again. A repeat does nothing."""
 
     async def maintain(self) -> None:
         """Called about once a second."""
@@ -93,7 +96,7 @@ class MemoryJournal:
 
     def __init__(self) -> None:
         self.notes: dict[str, bytes] = {}
-        self._staged: dict[str, Commit] = {}
+        self._prepared: dict[str, Commit] = {}
         self._db = sqlite3.connect("", isolation_level=None)
         self._db.executescript(
             """
@@ -110,7 +113,7 @@ class MemoryJournal:
         return row[0] if row else None
 
     async def record(self, commit: Commit) -> Step:
-        async def remember() -> None:
+        async def update_memory() -> None:
             update_notes(self.notes, commit.notes)
 
         if commit.receipt:
@@ -121,19 +124,22 @@ class MemoryJournal:
                 raise ResourceExhausted(
                     "DISK_FULL", f"cannot keep the request id in a temporary file: {error}"
                 ) from None
-        return remember
+        return update_memory
 
-    async def stage(self, transaction: str, commit: Commit) -> None:
-        self._staged[transaction] = commit
+    async def prepare_txn(self, transaction: str, commit: Commit) -> None:
+        self._prepared[transaction] = commit
 
-    def staged(self) -> list[str]:
-        return list(self._staged)
+    def prepared_txns(self) -> list[str]:
+        return list(self._prepared)
 
-    async def settle(self, transaction: str, keep: bool) -> None:
-        if keep and transaction in self._staged:
-            remember = await self.record(self._staged[transaction])
-            await remember()
-        self._staged.pop(transaction, None)
+    async def commit_txn(self, transaction: str) -> None:
+        if transaction in self._prepared:
+            update_memory = await self.record(self._prepared[transaction])
+            await update_memory()
+        self._prepared.pop(transaction, None)
+
+    async def abort_txn(self, transaction: str) -> None:
+        self._prepared.pop(transaction, None)
 
     async def maintain(self) -> None:
         # Rows are in order of age, so this reads only the expired ones and one more.

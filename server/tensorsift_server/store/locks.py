@@ -20,7 +20,7 @@ class NameLocks:
     async def acquire(self, claims: Sequence[Claim]) -> None:
         """Take all of `claims` or, if cancelled, none. They must be sorted, which rules out deadlock."""
         for taken, (name, exclusive) in enumerate(claims):
-            if name not in self._waiting and self._try(name, exclusive):
+            if name not in self._waiting and self._try_acquire(name, exclusive):
                 continue
             turn = asyncio.get_running_loop().create_future()
             self._waiting.setdefault(name, collections.deque()).append((exclusive, turn))
@@ -39,7 +39,7 @@ class NameLocks:
                 del self._holders[name]
                 self._wake(name)
 
-    def _try(self, name: str, exclusive: bool) -> bool:
+    def _try_acquire(self, name: str, exclusive: bool) -> bool:
         holders = self._holders.get(name, 0)
         if holders == _EXCLUSIVE or (holders and exclusive):
             return False
@@ -48,7 +48,7 @@ class NameLocks:
 
     def _wake(self, name: str) -> None:
         waiting = self._waiting.get(name)
-        while waiting and (waiting[0][1].cancelled() or self._try(name, waiting[0][0])):
+        while waiting and (waiting[0][1].cancelled() or self._try_acquire(name, waiting[0][0])):
             _, turn = waiting.popleft()
             if not turn.cancelled():
                 turn.set_result(None)

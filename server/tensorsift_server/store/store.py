@@ -36,7 +36,7 @@ from tensorsift_server.telemetry.trace import TRACE
 log = logging.getLogger(__name__)
 
 ENTRY_BYTES = 1024  # An entry's objects and its places in the catalogue, apart from its name.
-SPARE_SHARE = 4  # A table that must be copied to grow gets a quarter more, so appends take amortised time.
+SPARE_DIVISOR = 4  # A table that must be copied to grow gets a quarter more, so appends take amortised time.
 EXPIRED_AT_ONCE = 1024
 PENDING_SECONDS = 0.25  # What callers are asked to wait. `maintain` tries a pending commit again.
 
@@ -72,7 +72,7 @@ class Store:
         self._host = host
         self._locks = NameLocks()
         self._latches = NameLocks()
-        self._staged: dict[str, Commit] = {}
+        self._prepared: dict[str, Commit] = {}
         #: The steps that are left of each pending commit, by its names.
         self._pending: dict[frozenset[str], list[Step]] = {}
 
@@ -85,9 +85,9 @@ class Store:
         locks = self._locks if written else self._latches
         claims = [(name, name in written) for name in sorted(read | written)]
         await locks.acquire(claims)
-        if self._pending and (behind := self.pending_names() & (read | written)):
+        if self._pending and (pending := self.pending_names() & (read | written)):
             locks.release(claims)
-            raise pending_error(min(behind))
+            raise pending_error(min(pending))
         return functools.partial(locks.release, claims)
 
     def pending_names(self) -> Set[str]:
@@ -107,7 +107,7 @@ class Store:
             if isinstance(value, Patch):
                 assert old
                 patches[name] = value
-                value = await self._room_for(old, value)
+                value = await self._make_room(old, value)
             expires = expiry.unix_time() if expiry else old.expires if old else None
             # Random, so that no restart can repeat one, and none tells of another caller's writes.
             entries.append(self.new_entry(name, value, device, secrets.token_hex(12), expires))
@@ -127,20 +127,20 @@ class Store:
         raises. If either of those raises, call it again, but never twice at once. Transactions of an earlier
         process are committed or aborted before `restore`.
         """
-        self._staged[transaction] = commit
-        await to_completion(self.journal.stage(transaction, commit))
+        self._prepared[transaction] = commit
+        await to_completion(self.journal.prepare_txn(transaction, commit))
 
     async def commit_txn(self, transaction: str) -> None:
         """Apply a prepared transaction."""
-        await to_completion(self._settle(transaction, True))
+        await to_completion(self._commit_txn(transaction))
 
     async def abort_txn(self, transaction: str) -> None:
         """Discard a prepared transaction."""
-        await to_completion(self._settle(transaction, False))
+        await to_completion(self._abort_txn(transaction))
 
     def prepared_txns(self) -> list[str]:
         """The transactions that are neither committed nor aborted, including those of an earlier process."""
-        return self.journal.staged()
+        return self.journal.prepared_txns()
 
     async def restore(self, pool: DevicePool) -> None:
         """Load what the journal recorded before this process started."""
@@ -148,11 +148,11 @@ class Store:
 
     async def maintain(self) -> None:
         """Try pending commits again, and free what has expired."""
-        for pending in list(self._pending.items()):
-            await self._finish(*pending)
+        for pending_commit in list(self._pending.items()):
+            await self._run_steps(*pending_commit)
         await self.journal.maintain()
-        behind = self.pending_names()
-        if names := [name for name in self.catalogue.expired() if name not in behind][:EXPIRED_AT_ONCE]:
+        pending = self.pending_names()
+        if names := [name for name in self.catalogue.expired() if name not in pending][:EXPIRED_AT_ONCE]:
             release = await self.lock(ReadWriteSet(frozenset(), frozenset(names)))
             try:
                 await self.commit(
@@ -165,19 +165,23 @@ class Store:
         trace = TRACE.get()
         if self.journal.durable:
             trace.enter("sync")
-        remember = await self.journal.record(commit)
+        update_memory = await self.journal.record(commit)
         trace.enter("commit")
-        await self._finish(_names_of(commit), [remember, *self._steps_of(commit)])
+        await self._run_steps(_names_of(commit), [update_memory, *self._steps_of(commit)])
 
-    async def _settle(self, transaction: str, keep: bool) -> None:
-        await self.journal.settle(transaction, keep)
-        if (commit := self._staged.pop(transaction, None)) and keep:
-            await self._finish(_names_of(commit), self._steps_of(commit))
+    async def _commit_txn(self, transaction: str) -> None:
+        await self.journal.commit_txn(transaction)
+        if commit := self._prepared.pop(transaction, None):
+            await self._run_steps(_names_of(commit), self._steps_of(commit))
+
+    async def _abort_txn(self, transaction: str) -> None:
+        await self.journal.abort_txn(transaction)
+        self._prepared.pop(transaction, None)
 
     def _steps_of(self, commit: Commit) -> list[Step]:
         return [functools.partial(self._publish, commit), *filter(None, [commit.then])]
 
-    async def _finish(self, names: frozenset[str], steps: list[Step]) -> None:
+    async def _run_steps(self, names: frozenset[str], steps: list[Step]) -> None:
         """Run what follows a commit's sync. It never raises: the commit stands, or is left pending."""
         try:
             while steps:
@@ -211,7 +215,7 @@ class Store:
             for name in commit.deletes:
                 self.catalogue.remove(name)
 
-    async def _room_for(self, old: Entry, patch: Patch) -> View:
+    async def _make_room(self, old: Entry, patch: Patch) -> View:
         """The new version's view: of the same buffer, to be patched later, or of a patched copy."""
         lease, nbytes = old.lease, patch.size * patch.dtype.size
         fits = nbytes <= lease.capacity
@@ -220,19 +224,19 @@ class Store:
                 fits = lease not in self.pins and old.device.memory.grow(lease, nbytes)
         if fits and not (patch.values.size and lease in self.pins):
             return View(lease, patch.dtype, patch.shape)
-        return await self._patched_copy(old.device, patch, 0 if fits else nbytes // SPARE_SHARE)
+        return await self._copy_patched(old.device, patch, 0 if fits else nbytes // SPARE_DIVISOR)
 
     async def _apply(self, entry: Entry, patch: Patch) -> Entry:
         device = entry.device
         if entry.lease in self.pins:  # By a download that began after `prepare`.
             with contextlib.suppress(Exception):  # Without memory or a kernel for the copy, the write wins.
-                return dataclasses.replace(entry, view=await self._patched_copy(device, patch, 0))
+                return dataclasses.replace(entry, view=await self._copy_patched(device, patch, 0))
             self.pins.revoke(entry.lease)
         cx = Context(device.backend, device.memory, self._host)
         await device.run(functools.partial(patch.apply, cx, entry.view), patch.values.nbytes)
         return entry
 
-    async def _patched_copy(self, device: Device, patch: Patch, spare: int) -> View:
+    async def _copy_patched(self, device: Device, patch: Patch, spare: int) -> View:
         nbytes = patch.size * patch.dtype.size
         lease = device.memory.lease(nbytes + (spare if 2 * (nbytes + spare) < device.memory.room() else 0))
         view, cx = View(lease, patch.dtype, patch.shape), Context(device.backend, device.memory, self._host)

@@ -20,11 +20,11 @@ from tensorsift_server.store.disk.database import Database
 from tensorsift_server.store.disk.segment_store import Chain, SegmentStore
 from tensorsift_server.store.disk.segments import (
     STEP_BYTES,
-    PieceFile,
     Segment,
     SegmentRange,
-    downloaded,
-    span,
+    SegmentWriter,
+    byte_range,
+    download,
 )
 from tensorsift_server.store.store import Store
 
@@ -33,8 +33,8 @@ log = logging.getLogger(__name__)
 #: A chain is due once it weighs twice its tensor, so that checkpoints write no more than patches weigh.
 #: At three times, its writers wait.
 DUE, OVERDUE = 2, 3
-SMALLEST_WEIGHT = 256 << 10  # A smaller tensor counts as this, or it would be due after every patch.
-AT_ONCE = 4
+MIN_TENSOR_BYTES = 256 << 10  # A smaller tensor counts as this, or it would be due after every patch.
+MAX_RUNNING = 4
 PAUSE_SECONDS = 10.0  # After a failure.
 
 
@@ -42,22 +42,27 @@ class Checkpoints:
     """For the event loop's thread alone."""
 
     def __init__(
-        self, store: Store, shelf: SegmentStore, database: Database, chains: Mapping[str, Chain]
+        self, store: Store, segment_store: SegmentStore, database: Database, chains: Mapping[str, Chain]
     ) -> None:
-        self._store, self._shelf, self._database, self._chains = store, shelf, database, chains
+        self._store, self._segment_store, self._database, self._chains = (
+            store,
+            segment_store,
+            database,
+            chains,
+        )
         self._running: dict[Chain, asyncio.Task[None]] = {}
-        self._turns = asyncio.Semaphore(AT_ONCE)
+        self._slots = asyncio.Semaphore(MAX_RUNNING)
         #: When those that have failed may be tried again.
         self._paused: dict[Chain, float] = {}
 
     async def before_patch(self, name: str, nbytes: int) -> None:
         """Called under the name's lock, when memory holds all of its chain: a tensor of `nbytes`."""
-        chain, unit = self._chains[name], max(nbytes, SMALLEST_WEIGHT)
-        if chain.weight > OVERDUE * unit and chain in self._running:
+        chain, unit = self._chains[name], max(nbytes, MIN_TENSOR_BYTES)
+        if chain.replay_cost > OVERDUE * unit and chain in self._running:
             await asyncio.wait([self._running[chain]])
-        if chain.weight > DUE * unit and chain not in self._running and chain not in self._paused:
+        if chain.replay_cost > DUE * unit and chain not in self._running and chain not in self._paused:
             whole = Segment(chain.id, chain.last, 0, nbytes)
-            work = self._take(name, chain, whole, chain.weight)
+            work = self._checkpoint(name, chain, whole, chain.replay_cost)
             self._running[chain] = asyncio.create_task(work, context=contextvars.Context())  # Of no call.
 
     def maintain(self) -> None:
@@ -67,16 +72,16 @@ class Checkpoints:
         for task in self._running.values():
             task.cancel()
 
-    async def _take(self, name: str, chain: Chain, whole: Segment, replaced_weight: int) -> None:
+    async def _checkpoint(self, name: str, chain: Chain, whole: Segment, replaced_cost: int) -> None:
         try:
-            async with self._turns, self._shelf.adding() as pieces:
+            async with self._slots, self._segment_store.adding() as segments:
                 whole = await self._copy(name, chain, whole)
-                pieces.append(whole)
+                segments.append(whole)
                 replaced = await self._database.write(lambda db: _replace(db, whole))
-            chain.weight += whole.weight - replaced_weight
-            await self._shelf.remove(replaced)
+            chain.replay_cost += whole.replay_cost - replaced_cost
+            await self._segment_store.remove(replaced)
             is_current = self._chains.get(name) is chain
-            await self._shelf.drop(
+            await self._segment_store.drop(
                 [SegmentRange(chain.id, 0, whole.number - 1) if is_current else SegmentRange(chain.id)]
             )
         except NotFound:
@@ -89,18 +94,18 @@ class Checkpoints:
 
     async def _copy(self, name: str, chain: Chain, whole: Segment) -> Segment:
         if whole.is_inline:
-            return whole.holding([await self._read(name, chain, 0, whole.size)])
+            return whole.with_data([await self._read(name, chain, 0, whole.size)])
         # Trying in vain would fill the disk for every other writer.
-        await self._shelf.run(self._shelf.folder.check_room, whole.size)
-        file = await self._shelf.run(PieceFile, self._shelf.folder, whole)
+        await self._segment_store.run(self._segment_store.data_dir.check_room, whole.size)
+        file = await self._segment_store.run(SegmentWriter, self._segment_store.data_dir, whole)
         try:
             for start in range(0, whole.size, STEP_BYTES):
                 part = await self._read(name, chain, start, min(STEP_BYTES, whole.size - start))
-                await self._shelf.run(file.write, part)
-            return await self._shelf.run(file.finish)
+                await self._segment_store.run(file.write, part)
+            return await self._segment_store.run(file.finish)
         except Error:
             with contextlib.suppress(Error):
-                await self._shelf.run(file.discard)
+                await self._segment_store.run(file.discard)
             raise
 
     async def _read(self, name: str, chain: Chain, start: int, nbytes: int) -> Array:
@@ -112,13 +117,15 @@ class Checkpoints:
             device = entry.device
             if device.fault:  # Its memory may lack a patch.
                 raise Unavailable("DEVICE_LOST", f"{device.name} has failed")
-            return await self._shelf.run(downloaded, device, span(entry.view, start, nbytes), device=device)
+            return await self._segment_store.run(
+                download, device, byte_range(entry.view, start, nbytes), device=device
+            )
         finally:
             release()
 
 
 def _replace(db: sqlite3.Connection, whole: Segment) -> list[str | None]:
     """Put it in place of the patch with its number, and give that one's file."""
-    files = SegmentRange(whole.chain, whole.number, whole.number).drop_some(db)
+    files = SegmentRange(whole.chain, whole.number, whole.number).delete_batch(db)
     whole.insert(db)
     return files

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tensorsift import FailedPrecondition
 from tensorsift_server.store.disk.errors import Corruption, folder_damaged
-from tensorsift_server.store.disk.records import unseal, with_checksum
+from tensorsift_server.store.disk.records import with_checksum, without_checksum
 
 FORMAT = 2
 #: Held back so that deletes can be recorded on a full disk. It covers copying a full log into the catalogue.
@@ -25,17 +25,17 @@ _FILE_NAME = re.compile("[0-9a-f]{32}")
 _OWN_NAME = re.compile(r"format(\.new)?|catalogue\.db(-\w+)?|commits|reserve|probe|lock|tensors|shards")
 
 
-class Folder:
+class DataDir:
     """Locked from construction until `close`, or the end of the process. Its methods block."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.catalogue = path / "catalogue.db"
-        self.count = path / "commits"
+        self.database_file = path / "catalogue.db"
+        self.commits_file = path / "commits"
         self._tensors, self._reserve = path / "tensors", path / "reserve"
         self._lock_file = path / "lock"
-        self._reserved = self._stray_lock = False
-        self._count: int | None = None
+        self._reserved = self._remove_lock_file = False
+        self._commits_fd: int | None = None
         make_folder(path)
         self._locks = contextlib.ExitStack()
         try:
@@ -52,7 +52,9 @@ class Folder:
         The folder itself stays as it is if it holds anything else, as /tmp does.
         """
         if self.is_new:
-            os.close(open_private(self.catalogue, os.O_WRONLY | os.O_CREAT))  # Its log takes the same mode.
+            os.close(
+                open_private(self.database_file, os.O_WRONLY | os.O_CREAT)
+            )  # Its log takes the same mode.
         entries = [entry for entry in self.path.iterdir() if entry.name != "lost+found"]
         own = [entry for entry in entries if _OWN_NAME.fullmatch(entry.name)]
         for path in (*own, *self._tensors.glob("*"), *[self.path] * (own == entries)):
@@ -66,20 +68,20 @@ class Folder:
         Every folder of format 1 is also one of format 2, so this rename is the whole migration.
         """
         self._tensors.mkdir(0o700, exist_ok=True)
-        self._count = open_private(self.count, os.O_WRONLY | os.O_CREAT)
+        self._commits_fd = open_private(self.commits_file, os.O_WRONLY | os.O_CREAT)
         _sync(self.path)
         if self._format < FORMAT:
-            with open(draft := self.path / "format.new", "wb", opener=open_private) as file:
+            with open(temporary := self.path / "format.new", "wb", opener=open_private) as file:
                 file.write(b"tensorsift data folder, format %d\n" % FORMAT)
-            _sync(draft)
-            draft.rename(self.path / "format")
+            _sync(temporary)
+            temporary.rename(self.path / "format")
             _sync(self.path)
-        self._stray_lock = False
+        self._remove_lock_file = False
 
     def close(self) -> None:
-        if self._count is not None:
-            os.close(self._count)
-        if self._stray_lock:  # A folder that could not be opened is left as it was.
+        if self._commits_fd is not None:
+            os.close(self._commits_fd)
+        if self._remove_lock_file:  # A folder that could not be opened is left as it was.
             with contextlib.suppress(OSError):
                 self._lock_file.unlink()
         self._locks.close()
@@ -108,14 +110,14 @@ class Folder:
 
     # A count of commits, outside SQLite, which takes a damaged log for a short one.
 
-    def note_commits(self, count: int) -> None:
+    def write_commit_count(self, count: int) -> None:
         """After the commit's sync, and with none of its own: the count may lag, but is never ahead."""
-        if self._count is not None:
-            os.pwrite(self._count, with_checksum(count.to_bytes(8, "little")), 0)
+        if self._commits_fd is not None:
+            os.pwrite(self._commits_fd, with_checksum(count.to_bytes(8, "little")), 0)
 
-    def noted_commits(self) -> int:
+    def read_commit_count(self) -> int:
         try:
-            return int.from_bytes(unseal(self.count.read_bytes()), "little")
+            return int.from_bytes(without_checksum(self.commits_file.read_bytes()), "little")
         except (FileNotFoundError, Corruption):
             return 0
 
@@ -125,12 +127,12 @@ class Folder:
         if shutil.disk_usage(self.path).free < nbytes:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    def try_longer_log(self) -> None:
+    def probe_log_growth(self) -> None:
         """Raise what stops SQLite's log from growing. It reports a full quota as any other failure."""
         probe = self.path / "probe"
         try:
             with open(probe, "wb", buffering=0, opener=open_private) as file:
-                file.seek(max(one.stat().st_size for one in self.path.glob("catalogue.db*")))
+                file.seek(max(path.stat().st_size for path in self.path.glob("catalogue.db*")))
                 file.write(bytes(PAGE_BYTES))
                 file.write(bytes(PAGE_BYTES))  # The first may have been cut short.
         finally:
@@ -168,14 +170,14 @@ class Folder:
                 raise in_use from None
         if not os.path.samestat(os.fstat(descriptor), self._lock_file.stat()):  # Its holder removed it.
             raise in_use
-        self._stray_lock = not existed
+        self._remove_lock_file = not existed
 
     def _read_format(self) -> int:
         """Its number, or 0 if the folder is new."""
         try:
             line = _FORMAT_LINE.match((self.path / "format").read_bytes())
         except FileNotFoundError:
-            if self.file_names() or self.noted_commits():
+            if self.file_names() or self.read_commit_count():
                 raise folder_damaged(self.path, "its file `format` is missing") from None
             return 0
         if not line or not int(line[1]):
@@ -196,10 +198,10 @@ def open_private(path: str | Path, flags: int) -> int:
 
 def make_folder(path: Path) -> None:
     """For its owner alone, since it holds what tokens protect."""
-    missing = [one for one in (path, *path.parents) if not one.exists()]
+    missing = [folder for folder in (path, *path.parents) if not folder.exists()]
     path.mkdir(0o700, parents=True, exist_ok=True)
-    for one in missing:
-        _sync(one.parent)
+    for folder in missing:
+        _sync(folder.parent)
 
 
 def _sync(path: Path) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tensorsift import Error
 from tensorsift_server.store.disk import errors
-from tensorsift_server.store.disk.data_dir import Folder
+from tensorsift_server.store.disk.data_dir import DataDir
 from tensorsift_server.store.disk.errors import FAILURES, Corruption
 
 _Result = TypeVar("_Result")
@@ -53,23 +53,23 @@ class _Edit(NamedTuple):
 class Database:
     """Opening it blocks, and writes nothing to a folder that it finds damaged."""
 
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
+    def __init__(self, data_dir: DataDir) -> None:
+        self._data_dir = data_dir
         self._waiting: list[_Edit] = []
         self._writer: asyncio.Task[None] | None = None
         #: Whether the log may end with a commit that was reported as failed.
         self._in_doubt = False
         self._failing = False
-        if not folder.is_new:
+        if not data_dir.is_new:
             self._inspect()
-        folder.begin_writing()
+        data_dir.begin_writing()
         #: Only for use before the first `read` or `write`.
-        self.connection = _connect(folder, "mode=rwc")
+        self.connection = _connect(data_dir, "mode=rwc")
         try:
-            self.connection.executescript(_SETTINGS + _SCHEMA * folder.is_new)
+            self.connection.executescript(_SETTINGS + _SCHEMA * data_dir.is_new)
             self.commits = _commits(self.connection)
             self._empty_log()
-            folder.finish_opening()
+            data_dir.finish_opening()
         except BaseException:
             self.connection.close()
             raise
@@ -108,23 +108,25 @@ class Database:
 
     def _inspect(self) -> None:
         """A connection that can write would fold a damaged log into the catalogue, and delete it."""
-        folder = self._folder
-        if not folder.catalogue.exists() or not folder.catalogue.stat().st_size:
-            raise Corruption(f"{folder.catalogue.name} is missing or empty")
-        with contextlib.closing(_connect(folder, "mode=ro&vfs=unix-none")) as db:
+        data_dir = self._data_dir
+        if not data_dir.database_file.exists() or not data_dir.database_file.stat().st_size:
+            raise Corruption(f"{data_dir.database_file.name} is missing or empty")
+        with contextlib.closing(_connect(data_dir, "mode=ro&vfs=unix-none")) as db:
             db.execute("PRAGMA locking_mode = EXCLUSIVE")
-            if (abort_error := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            if (report := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
                 raise Corruption(
-                    f"{folder.catalogue.name} fails SQLite's check ({' '.join(abort_error.split())})"
+                    f"{data_dir.database_file.name} fails SQLite's check ({' '.join(report.split())})"
                 )
             with contextlib.closing(sqlite3.connect(":memory:")) as sound:
                 sound.executescript(_SCHEMA)
                 if _tables(db) != _tables(sound):  # SQLite's check passes a column with another name.
-                    raise Corruption(f"the tables of {folder.catalogue.name} are not those of its format")
-            if (lost := folder.noted_commits() - _commits(db)) > 0:
+                    raise Corruption(
+                        f"the tables of {data_dir.database_file.name} are not those of its format"
+                    )
+            if (lost := data_dir.read_commit_count() - _commits(db)) > 0:
                 raise Corruption(
-                    f"{folder.catalogue.name} and its log lack the last {lost:,} commits; "
-                    f"to go on without them, delete {folder.count}"
+                    f"{data_dir.database_file.name} and its log lack the last {lost:,} commits; "
+                    f"to go on without them, delete {data_dir.commits_file}"
                 )
 
     def _empty_log(self) -> None:
@@ -136,15 +138,15 @@ class Database:
         try:
             self.connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         except sqlite3.Error as failure:
-            if not errors.is_full(self._diagnosed(failure)):
+            if not errors.is_full(self._diagnose(failure)):
                 raise
-            self._folder.release_reserve()
+            self._data_dir.release_reserve()
             self.connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     async def _drain(self) -> None:
         while batch := self._waiting:
             self._waiting = []
-            outcomes = await asyncio.wrap_future(self._thread.submit(self._outcomes, batch))
+            outcomes = await asyncio.wrap_future(self._thread.submit(self._run_batch, batch))
             for edit, outcome in zip(batch, outcomes, strict=True):
                 if not edit.done.cancelled():
                     (edit.done.set_exception if isinstance(outcome, Exception) else edit.done.set_result)(
@@ -152,17 +154,17 @@ class Database:
                     )
         self._writer = None
 
-    def _outcomes(self, batch: list[_Edit]) -> list[Any]:
+    def _run_batch(self, batch: list[_Edit]) -> list[Any]:
         """Each edit's result or error. One that does not fit must not take the others with it."""
         try:
             results = self._transact(batch)
         except Exception as failure:
             if len(batch) > 1:
-                return [outcome for edit in batch for outcome in self._outcomes([edit])]
+                return [outcome for edit in batch for outcome in self._run_batch([edit])]
             if not isinstance(failure, FAILURES):
                 return [failure]
             if batch[0].frees and errors.is_full(failure):
-                self._folder.release_reserve()
+                self._data_dir.release_reserve()
                 with contextlib.suppress(*FAILURES):
                     return self._transact(batch)
             return [self._error(failure)]
@@ -172,7 +174,7 @@ class Database:
     def _transact(self, batch: list[_Edit]) -> list[Any]:
         db, logged = self.connection, False
         if not all(edit.frees for edit in batch):
-            self._folder.take_reserve()
+            self._data_dir.take_reserve()
         try:
             db.execute("BEGIN")
             results = [edit.change(db) for edit in batch]
@@ -180,7 +182,7 @@ class Database:
             logged = True
             db.execute("COMMIT")
         except Exception as reported:
-            failure = self._diagnosed(reported)
+            failure = self._diagnose(reported)
             # A write that finds the disk full leaves the log without the commit's last frame.
             self._in_doubt |= logged and not errors.is_full(failure)
             db.rollback()
@@ -188,13 +190,13 @@ class Database:
         self._in_doubt = False
         self.commits += 1
         with contextlib.suppress(Exception):  # The commit stands, and the count may lag.
-            self._folder.note_commits(self.commits)
+            self._data_dir.write_commit_count(self.commits)
         return results
 
-    def _diagnosed(self, failure: Exception) -> Exception:
+    def _diagnose(self, failure: Exception) -> Exception:
         if getattr(failure, "sqlite_errorcode", None) == sqlite3.SQLITE_IOERR_WRITE:
             try:
-                self._folder.try_longer_log()
+                self._data_dir.probe_log_growth()
             except OSError as cause:
                 return cause if errors.is_full(cause) else failure
         return failure
@@ -202,7 +204,7 @@ class Database:
     def _error(self, failure: BaseException) -> Error:
         """After a failed sync, the commit may be on disk or not. The next one overwrites it in the log."""
         if not self._failing:
-            log.error("cannot write to %s: %s", self._folder.path, failure)
+            log.error("cannot write to %s: %s", self._data_dir.path, failure)
         self._failing = True
         if self._in_doubt:
             with contextlib.suppress(*FAILURES):
@@ -210,8 +212,8 @@ class Database:
         return errors.in_doubt(failure) if self._in_doubt else errors.refused(failure)
 
 
-def _connect(folder: Folder, options: str) -> sqlite3.Connection:
-    uri = f"{folder.catalogue.absolute().as_uri()}?{options}"
+def _connect(data_dir: DataDir, options: str) -> sqlite3.Connection:
+    uri = f"{data_dir.database_file.absolute().as_uri()}?{options}"
     db = sqlite3.connect(uri, timeout=0, isolation_level=None, check_same_thread=False, uri=True)
     db.text_factory = lambda text: text.decode(errors="replace")  # Checksums find what is damaged.
     return db

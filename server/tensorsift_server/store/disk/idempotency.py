@@ -8,7 +8,7 @@ import numpy as np
 from tensorsift import DataLoss
 from tensorsift_server.store.disk.database import Database
 from tensorsift_server.store.disk.errors import Corruption
-from tensorsift_server.store.disk.records import unseal, with_checksum
+from tensorsift_server.store.disk.records import with_checksum, without_checksum
 from tensorsift_server.store.journal import RECEIPT_SECONDS, Receipt
 
 FILTER_BITS = 1 << 25  # At 1,000 writes a second, one new key in 14 then has to be looked up.
@@ -46,7 +46,7 @@ class Receipts:
             lambda db: db.execute("SELECT reply FROM receipts WHERE key = ?", (key,)).fetchone()
         )
         try:
-            return unseal(row[0], key) if row else None
+            return without_checksum(row[0], key) if row else None
         except Corruption:
             raise DataLoss(
                 "DAMAGED", "this call was committed before, and its reply is damaged on disk"

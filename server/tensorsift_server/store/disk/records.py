@@ -19,10 +19,10 @@ def with_checksum(data: bytes, key: bytes = b"") -> bytes:
     return xxhash.xxh3_64_digest(key + data) + data
 
 
-def unseal(sealed: object, key: bytes = b"") -> bytes:
-    if not isinstance(sealed, bytes) or with_checksum(sealed[CHECKSUM_BYTES:], key) != sealed:
+def without_checksum(checksummed: object, key: bytes = b"") -> bytes:
+    if not isinstance(checksummed, bytes) or with_checksum(checksummed[CHECKSUM_BYTES:], key) != checksummed:
         raise Corruption("a record in the catalogue fails its checksum")
-    return sealed[CHECKSUM_BYTES:]
+    return checksummed[CHECKSUM_BYTES:]
 
 
 class Record(NamedTuple):
@@ -37,12 +37,12 @@ class Record(NamedTuple):
     chain: str
     last: int
 
-    def sealed(self) -> bytes:
+    def encode(self) -> bytes:
         return with_checksum(json.dumps(self._asdict()).encode())
 
     @classmethod
-    def unsealed(cls, sealed: object) -> Record:
-        return cls.of(json.loads(unseal(sealed)))
+    def decode(cls, checksummed: object) -> Record:
+        return cls.of(json.loads(without_checksum(checksummed)))
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> Record:
@@ -57,7 +57,7 @@ class Update(NamedTuple):
     receipt: Receipt | None
     notes: dict[str, bytes | None]
 
-    def sealed(self, transaction: str) -> bytes:
+    def encode(self, transaction: str) -> bytes:
         fields = {
             "records": [record._asdict() for record in self.records],
             "deletes": self.deletes,
@@ -67,8 +67,8 @@ class Update(NamedTuple):
         return with_checksum(json.dumps(fields, default=bytes.hex).encode(), transaction.encode())
 
     @classmethod
-    def unsealed(cls, transaction: str, sealed: object) -> Update:
-        fields = json.loads(unseal(sealed, transaction.encode()))
+    def decode(cls, transaction: str, checksummed: object) -> Update:
+        fields = json.loads(without_checksum(checksummed, transaction.encode()))
         return cls(
             [Record.of(record) for record in fields["records"]],
             fields["deletes"],

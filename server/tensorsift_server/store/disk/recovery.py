@@ -19,10 +19,10 @@ from tensorsift_server.device.device import Device
 from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY, NUMPY_DTYPE, bytes_of
-from tensorsift_server.store.disk.data_dir import Folder
+from tensorsift_server.store.disk.data_dir import DataDir
 from tensorsift_server.store.disk.errors import Corruption, cause
 from tensorsift_server.store.disk.records import Record
-from tensorsift_server.store.disk.segments import POSITION, STEP_BYTES, Segment, span
+from tensorsift_server.store.disk.segments import POSITION, STEP_BYTES, Segment, byte_range
 from tensorsift_server.store.store import entry_bytes
 
 _Source = io.BytesIO | io.BufferedReader
@@ -34,24 +34,24 @@ class Loaded(NamedTuple):
     device: Device
     #: The number of its whole piece, and the weight of the chain from there.
     first: int = 0
-    weight: int = 0
+    replay_cost: int = 0
     #: What is wrong with it. Its view then has no elements behind it.
     damage: str = ""
 
 
-def place(records: Iterable[Record], pool: DevicePool) -> dict[str, Device]:
+def assign_devices(records: Iterable[Record], pool: DevicePool) -> dict[str, Device]:
     """Each tensor's own device if it is present and has room; otherwise the one with the most room."""
     records = sorted(records, key=_nbytes, reverse=True)
     room = {device: device.memory.room() for device in pool}
     room[pool.host] -= sum(entry_bytes(record.name) for record in records)
-    by_name, places = {device.name: device for device in pool.devices}, {}
+    by_name, devices = {device.name: device for device in pool.devices}, {}
     for record in records:
         if (own := by_name.get(record.device)) and _capacity(record, own) <= room[own]:
-            places[record.name] = own
+            devices[record.name] = own
             room[own] -= _capacity(record, own)
     for record in records:
-        if record.name not in places:
-            places[record.name] = other = max(pool.devices, key=room.__getitem__)
+        if record.name not in devices:
+            devices[record.name] = other = max(pool.devices, key=room.__getitem__)
             room[other] -= _capacity(record, other)
     for device, left in room.items():
         if left < 0:
@@ -61,7 +61,7 @@ def place(records: Iterable[Record], pool: DevicePool) -> dict[str, Device]:
                 f"the stored tensors need {device.memory.limit - left:,} bytes of {device.name}, "
                 f"whose budget is {device.memory.limit:,}; {advice}. Nothing was deleted",
             )
-    return places
+    return devices
 
 
 def damaged(record: Record, host: Device, damage: str) -> Loaded:
@@ -70,29 +70,29 @@ def damaged(record: Record, host: Device, damage: str) -> Loaded:
 
 
 class Loader:
-    def __init__(self, db: sqlite3.Connection, folder: Folder, host: Device) -> None:
-        self._db, self._folder, self._host = db, folder, host
+    def __init__(self, db: sqlite3.Connection, data_dir: DataDir, host: Device) -> None:
+        self._db, self._data_dir, self._host = db, data_dir, host
         self._step = np.empty(STEP_BYTES, np.uint8)
 
     def load(self, record: Record, device: Device) -> Loaded:
-        view, weight = _allocated(record, device), 0
+        view, replay_cost = _allocate(record, device), 0
         try:
             first = self._latest_whole(record)
-            pieces = self._db.execute(
+            segments = self._db.execute(
                 "SELECT * FROM pieces WHERE chain = ? AND number BETWEEN ? AND ? ORDER BY number",
                 (record.chain, first, record.last),
             )
-            with contextlib.closing(pieces):
+            with contextlib.closing(segments):
                 for number in range(first, record.last + 1):
-                    piece = _checked(pieces.fetchone(), record.chain, number)
-                    self._read(piece, view, device)
-                    weight += piece.weight
+                    segment = _parse_segment(segments.fetchone(), record.chain, number)
+                    self._read(segment, view, device)
+                    replay_cost += segment.replay_cost
             device.backend.synchronize()
         except (Corruption, sqlite3.DatabaseError) as damage:
             return damaged(record, self._host, str(damage))
         except DeviceError as failure:
             raise device.error_for(failure) from None
-        return Loaded(record, view, device, first, weight)
+        return Loaded(record, view, device, first, replay_cost)
 
     def _latest_whole(self, record: Record) -> int:
         row = self._db.execute(
@@ -104,55 +104,55 @@ class Loader:
             raise Corruption("the catalogue has lost its first piece")
         return row[0]
 
-    def _read(self, piece: Segment, view: View, device: Device) -> None:
+    def _read(self, segment: Segment, view: View, device: Device) -> None:
         where = (
-            f"piece {piece.number} in the catalogue"
-            if piece.file is None
-            else f"the file tensors/{piece.file}"
+            f"piece {segment.number} in the catalogue"
+            if segment.file is None
+            else f"the file tensors/{segment.file}"
         )
-        path = None if piece.file is None else self._folder.file(piece.file)
+        path = None if segment.file is None else self._data_dir.file(segment.file)
         try:
-            with path.open("rb") if path else io.BytesIO(piece.data or b"") as source:
-                if (size := source.seek(0, io.SEEK_END)) != piece.size:
-                    raise Corruption(f"has {size:,} bytes of {piece.size:,}")
+            with path.open("rb") if path else io.BytesIO(segment.data or b"") as source:
+                if (size := source.seek(0, io.SEEK_END)) != segment.size:
+                    raise Corruption(f"has {size:,} bytes of {segment.size:,}")
                 source.seek(0)
-                if piece.row_bytes:
-                    self._verify(source, piece, None, device)
-                    self._patch(source, piece, view, device)
-                elif piece.size > view.nbytes or piece.size % view.dtype.size:
+                if segment.row_bytes:
+                    self._verify(source, segment, None, device)
+                    self._patch(source, segment, view, device)
+                elif segment.size > view.nbytes or segment.size % view.dtype.size:
                     raise Corruption("does not fit the tensor")
                 else:
-                    self._verify(source, piece, view, device)
+                    self._verify(source, segment, view, device)
         except Corruption as damage:
             raise Corruption(f"{where} {damage}") from None
         except OSError as failure:
             raise Corruption(f"{where} cannot be read ({cause(failure)})") from None
 
-    def _verify(self, source: _Source, piece: Segment, out: View | None, device: Device) -> None:
+    def _verify(self, source: _Source, segment: Segment, out: View | None, device: Device) -> None:
         """Read all of it, and on the way copy it to the start of `out`."""
-        hasher = piece.hasher()
-        for start in range(0, piece.size, STEP_BYTES):
-            size = min(STEP_BYTES, piece.size - start)
+        hasher = segment.hasher()
+        for start in range(0, segment.size, STEP_BYTES):
+            size = min(STEP_BYTES, segment.size - start)
             part = (
-                self._fill(source, span(out, start, size), device)
+                self._fill(source, byte_range(out, start, size), device)
                 if out
-                else _next(source, self._step[:size])
+                else _read_into(source, self._step[:size])
             )
             hasher.update(part.data)
-        if hasher.digest() != piece.checksum:
+        if hasher.digest() != segment.checksum:
             raise Corruption("fails its checksum")
 
     def _fill(self, source: _Source, out: View, device: Device) -> Array:
         if device is self._host:
-            return _next(source, bytes_of(out))
-        part = _next(source, self._step[: out.nbytes])
+            return _read_into(source, bytes_of(out))
+        part = _read_into(source, self._step[: out.nbytes])
         device.backend.upload(part, out)
         return part
 
-    def _patch(self, source: _Source, piece: Segment, view: View, device: Device) -> None:
-        length = piece.row_bytes
+    def _patch(self, source: _Source, segment: Segment, view: View, device: Device) -> None:
+        length = segment.row_bytes
         count, at_once = (
-            piece.size // (length + POSITION.itemsize),
+            segment.size // (length + POSITION.itemsize),
             max(1, STEP_BYTES // max(length, POSITION.itemsize)),
         )
         for done in range(0, count, at_once):
@@ -165,10 +165,10 @@ class Loader:
             if last - first < len(positions):  # They are sorted and distinct, so these rows are one run.
                 end = (last + 1) * length
                 for start in range(first * length, end, STEP_BYTES):
-                    self._fill(source, span(view, start, min(STEP_BYTES, end - start)), device)
+                    self._fill(source, byte_range(view, start, min(STEP_BYTES, end - start)), device)
             else:
-                rows = _next(source, self._step[: len(positions) * length]).reshape(-1, length)
-                self._put_rows(span(view, 0, (last + 1) * length), positions, rows, device)
+                rows = _read_into(source, self._step[: len(positions) * length]).reshape(-1, length)
+                self._put_rows(byte_range(view, 0, (last + 1) * length), positions, rows, device)
 
     def _put_rows(self, out: View, positions: Array, rows: Array, device: Device) -> None:
         if device is self._host:  # With NumPy, so that no start waits for a compile.
@@ -180,7 +180,7 @@ class Loader:
         device.backend.put_rows(cx.launch, table, cx.upload(positions), values)
 
 
-def _checked(row: tuple[object, ...] | None, chain: str, number: int) -> Segment:
+def _parse_segment(row: tuple[object, ...] | None, chain: str, number: int) -> Segment:
     match row:
         case (
             str(),
@@ -195,7 +195,7 @@ def _checked(row: tuple[object, ...] | None, chain: str, number: int) -> Segment
     raise Corruption(f"the catalogue has lost its piece {number}")
 
 
-def _next(source: _Source, out: Array) -> Array:
+def _read_into(source: _Source, out: Array) -> Array:
     if source.readinto(out.data) != out.nbytes:
         raise Corruption("ends early")
     return out
@@ -216,7 +216,7 @@ def _capacity(record: Record, device: Device) -> int:
     )
 
 
-def _allocated(record: Record, device: Device) -> View:
+def _allocate(record: Record, device: Device) -> View:
     dtype, nbytes = DTYPE_OF_NUMPY[np.dtype(record.dtype)], _nbytes(record)
     if _capacity(record, device) < size_class(nbytes):
         lease = device.memory.lease(HUGE_PAGE_BYTES)

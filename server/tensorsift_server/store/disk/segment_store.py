@@ -12,9 +12,9 @@ from tensorsift import Error
 from tensorsift_kernels.backend import DeviceError
 from tensorsift_server.device.device import Device
 from tensorsift_server.store.disk import errors
-from tensorsift_server.store.disk.data_dir import Folder
+from tensorsift_server.store.disk.data_dir import DataDir
 from tensorsift_server.store.disk.database import Database
-from tensorsift_server.store.disk.segments import DROPPED_AT_ONCE, PendingSegment, Segment, SegmentRange
+from tensorsift_server.store.disk.segments import DELETED_AT_ONCE, PendingSegment, Segment, SegmentRange
 
 _Result = TypeVar("_Result")
 
@@ -28,14 +28,14 @@ class Chain:
     id: str
     last: int
     #: The sum of their weights, from the latest whole one.
-    weight: int = 0
+    replay_cost: int = 0
 
 
 class SegmentStore:
     """For the event loop's thread alone. It waits for the disk on other threads."""
 
-    def __init__(self, folder: Folder, database: Database) -> None:
-        self.folder = folder
+    def __init__(self, data_dir: DataDir, database: Database) -> None:
+        self.data_dir = data_dir
         self._database = database
         self._threads = ThreadPoolExecutor(FILE_THREADS, "files")
 
@@ -53,46 +53,48 @@ class SegmentStore:
 
     @contextlib.asynccontextmanager
     async def adding(
-        self, drafts: Iterable[PendingSegment] = ()
+        self, pending_segments: Iterable[PendingSegment] = ()
     ) -> AsyncIterator[list[Segment | PendingSegment]]:
         """The pieces, with their files synced, for the body to insert. If it fails, the files go."""
-        pieces: list[Segment | PendingSegment] = []
+        segments: list[Segment | PendingSegment] = []
         try:
-            for draft in drafts:
-                if draft.piece.is_inline:
-                    pieces.append(draft)
+            for pending in pending_segments:
+                if pending.segment.is_inline:
+                    segments.append(pending)
                 else:
-                    pieces.append(await self.run(draft.in_file, self.folder, device=draft.device))
-            yield pieces
+                    segments.append(await self.run(pending.write_file, self.data_dir, device=pending.device))
+            yield segments
         except Error as error:
             if error.reason != "WRITE_IN_DOUBT":
-                await self.remove(piece.file for piece in pieces if isinstance(piece, Segment))
+                await self.remove(segment.file for segment in segments if isinstance(segment, Segment))
             raise
 
     async def drop(
-        self, stretches: Sequence[SegmentRange], begun: Sequence[list[str | None]] | None = None
+        self, ranges: Sequence[SegmentRange], first_batch: Sequence[list[str | None]] | None = None
     ) -> None:
-        """Delete pieces that nothing refers to, or go on from what a commit's own `drop_some` gave.
+        """Delete pieces that nothing refers to, or go on from what a commit's own `delete_batch` gave.
 
         Whatever a failure leaves, the next start deletes.
         """
         with contextlib.suppress(Error):
-            while stretches:
-                if begun is None:
-                    begun = await self._database.write(lambda db: drop_some(db, stretches), frees=True)  # noqa: B023
-                await self.remove(file for files in begun for file in files)
-                stretches = [
-                    one for one, files in zip(stretches, begun, strict=True) if len(files) == DROPPED_AT_ONCE
+            while ranges:
+                if first_batch is None:
+                    first_batch = await self._database.write(lambda db: delete_batch(db, ranges), frees=True)  # noqa: B023
+                await self.remove(file for files in first_batch for file in files)
+                ranges = [
+                    segment_range
+                    for segment_range, files in zip(ranges, first_batch, strict=True)
+                    if len(files) == DELETED_AT_ONCE
                 ]
-                begun = None
+                first_batch = None
 
     async def remove(self, files: Iterable[str | None]) -> None:
         if names := list(filter(None, files)):
-            await self.run(self.folder.remove, names)
+            await self.run(self.data_dir.remove, names)
 
     def close(self) -> None:
         self._threads.shutdown()
 
 
-def drop_some(db: sqlite3.Connection, stretches: Sequence[SegmentRange]) -> list[list[str | None]]:
-    return [stretch.drop_some(db) for stretch in stretches]
+def delete_batch(db: sqlite3.Connection, ranges: Sequence[SegmentRange]) -> list[list[str | None]]:
+    return [segment_range.delete_batch(db) for segment_range in ranges]

@@ -19,7 +19,7 @@ from tensorsift_kernels.view import View
 from tensorsift_server.device.device import Device
 from tensorsift_server.ir.dtypes import bytes_of
 from tensorsift_server.ir.values import Patch
-from tensorsift_server.store.disk.data_dir import Folder, open_private
+from tensorsift_server.store.disk.data_dir import DataDir, open_private
 
 #: The catalogue writes each byte twice, and a file takes two more syncs. Whole tensors stay, and a start
 #: checks the whole catalogue, so theirs is the lower limit.
@@ -27,8 +27,8 @@ INLINE_WHOLE_BYTES, INLINE_PATCH_BYTES = 64 << 10, 1 << 20
 STEP_BYTES = 2 << 20  # Hashed and copied while it is in the processor's cache.
 SYNC_BYTES = 32 << 20  # On ext4 a commit's sync waits for other files' writes, so few are left waiting.
 #: Loading any piece takes about as long as reading this much more.
-PIECE_WEIGHT = 16 << 10
-DROPPED_AT_ONCE = 256
+SEGMENT_OVERHEAD_BYTES = 16 << 10
+DELETED_AT_ONCE = 256
 POSITION = np.dtype("<i8")
 
 
@@ -49,13 +49,13 @@ class Segment(NamedTuple):
         return self.size <= (INLINE_PATCH_BYTES if self.row_bytes else INLINE_WHOLE_BYTES)
 
     @property
-    def weight(self) -> int:
-        return self.size + PIECE_WEIGHT
+    def replay_cost(self) -> int:
+        return self.size + SEGMENT_OVERHEAD_BYTES
 
     def hasher(self) -> xxhash.xxh3_64:
         return xxhash.xxh3_64(f"{self.chain} {self.number} {self.row_bytes} {self.size}\n".encode())
 
-    def holding(self, parts: Iterable[Array]) -> Segment:
+    def with_data(self, parts: Iterable[Array]) -> Segment:
         data, hasher = b"".join(part.data for part in parts), self.hasher()
         hasher.update(data)
         return self._replace(checksum=hasher.digest(), data=data)
@@ -67,7 +67,7 @@ class Segment(NamedTuple):
 class PendingSegment(NamedTuple):
     """A piece whose bytes are still in a device's memory."""
 
-    piece: Segment
+    segment: Segment
     device: Device
     view: View
     positions: Array | None = None
@@ -76,25 +76,25 @@ class PendingSegment(NamedTuple):
     def of_patch(cls, chain: str, number: int, device: Device, patch: Patch) -> PendingSegment:
         values = patch.values
         size = values.nbytes + len(patch.positions) * POSITION.itemsize
-        piece = Segment(chain, number, values.shape[1] * values.dtype.size, size)
-        return cls(piece, device, values, patch.positions)
+        segment = Segment(chain, number, values.shape[1] * values.dtype.size, size)
+        return cls(segment, device, values, patch.positions)
 
     def parts(self) -> Iterator[Array]:
         if self.positions is not None:
             yield np.ascontiguousarray(self.positions, POSITION).view(np.uint8)
         for start in range(0, self.view.nbytes, STEP_BYTES):
-            part = span(self.view, start, STEP_BYTES)
-            yield bytes_of(part) if self.device.name == "cpu" else downloaded(self.device, part)
+            part = byte_range(self.view, start, STEP_BYTES)
+            yield bytes_of(part) if self.device.name == "cpu" else download(self.device, part)
 
     def insert(self, db: sqlite3.Connection) -> None:
         """On the catalogue's thread, so that only one such copy is ever outside the budget."""
         try:
-            self.piece.holding(self.parts()).insert(db)
+            self.segment.with_data(self.parts()).insert(db)
         except DeviceError as failure:
             raise self.device.error_for(failure) from None
 
-    def in_file(self, folder: Folder) -> Segment:
-        file = PieceFile(folder, self.piece)
+    def write_file(self, data_dir: DataDir) -> Segment:
+        file = SegmentWriter(data_dir, self.segment)
         try:
             for part in self.parts():
                 file.write(part)
@@ -104,12 +104,12 @@ class PendingSegment(NamedTuple):
             raise
 
 
-class PieceFile:
+class SegmentWriter:
     """A piece on its way into a new file, until `finish` or `discard`. Its methods block."""
 
-    def __init__(self, folder: Folder, piece: Segment) -> None:
-        self._folder, self._piece, self._hasher = folder, piece, piece.hasher()
-        self._path = folder.new_file()
+    def __init__(self, data_dir: DataDir, segment: Segment) -> None:
+        self._data_dir, self._segment, self._hasher = data_dir, segment, segment.hasher()
+        self._path = data_dir.new_file()
         self._file = open(self._path, "xb", buffering=0, opener=open_private)  # noqa: SIM115
         self._unsynced = 0
 
@@ -126,11 +126,11 @@ class PieceFile:
     def finish(self) -> Segment:
         os.fsync(self._file)
         self._file.close()
-        self._folder.sync_file_names()
-        return self._piece._replace(checksum=self._hasher.digest(), file=self._path.name)
+        self._data_dir.sync_file_names()
+        return self._segment._replace(checksum=self._hasher.digest(), file=self._path.name)
 
     def discard(self) -> None:
-        self._folder.remove([self._path.name])
+        self._data_dir.remove([self._path.name])
         self._file.close()
 
 
@@ -141,24 +141,24 @@ class SegmentRange(NamedTuple):
     first: int = 0
     last: int = 2**63 - 1
 
-    def drop_some(self, db: sqlite3.Connection) -> list[str | None]:
-        """Delete up to `DROPPED_AT_ONCE`, so that other commits wait little. Gives each one's file."""
+    def delete_batch(self, db: sqlite3.Connection) -> list[str | None]:
+        """Delete up to `DELETED_AT_ONCE`, so that other commits wait little. Gives each one's file."""
         where = "FROM pieces WHERE chain = ? AND number BETWEEN ? AND ?"
         rows = db.execute(
-            f"SELECT number, file {where} ORDER BY number LIMIT {DROPPED_AT_ONCE}", self
+            f"SELECT number, file {where} ORDER BY number LIMIT {DELETED_AT_ONCE}", self
         ).fetchall()
         if rows:
             db.execute(f"DELETE {where}", self._replace(last=rows[-1][0]))
         return [file for _, file in rows]
 
 
-def span(view: View, start: int, nbytes: int) -> View:
+def byte_range(view: View, start: int, nbytes: int) -> View:
     """Up to `nbytes` of a dense view from byte `start`. Both are multiples of the element's size."""
     size = view.dtype.size
     return view.restrided((min(nbytes, view.nbytes - start) // size,), (1,), start // size)
 
 
-def downloaded(device: Device, view: View) -> Array:
+def download(device: Device, view: View) -> Array:
     out = np.empty(view.nbytes, np.uint8)
     device.backend.download(view, out)
     return out
