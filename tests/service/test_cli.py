@@ -62,14 +62,14 @@ def test_load_reads_files_as_people_save_them(serve, tmp_path, rng):
     np.save(nested / "none.npy", X[:0])
     np.save(nested / "one.npy", X[1, 1])
     np.savez_compressed(tmp_path / "packed.npz", X.T, named=X)
-    for litter in ("._big-endian.npy", "config.json"):
-        (nested / litter).write_text("not a tensor")
+    for ignored in ("._big-endian.npy", "config.json"):
+        (nested / ignored).write_text("not a tensor")
     c = serve(
         "--load", tmp_path / "model", "--load", tmp_path / "packed.npz", "--load", nested / "one.npy"
     ).client
     expected = every | dict.fromkeys(["x", "fortran v1.2", "big-endian", "named"], X)
     expected |= {"byte": np.uint8(7), "none": X[:0], "one": X[1, 1], "arr_0": X.T}
-    assert [one.name for one in c.list()] == sorted(expected)
+    assert [handle.name for handle in c.list()] == sorted(expected)
     for name, array in expected.items():
         assert_same(c.get(name), array)
 
@@ -129,26 +129,26 @@ def test_a_damaged_file_is_refused_by_name(tmp_path, name):
         (lambda path: b"", "empty"),
     ],
 )
-def test_a_file_that_is_not_what_its_name_says_is_called_what_it_is(tmp_path, content, words):
+def test_a_file_that_does_not_match_its_suffix_is_identified(tmp_path, content, words):
     path = tmp_path / "model.safetensors"
     path.write_bytes(content(path))
     with pytest.raises(ts.InvalidArgument, match=f"it is .*{words}"):
         find_tensors([path])
 
 
-def test_a_checkpoints_index_settles_which_files_belong(tmp_path):
-    homes = {name: f"model-0000{number}-of-00002.safetensors" for number, name in enumerate("ab", 1)}
-    for name, shard in [*homes.items(), ("a", "consolidated.safetensors")]:
+def test_a_checkpoints_index_decides_which_files_belong(tmp_path):
+    shard_of = {name: f"model-0000{number}-of-00002.safetensors" for number, name in enumerate("ab", 1)}
+    for name, shard in [*shard_of.items(), ("a", "consolidated.safetensors")]:
         safetensors.numpy.save_file({name: X}, tmp_path / shard)
     (tmp_path / "optimizer.pt").touch()
-    (index := tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    (index := tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
     reported = []
     found = find_tensors([tmp_path], report=reported.append)
-    assert {name: tensor.path.name for name, tensor in found.items()} == homes
+    assert {name: tensor.path.name for name, tensor in found.items()} == shard_of
     assert ["consolidated" in reported[0], "optimizer.pt" in reported[1]] == [True, True]
     for change, words in [
-        (lambda: safetensors.numpy.save_file({"c": X}, tmp_path / homes["b"]), "'b' in .* which lacks it"),
-        ((tmp_path / homes["b"]).unlink, "names the shard .*00002-of-00002.safetensors, which is missing"),
+        (lambda: safetensors.numpy.save_file({"c": X}, tmp_path / shard_of["b"]), "'b' in .* which lacks it"),
+        ((tmp_path / shard_of["b"]).unlink, "names the shard .*00002-of-00002.safetensors, which is missing"),
         (index.unlink, "the shard .*00002-of-00002.safetensors is missing"),
     ]:
         change()
@@ -172,7 +172,7 @@ def test_a_tensor_of_another_dtype_can_be_left_out(c, tmp_path):
     assert "'words'" in failure(*put, tmp_path / "words.npz")
     assert "matches no tensor" in failure(*put, tmp_path / "words.npz", "--only", "IDS")
     command(*put, tmp_path / "words.npz", "--only", "i*")
-    assert [one.name for one in c.list()] == ["ids", "x"]
+    assert [handle.name for handle in c.list()] == ["ids", "x"]
 
 
 def test_an_archive_is_opened_once_for_all_its_arrays(tmp_path, monkeypatch):

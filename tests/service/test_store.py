@@ -18,17 +18,17 @@ def test_names_are_text(c):
     names = sorted(["h.0/attn:bias", "../up", "naïve 名前", "{x} %s", "x" * 1024])
     for number, name in enumerate(names):
         c.put(name, number)
-    assert [(one.name, c.run(one)) for one in c.list()] == list(zip(names, range(5), strict=True))
+    assert [(handle.name, c.run(handle)) for handle in c.list()] == list(zip(names, range(5), strict=True))
 
 
-def test_a_handle_means_the_name_and_remembers_its_moment(c):
+def test_a_handle_reads_the_current_version_and_keeps_its_own_metadata(c):
     first = c.put("t", np.zeros((2, 3), "f2"))
     second = c.put("t", [7])
     assert (first.shape, first.dtype, c.run(first).tolist()) == ((2, 3), np.float16, [7])
     assert first.etag != second.etag == c.stat("t").etag
 
 
-def test_guards(c):
+def test_failed_preconditions_are_conflicts(c):
     stale, current = c.put("t", 1), c.put("t", 2)
     for refused in (
         lambda: c.put("t", 3, etag=stale.etag),
@@ -39,7 +39,7 @@ def test_guards(c):
     ):
         with pytest.raises(ts.Conflict):
             refused()
-    assert [one.name for one in c.list()] == ["t"]
+    assert [handle.name for handle in c.list()] == ["t"]
     assert c.run(c.put("t", 4, etag=current.etag)) == 4
 
 
@@ -83,7 +83,7 @@ def test_an_update_keeps_the_expiry_and_new_data_has_none(c, write, keeps):
 
 def test_run_takes_the_options_of_put(c):
     c.run(store={"a": 1, "b": 2}, ttl=3600, overwrite=False)
-    assert [abs(one.expires.timestamp() - time.time() - 3600) < 60 for one in c.list()] == [True, True]
+    assert [abs(handle.expires.timestamp() - time.time() - 3600) < 60 for handle in c.list()] == [True, True]
     with pytest.raises(ts.Conflict, match="'b'"):
         c.run(store={"new": 3, "b": 3}, overwrite=False)
     assert "new" not in c

@@ -15,8 +15,8 @@ def inject(root, step, when, switch):
     owner, switch = operator.attrgetter(path)(root) if path else root, Path(switch)
     original = getattr(owner, name)
 
-    def check(now):
-        if now == when and switch.exists():
+    def check(moment):
+        if moment == when and switch.exists():
             os.truncate(switch, 1)
             raise OSError(f"injected {when} {step}")
 
@@ -26,10 +26,10 @@ def inject(root, step, when, switch):
         check("after")
         return result
 
-    async def failing_later(*arguments):
+    async def failing_async(*arguments):
         check("before")
         result = await original(*arguments)
         check("after")
         return result
 
-    setattr(owner, name, failing_later if inspect.iscoroutinefunction(original) else failing)
+    setattr(owner, name, failing_async if inspect.iscoroutinefunction(original) else failing)

@@ -29,16 +29,16 @@ def compile_kernels(devices: tuple[str, ...]) -> None:
         with contextlib.suppress(CudaUnavailable):
             open_gpus()
             kinds.add("cuda")
-    wanted = [one for kind in sorted(kinds) for one in _specialisations(kind)]
-    orders = COMPILE_POOL.submit(wanted)
-    with bar("compiling", total=len(orders), unit=" kernels") as progress:
-        for order in futures.as_completed(orders):
+    specialisations = [kernel for kind in sorted(kinds) for kernel in _specialisations(kind)]
+    jobs = COMPILE_POOL.submit(specialisations)
+    with bar("compiling", total=len(jobs), unit=" kernels") as progress:
+        for job in futures.as_completed(jobs):
             try:
-                order.result()
+                job.result()
             except CompileError as error:
                 raise click.ClickException(str(error)) from None
             progress.update()
-    click.echo(f"{len(wanted)} kernels are in {cache_folder()}; {len(orders)} were compiled now")
+    click.echo(f"{len(specialisations)} kernels are in {cache_folder()}; {len(jobs)} were compiled now")
 
 
 def _specialisations(kind: str) -> Sequence[Specialisation]:

@@ -18,7 +18,9 @@ from tensorsift_server.cli.progress import byte_bar
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-def connected(default: str | None = DEFAULT_ADDRESS) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def with_client(
+    default: str | None = DEFAULT_ADDRESS,
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Adds the flags, and passes the command a client first, or None if there is no address."""
 
     def decorate(command: Callable[..., None]) -> Any:

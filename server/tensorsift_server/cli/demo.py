@@ -7,12 +7,12 @@ import click
 import numpy as np
 
 import tensorsift as ts
-from tensorsift_server.cli.connection import connected
+from tensorsift_server.cli.connection import with_client
 from tensorsift_server.cli.demo_tasks import TASKS, Outcome
 
 
 @click.command()
-@connected(default=None)
+@with_client(default=None)
 def demo(client: ts.Client | None) -> None:
     """Run each op on a small task, and check it against NumPy. Without --server it starts one."""
     with contextlib.ExitStack() as stack:
@@ -30,8 +30,8 @@ def demo(client: ts.Client | None) -> None:
             click.echo(f"\n[{number}/{len(TASKS)}] {task.__doc__}")
             outcome = future.result()
             is_right = _is_right(outcome)
-            abort_error = click.style("ok", fg="green") if is_right else click.style("WRONG", fg="red")
-            click.echo(f"      {abort_error}: {outcome.summary}")
+            verdict = click.style("ok", fg="green") if is_right else click.style("WRONG", fg="red")
+            click.echo(f"      {verdict}: {outcome.summary}")
             wrong += not is_right
     if wrong:
         raise click.ClickException(f"{wrong} of {len(TASKS)} results differ from NumPy's")
@@ -41,4 +41,4 @@ def demo(client: ts.Client | None) -> None:
 def _is_right(outcome: Outcome) -> bool:
     got, expected, _ = outcome
     pairs = zip(got, expected, strict=True) if isinstance(got, tuple) else [(got, expected)]
-    return all(np.array_equal(one, other) for one, other in pairs)
+    return all(np.array_equal(*pair) for pair in pairs)

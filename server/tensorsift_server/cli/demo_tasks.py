@@ -16,14 +16,14 @@ class Outcome(NamedTuple):
     summary: str
 
 
-def _stored(c: ts.Client, name: str, array: Any) -> ts.Handle:
+def _put(c: ts.Client, name: str, array: Any) -> ts.Handle:
     return c.put(f"demo/{name}", array, ttl=TTL_SECONDS)
 
 
 def next_tokens(c: ts.Client, rng: np.random.Generator) -> Outcome:
     """topk: the likeliest next tokens for 64 prompts, from a vocabulary of 50,257"""
     logits = rng.standard_normal((64, 50257), np.float32)
-    _, tokens = c.run(ts.topk(_stored(c, "logits", logits), 5))
+    _, tokens = c.run(ts.topk(_put(c, "logits", logits), 5))
     expected = np.argsort(-logits, axis=1, kind="stable")[:, :5]
     return Outcome(tokens, expected, f"prompt 0 continues with one of {tokens[0].tolist()}")
 
@@ -31,7 +31,7 @@ def next_tokens(c: ts.Client, rng: np.random.Generator) -> Outcome:
 def hot_sensors(c: ts.Client, rng: np.random.Generator) -> Outcome:
     """cond_take: the readings above 95 °C, among a million"""
     readings = rng.normal(60, 8, 1_000_000).astype(np.float32)
-    stored = _stored(c, "readings", readings)
+    stored = _put(c, "readings", readings)
     values, sensors = c.run(ts.cond_take(stored, stored > 95))
     hot = np.flatnonzero(readings > 95)
     return Outcome(
@@ -44,7 +44,7 @@ def hot_sensors(c: ts.Client, rng: np.random.Generator) -> Outcome:
 def graph_edges(c: ts.Client, rng: np.random.Generator) -> Outcome:
     """nonzero: the edges of a graph, from its 1,000 by 1,000 adjacency matrix"""
     adjacency = rng.random((1000, 1000)) < 0.002
-    edges = c.run(ts.nonzero(_stored(c, "adjacency", adjacency)))
+    edges = c.run(ts.nonzero(_put(c, "adjacency", adjacency)))
     return Outcome(
         edges, np.nonzero(adjacency), f"{edges.shape[1]} edges, the first from {edges[0, 0]} to {edges[1, 0]}"
     )
@@ -62,7 +62,7 @@ def causal_mask(c: ts.Client, rng: np.random.Generator) -> Outcome:
 def embeddings(c: ts.Client, rng: np.random.Generator) -> Outcome:
     """gather, embedding_bag: look up a sentence in an embedding table, and average it"""
     table, words = rng.integers(-8, 8, (50_000, 64)).astype(np.float32), np.array([464, 3290, 318, 922])
-    stored = _stored(c, "embeddings", table)
+    stored = _put(c, "embeddings", table)
     rows, mean = c.run(ts.gather(stored, words), ts.embedding_bag(stored, words, [0], mode="mean"))
     expected = table[words], table[words].mean(0, keepdims=True)
     return Outcome(
@@ -76,7 +76,7 @@ def keypoints(c: ts.Client, rng: np.random.Generator) -> Outcome:
         rng.integers(0, 256, (480, 640, 3), np.uint8),
         np.array([[120, 300], [122, 340], [160, 321]]),
     )
-    colours = c.run(ts.gather_nd(_stored(c, "image", image), points))
+    colours = c.run(ts.gather_nd(_put(c, "image", image), points))
     return Outcome(colours, image[tuple(points.T)], ", ".join(f"#{bytes(rgb).hex()}" for rgb in colours))
 
 
@@ -89,7 +89,7 @@ def label_losses(c: ts.Client, rng: np.random.Generator) -> Outcome:
 
 def page_views(c: ts.Client, rng: np.random.Generator) -> Outcome:
     """scatter: count 1,000 page views into a table on the server, in place"""
-    counts, pages = _stored(c, "views", np.zeros(100_000, np.int64)), rng.zipf(2, 1000) % 100_000
+    counts, pages = _put(c, "views", np.zeros(100_000, np.int64)), rng.zipf(2, 1000) % 100_000
     totals = c.run(c.put(counts.name, ts.scatter(counts, pages, 1, reduce="add")))
     return Outcome(totals, np.bincount(pages, minlength=100_000), f"page 1 has {totals[1]} views")
 
@@ -98,9 +98,9 @@ def similar_products(c: ts.Client, rng: np.random.Generator) -> Outcome:
     """score, topk, gather: the prices of the nearest products from 2020 on, in one round trip"""
     vectors = rng.integers(-50, 50, (100_000, 32)).astype(np.float32)
     years, prices = rng.integers(2000, 2027, 100_000), rng.integers(5, 500, 100_000)
-    distances = ts.score(_stored(c, "products", vectors), vectors[7], metric="l2")
-    _, nearest = ts.topk(distances, 3, largest=False, mask=_stored(c, "years", years) >= 2020)
-    found = c.run(nearest, ts.gather(_stored(c, "prices", prices), nearest))
+    distances = ts.score(_put(c, "products", vectors), vectors[7], metric="l2")
+    _, nearest = ts.topk(distances, 3, largest=False, mask=_put(c, "years", years) >= 2020)
+    found = c.run(nearest, ts.gather(_put(c, "prices", prices), nearest))
     best = np.argsort(np.where(years >= 2020, ((vectors - vectors[7]) ** 2).sum(1), np.inf), kind="stable")[
         :3
     ]

@@ -49,7 +49,7 @@ def save(client: ts.Client, names: Iterable[str] | None, path: Path) -> dict[str
                 f"the server at {client.address} has no tensors that you may read, so {path} was not written"
             )
         try:
-            if (saved := _save(client, listed, path, names is None)) is not None:
+            if (saved := _try_save(client, listed, path, names is None)) is not None:
                 return saved
         except (ts.NotFound, ts.Conflict):
             pass
@@ -60,32 +60,32 @@ def save(client: ts.Client, names: Iterable[str] | None, path: Path) -> dict[str
     raise click.ClickException(f"the tensors changed during each of {ATTEMPTS} attempts; pause the writers")
 
 
-def _save(
+def _try_save(
     client: ts.Client, listed: list[ts.Handle], path: Path, everything: bool
 ) -> dict[str, files.Description] | None:
     """The moment is that of the first call. Any others insist on etags that were listed before it."""
     # The widest elements go first, so that each tensor is aligned in the file.
-    handles = {one.name: one for one in sorted(listed, key=lambda one: -one.dtype.itemsize)}
+    handles = {handle.name: handle for handle in sorted(listed, key=lambda handle: -handle.dtype.itemsize)}
     first, *others = batches(handles)
     with contextlib.ExitStack() as opened:
-        header, chunks = opened.enter_context(_reading(client, first, {}))
+        header, chunks = opened.enter_context(_open_snapshot(client, first, {}))
         if everything and header.tensor_count != len(handles):  # Every listed name is there, but others too.
             return None
         handles |= {info.name: ts.Handle(info) for info in header.reads}
-        tensors = {name: _description(one) for name, one in handles.items()}
-        is_plain = not any(one.expires or one.sharded for one in tensors.values())
+        tensors = {name: _description(handle) for name, handle in handles.items()}
+        is_plain = not any(tensor.expires or tensor.sharded for tensor in tensors.values())
         if everything and path.suffix.lower() == ".npy" and not is_plain:
             raise click.ClickException("a .npy file would lose the expiry or the sharding; use .safetensors")
         bar = opened.enter_context(byte_bar("receiving"))
-        bar.total = sum(one.layout.nbytes for one in tensors.values())
+        bar.total = sum(tensor.layout.nbytes for tensor in tensors.values())
 
         def every_chunk() -> Iterator[files.Chunk]:
             yield from chunks
             for batch in others:
-                with _reading(client, batch, {name: handles[name].etag for name in batch}) as (_, more):
+                with _open_snapshot(client, batch, {name: handles[name].etag for name in batch}) as (_, more):
                     yield from more
 
-        files.write_tensors(path, tensors, _counted(every_chunk(), bar.update))
+        files.write_tensors(path, tensors, _with_progress(every_chunk(), bar.update))
     return tensors
 
 
@@ -95,7 +95,7 @@ def _description(handle: ts.Handle) -> files.Description:
 
 
 @contextlib.contextmanager
-def _reading(
+def _open_snapshot(
     client: ts.Client, names: list[str], etags: dict[str, str]
 ) -> Iterator[tuple[service_pb2.RunResponse, Iterator[files.Chunk]]]:
     """A description of these tensors' snapshot, and their bytes in order."""
@@ -114,8 +114,8 @@ def _reading(
                 left -= len(chunk.data)
                 yield chunk.data
 
-    with Attempt(client, is_bulk=True, is_write=False) as link:
-        replies = link.stream(messages, client._calls.attempts(None).time_left(), client._metadata)
+    with Attempt(client, is_bulk=True, is_write=False) as attempt:
+        replies = attempt.stream(messages, client._calls.attempts(None).time_left(), client._metadata)
         try:
             parts = (wire.decode_part(service_pb2.RunStreamResponse, raw) for raw in replies)
             header = next(parts).header
@@ -124,7 +124,7 @@ def _reading(
             replies.cancel()
 
 
-def _counted(chunks: Iterable[files.Chunk], advance: Callable[[int], object]) -> Iterator[files.Chunk]:
+def _with_progress(chunks: Iterable[files.Chunk], advance: Callable[[int], object]) -> Iterator[files.Chunk]:
     for chunk in chunks:
         advance(len(chunk))
         yield chunk

@@ -10,20 +10,20 @@ import click
 import tensorsift as ts
 from tensorsift._calls import timestamp, write_options
 from tensorsift_server.cli import files, snapshot
-from tensorsift_server.cli.connection import connected, showing_progress
+from tensorsift_server.cli.connection import showing_progress, with_client
 from tensorsift_server.cli.options import name_filters
 from tensorsift_server.cli.progress import readable_size
 
 
 @click.command()
-@connected()
+@with_client()
 def info(client: ts.Client) -> None:
     """Describe the server and its devices."""
     server = client.info()
     storage = "kept on disk" if server.durable else "in memory only"
     access = ", read-only" if server.read_only else ""
     click.echo(f"tensorsift {server.version} at {client.address}; tensors are {storage}{access}")
-    _table(
+    _print_table(
         [
             device.name,
             device.description,
@@ -37,10 +37,10 @@ def info(client: ts.Client) -> None:
 
 @click.command()
 @click.argument("prefix", default="")
-@connected()
+@with_client()
 def ls(client: ts.Client, prefix: str) -> None:
     """List the stored tensors whose names start with PREFIX."""
-    _table(map(_row, client.list(prefix)))
+    _print_table(map(_row, client.list(prefix)))
 
 
 @click.command()
@@ -50,7 +50,7 @@ def ls(client: ts.Client, prefix: str) -> None:
 @click.option("--device", metavar="cpu|cuda|cuda:N", help="Where to keep them.")
 @click.option("--sharded", is_flag=True, help="Spread their rows over the server's shards.")
 @name_filters(click.option)
-@connected()
+@with_client()
 def put(
     client: ts.Client,
     file: Path,
@@ -79,9 +79,9 @@ def put(
         writes[key if name is None else name] = tensor.read(), options
     for names in snapshot.batches(writes):
         with showing_progress(client, "sending"):
-            call = client._calls.put([(one, *writes[one]) for one in names], None, device, None, None)
+            call = client._calls.put([(key, *writes[key]) for key in names], None, device, None, None)
             handles = client._drive(call)
-        _table(map(_row, handles))
+        _print_table(map(_row, handles))
 
 
 @click.command()
@@ -94,20 +94,20 @@ def put(
     type=click.Path(dir_okay=False, path_type=Path),
     help="A .safetensors, .npy or .npz file.",
 )
-@connected()
+@with_client()
 def get(client: ts.Client, names: tuple[str, ...], everything: bool, output: Path) -> None:
     """Save tensors, all as they were at one moment."""
     if bool(names) == everything:
         raise click.UsageError("give either names or --all")
     files.check_writable(output)
     saved = snapshot.save(client, None if everything else names, output)
-    size = readable_size(sum(one.layout.nbytes for one in saved.values()))
+    size = readable_size(sum(description.layout.nbytes for description in saved.values()))
     click.echo(f"saved {len(saved)} tensor{'s' * (len(saved) != 1)}, {size}, to {output}")
 
 
 @click.command()
 @click.argument("names", nargs=-1, required=True)
-@connected()
+@with_client()
 def rm(client: ts.Client, names: tuple[str, ...]) -> None:
     """Delete tensors: all of them, or if one does not exist, none."""
     client.run(delete=list(dict.fromkeys(names)))
@@ -119,7 +119,7 @@ def _row(handle: ts.Handle) -> list[str]:
     return [handle.name, str(handle.dtype), str(list(handle.shape)), size, handle.device, expiry]
 
 
-def _table(cells: Iterable[list[str]]) -> None:
+def _print_table(cells: Iterable[list[str]]) -> None:
     rows = list(cells)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.service.faults.disk import Disk
-from tests.service.faults.forking import ForkedServer, Nursery
+from tests.service.faults.forking import ForkedServer, ForkServer
 
 
 @pytest.fixture(scope="session")
@@ -22,17 +22,17 @@ def shim(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def nursery(shim):
-    with contextlib.closing(Nursery(shim)) as opened:
+def fork_server(shim):
+    with contextlib.closing(ForkServer(shim)) as opened:
         yield opened
 
 
 @pytest.fixture
-def start(nursery):
+def start(fork_server):
     """Starts a server on a folder or a `Disk`. Leaving its `with` block, or the test, kills it."""
     with contextlib.ExitStack() as started:
         yield lambda *arguments, **options: started.enter_context(
-            ForkedServer(nursery, *arguments, **options)
+            ForkedServer(fork_server, *arguments, **options)
         )
 
 

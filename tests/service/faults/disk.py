@@ -72,7 +72,7 @@ class Disk:
         self.failed = []
         if original:
             shutil.copytree(original, self.path, dirs_exist_ok=True)
-            self._take_as_synced()
+            self._mark_all_synced()
 
     def fail(self, nth, count, error, kinds=Kind):
         """Of the calls from now on, fail those of these kinds among `count` from the `nth`."""
@@ -113,10 +113,12 @@ class Disk:
     def lose_power(self, rng=None):
         """Once the server has ended."""
         self.copy_after_power_loss(self.path, rng)
-        self._take_as_synced()
+        self._mark_all_synced()
 
-    def _take_as_synced(self):
-        self._seen = {one: File(one.read_bytes()) if one.is_file() else None for one in self.path.rglob("*")}
+    def _mark_all_synced(self):
+        self._seen = {
+            entry: File(entry.read_bytes()) if entry.is_file() else None for entry in self.path.rglob("*")
+        }
         self._synced = dict(self._seen)
 
     def _replay(self):
@@ -129,17 +131,17 @@ class Disk:
                     break
                 self._position = trace.tell()
                 self.failed += [Kind(kind)] if error else []
-                self._take(kind, error, Path(path.decode()), offset, data)
+                self._apply(kind, error, Path(path.decode()), offset, data)
 
-    def _take(self, kind, error, path, offset, data):
+    def _apply(self, kind, error, path, offset, data):
         file = self._seen.get(path)
         if kind == Kind.SYNC and file:
             file.sync(error)
         elif error:
             return
         elif kind == Kind.SYNC:
-            self._synced = {one: kept for one, kept in self._synced.items() if one.parent != path}
-            self._synced |= {one: kept for one, kept in self._seen.items() if one.parent == path}
+            self._synced = {entry: kept for entry, kept in self._synced.items() if entry.parent != path}
+            self._synced |= {entry: kept for entry, kept in self._seen.items() if entry.parent == path}
         elif kind in (Kind.CREATE, Kind.MKDIR):
             self._seen[path] = File() if kind == Kind.CREATE else None
         elif kind in (Kind.WRITE, Kind.TRUNCATE) and file:

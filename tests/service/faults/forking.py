@@ -24,7 +24,7 @@ class StartFailed(Exception):
     """Its message is the log."""
 
 
-class Nursery:
+class ForkServer:
     def __init__(self, shim):
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(120)
@@ -34,7 +34,7 @@ class Nursery:
                 [sys.executable, "-P", __file__, str(theirs.fileno())], pass_fds=[theirs.fileno()], env=env
             )
 
-    def ask(self, request, files=()):
+    def call(self, request, files=()):
         socket.send_fds(self._socket, [json.dumps(request).encode()], files)
         return int(self._socket.recv(64))
 
@@ -45,23 +45,23 @@ class Nursery:
 
 
 class ForkedServer:
-    """`tensorsift serve`. `place` is its data folder, a `Disk`, or None.
+    """`tensorsift serve`. `storage` is its data folder, a `Disk`, or None.
 
     `injected` has the arguments of `injection.inject`, for its store.
     """
 
-    def __init__(self, nursery, place, *flags, injected=None):
-        self._nursery, self._disk = nursery, place if hasattr(place, "watch") else None
-        flags += ("--data-dir", place.path if self._disk else place) if place else ()
+    def __init__(self, fork_server, storage, *flags, injected=None):
+        self._fork_server, self._disk = fork_server, storage if hasattr(storage, "watch") else None
+        flags += ("--data-dir", storage.path if self._disk else storage) if storage else ()
         arguments = ["serve", "--child", "--listen", "127.0.0.1:0", "--device", "cpu", *map(str, flags)]
         self._closing = contextlib.ExitStack()
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
-        (stdin, lifeline), (output, stdout) = os.pipe(), os.pipe()
-        request = {"arguments": arguments, "watch": self._disk and place.watch, "injected": injected}
-        self.pid = nursery.ask(request, [stdin, stdout, self._log.fileno()])
+        (stdin, stdin_writer), (output, stdout) = os.pipe(), os.pipe()
+        request = {"arguments": arguments, "watch": self._disk and storage.watch, "injected": injected}
+        self.pid = fork_server.call(request, [stdin, stdout, self._log.fileno()])
         os.close(stdin)
         os.close(stdout)
-        self._closing.callback(os.close, lifeline)
+        self._closing.callback(os.close, stdin_writer)
         line = self._closing.enter_context(os.fdopen(output)).readline()
         if not line.startswith("listening on "):
             status = self._wait()
@@ -92,7 +92,7 @@ class ForkedServer:
             self._wait()
 
     def _wait(self):
-        status = self._nursery.ask({"wait": self.pid})
+        status = self._fork_server.call({"wait": self.pid})
         self._closing.close()
         if self._disk:
             self._disk.server_ended()
@@ -107,7 +107,7 @@ class ForkedServer:
         self.close()
 
 
-def _run_nursery(channel):
+def _run_fork_server(channel):
     from tensorsift_kernels.cpu.backend import CpuBackend
     from tensorsift_server.cli import main
     from tensorsift_server.cli.bootstrap import load  # noqa: F401
@@ -169,4 +169,4 @@ def _become_server(main, request, files):
 
 
 if __name__ == "__main__":
-    _run_nursery(socket.socket(fileno=int(sys.argv[1])))
+    _run_fork_server(socket.socket(fileno=int(sys.argv[1])))

@@ -49,7 +49,7 @@ class Connection:
             assert received, "the server closed the connection"
             self._incoming += received
             while len(self._incoming) >= (size := 9 + int.from_bytes(self._incoming[:3])):
-                self._take(*struct.unpack(">BBI", self._incoming[3:9]), self._incoming[9:size])
+                self._handle_frame(*struct.unpack(">BBI", self._incoming[3:9]), self._incoming[9:size])
                 self._incoming = self._incoming[size:]
 
     def close(self):
@@ -67,7 +67,7 @@ class Connection:
             self._credit[0] -= len(part)
             self._credit[stream] -= len(part)
 
-    def _take(self, kind, flags, stream, payload):
+    def _handle_frame(self, kind, flags, stream, payload):
         if kind == WINDOW_UPDATE:
             self._credit[stream] += int.from_bytes(payload)
         elif kind == RESET or (kind == HEADERS and flags & END_STREAM):

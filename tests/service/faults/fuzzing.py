@@ -21,11 +21,39 @@ from tests.support.arrays import DTYPES, FLOATS, INTEGERS, awkward, moderate
 from tests.support.programs import Builder
 
 PREFIX, SECRET = "t", "secret"  # Valid programs store under the prefix. Damaged ones also name the secret.
-MOST_INLINE = 5000
+MAX_INLINE = 5000
 #: None is of middling size, so a program is either quick or too large for the budget.
 EXTENTS = [0, 0, 0, 1, 1, 1, 2, 2, 3, 8, 17, 65, 2**31 - 1, 2**31, 2**32 + 1, 2**40, 2**59, 2**62, 2**63 - 1]
-WHOLE = [*range(-4, 9), 31, 32, 33, 127, 128, 255, 256, -129, 1025, *EXTENTS[-7:], -(2**31), -(2**63)]
-REAL = [0.0, -0.0, 1.0, -1.0, 0.5, 5e-324, 65520.0, 1e39, 2.0**63, 2.0**64, 1.7e308, math.inf, math.nan]
+INTEGER_VALUES = [
+    *range(-4, 9),
+    31,
+    32,
+    33,
+    127,
+    128,
+    255,
+    256,
+    -129,
+    1025,
+    *EXTENTS[-7:],
+    -(2**31),
+    -(2**63),
+]
+FLOAT_VALUES = [
+    0.0,
+    -0.0,
+    1.0,
+    -1.0,
+    0.5,
+    5e-324,
+    65520.0,
+    1e39,
+    2.0**63,
+    2.0**64,
+    1.7e308,
+    math.inf,
+    math.nan,
+]
 TEXT = [
     "",
     "0",
@@ -62,7 +90,7 @@ _RANGES = {
     FieldDescriptor.CPPTYPE_UINT64: (0, 2**64),
 }
 _DTYPES_OF = {Role.INDICES: INTEGERS, Role.COUNT: INTEGERS, Role.AXIS: INTEGERS, Role.MASK: DTYPES[:1]}
-_PLAIN = {
+_SIMPLE_REQUESTS = {
     "GetTensor": pb.GetTensorRequest,
     "ListTensors": pb.ListTensorsRequest,
     "GetServerInfo": pb.GetServerInfoRequest,
@@ -89,7 +117,7 @@ def _is_list(message, field):
     return hasattr(getattr(message, field.name), "extend")
 
 
-def _parts(message):
+def _submessages(message):
     """It, and every message inside it."""
     found = [message]
     for part in found:
@@ -99,7 +127,7 @@ def _parts(message):
     return found
 
 
-def damaged(chooser, data):
+def corrupt(chooser, data):
     """`data` with a few bytes changed, added or dropped."""
     data = bytearray(data)
     for _ in range(chooser.choice([1, 1, 2, 4])):
@@ -133,17 +161,17 @@ class Fuzzer:
             setup, valid = self.valid_program()
             yield "Run", [setup.SerializeToString()]
             for _ in range(12):
-                yield self.wrapped(self.changed(valid))
+                yield self.wrap(self.mutate(valid))
             for _ in range(3):
                 extents = dict(
                     zip(self.chooser.sample([1, 2, 3, 4, 5, 6, 8], 3), self.extents(), strict=True)
                 )
-                yield "Run", [self.stretched(setup, extents).SerializeToString()]
-                yield self.wrapped(self.stretched(valid, extents))
+                yield "Run", [self.with_extents(setup, extents).SerializeToString()]
+                yield self.wrap(self.with_extents(valid, extents))
             for _ in range(12):
-                yield self.wrapped(self.invented())
-            method = self.pick(list(_PLAIN))
-            yield method, self.encoded([self.changed(_PLAIN[method]())])
+                yield self.wrap(self.invent())
+            method = self.pick(list(_SIMPLE_REQUESTS))
+            yield method, self.encode([self.mutate(_SIMPLE_REQUESTS[method]())])
 
     def extents(self):
         """Three. Two huge ones would nearly always overflow, which is refused early."""
@@ -157,46 +185,46 @@ class Fuzzer:
         store = {PREFIX + name.removeprefix(PREFIX): pair.lazy for name, pair in writes.items()}
         return _request([], builder.stored), _request([pair.lazy for pair in outputs], store)
 
-    def changed(self, message):
+    def mutate(self, message):
         message = _copy(message)
         for _ in range(self.pick([1, 1, 1, 2, 3])):
-            parts = _parts(message)
+            parts = _submessages(message)
             kind = self.pick(sorted({part.DESCRIPTOR.name for part in parts}))
             if self.chance(0.3):  # Other elements make indices and offsets wrong.
                 tensors = [part for part in parts if part.DESCRIPTOR.name == "Tensor"]
                 if tensors and self.fill(self.pick(tensors)):
                     continue
-            self.change(self.pick([part for part in parts if part.DESCRIPTOR.name == kind]))
+            self.mutate_field(self.pick([part for part in parts if part.DESCRIPTOR.name == kind]))
         return message
 
-    def change(self, message):
+    def mutate_field(self, message):
         """Give one field another value."""
         if not message.DESCRIPTOR.fields:
             return
         field = self.pick(list(message.DESCRIPTOR.fields))
-        held = getattr(message, field.name)
+        current = getattr(message, field.name)
         if self.chance(0.1):
             message.ClearField(field.name)
         elif field.message_type and field.message_type.GetOptions().map_entry:
-            held[self.pick(TEXT)] = self.pick(TEXT)
+            current[self.pick(TEXT)] = self.pick(TEXT)
         elif _is_list(message, field):
-            if held and self.chance(0.3):
-                held.extend([self.pick(held)] * self.pick([1, 1, 33]))
-            elif held and self.chance(0.3):
-                del held[self.chooser.randrange(len(held))]
+            if current and self.chance(0.3):
+                current.extend([self.pick(current)] * self.pick([1, 1, 33]))
+            elif current and self.chance(0.3):
+                del current[self.chooser.randrange(len(current))]
             elif field.message_type:
-                self.change(held.add())
-            elif held and self.chance(0.7):
-                held[self.chooser.randrange(len(held))] = self.value(field)
+                self.mutate_field(current.add())
+            elif current and self.chance(0.7):
+                current[self.chooser.randrange(len(current))] = self.value(field)
             else:
-                held.append(self.value(field))
+                current.append(self.value(field))
         elif field.message_type:
-            held.SetInParent()
-            self.change(held)
+            current.SetInParent()
+            self.mutate_field(current)
         else:
             setattr(message, field.name, self.value(field))
         if field.name in ("tensor", "dtype", "shape", "data") and self.chance(0.8):
-            tensor = held if field.name == "tensor" else message
+            tensor = current if field.name == "tensor" else message
             if tensor is not None and getattr(tensor, "DESCRIPTOR", field).name == "Tensor":
                 self.fill(tensor)
 
@@ -205,34 +233,36 @@ class Fuzzer:
             return self.pick([*field.enum_type.values_by_number] * 5 + [-1, 99])
         if field.cpp_type in _RANGES:
             low, high = _RANGES[field.cpp_type]
-            return (self.pick(WHOLE if self.chance(0.5) else [-1, 0, 0, 1, 2]) - low) % (high - low) + low
+            return (self.pick(INTEGER_VALUES if self.chance(0.5) else [-1, 0, 0, 1, 2]) - low) % (
+                high - low
+            ) + low
         if field.type == field.TYPE_BYTES:
             return self.chooser.randbytes(self.pick([0, 1, 8, 9]))
         if field.type == field.TYPE_DOUBLE:
-            return self.pick(REAL) * self.pick([1, 1, -1])
+            return self.pick(FLOAT_VALUES) * self.pick([1, 1, -1])
         return self.pick(TEXT) if field.type == field.TYPE_STRING else self.chance(0.7)
 
     def fill(self, tensor):
         """Give it as many elements as its shape says. False if they are too many."""
         count = math.prod(tensor.shape)
-        if not 0 <= count <= MOST_INLINE or tensor.dtype not in DTYPE_OF:
+        if not 0 <= count <= MAX_INLINE or tensor.dtype not in DTYPE_OF:
             return False
         array = self.pick([moderate, moderate, awkward])(self.rng, DTYPE_OF[tensor.dtype], count)
         tensor.data = bytes(array.nbytes) if self.chance(0.4) else array.tobytes()  # Zero is a valid index.
         return True
 
-    def stretched(self, request, extents):
+    def with_extents(self, request, extents):
         """The request with its extents replaced. Tensors too large to send become broadcasts of a scalar."""
         request = _copy(request)
-        for part in _parts(request):
+        for part in _submessages(request):
             for name in ("shape", "extents"):
                 if shape := getattr(part, name, None):
                     shape[:] = [extents.get(extent, extent) for extent in shape]
-        for at, one in reversed(list(enumerate(request.inputs))):
-            tensor = one.tensor
+        for at, named in reversed(list(enumerate(request.inputs))):
+            tensor = named.tensor
             is_whole = len(tensor.data) == math.prod(tensor.shape) * DTYPE_OF[tensor.dtype].itemsize
             if not (is_whole or self.fill(tensor)):
-                request.nodes.insert(0, self.broadcast(tensor, one.name))
+                request.nodes.insert(0, self.broadcast(tensor, named.name))
                 del request.inputs[at]
         return request
 
@@ -244,7 +274,7 @@ class Fuzzer:
         }
         return ops_pb2.Node(op={"full": full}, outputs=[name])
 
-    def invented(self):
+    def invent(self):
         """A few ops whose operands draw on the same extents and dtype, so that they often agree."""
         request, names = pb.RunRequest(), []
         extents, dtype = self.extents(), self.pick(DTYPES + FLOATS * 2)
@@ -275,20 +305,22 @@ class Fuzzer:
             op, node = self.pick(list(OPS.values())), ops_pb2.Node()
             message = getattr(node.op, op.name)
             for field in message.DESCRIPTOR.fields:
-                held, role = getattr(message, field.name), op.roles.get(field.name)
+                current, role = getattr(message, field.name), op.roles.get(field.name)
                 if field.name in op.optional and self.chance(0.6):
                     continue
                 if role:
                     several = _is_list(message, field)
-                    for target in [held.add() for _ in range(self.pick([1, 2, 3]))] if several else [held]:
+                    for target in (
+                        [current.add() for _ in range(self.pick([1, 2, 3]))] if several else [current]
+                    ):
                         operand(target, role, field.number == 1)
-                elif field.name == "shape" or isinstance(held, ops_pb2.Shape):
-                    getattr(held, "extents", held).extend(shape() or [1])
+                elif field.name == "shape" or isinstance(current, ops_pb2.Shape):
+                    getattr(current, "extents", current).extend(shape() or [1])
                 elif field.name == "subscripts":
                     for _ in range(self.pick([1, 2])):
-                        self.change(held.add())
+                        self.mutate_field(current.add())
                 elif field.name == "axes":
-                    held.extend(self.rng.permutation(len(common)).tolist())
+                    current.extend(self.rng.permutation(len(common)).tolist())
                 elif field.name in ("k", "dtype", "relation") or self.chance(0.4):
                     setattr(message, field.name, self.value(field))
             node.outputs.extend(f"{len(request.nodes)}.{result}" for result in range(op.results))
@@ -299,10 +331,10 @@ class Fuzzer:
             request.writes.add(name=self.pick(["table", "t0"]), value={"value": names[0]})
         return request
 
-    def wrapped(self, request):
+    def wrap(self, request):
         method = self.pick(["Run"] * 5 + ["RunStream"] * 2 + ["Explain"] * 2 + ["Apply"])
         if method == "Apply" and request.nodes:
-            messages = [pb.ApplyRequest(op=self.inlined(request), readable=self.chance(0.5))]
+            messages = [pb.ApplyRequest(op=self.inline_first_op(request), readable=self.chance(0.5))]
         elif method == "Explain":
             self.take_data(request)
             messages = [pb.ExplainRequest(run=request)]
@@ -311,16 +343,16 @@ class Fuzzer:
             messages = [pb.RunStreamRequest(header=request), *chunks]
             if self.chance(0.2):
                 at = self.chooser.randrange(len(messages))
-                messages[at : at + 1] = self.pick([[], [messages[at]] * 2, [self.changed(messages[at])]])
+                messages[at : at + 1] = self.pick([[], [messages[at]] * 2, [self.mutate(messages[at])]])
         else:
             request.readable |= self.chance(0.2)
             method, messages = "Run", [request]
-        return method, self.encoded(messages)
+        return method, self.encode(messages)
 
-    def inlined(self, request):
+    def inline_first_op(self, request):
         """The first op, with its inputs written in place."""
-        op, tensors = request.nodes[0].op, {one.name: one.tensor for one in request.inputs}
-        for part in _parts(op):
+        op, tensors = request.nodes[0].op, {named.name: named.tensor for named in request.inputs}
+        for part in _submessages(op):
             if isinstance(part, ops_pb2.Operand) and part.value in tensors:
                 part.tensor.CopyFrom(tensors[part.value])
         return op
@@ -328,18 +360,18 @@ class Fuzzer:
     def take_data(self, request):
         """Mark some inputs as streamed, and return the chunks that would carry them."""
         chunks = []
-        for at, one in enumerate(request.inputs):
+        for at, named in enumerate(request.inputs):
             if self.chance(0.5):
-                data, cut = one.tensor.data, self.pick([0, 1, 7])
-                one.streamed, one.tensor.data = True, b""
+                data, cut = named.tensor.data, self.pick([0, 1, 7])
+                named.streamed, named.tensor.data = True, b""
                 chunks += [
                     pb.RunStreamRequest(chunk={"tensor": at, "data": d}) for d in (data[:cut], data[cut:])
                 ]
         return chunks
 
-    def encoded(self, messages):
+    def encode(self, messages):
         raw = [message.SerializeToString() for message in messages]
         if raw and self.chance(0.08):
             at = self.chooser.randrange(len(raw))
-            raw[at] = damaged(self.chooser, raw[at])
+            raw[at] = corrupt(self.chooser, raw[at])
         return raw

@@ -56,7 +56,7 @@ def local_store(folder):
                 store.catalogue.remove(entry.name)
 
 
-def held(store):
+def snapshot_of(store):
     return {
         entry.name: Stored(entry.info(), None if entry.damage else array_of(entry.view).copy())
         for entry in store.catalogue.listed()
@@ -67,7 +67,7 @@ def recovered(folder):
     """What a server would find there, without the cost of starting one."""
     with local_store(folder) as store:
         asyncio.run(store.restore(local_pool()))
-        return held(store)
+        return snapshot_of(store)
 
 
 def after_crashes(disk, rng):
@@ -116,16 +116,16 @@ class Ledger:
         writes, deletes = {}, []
         count = self._updated if step == "update" else 1 + self._updated // 8
         if not old or step == "replace":
-            writes = {table: self._drawn(rows, self._rows), log: (mark, mark)}
+            writes = {table: self._sample_rows(rows, self._rows), log: (mark, mark)}
         else:
             writes[log] = ts.concat([client[log], mark]), np.concatenate([old[log], mark])
         if old and step == "update":
-            value, array = self._drawn(rows, count)
+            value, array = self._sample_rows(rows, count)
             at, new = self._rng.choice(len(old[table]), count, replace=False), old[table].copy()
             new[at] += array
             writes[table] = ts.scatter(client[table], at, value, reduce="add"), new
         elif old and step == "append":
-            value, array = self._drawn(rows, count)
+            value, array = self._sample_rows(rows, count)
             writes[table] = ts.concat([client[table], value]), np.concatenate([old[table], array])
         elif step == "toggle" and extra in old:
             deletes = [extra]
@@ -163,7 +163,7 @@ class Ledger:
         assert same_state(own, self._next), seen
         return True
 
-    def _drawn(self, rows, count):
+    def _sample_rows(self, rows, count):
         """Many rows from a few, so that the request stays small: as a value, and as an array."""
         picks = self._rng.integers(len(rows), size=count)
         return ts.gather(rows, picks), rows[picks]

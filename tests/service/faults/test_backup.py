@@ -92,10 +92,10 @@ def test_the_backups_of_format_1_restore(start, tmp_path):
         "名前/b": np.array(2.5),
         "none": np.zeros((0, 3), "u1"),
     }
-    for name, held in ("backup.safetensors", arrays), ("backup.npz", arrays), ("empty.safetensors", {}):
+    for name, expected in ("backup.safetensors", arrays), ("backup.npz", arrays), ("empty.safetensors", {}):
         server = start(None)
         assert command(server, "put", tmp_path / name).returncode == 0
-        assert same_state(served(server), {key: (None, array) for key, array in held.items()})
+        assert same_state(served(server), {key: (None, array) for key, array in expected.items()})
 
 
 @pytest.mark.parametrize("suffix", files.SUFFIXES)
@@ -121,10 +121,10 @@ def test_expiry_travels_with_a_backup(start, tmp_path, suffix):
     c.run(store={"lasting": 0, "forever": 0}, ttl=60)
     wait_until(lambda: "brief" not in c)
     assert re.match(r"left out 'brief', which expired at .* --ttl", command(server, "put", path).stderr)
-    assert {one.name: one.expires for one in c.list()} == {"forever": None, "lasting": expires}
+    assert {handle.name: handle.expires for handle in c.list()} == {"forever": None, "lasting": expires}
     assert start(None, "--load", path).client.stat("lasting").expires == expires
     assert command(server, "put", path, "--ttl", "0").stderr == ""
-    assert [one.expires for one in c.list()] == [None] * 3
+    assert [handle.expires for handle in c.list()] == [None] * 3
 
 
 def test_a_npy_backup_that_would_lose_the_expiry_is_refused(start, tmp_path):
@@ -137,7 +137,8 @@ def test_a_npy_backup_that_would_lose_the_expiry_is_refused(start, tmp_path):
 def test_no_flipped_bit_restores_silently(start, tmp_path, full, suffix):
     def restored():
         return {
-            name: (one.description, one.read().tobytes()) for name, one in files.find_tensors([path]).items()
+            name: (tensor.description, tensor.read().tobytes())
+            for name, tensor in files.find_tensors([path]).items()
         }
 
     server, path = start(None), tmp_path / f"backup{suffix}"
@@ -178,10 +179,10 @@ def test_writes_during_the_download_neither_show_nor_restart_it(start, tmp_path,
     def write():
         c.run(store={name: ts.scatter(c[name], [0, -1], 2) for name in "ab"} | {"new": [2]}, delete=["gone"])
 
-    after_each(monkeypatch, snapshot, "_counted", write)
+    after_each(monkeypatch, snapshot, "_with_progress", write)
     snapshot.save(c, None, path)
     assert {name: int(array.max()) for name, array in saved(path).items()} == {"a": 1, "b": 1, "gone": 1}
-    assert [one.name for one in c.list()] == ["a", "b", "new"]
+    assert [handle.name for handle in c.list()] == ["a", "b", "new"]
 
 
 @pytest.mark.parametrize("at_once", [1, 100], ids=["several-calls", "one-call"])
@@ -201,7 +202,7 @@ def test_a_commit_between_two_calls_starts_it_again(start, tmp_path, monkeypatch
     c, path = start(None).client, tmp_path / "backup.safetensors"
     c.run(store={"a": [1], "b": [1]})
     monkeypatch.setattr(snapshot, "MAX_ITEMS", 1)
-    after_each(monkeypatch, snapshot, "_counted", lambda: c.run(store={"a": [2], "b": [2]}))
+    after_each(monkeypatch, snapshot, "_with_progress", lambda: c.run(store={"a": [2], "b": [2]}))
     snapshot.save(c, None, path)
     assert {name: array.tolist() for name, array in saved(path).items()} == {"a": [2], "b": [2]}
 
@@ -225,7 +226,7 @@ def test_a_failure_leaves_the_older_backup(start, tmp_path, monkeypatch):
     path.write_text("older")
     error = command(server, "get", "--all", "-o", path, limits="ulimit -f 1000").stderr
     assert error == f"Error: cannot write {path}: File too large\n"
-    after_each(monkeypatch, snapshot, "_counted", server.kill)
+    after_each(monkeypatch, snapshot, "_with_progress", server.kill)
     with pytest.raises(ts.Unavailable):
         snapshot.save(server.client, None, path)
     assert (os.listdir(tmp_path), path.read_text()) == ([path.name], "older")

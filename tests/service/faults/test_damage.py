@@ -18,10 +18,10 @@ LARGE = np.arange(200_000, dtype=np.float64)
 
 
 @pytest.fixture(scope="module")
-def originals(nursery, tmp_path_factory):
+def originals(fork_server, tmp_path_factory):
     """The same tensors, in the folder of a server that was killed and of one that was stopped."""
     root = tmp_path_factory.mktemp("originals")
-    with ForkedServer(nursery, root / "stopped") as server:
+    with ForkedServer(fork_server, root / "stopped") as server:
         c = server.client
         c.run(
             store={
@@ -81,7 +81,7 @@ def refusal(start, folder, *flags):
 
 
 @pytest.mark.parametrize(
-    ("name", "file", "harm", "cause"),
+    ("name", "file", "damage", "cause"),
     [
         ("file", 0, truncate, "has 80,000 bytes of 160,000"),
         ("file", 0, lambda path: flip(path, 159_999), "fails its checksum"),
@@ -92,10 +92,10 @@ def refusal(start, folder, *flags):
     ],
 )
 @pytest.mark.parametrize("remedy", ["replace", "delete"])
-def test_damage_is_data_loss_by_name(start, folder, state, name, file, harm, cause, remedy):
+def test_damage_is_data_loss_by_name(start, folder, state, name, file, damage, cause, remedy):
     files = sorted(folder.glob("tensors/*"), key=lambda path: path.stat().st_size)
     assert len(files) == 3  # The second is a patch.
-    harm(folder / "catalogue.db" if file is None else files[file])
+    damage(folder / "catalogue.db" if file is None else files[file])
     others = {other: stored for other, stored in state.items() if other != name}
     with start(folder) as server:
         c, found = server.client, served(server)
@@ -120,7 +120,7 @@ def test_damage_is_data_loss_by_name(start, folder, state, name, file, harm, cau
     assert same_state(found, others)
 
 
-def test_a_file_put_back_mends_its_tensor(start, folder, state, tmp_path):
+def test_a_restored_file_repairs_its_tensor(start, folder, state, tmp_path):
     (folder / "tensors").rename(tmp_path / "aside")
     with start(folder) as server:
         assert [name for name, found in served(server).items() if found.array is None] == ["file", "grown"]
@@ -129,7 +129,7 @@ def test_a_file_put_back_mends_its_tensor(start, folder, state, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("file", "harm", "cause"),
+    ("file", "damage", "cause"),
     [
         ("catalogue.db", truncate, "catalogue.db"),
         ("catalogue.db", lambda path: path.write_bytes(b""), "missing or empty"),
@@ -140,17 +140,17 @@ def test_a_file_put_back_mends_its_tensor(start, folder, state, tmp_path):
         ("format", truncate, "names no format"),
     ],
 )
-def test_a_damaged_catalogue_is_refused_untouched(start, folder, file, harm, cause):
-    harm(folder / file)
+def test_a_damaged_database_is_refused_untouched(start, folder, file, damage, cause):
+    damage(folder / file)
     error = refusal(start, folder)
     assert f"{folder} is damaged" in error
     assert cause in error
 
 
-@pytest.mark.parametrize("harm", [truncate, lambda path: flip(path, path.stat().st_size - 100)])
-def test_a_damaged_log_is_not_taken_for_a_short_one(start, originals, tmp_path, harm):
+@pytest.mark.parametrize("damage", [truncate, lambda path: flip(path, path.stat().st_size - 100)])
+def test_a_damaged_log_is_not_mistaken_for_a_short_one(start, originals, tmp_path, damage):
     folder = shutil.copytree(originals[0] / "killed", tmp_path / "data")
-    harm(folder / "catalogue.db-wal")
+    damage(folder / "catalogue.db-wal")
     assert f"to go on without them, delete {folder / 'commits'}" in refusal(start, folder)
     (folder / "commits").unlink()
     assert start(folder).client.get("other").shape == (3, 3)
@@ -158,7 +158,7 @@ def test_a_damaged_log_is_not_taken_for_a_short_one(start, originals, tmp_path, 
 
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("kind", ["stopped", "killed"])
-def test_no_flipped_bit_in_the_catalogue_goes_unseen(originals, state, tmp_path, rng, full, kind):
+def test_no_flipped_bit_in_the_database_goes_unseen(originals, state, tmp_path, rng, full, kind):
     file = "catalogue.db" if kind == "stopped" else "catalogue.db-wal"
     # Zeros are mostly free space, where a flip proves nothing.
     used = np.flatnonzero(np.fromfile(originals[0] / kind / file, np.uint8))

@@ -133,7 +133,7 @@ def test_a_commit_in_doubt_keeps_its_files(start, disk):
     assert ledger.check(served(start(disk)), may_have_pending=True)
 
 
-@pytest.mark.parametrize("size", [1 << 20, 60_000], ids=["files", "catalogue"])
+@pytest.mark.parametrize("size", [1 << 20, 60_000], ids=["files", "database"])
 @pytest.mark.parametrize("error", [errno.ENOSPC, errno.EDQUOT], ids=["disk", "quota"])
 def test_a_full_disk_refuses_writes_and_lets_deletes_make_room(start, disk, size, error):
     disk.controls.error_when_full = error
@@ -165,7 +165,7 @@ def test_a_write_that_does_not_fit_fails_alone(start, disk):
     ledger.step(server)
     large = Ledger("b/", 1, rows=2000, updated=1800)
     large.step(server)
-    disk.controls.capacity = sum(one.stat().st_size for one in disk.path.rglob("*")) + (400 << 10)
+    disk.controls.capacity = sum(path.stat().st_size for path in disk.path.rglob("*")) + (400 << 10)
     disk.controls.sync_microseconds = 30_000
     large.propose(server.client, "update")
     calls = [server.stub.Run.future(large.pending) for _ in range(3)]

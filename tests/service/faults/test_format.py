@@ -26,12 +26,12 @@ from tests.service.faults.disk import FOREVER, Disk
 from tests.service.faults.forking import StartFailed
 from tests.service.faults.states import (
     after_crashes,
-    held,
     local_pool,
     local_store,
     recovered,
     same_state,
     served,
+    snapshot_of,
 )
 
 DTYPES = "int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64".split()  # noqa: SIM905
@@ -134,12 +134,12 @@ def test_a_server_opens_format_2(start, tmp_path):
 
 
 def test_a_shard_opens_format_1(version_1):
-    async def settle(store):
+    async def commit_and_restore(store):
         assert (store.prepared_txns(), store.journal.notes) == (["t1"], {"old": b"1"})
         await store.commit_txn("t1")
         await store.restore(local_pool())
         assert store.journal.notes == {"new": b"\xff"}
-        return held(store)
+        return snapshot_of(store)
 
     rows = np.arange(40_000).reshape(-1, 4)
     arrays = {
@@ -148,7 +148,7 @@ def test_a_shard_opens_format_1(version_1):
         "new": rows[0],
     }
     with local_store(version_1 / "shard") as store:
-        assert same_state(asyncio.run(settle(store)), with_any_etags(arrays))
+        assert same_state(asyncio.run(commit_and_restore(store)), with_any_etags(arrays))
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -166,8 +166,8 @@ def test_request_ids_are_filed_as_the_format_says(start, version_1, version):
     data = digest(request.SerializeToString(), *inputs * (version > 1)) + reply.SerializeToString()
     request.inputs.add(name="x", tensor={"dtype": "DTYPE_INT16", "shape": [3], "data": elements})
     with contextlib.closing(sqlite3.connect(version_1 / "server" / "catalogue.db")) as db, db:
-        sealed = xxhash.xxh3_64_digest(key + data) + data
-        db.execute("INSERT INTO receipts VALUES (?, ?, ?)", (key, time.time(), sealed))
+        checksummed = xxhash.xxh3_64_digest(key + data) + data
+        db.execute("INSERT INTO receipts VALUES (?, ?, ?)", (key, time.time(), checksummed))
     (tokens := version_1 / "tokens").write_text("secret")
     server, request.request_id = start(version_1 / "server", "--token-file", tokens), "id"
     assert server.stub.Run(request, metadata=[("authorization", "Bearer secret")]) == reply

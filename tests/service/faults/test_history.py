@@ -44,10 +44,10 @@ class Call:
 
 def read(server, call, accounts):
     c = server.client
-    outputs = [value for one in accounts for value in (c[f"log/{one}"][-1, 0], c[f"table/{one}"])]
+    outputs = [value for account in accounts for value in (c[f"log/{account}"][-1, 0], c[f"table/{account}"])]
     reply = server.stub.Run(request_of(*outputs))
     arrays = [inline_array(tensor) for tensor in reply.outputs]
-    call.seen = {one: (int(arrays[2 * at]), arrays[2 * at + 1]) for at, one in enumerate(accounts)}
+    call.seen = {account: (int(arrays[2 * at]), arrays[2 * at + 1]) for at, account in enumerate(accounts)}
     call.ended = time.monotonic()
     return reply.etags
 
@@ -63,13 +63,13 @@ def write(server, call, etags, rng):
             table, rows, np.full((len(rows), SHAPE[1]), call.number), reduce="add"
         )
         store[f"log/{target}"] = ts.concat([c[f"log/{target}"], entry])
-    request, fate = request_of(store=store, etags=etags), rng.random()
-    if fate < 0.4:
+    request, draw = request_of(store=store, etags=etags), rng.random()
+    if draw < 0.4:
         first = server.stub.Run.future(request)
         time.sleep(rng.exponential(0.01))
-        if fate < 0.25:  # Otherwise its reply is lost: it runs on, and nobody looks.
+        if draw < 0.25:  # Otherwise its reply is lost: it runs on, and nobody looks.
             first.cancel()
-        if fate < 0.1:
+        if draw < 0.1:
             return
     try:
         server.stub.Run(request)

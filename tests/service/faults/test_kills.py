@@ -37,18 +37,20 @@ def check_restart(server, ledgers):
 def test_every_acknowledged_write_survives_and_no_partial_one(
     start, full, rng, request, tmp_path, power_loss
 ):
-    place = request.getfixturevalue("disk") if power_loss else tmp_path / "data"
-    files = (place.path if power_loss else place) / "tensors"
+    storage = request.getfixturevalue("disk") if power_loss else tmp_path / "data"
+    files = (storage.path if power_loss else storage) / "tensors"
     # The last table's updates are files, and every fifth or so starts a checkpoint of several steps.
     ledgers = [Ledger("a/", 1), Ledger("b/", 2, rows=50), Ledger("c/", 3, rows=9000, updated=2100)]
     kills, unanswered, half_written = 200 if full else 8, 0, 0
     with ThreadPoolExecutor(len(ledgers)) as writers:
         for _ in range(kills):
             before, acknowledged = set(files.glob("*")), threading.Semaphore(0)
-            with start(place) as server:
+            with start(storage) as server:
                 half_written += bool(before - set(files.glob("*")))
                 unanswered += check_restart(server, ledgers)
-                ends = [writers.submit(write_until_killed, one, server, acknowledged) for one in ledgers]
+                ends = [
+                    writers.submit(write_until_killed, ledger, server, acknowledged) for ledger in ledgers
+                ]
                 try:
                     for _ in range(rng.integers(1, 24)):
                         assert acknowledged.acquire(timeout=120)
@@ -57,9 +59,9 @@ def test_every_acknowledged_write_survives_and_no_partial_one(
                     server.kill()
                 assert {end.result() for end in ends} == {grpc.StatusCode.UNAVAILABLE}
             # Some kills leave the power on, so that what they left unsynced can be lost later.
-            if power_loss and (fate := rng.random()) < 0.8:
-                place.lose_power(rng if fate < 0.4 else None)
-    with start(place) as server:
+            if power_loss and (draw := rng.random()) < 0.8:
+                storage.lose_power(rng if draw < 0.4 else None)
+    with start(storage) as server:
         check_restart(server, ledgers)
         found = served(server)
     assert not any(ledger.check(found) for ledger in ledgers)

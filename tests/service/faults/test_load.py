@@ -25,7 +25,7 @@ def restart(start, tmp_path):
 
 
 def values(c):
-    return {one.name: c.run(one).item() for one in c.list()}
+    return {handle.name: c.run(handle).item() for handle in c.list()}
 
 
 def test_a_name_follows_its_file_unless_it_has_been_written(restart):

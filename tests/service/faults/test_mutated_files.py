@@ -20,7 +20,7 @@ from tensorsift_server.execute.executor import LocalExecutor
 from tensorsift_server.store.journal import MemoryJournal
 from tensorsift_server.store.store import Store
 from tests.service.faults.forking import StartFailed
-from tests.service.faults.fuzzing import EXTENTS, TEXT, damaged
+from tests.service.faults.fuzzing import EXTENTS, TEXT, corrupt
 
 BUDGET = 64 << 20
 X = np.arange(12, dtype="f4").reshape(3, 4)
@@ -65,12 +65,12 @@ def npz(chooser):
     file, methods = io.BytesIO(), [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2]
     with zipfile.ZipFile(file, "w") as archive:
         for name in dict.fromkeys(["x", *chooser.sample(TEXT, chooser.randrange(2))]):
-            member = npy(chooser) if chooser.random() < 0.8 else damaged(chooser, npy(chooser))
+            member = npy(chooser) if chooser.random() < 0.8 else corrupt(chooser, npy(chooser))
             archive.writestr(zipfile.ZipInfo(f"{name}.npy"), member, chooser.choice(methods))
     return file.getvalue()
 
 
-def safe(chooser):
+def safetensors_file(chooser):
     whole = safetensors.numpy.save({name: np.array(chooser.choice(ARRAYS), order="C") for name in "xy"})
     end = 8 + int.from_bytes(whole[:8], "little")
     header, offsets = json.loads(whole[8:end]), chooser.choices([*EXTENTS, 48], k=2)
@@ -87,8 +87,8 @@ def safe(chooser):
 def mutated_files(folder, suffix, count):
     chooser, path = random.Random(f"{suffix}{count}"), folder / f"mutated{suffix}"
     for _ in range(count):
-        content = {".npy": npy, ".npz": npz, ".safetensors": safe}[suffix](chooser)
-        path.write_bytes(damaged(chooser, content) if chooser.random() < 0.4 else content)
+        content = {".npy": npy, ".npz": npz, ".safetensors": safetensors_file}[suffix](chooser)
+        path.write_bytes(corrupt(chooser, content) if chooser.random() < 0.4 else content)
         yield path
 
 

@@ -161,8 +161,8 @@ def test_uploads_that_share_a_slow_link_are_sent_once_and_hold_up_nobody(serve):
         uploads = [threads.submit(upload, number) for number in range(count)]
         wait_until(lambda: proxy.bytes_up > 4 * MIB)
         assert len(server.client.list()) < count
-        for one in uploads:
-            one.result()
+        for future in uploads:
+            future.result()
         assert proxy.bytes_up < 1.25 * count * nbytes  # A few may be refused as they begin.
 
 
@@ -259,7 +259,7 @@ def test_reads_spread_over_a_list_of_replicas_and_avoid_one_that_is_down(replica
             assert {int(c.get("who")) for _ in range(30)} == {1, 2}
             with pytest.raises(ts.Unavailable):
                 c.put("written", 1, timeout=0.5)
-            assert not any("written" in one.client for one in replicas)
+            assert not any("written" in replica.client for replica in replicas)
             proxy.is_up = True
             wait_until(lambda: c.get("who") == 0, 10)
 

@@ -86,7 +86,7 @@ def small(shared):
 
 
 @pytest.fixture
-def bare(small):
+def raw_connection(small):
     with contextlib.closing(Connection(small.address)) as connection:
         yield connection
 
@@ -112,7 +112,7 @@ def stalled():
 
 
 #: Requests of the largest size, which grow many times over as they are decoded.
-SWELLING = {
+EXPANDING = {
     "empty inputs": (lambda: b"\x12\x00" * (LARGE // 2), "PROGRAM_TOO_LARGE"),
     "empty operands": (lambda: field(1, field(1, b"\xc2\x01\x00" * (LARGE // 3))), "PROGRAM_TOO_LARGE"),
     "unknown fields": (lambda: b"\x78\x00" * (LARGE // 2), "PROGRAM_TOO_LARGE"),
@@ -122,9 +122,9 @@ SWELLING = {
 }
 
 
-@pytest.mark.parametrize("kind", SWELLING)
-def test_a_message_that_would_swell_is_refused_before_it_is_parsed(small, kind):
-    make, reason = SWELLING[kind]
+@pytest.mark.parametrize("kind", EXPANDING)
+def test_a_message_that_would_expand_is_refused_before_it_is_parsed(small, kind):
+    make, reason = EXPANDING[kind]
     run = make()
     assert outcome(small.channel.unary_unary(SERVICE + "Run"), run) == reason
     as_chunk = small.channel.stream_stream(SERVICE + "RunStream")(iter([upload_header(1), field(1, run)]))
@@ -133,7 +133,7 @@ def test_a_message_that_would_swell_is_refused_before_it_is_parsed(small, kind):
         assert outcome(small.channel.unary_unary(SERVICE + "GetServerInfo"), run) == reason
 
 
-def test_a_crowd_of_large_calls(small, full):
+def test_many_concurrent_large_calls(small, full):
     table, data = small.client["table"], {"dtype": UINT8, "shape": [LARGE], "data": bytes(LARGE)}
     numbers = {"shape": [MIB // 2], "ints": [1] * (MIB // 2)}
     readable = pb.RunRequest(readable=True).SerializeToString()
@@ -161,18 +161,18 @@ def test_a_crowd_of_large_calls(small, full):
 
 
 @pytest.mark.parametrize("path", [SERVICE + "Run", "/grpc.health.v1.Health/Check"])
-def test_senders_who_stop_inside_a_message_hold_up_nobody(small, bare, path):
+def test_senders_who_stop_inside_a_message_hold_up_nobody(small, raw_connection, path):
     unfinished = framed(bytes(LARGE))[:-1]
     for _ in range(100):
-        bare.call(path, unfinished)
-    bare.pump()
+        raw_connection.call(path, unfinished)
+    raw_connection.pump()
     assert small.is_serving()
     assert small.client.run(small.client["table"][0], timeout=STALL_SECONDS / 3) == 1
-    bare.pump()
+    raw_connection.pump()
 
 
 @pytest.mark.parametrize("method", ["Run", "RunStream", "ListTensors"])
-def test_callers_who_read_no_replies_hold_up_nobody(small, bare, method):
+def test_callers_who_read_no_replies_hold_up_nobody(small, raw_connection, method):
     c = small.client
     c.run(store={f"{number:01000}": 1 for number in range(1000 * (method == "ListTensors"))})
     messages = {
@@ -181,9 +181,9 @@ def test_callers_who_read_no_replies_hold_up_nobody(small, bare, method):
         "ListTensors": b"",
     }
     for _ in range(100):
-        bare.call(SERVICE + method, framed(messages[method]), end=True)
-    bare.pump()
-    wait_until(lambda: bare.pump() or bare.ended)
+        raw_connection.call(SERVICE + method, framed(messages[method]), end=True)
+    raw_connection.pump()
+    wait_until(lambda: raw_connection.pump() or raw_connection.ended)
     assert small.is_serving()
 
     def has_room():
@@ -244,7 +244,7 @@ async def offer(server, call, rate, seconds):
     reasons, resident, waits = collections.Counter(), [], []
     async with grpc.aio.insecure_channel(server.address) as channel:
 
-        async def one(number):
+        async def run_call(number):
             try:
                 await call(channel, number)
                 reasons["OK"] += 1
@@ -268,7 +268,7 @@ async def offer(server, call, rate, seconds):
             watcher, began = tasks.create_task(watch()), time.monotonic()
             for number in range(int(rate * seconds)):
                 await asyncio.sleep(began + number / rate - time.monotonic())
-                tasks.create_task(one(number))
+                tasks.create_task(run_call(number))
             watcher.cancel()
     tenths = [round(part.max(initial=0) / MIB) for part in np.array_split(np.array(resident), 10)]
     print(f"{dict(reasons)}; MiB by tenth {tenths}; health checks", np.percentile(waits, [50, 99, 100]))
@@ -279,14 +279,14 @@ async def offer(server, call, rate, seconds):
 @pytest.mark.timeout(900)
 def test_ten_times_the_load_that_memory_can_carry(small, full):
     """Each upload holds its buffer for half a second, which fixes how many a second can be served."""
-    sizes, lock = [6 * MIB, 8 * MIB, 10 * MIB], 0.5
-    capacity, seconds = (BUDGET // 2) / np.mean(sizes) / lock, 600 if full else 3
+    sizes, hold_seconds = [6 * MIB, 8 * MIB, 10 * MIB], 0.5
+    capacity, seconds = (BUDGET // 2) / np.mean(sizes) / hold_seconds, 600 if full else 3
     chunk = wire.encode_chunk(0, bytes(MIB))
 
     async def upload(channel, number):
         async def messages():
             yield upload_header(size := sizes[number % len(sizes)])
-            await asyncio.sleep(lock)
+            await asyncio.sleep(hold_seconds)
             for message in itertools.repeat(chunk, size // MIB):
                 yield message
 

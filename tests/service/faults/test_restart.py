@@ -127,7 +127,7 @@ def test_writers_of_different_names_share_a_sync(start, disk):
     assert 0 < disk.controls.syncs - syncs <= writers // 4
 
 
-@pytest.mark.parametrize("size", [10, 100_000], ids=["catalogue", "file"])
+@pytest.mark.parametrize("size", [10, 100_000], ids=["database", "file"])
 def test_reads_go_on_while_a_write_waits_for_the_disk(start, disk, size):
     server = start(disk)
     c = server.client

@@ -38,15 +38,15 @@ log = logging.getLogger(__name__)
 #: Which side wins where a stored tensor and its file have both changed. None refuses to choose.
 Side: TypeAlias = Literal["file", "stored"] | None
 NOTE_PREFIX = "load/"
-MOST_NAMED = 10
+MAX_NAMED = 10
 
 
 async def load(executor: Executor, tensors: Mapping[str, FileTensor], side: Side = None) -> None:
     """Bring the store in step with the files. Every conflict is found before anything changes."""
     tensors = files.unexpired(tensors, log.warning)
-    wanted, notes = await _compare(executor, tensors, side)
-    stale = [name for name in wanted if executor.store.catalogue.find(name)]
-    _check_room(executor, [tensors[name] for name in wanted], stale)
+    to_load, notes = await _compare(executor, tensors, side)
+    stale = [name for name in to_load if executor.store.catalogue.find(name)]
+    _check_room(executor, [tensors[name] for name in to_load], stale)
     # Old versions go first. They free their memory, and a start that is cut short leaves no mix of the two.
     for names in batches(stale):
         request = service_pb2.RunRequest(deletes=names)
@@ -54,13 +54,13 @@ async def load(executor: Executor, tensors: Mapping[str, FileTensor], side: Side
     if notes:
         await executor.store.commit(Commit([], {}, [], None, notes))
     with byte_bar("loading") as bar:
-        for name in wanted:
-            await _store(executor, tensors[name], bar.update)
+        for name in to_load:
+            await _load_tensor(executor, tensors[name], bar.update)
     log.info(
         "loaded %d tensors, %d of them in place of older versions, and left %d as they were",
-        len(wanted),
+        len(to_load),
         len(stale),
-        len(tensors) - len(wanted),
+        len(tensors) - len(to_load),
     )
 
 
@@ -69,7 +69,7 @@ async def _compare(
 ) -> tuple[list[str], dict[str, bytes | None]]:
     """The names to load, and the new notes of those that stay as they are."""
     store = executor.store
-    wanted: list[str] = []
+    to_load: list[str] = []
     conflicts: list[str] = []
     unknown: list[str] = []
     notes: dict[str, bytes | None] = {}
@@ -82,28 +82,28 @@ async def _compare(
             if before == (note := _note(tensor, checksum)):
                 continue
             if not store.catalogue.find(name):
-                wanted.append(name)
+                to_load.append(name)
                 continue
             stored = await _stored_checksum(executor, name)
             if before and stored == json.loads(before)["checksum"]:
-                wanted.append(name)
+                to_load.append(name)
             elif stored == checksum or (before and side == "stored"):
                 notes[NOTE_PREFIX + name] = note
             else:
-                (wanted if side == "file" else conflicts if before else unknown).append(name)
+                (to_load if side == "file" else conflicts if before else unknown).append(name)
     if conflicts:
         raise FailedPrecondition(
             "LOAD_CONFLICT",
-            f"{_listed(conflicts)} changed both on the server and in the --load files since the last load; "
-            "add --load-conflict file to replace what is stored, or --load-conflict stored to keep it",
+            f"{_name_list(conflicts)} changed both on the server and in the --load files since the last "
+            "load; add --load-conflict file to replace what is stored, or --load-conflict stored to keep it",
         )
     if unknown:
         log.warning(
             "kept %s, which differ from their --load files, since nothing records which is newer; "
             "--load-conflict file would replace them",
-            _listed(unknown),
+            _name_list(unknown),
         )
-    return wanted, notes
+    return to_load, notes
 
 
 def _checksum(tensor: FileTensor) -> str:
@@ -141,8 +141,8 @@ async def _checksum_of(result: Result, host: Device) -> str:
 def _check_room(executor: Executor, tensors: list[FileTensor], stale: list[str]) -> None:
     pool, has_shards = executor.pool, isinstance(executor, Gateway)
     devices = [pool.host] if pool.host in pool.devices else pool.devices
-    local = [one.description for one in tensors if not (has_shards and one.description.sharded)]
-    needed = sum(size_class(one.layout.nbytes) for one in local)
+    local = [tensor.description for tensor in tensors if not (has_shards and tensor.description.sharded)]
+    needed = sum(size_class(tensor.layout.nbytes) for tensor in local)
     freed = [entry for entry in map(executor.store.catalogue.get, stale) if entry.device in devices]
     kept = sum(device.memory.retained for device in devices) - sum(entry.capacity for entry in freed)
     if local and needed + kept > (budget := sum(device.memory.limit for device in devices)):
@@ -155,7 +155,7 @@ def _check_room(executor: Executor, tensors: list[FileTensor], stale: list[str])
         )
 
 
-async def _store(executor: Executor, tensor: FileTensor, advance: Callable[[int], object]) -> None:
+async def _load_tensor(executor: Executor, tensor: FileTensor, advance: Callable[[int], object]) -> None:
     """As a caller's upload would."""
     request, (_, expires, sharded) = service_pb2.RunRequest(), tensor.description
     write = request.writes.add(name=tensor.name, value={"value": "0"}, sharded=sharded)
@@ -174,15 +174,15 @@ async def _store(executor: Executor, tensor: FileTensor, advance: Callable[[int]
 
 
 def _read(tensor: FileTensor, host: CachingAllocator, advance: Callable[[int], object]) -> View:
-    _paid = host.charge(tensor.loaded_bytes)
+    _charge = host.charge(tensor.loaded_bytes)
     array = tensor.read()
     check_shape(declared := Type(DTYPE_OF_NUMPY[DTYPE_OF[code_of(array.dtype)]], array.shape))
     view = host.empty(declared.dtype, array.shape)
     rest = bytes_of(view)
-    for piece in wire.pieces(array):
-        rest[: len(piece)] = piece
-        rest = rest[len(piece) :]
-        advance(len(piece))
+    for part in wire.pieces(array):
+        rest[: len(part)] = part
+        rest = rest[len(part) :]
+        advance(len(part))
     return view
 
 
@@ -198,6 +198,6 @@ def _note(tensor: FileTensor, checksum: str) -> bytes:
     return json.dumps(tensor.description.record(checksum), sort_keys=True).encode()
 
 
-def _listed(names: list[str]) -> str:
-    others = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
-    return ", ".join(map(quoted, names[:MOST_NAMED])) + others
+def _name_list(names: list[str]) -> str:
+    others = f" and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else ""
+    return ", ".join(map(quoted, names[:MAX_NAMED])) + others

@@ -30,7 +30,7 @@ _KINDS = (
 _HEAD_BYTES = 512
 
 
-def what_it_is(path: Path) -> str | None:
+def identify(path: Path) -> str | None:
     """If it is one of the things that people mistake for a tensor file of its suffix."""
     with contextlib.suppress(OSError), path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
@@ -42,13 +42,13 @@ def what_it_is(path: Path) -> str | None:
 
 def check_suffix(path: Path, is_input: bool) -> None:
     if path.suffix.lower() not in SUFFIXES:
-        kind = what_it_is(path) if is_input else None
+        kind = identify(path) if is_input else None
         message = f"{path} is not a tensor file; use {', '.join(SUFFIXES)}"
         raise InvalidArgument("BAD_FILE", f"{message}. It is {kind}" if kind else message)
 
 
 @contextlib.contextmanager
-def blamed(
+def translate_errors(
     what: object, verb: str = "read", failures: tuple[type[Exception], ...] = (Exception,)
 ) -> Iterator[None]:
     """The readers of these formats fail in many ways on a damaged file."""
@@ -58,7 +58,7 @@ def blamed(
     except failures as error:
         cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
         if verb == "read" and isinstance(what, Path) and not isinstance(error, Error | OSError):
-            kind = what_it_is(what) if what.suffix.lower() in SUFFIXES else None
+            kind = identify(what) if what.suffix.lower() in SUFFIXES else None
             cause = f"it is {kind}" if kind else f"it is damaged or cut short ({cause})"
         reason = error.reason if isinstance(error, Error) else "BAD_FILE"
         raise InvalidArgument(reason, f"cannot {verb} {what}: {' '.join(cause.split())[:400]}") from None

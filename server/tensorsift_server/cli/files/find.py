@@ -15,7 +15,7 @@ from typing import NoReturn, TypeAlias
 
 from tensorsift import InvalidArgument
 from tensorsift._shared.dtypes import NAMES
-from tensorsift_server.cli.files.errors import SUFFIXES, blamed, check_suffix
+from tensorsift_server.cli.files.errors import SUFFIXES, check_suffix, translate_errors
 from tensorsift_server.cli.files.read import FileTensor, Unsupported, list_tensors
 from tensorsift_server.errors import quoted
 from tensorsift_server.plan.validate import check_name
@@ -54,8 +54,8 @@ def find_tensors(
     found: dict[str, FileTensor] = {}
     for tensor in chosen:
         if isinstance(tensor, Unsupported):
-            _refuse_unsupported([one for one in chosen if isinstance(one, Unsupported)])
-        with blamed(tensor.path):
+            _refuse_unsupported([other for other in chosen if isinstance(other, Unsupported)])
+        with translate_errors(tensor.path):
             check_name(tensor.name)
         if (first := found.setdefault(tensor.name, tensor)) is not tensor:
             message = f"{quoted(tensor.name)} is in both {first.path} and {tensor.path}; rename one"
@@ -93,13 +93,13 @@ class _Finder:
     def __init__(self, report: Report) -> None:
         self.tensors: list[FileTensor | Unsupported] = []
         self._report = report
-        self._listed: set[Path] = set()
+        self._added: set[Path] = set()
 
     def add(self, given: Path) -> None:
         if not given.exists():
             raise InvalidArgument("BAD_FILE", f"there is no file or folder {given}")
         if given.is_dir():
-            if not sum(self._add_folder(given, *one) for one in _walk(given)):
+            if not sum(self._add_folder(given, *listing) for listing in _walk(given)):
                 raise InvalidArgument("BAD_FILE", f"the folder {given} has no {', '.join(SUFFIXES)} file")
         elif _INDEX.fullmatch(given.name):
             self._add_checkpoint(given)
@@ -131,28 +131,28 @@ class _Finder:
 
     def _add_checkpoint(self, index: Path) -> set[Path]:
         """Add the shards that an index names, and give them."""
-        homes = _read_index(index)
-        shards, wanted = set(homes.values()), dict(homes)
+        shard_of = _read_index(index)
+        shards, missing = set(shard_of.values()), dict(shard_of)
         for shard in sorted(shards):
             if not shard.is_file():
                 raise InvalidArgument("BAD_FILE", f"{index} names the shard {shard}, which is missing")
         for shard in sorted(shards):
             check_suffix(shard, is_input=True)
             for tensor in list_tensors(shard):
-                if homes.get(tensor.name, shard) != shard:
+                if shard_of.get(tensor.name, shard) != shard:
                     self._report(f"left out {quoted(tensor.name)} in {shard}: {index.name} has it elsewhere")
                     continue
-                wanted.pop(tensor.name, None)
-                if shard not in self._listed:
+                missing.pop(tensor.name, None)
+                if shard not in self._added:
                     self.tensors.append(tensor)
-        for name, shard in wanted.items():
+        for name, shard in missing.items():
             raise InvalidArgument("BAD_FILE", f"{index} has {quoted(name)} in {shard}, which lacks it")
-        self._listed |= shards
+        self._added |= shards
         return shards
 
     def _add_file(self, path: Path) -> None:
-        if path not in self._listed:
-            self._listed.add(path)
+        if path not in self._added:
+            self._added.add(path)
             self.tensors += (tensors := list_tensors(path))
             if not tensors:
                 self._report(f"{path} holds no tensors")
@@ -181,15 +181,15 @@ def _walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
 
 def _read_index(index: Path) -> dict[str, Path]:
     """The shard of each tensor."""
-    with blamed(index):
+    with translate_errors(index):
         content = json.loads(index.read_bytes())
-    homes = content.get("weight_map") if isinstance(content, dict) else None
-    if not isinstance(homes, dict) or not all(isinstance(shard, str) for shard in homes.values()):
+    shard_of = content.get("weight_map") if isinstance(content, dict) else None
+    if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
         raise InvalidArgument("BAD_FILE", f"{index} has no weight_map of tensors' names to their files")
-    for shard in set(homes.values()):
+    for shard in set(shard_of.values()):
         if os.path.isabs(shard) or ".." in Path(shard).parts or not shard.isprintable():
             raise InvalidArgument("BAD_FILE", f"{index} names {quoted(shard)}, which is not in its folder")
-    return {name: index.parent / shard for name, shard in homes.items()}
+    return {name: index.parent / shard for name, shard in shard_of.items()}
 
 
 def _check_shards(folder: Path, names: set[str]) -> None:

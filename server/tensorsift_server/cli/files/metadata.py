@@ -51,12 +51,12 @@ class Description(NamedTuple):
         return {"checksum": checksum} | {key: value for key, value in optional.items() if value}
 
 
-def encoded(records: Any) -> str:
+def encode_json(records: Any) -> str:
     return json.dumps(records, ensure_ascii=False, separators=(",", ":"), sort_keys=True)
 
 
 def checksum_of(records: Mapping[str, Any]) -> str:
-    return xxhash.xxh3_128_hexdigest(encoded(records).encode())
+    return xxhash.xxh3_128_hexdigest(encode_json(records).encode())
 
 
 def check_records(records: Mapping[str, Any], checksum: str | None, names: Mapping[str, object]) -> None:

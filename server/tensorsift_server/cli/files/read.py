@@ -16,7 +16,7 @@ from tensorsift import InvalidArgument
 from tensorsift._shared import wire
 from tensorsift._shared.dtypes import CODE_OF, Array
 from tensorsift_server.cli.files import metadata
-from tensorsift_server.cli.files.errors import blamed
+from tensorsift_server.cli.files.errors import translate_errors
 from tensorsift_server.cli.files.metadata import CHECKSUM_KEY, RECORDS_KEY, Description, Layout
 from tensorsift_server.errors import quoted
 
@@ -37,7 +37,7 @@ class FileTensor(NamedTuple):
 
     def read(self) -> Array:
         """The array, verified if the file has a checksum for it."""
-        with blamed(f"{quoted(self.name)} in {self.path}"):
+        with translate_errors(f"{quoted(self.name)} in {self.path}"):
             array = self.reader()
             if self.checksum is not None and self.checksum != checksum_of(array):
                 raise metadata.mismatch("it fails its checksum")
@@ -54,17 +54,17 @@ class Unsupported(NamedTuple):
 
 def checksum_of(array: Array) -> str:
     hasher = Layout(array.dtype, array.shape).hasher()
-    for piece in wire.pieces(array):
-        hasher.update(piece.data)
+    for part in wire.pieces(array):
+        hasher.update(part.data)
     return hasher.hexdigest()
 
 
 def list_tensors(path: Path) -> list[FileTensor | Unsupported]:
-    with blamed(path):
+    with translate_errors(path):
         return list(_LISTERS[path.suffix.lower()](path))
 
 
-def _listed(
+def _make_tensor(
     name: str, path: Path, layout: Layout, is_mapped: bool, reader: Callable[[], Array], record: Any = None
 ) -> FileTensor | Unsupported:
     if (layout.dtype if layout.dtype.isnative else layout.dtype.newbyteorder()) not in CODE_OF:
@@ -80,20 +80,20 @@ def _list_safetensors(path: Path) -> Iterator[FileTensor | Unsupported]:
     with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
         entries = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
         start = file.tell()
-    notes = entries.pop("__metadata__", None) or {}
-    records = json.loads(notes.get(RECORDS_KEY, "{}"))
-    if RECORDS_KEY in notes or CHECKSUM_KEY in notes:
-        metadata.check_records(records, notes.get(CHECKSUM_KEY), entries)
+    file_metadata = entries.pop("__metadata__", None) or {}
+    records = json.loads(file_metadata.get(RECORDS_KEY, "{}"))
+    if RECORDS_KEY in file_metadata or CHECKSUM_KEY in file_metadata:
+        metadata.check_records(records, file_metadata.get(CHECKSUM_KEY), entries)
     for name, entry in entries.items():
         if entry["dtype"] not in metadata.SAFETENSORS_DTYPES:
             yield Unsupported(name, path, entry["dtype"])
             continue
         layout = Layout(np.dtype(metadata.SAFETENSORS_DTYPES[entry["dtype"]]), tuple(entry["shape"]))
-        reader = functools.partial(_mapped, path, layout, start + entry["data_offsets"][0])
-        yield _listed(name, path, layout, True, reader, records.get(name))
+        reader = functools.partial(_map_tensor, path, layout, start + entry["data_offsets"][0])
+        yield _make_tensor(name, path, layout, True, reader, records.get(name))
 
 
-def _mapped(path: Path, layout: Layout, offset: int) -> Array:
+def _map_tensor(path: Path, layout: Layout, offset: int) -> Array:
     if not math.prod(layout.shape):
         return np.empty(layout.shape, layout.dtype)
     status = path.stat()
@@ -119,7 +119,7 @@ def _npy_layout(file: IO[bytes], size: int) -> Layout:
 def _list_npy(path: Path) -> Iterator[FileTensor | Unsupported]:
     with path.open("rb") as file:
         layout = _npy_layout(file, path.stat().st_size)
-    yield _listed(path.stem, path, layout, True, lambda: np.lib.format.open_memmap(path, "r"))
+    yield _make_tensor(path.stem, path, layout, True, lambda: np.lib.format.open_memmap(path, "r"))
 
 
 def _list_npz(path: Path) -> Iterator[FileTensor | Unsupported]:
@@ -141,7 +141,7 @@ def _list_npz(path: Path) -> Iterator[FileTensor | Unsupported]:
     for name, member in members:
         with archive.open(member) as stream:
             layout = _npy_layout(stream, member.file_size)
-        yield _listed(name, path, layout, False, functools.partial(read, member), records.get(name))
+        yield _make_tensor(name, path, layout, False, functools.partial(read, member), records.get(name))
 
 
 def _npz_records(members: Mapping[str, zipfile.ZipInfo], comment: bytes) -> dict[str, Any]:

@@ -16,7 +16,7 @@ import safetensors
 from tensorsift import InvalidArgument
 from tensorsift._shared.dtypes import BFLOAT16
 from tensorsift_server.cli.files import metadata
-from tensorsift_server.cli.files.errors import blamed, check_suffix
+from tensorsift_server.cli.files.errors import check_suffix, translate_errors
 from tensorsift_server.cli.files.metadata import CHECKSUM_KEY, RECORDS_KEY, Description, Layout
 
 _SAFETENSORS_LABELS = {name: label for label, name in metadata.SAFETENSORS_DTYPES.items()}
@@ -38,14 +38,14 @@ def check_writable(path: Path) -> None:
 def write_tensors(path: Path, tensors: _Tensors, chunks: Iterator[Chunk]) -> None:
     """`chunks` has their bytes in order. If `path` is a link, the file that it leads to is replaced."""
     suffix, target = path.suffix.lower(), Path(os.path.realpath(path))
-    if problem := _unfit(suffix, tensors):
+    if problem := _format_problem(suffix, tensors):
         raise InvalidArgument("BAD_FILE", f"cannot write {path}: {problem}")
     with (
-        blamed(path, "write", (OSError, safetensors.SafetensorError)),
+        translate_errors(path, "write", (OSError, safetensors.SafetensorError)),
         tempfile.TemporaryDirectory(prefix=".tensorsift-", dir=target.parent) as folder,
     ):
-        draft = Path(folder, f"draft{suffix}")
-        with draft.open("wb") as file:
+        temporary = Path(folder, f"draft{suffix}")
+        with temporary.open("wb") as file:
             _WRITERS[suffix](file, tensors, chunks)
             for _ in chunks:  # Their source may have more to check, after the last byte.
                 raise InvalidArgument(
@@ -53,11 +53,11 @@ def write_tensors(path: Path, tensors: _Tensors, chunks: Iterator[Chunk]) -> Non
                 )
             file.flush()
             if suffix == ".safetensors":  # The library limits the size of the header that it will read.
-                with safetensors.safe_open(draft, "numpy"):
+                with safetensors.safe_open(temporary, "numpy"):
                     pass
-            _copy_access(target, draft)
+            _copy_access(target, temporary)
             os.fsync(file)
-        draft.replace(target)
+        temporary.replace(target)
         with contextlib.suppress(OSError):  # Not every file system can sync a folder.
             descriptor = os.open(target.parent, os.O_RDONLY)
             try:
@@ -78,10 +78,10 @@ def _copy_access(old: Path, new: Path) -> None:
     new.chmod(stat.S_IMODE(status.st_mode) & ~(0 if has_group else stat.S_IRWXG))
 
 
-def _unfit(suffix: str, tensors: _Tensors) -> str | None:
+def _format_problem(suffix: str, tensors: _Tensors) -> str | None:
     if suffix == ".safetensors":
         return "safetensors reserves the name __metadata__; use .npz" if "__metadata__" in tensors else None
-    if any(one.layout.dtype == BFLOAT16 for one in tensors.values()):
+    if any(tensor.layout.dtype == BFLOAT16 for tensor in tensors.values()):
         return "NumPy's formats have no bfloat16; use .safetensors"
     if suffix == ".npy" and len(tensors) != 1:
         return f"a .npy file holds one tensor, not {len(tensors)}; use .safetensors or .npz"
@@ -108,17 +108,22 @@ def _write_safetensors(file: IO[bytes], tensors: _Tensors, chunks: Iterator[Chun
         entries[name] = {"dtype": label, "shape": layout.shape, "data_offsets": (start, end)}
 
     def write_header(checksums: Mapping[str, str]) -> None:
-        records = {name: one.record(checksums[name]) for name, one in tensors.items()}
-        notes = {RECORDS_KEY: metadata.encoded(records), CHECKSUM_KEY: metadata.checksum_of(records)}
-        notes["format"] = "pt"  # Transformers refuses metadata that lacks it.
-        header = json.dumps({"__metadata__": notes} | entries, ensure_ascii=False, separators=(",", ":"))
+        records = {name: tensor.record(checksums[name]) for name, tensor in tensors.items()}
+        file_metadata = {
+            RECORDS_KEY: metadata.encode_json(records),
+            CHECKSUM_KEY: metadata.checksum_of(records),
+        }
+        file_metadata["format"] = "pt"  # Transformers refuses metadata that lacks it.
+        header = json.dumps(
+            {"__metadata__": file_metadata} | entries, ensure_ascii=False, separators=(",", ":")
+        )
         data = header.encode()
         data += b" " * (-len(data) % 8)
         file.seek(0)
         file.write(len(data).to_bytes(8, "little") + data)
 
     write_header(dict.fromkeys(tensors, metadata.checksum_of({})))
-    write_header({name: _write_values(file, one.layout, chunks) for name, one in tensors.items()})
+    write_header({name: _write_values(file, tensor.layout, chunks) for name, tensor in tensors.items()})
 
 
 def _write_npy(file: IO[bytes], tensors: _Tensors, chunks: Iterator[Chunk]) -> str:
@@ -132,10 +137,10 @@ def _write_npy(file: IO[bytes], tensors: _Tensors, chunks: Iterator[Chunk]) -> s
 def _write_npz(file: IO[bytes], tensors: _Tensors, chunks: Iterator[Chunk]) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         records = {}
-        for name, one in tensors.items():
+        for name, tensor in tensors.items():
             with archive.open(member := zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as stream:
-                records[name] = one.record(_write_npy(stream, {name: one}, chunks))
-            member.comment = f"{RECORDS_KEY} {metadata.encoded(records[name])}".encode()
+                records[name] = tensor.record(_write_npy(stream, {name: tensor}, chunks))
+            member.comment = f"{RECORDS_KEY} {metadata.encode_json(records[name])}".encode()
         archive.comment = f"{CHECKSUM_KEY} {metadata.checksum_of(records)}".encode()
 
 
