@@ -1,1 +1,1 @@
-"""Devices: their memory, their workers, and the choice between them."""
+"""Devices: their memory budgets and worker threads, and the choice of a device for each program."""

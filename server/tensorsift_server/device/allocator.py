@@ -1,6 +1,7 @@
-"""A device's budget, and the pool of buffers that it pays for.
+"""A caching allocator that enforces a device's memory budget.
 
-Memory is handed out as leases, which return when their last view is dropped. Nothing ever waits for it.
+Memory is handed out as leases, which are freed when their last view is dropped. An allocation that does not
+fit is refused, and never waits.
 """
 
 from __future__ import annotations
@@ -13,14 +14,15 @@ import time
 from typing import TypeAlias
 
 from tensorsift import ResourceExhausted
+from tensorsift_kernels import counters
 from tensorsift_kernels.backend import Backend
 from tensorsift_kernels.cpu.runtime.memory import HUGE_PAGE_BYTES
 from tensorsift_kernels.view import Buffer, DType, Shape, View
 from tensorsift_server.telemetry.trace import TRACE
 
-OBJECT_BYTES = 512  # What the Python objects around a buffer take.
+OBJECT_BYTES = 512  # The memory of a buffer's Python objects.
 MAX_GRANULE_BYTES = 32 << 20
-IDLE_SECONDS = 10.0  # A buffer that nothing has wanted for this long goes back to the system.
+IDLE_SECONDS = 10.0  # A cached buffer that is unused for this long is freed.
 RETRY_SECONDS = 0.05
 
 #: A call's `Trace.held`, or None for memory that belongs to no one call.
@@ -30,7 +32,7 @@ _Returned: TypeAlias = collections.deque[tuple[Buffer | None, int, _Owner]]
 
 @functools.lru_cache(4096)
 def size_class(nbytes: int) -> int:
-    """What the budget takes for a buffer: sixteen sizes to each doubling, and whole huge pages."""
+    """The budget's charge for a buffer. There are sixteen sizes to each doubling, or whole huge pages."""
     nbytes += OBJECT_BYTES if nbytes < HUGE_PAGE_BYTES // 2 else 0
     granule = max(256, 1 << max(0, nbytes.bit_length() - 5))
     if nbytes > HUGE_PAGE_BYTES:
@@ -39,7 +41,7 @@ def size_class(nbytes: int) -> int:
 
 
 class Lease:
-    """A buffer on loan from an arena, or with no buffer, just a charge on its budget."""
+    """A charge on an allocator's budget, usually with a buffer. Dropping it returns both."""
 
     __slots__ = ("_owner", "_returned", "address", "block", "capacity")
 
@@ -53,12 +55,12 @@ class Lease:
         self.address = block.address if block else 0
 
     def __del__(self) -> None:
-        # This may run anywhere, even while this thread holds the arena's lock.
+        # This may run anywhere, even while this thread holds the allocator's lock.
         self._returned.append((self.block, self.capacity, self._owner))
 
 
-class _Unpooled(Lease):
-    """A GPU's driver has its own pool, which knows the streams that still use a buffer."""
+class _Uncached(Lease):
+    """A lease whose buffer is not cached. A GPU's driver caches it, and knows which streams still use it."""
 
     __slots__ = ()
 
@@ -67,19 +69,19 @@ class _Unpooled(Lease):
 
 
 class CachingAllocator:
-    """The `Allocator` of one device. Any thread may use it."""
+    """One device's `Allocator`. It caches freed buffers by size class, within the budget. Thread-safe."""
 
     def __init__(self, backend: Backend, limit: int) -> None:
         self.limit = limit
-        #: The bytes of stored tensors, and all of `used` that they account for, which waiting will not free.
-        #: The store keeps both.
+        #: The stored tensors' data, and their whole share of `used`, which no amount of waiting frees.
+        #: The store updates both.
         self.stored = self.retained = 0
-        #: The most that was ever in use.
+        #: The highest value of `used`.
         self.peak = 0
         self._backend = backend
-        self._lease = Lease if backend.name == "cpu" else _Unpooled
+        self._lease = Lease if backend.name == "cpu" else _Uncached
         self._lock = threading.Lock()
-        self._used = self._pooled = 0
+        self._used = self._cached = 0
         self._returned: _Returned = collections.deque()
         #: By capacity: idle buffers and when each came back, oldest first.
         self._idle: dict[int, collections.deque[tuple[Buffer, float]]] = collections.defaultdict(
@@ -93,9 +95,9 @@ class CachingAllocator:
             return self._used
 
     @property
-    def pooled(self) -> int:
-        """Idle buffers, which give way to anything else."""
-        return self._pooled
+    def cached(self) -> int:
+        """The bytes of cached buffers, which are freed whenever an allocation needs the room."""
+        return self._cached
 
     def room(self) -> int:
         return self.limit - self.used
@@ -108,8 +110,9 @@ class CachingAllocator:
         with self._lock:
             if self._returned:
                 self._collect()
-            if idle := self._idle.get(capacity):  # It is paid for already.
-                self._pooled -= capacity
+            if idle := self._idle.get(capacity):  # The budget already counts it.
+                counters.count("allocator.reused")
+                self._cached -= capacity
                 self._used += capacity
                 if self._used > self.peak:
                     self.peak = self._used
@@ -126,9 +129,9 @@ class CachingAllocator:
             raise
 
     def charge(self, nbytes: int, overdraft: int = 0, is_shared: bool = False) -> Lease:
-        """Count memory that something else has allocated. It may pass the limit by `overdraft`.
+        """Count memory that was allocated elsewhere. The total may exceed the limit by `overdraft`.
 
-        The running call is its owner, unless it `is_shared`.
+        It is attributed to the running call, unless `is_shared`.
         """
         owner = None if is_shared else TRACE.get().held
         with self._lock:
@@ -151,6 +154,7 @@ class CachingAllocator:
         extra = self.charge(capacity - lease.capacity)
         if not self._backend.resize(lease.block, capacity):
             return False
+        counters.count("allocator.remapped")
         lease.address, lease.capacity, extra.capacity = lease.block.address, capacity, 0
         return True
 
@@ -162,7 +166,7 @@ class CachingAllocator:
             for capacity, idle in list(self._idle.items()):
                 while idle and idle[0][1] < stale:
                     idle.popleft()
-                    self._pooled -= capacity
+                    self._cached -= capacity
                 if not idle:
                     del self._idle[capacity]
 
@@ -173,9 +177,9 @@ class CachingAllocator:
             self._used -= capacity
             if owner:
                 owner[self._backend.name] -= capacity
-            if block and self._used + self._pooled + capacity <= self.limit:
+            if block and self._used + self._cached + capacity <= self.limit:
                 self._idle[capacity].append((block, now))
-                self._pooled += capacity
+                self._cached += capacity
 
     def _take(self, nbytes: int, overdraft: int, owner: _Owner) -> None:
         used, held = self._used + nbytes, owner.get(self._backend.name, 0) if owner else 0
@@ -186,21 +190,21 @@ class CachingAllocator:
         self._used = used
         if used > self.peak:
             self.peak = used
-        if used + self._pooled > self.limit:
+        if used + self._cached > self.limit:
             for capacity in sorted(self._idle, reverse=True):
                 idle = self._idle[capacity]
-                while idle and used + self._pooled > self.limit:
+                while idle and used + self._cached > self.limit:
                     idle.popleft()
-                    self._pooled -= capacity
+                    self._cached -= capacity
 
     def _refusal(self, nbytes: int, held: int, overdraft: int) -> ResourceExhausted:
-        """Only a call that would fit beside the stored tensors, with all that it `held`, may try again."""
-        needed, most = held + nbytes, self.limit + overdraft
+        """The error for a full budget. It invites a retry only if the call fits beside stored tensors."""
+        needed, ceiling = held + nbytes, self.limit + overdraft
         name = self._backend.name
         sizes = f"the call needs at least {needed:,} bytes of {name}, whose budget is {self.limit:,}"
-        if needed > most:
+        if needed > ceiling:
             advice = "so it can never fit; ask for less, or raise the server's --memory"
-        elif self.retained + needed > most:
+        elif self.retained + needed > ceiling:
             advice = "and stored tensors leave too little; ask for less, delete some, or raise --memory"
         else:
             advice = "and other calls are using it; try again"

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from tensorsift import Error, ResourceExhausted, Unavailable
+from tensorsift_kernels import counters
 from tensorsift_kernels.backend import Backend, DeviceError, DeviceFault
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.scheduling import usable_cores, yield_to_calls
@@ -19,29 +20,32 @@ from tensorsift_server.telemetry.trace import TRACE, Phase, Trace
 _Result = TypeVar("_Result")
 log = logging.getLogger(__name__)
 
-#: Less traffic than this takes less time than the hop to a thread, so the CPU runs it on the event loop.
+#: CPU jobs with this little traffic take less time than a switch to a thread, so the event loop runs them.
 INLINE_BYTES = 512 << 10
 #: Jobs up to this size have workers of their own, so they never queue behind a long one.
 EXPRESS_BYTES = 16 << 20
 EXPRESS_WORKERS = 2
 MAX_QUEUED = 128  # In each of the two queues.
 RETRY_SECONDS = 0.05
-#: After this many tiny calls within this time, all beside long ones, the next long job leaves them a core.
+#: After this many tiny calls within this time, all beside long ones, the next long job leaves a core free.
 BUSY_CALLS, BUSY_SECONDS = 8, 0.025
 
 
 class Device:
+    """A backend with its allocator and two job queues, for long jobs and for express ones."""
+
     def __init__(self, backend: Backend, memory_limit: int) -> None:
         self.name = backend.name
         self.backend = backend
         self.memory = CachingAllocator(backend, memory_limit)
-        #: Why it was taken out of the pool. Empty while it works.
+        #: The failure that took it out of the pool. Empty while it works.
         self.fault = ""
         #: True for the CPU once no job can wait for a compile.
         self.runs_inline = False
-        #: Calls that have been let in and have not finished: the long ones, and the express ones.
+        #: The number of unfinished calls: the long ones, and the express ones.
         self.queued = [0, 0]
-        self._crowded_times = collections.deque([-math.inf], BUSY_CALLS)
+        #: When the latest tiny calls arrived during a long one.
+        self._tiny_call_times = collections.deque([-math.inf], BUSY_CALLS)
         # Each kernel spreads over the whole device, so more workers only add fairness between long jobs.
         self._workers = (
             ThreadPoolExecutor(min(max(2, usable_cores()), 8), f"{self.name}-long", yield_to_calls),
@@ -49,14 +53,14 @@ class Device:
         )
 
     def enter(self, traffic: int) -> None:
-        """Take a place in the queue, until `leave`."""
+        """Count a call in its queue until `leave`, or refuse it if the queue is full."""
         express = traffic <= EXPRESS_BYTES
         if self.queued[express] >= MAX_QUEUED:
             message = f"{MAX_QUEUED} calls are already waiting for {self.name}; try again"
             raise ResourceExhausted("QUEUE_FULL", message, RETRY_SECONDS)
         self.queued[express] += 1
         if traffic <= INLINE_BYTES and self.queued[False]:
-            self._crowded_times.append(time.monotonic())
+            self._tiny_call_times.append(time.monotonic())
 
     def leave(self, traffic: int) -> None:
         self.queued[traffic <= EXPRESS_BYTES] -= 1
@@ -68,9 +72,13 @@ class Device:
         locks cover all that the job touches.
         """
         if self.runs_inline and traffic <= INLINE_BYTES:
+            counters.count("job.inline")
             return job()
-        if launch and traffic > EXPRESS_BYTES:
-            launch.spare_cores = int(time.monotonic() - self._crowded_times[0] < BUSY_SECONDS)
+        if traffic <= EXPRESS_BYTES:
+            counters.count("job.express")
+        elif launch:
+            launch.spare_cores = int(time.monotonic() - self._tiny_call_times[0] < BUSY_SECONDS)
+            counters.count("job.spare_core", launch.spare_cores)
         trace = TRACE.get()
         phase = trace.phase
         trace.enter("queue")
@@ -121,6 +129,6 @@ async def to_completion(work: Awaitable[_Result], on_cancel: Callable[[], object
                 on_cancel()
     if cancelled:
         if not future.cancelled():
-            future.exception()  # Nobody is left to be told of it.
+            future.exception()  # Marks it as retrieved, since nobody will handle it.
         raise asyncio.CancelledError
     return future.result()

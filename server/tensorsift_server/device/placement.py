@@ -1,4 +1,4 @@
-"""The devices of a server, and where each program runs."""
+"""The server's pool of devices, and the choice of one for each program."""
 
 import asyncio
 import logging
@@ -19,11 +19,13 @@ _NAME = re.compile(r"cpu|cuda(:(0|[1-9][0-9]{0,3}))?")
 
 
 class DevicePool:
+    """The devices that a server uses."""
+
     def __init__(self, names: Sequence[str], host_memory: int) -> None:
         """Open the named devices, or with no names, the CPU and every usable GPU."""
         for name in names:
             _check_name(name)
-        #: Requests and replies pass through its memory, even if programs may not run on it.
+        #: The CPU. Requests and replies use its memory, even if programs may not run on it.
         self.host = Device(CpuBackend(), host_memory)
         self.devices = [self.host] if not names or "cpu" in names else []
         self._no_gpu = "start the server with --device cuda"
@@ -42,10 +44,12 @@ class DevicePool:
             raise Unavailable("DEVICE_LOST", "every device has failed; restart the server")
         if len(candidates) == 1:
             return candidates[0]
-        return max(candidates, key=lambda one: (held.get(one, 0), -sum(one.queued), one.memory.room()))
+        return max(
+            candidates, key=lambda device: (held.get(device, 0), -sum(device.queued), device.memory.room())
+        )
 
     def named(self, name: str) -> list[Device]:
-        """The working devices that `name` stands for: one or more."""
+        """The working devices that match `name`. Raises if there is none."""
         _check_name(name)
         matching = [device for device in self.devices if _matches(name, device)]
         if working := [device for device in matching if not device.fault]:
@@ -57,12 +61,14 @@ class DevicePool:
         raise FailedPrecondition("NO_SUCH_DEVICE", f"this server has {present}, and no {name}{advice}")
 
     async def compile(self) -> None:
-        """Wait until every kernel is cached. Calls can run meanwhile, and theirs are compiled first."""
-        wanted = dict.fromkeys(one for device in self.devices for one in device.backend.specialisations())
-        if orders := await asyncio.to_thread(COMPILE_POOL.submit, wanted):
-            log.info("compiling %d kernels; `tensorsift compile` does this ahead of time", len(orders))
-            for order in orders:
-                await asyncio.shield(asyncio.wrap_future(order))
+        """Wait until every kernel is cached. Calls can run meanwhile, and the kernels they need go first."""
+        wanted = dict.fromkeys(
+            kernel for device in self.devices for kernel in device.backend.specialisations()
+        )
+        if compiles := await asyncio.to_thread(COMPILE_POOL.submit, wanted):
+            log.info("compiling %d kernels; `tensorsift compile` does this ahead of time", len(compiles))
+            for compiled in compiles:
+                await asyncio.shield(asyncio.wrap_future(compiled))
         self.host.runs_inline = True
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Watches the process's resident memory, and gives freed heap memory back to the system."""
+"""Watches the process's resident memory, and returns freed heap memory to the system."""
 
 import asyncio
 import ctypes
@@ -7,18 +7,18 @@ from collections.abc import Callable
 
 import psutil
 
-#: How far the process may outgrow its idle size and its budget. The rest of the stated overhead of 512 MiB is
-#: for that idle size, and for what arrives before anything can be refused.
+#: How far resident memory may exceed the idle size plus the budget. The rest of the documented overhead of
+#: 512 MiB covers that idle size, and the bytes that arrive before anything can be refused.
 SLACK_BYTES = 128 << 20
-LOOK_SECONDS = 0.005  # Between looks at resident memory, which can grow by 2 GB a second.
+POLL_SECONDS = 0.005  # Resident memory can grow by 2 GB a second.
 WATCH_SECONDS = 0.25
-SHRINK_SECONDS = 2.0  # An excess that outlasts this is not made of messages, and is allowed for from then on.
+SHRINK_SECONDS = 2.0  # An excess that lasts longer is not due to messages, and is tolerated from then on.
 
 
 class ResidentMemory:
-    """glibc keeps what small tensors and messages have freed, while the budget spends it again.
+    """Keeps resident memory near the budget. glibc retains freed memory, which the budget hands out again.
 
-    While the process is overgrown, `throttle(True)` is called repeatedly, and afterwards `throttle(False)`.
+    Above the ceiling, `throttle(True)` is called repeatedly, and afterwards `throttle(False)`.
     """
 
     def __init__(self, budget: int, throttle: Callable[[bool], None]) -> None:
@@ -39,7 +39,7 @@ class ResidentMemory:
             self._watcher = asyncio.get_running_loop().run_in_executor(None, self._watch)
 
     async def trim(self) -> None:
-        """Only when the process has outgrown its budget, since the pages must be faulted in again."""
+        """Return freed memory, but only above the budget, since its pages must be faulted in again."""
         if self._excess():
             await asyncio.to_thread(self._malloc_trim, 0)
         self._lasting = min(self._lasting, self._excess())
@@ -48,7 +48,7 @@ class ResidentMemory:
         while time.monotonic() < self._watch_until:
             if self._is_past_slack():
                 self._shrink()
-            time.sleep(LOOK_SECONDS)
+            time.sleep(POLL_SECONDS)
 
     def _shrink(self) -> None:
         give_up = time.monotonic() + SHRINK_SECONDS
@@ -57,7 +57,7 @@ class ResidentMemory:
                 self._throttle(True)
                 self._malloc_trim(0)
                 self.is_over_ceiling = self._is_past_slack()
-                time.sleep(LOOK_SECONDS)
+                time.sleep(POLL_SECONDS)
                 if time.monotonic() > give_up:
                     self._lasting = self._excess()
         finally:

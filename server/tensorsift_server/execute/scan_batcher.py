@@ -1,6 +1,6 @@
-"""Merges the searches that queue up on one table into one scan.
+"""Batches the searches that queue up on one table into one scan.
 
-A scan for one query is bound by memory, so more queries ride along almost free. A search that finds its
+A scan for one query is bound by memory bandwidth, so further queries cost little. A search that finds its
 table idle starts at once. A score's bits do not depend on the batch, and the answer for k is a prefix of
 that for any larger k, so each caller gets exactly what it would have got alone.
 """
@@ -25,6 +25,8 @@ MAX_K = 1024
 
 @dataclass(eq=False)
 class _Batch:
+    """Scans that will run as one."""
+
     launch: Launch
     scans: list[Scan] = field(default_factory=list)
     traces: list[Trace] = field(default_factory=list)
@@ -36,7 +38,7 @@ class _Batch:
 
 
 class ScanBatcher:
-    """For the event loop's thread alone."""
+    """Runs the scans of one device. Not thread-safe: use it from the event loop."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -56,7 +58,7 @@ class ScanBatcher:
         batch = self._latest.get(key)
         if batch is None or batch.started or batch.queries + count > MAX_QUERIES:
             ahead, batch = batch.task if batch else None, _Batch(Launch(self._device.memory))
-            batch.task = asyncio.create_task(self._take_turn(key, batch, ahead))
+            batch.task = asyncio.create_task(self._run_after(key, batch, ahead))
             self._latest[key] = batch
         batch.scans.append(scan)
         batch.queries += count
@@ -65,7 +67,7 @@ class ScanBatcher:
         try:
             await asyncio.shield(batch.task)
         except asyncio.CancelledError:
-            if batch.started:  # It is reading this caller's snapshot, whose locks must outlast it.
+            if batch.started:  # The scan reads this caller's snapshot, so the locks must outlast it.
                 batch.abandoned += 1
                 if batch.abandoned == len(batch.scans):
                     batch.launch.cancel()
@@ -76,7 +78,7 @@ class ScanBatcher:
         except ResourceExhausted:
             await self._search([scan], launch)
 
-    async def _take_turn(self, key: Hashable, batch: _Batch, ahead: asyncio.Task[None] | None) -> None:
+    async def _run_after(self, key: Hashable, batch: _Batch, ahead: asyncio.Task[None] | None) -> None:
         try:
             if ahead:
                 await asyncio.wait([ahead])

@@ -1,4 +1,4 @@
-"""Moves tensors between devices, and large outputs to the wire."""
+"""Copies tensors between devices, and reads large outputs in chunks."""
 
 import functools
 import operator
@@ -17,22 +17,26 @@ from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY, bytes_of
 from tensorsift_server.ir.values import Regions
 
-HOP_BYTES = 8 << 20  # Between two GPUs, data passes through this much host memory at a time.
+STAGING_BYTES = 8 << 20  # Between two GPUs, data passes through this much host memory at a time.
 
 
 def copy_between(cx: Context, x: View, source: Device, target: Device, host: Device) -> View:
     """A copy of the dense `x` on another device, complete on return."""
     out = target.memory.empty(x.dtype, x.shape)
-    hop = (
-        None if host in (source, target) else bytes_of(host.memory.empty(UINT8, (min(x.nbytes, HOP_BYTES),)))
+    staging = (
+        None
+        if host in (source, target)
+        else bytes_of(host.memory.empty(UINT8, (min(x.nbytes, STAGING_BYTES),)))
     )
-    flat, flat_out, step = x.reshaped((x.size,)), out.reshaped((x.size,)), HOP_BYTES // x.dtype.size
-    working = source
+    flat, flat_out, step = x.reshaped((x.size,)), out.reshaped((x.size,)), STAGING_BYTES // x.dtype.size
+    working = source  # The device to blame for a failure.
     try:
         for start in range(0, x.size, step):
             cx.launch.check()
-            part, part_out = (one.sliced(0, start, min(step, x.size - start)) for one in (flat, flat_out))
-            data = bytes_of(part if source is host else part_out) if hop is None else hop[: part.nbytes]
+            part, part_out = (side.sliced(0, start, min(step, x.size - start)) for side in (flat, flat_out))
+            data = (
+                bytes_of(part if source is host else part_out) if staging is None else staging[: part.nbytes]
+            )
             if (working := source) is not host:
                 source.backend.download(part, data)
             if (working := target) is not host:
@@ -50,7 +54,7 @@ def copied_to_host(array: Array, host: Device) -> View:
 
 
 async def chunks(result: Result, host: Device) -> AsyncIterator[tuple[int, list[Array]]]:
-    """Each output's position, with its next bytes. A virtual tensor is made dense one chunk at a time."""
+    """Yield each output's position and bytes, in chunks. A virtual tensor is made dense a chunk at a time."""
     device = result.device if result.pin else host
     cx = Context(device.backend, device.memory, host.memory)
     for position, output in enumerate(result.outputs):

@@ -1,1 +1,1 @@
-"""What ops are written with: types, checks, roles, virtual tensors and the running context."""
+"""The intermediate representation: types, values, and the definition of an op."""

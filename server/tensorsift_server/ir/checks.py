@@ -1,4 +1,4 @@
-"""The validation that ops share. A check passes whatever a symbol might satisfy; the launch asks again."""
+"""Validation that ops share. A symbolic extent passes any check, which is repeated before the launch."""
 
 from tensorsift import InvalidArgument
 from tensorsift_kernels.view import BOOL, INT32, INT64, DType
@@ -46,7 +46,7 @@ def same_dtype(first: str, x: Typed, second: str, y: Typed) -> DType:
 
 
 def checked_axis(axis: int, x: Typed) -> int:
-    """`axis`, counted from the front."""
+    """`axis` as a non-negative number, if it is valid for `x`."""
     rank = len(x.shape)
     if not -rank <= axis < rank:
         accepted = f"use an axis in [-{rank}, {rank})" if rank else "a scalar has no axes"
@@ -55,7 +55,7 @@ def checked_axis(axis: int, x: Typed) -> int:
 
 
 def index_dtype(code: int, *extents: Extent) -> DType:
-    """The dtype of returned indices, which count up to these extents."""
+    """The dtype that `code` asks for, if it can hold indices up to these extents."""
     dtype = dtype_of(code) if code else INT64
     if dtype not in (INT64, INT32):
         raise InvalidArgument("BAD_DTYPE", f"index_dtype is {NUMPY_DTYPE[dtype]}; use int64 or int32")
@@ -69,6 +69,7 @@ def index_dtype(code: int, *extents: Extent) -> DType:
 
 
 def broadcast(**shapes: Extents) -> Extents:
+    """The shape that these broadcast to, by NumPy's rules. An error names them by their keywords."""
     result: Extents = ()
     for shape in shapes.values():
         if shape == result or not shape:

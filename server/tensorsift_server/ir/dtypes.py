@@ -1,4 +1,4 @@
-"""The server knows a dtype by its `DType`. These tables lead to NumPy's and the wire's names for it."""
+"""Converts between the kernels' `DType`, NumPy's dtypes and the wire's codes."""
 
 from typing import Any
 

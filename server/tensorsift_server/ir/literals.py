@@ -1,4 +1,4 @@
-"""Gives numbers a dtype."""
+"""Converts literals, which are numbers without a dtype, to the dtype that an op needs."""
 
 import numpy as np
 
@@ -24,7 +24,7 @@ def default_dtype(elements: list[DType]) -> DType:
 def fit_into(numbers: Array, out: Array, is_guess: bool = False) -> None:
     """Convert `numbers`, rounding floats to nearest and refusing any that `out` cannot hold.
 
-    If the dtype `is_guess`, because no operand has one, an integer is not rounded either.
+    `is_guess` says that only literals chose the dtype. An integer that would be rounded is then refused too.
     """
     dtype, numbers, out = DTYPE_OF_NUMPY[out.dtype], numbers.reshape(-1), out.reshape(-1)
     for start in range(0, numbers.size, BLOCK):

@@ -1,4 +1,4 @@
-"""Builds and composes patches. Positions are worked out on the host; values never leave the device."""
+"""Builds and composes patches. Positions are computed on the host, and values never leave the device."""
 
 import math
 
@@ -10,9 +10,9 @@ from tensorsift_kernels.view import UINT8, Shape, View
 from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.values import Patch
 
-#: What sorting and searching take on the host for each position, in memory and so roughly in time.
+#: The host memory that sorting takes for each position. It also estimates the time, as traffic.
 POSITION_BYTES = 64
-ALWAYS_WORTH_BYTES = 64 << 10
+ALWAYS_WORTH_BYTES = 64 << 10  # A patch up to this cost is used however small the tensor is.
 
 
 def worth_patching(x: View | Patch, rows: int, length: int) -> bool:
@@ -23,32 +23,32 @@ def worth_patching(x: View | Patch, rows: int, length: int) -> bool:
 
 
 def patched(cx: Context, x: View | Patch, shape: Shape, rows: Array, updates: View, reduce: Reduce) -> Patch:
-    """`x` in `shape`, after the dense `updates [m, length]` meet its `rows [m]`, in order.
+    """A patch of `x` in `shape`, with the dense `updates [m, length]` applied to its `rows [m]`, in order.
 
     Patches with rows of different lengths compose by cutting both into rows of a common length.
     """
     old = x if isinstance(x, Patch) else Patch.unchanged(cx, x)
     if not updates.size:
-        return Patch(old.base, shape, old.positions, old.placed, old.values)
-    cx.backend.load_put_rows(cx.launch)  # A commit applies the patch after its sync, too late for a compile.
+        return Patch(old.base, shape, old.positions, old.device_positions, old.values)
+    cx.backend.load_put_rows(cx.launch)  # A commit applies the patch after its sync, too late to compile.
     length = _common_length(x, updates.shape[1])
     _reserved = cx.host.empty(UINT8, ((old.values.size + updates.size) // length * POSITION_BYTES,))
     before = _cut(old.positions, old.values.shape[1] // length) if old.values.size else old.positions
     after = _cut(rows, updates.shape[1] // length)
     # Asking for the inverse also makes NumPy sort, which is many times faster than its hashing.
     positions, slots = np.unique(np.concatenate([before, after]), return_inverse=True)
-    placed, values = cx.upload(positions), cx.empty(x.dtype, (len(positions), length))
+    device_positions, values = cx.upload(positions), cx.empty(x.dtype, (len(positions), length))
     table = values.reshaped((1, *values.shape))
 
     base = old.base.reshaped((1, old.base.size // length, length))
     inside = int(positions.searchsorted(base.shape[1]))
-    cx.backend.gather(cx.launch, base, placed.sliced(0, 0, inside), table.sliced(1, 0, inside))
+    cx.backend.gather(cx.launch, base, device_positions.sliced(0, 0, inside), table.sliced(1, 0, inside))
     if len(before):
         earlier = old.values.reshaped((len(before), length))
         cx.backend.put_rows(cx.launch, values, cx.upload(slots[: len(before)]), earlier)
     later = updates.reshaped((1, len(after), length))
     cx.backend.scatter(cx.launch, table, cx.upload(slots[len(before) :]), later, reduce)
-    return Patch(old.base, shape, positions, placed, values)
+    return Patch(old.base, shape, positions, device_positions, values)
 
 
 def _common_length(x: View | Patch, length: int) -> int:

@@ -1,4 +1,4 @@
-"""Types as the planner knows them: a dtype and a rank for certain, and extents that may depend on data."""
+"""The planner's types: a known dtype and rank, and extents that may depend on data."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ MAX_BYTES = (1 << 63) - 1
 
 
 class Symbol:
-    """An extent that is not known until the program runs. Only the same symbol is surely equal."""
+    """An extent that is not known until the program runs, with an upper bound. It equals only itself."""
 
     __slots__ = ("bound",)
 
@@ -31,7 +31,7 @@ Extents: TypeAlias = tuple[Extent, ...]
 
 
 class Typed(Protocol):
-    """A `Type` while planning, and the value itself before a launch."""
+    """Anything with a dtype and a shape: a `Type` during planning, and the value itself before a launch."""
 
     @property
     def dtype(self) -> DType: ...
@@ -45,6 +45,7 @@ class Type(NamedTuple):
 
 
 def bound(extent: Extent) -> int:
+    """The extent, or its upper bound."""
     return extent if isinstance(extent, int) else extent.bound
 
 
@@ -64,12 +65,12 @@ def product(shape: Sequence[Extent]) -> Extent:
     factors = [extent for extent in shape if extent != 1]
     if len(factors) == 1:
         return factors[0]
-    most = math.prod(map(bound, factors))
-    return most if is_known(factors) or not most else Symbol(most)
+    limit = math.prod(map(bound, factors))
+    return limit if is_known(factors) or not limit else Symbol(limit)
 
 
 def differ(a: Extent, b: Extent) -> bool:
-    """Whether two extents are surely not equal."""
+    """Whether two extents are known to differ."""
     return isinstance(a, int) and isinstance(b, int) and a != b
 
 

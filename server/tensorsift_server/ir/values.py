@@ -1,4 +1,4 @@
-"""Values that stand for a tensor without holding it densely. `View` is the third kind."""
+"""Virtual tensors: values that are not materialised as a `View` until something needs that."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ COPY_RUN_BYTES = 1 << 20  # Runs this long are copied one by one; shorter ones s
 
 
 class Fused(NamedTuple):
-    """The result of an op that its one reader computes for itself."""
+    """The result of a fused op: not computed, but left to its only reader as the op and its operands."""
 
     dtype: DType
     shape: Shape
@@ -27,7 +27,7 @@ class Fused(NamedTuple):
 
 @dataclass(eq=False)
 class Regions:
-    """Runs of positions along the middle axis of a dense `source [outer, n, inner]`, in `shape`."""
+    """A gather held as runs of positions on the middle axis of a dense `source [outer, n, inner]`."""
 
     source: View
     #: A row (first position, count) for each run.
@@ -76,13 +76,14 @@ class Patch:
     #: Sorted, distinct row numbers, on the host. They include every row past the end of `base`.
     positions: Array
     #: The same, on the device.
-    placed: View
+    device_positions: View
     #: The final contents of those rows, `[count, row length]`, in a buffer that only patches hold.
     values: View
     _dense: View | None = None
 
     @classmethod
     def unchanged(cls, cx: Context, base: View) -> Patch:
+        """A patch with no rows."""
         nowhere = np.empty(0, np.int64)
         return cls(base, base.shape, nowhere, cx.upload(nowhere), cx.empty(base.dtype, (0, base.size or 1)))
 
@@ -95,11 +96,11 @@ class Patch:
         return math.prod(self.shape)
 
     def apply(self, cx: Context, out: View) -> None:
-        """Write the rows into `out`, which is dense and already starts with the base. Allocates nothing."""
+        """Write the rows into the dense `out`, which already holds the base. This allocates nothing."""
         if self.values.size:
             length = self.values.shape[1]
             cx.backend.put_rows(
-                cx.launch, out.reshaped((out.size // length, length)), self.placed, self.values
+                cx.launch, out.reshaped((out.size // length, length)), self.device_positions, self.values
             )
 
     def write(self, cx: Context, out: View) -> None:
@@ -119,4 +120,5 @@ Value: TypeAlias = View | Regions | Patch
 
 
 def as_view(cx: Context, value: Value) -> View:
+    """The value as a view. Regions and patches are materialised once, and keep the copy."""
     return value if isinstance(value, View) else value.dense(cx)

@@ -1,4 +1,4 @@
-"""The registry of ops. Each has a file here, and `core/op.py` says what an entry holds."""
+"""The registry of ops. Each op has a module here, and `ir/op.py` describes an entry."""
 
 from tensorsift_server.ops.abs import ABS
 from tensorsift_server.ops.cast import CAST

@@ -1,4 +1,4 @@
-"""What the gathers and their inverses, the scatters, share: shapes, and errors for bad indices."""
+"""Shape rules, estimates and index errors that the gathers and scatters share."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -70,12 +70,12 @@ def elements_shape(x: Typed, indices: Typed, axis: int) -> Extents:
 
 
 def scatter_op(name: str, gathered: Callable[..., Extents], run: Any, as_patch: Any, **traits: Any) -> Op:
-    """The entry of a scatter, given `gathered(op, x, indices)`, the shape of its gather."""
+    """The registry's entry for a scatter. `gathered(op, x, indices)` gives the matching gather's shape."""
 
     def infer(op: object, x: Typed, indices: Typed, updates: Typed) -> Type:
-        spread = Type(checks.same_dtype("x", x, "updates", updates), gathered(op, x, indices))
-        check_shape(spread)
-        checks.require_broadcast_to("updates", updates.shape, spread.shape)
+        broadcast = Type(checks.same_dtype("x", x, "updates", updates), gathered(op, x, indices))
+        check_shape(broadcast)
+        checks.require_broadcast_to("updates", updates.shape, broadcast.shape)
         return Type(x.dtype, x.shape)
 
     def patch_bytes(op: object, results: object, x: Typed, indices: Typed, updates: Typed) -> int:
@@ -85,10 +85,10 @@ def scatter_op(name: str, gathered: Callable[..., Extents], run: Any, as_patch: 
         return 2 * max_bytes(x) + patch_bytes(op, results, x, *others)
 
     def scratch(op: object, results: object, x: Typed, indices: Typed, updates: Typed) -> int:
-        """Dense updates, float32 totals for 16-bit floats, and the means to group duplicates."""
-        spread = Type(x.dtype, gathered(op, x, indices))
-        totals = 4 * min(max_bytes(x), 32 * max_bytes(spread)) if x.dtype.size == 2 else 0
-        return max_bytes(spread) + totals + 64 * max_elements(indices)
+        """Dense updates, float32 totals for 16-bit floats, and scratch for grouping duplicate indices."""
+        broadcast = Type(x.dtype, gathered(op, x, indices))
+        totals = 4 * min(max_bytes(x), 32 * max_bytes(broadcast)) if x.dtype.size == 2 else 0
+        return max_bytes(broadcast) + totals + 64 * max_elements(indices)
 
     roles = {"x": Role.DATA, "indices": Role.INDICES, "updates": Role.DATA}
     return Op(
@@ -106,7 +106,7 @@ def scatter_op(name: str, gathered: Callable[..., Extents], run: Any, as_patch: 
 
 
 def sparse_traffic(_: object, results: Sequence[Typed], x: Typed, indices: Typed, *others: object) -> int:
-    """A gather reads no more of `x` than it writes."""
+    """The traffic of a gather, which reads no more of `x` than it writes."""
     return 2 * max_bytes(results[0]) + max_bytes(indices)
 
 
@@ -116,12 +116,12 @@ def writable_copy(cx: Context, results: Results, x: View) -> View:
 
 
 def cropped(x: View, indices: View, axis: int) -> View:
-    """The corner of `x` that `indices` reach, off `axis`."""
+    """`x`, cut to the extents of `indices` on every axis but `axis`."""
     return x.restrided((*indices.shape[:axis], x.shape[axis], *indices.shape[axis + 1 :]), x.strides)
 
 
 def flat_positions(cx: Context, shape: Shape, indices: View, batch_dims: int) -> tuple[View, Shape]:
-    """The coordinates in `indices` as positions `[m]` in a tensor of `shape` seen as the returned one."""
+    """Turn coordinates in `shape` into row numbers `[m]`. Also returns `shape` as `(1, rows, row length)`."""
     depth, batch = indices.shape[-1], math.prod(shape[:batch_dims])
     each, end = math.prod(indices.shape[batch_dims:-1]), batch_dims + depth
     positions = cx.empty(INT64, (batch, each))
@@ -135,7 +135,7 @@ def flat_positions(cx: Context, shape: Shape, indices: View, batch_dims: int) ->
 
 
 def host_positions(cx: Context, indices: View, shape: Shape, axis: int) -> Array:
-    """`indices` into that axis, on the host, checked and counted from the front."""
+    """Download indices into that axis, check their bounds and make the negative ones positive."""
     found, extent = cx.download(cx.indices(indices)), shape[axis]
     if (bad := (found < -extent) | (found >= extent)).any():
         raise out_of_bounds(cx, indices, int(bad.argmax()), shape, axis)
@@ -152,6 +152,6 @@ def out_of_bounds(cx: Context, indices: View, position: int, shape: Shape, axis:
 
 
 def quote(cx: Context, name: str, x: View, position: int) -> str:
-    """Such as "indices[2, 0] is 7"."""
+    """Describe one element for an error, as in "indices[2, 0] is 7"."""
     at = tuple(map(int, np.unravel_index(position, x.shape)))
     return f"{name}{list(at) if at else ''} is {cx.item(x, at)}"

@@ -19,7 +19,7 @@ def opposite(test: KeyRange) -> KeyRange:
 
 @functools.lru_cache(maxsize=1024)
 def ordered(dtype: DType, number: float, below: bool, equal: bool, above: bool) -> KeyRange:
-    """The elements that stand to `number` in any of these ways, which must be neighbours. NaN is in none."""
+    """The elements below, equal to or above `number`, as chosen. They form one range, and exclude NaN."""
     if number != number:
         return _between(dtype, 1, 0)
     lowest, highest = _key_range(dtype)

@@ -1,4 +1,4 @@
-"""Magnitudes."""
+"""`abs`: the absolute value of each element."""
 
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import Kind, View

@@ -1,4 +1,4 @@
-"""Converts between dtypes."""
+"""`cast`: converts a tensor to another dtype."""
 
 from tensorsift import InvalidArgument
 from tensorsift.v1 import ops_pb2 as pb

@@ -1,4 +1,4 @@
-"""Comparisons, of two tensors or of a tensor and a number."""
+"""`compare` and `isclose`, of two tensors or of a tensor and a number."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -68,7 +68,7 @@ def scalar_test(op: pb.Compare | pb.IsClose, cx: Context, x: Any, y: Any) -> tup
 
 
 def is_scalar_comparison(_: object, producer: object, operands: Sequence[Typed], *__: object) -> bool:
-    return isinstance(producer, pb.Compare | pb.IsClose) and any(not one.shape for one in operands)
+    return isinstance(producer, pb.Compare | pb.IsClose) and any(not operand.shape for operand in operands)
 
 
 COMPARE = Op("compare", {"x": Role.COMPARAND, "y": Role.COMPARAND}, infer, run, sharding=Sharding.ELEMENTWISE)

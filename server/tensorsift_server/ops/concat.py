@@ -1,4 +1,4 @@
-"""Joins tensors along an axis."""
+"""`concat`: joins tensors along an axis."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ def infer(op: pb.Concat, *values: Typed) -> Type:
     axis, shape = checks.checked_axis(op.axis, first), list(first.shape)
     for position, value in enumerate(values[1:], 1):
         checks.same_dtype("values[0]", first, f"values[{position}]", value)
-        shape[axis] = Symbol(0)  # Equal to anything.
+        shape[axis] = Symbol(0)  # Compares as possibly equal to any extent.
         if shapes_differ(tuple(shape), value.shape):
             raise InvalidArgument(
                 "SHAPE_MISMATCH",

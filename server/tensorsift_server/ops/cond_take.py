@@ -1,4 +1,4 @@
-"""The elements where a mask holds, and their flat indices."""
+"""`cond_take`: the elements where a mask holds, and their flat indices."""
 
 from collections.abc import Sequence
 
@@ -37,7 +37,7 @@ def run(
 
 
 def scratch(op: pb.CondTake, results: Sequence[Typed], x: Typed, mask: Typed) -> int:
-    """A GPU fills room for every element and then trims it; int32 indices start as int64."""
+    """A GPU allocates for every element and then trims. int32 indices are computed as int64."""
     return max_elements(x) * (x.dtype.size + 17)
 
 

@@ -1,4 +1,4 @@
-"""Pools bags of rows."""
+"""`embedding_bag`: the sum, mean or maximum of each group of a table's rows."""
 
 from collections.abc import Sequence
 
@@ -70,7 +70,7 @@ def padding_of(op: pb.EmbeddingBag) -> int | None:
 
 
 def bad_index(cx: Context, indices: View, position: int, rows: int) -> InvalidArgument:
-    """Unlike a gather's, a negative index is refused: in a bag it is nearly always padding."""
+    """The error for a bad index. Negative ones are refused, since in a bag they are nearly always padding."""
     return InvalidArgument(
         "INDEX_OUT_OF_BOUNDS",
         f"{_indexing.quote(cx, 'indices', indices, position)}, but the table has {rows} rows; "
@@ -84,7 +84,7 @@ def traffic(op: pb.EmbeddingBag, results: Sequence[Typed], table: Typed, indices
 
 
 def scratch(op: pb.EmbeddingBag, results: Sequence[Typed], table: Typed, indices: Typed, *_: object) -> int:
-    """Wide weights and sums."""
+    """Weights and sums, widened from 16-bit floats."""
     return 4 * max_elements(indices) + 8 * max_elements(results[0])
 
 

@@ -1,4 +1,4 @@
-"""A tensor filled with one value."""
+"""`full`: a tensor filled with one value, or with a broadcast tensor."""
 
 from typing import Any
 

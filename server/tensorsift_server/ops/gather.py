@@ -1,4 +1,4 @@
-"""Slices along one axis."""
+"""`gather`: the slices of a tensor at indices along one axis, or where a mask holds."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ from tensorsift_server.ir.types import Extents, Symbol, Type, Typed, max_element
 from tensorsift_server.ir.values import Regions
 from tensorsift_server.ops import _gather_views, _indexing
 
-#: A strided `x` this many times larger than the result is read where it lies, element by element.
+#: A strided `x` this many times larger than the result is read element by element, not made dense first.
 SPARSE_RATIO = 4
 
 
@@ -73,8 +73,8 @@ def run(
         if sparse:
             counters.count("gather.strided")
             shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
-            spread = positions.restrided(shape, tuple(int(other == axis) for other in range(x.rank)))
-            cx.backend.gather_elements(cx.launch, x, spread, axis, out.reshaped(shape))
+            broadcast = positions.restrided(shape, tuple(int(other == axis) for other in range(x.rank)))
+            cx.backend.gather_elements(cx.launch, x, broadcast, axis, out.reshaped(shape))
         else:
             if not out.size:
                 outer = inner = 0  # The indices are still checked.
@@ -91,7 +91,7 @@ def _axis(op: pb.Gather, given: int | None) -> int:
 
 
 def scratch(op: pb.Gather, results: Sequence[Typed], x: Typed, indices: Typed, *_: object) -> int:
-    """A mask's positions, in room for all of them and then trimmed, as `nonzero` makes them."""
+    """A mask's positions. `nonzero` may allocate for every element, and then trim."""
     return 17 * max_elements(indices) if is_mask(op, indices) else 0
 
 

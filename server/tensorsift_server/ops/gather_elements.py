@@ -1,4 +1,4 @@
-"""One element for each index."""
+"""`gather_elements`: one element of a tensor for each index, along an axis."""
 
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.launch import BadElement

@@ -1,4 +1,4 @@
-"""Slices at coordinates."""
+"""`gather_nd`: the slices of a tensor at tuples of coordinates."""
 
 from collections.abc import Sequence
 from typing import Any

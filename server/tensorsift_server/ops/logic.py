@@ -1,4 +1,4 @@
-"""And, or and not."""
+"""`logical_and`, `logical_or` and `logical_not`."""
 
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.backend import NONZERO, Relation

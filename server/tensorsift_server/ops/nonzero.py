@@ -1,4 +1,4 @@
-"""The coordinates of the nonzero elements."""
+"""`nonzero`: the coordinates of the nonzero elements."""
 
 from collections.abc import Sequence
 
@@ -30,7 +30,7 @@ def run(op: pb.NonZero, cx: Context, results: Results, x: View | Fused) -> View:
 
 
 def scratch(op: pb.NonZero, results: Sequence[Typed], x: Typed) -> int:
-    """A GPU finds flat indices first; int32 coordinates start as int64."""
+    """A GPU finds flat indices first. int32 coordinates are computed as int64."""
     return max_elements(x) * (17 + (8 * len(x.shape) if results[0].dtype != INT64 else 0))
 
 

@@ -1,4 +1,4 @@
-"""The same elements in another shape."""
+"""`reshape`: the same elements in another shape."""
 
 import math
 from typing import Any
@@ -38,7 +38,7 @@ def as_view(op: pb.Reshape, out: Any, x: View) -> View | None:
 
 def as_patch(op: pb.Reshape, cx: Context, out: Any, x: View | Patch) -> Patch | None:
     if isinstance(x, Patch):
-        return Patch(x.base, out.shape, x.positions, x.placed, x.values)
+        return Patch(x.base, out.shape, x.positions, x.device_positions, x.values)
     return None
 
 

@@ -1,4 +1,4 @@
-"""The inverse of `gather`."""
+"""`scatter`: the inverse of `gather`."""
 
 from typing import Any
 

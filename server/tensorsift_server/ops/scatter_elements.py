@@ -1,4 +1,4 @@
-"""The inverse of `gather_elements`."""
+"""`scatter_elements`: the inverse of `gather_elements`."""
 
 from typing import Any
 
@@ -21,11 +21,11 @@ def gathered(op: pb.ScatterElements, x: Typed, indices: Typed) -> Any:
 
 def run(op: pb.ScatterElements, cx: Context, results: Results, x: View, indices: View, updates: View) -> View:
     axis, out = op.axis % x.rank, _indexing.writable_copy(cx, results, x)
-    corner, spread = _indexing.cropped(out, indices, axis), cx.dense(updates.broadcast_to(indices.shape))
+    corner, broadcast = _indexing.cropped(out, indices, axis), cx.dense(updates.broadcast_to(indices.shape))
     try:
         if indices.size:
             cx.backend.scatter_elements(
-                cx.launch, corner, cx.indices(indices), spread, axis, Reduce(op.reduce)
+                cx.launch, corner, cx.indices(indices), broadcast, axis, Reduce(op.reduce)
             )
     except BadElement as bad:
         raise _indexing.out_of_bounds(cx, indices, bad.position, x.shape, axis) from None

@@ -1,4 +1,4 @@
-"""The inverse of `gather_nd`."""
+"""`scatter_nd`: the inverse of `gather_nd`."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""Scores the rows of a table against queries."""
+"""`score`: the similarity or distance between each query and each row of a table."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from tensorsift_server.ir.types import Type, Typed, bound, differ, max_bytes, ma
 from tensorsift_server.ops import _indexing
 
 METRICS = {0: Metric.DOT, pb.METRIC_DOT: Metric.DOT, pb.METRIC_COSINE: Metric.COSINE, pb.METRIC_L2: Metric.L2}
-CHECKED_AT_ONCE = 1 << 16  # Elements of queries, which bounds NumPy's temporaries.
+CHECKED_AT_ONCE = 1 << 16  # Query elements checked at a time, which bounds NumPy's temporaries.
 
 
 def infer(op: pb.Score, table: Typed, queries: Typed) -> Type:
@@ -47,7 +47,8 @@ def run(op: pb.Score, cx: Context, results: Results, table: View, queries: View)
 def query_batch(op: pb.Score, cx: Context, queries: View, dtype: DType) -> View:
     """The queries as the kernels take them: `[q, d]`, finite, and for cosines, of moderate length.
 
-    Cosines ignore length, so each query is scaled by a power of two, which changes no ordinary one's bits.
+    Cosines ignore length, so each query is scaled by a power of two, which is exact and changes no score
+    unless the query would have overflowed or underflowed.
     """
     given = cx.dense(queries).reshaped((math.prod(queries.shape[:-1]), queries.shape[-1]))
     (count, width), is_cosine = given.shape, op.metric == pb.METRIC_COSINE

@@ -1,4 +1,4 @@
-"""NumPy's basic slicing."""
+"""`slice`: NumPy's basic slicing."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""Reorders axes."""
+"""`transpose`: reorders a tensor's axes."""
 
 from tensorsift import InvalidArgument
 from tensorsift.v1 import ops_pb2 as pb

@@ -1,4 +1,4 @@
-"""Chooses between two tensors by a condition."""
+"""`where`: chooses each element from one of two tensors, by a condition."""
 
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import View

@@ -1,4 +1,4 @@
-"""The gradients of `where`. They select and never multiply, so a NaN stays on its own side."""
+"""`where_grad`: the gradients of `where`. It selects and never multiplies, so a NaN stays on its own side."""
 
 from collections.abc import Sequence
 from typing import Any

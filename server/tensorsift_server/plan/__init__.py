@@ -1,1 +1,1 @@
-"""From a request to the steps that run it."""
+"""Parses, validates and plans programs."""

@@ -1,4 +1,4 @@
-"""A request's structure, checked and with its names resolved. It does not depend on any tensor's type.
+"""A parsed program: its structure is validated and its names are resolved, whatever its tensors' types.
 
 Every value has a numbered slot. The call's inputs come first.
 """
@@ -23,12 +23,14 @@ from tensorsift_server.plan.validate import check_count, check_name, read_tensor
 MAX_NODES = 4096
 MAX_OPERANDS = 16 * MAX_NODES
 LONG_VALUES = 512  # With more slots and operands than this, planning takes over a few milliseconds.
-_LISTED_BYTES = 24  # What the parsed request keeps for each number of a readable list.
+_LISTED_BYTES = 24  # The parsed request's memory for each number of a readable list.
 MAX_TTL_SECONDS = 100 * 365 * 24 * 3600
 LATEST_TIME = 253_402_214_400  # The last day that a protobuf Timestamp can hold.
 
 
 class Node(NamedTuple):
+    """One op of a program, with its operands and outputs resolved to slots."""
+
     position: int
     op: Op
     message: Any
@@ -47,7 +49,7 @@ class Node(NamedTuple):
 
 
 class Constant(NamedTuple):
-    """A tensor written in place."""
+    """A tensor that is given inline in the program."""
 
     type: Type
     data: bytes | Array
@@ -65,6 +67,8 @@ class Expiry(NamedTuple):
 
 
 class Write(NamedTuple):
+    """Stores the value of a slot under a name."""
+
     name: str
     slot: int
     #: None if the request does not say.
@@ -74,13 +78,15 @@ class Write(NamedTuple):
 
 
 class ReadWriteSet(NamedTuple):
-    """Every stored name that a request touches. Locks and access rules both go by it."""
+    """The stored names that a call reads and writes. Locking and authorisation both use it."""
 
     read: frozenset[str]
     written: frozenset[str]
 
 
 class Program:
+    """The nodes, outputs, writes and deletes of a call. Calls with the same bytes share one."""
+
     def __init__(self, encoded: bytes, input_names: Sequence[str]) -> None:
         """`encoded` is a `RunRequest` with only its nodes, outputs, writes and deletes."""
         request = service_pb2.RunRequest.FromString(encoded)
@@ -102,7 +108,7 @@ class Program:
         self._read_write_set = ReadWriteSet(frozenset(self.stored), _distinct(self.writes, self.deletes))
         #: The names whose new value is computed from their old one.
         self.updated = self._updated_names()
-        #: Integer scalars that plans depend on, where they are known before anything runs.
+        #: The slots that give some op its k or axis. A plan depends on their values, if they are sources.
         self.const_slots = {
             slot
             for node in self.nodes
@@ -110,7 +116,7 @@ class Program:
             if slot is not None and role in (Role.COUNT, Role.AXIS)
         }
         self.is_long = self.slots + self._operand_count > LONG_VALUES
-        #: Roughly the memory that it holds, and that a plan of it does.
+        #: An estimate of its memory, and of the memory of one plan of it.
         self.nbytes = 4096 + 3 * len(encoded) + 512 * (self.slots + self._operand_count)
         for declared, data, _ in self.constants.values():
             self.nbytes += len(data) + (
@@ -119,7 +125,7 @@ class Program:
         self.nbytes += sum(map(len, input_names))
 
     def read_write_set(self, guarded: Iterable[str]) -> ReadWriteSet:
-        """The names that it touches, with those whose etags the call checks."""
+        """The names that it reads and writes. The `guarded` names, whose etags are checked, count as read."""
         read, written = self._read_write_set
         return ReadWriteSet(read.union(guarded), written) if guarded else self._read_write_set
 
@@ -134,7 +140,7 @@ class Program:
 
     @functools.cached_property
     def main_op(self) -> str:
-        """One word for it, in metrics and logs. The registry lists the selections before their helpers."""
+        """Its label in metrics and logs: its most significant op. The registry lists ops in that order."""
         present = {node.op.name for node in self.nodes}
         for name in ("score", "topk", *OPS):
             if name in present:

@@ -1,4 +1,4 @@
-"""Checks that need no op: unknown fields, names, and tensors as they arrive."""
+"""Validation that involves no op: unknown fields, names, and inline tensors."""
 
 import math
 from collections.abc import Sized
@@ -20,9 +20,9 @@ MAX_ITEMS = 16384  # In any list of a request: inputs, outputs, writes, deletes,
 _READABLE = {"floats": np.float64, "ints": np.int64, "uints": np.uint64, "bools": np.bool_}
 
 
-def check_count(what: str, items: Sized, most: int = MAX_ITEMS) -> None:
-    if len(items) > most:
-        raise InvalidArgument("PROGRAM_TOO_LARGE", f"the call has {len(items)} {what}; use at most {most}")
+def check_count(what: str, items: Sized, limit: int = MAX_ITEMS) -> None:
+    if len(items) > limit:
+        raise InvalidArgument("PROGRAM_TOO_LARGE", f"the call has {len(items)} {what}; use at most {limit}")
 
 
 def check_name(name: str) -> str:
@@ -34,7 +34,7 @@ def check_name(name: str) -> str:
 
 
 def reject_unknown_fields(message: Any) -> None:
-    """Ignoring a newer caller's field could give a wrong answer. This looks at `message` alone."""
+    """Refuse unknown fields in `message` itself. Ignoring a newer caller's could give a wrong answer."""
     if unknown := UnknownFieldSet(message):
         name, number = message.DESCRIPTOR.name, unknown[0].field_number
         reason = "UNKNOWN_OP" if name == "Op" else "UNKNOWN_FIELD"
@@ -42,7 +42,7 @@ def reject_unknown_fields(message: Any) -> None:
 
 
 def reject_unknown(message: Any) -> None:
-    """The same, for enum values too, and all the way down."""
+    """Refuse unknown fields and enum values, in `message` and every message inside it."""
     reject_unknown_fields(message)
     for field, value in message.ListFields():
         if field.enum_type and value not in field.enum_type.values_by_number:
@@ -64,7 +64,7 @@ def declared_type(tensor: tensor_pb2.Tensor) -> Type:
 
 
 def read_tensor(tensor: tensor_pb2.Tensor) -> tuple[Type, bytes | Array]:
-    """Its type and its little-endian bytes. A literal gets the type of the list that it came in."""
+    """An inline tensor's type and little-endian bytes. A literal gets the dtype of the list it came in."""
     data = tensor.data
     forms = [form for form in _READABLE if getattr(tensor, form)]
     if len(forms) + bool(data) > 1:

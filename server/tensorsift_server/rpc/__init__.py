@@ -1,1 +1,1 @@
-"""The gRPC service."""
+"""The gRPC service, with its authentication, admission control and metrics."""

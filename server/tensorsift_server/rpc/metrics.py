@@ -117,7 +117,7 @@ class Metrics(Collector):
         up = GaugeMetricFamily("tensorsift_device_up", "0 once it has failed.", labels=["device"])
         for device in self._server.executor.pool:
             memory, stored = device.memory, device.memory.stored
-            uses = {"stored": stored, "working": max(0, memory.used - stored), "pooled": memory.pooled}
+            uses = {"stored": stored, "working": max(0, memory.used - stored), "pooled": memory.cached}
             for use, nbytes in uses.items():
                 used.add_metric([device.name, use], nbytes)
             limit.add_metric([device.name], memory.limit)

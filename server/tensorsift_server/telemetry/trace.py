@@ -1,4 +1,4 @@
-"""Where a call's time goes. Each layer marks its phase on the trace of the running task."""
+"""Times the phases of a call. Each layer marks its phase on the trace of the running task."""
 
 from contextvars import ContextVar
 from time import perf_counter
@@ -8,7 +8,7 @@ Phase: TypeAlias = Literal["receive", "locks", "plan", "queue", "run", "commit",
 
 
 class Trace:
-    """A stopwatch with a total for each phase. Once it has stopped, they add up to the call's time."""
+    """What metrics and logs report of one call. After `stop`, its phases add up to the call's time."""
 
     __slots__ = (
         "_since",
@@ -26,9 +26,9 @@ class Trace:
     def __init__(self, method: str) -> None:
         self.method = method
         self.op = self.device = self.request_id = ""
-        #: Bytes of messages.
+        #: The bytes of its messages.
         self.received = self.sent = 0
-        #: The bytes that the call holds now, by the name of the device. Each arena keeps its own count.
+        #: The bytes that the call holds now, by the name of the device. Each allocator keeps its own count.
         self.held: dict[str, int] = {}
         self.phase: Phase = "receive"
         self.seconds: dict[Phase, float] = {}
@@ -40,10 +40,10 @@ class Trace:
         self.phase, self._since = phase, now
 
     def stop(self) -> float:
-        """The seconds since it began."""
+        """End the last phase, and return the call's time in seconds."""
         self.enter("send")
         return sum(self.seconds.values())
 
 
-#: Work that no call asked for, such as loading and expiry, marks the default, which nobody reads.
+#: Work that no call asked for, such as loading and expiry, uses the default, which nothing reads.
 TRACE = ContextVar("trace", default=Trace(""))  # noqa: B039
