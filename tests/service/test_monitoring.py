@@ -5,15 +5,14 @@ import re
 import socket
 import subprocess
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 import tensorsift as ts
 from tensorsift.v1 import service_pb2 as pb
+from tests.support.metrics import growth, scrape, total
 from tests.support.servers import COMMAND, Server, wait_until
 
 MIB = 1 << 20
@@ -23,25 +22,6 @@ MIB = 1 << 20
 def watched():
     with Server("--device", "cpu", "--memory", "256MiB", "--metrics-listen", "127.0.0.1:0") as server:
         yield server
-
-
-def scrape(server):
-    url = re.search(r"metrics are at (\S+/metrics)", server.log())[1]
-    with urllib.request.urlopen(url) as reply:
-        return reply.read().decode()
-
-
-def total(text, name, **labels):
-    samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
-    return sum(one.value for one in samples if one.name == name and labels.items() <= one.labels.items())
-
-
-def growth(server, action):
-    """Gives how much a metric grew while `action` ran."""
-    before = scrape(server)
-    action()
-    after = scrape(server)
-    return lambda name, **labels: total(after, name, **labels) - total(before, name, **labels)
 
 
 def slow_upload(server, request_id, seconds=1.1):

@@ -1,0 +1,175 @@
+"""Each of the server's optimisations is used where it should be, as its counter shows."""
+
+import asyncio
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tensorsift as ts
+import tensorsift_server
+from tensorsift.v1 import service_pb2
+from tests.support.arrays import assert_same
+from tests.support.metrics import growth
+from tests.support.servers import Server, wait_until
+
+ROWS = np.random.default_rng(0).standard_normal((200_000, 32), np.float32)  # Larger than one message.
+TABLE, SMALL = ts.Value("table"), ts.Value("small")
+QUERY = ROWS[0]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    flags = (
+        "--device",
+        "cpu",
+        "--metrics-listen",
+        "127.0.0.1:0",
+        "--data-dir",
+        tmp_path_factory.mktemp("data"),
+    )
+    with Server(*flags) as started:
+        wait_until(started.is_serving, 600)  # Nothing runs inline until every kernel is compiled.
+        started.client.run(store={"table": ROWS, "small": ROWS[:100]})
+        yield started
+        started.check_log()
+
+
+def uses(server, counter, action):
+    return growth(server, action)("tensorsift_optimisations_total", name=counter)
+
+
+def run(*outputs, **options):
+    return lambda server: server.client.run(*outputs, **options)
+
+
+def run_twice(output):
+    """With a request id, so that the second call is decoded in full."""
+    return lambda server: [server.client.run(output, store={"twice": output}) for _ in range(2)]
+
+
+def append(name, rows, added):
+    def action(server):
+        table = server.client.put(name, ROWS[:rows])
+        for _ in range(2):
+            server.client.put(name, ts.concat([table, ROWS[:added]]))
+
+    return action
+
+
+def repeat_a_request(server):
+    given = {"name": "x", "tensor": {"dtype": "DTYPE_UINT8", "data": b"a"}}
+    for _ in range(2):
+        server.stub.Run(service_pb2.RunRequest(inputs=[given], outputs=[{"value": "x"}]))
+
+
+def run_an_unused_node(server):
+    server.stub.Run(
+        service_pb2.RunRequest(nodes=[{"op": {"abs": {"x": {"stored": "small"}}}, "outputs": ["y"]}])
+    )
+
+
+def search_at_once(server):
+    async def together():
+        async with ts.aio.connect(server.address) as client:
+            await asyncio.gather(*(client.run(ts.topk(ts.score(TABLE, row), 3)) for row in ROWS[:64]))
+
+    asyncio.run(together())
+
+
+def read_beside_searches(server):
+    search = ts.topk(ts.score(TABLE, ROWS[:100]), 3)
+    with ThreadPoolExecutor(4) as threads:
+        searches = [threads.submit(server.client.run, search) for _ in range(12)]
+        while not all(future.done() for future in searches):
+            server.client.run(SMALL[0])
+
+
+def write_at_once(server):
+    with ThreadPoolExecutor(16) as threads:
+        list(threads.map(lambda n: server.client.put(f"group/{n}", [n]), range(64)))
+
+
+CASES = {
+    "allocator.remapped": append("large", 100_000, 20_000),
+    "allocator.reused": run_twice(abs(SMALL)),
+    "gather.strided": run(ts.gather(ts.transpose(SMALL), [3, 1, 2], axis=1)),
+    "job.express": run(abs(TABLE[:10_000])[0]),
+    "job.inline": run(SMALL[0]),
+    "job.spare_core": read_beside_searches,
+    "plan.cached": run_twice(SMALL[1]),
+    "plan.dropped_node": run_an_unused_node,
+    "plan.rebound": append("short", 10, 1),
+    "program.cached": run_twice(SMALL[2]),
+    "reply.pinned": run(TABLE),
+    "request.template": repeat_a_request,
+    "scan.merged": search_at_once,
+    "step.fused": run(ts.nonzero(SMALL > 0)),
+    "step.overwrite": run(ts.where(SMALL > 0, abs(SMALL), 0)),
+    "step.patch": run(store={"small": ts.scatter(SMALL, [0], 1)}),
+    "step.regions": run(ts.gather(TABLE, np.r_[5000:6000, 0:1000])),
+    "step.search": run(ts.topk(ts.score(SMALL, QUERY), 3)),
+    "step.view": run(ts.transpose(SMALL)),
+}
+
+
+@pytest.mark.parametrize("counter", CASES)
+def test_an_optimisation_is_used(server, counter):
+    wait_until(lambda: uses(server, counter, lambda: CASES[counter](server)))  # Some need calls to overlap.
+
+
+def test_every_counter_in_the_source_has_a_case():
+    """The cluster's counters have tests of their own."""
+    source = "".join(path.read_text() for path in Path(tensorsift_server.__file__).parent.rglob("*.py"))
+    names = set(re.findall(r'"([\w.]+)"', "".join(re.findall(r"counters\.count\(.*", source))))
+    assert {name for name in names if not name.startswith("cluster.")} == set(CASES)
+
+
+@pytest.mark.parametrize("index_dtype", ["int64", "int32"])
+def test_only_the_heavy_stages_of_a_search_leave_the_event_loop(server, index_dtype):
+    search = ts.topk(ts.score(TABLE, QUERY), 3, mask=TABLE[:, 0] > 0, index_dtype=index_dtype)
+    assert uses(server, "job.inline", lambda: server.client.run(search)) == 1
+
+
+def test_a_query_keeps_its_plan_through_appends(server):
+    c = server.client
+    table, query = c.put("growing", ROWS[:10]), ts.topk(ts.score(c["growing"], QUERY), 3)
+    c.run(query)
+    for rows in range(11, 15):
+        c.put("growing", ts.concat([table, ROWS[rows - 1 : rows]]))
+        assert uses(server, "plan.rebound", lambda: c.run(query)) == 1
+        assert uses(server, "plan.cached", lambda: c.run(query)) == 1
+
+
+def outcome(c, program, name):
+    """What a caller sees of a program on one stored tensor, with that tensor's name left out."""
+    try:
+        outputs = program(c[name])
+        return c.run(list(outputs)), str(c.explain(*outputs))
+    except ts.InvalidArgument as error:
+        return [], f"{error.reason}: {error}".replace(name, "")
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda t: ts.topk(ts.score(t, QUERY), 4),
+        lambda t: ts.topk(ts.score(t[5:], QUERY), 4, mask=t[5:, 0] > 0),
+        lambda t: ts.topk(ts.score(ts.transpose(t)[:, 5:], t[5:, 0]), 2),
+        lambda t: [ts.where(ROWS[:6] > 0, abs(t), ROWS[:6])],
+        lambda t: [ts.reshape(t, (-1, 64)), t[-2], ts.gather(t, [0, 1])],
+        lambda t: [ts.gather_nd(ROWS[:2], ts.cast(t[:, 0] > 0, "int64"))],
+        lambda t: [ts.concat([ts.cond_take(t, t > 0)[0], t[:, 0]])],
+    ],
+)
+def test_a_rebound_plan_behaves_as_a_new_one(server, program):
+    c = server.client
+    for turn, rows in enumerate([6, 7, 5, 1, 6, 2, 0, 1000, 3, 6]):
+        fresh = f"fresh/{turn}"
+        c.run(store={"resized": ROWS[:rows], fresh: ROWS[:rows]})
+        (got, text), (expected, expected_text) = (outcome(c, program, name) for name in ("resized", fresh))
+        assert text == expected_text
+        for array, expected_array in zip(got, expected, strict=True):
+            assert_same(array, expected_array)
