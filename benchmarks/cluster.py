@@ -114,9 +114,15 @@ def report(results: Results) -> str:
         f"| The gateway's CPU, ms a search | 1 shard | 2 shards | {MANY_SHARDS} shards | Each more |",
         "|---|---:|---:|---:|---:|",
         *(_row(_queries(count), [*row.values(), _per_shard(row)]) for count, row in gateway.items()),
-        "",
-        f"| **Estimate** for a billion rows on {TARGET_NODES} such nodes "
-        f"| {' | '.join(f'{_queries(count)} a call' for count in gateway)} |",
+    ]
+    return "\n".join(lines)
+
+
+def estimate_table(results: Results) -> str:
+    """For the terminal only. The page summarises it in a paragraph that is written by hand."""
+    lines = [
+        f"| Estimate for a billion rows on {TARGET_NODES} such nodes "
+        f"| {' | '.join(f'{_queries(count)} a call' for count in results.gateway)} |",
         "|---|---:|---:|",
     ]
     estimates = [_estimate(results, SCAN, 1), _estimate(results, BATCH_SCAN, BATCH)]
@@ -161,10 +167,10 @@ def publish(text: str) -> None:
 @click.option("--record", is_flag=True, help="Rewrite the figures in docs/cluster.md.")
 def main(record: bool) -> None:
     with loaded_servers() as servers:
-        text = report(measure(servers))
-    click.echo(text)
+        results = measure(servers)
+    click.echo(f"{report(results)}\n\n{estimate_table(results)}")
     if record:
-        publish(text)
+        publish(report(results))
 
 
 if __name__ == "__main__":
