@@ -52,7 +52,7 @@ class ShardedInterpreter:
             for slot in step.frees:
                 self.values.pop(slot, None)
 
-    async def stored_value(self, write: Write, rank: int) -> ShardedValue | Expr:
+    async def value_to_store(self, write: Write, rank: int) -> ShardedValue | Expr:
         """A value that is sharded stays so. Another is dealt to the shards on request, if it has rows."""
         value = self.values[write.slot]
         if isinstance(value, ShardedValue):

@@ -17,8 +17,7 @@ import numpy as np
 
 from tensorsift.v1 import tensor_pb2
 from tensorsift_kernels.view import UINT8, DType, Shape, View
-from tensorsift_server.cluster.expr import Constant, Expr, ShardedValue, Stored
-from tensorsift_server.cluster.gateway.transaction import ShardTransaction
+from tensorsift_server.cluster.expr import Constant, ShardedValue, Stored
 from tensorsift_server.device.allocator import CachingAllocator
 from tensorsift_server.ir.dtypes import CODE, DTYPE_OF_NUMPY, NUMPY_DTYPE, bytes_of
 from tensorsift_server.store.entry import Entry
@@ -85,19 +84,9 @@ def empty_part(dtype: DType, shape: Shape) -> Constant:
     return Constant(np.empty((0, *shape[1:]), NUMPY_DTYPE[dtype]))
 
 
-async def prepare_parts(
-    shard_txn: ShardTransaction, values: Mapping[str, ShardedValue]
-) -> dict[str, Manifest]:
-    """Have the shards prepare the parts that change."""
-    etags = {name: [""] * shard_txn.partitioning.shard_count for name in values}
-    writes: dict[int, dict[str, Expr]] = {}
-    for name, value in values.items():
-        for shard in shard_txn.partitioning.shards_holding(value.extent):
-            if isinstance(part := value.parts[shard], Stored) and part.name == name:
-                etags[name][shard] = part.etag
-            else:
-                writes.setdefault(shard, {})[name] = part
-    for shard, part_etags in (await shard_txn.prepare(writes)).items():
-        for name, etag in part_etags.items():
-            etags[name][shard] = etag
-    return {name: Manifest(value.dtype, value.shape, tuple(etags[name])) for name, value in values.items()}
+def planning_snapshot(snapshot: Mapping[str, Entry]) -> dict[str, Entry]:
+    """The snapshot, with each sharded tensor's type in place of its manifest's."""
+    return {
+        name: entry.planning_entry() if isinstance(entry, Table) else entry
+        for name, entry in snapshot.items()
+    }

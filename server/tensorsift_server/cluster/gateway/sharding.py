@@ -1,24 +1,26 @@
 """Decides where each node of a plan runs, and refuses what has no sharded form before anything has run."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorsift import Error
+from tensorsift_server.cluster.gateway.manifest import Table
 from tensorsift_server.cluster.rules import RULES
 from tensorsift_server.cluster.rules.rule import OperandSpec, ShardingRule, no_rule_error
 from tensorsift_server.errors import quoted
 from tensorsift_server.ir.op import Role, Sharding
 from tensorsift_server.plan.program import Node
 from tensorsift_server.plan.steps import Plan, Step
+from tensorsift_server.store.entry import Entry
 
 ATTRIBUTE_ROLES = (Role.COUNT, Role.AXIS)
 
 
 class PlanSharding:
-    def __init__(self, plan: Plan, sharded_names: Collection[str]) -> None:
+    def __init__(self, plan: Plan, snapshot: Mapping[str, Entry]) -> None:
         program = plan.program
         #: The sharded axis of each slot that is on the shards.
-        self.axes = {slot: 0 for name, slot in program.stored.items() if name in sharded_names}
+        self.axes = {slot: 0 for name, slot in program.stored.items() if isinstance(snapshot[name], Table)}
         #: By position: the form of each node that involves the shards.
         self.rules: dict[int, ShardingRule] = {}
         read = {slot for step in plan.steps for slot in step.operands}.union(program.outputs)
