@@ -96,12 +96,12 @@ class Subprogram:
         request = service_pb2.RunRequest()
         for position, node in enumerate(self._nodes):
             names = [f"{position}.{number}" for number in range(node.op.results)]
-            self._fill(getattr(request.nodes.add(outputs=names).op, node.op.name), node)
+            self._encode_node(getattr(request.nodes.add(outputs=names).op, node.op.name), node)
             self._names.update(zip(node.results(), names, strict=True))
         for expr in outputs:
-            self._refer(request.outputs.add(), expr)
+            self._encode_operand(request.outputs.add(), expr)
         for name, expr in writes.items():
-            self._refer(request.writes.add(name=name).value, expr)
+            self._encode_operand(request.writes.add(name=name).value, expr)
         self.encoded = request.SerializeToString()
 
     def relocate(self, error: Error, suffix: str = "") -> Error:
@@ -111,7 +111,7 @@ class Subprogram:
         origin = self._nodes[site.position].origin
         return at_node(error, origin.position, f"{origin}{suffix}")
 
-    def _fill(self, message: Any, node: OpNode) -> None:
+    def _encode_node(self, message: Any, node: OpNode) -> None:
         message.CopyFrom(node.message)
         operands = iter(node.operands)
         for name in node.op.roles:
@@ -119,11 +119,11 @@ class Subprogram:
             if not isinstance(target, ops_pb2.Operand):  # A repeated field takes all that are left.
                 del target[:]
                 for expr in filter(None, operands):
-                    self._refer(target.add(), expr)
+                    self._encode_operand(target.add(), expr)
             elif (operand := next(operands)) is not None:
-                self._refer(target, operand)
+                self._encode_operand(target, operand)
 
-    def _refer(self, operand: ops_pb2.Operand, expr: Expr) -> None:
+    def _encode_operand(self, operand: ops_pb2.Operand, expr: Expr) -> None:
         if isinstance(expr, Stored):
             operand.stored, self.etags[expr.name] = expr
             return
