@@ -6,7 +6,7 @@ from tests.cluster.simulated import SimulatedCluster
 
 @pytest.fixture
 def tiny_blocks(monkeypatch):
-    """So that tensors of a few rows reach every simulated shard."""
+    """Shrink a block to two rows, so that small tensors reach every simulated shard."""
     monkeypatch.setattr(partitioning, "BLOCK_ROWS", 2)
 
 

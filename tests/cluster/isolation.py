@@ -1,8 +1,9 @@
-"""Ray probes cloud metadata addresses, so it is started only where the network is nothing but loopback.
+"""Runs a command in a network namespace that has only loopback.
 
     python -m tests.cluster.isolation COMMAND...
 
-runs a command in such a namespace. It has its own process ids too, so that nothing outlives the command.
+Ray probes cloud metadata addresses, so it is started only in such a namespace. The command gets a PID
+namespace too, so that no process outlives it.
 """
 
 import fcntl
@@ -29,7 +30,7 @@ def bring_up_loopback():
 
 
 def _supervise(command):
-    """As the namespace's first process, which must reap the orphans of killed nodes."""
+    """Run the command from the namespace's first process, which must reap the orphans of killed nodes."""
     require_loopback_only()
     bring_up_loopback()
     child = subprocess.Popen(command)

@@ -1,4 +1,4 @@
-"""Writes that show whether any was lost, repeated or half applied."""
+"""A write workload whose result shows whether any write was lost, repeated or half applied."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from tests.support.arrays import assert_same
 
 
 class Ledger:
-    """Each step adds one to rows on every shard, appends to a log, and counts itself on the gateway."""
+    """Each step increments a row on every shard, appends to a log, and counts itself on the gateway."""
 
     def __init__(self, c, block_rows, shards=3):
         self.acknowledged = self.attempted = 0
@@ -28,7 +28,7 @@ class Ledger:
         self.acknowledged += 1
 
     def check(self, c, **options):
-        """Returns the number of steps that one snapshot holds."""
+        """Assert that the three tensors agree in one snapshot, and return the number of steps in it."""
         least = self.acknowledged
         table, log, (steps,) = c.run(c["table"], c["log"], c["steps"], **options)
         assert least <= steps <= self.attempted

@@ -26,7 +26,7 @@ ALWAYS_SHARDED_OPS = (
 
 
 class ShardedBuilder(Builder):
-    """Its tables are sharded, and have one of these numbers of rows."""
+    """A builder of random programs whose tables are sharded, with row counts drawn from `rows`."""
 
     def __init__(self, rng, client, dtype, arithmetic, rows):
         super().__init__(rng, client, dtype, arithmetic)
@@ -51,7 +51,7 @@ class ShardedBuilder(Builder):
         return self.source(np.asarray(self.rng.integers(-np.asarray(extents), extents, shape)))
 
     def grow(self, x, ops):
-        """Leaves out what `explain` refuses."""
+        """Add a random op, unless `explain` says that no sharding rule covers it."""
         before = len(self.pairs)
         results = super().grow(x, ops)
         try:
@@ -76,7 +76,7 @@ class ShardedBuilder(Builder):
 
 
 def check_each_op(c, rng, dtype, arithmetic, rows):
-    """Returns how often each op ran on the shards."""
+    """Run each op once on a random table, and return a count of the ops that were not refused."""
     builder, ran = ShardedBuilder(rng, c, dtype, arithmetic, rows), collections.Counter()
     for op in builder.ops:
         builder.pairs.clear()
@@ -88,7 +88,7 @@ def check_each_op(c, rng, dtype, arithmetic, rows):
 
 
 def check_program(c, rng, dtype, arithmetic, rows):
-    """Returns whether it ran. One that is refused must have changed nothing."""
+    """Run a random program, and return whether it ran. A refused program must have changed nothing."""
     builder = ShardedBuilder(rng, c, dtype, arithmetic, rows)
     outputs, writes = builder.program(10)
     lazy, store = [pair.lazy for pair in outputs], {name: pair.lazy for name, pair in writes.items()}
@@ -110,6 +110,7 @@ def check_program(c, rng, dtype, arithmetic, rows):
 
 
 def check_case(c, program, expected):
+    """Run a conformance case on sharded data. Only an op outside `ALWAYS_SHARDED_OPS` may be refused."""
     try:
         got = c.run(with_sharded_data(c, program))
     except ts.Unimplemented as error:
@@ -146,5 +147,5 @@ def with_sharded_data(c, program):
 
 
 def _keeps_dtype(node, first):
-    """A literal that is stored takes NumPy's dtype, rather than the one that its role calls for."""
+    """Whether storing the operand is safe: a stored literal gets NumPy's dtype, not its role's."""
     return not first.literal or node.roles[0] != "condition" or first.array.dtype == bool

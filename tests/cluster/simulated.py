@@ -1,4 +1,4 @@
-"""A real gateway and real shards in this process, with wires that can fail at any message. No Ray."""
+"""A real gateway and real shards in this process, without Ray, whose transports can fail at any message."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ from tensorsift_server.store.store import Store
 
 
 class SimulatedTransport:
-    """One shard, and the way to it. Nothing is shared across it: messages are pickled."""
+    """A `Transport` that owns its shard. Messages are pickled, so the two sides share no objects."""
 
     def __init__(self, settings):
         self._settings, self._shard, self._handling = settings, None, set()
@@ -44,7 +44,7 @@ class SimulatedTransport:
         return _pickle_round_trip(task.result())
 
     async def crash(self):
-        """What it has prepared stays on disk, unsettled."""
+        """End the shard as if it had died. Its prepared transactions stay on disk, unresolved."""
         shard, self._shard = self._shard, None
         if shard:
             stayed_down, self.stays_down = self.stays_down, True
@@ -66,13 +66,15 @@ def _pickle_round_trip(message):
 
 @functools.cache
 def _loop():
-    """One for the whole process, as gRPC prefers."""
+    """The event loop of every simulated cluster. gRPC prefers a single loop in a process."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
 
 
 class SimulatedCluster:
+    """A gateway on a loopback port, with a `client` of it and the `transports` to its shards."""
+
     def __init__(self, shards, data_dir=None, memory=1 << 30, optimise=True):
         self._running = contextlib.AsyncExitStack()
         try:

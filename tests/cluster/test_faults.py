@@ -79,7 +79,7 @@ def test_a_shard_that_restarts_between_its_vote_and_the_decision_keeps_the_write
     async def crash_the_other():
         await asyncio.sleep(0.5)
         await early.crash()
-        await asyncio.sleep(0.7)  # Time for it to come back, if nothing held it.
+        await asyncio.sleep(0.7)  # Long enough to attach again, had the gateway not waited to decide.
 
     slow.traps["prepare", "after"] = crash_the_other
     ledger.step(c)

@@ -1,6 +1,6 @@
-"""Every release opens the folders of every earlier cluster, and a backup moves one to another.
+"""Every release opens the data folders of every earlier cluster, and a backup moves tensors between clusters.
 
-format-1.tar.xz is of three shards that crashed between a write's decision and its application.
+format-1.tar.xz has three shards that crashed after a write was decided and before they committed it.
 """
 
 import re

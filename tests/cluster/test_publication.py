@@ -31,7 +31,7 @@ def test_just_the_acknowledged_writes_are_left(tmp_path, side, step, when, is_he
         switch.touch()
         ledger.step(c, delete=["deleted"])
         wait_until(lambda: switch.stat().st_size)
-        with contextlib.suppress(ts.Unavailable, ts.DeadlineExceeded):  # But it is never out of date.
+        with contextlib.suppress(ts.Unavailable, ts.DeadlineExceeded):  # A read may fail, but is never stale.
             assert ledger.check(c, timeout=0.2) == 2
         if is_healed:
             switch.unlink()

@@ -34,7 +34,7 @@ def nodes():
 
 
 class DurableGateway:
-    """A gateway with a data folder, which can be replaced."""
+    """A gateway with a data folder, which a test can kill and restart."""
 
     def __init__(self, nodes, path):
         self._nodes, self.flags = nodes, ("--device", "cpu", "--memory", MEMORY, "--data-dir", path)
@@ -116,7 +116,7 @@ def test_the_bytes_of_a_search_depend_on_k_and_not_on_the_table(c, rng):
         return int(line.split()[1])
 
     def search_bytes(rows, k):
-        """Everything on the cluster's network. The least of a few leaves out Ray's own chatter."""
+        """The network traffic of one search. The minimum of several leaves out Ray's background traffic."""
         table, sizes = c.put("table", ts.full((rows, 16), 1, "float32"), sharded=True), []
         for _ in range(15):
             before = loopback_bytes()
@@ -132,7 +132,7 @@ def test_the_bytes_of_a_search_depend_on_k_and_not_on_the_table(c, rng):
 
 @contextlib.contextmanager
 def writing(ledger, c):
-    """Steps run from before the block until it ends. Some may fail, as UNAVAILABLE."""
+    """Run the ledger's steps in a thread, from before the block until it ends. Some may be UNAVAILABLE."""
     stop, first = threading.Event(), ledger.acknowledged
 
     def write():

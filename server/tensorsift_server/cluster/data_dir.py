@@ -1,7 +1,7 @@
 """A cluster's data folder. docs/cluster.md specifies the format, which every later release must open.
 
-It is an ordinary data folder, the gateway's, with one more inside it for each shard. A note in each says what
-it belongs to, so that none is ever read as part of another cluster, or as a single server's.
+The gateway has an ordinary data folder, with one more inside it for each shard. A note in each names its
+owner, so that none is ever opened as part of another cluster, or by a single server.
 """
 
 import json
@@ -15,12 +15,13 @@ from tensorsift_server.store.disk.data_dir import make_folder
 from tensorsift_server.store.journal import Commit, Journal
 from tensorsift_server.store.store import Store
 
-#: It covers the notes, the manifests and `Partitioning`.
+#: The version of the cluster's format on disk, which covers the notes, the manifests and `Partitioning`.
 FORMAT = 1
 NOTE = "cluster"
 
 
 def make_shard_folder(path: Path, number: int) -> Path:
+    """Create shard `number`'s folder inside the gateway's, if it is missing, and return its path."""
     folder = path.absolute() / "shards" / str(number)
     make_folder(folder.parent)
     make_folder(folder)
@@ -39,6 +40,7 @@ def check_single(journal: Journal, path: Path) -> None:
 
 
 def check_gateway(journal: Journal, path: Path, shards: int) -> None:
+    """Refuse a shard's folder, one written with another shard count, or one that has only its shards."""
     note = _read_note(journal)
     if not note and any(path.glob("shards/*/*")):
         raise FailedPrecondition(
@@ -56,7 +58,7 @@ def check_gateway(journal: Journal, path: Path, shards: int) -> None:
 
 
 async def mark_gateway(store: Store, shards: int) -> str:
-    """Record the count of shards, if this is the first start. It gives the cluster's identity."""
+    """Record the shard count and a new cluster id on the first start. Return the cluster id."""
     note = _read_note(store.journal)
     if not note:
         await _write_note(store, note := {"format": FORMAT, "id": secrets.token_hex(12), "shards": shards})
@@ -64,7 +66,10 @@ async def mark_gateway(store: Store, shards: int) -> str:
 
 
 def require_folder(path: Path) -> Path:
-    """The gateway has made the folder. A shard that made one would keep its rows where no other node can."""
+    """Return `path`, a shard's folder, which the gateway has created and this node must be able to see.
+
+    A shard that created the folder itself would keep its rows where no other node can read them.
+    """
     if not path.is_dir():
         raise FailedPrecondition(
             "BAD_FOLDER", f"its node has no folder {path}; mount --data-dir at the same path on every node"
@@ -73,11 +78,13 @@ def require_folder(path: Path) -> Path:
 
 
 def check_shard(journal: Journal, settings: ShardSettings) -> None:
+    """Refuse a folder whose note names another shard or cluster."""
     if (note := _read_note(journal)) and note != _shard_note(settings):
         raise FailedPrecondition("BAD_FOLDER", f"{settings.folder} belongs to another shard or cluster")
 
 
 async def mark_shard(store: Store, settings: ShardSettings) -> None:
+    """Record the shard's number and cluster id on its first start."""
     if not _read_note(store.journal):
         await _write_note(store, _shard_note(settings))
 
@@ -87,6 +94,7 @@ def _shard_note(settings: ShardSettings) -> dict[str, Any]:
 
 
 def _read_note(journal: Journal) -> dict[str, Any]:
+    """The folder's cluster note, or an empty dict. A note of a newer format is refused."""
     note: dict[str, Any] = json.loads(journal.notes.get(NOTE, b"{}"))
     if note and note["format"] > FORMAT:
         raise FailedPrecondition(

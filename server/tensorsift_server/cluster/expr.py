@@ -1,7 +1,8 @@
-"""Lazy values, and the programs that compute them on one shard or on the gateway.
+"""Lazy expressions, and the subprograms that compute them on one shard or on the gateway.
 
-Nothing is computed until something is selected from a value or it is stored. Each such program then holds
-the value's whole history, so the ordinary planner fuses and patches it, and shards keep no temporaries.
+An expression is computed only when something is selected from it or it is stored. The subprogram then holds
+every node that the value depends on, so the ordinary planner fuses and patches it, and shards keep no
+temporaries between messages.
 """
 
 from __future__ import annotations
@@ -23,13 +24,15 @@ from tensorsift_server.plan.program import Node
 
 
 class Stored(NamedTuple):
+    """One version of a stored tensor: a part on a shard, or an unsharded tensor on the gateway."""
+
     name: str
     etag: str
 
 
 @dataclass(eq=False, slots=True)
 class Constant:
-    """An array on the gateway."""
+    """An array in the gateway's memory, which becomes an input of each subprogram that reads it."""
 
     array: Array
     literal: bool = False
@@ -49,12 +52,15 @@ class Constant:
 
 @dataclass(eq=False, slots=True)
 class OpNode:
+    """An op applied to expressions."""
+
     op: Op
-    #: The op's settings. Its operand fields are replaced.
+    #: The op's protobuf message, for its attributes. Its operand fields are replaced by `operands`.
     message: Any
     operands: Sequence[Expr | None]
-    #: The node of the caller's program that it implements. Errors name that one.
+    #: The node of the caller's program that this one implements, and that errors name.
     origin: Node
+    #: The order of creation, which is a topological order.
     serial: int = field(default_factory=itertools.count().__next__)
 
     def results(self) -> list[Expr]:
@@ -62,6 +68,8 @@ class OpNode:
 
 
 class Computed(NamedTuple):
+    """One result of an `OpNode`."""
+
     node: OpNode
     number: int
 
@@ -71,12 +79,12 @@ Expr: TypeAlias = Stored | UploadedPart | Constant | Computed
 
 @dataclass(eq=False, slots=True)
 class ShardedValue:
-    """A tensor whose positions along `axis` are dealt to the shards."""
+    """A tensor that is partitioned along `axis`, as an expression for each shard's part."""
 
     dtype: DType
     shape: Shape
     axis: int
-    #: One for every shard, even if it is empty.
+    #: A part for every shard, including those that have no rows.
     parts: Sequence[Expr]
 
     @property
@@ -85,11 +93,11 @@ class ShardedValue:
 
 
 class Subprogram:
-    """The encoded program, and the inputs, that give some outputs and store some values."""
+    """The encoded program, with its inputs, that computes some outputs and stores some values."""
 
     def __init__(self, outputs: Sequence[Expr], writes: Mapping[str, Expr]) -> None:
         self.inputs: list[Constant | UploadedPart] = []
-        #: The version of each stored tensor that it reads.
+        #: The etag of each stored tensor that the program reads.
         self.etags: dict[str, str] = {}
         self._names: dict[Expr, str] = {}
         self._nodes = _ancestors([*outputs, *writes.values()])
@@ -105,7 +113,7 @@ class Subprogram:
         self.encoded = request.SerializeToString()
 
     def relocate(self, error: Error, suffix: str = "") -> Error:
-        """`error` at the caller's node instead of this program's, with `suffix` after the node's label."""
+        """Attribute `error` to the caller's node instead of this program's. `suffix` follows its label."""
         if not (site := site_of(error)):
             return error
         origin = self._nodes[site.position].origin
@@ -116,7 +124,7 @@ class Subprogram:
         operands = iter(node.operands)
         for name in node.op.roles:
             target = getattr(message, name)
-            if not isinstance(target, ops_pb2.Operand):  # A repeated field takes all that are left.
+            if not isinstance(target, ops_pb2.Operand):  # A repeated field takes the remaining operands.
                 del target[:]
                 for expr in filter(None, operands):
                     self._encode_operand(target.add(), expr)
@@ -135,7 +143,7 @@ class Subprogram:
 
 
 def _ancestors(exprs: Iterable[Expr]) -> list[OpNode]:
-    """Each after those that it reads. Chains can be thousands long, so it keeps its own stack."""
+    """The nodes that `exprs` depend on, in topological order. Iterative: a chain can have thousands."""
     found: set[OpNode] = set()
     stack: list[Expr | None] = list(exprs)
     while stack:

@@ -1,4 +1,4 @@
-"""Shards as Ray actors. Ray places them, carries their messages, and restarts them when they die."""
+"""Shards as Ray actors. Ray schedules them, carries their messages, and restarts them when they die."""
 
 import asyncio
 import contextlib
@@ -16,9 +16,10 @@ from tensorsift_server.cluster.protocol import SHARD_CHUNK_BYTES, ShardSettings,
 from tensorsift_server.cluster.shard.server import Shard
 from tensorsift_server.device.placement import DevicePool
 
-#: The gateway admits calls and the shard's pool queues them, so Ray need hold none back.
+#: An actor's concurrency limit. The gateway admits calls and a shard's devices queue them, so Ray need not.
 MAX_MESSAGES = 1 << 16
-#: Ray passes anything over 100 KB through its object store, which takes 5 ms more than its own connection.
+#: Settings that send chunks over the actor's connection. By default, Ray passes anything over 100 KB through
+#: its object store, which takes 5 ms more.
 _INLINE_LIMITS = {
     "RAY_max_direct_call_object_size": str(4 * SHARD_CHUNK_BYTES),
     "RAY_task_rpc_inlined_bytes_limit": str(16 * SHARD_CHUNK_BYTES),
@@ -26,10 +27,13 @@ _INLINE_LIMITS = {
 
 
 class ShardActor:
-    def __init__(self, settings: ShardSettings, shards: int, set_up: Callable[[], int]) -> None:
-        """`set_up` tunes the process, and gives the default budget of its machine.
+    """The Ray actor that runs one `Shard`, on the GPU that Ray assigns to it or else on the CPU."""
 
-        That is divided among all the shards that its node could be given, since others may fail over to it.
+    def __init__(self, settings: ShardSettings, shards: int, set_up: Callable[[], int]) -> None:
+        """`set_up` tunes the process, and returns the default memory budget of its machine.
+
+        That budget is divided among all the shards that the node could hold, since others may fail over to
+        it.
         """
         logging.basicConfig(level=logging.INFO, format=f"%(levelname)s shard {settings.number}: %(message)s")
         node_id = ray.get_runtime_context().get_node_id()
@@ -46,7 +50,11 @@ class ShardActor:
 
 
 class _ActorTransport:
-    """Ray restarts an actor that dies, but gives up on one whose constructor raises. This starts another."""
+    """The `Transport` to one actor.
+
+    Ray restarts an actor that dies, but gives up on one whose constructor raises, so `send` replaces that
+    one.
+    """
 
     def __init__(self, start: Callable[[], Any]) -> None:
         self._start = start
@@ -71,10 +79,11 @@ class _ActorTransport:
 def started(
     address: str, shards: Sequence[ShardSettings], use_gpus: bool, set_up: Callable[[], int]
 ) -> Iterator[list[Transport]]:
-    """The actors belong to this process, so Ray ends them with it and no two gateways ever share one.
+    """Join Ray, start an actor for each shard, and yield their transports.
 
-    Each takes one of a node's CPUs as Ray counts them, and a GPU if there is one for every shard: scores from
-    different kinds of device may differ in their last bits.
+    The actors belong to this process, so Ray ends them with it and no two gateways ever share one. Each takes
+    one of a node's CPUs as Ray counts them. Each takes a GPU too, but only if there is one for every shard:
+    scores from different kinds of device may differ in their last bits.
     """
     os.environ.update(_INLINE_LIMITS)
     on_terminate = signal.getsignal(signal.SIGTERM)

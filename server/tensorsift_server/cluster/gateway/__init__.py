@@ -1,1 +1,1 @@
-"""The coordinator: it splits a call among the shards, merges their results and decides commits."""
+"""The gateway: it splits a call among the shards, merges their results and coordinates commits."""

@@ -1,4 +1,4 @@
-"""The executor of a server that has shards. A call that touches no sharded tensor takes the ordinary path."""
+"""The gateway's implementation of `Executor`."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ from tensorsift_server.store.store import Store
 
 
 class Gateway:
-    """The `Executor` of a server that has shards."""
+    """The `Executor` of a server that has shards. Not thread-safe: use it from the event loop.
+
+    A call that touches a sharded tensor gets a `Coordinator`. Any other runs as on a single server.
+    """
 
     def __init__(self, pool: DevicePool, store: Store, optimise: bool = True) -> None:
         self._local = LocalExecutor(pool, store, optimise)
@@ -36,7 +39,7 @@ class Gateway:
         self._part_map = PartMap(store.catalogue)
 
     def connect(self, transports: Sequence[Transport]) -> None:
-        """To be called once the store has been restored."""
+        """Start a client for each shard. Call it after the store has been restored."""
         self._part_map.restore()
         self.shard_clients = [
             ShardClient(number, transport, self._part_map.expected_parts)
@@ -82,6 +85,7 @@ class Gateway:
         return await self.engine.offload(describe)
 
     async def maintain(self) -> None:
+        """Maintain the store, and delete the parts of the sharded tensors that have expired."""
         await self._local.maintain()
         if names := set(self._part_map.expired()) - self.store.pending_names():
             release = await self.store.lock(ReadWriteSet(frozenset(), frozenset(names)))

@@ -1,4 +1,4 @@
-"""Describes a plan that involves the shards."""
+"""The report of `explain` for a plan that involves the shards."""
 
 from collections.abc import Container
 
@@ -11,12 +11,15 @@ from tensorsift_server.ir.types import Type, bound, describe, max_bytes, max_ele
 from tensorsift_server.plan.explain import Report
 from tensorsift_server.plan.steps import Plan, Step
 
-#: A value on the gateway may be held as itself, as the shards' shares of it, and as a subprogram's input.
+#: A value on the gateway may be held three times: whole, as the shards' parts, and as a subprogram's input.
 COPIES = 3
 
 
 def explain(plan: Plan, sharding: PlanSharding, shards: int, piped: Container[int]) -> Report:
-    """The memory is the gateway's, with nothing ever freed. `piped` has the inputs that it only passes on."""
+    """Say where each node runs, and bound the gateway's memory as if nothing were ever freed.
+
+    `piped` has the inputs that are streamed straight to the shards.
+    """
     program, axes = plan.program, sharding.axes
     lines = {step.node.position: f"{step.node}: dropped, since nothing reads it" for step in plan.dropped}
     slots = {slot for step in plan.steps for slot in (*step.operands, *step.node.outputs) if slot is not None}
@@ -55,6 +58,7 @@ def _describe_location(step: Step, sharding: PlanSharding) -> str:
 
 
 def _scratch_bytes(step: Step, sharding: PlanSharding, shards: int) -> int:
+    """A bound on the gateway's temporary memory for one step."""
     op, axes = step.node.op, sharding.axes
     if step.node.position not in sharding.rules:
         return op.scratch(step.node.message, step.types, *step.given)

@@ -1,4 +1,4 @@
-"""Runs the nodes of a plan that involve the shards. The others become terms, for the gateway to run last."""
+"""The gateway's interpreter of a plan that involves the shards."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
@@ -23,6 +23,12 @@ from tensorsift_server.plan.steps import Plan, Step
 
 
 class ShardedInterpreter:
+    """Runs each node that has a sharding rule, and turns the others into lazy expressions.
+
+    `compute` evaluates expressions on the gateway when a rule needs their values. The rest are left in
+    `values`, for the coordinator to run last.
+    """
+
     def __init__(
         self,
         sources: Mapping[int, ShardedValue | Expr],
@@ -35,7 +41,7 @@ class ShardedInterpreter:
         self._shard_txn, self._host, self._compute = shard_txn, host, compute
 
     async def run(self, plan: Plan, sharding: PlanSharding, literals: set[int]) -> None:
-        """`literals` has the slots that are literals."""
+        """Interpret the plan's steps in order. `literals` has the slots that are literals."""
         for step in plan.steps:
             node, rule = step.node, sharding.rules.get(step.node.position)
             if rule:
@@ -53,23 +59,19 @@ class ShardedInterpreter:
                 self.values.pop(slot, None)
 
     async def value_to_store(self, write: Write, rank: int) -> ShardedValue | Expr:
-        """A value that is sharded stays so. Another is dealt to the shards on request, if it has rows."""
+        """The value of a write. An unsharded one is partitioned if the write asks, unless it is a scalar."""
         value = self.values[write.slot]
         if isinstance(value, ShardedValue):
             check_storable(write.name, value.axis)
         elif write.sharded and rank:
-            (constant,) = (
-                [value] if isinstance(value, Constant) else map(Constant, await self._compute([value]))
-            )
-            return ShardedValue(
-                constant.dtype,
-                constant.shape,
-                0,
-                await partition(self._host, self._shard_txn.partitioning, constant, 0),
-            )
+            if not isinstance(value, Constant):
+                (value,) = map(Constant, await self._compute([value]))
+            parts = await partition(self._host, self._shard_txn.partitioning, value, 0)
+            return ShardedValue(value.dtype, value.shape, 0, parts)
         return value
 
     async def _materialise(self, slots: Sequence[int | None]) -> None:
+        """Compute the lazy expressions in these slots, since a rule takes only arrays and sharded values."""
         values: dict[Any, Any] = self.values
         lazy = {
             slot: values[slot]
@@ -82,6 +84,7 @@ class ShardedInterpreter:
     async def _run_rule(
         self, step: Step, rule: ShardingRule, operands: list[Any]
     ) -> Sequence[ShardedValue | Expr]:
+        """Infer the step's types and sharded axis from the real extents, and run its rule."""
         node = step.node
         axes = [operand and operand.axis for operand in operands]
         given = list(operands)

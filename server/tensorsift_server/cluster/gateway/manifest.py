@@ -1,8 +1,8 @@
-"""How the gateway's store keeps a sharded tensor.
+"""Manifests, which represent sharded tensors in the gateway's store.
 
-It is an ordinary entry whose tensor is a small JSON document, and whose etag has a prefix that no other has.
-So names, locks, expiry and request ids need nothing new, and the commit that stores the manifest is the
-decision to apply the shards' parts.
+A sharded tensor is an ordinary entry whose data is a small JSON document, and whose etag has a prefix that no
+other has. So names, locks, expiry and request ids work as for any tensor, and the commit that stores the
+manifest is the decision of the two-phase commit.
 """
 
 from __future__ import annotations
@@ -23,14 +23,17 @@ from tensorsift_server.ir.dtypes import CODE, DTYPE_OF_NUMPY, NUMPY_DTYPE, bytes
 from tensorsift_server.store.entry import Entry
 
 ETAG_PREFIX = "s-"
+#: What replies give as the device of a sharded tensor, or of a call that involves the shards.
 DEVICE = "shards"
 _NO_BYTES: Any = None
 
 
 class Manifest(NamedTuple):
+    """A sharded tensor's type, and the version of each shard's part."""
+
     dtype: DType
     shape: Shape
-    #: The etag of each shard's part, which it stores under the tensor's name. Empty where it has no rows.
+    #: The etag of each shard's part, which is stored under the tensor's name, or "" if the shard has no rows.
     parts: tuple[str, ...]
 
     @classmethod
@@ -41,6 +44,7 @@ class Manifest(NamedTuple):
         return cls(DTYPE_OF_NUMPY[np.dtype(fields["dtype"])], tuple(fields["shape"]), tuple(fields["parts"]))
 
     def encode(self, host: CachingAllocator) -> View:
+        """The JSON document, as a uint8 tensor in host memory."""
         data = json.dumps(
             {"dtype": NUMPY_DTYPE[self.dtype].name, "shape": self.shape, "parts": self.parts}
         ).encode()
@@ -51,12 +55,13 @@ class Manifest(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Table(Entry):
-    """The entry of a sharded tensor."""
+    """The catalogue entry of a sharded tensor. Its view is the manifest, but `info` describes the tensor."""
 
     manifest: Manifest = dataclasses.field(kw_only=True)
 
     @classmethod
     def of(cls, entry: Entry, manifest: Manifest) -> Table:
+        """A copy of `entry` with its decoded manifest, and with the prefix on its etag."""
         fields = {field.name: getattr(entry, field.name) for field in dataclasses.fields(Entry)}
         fields["etag"] = ETAG_PREFIX + entry.etag.removeprefix(ETAG_PREFIX)
         return cls(**fields, manifest=manifest)
@@ -67,7 +72,7 @@ class Table(Entry):
         return info
 
     def planning_entry(self) -> Entry:
-        """An entry of the tensor's type, to plan with."""
+        """An entry with the tensor's dtype and shape but no buffer, for the planner."""
         return dataclasses.replace(self, view=View(_NO_BYTES, self.manifest.dtype, self.manifest.shape))
 
     def sharded_value(self) -> ShardedValue:

@@ -1,4 +1,4 @@
-"""The gateway's record of what the shards hold."""
+"""The gateway's record of which parts the shards should hold."""
 
 import collections
 import contextlib
@@ -10,11 +10,14 @@ from tensorsift_server.store.locks import NameLocks
 
 
 class PartMap:
-    """It follows the catalogue, but keeps a tensor that has expired until its parts are given up."""
+    """The etags of every sharded tensor's parts, and the latches that guard them.
+
+    The map follows the catalogue, except that an expired tensor stays until the shards are told to delete it.
+    """
 
     def __init__(self, catalogue: Catalogue) -> None:
         self._catalogue = catalogue
-        #: None stands for one whose manifest is damaged. Its parts are kept, in case that is repaired.
+        #: The parts' etags by name, or None for a damaged entry, whose parts are kept in case it is repaired.
         self._parts: dict[str, tuple[str, ...] | None] = {}
         self._latches = NameLocks()
 
@@ -31,7 +34,7 @@ class PartMap:
                 self._parts[entry.name] = table.manifest.parts
 
     def expected_parts(self, shard: int) -> dict[str, str | None]:
-        """The version of each part that the shard should hold."""
+        """The etag of each part that the shard should hold, by name. None means whichever version it has."""
         return {
             name: (parts and parts[shard]) or None
             for name, parts in self._parts.items()
@@ -39,11 +42,15 @@ class PartMap:
         }
 
     def expired(self) -> list[str]:
+        """The names that are still in the map, but no longer in the catalogue."""
         return [name for name in self._parts if not self._catalogue.find(name)]
 
     def update(self, names: Iterable[str], tables: Iterable[Table]) -> dict[int, dict[str, str]]:
-        """These names have been written or deleted, and some now hold `tables`. It gives the parts, by shard,
-        that nothing has replaced and nothing needs."""
+        """Record a commit that wrote or deleted `names`, of which `tables` are now sharded.
+
+        Returns the obsolete parts, as etags by shard and name: those that no new part has replaced and that
+        no tensor needs.
+        """
         old_parts = {name: self._parts.pop(name, None) for name in names}
         self._parts.update({table.name: table.manifest.parts for table in tables})
         obsolete: dict[int, dict[str, str]] = collections.defaultdict(dict)
@@ -56,7 +63,11 @@ class PartMap:
 
     @contextlib.asynccontextmanager
     async def latch(self, names: Iterable[str], exclusive: bool) -> AsyncIterator[None]:
-        """Readers hold them open, since shards keep one version of a part. Take them before the store's."""
+        """Hold the latches of these names: shared to read their parts, and exclusive to commit new ones.
+
+        Readers need them because a shard keeps only one version of a part. Take them before the store's
+        latches.
+        """
         claims = [(name, exclusive) for name in sorted(names)]
         await self._latches.acquire(claims)
         try:

@@ -1,4 +1,4 @@
-"""The gateway's side of one shard: whether it can be called, and bringing it back when it cannot."""
+"""The gateway's client of one shard: sessions, failure detection and recovery."""
 
 from __future__ import annotations
 
@@ -17,30 +17,31 @@ _Result = TypeVar("_Result")
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.25
-#: A shard that works answers a ping well within this, however busy its kernels are.
+#: A healthy shard answers a ping well within this time, however busy its kernels are.
 SILENCE_SECONDS = 0.5
 POLL_SECONDS = 0.1
 STATUS_SECONDS = 2.0
 
 
 class ShardClient:
-    """Every message names a *session*, which ends when a message may have been lost.
+    """Sends messages to one shard, and attaches it again after any failure.
 
-    A new session starts by telling the shard which version of each part it should hold. That settles the
-    writes that it had prepared, so neither side needs any other kind of recovery.
+    Every message names a *session*, which ends when a message may have been lost. A new session starts with
+    `attach`, which tells the shard which version of each part it should hold. The shard commits or aborts its
+    prepared transactions to match, so neither side needs any other kind of recovery.
     """
 
     def __init__(
         self, number: int, transport: Transport, expected_parts: Callable[[int], dict[str, str | None]]
     ) -> None:
         self.number = number
-        #: Zero while the shard cannot be called.
+        #: The current session, or 0 while the shard cannot be called.
         self.session = 0
-        #: Why not.
+        #: Why the shard cannot be called, while `session` is 0.
         self.fault = Error("SHARD_UNAVAILABLE", "it is starting")
-        #: Whether its device has failed in this session.
+        #: Whether the shard's device has failed in this session.
         self.has_failed_device = False
-        #: One for each write that the shard may have prepared, done once the gateway has decided it.
+        #: A future for each write that the shard may have prepared, done once the gateway has decided it.
         self.undecided: set[asyncio.Future[None]] = set()
         self._transport = transport
         self._expected_parts = expected_parts
@@ -58,13 +59,14 @@ class ShardClient:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def spawn(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
-        """Run `work` to its end, whether or not anybody waits for it."""
+        """Run `work` as a task that finishes even if nobody awaits it. Only `stop` cancels it."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._on_task_done)
         return task
 
     async def send(self, session: int, method: str, *arguments: Any) -> Any:
+        """Send a message in `session`, and return the reply. Raises `Unavailable` if the session is over."""
         if not session or session != self.session:
             raise self.unavailable()
         try:
@@ -81,10 +83,10 @@ class ShardClient:
         return reply
 
     async def await_reply(self, reply: asyncio.Task[_Result], deadline: float) -> _Result:
-        """Wait for `reply`, which is never cancelled.
+        """Wait for `reply`, without ever cancelling it. Raises `Unavailable` if the shard falls silent.
 
-        Ray takes many seconds to notice a dead node. So that the caller hears of it in time, a slow answer
-        is followed by a ping, and the wait ends once that has been ignored for longer than the time left.
+        Ray takes many seconds to notice a dead node. To tell the caller in time, a slow reply is followed by
+        a ping, and the wait ends once the ping has gone unanswered for longer than the time that is left.
         """
         while not reply.done():
             if self._ping_sent_at is not None:
@@ -98,18 +100,19 @@ class ShardClient:
         return reply.result()
 
     def end_session(self, session: int, cause: Error) -> None:
-        """End `session`, if it is still the current one, so that the shard is put right."""
+        """End `session` if it is still the current one, so that the shard is attached again."""
         if session and session == self.session:
             log.warning("shard %d is lost: %s", self.number, cause)
             self.session, self.fault = 0, cause
             self._needs_attach.set()
 
     def reattach(self, cause: Error) -> None:
-        """Tell the shard afresh what it should hold, even if it is being told now."""
+        """Attach the shard again, even if an `attach` is in flight, whose parts may be out of date."""
         self.end_session(self.session, cause)
         self._needs_attach.set()
 
     async def device_info(self) -> service_pb2.DeviceInfo:
+        """The shard's memory and device, or the reason why it cannot be reached."""
         try:
             status = self.spawn(self.send(self.session, "status"))
             info = service_pb2.DeviceInfo(**await self.await_reply(status, time.monotonic() + STATUS_SECONDS))
@@ -122,6 +125,11 @@ class ShardClient:
         return Unavailable("SHARD_UNAVAILABLE", f"shard {self.number} is unavailable: {self.fault}")
 
     async def _keep_attached(self) -> None:
+        """Start a session, and another whenever it ends.
+
+        `attach` aborts any prepared write that the gateway has not committed, so undecided writes are awaited
+        first.
+        """
         for session in itertools.count(1):
             if self.undecided:
                 await asyncio.wait(self.undecided)
@@ -138,7 +146,7 @@ class ShardClient:
             elif not self._needs_attach.is_set():
                 log.info("shard %d is ready: %s", self.number, location)
                 self.session, self.has_failed_device = session, False
-                self.spawn(self.send(session, "watch"))  # It fails when the shard dies.
+                self.spawn(self.send(session, "watch"))  # A long poll, which fails when the shard dies.
                 await self._needs_attach.wait()
 
     async def _ping(self) -> None:

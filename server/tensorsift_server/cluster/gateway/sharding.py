@@ -1,4 +1,4 @@
-"""Decides where each node of a plan runs, and refuses what has no sharded form before anything has run."""
+"""Sharding propagation: which nodes of a plan involve the shards, and along which axis each value lies."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,15 +13,21 @@ from tensorsift_server.plan.program import Node
 from tensorsift_server.plan.steps import Plan, Step
 from tensorsift_server.store.entry import Entry
 
+#: The roles of operands, such as k, that a rule gets as Python ints.
 ATTRIBUTE_ROLES = (Role.COUNT, Role.AXIS)
 
 
 class PlanSharding:
+    """The sharding rule of each node of a plan, and the sharded axis of each value.
+
+    Building it raises `NO_SHARDED_FORM` for a plan that cannot run on the shards, before any node has run.
+    """
+
     def __init__(self, plan: Plan, snapshot: Mapping[str, Entry]) -> None:
         program = plan.program
         #: The sharded axis of each slot that is on the shards.
         self.axes = {slot: 0 for name, slot in program.stored.items() if isinstance(snapshot[name], Table)}
-        #: By position: the form of each node that involves the shards.
+        #: The rule of each node that involves the shards, by the node's position.
         self.rules: dict[int, ShardingRule] = {}
         read = {slot for step in plan.steps for slot in step.operands}.union(program.outputs)
         stored_unsharded = {write.slot for write in program.writes if not write.sharded}
@@ -50,7 +56,7 @@ class PlanSharding:
 
 
 def operand_specs(node: Node, given: Sequence[Any], axes: Sequence[int | None]) -> list[Any]:
-    """The operands as `ShardingRule.infer_axis` takes them, given what `infer` took."""
+    """Convert the arguments of the op's `infer` to those of `ShardingRule.infer_axis`."""
     return [
         operand
         if operand is None or role in ATTRIBUTE_ROLES
@@ -60,6 +66,7 @@ def operand_specs(node: Node, given: Sequence[Any], axes: Sequence[int | None]) 
 
 
 def check_storable(name: str, axis: int | None) -> None:
+    """Refuse to store a value that is sharded along any axis but the first."""
     if axis:
         raise no_rule_error(
             f"storing {quoted(name)}, which is sharded along axis {axis},",

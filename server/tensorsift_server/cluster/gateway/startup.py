@@ -1,4 +1,4 @@
-"""Takes a gateway from its data folder to working shards."""
+"""A gateway's start: opening its data folder, starting its shards and waiting for them."""
 
 import asyncio
 import contextlib
@@ -15,11 +15,11 @@ from tensorsift_server.cluster.protocol import ShardSettings, Transport
 
 log = logging.getLogger(__name__)
 
-#: After this the gateway serves what it can, and goes on waiting for the shards that are missing.
+#: After this long, the gateway serves what it can, and goes on waiting for the shards that are missing.
 WAIT_SECONDS = 120.0
 POLL_SECONDS = 0.05
 
-#: Starts shards, and ends them on leaving.
+#: Returns a context manager that starts the shards, yields their transports, and stops them on exit.
 ShardStarter: TypeAlias = Callable[[list[ShardSettings]], AbstractContextManager[list[Transport]]]
 
 
@@ -33,7 +33,7 @@ class ClusterSettings(NamedTuple):
 
 @contextlib.asynccontextmanager
 async def restored(gateway: Gateway, settings: ClusterSettings, start: ShardStarter) -> AsyncIterator[None]:
-    """Load the gateway's store, and keep its shards running meanwhile."""
+    """Check and load the gateway's store, then keep its shards running until the block ends."""
     store, (shards, path, memory, optimise) = gateway.store, settings
     if path:
         data_dir.check_gateway(store.journal, path, shards)
@@ -52,6 +52,7 @@ async def restored(gateway: Gateway, settings: ClusterSettings, start: ShardStar
 
 
 async def wait_for_shards(gateway: Gateway, stopping: asyncio.Event) -> None:
+    """Wait until every shard is attached, `WAIT_SECONDS` have passed or the server is stopping."""
     give_up = time.monotonic() + WAIT_SECONDS
     while missing := [client.number for client in gateway.shard_clients if not client.session]:
         if stopping.is_set() or time.monotonic() > give_up:

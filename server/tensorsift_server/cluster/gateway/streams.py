@@ -1,7 +1,7 @@
-"""Passes a whole tensor through the gateway, a piece at a time.
+"""Uploads and downloads of sharded tensors, which pass through the gateway a chunk at a time.
 
-A shard's part holds its elements in their global order. So the tensor's bytes are just runs, a block long,
-taken from each shard's bytes in turn.
+A shard's part holds its elements in their global order. So the tensor's bytes are the shards' blocks
+interleaved round-robin, and can be split or merged in one pass.
 """
 
 import asyncio
@@ -23,11 +23,13 @@ from tensorsift_server.device.allocator import CachingAllocator
 from tensorsift_server.execute.call import Call, Piped
 from tensorsift_server.ir.dtypes import array_of, bytes_of
 
-#: A unary reply is held a few times over, so its sharded outputs may take this part of the budget.
+#: A unary reply is held in several copies, so its sharded outputs may take only the budget divided by this.
 UNARY_BUDGET_DIVISOR = 8
 
 
 class Download(Piped):
+    """A sharded output, merged from the shards' replies as it is read."""
+
     def __init__(
         self, x: ShardedValue, partitioning: Partitioning, readers: Mapping[int, ReplyReader]
     ) -> None:
@@ -36,7 +38,7 @@ class Download(Piped):
 
     @classmethod
     async def open(cls, shard_txn: ShardTransaction, x: ShardedValue) -> "Download":
-        """Fixes its contents: the shards pin what it reads."""
+        """Start computing `x` on its shards. They pin what it reads, so later writes do not change it."""
         readers = await shard_txn.open_readers(
             {shard: [x.parts[shard]] for shard in shard_txn.partitioning.shards_holding(x.extent)}
         )
@@ -58,7 +60,7 @@ class Download(Piped):
 
 
 class Upload:
-    """Deals a streamed input, which is not empty, to the shards. Each has one piece on its way at a time."""
+    """Splits a non-empty streamed input among the shards, with one chunk in flight to each at a time."""
 
     def __init__(self, shard_txn: ShardTransaction, position: int, dtype: DType, shape: Shape) -> None:
         self._shard_txn, self._position, self._dtype, self._shape = shard_txn, position, dtype, shape
@@ -71,6 +73,7 @@ class Upload:
         self._last_sent: dict[int, asyncio.Task[None]] = {}
 
     async def feed(self, data: memoryview | bytes) -> None:
+        """Send on the input's next bytes. The last call returns once the shards have them all."""
         if not self._last_sent:
             await self._begin()
         rest = memoryview(data)
@@ -90,6 +93,7 @@ class Upload:
             await self._await_all_replies()
 
     async def _begin(self) -> None:
+        """Have each shard allocate its part."""
         for shard in self._chunks:
             shape = (self._shard_txn.partitioning.row_count(shard, self._shape[0]), *self._shape[1:])
             self._last_sent[shard] = self._shard_txn.post(
@@ -109,7 +113,7 @@ class Upload:
 
 
 async def collect_array(host: CachingAllocator, like: Any, batches: AsyncIterator[list[Array]]) -> Array:
-    """An array of the type of `like`, with these bytes."""
+    """Copy batches of bytes into a new array, with the dtype and shape of `like`."""
     view = host.empty(like.dtype, like.shape)
     rest = bytes_of(view)
     async for batch in batches:
@@ -119,7 +123,7 @@ async def collect_array(host: CachingAllocator, like: Any, batches: AsyncIterato
 
 
 def piped_inputs(call: Call, streamed: set[int]) -> set[int]:
-    """The streamed inputs that have rows, and are only to be stored on the shards."""
+    """The streamed inputs that can go straight to the shards: not scalar, not empty, only stored sharded."""
     program = call.program
     piped = streamed.intersection(write.slot for write in program.writes if write.sharded)
     if piped:
@@ -131,13 +135,16 @@ def piped_inputs(call: Call, streamed: set[int]) -> set[int]:
 async def open_outputs(
     call: Call, shard_txn: ShardTransaction, outputs: list[ShardedValue | Expr]
 ) -> list[Download | Expr]:
-    """Large sharded outputs of a stream are passed on after the commit. The others are fetched now."""
+    """Replace each sharded output with a `Download` or with its array.
+
+    Large outputs of a streamed reply become downloads, which are read after the commit. Others are fetched
+    now.
+    """
     nbytes = sum(
         output.dtype.size * math.prod(output.shape) for output in outputs if isinstance(output, ShardedValue)
     )
-    if not call.reply.is_streamed and nbytes > min(
-        MAX_MESSAGE_BYTES, shard_txn.host.limit // UNARY_BUDGET_DIVISOR
-    ):
+    unary_limit = min(MAX_MESSAGE_BYTES, shard_txn.host.limit // UNARY_BUDGET_DIVISOR)
+    if not call.reply.is_streamed and nbytes > unary_limit:
         raise InvalidArgument(
             "REPLY_TOO_LARGE",
             f"the reply needs {nbytes:,} bytes from the shards; use RunStream. Nothing was written",

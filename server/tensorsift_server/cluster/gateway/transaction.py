@@ -1,4 +1,4 @@
-"""One call's dealings with the shards."""
+"""One call's transaction with the shards, and the reader of a shard's chunked reply."""
 
 from __future__ import annotations
 
@@ -23,23 +23,27 @@ from tensorsift_server.ir.dtypes import array_of, bytes_of
 
 _Result = TypeVar("_Result")
 
-#: A write that is decided will be applied whatever happens, so its caller waits little for a silent shard.
+#: How long a commit waits for a silent shard. It is short, since a decided write will be applied regardless.
 APPLY_SECONDS = 2.0
 _TXN_IDS = itertools.count()
 
 
 class ShardTransaction:
-    """Shards keep a call's uploads, downloads and prepared writes under its ticket, until it is closed."""
+    """Coordinator state for one call's messages to the shards, including its two-phase commit.
+
+    Shards keep the call's uploads, downloads and prepared writes under its transaction id, until `close`.
+    """
 
     def __init__(self, clients: Sequence[ShardClient], host: CachingAllocator, deadline: float) -> None:
         self.partitioning = Partitioning(len(clients))
         self.host = host
         self._clients, self._deadline, self._txn_id = clients, deadline, next(_TXN_IDS)
-        #: A call keeps to the session in which it first reached each shard.
+        #: The session in which the call first reached each shard. All its later messages use the same one.
         self._sessions: dict[int, int] = {}
         self._in_flight: dict[int, set[asyncio.Task[Any]]] = collections.defaultdict(set)
-        #: The shards that may keep something under the ticket, and those of them that were asked to prepare.
+        #: The shards that may have state under the transaction id, and so need a `release`.
         self._with_state: set[int] = set()
+        #: The shards that were asked to prepare.
         self._participants: set[int] = set()
         self._decided: asyncio.Future[None] | None = None
         self._commits: dict[int, asyncio.Task[None]] = {}
@@ -48,6 +52,7 @@ class ShardTransaction:
         self._is_committed = self._closes_on_commit = False
 
     def post(self, shard: int, method: str, *arguments: Any) -> asyncio.Task[Any]:
+        """Send a message under the transaction id, and return the task of its reply without waiting."""
         client, in_flight = self._clients[shard], self._in_flight[shard]
         if not client.session:
             raise client.unavailable()
@@ -62,21 +67,21 @@ class ShardTransaction:
         return await self._clients[shard].await_reply(task, self._deadline)
 
     async def open_readers(self, outputs: Mapping[int, Sequence[Expr]]) -> dict[int, ReplyReader]:
-        """Compute these outputs on each shard."""
+        """Compute each shard's expressions on that shard, and return a reader of each reply."""
         programs = {shard: Subprogram(exprs, {}) for shard, exprs in outputs.items()}
         stateless = set(outputs) - self._with_state
         replies = await self._call_shards("run", programs)
-        self._with_state -= {
-            shard for shard in stateless if not replies[shard].cursor
-        }  # Those replies came whole.
+        # A reply that fits in one chunk leaves no state on its shard.
+        self._with_state -= {shard for shard in stateless if not replies[shard].cursor}
         return {shard: ReplyReader(self, shard, reply) for shard, reply in replies.items()}
 
     async def fetch(self, outputs: Mapping[int, Sequence[Expr]]) -> dict[int, list[Array]]:
+        """Compute each shard's expressions on that shard, and return the arrays by shard."""
         readers = await self.open_readers(outputs)
         return await _await_all({shard: reader.read_arrays() for shard, reader in readers.items()})
 
     async def prepare(self, writes: Mapping[int, Mapping[str, Expr]]) -> dict[int, dict[str, str]]:
-        """Have each shard make its writes durable but not visible, and give the etags that they will have."""
+        """Have each shard make its writes durable but not visible. Return their etags, by shard and name."""
         self._decided = asyncio.get_running_loop().create_future()
         for shard in writes:
             undecided = self._clients[shard].undecided
@@ -88,7 +93,7 @@ class ShardTransaction:
         )
 
     def commit(self, obsolete: Mapping[int, Mapping[str, str]]) -> None:
-        """The decision is recorded. Tell the shards to apply it, and to delete these versions of parts."""
+        """Tell the shards to commit, and to delete the `obsolete` parts. Record the decision first."""
         for shard in self._participants.union(obsolete):
             client = self._clients[shard]
             session = self._sessions[shard] if shard in self._participants else client.session
@@ -99,17 +104,16 @@ class ShardTransaction:
             self.close()
 
     async def wait_for_commits(self) -> None:
-        """Wait for the shards to apply the decision, so that the memory which it frees is free."""
+        """Wait briefly for the shards to commit, so that replaced parts are freed before the reply."""
         deadline = min(self._deadline, time.monotonic() + APPLY_SECONDS)
         for shard, task in self._commits.items():
             with contextlib.suppress(Unavailable):
                 await self._clients[shard].await_reply(task, deadline)
 
     def close(self) -> None:
-        """Abort what is not committed, and free what the shards keep."""
-        if (
-            self.is_decision_recorded and not self._is_committed
-        ):  # The gateway's own part of the commit is pending.
+        """Abort what is not committed, and free the transaction's state on the shards."""
+        if self.is_decision_recorded and not self._is_committed:
+            # The commit is pending in the gateway's store, which will call `commit` once it is applied.
             self._closes_on_commit = True
             return
         self._mark_decided()
@@ -117,6 +121,8 @@ class ShardTransaction:
             self._clients[shard].spawn(self._release(shard))
 
     async def _call_shards(self, method: str, programs: Mapping[int, Subprogram]) -> dict[int, Any]:
+        """Send each shard its subprogram, and await them all. An error names the caller's node."""
+
         async def run(shard: int, task: asyncio.Task[Any]) -> Any:
             try:
                 return await self.await_reply(shard, task)
@@ -131,7 +137,7 @@ class ShardTransaction:
         try:
             await client.send(session, "commit", self._txn_id, obsolete)
         except Error as error:
-            # A session that began since may have been told of the parts that are now obsolete.
+            # A newer session may have been told to keep the parts that are now obsolete.
             if obsolete:
                 client.reattach(error)
             client.end_session(session, error)
@@ -141,7 +147,8 @@ class ShardTransaction:
         if shard in self._commits:
             await self._commits[shard]
         try:
-            if in_flight:  # The first release stops their kernels, but may overtake them.
+            # The first release cancels the messages in flight, but may arrive before them, so it is repeated.
+            if in_flight:
                 await client.send(session, "release", self._txn_id)
                 await asyncio.wait(in_flight)
             await client.send(session, "release", self._txn_id)
@@ -154,7 +161,7 @@ class ShardTransaction:
 
 
 class ReplyReader:
-    """The bytes of a shard's reply. One piece is fetched while the one before is read."""
+    """Reads the bytes of a shard's reply, prefetching the next chunk while the current one is consumed."""
 
     _chunk: memoryview
     _next_chunk: asyncio.Task[bytes]
@@ -166,7 +173,7 @@ class ReplyReader:
         self._accept_chunk(reply.first_chunk)
 
     async def read(self, max_bytes: int) -> memoryview:
-        """Some of the next bytes."""
+        """The next bytes: at most `max_bytes`, and no more than remain in one chunk."""
         if not self._chunk:
             self._accept_chunk(await self._shard_txn.await_reply(self._shard, self._next_chunk))
         taken, self._chunk = self._chunk[:max_bytes], self._chunk[max_bytes:]
@@ -197,7 +204,7 @@ def _shard_call(program: Subprogram) -> ShardCall:
 
 
 async def _await_all(waits: Mapping[int, Awaitable[_Result]]) -> dict[int, _Result]:
-    """Await them together. The first error ends the others."""
+    """Await a result for each shard, concurrently. The first error cancels the other waits."""
     if len(waits) == 1:
         return {shard: await wait for shard, wait in waits.items()}
     tasks = [asyncio.ensure_future(wait) for wait in waits.values()]

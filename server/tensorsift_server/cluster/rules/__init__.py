@@ -1,4 +1,4 @@
-"""The sharded forms that the registry's entries name. `rule.py` says what one holds."""
+"""The sharding rules, by the `Sharding` that an op declares. `rule.py` defines what a rule is."""
 
 from tensorsift_server.cluster.rules import compact, elementwise, gather, scatter, topk, views
 from tensorsift_server.ir.op import Sharding

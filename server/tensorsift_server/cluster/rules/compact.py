@@ -1,4 +1,4 @@
-"""`cond_take` and `nonzero`. Each shard sends what it has picked, and the gateway puts that in order."""
+"""Rules for `cond_take` and `nonzero`: each shard selects, and the gateway merges in global order."""
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from tensorsift_server.ir.types import Extents
 
 
 def _infer_axis(op: object, shape: Extents, x: OperandSpec, *mask: OperandSpec) -> None:
+    """Check that the operands' sharded axes agree. The results always come to the gateway."""
     shared_axis(x.shape, x, *mask)
 
 
@@ -34,6 +35,7 @@ async def _cond_take(op: pb.CondTake, context: RuleContext, x: Operand, mask: Op
     values, indices = (context.empty(result_type.dtype, (count,)) for result_type in context.types)
 
     def global_indices(shard: int, local: Array) -> Array:
+        """Convert flat indices into the shard's part to flat indices into the whole tensor."""
         line, within = np.divmod(local, inner)
         plane, row = np.divmod(line, partitioning.row_count(shard, extent))
         flat: Array = (plane * extent + partitioning.global_rows(shard, row)) * inner + within
@@ -54,7 +56,7 @@ async def _nonzero(op: pb.NonZero, context: RuleContext, x: ShardedValue) -> lis
 
 
 async def fetch_nonzero(context: RuleContext, x: ShardedValue, dtype: DType, tolerance: float = 0) -> Array:
-    """`nonzero` of `x`, on the gateway."""
+    """Compute `nonzero(x)` on the shards, and merge the coordinates on the gateway."""
     message = pb.NonZero(tolerance=tolerance)
     fetched = await context.shards.fetch(
         {
@@ -78,7 +80,7 @@ async def fetch_nonzero(context: RuleContext, x: ShardedValue, dtype: DType, tol
 
 
 def _merge_order(keys: Array) -> Array:
-    """The order of keys that are a few sorted runs, which NumPy's stable sort finds and merges."""
+    """The permutation that sorts `keys`, a few sorted runs, which NumPy's stable sort finds and merges."""
     return np.argsort(keys, kind="stable")
 
 

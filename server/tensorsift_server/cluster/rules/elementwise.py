@@ -1,4 +1,4 @@
-"""Forms in which each shard computes its own part of the result, and nothing comes back."""
+"""Rules in which each shard computes its own part of the result, and no element comes to the gateway."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,7 @@ from tensorsift_server.ops.score import query_batch
 
 
 def shared_axis(shape: Extents, *operands: OperandSpec | Operand | None) -> int:
-    """The axis of `shape` that all the sharded operands, which broadcast to it, are spread along."""
+    """The axis of `shape` along which all the sharded operands, which broadcast to it, are sharded."""
     sharded = [(operand.shape, operand.axis) for operand in operands if operand and operand.axis is not None]
     axes = {len(shape) - len(operand_shape) + axis for operand_shape, axis in sharded}
     if len(axes) > 1:
@@ -35,7 +35,7 @@ def shared_axis(shape: Extents, *operands: OperandSpec | Operand | None) -> int:
 async def align_operands(
     context: RuleContext, shape: Sequence[int], axis: int, *operands: Operand | None
 ) -> list[Any]:
-    """For each shard, its shares of operands that broadcast to `shape`, which is sharded along `axis`."""
+    """Each shard's parts of operands that broadcast to `shape`, which is sharded along `axis`."""
     parts = [await context.operand_parts(operand, axis - len(shape), shape[axis]) for operand in operands]
     return list(zip(*parts, strict=True))
 
@@ -50,8 +50,9 @@ async def _elementwise(op: object, context: RuleContext, *operands: Operand) -> 
 
 
 async def _checked_elementwise(op: object, context: RuleContext, x: ShardedValue) -> list[ShardedValue]:
+    """An elementwise op that can fail. It runs at once, so that it fails even for rows that nothing reads."""
     (out,) = await _elementwise(op, context, x)
-    if is_integer(out.dtype) and out.dtype != x.dtype:  # Only these can be out of range.
+    if is_integer(out.dtype) and out.dtype != x.dtype:  # Only such a cast can be out of range.
         await context.part_shapes(out)
     return [out]
 

@@ -1,4 +1,4 @@
-"""Gathers. Each index goes to the shard that holds its row, and to no other."""
+"""Rules for gathers and `embedding_bag`. Each index is routed only to the shard that holds its row."""
 
 import math
 from collections.abc import Sequence
@@ -29,12 +29,12 @@ _LARGEST_INDEX = np.iinfo(np.int64).max
 
 
 def _as_int64(indices: Array) -> Array:
-    """As int64. Saturating keeps one that is out of bounds so."""
+    """Convert indices to int64, saturating so that an index that is out of bounds stays out of bounds."""
     return (np.minimum(indices, _LARGEST_INDEX) if indices.dtype == np.uint64 else indices).astype(np.int64)
 
 
 async def check_indices(context: RuleContext, indices: Constant, x: ShardedValue, axes: range) -> Array:
-    """`indices` as `[count, len(axes)]` coordinates along those axes of `x`, counted from the front."""
+    """Check `indices` against those axes of `x`, and return non-negative `[count, len(axes)]` coordinates."""
 
     def check() -> Array:
         extents = np.array([x.shape[axis] for axis in axes], np.int64)
@@ -51,7 +51,7 @@ async def check_indices(context: RuleContext, indices: Constant, x: ShardedValue
 
 
 async def fetch_rows(context: RuleContext, x: ShardedValue, rows: Array) -> Array:
-    """`x` at these positions of its sharded axis, which are in bounds."""
+    """Gather `x` at these positions of its sharded axis, which must be in bounds, onto the gateway."""
     out = context.empty(x.dtype, with_extents(x.shape, x.axis, len(rows)))
     if out.size:
         routes = await context.run_on_host(
@@ -67,7 +67,7 @@ async def fetch_rows(context: RuleContext, x: ShardedValue, rows: Array) -> Arra
 
 
 async def _fetch_into(context: RuleContext, gathers: dict[int, list[Expr]], routes: Any, out: Array) -> None:
-    """Put each shard's slices in their places along the middle axis of `out`."""
+    """Run each shard's gather, and copy its slices to their positions along the middle axis of `out`."""
     fetched = await context.shards.fetch(gathers)
 
     def arrange() -> None:
@@ -103,12 +103,12 @@ async def _gather(
     message = pb.Gather(axis=axis)
     if is_mask(op, indices):
         return await _gather_by_mask(context, x, indices, axis)
-    if isinstance(indices, ShardedValue):  # A look-up in a table of the gateway's, which every shard is sent.
+    if isinstance(indices, ShardedValue):  # `x` is on the gateway, and every shard is sent a copy.
         (out,) = context.map_shards(
             lambda shard: context.apply("gather", message, x, indices.parts[shard], None, fill)
         )
         if fill is None:
-            await context.part_shapes(out)
+            await context.part_shapes(out)  # Raises for an index that is out of bounds.
         return [out]
     if fill is None:
         rows = (await check_indices(context, indices, x, range(axis, axis + 1))).reshape(-1)
@@ -120,7 +120,7 @@ async def _gather(
         return [Constant((await fetch_rows(context, x, rows)).reshape(context.shape))]
 
     def split() -> tuple[Array, Array]:
-        """The rows in bounds, and for each index its place among them, or one past their end."""
+        """The rows in bounds, and each index's position among them, which is out of bounds if it is."""
         wide = _as_int64(indices.array.reshape(-1))
         in_bounds = (wide >= -x.extent) & (wide < x.extent)
         positions = np.where(in_bounds, in_bounds.cumsum() - 1, _LARGEST_INDEX)
@@ -135,7 +135,7 @@ async def _gather(
 async def _gather_by_mask(
     context: RuleContext, x: Operand, mask: Operand, axis: int
 ) -> Sequence[ShardedValue | Expr]:
-    """`x` at the mask's coordinates. A mask of several axes starts at the first."""
+    """Gather `x` at the mask's nonzero coordinates. A mask of several axes must start at axis 0."""
     if isinstance(mask, ShardedValue):
         nonzero = await fetch_nonzero(context, mask, INT64)
     else:
@@ -171,7 +171,7 @@ async def _gather_nd(
         return [Constant(out)]
 
     def route() -> tuple[Array, dict[int, tuple[Array, Array]]]:
-        """Coordinates that start with those of the batch, so that the sharded one is among them."""
+        """Route the coordinates, after prefixing the batch's, so that the sharded axis is among them."""
         batches = np.arange(len(checked)) // math.prod(indices.shape[batch:-1])
         coordinates = (
             np.column_stack([*np.unravel_index(batches, x.shape[:batch]), checked]) if batch else checked
@@ -210,10 +210,13 @@ async def _embedding_bag(
     indices: Constant,
     *others: Constant | None,
 ) -> list[Expr]:
-    """Sums of the shards' partial sums would round differently, so the rows themselves are fetched."""
+    """Fetch the distinct rows, and reduce them on the gateway.
+
+    Adding up partial sums from the shards would round differently from a single server.
+    """
 
     def distinct_rows() -> tuple[Array, Array]:
-        """The rows, and for each index its place among them, or -1 for padding."""
+        """The distinct rows, and each index's position among them, or -1 for padding."""
         rows, padding = _as_int64(indices.array), embedding_bag.padding_of(op)
         is_used = np.ones(len(rows), bool) if padding is None else rows != padding
         if (bad := is_used & ((rows < 0) | (rows >= table.extent))).any():
@@ -224,10 +227,8 @@ async def _embedding_bag(
         return distinct, positions
 
     distinct, positions = await context.run_on_host(distinct_rows, indices.array.size * POSITION_BYTES)
-    message, fetched = (
-        pb.EmbeddingBag(mode=op.mode, padding_idx=-1),
-        await fetch_rows(context, table, distinct),
-    )
+    fetched = await fetch_rows(context, table, distinct)
+    message = pb.EmbeddingBag(mode=op.mode, padding_idx=-1)
     return context.apply("embedding_bag", message, Constant(fetched), Constant(positions), *others)
 
 

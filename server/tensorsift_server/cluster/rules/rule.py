@@ -1,4 +1,4 @@
-"""What a sharded form is, and what it works with."""
+"""The interface of a sharding rule, and the context in which one runs."""
 
 from __future__ import annotations
 
@@ -24,34 +24,39 @@ from tensorsift_server.plan.program import Node
 
 _Result = TypeVar("_Result")
 
-#: What routing, sorting or renumbering one position takes on the gateway, in memory and so roughly in time.
+#: The gateway's scratch memory for routing, sorting or renumbering one index. It also estimates the time.
 POSITION_BYTES = 96
 
 Operand: TypeAlias = Constant | ShardedValue
 
 
 class OperandSpec(NamedTuple):
-    """An operand, as far as choosing where its op runs depends on it."""
+    """An operand's type and sharded axis, which are all that `ShardingRule.infer_axis` depends on."""
 
     dtype: DType
     shape: Extents
-    #: The axis that is spread over the shards, or None if it is on the gateway.
+    #: The sharded axis, or None if the operand is on the gateway.
     axis: int | None
 
 
 class ShardingRule(NamedTuple):
-    """Both functions take the op's operands last, with integer settings as ints."""
+    """How an op's work is split between the shards and the gateway.
 
-    #: `(op, first result's shape, *placed operands) -> int | None`: the results' sharded axis, or None if
-    #: they come to the gateway. It refuses what has no sharded form, and sees symbols while planning.
+    Both functions take the op's operands last, with counts and axes as Python ints.
+    """
+
+    #: `(op, first result's shape, *operand specs) -> int | None`: the results' sharded axis, or None if
+    #: they come to the gateway. It raises `no_rule_error` for what the rule does not cover. It is called
+    #: before anything runs, when extents may be symbols, and again with the real extents.
     infer_axis: Callable[..., int | None]
-    #: `(op, context, *operands) -> results`, each a `ShardedValue` or a term for the gateway.
+    #: `(op, context, *operands) -> results`, each a `ShardedValue` or an expression for the gateway.
     run: Callable[..., Awaitable[Sequence[ShardedValue | Expr]]]
-    #: What `explain` says of it when its results come to the gateway.
+    #: How `explain` describes the node when its results come to the gateway.
     merge_text: str = ""
 
 
 def no_rule_error(what: str, advice: str) -> Unimplemented:
+    """The error for a use of a sharded operand that no rule covers."""
     return Unimplemented("NO_SHARDED_FORM", f"{what} has no sharded form; {advice}")
 
 
@@ -74,15 +79,15 @@ class ShardReader(Protocol):
 
 @dataclass(slots=True)
 class RuleContext:
-    """One node that has a sharded operand, as it runs."""
+    """What a rule uses to run one node: the node's result types, the shards and the gateway's CPU."""
 
     node: Node
-    #: What `infer` and `infer_axis` gave for the real operands.
+    #: The results' types and their sharded axis, inferred from the real operands.
     types: Any
     axis: Any
     shards: ShardReader
     host: Device
-    #: Computes terms on the gateway.
+    #: Computes expressions on the gateway.
     compute: Callable[[Sequence[Expr]], Awaitable[list[Array]]]
     _charges: list[Lease] = field(default_factory=list)
 
@@ -107,14 +112,15 @@ class RuleContext:
         return await self.host.run(job, nbytes)
 
     def apply(self, name: str, message: Any, *operands: Expr | None) -> list[Expr]:
+        """Build the lazy results of the op called `name`."""
         return OpNode(OPS[name], message, operands, self.node).results()
 
     def apply_same_op(self, *operands: Expr | None) -> list[Expr]:
-        """The node's own op, on other operands."""
+        """Build the lazy results of the node's own op, on other operands."""
         return self.apply(self.node.op.name, self.node.message, *operands)
 
     def map_shards(self, results: Callable[[int], Sequence[Expr]]) -> list[ShardedValue]:
-        """The node's results, given those of each shard."""
+        """The node's sharded results, whose parts are `results(shard)` for each shard."""
         by_result = zip(*map(results, range(self.partitioning.shard_count)), strict=True)
         return [
             ShardedValue(result_type.dtype, result_type.shape, self.axis, parts)
@@ -126,8 +132,11 @@ class RuleContext:
         return with_extents(self.shape, self.axis, self.partitioning.row_count(shard, self.shape[self.axis]))
 
     async def operand_parts(self, x: Operand | None, from_end: int, extent: int) -> Sequence[Any]:
-        """Each shard's share of an operand that lines up with `extent` sharded positions on an axis, which
-        is counted from the end. All of them get an operand that is broadcast along it."""
+        """Each shard's part of an operand, to match a sharded axis of length `extent`.
+
+        `from_end` is that axis, as a negative index. Every shard gets the whole of an operand that is
+        broadcast along it.
+        """
         if isinstance(x, ShardedValue):
             return x.parts
         if x is None or len(x.shape) < -from_end or x.shape[from_end] != extent:
@@ -135,7 +144,10 @@ class RuleContext:
         return await partition(self.host, self.partitioning, x, from_end)
 
     async def part_shapes(self, x: ShardedValue) -> dict[int, Shape]:
-        """Compute `x` on every shard that holds any of it, and fetch none of its elements."""
+        """Compute `x` on every shard that holds any of it, and fetch none of its elements.
+
+        That raises any error in computing `x`. Returns the shape of each part, with 0 for the sharded axis.
+        """
         no_elements = [pb.Subscript(range={})] * x.axis + [pb.Subscript(range={"stop": 0})]
         message, holders = pb.Slice(subscripts=no_elements), self.partitioning.shards_holding(x.extent)
         fetched = await self.shards.fetch(
@@ -147,7 +159,7 @@ class RuleContext:
 async def partition(
     host: Device, partitioning: Partitioning, x: Constant, axis: int, first_row: int = 0
 ) -> list[Constant]:
-    """Each shard's positions along an axis of `x`, which starts at `first_row`."""
+    """Split `x` along `axis` into a part for each shard. Its first position is global row `first_row`."""
     extent = x.shape[axis]
 
     def part_of(shard: int) -> Constant:
@@ -156,12 +168,13 @@ async def partition(
         if out.size:
             _charge = host.memory.charge(count * POSITION_BYTES)
             rows = partitioning.rows(shard, first_row, first_row + extent) - first_row
-            np.take(x.array, rows, axis, out, mode="clip")  # Other modes fill a buffer first.
+            np.take(x.array, rows, axis, out, mode="clip")  # The other modes copy through a buffer.
         return Constant(out)
 
     return await host.run(lambda: list(map(part_of, range(partitioning.shard_count))), x.array.nbytes)
 
 
 def with_extents(shape: Shape, axis: int, *extents: int) -> Shape:
+    """`shape`, with `extents` in place of the extent of `axis`."""
     axis %= len(shape)
     return (*shape[:axis], *extents, *shape[axis + 1 :])

@@ -1,4 +1,4 @@
-"""Scatters and appends. A shard that gets no rows keeps its part, and is left out of the commit."""
+"""Rules for `scatter` and `concat`. A shard that gets no rows keeps its part, and skips the commit."""
 
 import math
 from typing import Any
@@ -38,7 +38,7 @@ def _scatter_axis(
 async def _scatter(
     op: pb.Scatter, context: RuleContext, x: ShardedValue, indices: Constant, updates: Constant
 ) -> list[ShardedValue]:
-    """All the updates of a row go to one shard, in their order, so duplicates meet as on one server."""
+    """Route each update to its row's shard. Their order is kept, so duplicates combine as on one server."""
     rows = (await check_indices(context, indices, x, range(1))).reshape(-1)
     rank = len(indices.shape) + len(x.shape) - 1
     padded = updates.array.reshape((1,) * (rank - len(updates.shape)) + updates.shape)
@@ -47,13 +47,12 @@ async def _scatter(
     def scatter_on(shard: int, positions: Array, local: Array) -> Expr:
         shard_indices = context.empty(INT64, local.shape)
         shard_indices[:] = local
-        if padded.size == math.prod(update_shape):  # The same for every index.
+        if padded.size == math.prod(update_shape):  # Every index has the same update, so it is sent once.
             shard_updates = padded.reshape(update_shape)
         else:
             shard_updates = context.empty(updates.dtype, (len(positions), *update_shape))
-            shard_updates[:] = np.broadcast_to(padded, indices.shape + update_shape)[
-                np.unravel_index(positions, indices.shape)
-            ]
+            broadcast = np.broadcast_to(padded, indices.shape + update_shape)
+            shard_updates[:] = broadcast[np.unravel_index(positions, indices.shape)]
         return context.apply_same_op(x.parts[shard], Constant(shard_indices), Constant(shard_updates))[0]
 
     def route() -> dict[int, Expr]:
@@ -71,7 +70,7 @@ def _concat_axis(op: pb.Concat, shape: Extents, first: OperandSpec, *rest: Opera
             "putting sharded rows after other rows", "only the first of the values may be sharded"
         )
     if first.axis == axis:
-        require_unsharded(**{f"values[{at}]": value for at, value in enumerate(rest, 1)})
+        require_unsharded(**{f"values[{number}]": value for number, value in enumerate(rest, 1)})
         return axis
     return shared_axis(shape, first, *rest)
 
@@ -84,11 +83,8 @@ async def _concat(op: pb.Concat, context: RuleContext, first: Operand, *rest: An
     added: list[list[Constant]] = [[] for _ in first.parts]
     extent = first.extent
     for value in rest:
-        for shard_added, part in zip(
-            added,
-            await partition(context.host, context.partitioning, value, context.axis, extent),
-            strict=True,
-        ):
+        value_parts = await partition(context.host, context.partitioning, value, context.axis, extent)
+        for shard_added, part in zip(added, value_parts, strict=True):
             shard_added += [part] if part.shape[context.axis] else []
         extent += value.shape[context.axis]
     return context.map_shards(

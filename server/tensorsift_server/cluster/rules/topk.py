@@ -1,4 +1,4 @@
-"""`topk`. Along the sharded axis, each shard sends its own best k, and the gateway ranks those."""
+"""The rule for `topk`. Along the sharded axis, each shard sends its best k, and the gateway ranks those."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +22,7 @@ from tensorsift_server.ir.dtypes import NUMPY_DTYPE, integer_range
 from tensorsift_server.ir.types import Extents
 from tensorsift_server.ops import topk
 
+#: The int64 index with which `topk` pads a row that has too few elements under its mask.
 _NO_INDEX = np.iinfo(np.int64).max
 
 
@@ -81,7 +82,7 @@ async def _topk(
 
 
 def _sort_by_row(context: RuleContext, candidates: dict[int, list[Array]], axis: int) -> tuple[Array, Array]:
-    """The candidates and their global rows. In that order, ties among them go to the lower row."""
+    """The shards' candidates and their global rows, sorted by row so that ties go to the lower row."""
     values = np.concatenate([values for values, _ in candidates.values()], axis)
     rows = np.concatenate(
         [
@@ -97,7 +98,7 @@ def _sort_by_row(context: RuleContext, candidates: dict[int, list[Array]], axis:
 async def _pad_to_longest(
     op: pb.TopK, context: RuleContext, results: list[ShardedValue], axis: int
 ) -> list[ShardedValue]:
-    """Under a mask, a shard's results are as long as its own fullest row. Pad them to the longest of all."""
+    """Pad the shards' results to one length. Under a mask, each is only as long as its own fullest row."""
     lengths = {shard: shape[axis] for shard, shape in (await context.part_shapes(results[0])).items()}
     longest = max(lengths.values(), default=0)
     for out, largest in zip(results, (op.smallest, True), strict=True):
@@ -116,6 +117,7 @@ async def _pad_to_longest(
 
 
 def _extreme(dtype: DType, largest: bool) -> Array:
+    """The dtype's largest or smallest value, as a scalar array."""
     return np.array(
         ((-np.inf, np.inf) if dtype.is_float else integer_range(dtype))[largest], NUMPY_DTYPE[dtype]
     )

@@ -1,4 +1,4 @@
-"""Slices, reshapes and transposes. They stay on the shards for as long as the sharded axis stays whole."""
+"""Rules for slices, reshapes and transposes. A result stays sharded if it keeps the whole sharded axis."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +23,7 @@ _WHOLE = slice(None, None, 1)
 
 
 def _sharded_item(op: pb.Slice, x: Any) -> tuple[list[slicing.Item], int, int]:
-    """The subscripts, which of them is for the sharded axis, and where that axis ends up."""
+    """The subscripts, the position of the sharded axis's subscript, and that axis's index in the result."""
     items = slicing.items_of(op, x)
     position = [position for position, item in enumerate(items) if item is not None][x.axis]
     return items, position, sum(not isinstance(item, int) for item in items[:position])
@@ -35,6 +35,7 @@ def _slice_axis(op: pb.Slice, shape: Extents, x: OperandSpec) -> int | None:
 
 
 async def _slice(op: pb.Slice, context: RuleContext, x: ShardedValue) -> Sequence[ShardedValue | Expr]:
+    """Slice each part. If the sharded axis is cut too, the shards slice the other axes before the fetch."""
     if context.axis is not None:
         return context.map_shards(lambda shard: context.apply_same_op(x.parts[shard]))
     items, position, axis = _sharded_item(op, x)

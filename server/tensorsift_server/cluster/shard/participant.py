@@ -1,4 +1,4 @@
-"""A shard's executor: the ordinary one, with a commit that waits halfway for the gateway's decision."""
+"""A shard's side of the two-phase commit."""
 
 import asyncio
 import contextlib
@@ -18,13 +18,20 @@ from tensorsift_server.store.store import Store
 
 @dataclass
 class _PreparedTxn:
-    #: Gives up the locks on its names.
+    """A transaction that this process has begun to prepare, and has neither committed nor aborted."""
+
+    #: Releases the locks on the transaction's names.
     release: Callable[[], None]
+    #: Keeps its prepare, commit and abort from running at the same time.
     mutex: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Participant:
-    """A transaction is named by the etags that it writes. It is committed if the gateway knows one."""
+    """A shard's executor. Reads run as on a single server, and writes wait for the gateway's decision.
+
+    The *prepared id* of a transaction is the etags that it writes, joined with spaces. Unlike the gateway's
+    transaction id, it is kept on disk. The transaction was committed if the gateway lists any of those etags.
+    """
 
     def __init__(self, pool: DevicePool, store: Store, optimise: bool) -> None:
         self._local = LocalExecutor(pool, store, optimise)
@@ -37,8 +44,11 @@ class Participant:
             return await self._local.run(call)
 
     async def prepare(self, call: Call, on_prepare: Callable[[str], None]) -> dict[str, str]:
-        """Make the call's writes durable, and give their etags. Once `on_prepare` has been called, the
-        transaction must be committed or aborted, even if this raises."""
+        """Make the call's writes durable but not visible, and return their etags by name.
+
+        `on_prepare` is given the prepared id. From then on the transaction holds its locks, and must be
+        committed or aborted even if this raises.
+        """
         transaction = Transaction(self.store, call)
         await transaction.lock()
         try:
@@ -57,25 +67,30 @@ class Participant:
         return {entry.name: entry.etag for entry in entries}
 
     async def commit_txn(self, prepared_id: str) -> None:
+        """Apply a prepared transaction, and release its locks. A repeat does nothing."""
         await self._resolve(prepared_id, commit=True)
 
     async def abort_txn(self, prepared_id: str) -> None:
+        """Discard a prepared transaction, and release its locks. A repeat does nothing."""
         await self._resolve(prepared_id, commit=False)
 
     async def commit_matching(self, etags: Collection[str]) -> None:
-        """Apply the transactions that these etags come from, whose decisions are still on their way."""
+        """Commit the prepared transactions that wrote any of these etags.
+
+        The gateway names only committed etags, so a message that overtakes a `commit` implies the decision.
+        """
         for prepared_id in [prepared_id for prepared_id in self._prepared if _wrote_any(prepared_id, etags)]:
             await asyncio.shield(self.commit_txn(prepared_id))
 
     async def resolve_all(self, etags: Collection[str]) -> None:
-        """Keep the transactions that these etags come from, also of an earlier process, and no others."""
+        """Commit the prepared transactions that wrote any of `etags`, even before a restart. Abort others."""
         for prepared_id in list(self._prepared):
             await self._resolve(prepared_id, _wrote_any(prepared_id, etags))
         for prepared_id in self.store.prepared_txns():
             await self._end_in_store(prepared_id, _wrote_any(prepared_id, etags))
 
     async def drop_parts(self, parts: Mapping[str, str]) -> None:
-        """Delete those of these names that still have these etags."""
+        """Delete each named part, if it still has the given etag."""
         await self.commit_matching(set(parts.values()))
         release = await self.store.lock(ReadWriteSet(frozenset(), frozenset(parts)))
         try:
@@ -86,7 +101,6 @@ class Participant:
             release()
 
     async def _resolve(self, prepared_id: str, commit: bool) -> None:
-        """Apply it or forget it. A repeat does nothing."""
         if prepared := self._prepared.get(prepared_id):
             async with prepared.mutex:
                 if prepared_id in self._prepared:

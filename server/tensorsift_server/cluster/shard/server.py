@@ -1,4 +1,12 @@
-"""One shard: an ordinary pool and store, which answer the gateway's messages."""
+"""A shard: a device pool and a store of the ordinary kind, which answer the gateway's messages.
+
+Each message is a method of `Shard`, whose name it has without the underscore:
+
+- `attach` starts a session. Every other message is refused unless it names the current session.
+- `watch` and `status` report on the shard.
+- `begin_upload`, `upload_chunk`, `run`, `read_chunk` and `prepare` keep state under a transaction id.
+- `commit` applies the writes prepared under that id. `release` aborts any others, and frees the state.
+"""
 
 from __future__ import annotations
 
@@ -42,16 +50,18 @@ MAINTAIN_SECONDS = 1.0
 
 @dataclass
 class _TxnState:
-    """What is kept under one ticket."""
+    """The shard's state for one transaction id."""
 
     running: set[asyncio.Task[Any]] = field(default_factory=set)
-    #: By position: a streamed input's part, and its bytes that are not yet filled.
+    #: By input position: the part of a streamed input, and the slice of its bytes that is still to arrive.
     uploads: dict[int, tuple[View, Array]] = field(default_factory=dict)
+    #: By cursor: a result, and the chunks of it that are still to be read.
     downloads: dict[int, tuple[Result, AsyncIterator[bytes]]] = field(default_factory=dict)
     prepared_ids: list[str] = field(default_factory=list)
     trace: Trace = field(default_factory=lambda: Trace("shard"), compare=False)
 
     async def stop(self) -> None:
+        """Cancel the running messages, and free the uploads and downloads. Prepared writes are kept."""
         for task in self.running:
             task.cancel()
         await asyncio.gather(*self.running, return_exceptions=True)
@@ -61,7 +71,10 @@ class _TxnState:
 
 
 class Shard:
-    """For one event loop's thread. It opens its folder when the gateway first attaches."""
+    """Handles the gateway's messages. Not thread-safe: use it from one event loop.
+
+    The data folder is opened by the first `attach`, which says how to resolve the prepared writes in it.
+    """
 
     _participant: Participant
 
@@ -75,7 +88,7 @@ class Shard:
         self._background_tasks: list[asyncio.Task[None]] = []
 
     async def handle(self, session: int, method: str, *arguments: Any) -> Any:
-        """The answer to one message. An `Error` is returned, so that it arrives as it is."""
+        """Handle one message. An `Error` is returned, not raised, so that the transport does not wrap it."""
         try:
             if method == "attach":
                 async with self._attaching:
@@ -102,8 +115,11 @@ class Shard:
     # Sessions
 
     async def _attach(self, session: int, expected_parts: Mapping[str, str | None]) -> str:
-        """Hold just these versions of these parts. None stands for whichever version is here."""
-        if session <= self._latest_session:  # It was overtaken, and what it wants is out of date.
+        """Start a session, and return a description of where the shard runs.
+
+        The shard keeps only `expected_parts`, which are etags by name. None means whichever version is here.
+        """
+        if session <= self._latest_session:  # A later `attach` arrived first, so this one is out of date.
             raise _session_ended()
         self._latest_session = session
         await self._end_session()
@@ -145,10 +161,11 @@ class Shard:
             await self._txns.popitem()[1].stop()
 
     async def _watch(self) -> None:
+        """Return when the session ends. The gateway notices a dead shard by this message's failure."""
         await self._session_over.wait()
 
     async def _status(self) -> dict[str, Any]:
-        """Fields of a `DeviceInfo`."""
+        """The fields of the shard's `DeviceInfo`."""
         device = self._pool.devices[0]
         return {
             "description": f"{device.name}: {device.backend.description}",
@@ -167,9 +184,10 @@ class Shard:
             except Exception:
                 log.exception("housekeeping failed")
 
-    # Tickets
+    # Transactions
 
     async def _handle_in_txn(self, method: str, txn_id: int, *arguments: Any) -> Any:
+        """Run a message as a task that `release` can cancel. A transaction left without state is dropped."""
         txn = self._txns[txn_id]
         TRACE.set(txn.trace)
         task = asyncio.create_task(getattr(self, f"_{method}")(txn, *arguments))
@@ -195,7 +213,7 @@ class Shard:
             for prepared_id in txn.prepared_ids:
                 await self._participant.abort_txn(prepared_id)
 
-    # Jobs
+    # Uploads, calls and downloads
 
     async def _begin_upload(self, txn: _TxnState, position: int, dtype: DType, shape: Shape) -> None:
         view = self._pool.host.memory.empty(dtype, shape)
@@ -228,7 +246,7 @@ class Shard:
         return chunk
 
     async def _reply_chunks(self, result: Result) -> AsyncIterator[bytes]:
-        """Only the last is short, and it may be empty."""
+        """Yield the outputs' bytes. Only the last chunk is under `SHARD_CHUNK_BYTES`, and it may be empty."""
         chunk = bytearray()
         async for _, parts in chunks(result, self._pool.host):
             for part in parts:
