@@ -240,7 +240,7 @@ def test_a_shard_whose_constructor_raises_is_reported_and_started_again(nodes, t
     script = """if True:
         import asyncio, os, sys
         import tensorsift as ts
-        from tensorsift_server.cluster import actors
+        from tensorsift_server.cluster import ray_transport
         from tensorsift_server.cluster.protocol import ShardSettings
 
         address, obstacle = sys.argv[1:]
@@ -259,7 +259,8 @@ def test_a_shard_whose_constructor_raises_is_reported_and_started_again(nodes, t
                 if session == 2:
                     os.remove(obstacle)
 
-        with actors.started(address, [ShardSettings("", 0, None, None)], False, set_up) as (actor,):
+        settings = ShardSettings("", 0, None, None)
+        with ray_transport.started(address, [settings], False, set_up) as (actor,):
             asyncio.run(attach(actor))
     """
     (obstacle := tmp_path / "obstacle").touch()
