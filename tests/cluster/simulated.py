@@ -1,6 +1,7 @@
 """A real gateway and real shards in this process, without Ray, whose transports can fail at any message."""
 
 import asyncio
+import collections
 import contextlib
 import functools
 import pickle
@@ -27,8 +28,11 @@ class SimulatedTransport:
         self.stays_down = False
         #: By (method, "before" or "after"): a coroutine function to await once, at that point.
         self.traps = {}
+        #: How many messages of each method have been sent.
+        self.sent = collections.Counter()
 
     async def send(self, session, method, *arguments):
+        self.sent[method] += 1
         arguments = _pickle_round_trip(arguments)
         await self._fire_trap(method, "before")
         if not self._shard and not self.stays_down:

@@ -16,6 +16,7 @@ from typing import Any
 from tensorsift import Error
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import service_pb2
+from tensorsift_kernels import counters
 from tensorsift_server.cluster.expr import Constant, Expr, ShardedValue, Stored, Subprogram
 from tensorsift_server.cluster.gateway.interpreter import ShardedInterpreter
 from tensorsift_server.cluster.gateway.manifest import DEVICE, Manifest, Table, empty_part, planning_snapshot
@@ -159,12 +160,16 @@ class Coordinator:
         partitioning = self._shard_txn.partitioning
         etags = {name: [""] * partitioning.shard_count for name in values}
         writes: dict[int, dict[str, Expr]] = {}
+        unchanged: set[int] = set()
         for name, value in values.items():
             for shard in partitioning.shards_holding(value.extent):
                 if isinstance(part := value.parts[shard], Stored) and part.name == name:
                     etags[name][shard] = part.etag
+                    unchanged.add(shard)
                 else:
                     writes.setdefault(shard, {})[name] = part
+        if skipped := unchanged.difference(writes):
+            counters.count("cluster.commit.skipped_shard", len(skipped))
         for shard, part_etags in (await self._shard_txn.prepare(writes)).items():
             for name, etag in part_etags.items():
                 etags[name][shard] = etag

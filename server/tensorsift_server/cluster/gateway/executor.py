@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from tensorsift.v1 import service_pb2
+from tensorsift_kernels import counters
 from tensorsift_server.cluster.gateway.coordinator import Coordinator
 from tensorsift_server.cluster.gateway.explain import explain
 from tensorsift_server.cluster.gateway.manifest import DEVICE, planning_snapshot
@@ -124,5 +125,6 @@ class Gateway:
         self, shard_txn: ShardTransaction, piped: set[int], transaction: Transaction
     ) -> Result:
         if not self._involves_shards(transaction.call):
+            counters.count("cluster.local_call")
             return await self._local.perform(transaction)
         return await Coordinator(self._local, self._part_map, transaction, shard_txn).run(piped)

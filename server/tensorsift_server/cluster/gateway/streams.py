@@ -14,6 +14,7 @@ import numpy as np
 from tensorsift import InvalidArgument
 from tensorsift._shared.dtypes import Array
 from tensorsift._shared.wire import CHUNK_BYTES, MAX_MESSAGE_BYTES
+from tensorsift_kernels import counters
 from tensorsift_kernels.view import DType, Shape
 from tensorsift_server.cluster.expr import Constant, Expr, ShardedValue
 from tensorsift_server.cluster.gateway.transaction import ReplyReader, ShardTransaction
@@ -94,6 +95,7 @@ class Upload:
 
     async def _begin(self) -> None:
         """Have each shard allocate its part."""
+        counters.count("cluster.upload.streamed")
         for shard in self._chunks:
             shape = (self._shard_txn.partitioning.row_count(shard, self._shape[0]), *self._shape[1:])
             self._last_sent[shard] = self._shard_txn.post(
@@ -156,6 +158,7 @@ async def open_outputs(
             continue
         download = await Download.open(shard_txn, output)
         if call.reply.is_streamed and nbytes > SHARD_CHUNK_BYTES:
+            counters.count("cluster.download.streamed")
             opened.append(download)
         else:
             opened.append(Constant(await collect_array(shard_txn.host, download, download.batches())))

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from tensorsift import Error, InvalidArgument, Unavailable
 from tensorsift._shared.dtypes import Array
+from tensorsift_kernels import counters
 from tensorsift_kernels.view import DType, Shape
 from tensorsift_server.cluster.expr import Constant, Expr, Subprogram
 from tensorsift_server.cluster.gateway.shard_client import ShardClient
@@ -72,7 +73,9 @@ class ShardTransaction:
         stateless = set(outputs) - self._with_state
         replies = await self._call_shards("run", programs)
         # A reply that fits in one chunk leaves no state on its shard.
-        self._with_state -= {shard for shard in stateless if not replies[shard].cursor}
+        if finished := {shard for shard in stateless if not replies[shard].cursor}:
+            counters.count("cluster.reply.single_message", len(finished))
+            self._with_state -= finished
         return {shard: ReplyReader(self, shard, reply) for shard, reply in replies.items()}
 
     async def fetch(self, outputs: Mapping[int, Sequence[Expr]]) -> dict[int, list[Array]]:
@@ -194,6 +197,7 @@ class ReplyReader:
         self._chunk = memoryview(chunk)
         self._remaining_bytes -= len(chunk)
         if self._remaining_bytes:
+            counters.count("cluster.reply.prefetch")
             self._next_chunk = self._shard_txn.post(self._shard, "read_chunk", self._cursor)
 
 
@@ -206,6 +210,7 @@ def _shard_call(program: Subprogram) -> ShardCall:
 async def _await_all(waits: Mapping[int, Awaitable[_Result]]) -> dict[int, _Result]:
     """Await a result for each shard, concurrently. The first error cancels the other waits."""
     if len(waits) == 1:
+        counters.count("cluster.await.single_shard")
         return {shard: await wait for shard, wait in waits.items()}
     tasks = [asyncio.ensure_future(wait) for wait in waits.values()]
     try:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorsift.v1 import ops_pb2 as pb
-from tensorsift_server.cluster.expr import ShardedValue
+from tensorsift_kernels import counters
+from tensorsift_server.cluster.expr import Constant, ShardedValue
 from tensorsift_server.cluster.rules.rule import (
     Operand,
     OperandSpec,
@@ -54,6 +55,8 @@ async def _checked_elementwise(op: object, context: RuleContext, x: ShardedValue
     (out,) = await _elementwise(op, context, x)
     if is_integer(out.dtype) and out.dtype != x.dtype:  # Only such a cast can be out of range.
         await context.part_shapes(out)
+    else:
+        counters.count("cluster.cast.unchecked")
     return [out]
 
 
@@ -62,6 +65,8 @@ def _full_axis(op: pb.Full, shape: Extents, value: OperandSpec) -> int:
 
 
 async def _full(op: pb.Full, context: RuleContext, value: Operand) -> list[ShardedValue]:
+    if isinstance(value, Constant):
+        counters.count("cluster.full.on_shards")
     parts = await align_operands(context, context.shape, context.axis, value)
     return context.map_shards(
         lambda shard: context.apply("full", pb.Full(shape=context.local_shape(shard)), *parts[shard])

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
+from tensorsift_kernels import counters
 from tensorsift_kernels.view import INT64, fold
 from tensorsift_server.cluster.expr import Constant, Expr, ShardedValue
 from tensorsift_server.cluster.rules.compact import fetch_nonzero
@@ -68,6 +69,7 @@ async def fetch_rows(context: RuleContext, x: ShardedValue, rows: Array) -> Arra
 
 async def _fetch_into(context: RuleContext, gathers: dict[int, list[Expr]], routes: Any, out: Array) -> None:
     """Run each shard's gather, and copy its slices to their positions along the middle axis of `out`."""
+    counters.count("cluster.gather.routed")
     fetched = await context.shards.fetch(gathers)
 
     def arrange() -> None:
@@ -224,6 +226,8 @@ async def _embedding_bag(
             raise embedding_bag.bad_index(cx, cx.upload(indices.array), int(bad.argmax()), table.extent)
         positions = np.full(len(rows), -1)
         distinct, positions[is_used] = np.unique(rows[is_used], return_inverse=True)
+        if len(distinct) < np.count_nonzero(is_used):
+            counters.count("cluster.embedding_bag.deduplicated")
         return distinct, positions
 
     distinct, positions = await context.run_on_host(distinct_rows, indices.array.size * POSITION_BYTES)

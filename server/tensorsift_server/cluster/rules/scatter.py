@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
+from tensorsift_kernels import counters
 from tensorsift_kernels.view import INT64
 from tensorsift_server.cluster.expr import Constant, Expr, ShardedValue
 from tensorsift_server.cluster.rules.elementwise import align_operands, shared_axis
@@ -48,6 +49,7 @@ async def _scatter(
         shard_indices = context.empty(INT64, local.shape)
         shard_indices[:] = local
         if padded.size == math.prod(update_shape):  # Every index has the same update, so it is sent once.
+            counters.count("cluster.scatter.shared_update")
             shard_updates = padded.reshape(update_shape)
         else:
             shard_updates = context.empty(updates.dtype, (len(positions), *update_shape))
@@ -56,6 +58,7 @@ async def _scatter(
         return context.apply_same_op(x.parts[shard], Constant(shard_indices), Constant(shard_updates))[0]
 
     def route() -> dict[int, Expr]:
+        counters.count("cluster.scatter.routed")
         return {shard: scatter_on(shard, *route) for shard, route in context.partitioning.route(rows).items()}
 
     row_bytes = math.prod(update_shape) * x.dtype.size

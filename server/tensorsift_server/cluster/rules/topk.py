@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
+from tensorsift_kernels import counters
 from tensorsift_kernels.view import DType
 from tensorsift_server.cluster.expr import Constant, Expr, ShardedValue
 from tensorsift_server.cluster.rules.elementwise import align_operands, shared_axis
@@ -53,6 +54,7 @@ async def _topk(
         results = context.map_shards(lambda shard: apply_topk(k, op.index_dtype, *parts[shard]))
         return results if mask is None else await _pad_to_longest(op, context, results, axis)
 
+    counters.count("cluster.topk.pushdown")
     extent = x.shape[axis]
     candidates = await context.shards.fetch(
         {

@@ -1,11 +1,13 @@
 """Rules for slices, reshapes and transposes. A result stays sharded if it keeps the whole sharded axis."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tensorsift.v1 import ops_pb2 as pb
+from tensorsift_kernels import counters
 from tensorsift_server.cluster.expr import Constant, Expr, ShardedValue
 from tensorsift_server.cluster.rules.gather import fetch_rows
 from tensorsift_server.cluster.rules.rule import (
@@ -43,6 +45,8 @@ async def _slice(op: pb.Slice, context: RuleContext, x: ShardedValue) -> Sequenc
     items[position] = _WHOLE
     others = pb.Slice(subscripts=map(_subscript, items))
     shape: Any = slicing.infer(others, Type(x.dtype, x.shape)).shape
+    if math.prod(shape) < math.prod(x.shape):
+        counters.count("cluster.slice.pushdown")
     narrowed = ShardedValue(
         x.dtype, shape, axis, [context.apply("slice", others, part)[0] for part in x.parts]
     )
