@@ -52,8 +52,7 @@ class ShardActor:
 class _ActorTransport:
     """The `Transport` to one actor.
 
-    Ray restarts an actor that dies, but gives up on one whose constructor raises, so `send` replaces that
-    one.
+    Ray restarts an actor that dies, but not one whose constructor raises, so `send` starts a replacement.
     """
 
     def __init__(self, start: Callable[[], Any]) -> None:
