@@ -5,10 +5,9 @@ from collections.abc import Container
 from tensorsift_server.cluster.gateway.sharding import PlanSharding
 from tensorsift_server.cluster.protocol import SHARD_CHUNK_BYTES
 from tensorsift_server.cluster.rules.rule import POSITION_BYTES
-from tensorsift_server.errors import quoted
 from tensorsift_server.ir.op import Sharding
-from tensorsift_server.ir.types import Type, bound, describe, max_bytes, max_elements
-from tensorsift_server.plan.explain import Report
+from tensorsift_server.ir.types import Type, bound, max_bytes, max_elements
+from tensorsift_server.plan.explain import Report, describe_plan
 from tensorsift_server.plan.steps import Plan, Step
 
 #: A value on the gateway may be held three times: whole, as the shards' parts, and as a subprogram's input.
@@ -21,27 +20,21 @@ def explain(plan: Plan, sharding: PlanSharding, shards: int, piped: Container[in
     `piped` has the inputs that are streamed straight to the shards.
     """
     program, axes = plan.program, sharding.axes
-    lines = {step.node.position: f"{step.node}: dropped, since nothing reads it" for step in plan.dropped}
     slots = {slot for step in plan.steps for slot in (*step.operands, *step.node.outputs) if slot is not None}
     slots |= {*plan.on_host, *program.outputs, *(write.slot for write in program.writes)}
     memory = COPIES * sum(
         max_bytes(plan.types[slot]) for slot in slots if slot not in axes and slot not in piped
     )
     memory += 2 * SHARD_CHUNK_BYTES * shards * (len(program.outputs) + len(program.writes))
-    for step in plan.steps:
-        results = " and ".join(
-            describe(value_type) if wanted else "unused"
-            for value_type, wanted in zip(step.types, step.wanted, strict=True)
-        )
-        lines[step.node.position] = f"{step.node}: {results} {_describe_location(step, sharding)}"
-        memory += _scratch_bytes(step, sharding, shards)
-    text = [lines[position] for position in sorted(lines)]
-    for write in program.writes:
-        value_type = plan.types[write.slot]
-        where = "shards" if write.slot in axes or (write.sharded and value_type.shape) else "gateway"
-        how = "patched in place" if write.name in plan.patched else "stored"
-        text.append(f"{quoted(write.name)}: {describe(value_type)}, {how} on the {where}")
-    text += [f"{quoted(name)}: deleted" for name in program.deletes]
+    memory += sum(_scratch_bytes(step, sharding, shards) for step in plan.steps)
+    on_shards = [
+        write.slot in axes or (write.sharded and plan.types[write.slot].shape) for write in program.writes
+    ]
+    text = describe_plan(
+        plan,
+        [_describe_location(step, sharding) for step in plan.steps],
+        [" on the shards" if is_sharded else " on the gateway" for is_sharded in on_shards],
+    )
     return Report(
         memory, "\n".join([*text, f"memory: at most {memory:,} bytes on the gateway of {shards} shards"])
     )
