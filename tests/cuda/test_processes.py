@@ -1,12 +1,14 @@
 """Tests that need a fresh process: discovery, the loss of a card, and the compiler's imports."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
 
 import pytest
 
+from tensorsift_kernels.cuda.runtime.discovery import DRIVER_LIBRARY
 from tests.cuda.backends import emulated_environment
 from tests.cuda.planting import ROOT
 
@@ -46,6 +48,20 @@ def test_no_driver():
         + OPEN
     )
     assert "install NVIDIA's driver" in output(script)
+
+
+@pytest.mark.parametrize(
+    ("version", "status", "words"),
+    [(11_080, 0, "supports CUDA 11, not 13"), (0, 34, "CUDA error 34"), (13_000, 0, "cuInit|cuGetProc")],
+    ids=["old", "stub", "incomplete"],
+)
+def test_a_driver_that_the_bindings_cannot_load(tmp_path, version, status, words):
+    source = f"int cuDriverGetVersion(int *version) {{ *version = {version}; return {status}; }}"
+    command = ["g++", "-shared", "-fPIC", "-xc", "-", f"-Wl,-soname,{DRIVER_LIBRARY}"]
+    subprocess.run([*command, "-o", tmp_path / DRIVER_LIBRARY], input=source, text=True, check=True)
+    message = output(OPEN, LD_LIBRARY_PATH=str(tmp_path))
+    assert re.search(words, message)
+    assert "install NVIDIA's driver" in message
 
 
 def test_no_extra():

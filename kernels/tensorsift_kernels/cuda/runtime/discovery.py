@@ -26,6 +26,7 @@ def open_gpus() -> list[CudaBackend]:
         raise CudaUnavailable(
             "the CUDA compiler is missing; install it with `pip install 'tensorsift[cuda]'`"
         )
+    _check_driver()
     backends, refusals = [], []
     for ordinal in range(_count_cards()):
         try:
@@ -37,20 +38,30 @@ def open_gpus() -> list[CudaBackend]:
     return backends
 
 
-def _count_cards() -> int:
+def _check_driver() -> None:
+    """Check the driver's version through ctypes, since the bindings cannot load a very old driver.
+
+    A host with no driver is also spared their import.
+    """
     try:
-        ctypes.CDLL(DRIVER_LIBRARY)  # A host with no driver then skips the import of the bindings.
+        library = ctypes.CDLL(DRIVER_LIBRARY)
     except OSError:
         raise CudaUnavailable(f"{DRIVER_LIBRARY} was not found; {_DRIVER_ADVICE}") from None
+    version = ctypes.c_int()
+    if status := library.cuDriverGetVersion(ctypes.byref(version)):
+        raise CudaUnavailable(f"cuDriverGetVersion failed with CUDA error {status}; {_DRIVER_ADVICE}")
+    if version.value < _DRIVER_VERSION:
+        raise CudaUnavailable(f"the driver supports CUDA {version.value // 1000}, not 13; {_DRIVER_ADVICE}")
+
+
+def _count_cards() -> int:
     from tensorsift_kernels.cuda.runtime import driver
 
     try:
-        if (version := driver.query("cuDriverGetVersion")) < _DRIVER_VERSION:
-            raise CudaUnavailable(f"the driver supports CUDA {version // 1000}, not 13; {_DRIVER_ADVICE}")
         driver.call("cuInit", 0)
         return driver.query("cuDeviceGetCount")
-    except driver.DriverError as error:
-        if error.status == driver.api.CUresult.CUDA_ERROR_NO_DEVICE:
+    except (DeviceError, RuntimeError) as error:  # The bindings raise the latter if a function is missing.
+        if getattr(error, "status", None) == driver.api.CUresult.CUDA_ERROR_NO_DEVICE:
             return 0
         raise CudaUnavailable(f"{error}; {_DRIVER_ADVICE}") from None
 

@@ -67,7 +67,8 @@ def call(name: str, *arguments: Any) -> tuple[Any, ...]:
     """
     try:
         results = _function(name)(*arguments)
-    except ValueError as unknown_status:  # A driver that is newer than the bindings can return one.
+    except (KeyError, ValueError) as unknown_status:
+        # The bindings raise either, by their version, for a status that only a newer driver knows.
         raise DeviceError(f"{name} failed: {unknown_status}") from None
     if status := results[0]:
         error = (StickyError if status in STICKY_ERRORS else DriverError)(name, status)
