@@ -32,20 +32,20 @@ def search(
     if not values.size:
         return
     n, (q, k), dtype = table.shape[0], values.shape, values.dtype
-    room, least = gpu.slab_bytes // dtype.size, min(n, max(_SLAB_ROWS, _SLAB_PER_K * k))
-    batch = max(1, min(q, room // least))
-    slab = min(n, max(least, room // batch // TILE_ROWS * TILE_ROWS))
+    capacity, min_slab = gpu.slab_bytes // dtype.size, min(n, max(_SLAB_ROWS, _SLAB_PER_K * k))
+    batch = max(1, min(q, capacity // min_slab))
+    slab = min(n, max(min_slab, capacity // batch // TILE_ROWS * TILE_ROWS))
     scratch = launch.alloc.empty(dtype, (batch * slab,))
     variant, order = variant_for(dtype, n >= gpu.long_row), key_order(dtype, largest)
     selector = TopK(gpu, launch, variant, order, k, rows=batch, n=n, slab=slab)
     with gpu.pipelined():
         for first in range(0, q, batch):
-            asked = queries.sliced(0, first, count := min(batch, q - first))
+            batch_queries = queries.sliced(0, first, count := min(batch, q - first))
             for start in range(0, n, slab):
                 rows = table.sliced(0, start, length := min(slab, n - start))
                 scores = scratch.sliced(0, 0, count * length).reshaped((count, length))
                 kept = mask and mask.sliced(0, first, count).sliced(1, start, length)
-                score(gpu, launch, rows, asked, metric, scores, kept)
+                score(gpu, launch, rows, batch_queries, metric, scores, kept)
                 selector.add_slab(_with_inner_axis(scores), kept and _with_inner_axis(kept), start)
             best, positions = (_with_inner_axis(out.sliced(0, first, count)) for out in (values, indices))
             selector.write(best, positions, None)
