@@ -5,9 +5,11 @@ from typing import cast
 
 from tensorsift.v1 import tensor_pb2
 from tensorsift_kernels.view import View
-from tensorsift_server.device.allocator import Lease
+from tensorsift_server.device.allocator import CachingAllocator, Lease
 from tensorsift_server.device.device import Device
 from tensorsift_server.ir.dtypes import CODE
+
+ENTRY_BYTES = 1024  # An entry's Python objects and its slots in the catalogue, apart from its name.
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,3 +50,22 @@ class Entry:
         if self.expires is not None:
             info.expire_time.FromMicroseconds(round(self.expires * 1e6))
         return info
+
+
+def entry_bytes(name: str) -> int:
+    """What the host's budget is charged for an entry of this name."""
+    return ENTRY_BYTES + 4 * len(name)
+
+
+def new_entry(
+    host: CachingAllocator,
+    name: str,
+    view: View,
+    device: Device,
+    etag: str,
+    expires: float | None,
+    damage: str = "",
+) -> Entry:
+    """Make an unpublished entry, and charge `host` for its bookkeeping."""
+    bookkeeping, capacity = host.charge(entry_bytes(name)), cast(Lease, view.buffer).capacity
+    return Entry(name, view, device, etag, expires, bookkeeping, capacity, damage)

@@ -5,21 +5,21 @@ from __future__ import annotations
 import sqlite3
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 from types import MappingProxyType
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from tensorsift import ResourceExhausted
+from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.ir.values import Patch
 from tensorsift_server.store.entry import Entry
-
-if TYPE_CHECKING:
-    from tensorsift_server.device.placement import DevicePool
-    from tensorsift_server.store.store import Store
 
 RECEIPT_SECONDS = 3600
 
 #: A part of what follows a commit's sync. If it raises, it is run again, so it must be safe to repeat.
 Step: TypeAlias = Callable[[], Awaitable[None]]
+#: Yields a name's current entry, and keeps its buffer unchanged meanwhile. Raises `NotFound` if it has none.
+EntryReader: TypeAlias = Callable[[str], AbstractAsyncContextManager[Entry]]
 
 
 class Receipt(NamedTuple):
@@ -58,8 +58,11 @@ class Journal(Protocol):
     def notes(self) -> Mapping[str, bytes]:
         """Small values that commits have recorded beside their tensors."""
 
-    async def restore(self, store: Store, pool: DevicePool) -> None:
-        """Publish what was recorded before the process started."""
+    async def restore(self, pool: DevicePool, read_entry: EntryReader) -> list[Entry]:
+        """Load the tensors that earlier processes recorded, and return their entries, unpublished.
+
+        The journal may keep `read_entry`, to read stored tensors later for its checkpoints.
+        """
 
     async def find_receipt(self, key: bytes) -> bytes | None:
         """The reply that was recorded with this key in the last hour."""
@@ -105,8 +108,8 @@ class MemoryJournal:
             """
         )
 
-    async def restore(self, store: Store, pool: DevicePool) -> None:
-        """Nothing has outlived the last process."""
+    async def restore(self, pool: DevicePool, read_entry: EntryReader) -> list[Entry]:
+        return []
 
     async def find_receipt(self, key: bytes) -> bytes | None:
         row = self._db.execute("SELECT reply FROM receipts WHERE key = ?", (key,)).fetchone()

@@ -15,11 +15,11 @@ import functools
 import logging
 import secrets
 from collections.abc import AsyncIterator, Callable, Iterable, Set
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from tensorsift import Unavailable
 from tensorsift_kernels.view import View
-from tensorsift_server.device.allocator import CachingAllocator, Lease
+from tensorsift_server.device.allocator import CachingAllocator
 from tensorsift_server.device.device import Device, to_completion
 from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.errors import quoted
@@ -27,7 +27,7 @@ from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.values import Patch
 from tensorsift_server.plan.program import Expiry, ReadWriteSet
 from tensorsift_server.store.catalogue import Catalogue
-from tensorsift_server.store.entry import Entry
+from tensorsift_server.store.entry import Entry, new_entry
 from tensorsift_server.store.journal import Commit, Journal, Step
 from tensorsift_server.store.locks import Claim, NameLocks
 from tensorsift_server.store.pins import Pins
@@ -35,14 +35,9 @@ from tensorsift_server.telemetry.trace import TRACE
 
 log = logging.getLogger(__name__)
 
-ENTRY_BYTES = 1024  # An entry's objects and its places in the catalogue, apart from its name.
 SPARE_DIVISOR = 4  # A table that must be copied to grow gets a quarter more, so appends take amortised time.
 EXPIRED_AT_ONCE = 1024
 PENDING_SECONDS = 0.25  # What callers are asked to wait. `maintain` tries a pending commit again.
-
-
-def entry_bytes(name: str) -> int:
-    return ENTRY_BYTES + 4 * len(name)
 
 
 def pending_error(name: str) -> Unavailable:
@@ -90,6 +85,15 @@ class Store:
             raise pending_error(min(pending))
         return functools.partial(locks.release, claims)
 
+    @contextlib.asynccontextmanager
+    async def read(self, name: str) -> AsyncIterator[Entry]:
+        """Yield the name's current entry, whose buffer does not change until the block ends."""
+        release = await self.lock(ReadWriteSet(frozenset([name]), frozenset()))
+        try:
+            yield self.catalogue.get(name)
+        finally:
+            release()
+
     def pending_names(self) -> Set[str]:
         """The names whose memory is behind their last commit."""
         return frozenset().union(*self._pending)
@@ -97,8 +101,7 @@ class Store:
     def new_entry(
         self, name: str, view: View, device: Device, etag: str, expires: float | None, damage: str = ""
     ) -> Entry:
-        bookkeeping, capacity = self._host.charge(entry_bytes(name)), cast(Lease, view.buffer).capacity
-        return Entry(name, view, device, etag, expires, bookkeeping, capacity, damage)
+        return new_entry(self._host, name, view, device, etag, expires, damage)
 
     async def prepare(self, changes: Iterable[Change]) -> tuple[list[Entry], dict[str, Patch]]:
         """Reserve all the memory that a commit needs. Nothing that a caller can see changes."""
@@ -144,7 +147,8 @@ class Store:
 
     async def restore(self, pool: DevicePool) -> None:
         """Load what the journal recorded before this process started."""
-        await self.journal.restore(self, pool)
+        for entry in await self.journal.restore(pool, self.read):
+            self.catalogue.publish(entry)
 
     async def maintain(self) -> None:
         """Try pending commits again, and free what has expired."""

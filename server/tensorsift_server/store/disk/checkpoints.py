@@ -15,7 +15,6 @@ from collections.abc import Mapping
 from tensorsift import Error, NotFound, Unavailable
 from tensorsift._shared.dtypes import Array
 from tensorsift_server.errors import quoted
-from tensorsift_server.plan.program import ReadWriteSet
 from tensorsift_server.store.disk.database import Database
 from tensorsift_server.store.disk.segment_store import Chain, SegmentStore
 from tensorsift_server.store.disk.segments import (
@@ -26,7 +25,7 @@ from tensorsift_server.store.disk.segments import (
     byte_range,
     download,
 )
-from tensorsift_server.store.store import Store
+from tensorsift_server.store.journal import EntryReader
 
 log = logging.getLogger(__name__)
 
@@ -42,14 +41,16 @@ class Checkpoints:
     """For the event loop's thread alone."""
 
     def __init__(
-        self, store: Store, segment_store: SegmentStore, database: Database, chains: Mapping[str, Chain]
+        self,
+        read_entry: EntryReader,
+        segment_store: SegmentStore,
+        database: Database,
+        chains: Mapping[str, Chain],
     ) -> None:
-        self._store, self._segment_store, self._database, self._chains = (
-            store,
-            segment_store,
-            database,
-            chains,
-        )
+        self._read_entry = read_entry
+        self._segment_store = segment_store
+        self._database = database
+        self._chains = chains
         self._running: dict[Chain, asyncio.Task[None]] = {}
         self._slots = asyncio.Semaphore(MAX_RUNNING)
         #: When those that have failed may be tried again.
@@ -109,9 +110,7 @@ class Checkpoints:
             raise
 
     async def _read(self, name: str, chain: Chain, start: int, nbytes: int) -> Array:
-        release = await self._store.lock(ReadWriteSet(frozenset([name]), frozenset()))
-        try:
-            entry = self._store.catalogue.get(name)
+        async with self._read_entry(name) as entry:
             if self._chains.get(name) is not chain:
                 raise NotFound("NO_SUCH_TENSOR", "it has been replaced")
             device = entry.device
@@ -120,8 +119,6 @@ class Checkpoints:
             return await self._segment_store.run(
                 download, device, byte_range(entry.view, start, nbytes), device=device
             )
-        finally:
-            release()
 
 
 def _replace(db: sqlite3.Connection, whole: Segment) -> list[str | None]:

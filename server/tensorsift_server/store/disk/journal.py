@@ -21,8 +21,8 @@ from tensorsift_server.store.disk.idempotency import Receipts
 from tensorsift_server.store.disk.records import Record, Update, with_checksum, without_checksum
 from tensorsift_server.store.disk.segment_store import Chain, SegmentStore, delete_batch
 from tensorsift_server.store.disk.segments import PendingSegment, Segment, SegmentRange
-from tensorsift_server.store.journal import Commit, Step, update_notes
-from tensorsift_server.store.store import Store
+from tensorsift_server.store.entry import Entry
+from tensorsift_server.store.journal import Commit, EntryReader, Step, update_notes
 
 log = logging.getLogger(__name__)
 
@@ -65,17 +65,15 @@ class DiskJournal:
     def prepared_txns(self) -> list[str]:
         return list(self._prepared)
 
-    async def restore(self, store: Store, pool: DevicePool) -> None:
+    async def restore(self, pool: DevicePool, read_entry: EntryReader) -> list[Entry]:
         if self._prepared:
             raise FailedPrecondition(
                 "COMMITS_IN_DOUBT",
                 f"{self._data_dir.path} is a shard's, with commits to settle; start its gateway",
             )
         loaded, expired = await self._database.read(lambda db: self._load(db, pool))
-        for record, view, device, _, replay_cost, damage in loaded:
-            store.catalogue.publish(
-                store.new_entry(record.name, view, device, record.etag, record.expires, damage)
-            )
+        entries = [tensor.make_entry(pool.host) for tensor in loaded]
+        for record, _, device, _, replay_cost, damage in loaded:
             if damage:
                 log.error("%s is damaged: %s", quoted(record.name), damage)
             else:
@@ -84,15 +82,15 @@ class DiskJournal:
                     log.warning(
                         "%s was on %s, and is now on %s", quoted(record.name), record.device, device.name
                     )
-        if not any(
-            tensor.damage for tensor in loaded
-        ):  # What looks unused may be what a damaged tensor lacks.
+        # A segment that looks unused may belong to a damaged tensor.
+        if not any(tensor.damage for tensor in loaded):
             await self._sweep({tensor.record.chain: tensor.first for tensor in loaded})
         if expired:
             with contextlib.suppress(Error):
                 update_memory = await self._transact(Update([], expired, None, {}), [], {})
                 await update_memory()
-        self._checkpoints = Checkpoints(store, self._segment_store, self._database, self._chains)
+        self._checkpoints = Checkpoints(read_entry, self._segment_store, self._database, self._chains)
+        return entries
 
     async def find_receipt(self, key: bytes) -> bytes | None:
         return await self._receipts.find(key)

@@ -23,7 +23,7 @@ from tensorsift_server.store.disk.data_dir import DataDir
 from tensorsift_server.store.disk.errors import Corruption, cause
 from tensorsift_server.store.disk.records import Record
 from tensorsift_server.store.disk.segments import POSITION, STEP_BYTES, Segment, byte_range
-from tensorsift_server.store.store import entry_bytes
+from tensorsift_server.store.entry import Entry, entry_bytes, new_entry
 
 _Source = io.BytesIO | io.BufferedReader
 
@@ -37,6 +37,10 @@ class Loaded(NamedTuple):
     replay_cost: int = 0
     #: What is wrong with it. Its view then has no elements behind it.
     damage: str = ""
+
+    def make_entry(self, host: Device) -> Entry:
+        name, etag, expires = self.record.name, self.record.etag, self.record.expires
+        return new_entry(host.memory, name, self.view, self.device, etag, expires, self.damage)
 
 
 def assign_devices(records: Iterable[Record], pool: DevicePool) -> dict[str, Device]:
