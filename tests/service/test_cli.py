@@ -7,6 +7,7 @@ import pickle
 import re
 import shlex
 import subprocess
+import sys
 import zipfile
 from unittest import mock
 
@@ -244,6 +245,15 @@ def test_an_unreachable_server(serve):
     assert failure("ls", "--server", gone.address).startswith(
         f"Error: cannot reach a server at {gone.address}"
     )
+
+
+def test_a_client_command_does_not_import_numba(c):
+    script = (
+        "import atexit, sys; atexit.register(lambda: print('numba' in sys.modules));"
+        "from tensorsift_server.cli.main import main; main()"
+    )
+    line = [sys.executable, "-c", script, "ls", "--server", c.address]
+    assert subprocess.run(line, capture_output=True, text=True, check=True).stdout == "False\n"
 
 
 def test_demo():

@@ -1,20 +1,17 @@
-"""`tensorsift serve`."""
+"""`tensorsift serve`: its flags and their checks. `bootstrap` builds and runs the server."""
 
-import asyncio
-import contextlib
 import logging
 import signal
-import sys
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import click
 import grpc
 import uvloop
 
-from tensorsift_server.cli import certificates, files, logs, options
+from tensorsift_server.cli import certificates, logs, options
 from tensorsift_server.cli.bootstrap import process
+from tensorsift_server.cli.bootstrap.settings import Settings
 from tensorsift_server.cli.options import Address, option
 
 log = logging.getLogger(__name__)
@@ -22,29 +19,6 @@ log = logging.getLogger(__name__)
 MIN_MEMORY = 1 << 20
 MAX_SHARDS = 1024
 _FILE = {"type": click.Path(path_type=Path), "metavar": "FILE"}
-
-
-@dataclass(frozen=True)
-class Settings:
-    listen: Address
-    load: tuple[Path, ...]
-    only: tuple[str, ...]
-    skip: tuple[str, ...]
-    load_conflict: Literal["file", "stored"] | None
-    devices: tuple[str, ...]
-    memory: int | None
-    data_dir: Path | None
-    token_file: Path | None
-    no_auth: bool
-    tls_cert: Path | None
-    tls_key: Path | None
-    tls_client_ca: Path | None
-    read_only: bool
-    metrics_listen: Address | None
-    ray: str | None
-    shards: int | None
-    child: bool
-    no_optimise: bool
 
 
 @click.command()
@@ -111,7 +85,10 @@ def serve(**flags: Any) -> None:
     logs.configure()
     if settings.token_file and not tls and not settings.listen.is_loopback:
         log.warning("tokens cross the network in clear text; add --tls-cert and --tls-key")
-    uvloop.run(_serve(settings, tls))
+    # This imports Numba, which is slow to load and which the other commands do not need.
+    from tensorsift_server.cli.bootstrap.server import run_server
+
+    uvloop.run(run_server(settings, tls))
 
 
 def check_exposure(listen: Address, authenticates: bool, no_auth: bool) -> None:
@@ -131,68 +108,3 @@ def _credentials(settings: Settings) -> grpc.ServerCredentials | None:
     identity = certificates.identity(settings.tls_cert, settings.tls_key)
     callers = certificates.authorities(settings.tls_client_ca) if settings.tls_client_ca else None
     return grpc.ssl_server_credentials([identity], callers, require_client_auth=callers is not None)
-
-
-async def _serve(settings: Settings, tls: grpc.ServerCredentials | None) -> None:
-    # Numba takes a while to import, and the other commands do without it.
-    from tensorsift_server.cli.bootstrap.cluster import restored
-    from tensorsift_server.cli.bootstrap.load import load
-    from tensorsift_server.cluster.gateway.executor import Gateway
-    from tensorsift_server.device.placement import DevicePool
-    from tensorsift_server.execute.executor import LocalExecutor
-    from tensorsift_server.rpc import metrics
-    from tensorsift_server.rpc.auth import Access
-    from tensorsift_server.rpc.server import Server
-    from tensorsift_server.store.disk.journal import DiskJournal
-    from tensorsift_server.store.journal import MemoryJournal
-    from tensorsift_server.store.store import Store
-
-    stopping, loop = asyncio.Event(), asyncio.get_running_loop()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, stopping.set)
-    access = Access(settings.token_file, settings.read_only)
-    if settings.token_file:
-        loop.add_signal_handler(signal.SIGHUP, access.reload)
-    if settings.child:
-        loop.add_reader(sys.stdin, stopping.set)
-
-    to_load = files.find_tensors(settings.load, settings.only, settings.skip, log.warning)
-    if where := settings.metrics_listen:
-        log.info("metrics are at http://%s/metrics", where._replace(port=metrics.listen(*where)))
-    pool = DevicePool(settings.devices, settings.memory or process.default_memory())
-    journal = DiskJournal(settings.data_dir) if settings.data_dir else MemoryJournal()
-    async with contextlib.AsyncExitStack() as running:
-        running.callback(pool.close)
-        running.callback(journal.close)
-        kind = Gateway if settings.ray else LocalExecutor
-        server = Server(kind(pool, Store(journal, pool.host.memory), not settings.no_optimise), access)
-        port = server.bind(str(settings.listen), tls)
-        if settings.metrics_listen:
-            metrics.Metrics(server, settings.data_dir).attach()
-        for device in pool.devices:
-            log.info("%s: %s, %s bytes", device.name, device.backend.description, f"{device.memory.limit:,}")
-        if pool.host in pool.devices and len(pool.devices) > 1:
-            log.info(
-                'new tensors go to the CPU, unless put is given device="cuda"; '
-                "start the server with --device cuda to keep them all on a GPU"
-            )
-        await running.enter_async_context(restored(server.executor, settings, stopping))
-        if settings.data_dir:
-            log.info(
-                "tensors are kept in %s, which has %d",
-                settings.data_dir,
-                len(server.executor.store.catalogue),
-            )
-        else:
-            log.info("tensors live in memory only, and are lost when the server stops")
-        if to_load:
-            await load(server.executor, to_load, settings.load_conflict)
-            to_load.clear()  # Closes their files.
-        process.tune()
-        await server.start()
-        click.echo(f"listening on {settings.listen._replace(port=port)}")
-        await stopping.wait()
-        if settings.child:
-            loop.remove_reader(sys.stdin)
-        log.info("stopping")
-        await server.stop()

@@ -110,9 +110,7 @@ class ForkedServer:
 def _run_fork_server(channel):
     from tensorsift_kernels.cpu.backend import CpuBackend
     from tensorsift_server.cli import main
-    from tensorsift_server.cli.bootstrap import load  # noqa: F401
-    from tensorsift_server.rpc import server  # noqa: F401
-    from tensorsift_server.store.disk import journal  # noqa: F401
+    from tensorsift_server.cli.bootstrap import server  # noqa: F401
 
     for kernel in CpuBackend().specialisations():
         _ = kernel.path  # Hashes the sources once for all servers.

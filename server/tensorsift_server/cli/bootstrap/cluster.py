@@ -1,36 +1,23 @@
 """`serve --ray ADDRESS --shards N`."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import functools
 import importlib.util
 import sys
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
 
 import click
 
 from tensorsift_server.cli.bootstrap import process
-from tensorsift_server.cluster import data_dir
+from tensorsift_server.cli.bootstrap.settings import Settings
 from tensorsift_server.cluster.gateway import startup
 from tensorsift_server.cluster.gateway.executor import Gateway
-from tensorsift_server.execute.executor import Executor
-
-if TYPE_CHECKING:
-    from tensorsift_server.cli.serve import Settings
 
 
 @contextlib.asynccontextmanager
-async def restored(executor: Executor, settings: Settings, stopping: asyncio.Event) -> AsyncIterator[None]:
-    """Load what is stored. A gateway also runs its shards meanwhile."""
-    if not isinstance(executor, Gateway):
-        if settings.data_dir:
-            data_dir.check_single(executor.store.journal, settings.data_dir)
-        await executor.store.restore(executor.pool)
-        yield
-        return
+async def run_shards(gateway: Gateway, settings: Settings, stopping: asyncio.Event) -> AsyncIterator[None]:
+    """Restore the gateway's store, and keep its shards running on Ray until the block ends."""
     if not importlib.util.find_spec("ray"):
         raise click.ClickException("--ray needs Ray; install tensorsift[ray]")
     from tensorsift_server.cluster import ray_transport
@@ -44,8 +31,8 @@ async def restored(executor: Executor, settings: Settings, stopping: asyncio.Eve
     )
     async with contextlib.AsyncExitStack() as running:
         with contextlib.redirect_stdout(sys.stderr):  # Ray prints there, and our first line is a promise.
-            await running.enter_async_context(startup.restored(executor, cluster, start))
-            await startup.wait_for_shards(executor, stopping)
+            await running.enter_async_context(startup.restored(gateway, cluster, start))
+            await startup.wait_for_shards(gateway, stopping)
         yield
 
 
