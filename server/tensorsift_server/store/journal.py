@@ -12,9 +12,8 @@ from typing import NamedTuple, Protocol, TypeAlias
 from tensorsift import ResourceExhausted
 from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.ir.values import Patch
+from tensorsift_server.store import receipts
 from tensorsift_server.store.entry import Entry
-
-RECEIPT_SECONDS = 3600
 
 #: A part of what follows a commit's sync. If it raises, it is run again, so it must be safe to repeat.
 Step: TypeAlias = Callable[[], Awaitable[None]]
@@ -101,18 +100,13 @@ class MemoryJournal:
         self.notes: dict[str, bytes] = {}
         self._prepared: dict[str, Commit] = {}
         self._db = sqlite3.connect("", isolation_level=None)
-        self._db.executescript(
-            """
-            PRAGMA journal_mode = MEMORY;
-            CREATE TABLE receipts (key BLOB UNIQUE, made REAL, reply BLOB);
-            """
-        )
+        self._db.executescript(f"PRAGMA journal_mode = MEMORY; {receipts.CREATE_TABLE}")
 
     async def restore(self, pool: DevicePool, read_entry: EntryReader) -> list[Entry]:
         return []
 
     async def find_receipt(self, key: bytes) -> bytes | None:
-        row = self._db.execute("SELECT reply FROM receipts WHERE key = ?", (key,)).fetchone()
+        row = receipts.find(self._db, key)
         return row[0] if row else None
 
     async def record(self, commit: Commit) -> Step:
@@ -122,7 +116,7 @@ class MemoryJournal:
         if commit.receipt:
             key, reply = commit.receipt
             try:
-                self._db.execute("REPLACE INTO receipts VALUES (?, ?, ?)", (key, time.monotonic(), reply))
+                receipts.insert(self._db, key, reply, time.monotonic())
             except sqlite3.OperationalError as error:
                 raise ResourceExhausted(
                     "DISK_FULL", f"cannot keep the request id in a temporary file: {error}"
@@ -145,12 +139,8 @@ class MemoryJournal:
         self._prepared.pop(transaction, None)
 
     async def maintain(self) -> None:
-        # Rows are in order of age, so this reads only the expired ones and one more.
-        self._db.execute(
-            "DELETE FROM receipts WHERE rowid < coalesce("
-            "(SELECT rowid FROM receipts WHERE made > ? ORDER BY rowid LIMIT 1), 1 << 62)",
-            (time.monotonic() - RECEIPT_SECONDS,),
-        )
+        while receipts.delete_expired(self._db, time.monotonic()) == receipts.EXPIRED_AT_ONCE:
+            pass
 
     def close(self) -> None:
         self._db.close()

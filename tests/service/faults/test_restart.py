@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 import tensorsift as ts
-from tensorsift_server.store.journal import RECEIPT_SECONDS, Commit, Receipt
+from tensorsift_server.store.journal import Commit, Receipt
+from tensorsift_server.store.receipts import RECEIPT_SECONDS
 from tests.service.faults.states import local_pool, local_store, request_of, served
 from tests.support.servers import error_of, wait_until
 

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 from tensorsift import Error
+from tensorsift_server.store import receipts
 from tensorsift_server.store.disk import errors
 from tensorsift_server.store.disk.data_dir import DataDir
 from tensorsift_server.store.disk.errors import FAILURES, Corruption
@@ -24,7 +25,7 @@ PRAGMA secure_delete = OFF;  -- Some builds would write zeros over every dropped
 PRAGMA temp_store = MEMORY;
 PRAGMA journal_size_limit = 8388608;
 """
-_SCHEMA = """
+_SCHEMA = f"""
 PRAGMA auto_vacuum = INCREMENTAL;
 PRAGMA journal_mode = WAL;
 BEGIN;
@@ -33,7 +34,7 @@ CREATE TABLE IF NOT EXISTS tensors (name PRIMARY KEY, record) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS pieces (
     chain, number, row_bytes, size, checksum, file, data, UNIQUE (chain, number)
 );
-CREATE TABLE IF NOT EXISTS receipts (key UNIQUE, made, reply);
+{receipts.CREATE_TABLE};
 CREATE TABLE IF NOT EXISTS staged (id PRIMARY KEY, record);
 CREATE TABLE IF NOT EXISTS notes (key PRIMARY KEY, value);
 INSERT OR IGNORE INTO state VALUES (0, 0);

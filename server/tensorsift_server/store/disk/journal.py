@@ -8,16 +8,17 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from tensorsift import Error, FailedPrecondition
+from tensorsift import DataLoss, Error, FailedPrecondition
 from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.errors import quoted
 from tensorsift_server.ir.dtypes import NUMPY_DTYPE
+from tensorsift_server.store import receipts
 from tensorsift_server.store.disk import errors, recovery
 from tensorsift_server.store.disk.checkpoints import Checkpoints
 from tensorsift_server.store.disk.data_dir import DataDir
 from tensorsift_server.store.disk.database import Database
 from tensorsift_server.store.disk.errors import FAILURES, Corruption
-from tensorsift_server.store.disk.idempotency import Receipts
+from tensorsift_server.store.disk.receipt_filter import ReceiptFilter
 from tensorsift_server.store.disk.records import Record, Update, with_checksum, without_checksum
 from tensorsift_server.store.disk.segment_store import Chain, SegmentStore, delete_batch
 from tensorsift_server.store.disk.segments import PendingSegment, Segment, SegmentRange
@@ -43,8 +44,8 @@ class DiskJournal:
             self._segment_store = opened.enter_context(
                 contextlib.closing(SegmentStore(self._data_dir, self._database))
             )
-            self._receipts = Receipts(self._database)
             db = self._database.connection
+            self._receipt_filter = ReceiptFilter(db)
             for record in _records(db)[0]:
                 self._chains[record.name] = Chain(record.chain, record.last)
             for transaction, checksummed in db.execute(
@@ -93,7 +94,15 @@ class DiskJournal:
         return entries
 
     async def find_receipt(self, key: bytes) -> bytes | None:
-        return await self._receipts.find(key)
+        if not self._receipt_filter.may_contain(key):
+            return None
+        row = await self._database.read(lambda db: receipts.find(db, key))
+        try:
+            return without_checksum(row[0], key) if row else None
+        except Corruption:
+            raise DataLoss(
+                "DAMAGED", "this call was committed before, and its reply is damaged on disk"
+            ) from None
 
     async def record(self, commit: Commit) -> Step:
         update, pending_segments = await self._describe(commit)
@@ -140,8 +149,11 @@ class DiskJournal:
     async def maintain(self) -> None:
         if self._checkpoints:
             self._checkpoints.maintain()
+        self._receipt_filter.maintain()
         with contextlib.suppress(Error):  # The log has said why, and all of this can wait.
-            await self._receipts.expire()
+            now = time.time()
+            if await self._database.read(lambda db: receipts.has_expired(db, now)):  # A write costs a sync.
+                await self._database.write(lambda db: receipts.delete_expired(db, now), frees=True)
             if self._commits_at_maintain == self._database.commits:  # A busy catalogue reuses its free pages.
                 await self._database.shrink()
         self._commits_at_maintain = self._database.commits
@@ -211,7 +223,7 @@ class DiskJournal:
             await self._segment_store.drop(replaced, dropped)
 
         if update.receipt:
-            self._receipts.expect(update.receipt)
+            self._receipt_filter.add(update.receipt.key)
         dropped = await self._database.write(change, frees=transaction is not None or not update.records)
         return update_memory
 
@@ -262,7 +274,8 @@ def _write(db: sqlite3.Connection, update: Update) -> None:
         else:
             db.execute("REPLACE INTO notes VALUES (?, ?)", (key, with_checksum(value, key.encode())))
     if update.receipt:
-        Receipts.insert(db, update.receipt)
+        receipt_key, reply = update.receipt
+        receipts.insert(db, receipt_key, with_checksum(reply, receipt_key), time.time())
 
 
 def _records(db: sqlite3.Connection) -> tuple[list[Record], list[str]]:
