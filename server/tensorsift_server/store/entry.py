@@ -1,6 +1,6 @@
 """What a name points to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
 from tensorsift.v1 import tensor_pb2
@@ -8,6 +8,7 @@ from tensorsift_kernels.view import View
 from tensorsift_server.device.allocator import CachingAllocator, Lease
 from tensorsift_server.device.device import Device
 from tensorsift_server.ir.dtypes import CODE
+from tensorsift_server.store.derived import DerivedStructure
 
 ENTRY_BYTES = 1024  # An entry's Python objects and its slots in the catalogue, apart from its name.
 
@@ -29,6 +30,8 @@ class Entry:
     capacity: int
     #: What is wrong with its copy on disk, if that could not be loaded. The view then has only a type.
     damage: str = ""
+    #: The structures computed from this version, by kind. Only the `Store` adds and removes them.
+    derived: dict[str, DerivedStructure] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def stored_bytes(self) -> int:

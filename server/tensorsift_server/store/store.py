@@ -27,6 +27,8 @@ from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.values import Patch
 from tensorsift_server.plan.program import Expiry, ReadWriteSet
 from tensorsift_server.store.catalogue import Catalogue
+from tensorsift_server.store.derived import DerivedStructure
+from tensorsift_server.store.derived_registry import DerivedRegistry
 from tensorsift_server.store.entry import Entry, new_entry
 from tensorsift_server.store.journal import Commit, Journal, Step
 from tensorsift_server.store.locks import Claim, NameLocks
@@ -67,6 +69,7 @@ class Store:
         self._host = host
         self._locks = NameLocks()
         self._latches = NameLocks()
+        self._derived = DerivedRegistry(host)
         self._prepared: dict[str, Commit] = {}
         #: The steps that are left of each pending commit, by its names.
         self._pending: dict[frozenset[str], list[Step]] = {}
@@ -145,6 +148,26 @@ class Store:
         """The transactions that are neither committed nor aborted, including those of an earlier process."""
         return self.journal.prepared_txns()
 
+    def attach_derived(self, entry: Entry, structure: DerivedStructure) -> bool:
+        """Give `entry` a structure that was computed from it, in place of any other of that kind.
+
+        Returns False, and does nothing, unless the entry is still its name's current version and no commit
+        has begun to change its buffer. The builder needs a lock or a pin only while it reads the tensor.
+        """
+        name = entry.name
+        is_changing = self._latches.is_exclusive(name) or name in self.pending_names()
+        if is_changing or self.catalogue.find(name) is not entry:
+            return False
+        self._derived.attach(entry, structure)
+        return True
+
+    def drop_derived(self, device: Device) -> int:
+        """Drop all of a device's derived structures, and return the bytes of its budget that they took.
+
+        The memory of a structure that a running call is using returns once that call has finished with it.
+        """
+        return self._derived.drop_device(device)
+
     async def restore(self, pool: DevicePool) -> None:
         """Load what the journal recorded before this process started."""
         for entry in await self.journal.restore(pool, self.read):
@@ -196,24 +219,34 @@ class Store:
                 listed = ", ".join(map(quoted, sorted(names)[:10]))
                 log.error("the commit of %s is recorded, but not applied yet: %r", listed, failure)
             self._pending[names] = steps
+            self._derived.drop(names)  # A step may run twice, and a structure must see each patch only once.
         else:
             if self._pending.pop(names, None) is not None:
                 log.info("a pending commit has been applied")
 
     async def _publish(self, commit: Commit) -> None:
         entries = {entry.name: entry for entry in commit.entries}
-        in_place = sorted(
+        latched = in_place = sorted(
             name
             for name, patch in commit.patches.items()
             if patch.values.size and entries[name].view.buffer is patch.base.buffer
         )
-        async with self._latch_exclusive(in_place):
+        derived = self._derived
+        if derived.owners:  # Structures change in place, even where the tensor was copied.
+            latched = sorted(derived.names_to_update(commit.patches).union(in_place))
+        async with self._latch_exclusive(latched):
             for name in in_place:
                 try:
                     entries[name] = await self._apply(entries[name], commit.patches[name])
                 except Exception:
                     if not entries[name].device.fault:  # A failed device's tensors are never read again.
                         raise
+            if derived.owners:
+                for name in latched:
+                    await derived.update(entries[name], commit.patches[name])
+                # Nothing awaits from here on, so no structure can be attached to a replaced version.
+                derived.hand_over(entries.values(), commit.patches)
+                derived.drop(commit.deletes)
             for entry in entries.values():
                 self.catalogue.publish(entry)
             for name in commit.deletes:
