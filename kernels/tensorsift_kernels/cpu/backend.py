@@ -6,20 +6,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorsift_kernels.compiler.specialisation import Specialisation
-from tensorsift_kernels.cpu.arithmetic import Arithmetic
-from tensorsift_kernels.cpu.ops import compact, indices
-from tensorsift_kernels.cpu.ops import copy as copying
-from tensorsift_kernels.cpu.ops import gather as gathering
-from tensorsift_kernels.cpu.ops import gather_elements as elements
-from tensorsift_kernels.cpu.ops import match as matching
-from tensorsift_kernels.cpu.ops import where as choosing
-from tensorsift_kernels.cpu.ranking import Ranking
+from tensorsift_kernels.cpu.ops.abs import absolute
+from tensorsift_kernels.cpu.ops.cast import cast
+from tensorsift_kernels.cpu.ops.compact import cond_take, nonzero
+from tensorsift_kernels.cpu.ops.compare import compare, isclose
+from tensorsift_kernels.cpu.ops.copy import copy
+from tensorsift_kernels.cpu.ops.embedding_bag import embedding_bag
+from tensorsift_kernels.cpu.ops.gather import gather, load_put_rows, put_rows
+from tensorsift_kernels.cpu.ops.gather_elements import gather_elements
+from tensorsift_kernels.cpu.ops.indices import convert_indices, flatten_coordinates
+from tensorsift_kernels.cpu.ops.masked_sum import masked_sum
+from tensorsift_kernels.cpu.ops.match import match
+from tensorsift_kernels.cpu.ops.scatter.dispatch import scatter, scatter_elements
+from tensorsift_kernels.cpu.ops.score.dispatch import score
+from tensorsift_kernels.cpu.ops.search import search
+from tensorsift_kernels.cpu.ops.topk.dispatch import topk
+from tensorsift_kernels.cpu.ops.topk.masks import most_kept
+from tensorsift_kernels.cpu.ops.where import where
 from tensorsift_kernels.cpu.runtime import memory, target
+from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import KERNELS
 from tensorsift_kernels.view import View
 
 
-class CpuBackend(Arithmetic, Ranking):
+class CpuBackend(Cpu):
     def __init__(self, threads: int | None = None, level: str | None = None) -> None:
         super().__init__(threads, level)
         self.name = "cpu"
@@ -43,14 +53,29 @@ class CpuBackend(Arithmetic, Ranking):
     def synchronize(self) -> None:
         """Nothing is ever queued."""
 
-    copy = copying.copy
-    where = choosing.where
-    match = matching.match
-    convert_indices = indices.convert_indices
-    cond_take = compact.cond_take
-    nonzero = compact.nonzero
-    flatten_coordinates = indices.flatten_coordinates
-    gather = gathering.gather
-    gather_elements = elements.gather_elements
-    put_rows = gathering.put_rows
-    load_put_rows = gathering.load_put_rows
+    copy = copy
+    where = where
+    compare = compare
+    match = match
+    isclose = isclose
+    absolute = absolute
+    cast = cast
+    convert_indices = convert_indices
+    masked_sum = masked_sum
+
+    cond_take = cond_take
+    nonzero = nonzero
+
+    flatten_coordinates = flatten_coordinates
+    gather = gather
+    gather_elements = gather_elements
+    scatter = scatter
+    scatter_elements = scatter_elements
+    put_rows = put_rows
+    load_put_rows = load_put_rows
+    embedding_bag = embedding_bag
+
+    topk = topk
+    most_kept = most_kept
+    score = score
+    search = search

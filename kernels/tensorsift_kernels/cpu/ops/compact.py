@@ -13,8 +13,9 @@ from tensorsift_kernels.cpu.ops.match import SECTION_ITEMS, SECTION_WORDS, WORD_
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import inline, int64s, kernel, routine
 from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, share
+from tensorsift_kernels.cpu.simd.floats import multiply_add
 from tensorsift_kernels.cpu.simd.prefetch import prefetch_far, read_ahead
-from tensorsift_kernels.cpu.simd.shuffle import compress, compress_lanes, multiply_add
+from tensorsift_kernels.cpu.simd.shuffle import compress, compress_lanes
 from tensorsift_kernels.cpu.simd.vector import (
     LINE_BYTES,
     Vec,

@@ -13,12 +13,10 @@ import numpy as np
 from tensorsift_kernels.backend import Pooling
 from tensorsift_kernels.compiler.signature import Ptr, T, U
 from tensorsift_kernels.cpu.ops.indices import NONE_BAD, Indices, is_narrow, raise_first, scale
-from tensorsift_kernels.cpu.runtime.apart import apart, keep_apart
 from tensorsift_kernels.cpu.runtime.device import Cpu
-from tensorsift_kernels.cpu.runtime.kernel import inline, int64s, kernel
+from tensorsift_kernels.cpu.runtime.kernel import apart, inline, int64s, keep_apart, kernel
 from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, share
-from tensorsift_kernels.cpu.simd.floats import FLOATS, float_type, narrow, wide, widen
-from tensorsift_kernels.cpu.simd.pairs import pair_up, unpair
+from tensorsift_kernels.cpu.simd.floats import FLOATS, float_type, narrow, pair_up, unpair, wide, widen
 from tensorsift_kernels.cpu.simd.partial import load_tail, store_tail
 from tensorsift_kernels.cpu.simd.prefetch import prefetch_far, write_ahead
 from tensorsift_kernels.cpu.simd.vector import (

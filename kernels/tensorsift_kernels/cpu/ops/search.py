@@ -37,10 +37,11 @@ from tensorsift_kernels.cpu.ops.topk.masks import kept_bits
 from tensorsift_kernels.cpu.ops.topk.merge import finish, finish_parts, finish_words
 from tensorsift_kernels.cpu.ops.topk.problem import RESULT_BYTES, parts_for
 from tensorsift_kernels.cpu.runtime.device import Cpu
-from tensorsift_kernels.cpu.runtime.kernel import inline, int64s, kernel
+from tensorsift_kernels.cpu.runtime.kernel import inline, int64s, invoke, kernel, unpack
 from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, share, team_for
 from tensorsift_kernels.cpu.simd.floats import float_type
-from tensorsift_kernels.cpu.simd.intrinsics import gather, invoke, null, unpack
+from tensorsift_kernels.cpu.simd.prefetch import gather
+from tensorsift_kernels.cpu.simd.scalar import null
 from tensorsift_kernels.cpu.simd.shuffle import store_chosen
 from tensorsift_kernels.cpu.simd.vector import (
     address,

@@ -13,11 +13,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import numba
+from llvmlite import ir
 from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from tensorsift_kernels.compiler.pool import COMPILE_POOL
 from tensorsift_kernels.compiler.signature import Template
 from tensorsift_kernels.cpu.runtime import object_code, target
+from tensorsift_kernels.cpu.simd.vector import Lowering
 from tensorsift_kernels.launch import Launch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -73,3 +77,41 @@ def _part(function: Callable[..., Any], **options: bool) -> Any:
 def int64s(values: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
     """A small table, such as a shape, to pass as a `Ptr[np.int64]`."""
     return (ctypes.c_int64 * len(values))(*values)
+
+
+def apart(function: _Function) -> _Function:
+    """A part of a kernel that does not inherit its caller's inlining. It starts with `keep_apart()`."""
+    options = {"forceinline": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(_Function, numba.njit(error_model="numpy", **options)(function))
+
+
+@intrinsic
+def keep_apart(_: Any) -> Lowering:
+    """Forbid LLVM to inline the function that calls this."""
+    return types.void(), lambda context, builder, *_: builder.function.attributes.add("noinline")
+
+
+@intrinsic
+def unpack(_: Any, table: Any, record: Any) -> Lowering:
+    """Read back a named tuple of integers that was passed as `int64s(...)`."""
+    result = types.NamedUniTuple(types.int64, len(record.instance_class._fields), record.instance_class)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.bitcast(args[0], context.get_value_type(result).as_pointer()), align=8)
+
+    return result(table, record), emit
+
+
+@intrinsic
+def invoke(_: Any, entry: Any, arguments: Any) -> Lowering:
+    """Call another loaded kernel, which is then compiled once for all its callers.
+
+    Nothing checks the tuple of `arguments`, which are pointers and int64s, against its parameters.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        values = cgutils.unpack_tuple(builder, args[1])
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        builder.call(builder.bitcast(args[0], kind.as_pointer()), values)
+
+    return types.void(entry, arguments), emit

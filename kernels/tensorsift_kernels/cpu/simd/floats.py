@@ -11,6 +11,7 @@ four alike:
 Every vector level gives the same bits. A NaN stays a NaN of its sign.
 """
 
+import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -21,15 +22,18 @@ from numba.extending import intrinsic
 
 from tensorsift_kernels.cpu.runtime import target
 from tensorsift_kernels.cpu.runtime.kernel import inline
+from tensorsift_kernels.cpu.simd.shuffle import shuffle
 from tensorsift_kernels.cpu.simd.vector import (
     I32,
     Lowering,
     Vec,
     VecType,
+    call,
     convert,
     minimum,
     reinterpret,
     select,
+    suffix,
 )
 from tensorsift_kernels.view import DType, Kind
 
@@ -87,6 +91,78 @@ def sum_lanes(_: Any, vec: Any) -> Lowering:
         return builder.extract_element(total, I32(0))
 
     return vec.dtype(vec), emit
+
+
+@intrinsic
+def add_pairs(_: Any, x: Any, y: Any) -> Lowering:
+    """In each run of four lanes, the sums of the two pairs of `x`, then of `y`. Such shuffles are cheap."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        even = [run + at for run in range(0, x.lanes, 4) for at in (0, 2, x.lanes, x.lanes + 2)]
+        return builder.fadd(
+            shuffle(builder, args[0], args[1], even),
+            shuffle(builder, args[0], args[1], (at + 1 for at in even)),
+        )
+
+    return x(x, x), emit
+
+
+@intrinsic
+def fma(_: Any, x: Any, y: Any, total: Any) -> Lowering:
+    """`x * y + total`, rounded once. An x86 without FMA rounds twice, as it would take a call a lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if platform.machine() == "x86_64" and not target.building.has("fma"):
+            return builder.fadd(builder.fmul(args[0], args[1]), args[2])
+        return call(builder, f"llvm.fma.{suffix(args[0].type)}", args[0].type, *args)
+
+    return total(total, total, total), emit
+
+
+@intrinsic
+def multiply_add(_: Any, x: Any, y: Any, z: Any) -> Lowering:
+    """`x * y + z` on float vectors, rounded once or twice, whichever is faster."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return call(builder, f"llvm.fmuladd.{suffix(args[0].type)}", args[0].type, *args)
+
+    return x(x, y, z), emit
+
+
+@intrinsic
+def square_root(_: Any, vec: Any) -> Lowering:
+    return vec(vec), lambda context, builder, _, args: call(
+        builder, f"llvm.sqrt.{suffix(args[0].type)}", args[0].type, *args
+    )
+
+
+@intrinsic
+def unpair(_: Any, vec: Any) -> Lowering:
+    """bfloat16 as float32, with the even lanes before the odd ones. Other floats are unchanged."""
+    if vec.dtype != types.int16:
+        return vec(vec), lambda context, builder, signature, args: args[0]
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        words = ir.VectorType(I32, vec.lanes // 2)
+        pairs = builder.bitcast(args[0], words)
+        evens, odds = builder.shl(pairs, words(16)), builder.and_(pairs, words(-1 << 16))
+        both = builder.shuffle_vector(evens, odds, ir.VectorType(I32, vec.lanes)(list(range(vec.lanes))))
+        return builder.bitcast(both, context.get_value_type(signature.return_type))
+
+    return VecType(types.float32, vec.lanes)(vec), emit
+
+
+@intrinsic
+def pair_up(_: Any, vec: Any) -> Lowering:
+    """Put bfloat16 lanes back in the order that they had before `unpair`. Other floats are unchanged."""
+    order = [lane // 2 + lane % 2 * vec.lanes // 2 for lane in range(vec.lanes)]
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if vec.dtype != types.int16:
+            return args[0]
+        return builder.shuffle_vector(args[0], args[0], ir.VectorType(I32, vec.lanes)(order))
+
+    return vec(vec), emit
 
 
 def _wide_type(dtype: Any) -> Any:

@@ -67,3 +67,18 @@ def gather_line(_: Any, x: Any, offsets: Any, like: Any) -> Lowering:
         return items
 
     return vec(x, offsets, like), emit
+
+
+@intrinsic(prefer_literal=True)
+def gather(_: Any, pointer: Any, offsets: Any, lanes: Any) -> Lowering:
+    """`pointer[offsets[i]]` in each lane, by plain loads, which beat the gather instruction on many CPUs."""
+    vec = VecType(pointer.dtype, lanes.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        result = context.get_value_type(vec)(ir.Undefined)
+        for i in range(vec.lanes):
+            offset = builder.load(builder.gep(args[1], [I64(i)]))
+            result = builder.insert_element(result, builder.load(builder.gep(args[0], [offset])), I32(i))
+        return result
+
+    return vec(pointer, offsets, lanes), emit

@@ -9,10 +9,22 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from tensorsift_kernels.cpu.runtime import target
-from tensorsift_kernels.cpu.simd.vector import I1, I32, I64, LINE_BYTES, Lowering, VecType, call, suffix
+from tensorsift_kernels.cpu.simd.vector import (
+    I1,
+    I32,
+    I64,
+    LINE_BYTES,
+    Lowering,
+    VecType,
+    call,
+    register_bytes,
+    suffix,
+)
 
 TABLE_LANES = 8  # Without a compress instruction, a table holds the lane order for each byte of a mask.
 MAX_SQUARE_SIDE = 16  # More rows than this would not stay in registers.
+_SIDE = 16
+SQUARE = _SIDE * _SIDE  #: The items that `transpose_16x16` moves.
 
 
 def _compresses_natively() -> bool:
@@ -21,11 +33,6 @@ def _compresses_natively() -> bool:
 
 def _constant(value: int, like: Any) -> Lowering:
     return types.literal(value)(like), lambda *_: I64(value)
-
-
-def register_bytes() -> int:
-    """The size of a vector register on the level being built."""
-    return 64 if target.building.has("avx512f") else 32 if target.building.has("avx2") else 16
 
 
 def shuffle(builder: Any, x: Any, y: Any, lanes: Iterable[int]) -> Any:
@@ -58,16 +65,6 @@ def first_lanes(_: Any, vec: Any, lanes: Any) -> Lowering:
 def reverse(_: Any, vec: Any) -> Lowering:
     order = range(vec.lanes - 1, -1, -1)
     return vec(vec), lambda context, builder, _, args: shuffle(builder, args[0], args[0], order)
-
-
-@intrinsic
-def multiply_add(_: Any, x: Any, y: Any, z: Any) -> Lowering:
-    """`x * y + z` on float vectors, rounded once or twice, whichever is faster."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return call(builder, f"llvm.fmuladd.{suffix(args[0].type)}", args[0].type, *args)
-
-    return x(x, y, z), emit
 
 
 @intrinsic
@@ -195,3 +192,89 @@ def transpose_square(_: Any, out: Any, out_pitch: Any, x: Any, x_pitch: Any) -> 
             builder.store(items, row_at(args[0], args[1], row), align=1)
 
     return types.void(out, types.int64, x, types.int64), emit
+
+
+@intrinsic
+def transpose_16x16(_: Any, rows: Any, step: Any, out: Any) -> Lowering:
+    """Copy 16 items from each of 16 rows that are `step` apart, into 16 dense columns."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        vector = context.get_value_type(VecType(rows.dtype, _SIDE)).as_pointer()
+        starts = (builder.gep(args[0], [builder.mul(args[1], I64(row))]) for row in range(_SIDE))
+        lines = [builder.load(builder.bitcast(start, vector), align=1) for start in starts]
+        # Swap the corners of ever smaller blocks.
+        for half in (8, 4, 2, 1):
+            upper = [at + _SIDE - half if at & half else at for at in range(_SIDE)]
+            for row in (row for row in range(_SIDE) if not row & half):
+                pair = lines[row], lines[row + half]
+                lines[row] = shuffle(builder, *pair, upper)
+                lines[row + half] = shuffle(builder, *pair, (at + half for at in upper))
+        for row, line in enumerate(lines):
+            builder.store(line, builder.bitcast(builder.gep(args[2], [I64(row * _SIDE)]), vector), align=1)
+
+    return types.void(rows, types.int64, out), emit
+
+
+@intrinsic
+def transpose_fours(_: Any, one: Any, two: Any, three: Any, four: Any) -> Lowering:
+    """Transpose the square that four vectors make in each run of four lanes. Such shuffles are cheap."""
+    result = types.UniTuple(one, 4)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def mixed(x: Any, y: Any, picks: tuple[int, ...]) -> list[Any]:
+            orders = ([run + at + shift for run in range(0, n, 4) for at in picks] for shift in (0, 2))
+            return [shuffle(builder, x, y, order) for order in orders]
+
+        n = one.lanes
+        zips = mixed(args[0], args[1], (0, n, 1, n + 1)), mixed(args[2], args[3], (0, n, 1, n + 1))
+        columns = [each for pair in zip(*zips, strict=True) for each in mixed(*pair, (0, 1, n, n + 1))]
+        return context.make_tuple(builder, result, columns)
+
+    return result(one, one, one, one), emit
+
+
+@intrinsic
+def join(_: Any, x: Any, y: Any) -> Lowering:
+    """The lanes of `x`, then those of `y`."""
+    vec = VecType(x.dtype, 2 * x.lanes)
+    return vec(x, x), lambda context, builder, _, args: shuffle(builder, args[0], args[1], range(vec.lanes))
+
+
+@intrinsic
+def unzip(_: Any, vec: Any) -> Lowering:
+    """The even lanes, and the odd ones."""
+    result = types.UniTuple(VecType(vec.dtype, vec.lanes // 2), 2)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        halves = [shuffle(builder, args[0], args[0], range(first, vec.lanes, 2)) for first in (0, 1)]
+        return context.make_tuple(builder, result, halves)
+
+    return result(vec), emit
+
+
+@intrinsic
+def unzip_fours(_: Any, vec: Any) -> Lowering:
+    """The even runs of four lanes and the odd ones, each with all the runs' first lanes first, and so on."""
+    result = types.UniTuple(VecType(vec.dtype, vec.lanes // 2), 2)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        orders = ([run + at for at in range(4) for run in range(first, vec.lanes, 8)] for first in (0, 4))
+        return context.make_tuple(
+            builder, result, [shuffle(builder, args[0], args[0], one) for one in orders]
+        )
+
+    return result(vec), emit
+
+
+@intrinsic(prefer_literal=True)
+def fold_maximum(_: Any, vec: Any, lanes: Any) -> Lowering:
+    """Fewer lanes, each the largest of the signed integers whose position is the same modulo `lanes`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        folded = args[0]
+        while (half := folded.type.count // 2) >= lanes.literal_value:
+            low, high = (shuffle(builder, folded, folded, range(at, at + half)) for at in (0, half))
+            folded = call(builder, f"llvm.smax.{suffix(low.type)}", low.type, low, high)
+        return folded
+
+    return VecType(vec.dtype, lanes.literal_value)(vec, lanes), emit

@@ -14,6 +14,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from tensorsift_kernels.cpu.runtime import target
+
 I1, I32, I64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
 LINE_BYTES = 64
 
@@ -421,3 +423,18 @@ def _extreme_lane(which: str) -> Any:
 
 maximum, minimum = _extreme("max"), _extreme("min")
 largest_lane, smallest_lane = _extreme_lane("max"), _extreme_lane("min")
+
+
+# ---- Registers
+
+
+def register_bytes() -> int:
+    """The size of a vector register on the level being built."""
+    return 64 if target.building.has("avx512f") else 32 if target.building.has("avx2") else 16
+
+
+@intrinsic
+def register_items(_: Any, like: Any) -> Lowering:
+    """How many items of a pointer's type all the vector registers hold."""
+    registers = 32 if target.building.has("avx512f") else 16
+    return types.int64(like), lambda *_: I64(registers * register_bytes() * 8 // like.dtype.bitwidth)

@@ -7,8 +7,7 @@ import numpy as np
 from tensorsift_kernels.backend import Reduce
 from tensorsift_kernels.compiler.signature import Ptr, T, U
 from tensorsift_kernels.cpu.ops.scatter.partition import Offsets
-from tensorsift_kernels.cpu.runtime.apart import apart, keep_apart
-from tensorsift_kernels.cpu.runtime.kernel import inline
+from tensorsift_kernels.cpu.runtime.kernel import apart, inline, keep_apart
 from tensorsift_kernels.cpu.simd.floats import wide, widen
 from tensorsift_kernels.cpu.simd.prefetch import prefetch_far
 from tensorsift_kernels.cpu.simd.vector import (

@@ -18,8 +18,7 @@ import numpy as np
 
 from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cpu.ops.indices import Indices, screen
-from tensorsift_kernels.cpu.runtime.apart import apart, keep_apart
-from tensorsift_kernels.cpu.runtime.kernel import inline, int64s, routine
+from tensorsift_kernels.cpu.runtime.kernel import apart, inline, int64s, keep_apart, routine
 from tensorsift_kernels.cpu.simd.partial import load_tail
 from tensorsift_kernels.cpu.simd.prefetch import prefetch_far
 from tensorsift_kernels.cpu.simd.shuffle import store_chosen

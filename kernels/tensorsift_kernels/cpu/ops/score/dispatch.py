@@ -11,9 +11,8 @@ from tensorsift_kernels.cpu.ops.score.rescore import rescore
 from tensorsift_kernels.cpu.ops.score.row_major import BLOCK, WIDEST, measure, score_along
 from tensorsift_kernels.cpu.ops.score.transposed import LONGEST, ROWS, score_across
 from tensorsift_kernels.cpu.runtime.device import Cpu
-from tensorsift_kernels.cpu.runtime.kernel import int64s, kernel
+from tensorsift_kernels.cpu.runtime.kernel import int64s, kernel, unpack
 from tensorsift_kernels.cpu.simd.floats import FLOATS, float_type, wide
-from tensorsift_kernels.cpu.simd.intrinsics import unpack
 from tensorsift_kernels.cpu.simd.vector import poll, recast, stack
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View

@@ -12,8 +12,7 @@ import numpy as np
 from tensorsift_kernels.backend import EXTREME, RESCALE
 from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cpu.ops.score.common import COSINE, L2, Chunk, Queries, Scoring, not_finite
-from tensorsift_kernels.cpu.runtime.apart import apart, keep_apart
-from tensorsift_kernels.cpu.runtime.kernel import inline
+from tensorsift_kernels.cpu.runtime.kernel import apart, inline, keep_apart
 from tensorsift_kernels.cpu.simd.floats import wide, widen
 from tensorsift_kernels.cpu.simd.vector import (
     address,

@@ -22,21 +22,12 @@ from tensorsift_kernels.cpu.ops.score.common import (
     not_finite,
     unsigned_zeros,
 )
-from tensorsift_kernels.cpu.runtime.apart import apart, keep_apart
-from tensorsift_kernels.cpu.runtime.kernel import inline
-from tensorsift_kernels.cpu.simd.floats import wide, widen
-from tensorsift_kernels.cpu.simd.intrinsics import (
-    add_pairs,
-    join,
-    multiply_add,
-    register_items,
-    square_root,
-    unzip,
-    unzip_fours,
-    zero,
-)
+from tensorsift_kernels.cpu.runtime.kernel import apart, inline, keep_apart
+from tensorsift_kernels.cpu.simd.floats import add_pairs, fma, square_root, wide, widen
 from tensorsift_kernels.cpu.simd.partial import store_tail
 from tensorsift_kernels.cpu.simd.prefetch import prefetch_far
+from tensorsift_kernels.cpu.simd.scalar import zero
+from tensorsift_kernels.cpu.simd.shuffle import join, unzip, unzip_fours
 from tensorsift_kernels.cpu.simd.vector import (
     Vec,
     address,
@@ -44,6 +35,7 @@ from tensorsift_kernels.cpu.simd.vector import (
     load,
     per_line,
     poll,
+    register_items,
     select,
     splat,
     stack,
@@ -102,7 +94,7 @@ def measure(queries: Queries, d: int) -> None:
     for query in range(queries.size):
         total = splat(queries.items, 1, 0)
         for at in range(query * d, (query + 1) * d):
-            total = multiply_add(load(queries.items + at, 1), load(queries.items + at, 1), total)
+            total = fma(load(queries.items + at, 1), load(queries.items + at, 1), total)
         store(queries.lengths + query, square_root(total))
 
 
@@ -193,7 +185,7 @@ def _step(sums: Ptr[Any], x: Vec, queries: Ptr[Any], shape: tuple[int, int, int]
         y = join(join(y, y), join(y, y))
         # Subtracting first keeps a distance accurate far from the origin.
         left, right = (x - y, x - y) if l2 else (x, y)
-        store(sums + query * _SUMS, multiply_add(left, right, load(sums + query * _SUMS, _SUMS)))
+        store(sums + query * _SUMS, fma(left, right, load(sums + query * _SUMS, _SUMS)))
 
 
 @inline
@@ -237,11 +229,11 @@ def _lengths(rows: _Rows, d: int) -> Vec:
     sums = splat(wide(rows[0]), _SUMS, 0)
     for at in range(0, d - CHAINS + 1, CHAINS):
         x = _read(rows, at)
-        sums = multiply_add(x, x, sums)
+        sums = fma(x, x, sums)
         _prefetch_at(rows, d + at)  # These rows are in the cache by now, so memory is free to send the next.
     if d % CHAINS:
         x = _read_last(rows, d)
-        sums = multiply_add(x, x, sums)
+        sums = fma(x, x, sums)
     return square_root(_totals(sums))
 
 

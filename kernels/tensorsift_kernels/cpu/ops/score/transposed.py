@@ -20,20 +20,12 @@ from tensorsift_kernels.cpu.ops.score.common import (
     not_finite,
     unsigned_zeros,
 )
-from tensorsift_kernels.cpu.runtime.apart import apart, keep_apart
-from tensorsift_kernels.cpu.runtime.kernel import inline
-from tensorsift_kernels.cpu.simd.floats import widen
-from tensorsift_kernels.cpu.simd.intrinsics import (
-    gather,
-    join,
-    multiply_add,
-    register_items,
-    square_root,
-    transpose_fours,
-    zero,
-)
+from tensorsift_kernels.cpu.runtime.kernel import apart, inline, keep_apart
+from tensorsift_kernels.cpu.simd.floats import fma, square_root, widen
 from tensorsift_kernels.cpu.simd.partial import store_tail
-from tensorsift_kernels.cpu.simd.prefetch import prefetch_far
+from tensorsift_kernels.cpu.simd.prefetch import gather, prefetch_far
+from tensorsift_kernels.cpu.simd.scalar import zero
+from tensorsift_kernels.cpu.simd.shuffle import join, transpose_fours
 from tensorsift_kernels.cpu.simd.vector import (
     Vec,
     address,
@@ -42,6 +34,7 @@ from tensorsift_kernels.cpu.simd.vector import (
     minimum,
     per_line,
     poll,
+    register_items,
     splat,
     stack,
     store,
@@ -198,7 +191,7 @@ def _step(sums: Ptr[Any], block: _Block, at: int, queries: _Some, tile: tuple[in
     for query in range(width):
         y = x if terms == _SQUARES else splat(sums, ROWS, (items + min(query, count - 1) * block.d)[at])
         left, right = (x - y, x - y) if terms == _DISTANCES else (x, y)
-        store(sums + query * ROWS, multiply_add(left, right, load(sums + query * ROWS, ROWS)))
+        store(sums + query * ROWS, fma(left, right, load(sums + query * ROWS, ROWS)))
 
 
 @inline

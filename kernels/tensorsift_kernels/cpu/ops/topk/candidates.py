@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorsift_kernels.compiler.signature import Ptr
+from tensorsift_kernels.cpu.ops.topk.keys import key_type
 from tensorsift_kernels.cpu.runtime.kernel import inline, routine
-from tensorsift_kernels.cpu.simd.intrinsics import key_type, lowest, zero
+from tensorsift_kernels.cpu.simd.scalar import lowest, zero
 from tensorsift_kernels.cpu.simd.shuffle import store_chosen
 from tensorsift_kernels.cpu.simd.vector import (
     Vec,

@@ -30,10 +30,10 @@ from tensorsift_kernels.cpu.ops.topk.prefilter import CHUNK, Chunk, sieve_at, si
 from tensorsift_kernels.cpu.ops.topk.problem import PLANS_KEPT, RESULT_BYTES, Problem, Table, parts_for
 from tensorsift_kernels.cpu.ops.topk.sample_threshold import guess_floor, plan_guess
 from tensorsift_kernels.cpu.runtime.device import Cpu
-from tensorsift_kernels.cpu.runtime.kernel import inline, int64s, kernel
+from tensorsift_kernels.cpu.runtime.kernel import inline, int64s, invoke, kernel, unpack
 from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, share, team_for
-from tensorsift_kernels.cpu.simd.intrinsics import SQUARE, invoke, transpose_square, unpack
 from tensorsift_kernels.cpu.simd.prefetch import prefetch_far
+from tensorsift_kernels.cpu.simd.shuffle import SQUARE, transpose_16x16
 from tensorsift_kernels.cpu.simd.vector import address, load, poll, recast, stack, store
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import INT64, Shape
@@ -183,7 +183,7 @@ def _transpose(x: Ptr[Any], step: int, shape: tuple[int, int], out: Ptr[Any], pi
             for row in range(first + LANES, first + 2 * LANES):
                 prefetch_far(x + row * step)
                 prefetch_far(x + (row * step + width - 1))
-        transpose_square(x + first * step, step, square)
+        transpose_16x16(x + first * step, step, square)
         for column in range(width):
             store(out + (column * pitch + first), load(square + column * LANES, LANES))
         first += LANES

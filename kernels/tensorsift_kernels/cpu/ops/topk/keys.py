@@ -6,11 +6,14 @@ from its key. Rough keys are quicker to make, and are in the same order but for 
 
 import ctypes
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from numba import types
+from numba.extending import intrinsic
 
 from tensorsift_kernels.cpu.runtime.kernel import inline, int64s
-from tensorsift_kernels.cpu.simd.intrinsics import lowest
-from tensorsift_kernels.cpu.simd.vector import Vec, convert, select, to_bits
+from tensorsift_kernels.cpu.simd.scalar import lowest
+from tensorsift_kernels.cpu.simd.vector import Lowering, Vec, convert, select, to_bits
 from tensorsift_kernels.view import DType, Kind
 
 NO_INDEX = (1 << 63) - 1  #: Pads the indices of a row that has too few elements.
@@ -74,3 +77,10 @@ def from_keys(keys: Vec, order: Order) -> tuple[Vec, int]:
         shared = to_bits((bits == 0) | (bits == order.quiet_nan))
         return select(bits < 0, (0 - bits) | lowest(bits), bits), shared
     return bits, to_bits(bits != 0) if order.is_bool else 0
+
+
+@intrinsic
+def key_type(_: Any, like: Any) -> Lowering:
+    """Stands for the type that keys of such elements are kept in: int32, or int64 for 8 bytes."""
+    result = types.CPointer(types.int64 if like.dtype.bitwidth == 64 else types.int32)
+    return result(like), lambda context, *_: context.get_constant_null(result)

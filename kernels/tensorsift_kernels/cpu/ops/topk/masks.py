@@ -8,8 +8,7 @@ import numpy as np
 from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cpu.ops.topk.candidates import TILE, first_bits
 from tensorsift_kernels.cpu.runtime.device import Cpu
-from tensorsift_kernels.cpu.runtime.kernel import inline, int64s, kernel, routine
-from tensorsift_kernels.cpu.simd.intrinsics import unpack
+from tensorsift_kernels.cpu.runtime.kernel import inline, int64s, kernel, routine, unpack
 from tensorsift_kernels.cpu.simd.vector import convert, load, poll, popcount, stack, store, to_bits
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View

@@ -23,9 +23,8 @@ from tensorsift_kernels.cpu.ops.topk.keys import NO_INDEX, Order, from_keys
 from tensorsift_kernels.cpu.ops.topk.problem import RESULT_BYTES
 from tensorsift_kernels.cpu.ops.topk.sort import FEW, Entries, sort, spare_words
 from tensorsift_kernels.cpu.runtime.device import Cpu
-from tensorsift_kernels.cpu.runtime.kernel import inline, kernel
+from tensorsift_kernels.cpu.runtime.kernel import inline, kernel, unpack
 from tensorsift_kernels.cpu.runtime.parallel_for import team_for
-from tensorsift_kernels.cpu.simd.intrinsics import unpack
 from tensorsift_kernels.cpu.simd.partial import store_tail
 from tensorsift_kernels.cpu.simd.vector import (
     address,

@@ -25,8 +25,7 @@ from tensorsift_kernels.cpu.ops.topk.candidates import (
 from tensorsift_kernels.cpu.ops.topk.merge import finish, finish_words, merge_parts
 from tensorsift_kernels.cpu.ops.topk.problem import Problem
 from tensorsift_kernels.cpu.runtime.device import Cpu
-from tensorsift_kernels.cpu.runtime.kernel import int64s, kernel
-from tensorsift_kernels.cpu.simd.intrinsics import unpack
+from tensorsift_kernels.cpu.runtime.kernel import int64s, kernel, unpack
 from tensorsift_kernels.cpu.simd.vector import load, poll, popcount, recast, to_bits
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import INT64, View

@@ -24,12 +24,13 @@ from tensorsift_kernels.cpu.ops.topk.candidates import (
     raise_floor,
     wanted,
 )
-from tensorsift_kernels.cpu.ops.topk.keys import Order, refine, to_keys, to_rough
+from tensorsift_kernels.cpu.ops.topk.keys import Order, key_type, refine, to_keys, to_rough
 from tensorsift_kernels.cpu.ops.topk.masks import kept_bits
 from tensorsift_kernels.cpu.ops.topk.sort import count_above
 from tensorsift_kernels.cpu.runtime.kernel import inline
-from tensorsift_kernels.cpu.simd.intrinsics import fold_maximum, key_type, lowest, unzip
 from tensorsift_kernels.cpu.simd.prefetch import read_ahead
+from tensorsift_kernels.cpu.simd.scalar import lowest
+from tensorsift_kernels.cpu.simd.shuffle import fold_maximum, unzip
 from tensorsift_kernels.cpu.simd.vector import (
     Vec,
     address,

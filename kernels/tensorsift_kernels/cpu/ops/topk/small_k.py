@@ -12,22 +12,15 @@ import numpy as np
 
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.ops.topk.candidates import LANES, key_words, whole_vectors
-from tensorsift_kernels.cpu.ops.topk.keys import NO_INDEX, Order, from_keys, to_keys
+from tensorsift_kernels.cpu.ops.topk.keys import NO_INDEX, Order, from_keys, key_type, to_keys
 from tensorsift_kernels.cpu.ops.topk.masks import Axes
 from tensorsift_kernels.cpu.ops.topk.problem import PLANS_KEPT, Problem, Table
 from tensorsift_kernels.cpu.runtime.device import Cpu
-from tensorsift_kernels.cpu.runtime.kernel import inline, int64s, kernel
+from tensorsift_kernels.cpu.runtime.kernel import inline, int64s, kernel, unpack
 from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, share
-from tensorsift_kernels.cpu.simd.intrinsics import (
-    SQUARE,
-    gather,
-    key_type,
-    lowest,
-    transpose_square,
-    unpack,
-    zero,
-)
-from tensorsift_kernels.cpu.simd.prefetch import prefetch_far
+from tensorsift_kernels.cpu.simd.prefetch import gather, prefetch_far
+from tensorsift_kernels.cpu.simd.scalar import lowest, zero
+from tensorsift_kernels.cpu.simd.shuffle import SQUARE, transpose_16x16
 from tensorsift_kernels.cpu.simd.vector import (
     Vec,
     address,
@@ -200,7 +193,7 @@ def _read_slab(operand: Operand, column: int, position: int, count: int, slab: P
         for at in range(count):
             store(slab + at * LANES, load(first + at * step, LANES))
     elif even and step == 1 and count > _GATHERED and address(square_end) <= operand.end:
-        transpose_square(first, pitch, slab)
+        transpose_16x16(first, pitch, slab)
     else:
         for at in range(count):
             store(slab + at * LANES, gather(items + at * step, starts, LANES))

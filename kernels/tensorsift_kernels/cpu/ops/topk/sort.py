@@ -12,8 +12,8 @@ import numpy as np
 from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cpu.ops.topk.candidates import LANES, first_bits, key_words, whole_vectors
 from tensorsift_kernels.cpu.runtime.kernel import inline, routine
-from tensorsift_kernels.cpu.simd.intrinsics import bit_length, lowest, shift_down, zero
 from tensorsift_kernels.cpu.simd.partial import store_tail
+from tensorsift_kernels.cpu.simd.scalar import bit_length, lowest, shift_down, zero
 from tensorsift_kernels.cpu.simd.vector import (
     Vec,
     convert,

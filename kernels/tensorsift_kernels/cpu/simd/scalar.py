@@ -1,0 +1,40 @@
+"""Intrinsics on scalars."""
+
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from tensorsift_kernels.cpu.simd.vector import I64, Lowering
+
+
+@intrinsic
+def zero(_: Any) -> Lowering:
+    """Starts a variable that is passed to a kernel part, which Numba would compile again for a literal 0."""
+    return types.int64(), lambda *_: I64(0)
+
+
+@intrinsic
+def null(_: Any, like: Any) -> Lowering:
+    return like(like), lambda context, *_: context.get_constant_null(like)
+
+
+@intrinsic
+def bit_length(_: Any, bits: Any) -> Lowering:
+    """As `int.bit_length`, of the 64 bits taken as unsigned."""
+    return types.int64(types.int64), lambda context, builder, _, args: builder.sub(
+        I64(64), builder.ctlz(args[0], cgutils.false_bit)
+    )
+
+
+@intrinsic
+def shift_down(_: Any, bits: Any, count: Any) -> Lowering:
+    """`bits >> count`, filling with zeros."""
+    return types.int64(types.int64, types.int64), lambda context, builder, _, args: builder.lshr(*args)
+
+
+@intrinsic
+def lowest(_: Any, like: Any) -> Lowering:
+    """The smallest value of a pointer's or vector's signed integers. Its complement is the largest."""
+    return types.int64(like), lambda *_: I64(-(1 << like.dtype.bitwidth - 1))
