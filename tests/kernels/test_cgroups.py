@@ -63,4 +63,4 @@ def test_memory_threads_and_compilers_follow_the_tightest_limit(tmp_path, monkey
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(32), raising=False)
     assert (cgroups.memory_limit(), cgroups.cpu_quota()) == (memory, quota)
     assert usable_cores() == math.ceil(min(32, quota))
-    assert pool.most_children.__wrapped__() == {4 * GIB: 2, 64 * GIB: 8}.get(memory, 1)
+    assert pool.max_workers.__wrapped__() == {4 * GIB: 2, 64 * GIB: 8}.get(memory, 1)

@@ -19,7 +19,9 @@ CONNECTIVES = {Relation.AND: np.logical_and, Relation.OR: np.logical_or}
 
 def operands(device, x, y, skew):
     shape = np.broadcast_shapes(x.shape, y.shape)
-    return *(device.put(one, skew).broadcast_to(shape) for one in (x, y)), device.out(bool, shape, skew)
+    return *(device.put(operand, skew).broadcast_to(shape) for operand in (x, y)), device.out(
+        bool, shape, skew
+    )
 
 
 def check_compare(device, relation, x, y, skew=0):
@@ -37,7 +39,7 @@ def check_isclose(device, x, y, tolerance, skew=0):
 
 def edge_pairs_and_noise(rng, dtype):
     pairs = np.meshgrid(*[bits(edge_values(dtype))] * 2)
-    return [np.append(one, bits(awkward(rng, dtype, 333))).view(dtype) for one in pairs]
+    return [np.append(operand, bits(awkward(rng, dtype, 333))).view(dtype) for operand in pairs]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

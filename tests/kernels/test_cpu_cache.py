@@ -7,29 +7,29 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tensorsift_kernels.compiler import specialisation, worker
-from tensorsift_kernels.compiler.pool import cached
+from tensorsift_kernels.compiler.pool import read_cached
 from tensorsift_kernels.compiler.specialisation import Specialisation
 
-WANTED = Specialisation("tensorsift_kernels.cpu.ops.abs", "_absolute", ("int8",), "any")
+SPEC = Specialisation("tensorsift_kernels.cpu.ops.abs", "_absolute", ("int8",), "any")
 
 
-def test_a_kernel_that_many_want_is_built_once_over_a_stale_draft(tmp_path, monkeypatch):
+def test_concurrent_workers_build_a_kernel_once_despite_a_stale_temporary_file(tmp_path, monkeypatch):
     builds = []
 
-    def build(wanted):
-        builds.append(wanted)
+    def build(spec):
+        builds.append(spec)
         threading.Event().wait(0.05)
         return b"code"
 
     monkeypatch.setenv("TENSORSIFT_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(Specialisation, "build", build)
-    WANTED.path.parent.mkdir(parents=True)
-    WANTED.path.with_name(f"{WANTED.path.name}.draft").write_bytes(b"left by a killed compiler")
+    SPEC.path.parent.mkdir(parents=True)
+    SPEC.path.with_name(f"{SPEC.path.name}.draft").write_bytes(b"left by a killed compiler")
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(worker._compile, [WANTED] * 4))
-    assert builds == [WANTED]
-    assert cached(WANTED) == b"code"
-    assert list(WANTED.path.parent.iterdir()) == [WANTED.path]
+        list(pool.map(worker._compile, [SPEC] * 4))
+    assert builds == [SPEC]
+    assert read_cached(SPEC) == b"code"
+    assert list(SPEC.path.parent.iterdir()) == [SPEC.path]
 
 
 @pytest.fixture
@@ -44,22 +44,22 @@ def sources(tmp_path, monkeypatch):
 
 
 def test_the_key_does_not_depend_on_where_the_package_is_installed(request):
-    installed = WANTED.path
+    installed = SPEC.path
     request.getfixturevalue("sources")
-    assert WANTED.path == installed
+    assert SPEC.path == installed
 
 
 def test_an_edit_to_any_file_outside_the_other_backend_changes_the_key(sources):
     for source in sources.rglob("*.py"):
-        before = WANTED.path
+        before = SPEC.path
         source.write_text(source.read_text() + "\n")
-        assert (WANTED.path == before) == source.is_relative_to(sources / "cuda"), source
+        assert (SPEC.path == before) == source.is_relative_to(sources / "cuda"), source
 
 
 @pytest.mark.parametrize("compiler", ["numba", "llvmlite"])
 def test_another_version_of_a_compiler_changes_the_key(sources, monkeypatch, compiler):
-    before, version = WANTED.path, specialisation.metadata.version
+    before, version = SPEC.path, specialisation.metadata.version
     monkeypatch.setattr(
         specialisation.metadata, "version", lambda name: "0" if name == compiler else version(name)
     )
-    assert WANTED.path != before
+    assert SPEC.path != before

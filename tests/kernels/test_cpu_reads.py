@@ -22,12 +22,12 @@ class Fenced:
     """Bytes that touch an unreadable page at their start or at their end."""
 
     def __init__(self, data, side):
-        room = len(data) + -len(data) % mmap.PAGESIZE
-        self._mapping = mmap.mmap(-1, room + 2 * mmap.PAGESIZE)
+        padded = len(data) + -len(data) % mmap.PAGESIZE
+        self._mapping = mmap.mmap(-1, padded + 2 * mmap.PAGESIZE)
         base = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
-        for fence in (base, base + mmap.PAGESIZE + room):
+        for fence in (base, base + mmap.PAGESIZE + padded):
             assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-        self.address = base + mmap.PAGESIZE + (room - len(data) if side == "end" else 0)
+        self.address = base + mmap.PAGESIZE + (padded - len(data) if side == "end" else 0)
         ctypes.memmove(self.address, data, len(data))
 
 

@@ -3,13 +3,13 @@ import weakref
 
 import pytest
 
-from tensorsift_kernels.cpu.runtime.thread_pool import Crew
+from tensorsift_kernels.cpu.runtime.thread_pool import ThreadPool
 
-PATIENCE = 30
+TIMEOUT_SECONDS = 30
 
 
 def test_helpers_join_in_and_their_failure_reaches_the_caller():
-    caller, everyone = threading.current_thread(), threading.Barrier(3, timeout=PATIENCE)
+    caller, everyone = threading.current_thread(), threading.Barrier(3, timeout=TIMEOUT_SECONDS)
 
     def work():
         everyone.wait()
@@ -17,11 +17,11 @@ def test_helpers_join_in_and_their_failure_reaches_the_caller():
             raise KeyError("helper")
 
     with pytest.raises(KeyError, match="helper"):
-        Crew(2).run(work, 2)
+        ThreadPool(2).run(work, 2)
 
 
 def test_a_caller_that_fails_waits_for_its_helper():
-    caller, both, done = threading.current_thread(), threading.Barrier(2, timeout=PATIENCE), []
+    caller, both, done = threading.current_thread(), threading.Barrier(2, timeout=TIMEOUT_SECONDS), []
 
     def work():
         both.wait()
@@ -31,13 +31,15 @@ def test_a_caller_that_fails_waits_for_its_helper():
         done.append(True)
 
     with pytest.raises(KeyError, match="caller"):
-        Crew(1).run(work, 1)
+        ThreadPool(1).run(work, 1)
     assert done
 
 
-def test_a_busy_crew_neither_delays_a_caller_nor_keeps_its_work():
-    crew, started, release = Crew(1), threading.Barrier(3, timeout=PATIENCE), threading.Event()
-    other = threading.Thread(target=crew.run, args=(lambda: (started.wait(), release.wait(PATIENCE)), 1))
+def test_a_busy_pool_neither_delays_a_caller_nor_keeps_its_work():
+    pool, started, release = ThreadPool(1), threading.Barrier(3, timeout=TIMEOUT_SECONDS), threading.Event()
+    other = threading.Thread(
+        target=pool.run, args=(lambda: (started.wait(), release.wait(TIMEOUT_SECONDS)), 1)
+    )
     other.start()
     started.wait()
     ran = []
@@ -45,7 +47,7 @@ def test_a_busy_crew_neither_delays_a_caller_nor_keeps_its_work():
     def work():
         ran.append(threading.current_thread())
 
-    crew.run(work, 1)
+    pool.run(work, 1)
     kept = weakref.ref(work)
     del work
     assert kept() is None
@@ -54,11 +56,11 @@ def test_a_busy_crew_neither_delays_a_caller_nor_keeps_its_work():
     assert ran == [threading.current_thread()]
 
 
-def test_threads_end_with_the_crew():
+def test_threads_end_with_the_pool():
     before = set(threading.enumerate())
-    crew = Crew(2)
+    pool = ThreadPool(2)
     threads = set(threading.enumerate()) - before
-    del crew
+    del pool
     for thread in threads:
-        thread.join(PATIENCE)
+        thread.join(TIMEOUT_SECONDS)
     assert [thread.is_alive() for thread in threads] == [False, False]

@@ -9,7 +9,7 @@ from tests.support.arrays import FLOATS, assert_same, awkward, moderate
 
 def embedding_bag(device, table, indices, offsets, mode="sum", weights=None, padding_idx=None, skew=0):
     out = device.out(table.dtype, (len(offsets), table.shape[1]), skew)
-    operands = [device.put(np.array(one, np.int64), skew) for one in (indices, offsets)]
+    operands = [device.put(np.array(operand, np.int64), skew) for operand in (indices, offsets)]
     weights = None if weights is None else device.put(weights, skew)
     pooling, held = Pooling[mode.upper()], device.put(table, skew)
     device.backend.embedding_bag(device.launch, held, *operands, weights, pooling, out, padding_idx)

@@ -106,7 +106,7 @@ def test_gather_elements_with_any_strides(device, rng, dtype):
     for _ in range(15):
         x = any_bits(rng, dtype, tuple(rng.choice([1, 2, 5, 11], rng.integers(1, 5))))
         axis, m = int(rng.integers(x.ndim)), int(rng.integers(1, 9))
-        check_gather_elements(device, rng, x, axis, m, lambda one: scrambled(rng, one))
+        check_gather_elements(device, rng, x, axis, m, lambda operand: scrambled(rng, operand))
 
 
 def test_gather_elements_with_broadcast_operands(device, rng):

@@ -10,13 +10,13 @@ from tests.support.arrays import FLOATS, assert_same, awkward, coin, moderate, s
 
 def masked_sum(device, condition, when, x, out_shape, skew=0):
     shape = np.broadcast_shapes(condition.shape, x.shape)
-    views = [device.put(one, skew).broadcast_to(shape) for one in (condition, x)]
+    views = [device.put(operand, skew).broadcast_to(shape) for operand in (condition, x)]
     out = device.out(x.dtype, out_shape, skew)
     device.backend.masked_sum(device.launch, views[0], when, views[1], out)
     return device.get(out)
 
 
-def check(device, condition, when, x, out_shape, skew=0):
+def check_masked_sum(device, condition, when, x, out_shape, skew=0):
     """For whole numbers, whose sums are the same in any order."""
     want = reference.where_grad(*np.broadcast_arrays(condition, x), out_shape, out_shape)[not when]
     got = masked_sum(device, condition, when, x, out_shape, skew)
@@ -32,7 +32,7 @@ def every_sum(shape):
 def test_every_choice_of_axes(device, rng, dtype):
     shape = (3, 2, 9, 19)
     for number, out_shape in enumerate(every_sum(shape)):
-        check(
+        check_masked_sum(
             device,
             coin(rng, shape),
             bool(rng.integers(2)),
@@ -62,7 +62,7 @@ def test_every_choice_of_axes(device, rng, dtype):
 def test_long_and_short_axes(device, rng, shape):
     condition, x = coin(rng, shape), moderate(rng, np.float32, shape)
     for number, out_shape in enumerate(every_sum(shape)):
-        check(device, condition, number % 3 == 0, x, out_shape)
+        check_masked_sum(device, condition, number % 3 == 0, x, out_shape)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -70,7 +70,7 @@ def test_strided_and_broadcast_operands(device, rng, seed):
     shape = tuple(rng.choice([2, 3, 5, 17], 3).tolist())
     first, second, out_shape = (tuple(n if rng.random() < 0.6 else 1 for n in shape) for _ in range(3))
     condition = np.broadcast_to(scrambled(rng, coin(rng, first)), shape)
-    check(
+    check_masked_sum(
         device, condition, seed % 2 == 0, scrambled(rng, moderate(rng, FLOATS[seed % 4], second)), out_shape
     )
 
@@ -91,7 +91,7 @@ def test_nan_and_infinity_reach_only_their_own_sums(device, rng, dtype, shape):
     x[~reference.truth(condition)] = np.nan
     x.flat[rng.integers(0, x.size, 4)] = [np.nan, np.inf, -np.inf, np.inf]
     for out_shape in every_sum(shape):
-        check(device, condition, True, x, out_shape)
+        check_masked_sum(device, condition, True, x, out_shape)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

@@ -49,7 +49,7 @@ def check_elements(device, rng, dtype, shape, indices, axis, mode):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("mode", MODES)
-def test_every_element_and_reduction(device, rng, dtype, mode):
+def test_every_dtype_and_reduction(device, rng, dtype, mode):
     check_scatter(device, rng, dtype, (2, 90, 1), rng.integers(-90, 90, 150), mode)
     check_scatter(device, rng, dtype, (1, 12, 39), rng.integers(-12, 12, 20), mode, skew=1)
     check_elements(device, rng, dtype, (9, 11), rng.integers(-9, 9, (14, 10)), 0, mode)
@@ -126,13 +126,13 @@ def test_sorted_indices_that_cross_blocks(device, rng, mode):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("mode", ["add", "min", "max"])
-def test_many_updates_of_few_places(device, rng, dtype, mode):
+def test_many_updates_of_few_targets(device, rng, dtype, mode):
     for width, m in [(1, 601), (3, 302)]:
         check_scatter(device, rng, dtype, (1, 45, width), rng.integers(-40, -3, m), mode)
 
 
 @pytest.mark.parametrize("position", [0, 300, 600])
-def test_a_bad_index_among_many_updates_of_few_places(device, position):
+def test_a_bad_index_among_many_updates_of_few_targets(device, position):
     indices = np.zeros(601, np.int64)
     indices[position] = 5
     with pytest.raises(BadElement) as caught:
@@ -150,14 +150,14 @@ def test_strided_indices(device, rng, axis):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("n", [1, 200_000])
-def test_many_ones_add_up_in_one_place(device, dtype, n):
+def test_many_ones_add_up_in_one_target(device, dtype, n):
     got = scatter(device, np.zeros((1, n, 1), dtype), [-1] * 4096, np.ones((1, 4096, 1), dtype), "add")
     assert (got[0, -1, 0], np.count_nonzero(got)) == (4096, 1)
 
 
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
 @pytest.mark.parametrize(("n", "width"), [(40, 1), (2000, 1), (50, 37)])
-def test_short_floats_round_once_and_spare_other_places(device, rng, dtype, n, width):
+def test_short_floats_round_once_and_leave_other_rows_alone(device, rng, dtype, n, width):
     x, indices = awkward(rng, dtype, (1, n, width)), rng.choice([0, 7, -1, n - 1], 30)
     x[:, indices] = values(rng, dtype, (1, 30, width), "add")
     updates = values(rng, dtype, (1, 30, width), "add")

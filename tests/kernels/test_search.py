@@ -43,8 +43,8 @@ def test_a_score_depends_only_on_its_row_and_query(device, rng, dtype, metric, d
     table[:9], table[9], queries[0] = awkward(rng, dtype, (9, d)), 0, 0
     scores = score(device, table, queries, metric)
     for n, q in [(1, 47), (83, 1), (30, 2), (5, 7), (70, 12)]:
-        rows, asked = rng.permutation(83)[:n], rng.permutation(47)[:q]
-        assert_same(score(device, table[rows], queries[asked], metric, skew=3), scores[np.ix_(asked, rows)])
+        rows, chosen = rng.permutation(83)[:n], rng.permutation(47)[:q]
+        assert_same(score(device, table[rows], queries[chosen], metric, skew=3), scores[np.ix_(chosen, rows)])
     mask = coin(rng, (1, 83))
     check_search(device, table, queries[:5], metric, 83, mask=mask, scores=scores[:5])
 
@@ -68,13 +68,13 @@ def test_cosine_with_a_zero_vector_is_zero(device, repeats):
 @pytest.mark.parametrize(("d", "q"), [(2, 1), (19, 1), (24, 40), (300, 9)])
 def test_a_row_that_is_not_finite_gets_the_worst_score(device, rng, dtype, metric, d, q):
     table, queries = normal(rng, dtype, 150, d, q)
-    queries[1:2], sound = 0, score(device, table, queries * (np.arange(q) != 1)[:, None], metric)
-    spoilt = rng.permutation(150)[:30]
-    table[spoilt, rng.integers(d, size=30)] = [np.nan, np.inf, -np.inf] * 10
-    sound[:, spoilt] = np.inf if metric is Metric.L2 else -np.inf
-    assert_same(score(device, table, queries, metric), sound)
+    queries[1:2], want = 0, score(device, table, queries * (np.arange(q) != 1)[:, None], metric)
+    non_finite = rng.permutation(150)[:30]
+    table[non_finite, rng.integers(d, size=30)] = [np.nan, np.inf, -np.inf] * 10
+    want[:, non_finite] = np.inf if metric is Metric.L2 else -np.inf
+    assert_same(score(device, table, queries, metric), want)
     for mask in (None, coin(rng, (1, 150))):
-        check_search(device, table, queries, metric, 140, metric is not Metric.L2, mask, sound)
+        check_search(device, table, queries, metric, 140, metric is not Metric.L2, mask, want)
 
 
 @each_float
@@ -82,8 +82,8 @@ def test_a_row_that_is_not_finite_gets_the_worst_score(device, rng, dtype, metri
 def test_cosines_stay_within_one(device, rng, dtype, d):
     table, queries = normal(rng, dtype, 60, d, 0)
     queries = np.concatenate([table, -table]).astype(queries.dtype)
-    for asked in (queries, queries[:1]):
-        scores = score(device, table, asked, Metric.COSINE)
+    for chosen in (queries, queries[:1]):
+        scores = score(device, table, chosen, Metric.COSINE)
         assert np.abs(scores).max() <= 1
         np.testing.assert_allclose(scores.diagonal(), 1, 8 * np.finfo(scores.dtype).eps)
 

@@ -31,7 +31,7 @@ def test_any_strides_and_broadcasts(device, rng, dtype):
         shape = rng.choice([1, 2, 3, 5, 11], rng.integers(1, 5))
         condition, x, y = (tuple(np.where(rng.random(len(shape)) < 0.7, shape, 1)) for _ in range(3))
         operands = coin(rng, condition), any_bits(rng, dtype, x), any_bits(rng, dtype, y)
-        check_where(device, *(scrambled(rng, one) for one in operands), skew=int(rng.integers(2)))
+        check_where(device, *(scrambled(rng, operand) for operand in operands), skew=int(rng.integers(2)))
 
 
 @pytest.mark.parametrize("dtype", WORDS)

@@ -56,8 +56,8 @@ def scrambled(rng, x):
     """The same logical array with its axes stored in a random order, some reversed and some with gaps."""
     order = rng.permutation(x.ndim)
     steps = [int(rng.choice([1, 1, -1, 2])) if axis < 3 else 1 for axis in range(x.ndim)]
-    room = np.zeros([x.shape[axis] * abs(step) for axis, step in zip(order, steps, strict=True)], x.dtype)
-    out = room[(*(slice(None, None, step) for step in steps), ...)].transpose(np.argsort(order))
+    storage = np.zeros([x.shape[axis] * abs(step) for axis, step in zip(order, steps, strict=True)], x.dtype)
+    out = storage[(*(slice(None, None, step) for step in steps), ...)].transpose(np.argsort(order))
     bits(out)[...] = bits(x)
     return out
 
@@ -80,8 +80,8 @@ def patterned(rng, pattern, shape):
 
 def normal(rng, dtype, n, d, q):
     """A table and queries for it."""
-    asked = np.float64 if dtype == np.float64 else np.float32
-    return rng.normal(size=(n, d)).astype(dtype), rng.normal(size=(q, d)).astype(asked)
+    query_dtype = np.float64 if dtype == np.float64 else np.float32
+    return rng.normal(size=(n, d)).astype(dtype), rng.normal(size=(q, d)).astype(query_dtype)
 
 
 def assert_same(got, want):

@@ -10,11 +10,11 @@ from tests.support.arrays import DTYPES
 
 GUARD_BYTES, GUARD = 256, 0xA5
 _KINDS = {"b": Kind.BOOL, "i": Kind.INT, "u": Kind.UINT, "f": Kind.FLOAT}
-ELEMENTS = {
+KERNEL_DTYPES = {
     dtype: DType(Kind.BFLOAT if dtype.name == "bfloat16" else _KINDS[dtype.kind], dtype.itemsize)
     for dtype in DTYPES
 }
-DTYPE_OF = {dtype: numpy for numpy, dtype in ELEMENTS.items()}
+NUMPY_DTYPES = {dtype: numpy for numpy, dtype in KERNEL_DTYPES.items()}
 
 
 class Harness:
@@ -40,7 +40,7 @@ class Harness:
         return View(whole.buffer, dtype, tuple(shape), offset=start // dtype.size)
 
     def out(self, dtype, shape, skew=0):
-        return self.empty(ELEMENTS[np.dtype(dtype)], shape, skew)
+        return self.empty(KERNEL_DTYPES[np.dtype(dtype)], shape, skew)
 
     def put(self, x, skew=0):
         """A copy on the device, with the strides of `x`."""
@@ -62,7 +62,7 @@ class Harness:
         assert view.is_dense
         host = np.empty(view.nbytes, np.uint8)
         self.backend.download(view, host)
-        return host.view(DTYPE_OF[view.dtype]).reshape(view.shape)
+        return host.view(NUMPY_DTYPES[view.dtype]).reshape(view.shape)
 
     def check_guards(self):
         for guard in self._guarded:

@@ -15,7 +15,9 @@ def check_copy(device, x, skew=0):
 
 def check_where(device, condition, x, y, skew=0):
     want = reference.where(condition, x, y)
-    operands = (device.put(one, skew * i).broadcast_to(want.shape) for i, one in enumerate((condition, x, y)))
+    operands = (
+        device.put(operand, skew * i).broadcast_to(want.shape) for i, operand in enumerate((condition, x, y))
+    )
     out = device.out(x.dtype, want.shape, skew)
     device.backend.where(device.launch, *operands, out)
     assert_same(device.get(out), want)

@@ -112,15 +112,15 @@ def _scatter_flat(x, positions, updates, reduce):
             np.add.at(totals, positions, updates.astype(wide))
             out[positions] = totals[positions].astype(x.dtype)
     elif reduce and x.dtype == bool:
-        held = truth(out)
-        (np.logical_and if reduce == "min" else np.logical_or).at(held, positions, truth(updates))
-        out[positions] = held[positions]
+        current = truth(out)
+        (np.logical_and if reduce == "min" else np.logical_or).at(current, positions, truth(updates))
+        out[positions] = current[positions]
     else:
-        held, offered = numbers(out).tolist(), numbers(updates).tolist()
+        current, incoming = numbers(out).tolist(), numbers(updates).tolist()
         for i, at in enumerate(positions.tolist()):
-            old, new = held[at], offered[i]
+            old, new = current[at], incoming[i]
             if not reduce or (old == old and (new != new or (new < old if reduce == "min" else new > old))):
-                held[at], bits(out)[at] = new, bits(updates)[i]
+                current[at], bits(out)[at] = new, bits(updates)[i]
     return out.reshape(x.shape)
 
 
@@ -154,11 +154,14 @@ def embedding_bag(table, indices, offsets, mode="sum", weights=None, padding_idx
 def score(table, queries, metric="dot"):
     """In x86's long double, where no square of a float64 overflows."""
     dtype = np.float64 if table.dtype == np.float64 else np.float32
-    rows, asked = numbers(table).astype(np.longdouble), numbers(queries)[..., None, :].astype(np.longdouble)
+    rows, query_rows = (
+        numbers(table).astype(np.longdouble),
+        numbers(queries)[..., None, :].astype(np.longdouble),
+    )
     with np.errstate(all="ignore"):
-        scores = ((rows - asked) ** 2 if metric == "l2" else rows * asked).sum(-1)
+        scores = ((rows - query_rows) ** 2 if metric == "l2" else rows * query_rows).sum(-1)
         if metric == "cosine":
-            lengths = np.sqrt((rows * rows).sum(-1)) * np.sqrt((asked * asked).sum(-1))
+            lengths = np.sqrt((rows * rows).sum(-1)) * np.sqrt((query_rows * query_rows).sum(-1))
             scores = np.where(lengths == 0, 0, scores / lengths)
         return np.where(np.isfinite(rows).all(-1), scores, np.inf if metric == "l2" else -np.inf).astype(
             dtype

@@ -18,8 +18,8 @@ from tensorsift_kernels.compiler.specialisation import Specialisation
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.scheduling import usable_cores
 
-MAX_CHILDREN = 8
-CHILD_BYTES = 900 << 20  # What the largest kernel takes to compile.
+MAX_WORKERS = 8
+WORKER_BYTES = 900 << 20  # What the largest kernel takes to compile.
 IDLE_SECONDS = 2.0  # A child outlives its work briefly, since starting one costs as much as a compile.
 POLL_SECONDS = 0.01
 
@@ -29,15 +29,15 @@ class CompileError(Exception):
 
 
 @functools.cache
-def most_children() -> int:
+def max_workers() -> int:
     """They share the half of the memory that the default budget leaves."""
-    return max(1, min(usable_cores(), MAX_CHILDREN, cgroups.memory_limit() // 2 // CHILD_BYTES))
+    return max(1, min(usable_cores(), MAX_WORKERS, cgroups.memory_limit() // 2 // WORKER_BYTES))
 
 
-def cached(wanted: Specialisation) -> bytes | None:
+def read_cached(spec: Specialisation) -> bytes | None:
     """The cached code, unless it is missing or fails its checksum."""
     try:
-        content = wanted.path.read_bytes()
+        content = spec.path.read_bytes()
     except OSError:
         return None
     checksum, code = content[:32], content[32:]
@@ -48,49 +48,49 @@ class CompilePool:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._queue: collections.deque[Specialisation] = collections.deque()
-        self._orders: dict[Specialisation, futures.Future[None]] = {}
-        self._children: set[subprocess.Popen[str]] = set()
-        self._workers = self._idle = 0
+        self._futures: dict[Specialisation, futures.Future[None]] = {}
+        self._workers: set[subprocess.Popen[str]] = set()
+        self._worker_count = self._idle = 0
 
-    def submit(self, wanted: Iterable[Specialisation]) -> list[futures.Future[None]]:
+    def submit(self, specs: Iterable[Specialisation]) -> list[futures.Future[None]]:
         """Queue those that are not cached, and return a future for each of them."""
-        return [self._enqueue(one, urgent=False) for one in wanted if cached(one) is None]
+        return [self._enqueue(spec, urgent=False) for spec in specs if read_cached(spec) is None]
 
-    def fetch(self, wanted: Specialisation, launch: Launch | None = None) -> bytes:
+    def fetch(self, spec: Specialisation, launch: Launch | None = None) -> bytes:
         """The machine code. If it is not cached, it jumps the queue and this waits, until cancelled."""
-        if (code := cached(wanted)) is not None:
+        if (code := read_cached(spec)) is not None:
             return code
-        order = self._enqueue(wanted, urgent=True)
-        while futures.wait([order], POLL_SECONDS).not_done:
+        future = self._enqueue(spec, urgent=True)
+        while futures.wait([future], POLL_SECONDS).not_done:
             if launch:
                 launch.check()
-        order.result()
-        if (code := cached(wanted)) is None:
-            raise CompileError(f"the source of {wanted} has changed since this process started; restart it")
+        future.result()
+        if (code := read_cached(spec)) is None:
+            raise CompileError(f"the source of {spec} has changed since this process started; restart it")
         return code
 
     def close(self) -> None:
         """Drop the queue and end the children."""
         with self._changed:
             self._queue.clear()
-            for child in self._children:
-                child.kill()
+            for worker in self._workers:
+                worker.kill()
 
-    def _enqueue(self, wanted: Specialisation, urgent: bool) -> futures.Future[None]:
+    def _enqueue(self, spec: Specialisation, urgent: bool) -> futures.Future[None]:
         with self._changed:
-            if wanted not in self._orders:
-                self._orders[wanted] = futures.Future()
-                self._queue.append(wanted)
-            if urgent and wanted in self._queue:
-                self._queue.remove(wanted)
-                self._queue.appendleft(wanted)
-            if len(self._queue) > self._idle and self._workers < most_children():
+            if spec not in self._futures:
+                self._futures[spec] = futures.Future()
+                self._queue.append(spec)
+            if urgent and spec in self._queue:
+                self._queue.remove(spec)
+                self._queue.appendleft(spec)
+            if len(self._queue) > self._idle and self._worker_count < max_workers():
                 self._add_worker()
             self._changed.notify()
-            return self._orders[wanted]
+            return self._futures[spec]
 
     def _add_worker(self) -> None:
-        child = subprocess.Popen(
+        worker = subprocess.Popen(
             [sys.executable, "-P", "-m", "tensorsift_kernels.compiler.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -99,45 +99,45 @@ class CompilePool:
             env={**os.environ, "NUMBA_OPT": "0"},
             start_new_session=True,  # Ctrl-C is for the parent, which then ends its children.
         )
-        self._workers += 1
-        self._children.add(child)
-        threading.Thread(target=self._work, args=(child,), name="compile", daemon=True).start()
+        self._worker_count += 1
+        self._workers.add(worker)
+        threading.Thread(target=self._feed_worker, args=(worker,), name="compile", daemon=True).start()
 
-    def _work(self, child: subprocess.Popen[str]) -> None:
-        while wanted := self._next(child):
-            error = None if cached(wanted) else self._ask(child, wanted)
+    def _feed_worker(self, worker: subprocess.Popen[str]) -> None:
+        while spec := self._next_job(worker):
+            error = None if read_cached(spec) else self._request_compile(worker, spec)
             with self._changed:
-                order = self._orders.pop(wanted)
+                future = self._futures.pop(spec)
             if error:
-                order.set_exception(CompileError(f"cannot compile {wanted}: {error}"))
+                future.set_exception(CompileError(f"cannot compile {spec}: {error}"))
             else:
-                order.set_result(None)
-        child.kill()
+                future.set_result(None)
+        worker.kill()
         with contextlib.suppress(BrokenPipeError):
-            child.communicate()
+            worker.communicate()
 
-    def _next(self, child: subprocess.Popen[str]) -> Specialisation | None:
+    def _next_job(self, worker: subprocess.Popen[str]) -> Specialisation | None:
         """The next job, or None once this worker has retired."""
         with self._changed:
             self._idle += 1
             self._changed.wait_for(lambda: self._queue, IDLE_SECONDS)
             self._idle -= 1
-            if self._queue and child.poll() is None:
+            if self._queue and worker.poll() is None:
                 return self._queue.popleft()
-            self._workers -= 1
-            self._children.remove(child)
+            self._worker_count -= 1
+            self._workers.remove(worker)
             if self._queue:
                 self._add_worker()
             return None
 
     @staticmethod
-    def _ask(child: subprocess.Popen[str], wanted: Specialisation) -> str | None:
-        assert child.stdin
-        assert child.stdout
+    def _request_compile(worker: subprocess.Popen[str], spec: Specialisation) -> str | None:
+        assert worker.stdin
+        assert worker.stdout
         with contextlib.suppress(BrokenPipeError):
-            print(json.dumps(wanted), file=child.stdin, flush=True)
-        answer = child.stdout.readline()
-        return json.loads(answer) if answer else f"the compiler ended with status {child.wait()}"
+            print(json.dumps(spec), file=worker.stdin, flush=True)
+        reply = worker.stdout.readline()
+        return json.loads(reply) if reply else f"the compiler ended with status {worker.wait()}"
 
 
 #: The process's one queue, shared by every backend.

@@ -42,7 +42,7 @@ class Template:
         return Specialisation(self.function.__module__, self.function.__name__, variant, target)
 
     def specialisations(self, target: str) -> list[Specialisation]:
-        return [self.specialisation(one, target) for one in itertools.product(*self.choices.values())]
+        return [self.specialisation(variant, target) for variant in itertools.product(*self.choices.values())]
 
     def signature(self, variant: tuple[str, ...]) -> Any:
         bound = dict(zip(self.choices, variant, strict=True))

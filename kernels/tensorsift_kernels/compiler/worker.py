@@ -8,31 +8,31 @@ import signal
 import sys
 import traceback
 
-from tensorsift_kernels.compiler.pool import cached
+from tensorsift_kernels.compiler.pool import read_cached
 from tensorsift_kernels.compiler.specialisation import Specialisation
 
 
-def _compile(wanted: Specialisation) -> None:
+def _compile(spec: Specialisation) -> None:
     """Servers may share the cache. A lock on the draft lets one compile, while the others wait for it."""
-    path = wanted.path
+    path = spec.path
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.draft")
-    with draft.open("ab") as file:
+    temporary = path.with_name(f"{path.name}.draft")
+    with temporary.open("ab") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
-        if cached(wanted) is not None:
-            draft.unlink(missing_ok=True)
+        if read_cached(spec) is not None:
+            temporary.unlink(missing_ok=True)
             return
-        code = wanted.build()
+        code = spec.build()
         file.truncate(0)
         file.write(hashlib.sha256(code).digest() + code)
         file.flush()
-        draft.replace(path)
+        temporary.replace(path)
 
 
 def main() -> None:
     os.nice(5)  # Calls come first.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly if the parent has.
-    answers, sys.stdout = sys.stdout, sys.stderr
+    replies, sys.stdout = sys.stdout, sys.stderr
     for line in sys.stdin:
         module, name, variant, target = json.loads(line)
         error = None
@@ -42,7 +42,7 @@ def main() -> None:
             error = f"{failure}; set TENSORSIFT_CACHE_DIR to a folder that can be written"
         except Exception:
             error = traceback.format_exc()
-        print(json.dumps(error), file=answers, flush=True)
+        print(json.dumps(error), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -39,7 +39,10 @@ class CpuBackend(Cpu):
         name = target.target_name(self.level)
         by_kernel = [kernel.specialisations(name) for kernel in KERNELS]
         # Kernels list their commonest types first.
-        return [one for _, one in sorted(pair for listed in by_kernel for pair in enumerate(listed))]
+        return [
+            specialisation
+            for _, specialisation in sorted(pair for listed in by_kernel for pair in enumerate(listed))
+        ]
 
     allocate = staticmethod(memory.allocate)
     resize = staticmethod(memory.resize)

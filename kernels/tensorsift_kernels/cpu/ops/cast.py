@@ -15,7 +15,7 @@ from numba.extending import overload
 from tensorsift_kernels.compiler.signature import Ptr, T, U
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import inline, kernel
-from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, share
+from tensorsift_kernels.cpu.runtime.parallel_for import Work, parallel_for, parts
 from tensorsift_kernels.cpu.simd.floats import narrow, widen
 from tensorsift_kernels.cpu.simd.prefetch import prefetch_far
 from tensorsift_kernels.cpu.simd.vector import (
@@ -34,7 +34,7 @@ from tensorsift_kernels.cpu.simd.vector import (
     stream,
     to_bits,
 )
-from tensorsift_kernels.cpu.strided.memcpy import Bytes, put_line
+from tensorsift_kernels.cpu.strided.memcpy import Bytes, store_line
 from tensorsift_kernels.launch import BadElement, Launch
 from tensorsift_kernels.view import BOOL, DType, Kind, View
 
@@ -53,15 +53,17 @@ def cast(cpu: Cpu, launch: Launch, x: View, out: View) -> None:
         function = cpu.load(_cast_bytes, launch)
         args: tuple[Any, ...] = x, out, BOOL in (source, result), -(source != result), streaming
     else:
-        wide, bounds = _route(source, result)
+        wide, bounds = _wide_type_and_bounds(source, result)
         function, args = cpu.load(_cast, launch, wide), (x, *source, out, *result, bounds, streaming)
     # Each thread stops at its first bad element, and parts are claimed in order, so none is missed.
-    if (bad := min(share(cpu, launch, function, args, x.size, x.nbytes + out.nbytes, TILE))) != ALL_FIT:
+    if (
+        bad := min(parallel_for(cpu, launch, function, args, x.size, x.nbytes + out.nbytes, TILE))
+    ) != ALL_FIT:
         raise BadElement(bad, "x")
 
 
 @functools.cache
-def _route(source: DType, result: DType) -> tuple[str, ctypes.Array[Any]]:
+def _wide_type_and_bounds(source: DType, result: DType) -> tuple[str, ctypes.Array[Any]]:
     """The wide type, and the least and greatest of its values that fit an integer `result`."""
     low, high = _integer_range(result)
     if source.is_float:
@@ -86,20 +88,20 @@ def _next_inside(limit: int, dtype: np.dtype[Any]) -> Any:
 
 
 @kernel()
-def _cast_bytes(work: Work, x: Bytes, out: Bytes, is_truth: bool, checked: int, streaming: bool) -> int:
-    """Bytes need no widening. Unless `is_truth`, those with the top bit of `checked` set do not fit."""
+def _cast_bytes(work: Work, x: Bytes, out: Bytes, as_bool: bool, checked: int, streaming: bool) -> int:
+    """Bytes need no widening. Unless `as_bool`, those with the top bit of `checked` set do not fit."""
     for start, stop in parts(work):
         tail = stop - stop % LINE_BYTES
         for i in range(start, tail, LINE_BYTES):
             line = load(x + i, LINE_BYTES)
-            bad = 0 if is_truth else to_bits(line & checked < 0)
+            bad = 0 if as_bool else to_bits(line & checked < 0)
             if bad:
                 return int(i + lowest_bit(bad))
-            put_line(out + i, convert(line != 0, out) if is_truth else line, streaming)
+            store_line(out + i, convert(line != 0, out) if as_bool else line, streaming)
         for i in range(tail, stop):
-            if not is_truth and x[i] & checked < 0:
+            if not as_bool and x[i] & checked < 0:
                 return i
-            out[i] = x[i] != 0 if is_truth else x[i]
+            out[i] = x[i] != 0 if as_bool else x[i]
     fence()
     return ALL_FIT
 

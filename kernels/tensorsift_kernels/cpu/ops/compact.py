@@ -9,10 +9,16 @@ import numpy as np
 
 from tensorsift_kernels.backend import KeyRange
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
-from tensorsift_kernels.cpu.ops.match import SECTION_ITEMS, SECTION_WORDS, WORD_BITS, mark, section_counts
+from tensorsift_kernels.cpu.ops.match import (
+    SECTION_ITEMS,
+    SECTION_WORDS,
+    WORD_BITS,
+    build_bitmap,
+    section_counts,
+)
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import inline, int64s, kernel, routine
-from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, share
+from tensorsift_kernels.cpu.runtime.parallel_for import Work, parallel_for, parts
 from tensorsift_kernels.cpu.simd.floats import multiply_add
 from tensorsift_kernels.cpu.simd.prefetch import prefetch_far, read_ahead
 from tensorsift_kernels.cpu.simd.shuffle import compress, compress_lanes
@@ -31,7 +37,13 @@ from tensorsift_kernels.cpu.simd.vector import (
     store,
     store_first,
 )
-from tensorsift_kernels.cpu.strided.memcpy import drain, due_span, hold_back, put_line, skew
+from tensorsift_kernels.cpu.strided.memcpy import (
+    carry_last_line,
+    flush_batch,
+    flush_span,
+    line_offset,
+    store_line,
+)
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import INT64, View
 
@@ -40,7 +52,7 @@ Words = Ptr[np.int64]
 Positions = Ptr[np.int32]
 
 SPARSE_COUNT = 48  # With no more ones than this in a section, finding each beats compressing all its lanes.
-SURE_BITS = 3  # So many of a word's ones are listed without a test, as a mispredicted exit costs more.
+UNROLLED_BITS = 3  # So many of a word's ones are listed without a test, as a mispredicted exit costs more.
 # A dense section is taken in steps, and written in small batches: stores to the stack wait behind a long
 # burst of streamed lines, and then the way to memory stands idle.
 STEP_WORDS = 4
@@ -57,10 +69,10 @@ def _list_sparse(words: Words, first: int, positions: Positions) -> None:
     for word in range(SECTION_WORDS):
         bits, base = words[word], first + word * WORD_BITS
         count = popcount(bits)
-        for slot in range(SURE_BITS):
+        for slot in range(UNROLLED_BITS):
             positions[slot] = base + lowest_bit(bits)
             bits &= bits - 1
-        slot = SURE_BITS
+        slot = UNROLLED_BITS
         while bits:
             positions[slot] = base + lowest_bit(bits)
             bits &= bits - 1
@@ -120,8 +132,8 @@ def _quotients(positions: Vec, origin: int, divisor: int) -> Vec:
 def _coordinates(positions: Positions, origin: int, stride: int, extent: int) -> Vec:
     """`(origin + position) // stride % extent` for a line of positions."""
     flat = convert(load(positions, LANES), np.float64)
-    laps = _quotients(flat, origin, stride * extent) - ROUNDER
-    rounded = multiply_add(laps, splat(flat, LANES, -extent), _quotients(flat, origin, stride))
+    wraps = _quotients(flat, origin, stride * extent) - ROUNDER
+    rounded = multiply_add(wraps, splat(flat, LANES, -extent), _quotients(flat, origin, stride))
     return reinterpret(rounded, np.int64) - reinterpret(splat(flat, LANES, ROUNDER), np.int64)
 
 
@@ -131,12 +143,12 @@ def _write_axis(
 ) -> None:
     """Write one axis's coordinates for a span of a batch. `axis` is the origin, the stride and the extent."""
     (start, stop), (origin, stride, extent) = span, axis
-    head = min(stop, start + -skew(out + start) % LANES)
+    head = min(stop, start + -line_offset(out + start) % LANES)
     tail = stop - (stop - head) % LANES
     if start < head:
         store_first(out + start, _coordinates(positions + start, origin, stride, extent), head - start)
     for at in range(head, tail, LANES):
-        put_line(out + at, _coordinates(positions + at, origin, stride, extent), streaming)
+        store_line(out + at, _coordinates(positions + at, origin, stride, extent), streaming)
     if tail < stop:
         store_first(out + tail, _coordinates(positions + tail, origin, stride, extent), stop - tail)
 
@@ -183,24 +195,24 @@ def _cond_take(
                 at, batch, staged = at + SECTION_ITEMS, PREFETCHED_ITEMS, staged + count
             final = at == end
             if staged >= batch or final:
-                span = due_span(indices, sent, staged, final)
+                span = flush_span(indices, sent, staged, final)
                 _write_axis(indices + sent, positions, span, (origin, 1, size), streaming)
                 _take_listed(x + origin, positions, values, taken, staged)
-                drain(out, sent, values, staged, final, streaming)
-                hold_back(positions, staged)
+                flush_batch(out, sent, values, staged, final, streaming)
+                carry_last_line(positions, staged)
                 sent, staged, taken = sent + staged, 0, 0
     fence()
 
 
 def cond_take(cpu: Cpu, launch: Launch, x: View, tested: View, test: KeyRange) -> tuple[View, View]:
-    words, sections, total = mark(cpu, launch, tested, test)
+    words, sections, total = build_bitmap(cpu, launch, tested, test)
     values, indices = launch.alloc.empty(x.dtype, (total,)), launch.alloc.empty(INT64, (total,))
     if total:
         written = values.nbytes + indices.nbytes
         traffic = words.nbytes + min(x.nbytes, total * LINE_BYTES) + written
         function = cpu.load(_cond_take, launch, WORD_OF_SIZE[x.dtype.size])
         args = words, x, x.size, values, indices, written >= cpu.stream_bytes
-        share(cpu, launch, function, args, sections, traffic)
+        parallel_for(cpu, launch, function, args, sections, traffic)
     return values, indices
 
 
@@ -229,18 +241,18 @@ def _nonzero(
                 stride = 1
                 for axis in range(rank - 1, -1, -1):
                     row = out + axis * total
-                    span = due_span(row, sent, staged, final)
+                    span = flush_span(row, sent, staged, final)
                     _write_axis(row + sent, positions, span, (origin, stride, shape[axis]), streaming)
                     stride *= shape[axis]
-                hold_back(positions, staged)
+                carry_last_line(positions, staged)
                 sent, staged = sent + staged, 0
     fence()
 
 
 def nonzero(cpu: Cpu, launch: Launch, x: View, test: KeyRange) -> View:
-    words, sections, total = mark(cpu, launch, x, test)
+    words, sections, total = build_bitmap(cpu, launch, x, test)
     out = launch.alloc.empty(INT64, (x.rank, total))
     if total:
         args = words, x.size, int64s(x.shape), x.rank, out, total, out.nbytes >= cpu.stream_bytes
-        share(cpu, launch, cpu.load(_nonzero, launch), args, sections, words.nbytes + out.nbytes)
+        parallel_for(cpu, launch, cpu.load(_nonzero, launch), args, sections, words.nbytes + out.nbytes)
     return out

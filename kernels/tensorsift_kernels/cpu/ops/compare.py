@@ -11,10 +11,10 @@ import numpy as np
 
 from tensorsift_kernels.backend import Relation
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
-from tensorsift_kernels.cpu.ops.copy import in_reading_order
+from tensorsift_kernels.cpu.ops.copy import reorder_if_transposed
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import inline, kernel
-from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, share
+from tensorsift_kernels.cpu.runtime.parallel_for import Work, parallel_for, parts
 from tensorsift_kernels.cpu.simd.floats import FLOATS, float_type, widen
 from tensorsift_kernels.cpu.simd.partial import load_tail, store_tail
 from tensorsift_kernels.cpu.simd.prefetch import prefetch_far
@@ -33,14 +33,14 @@ from tensorsift_kernels.cpu.simd.vector import (
 )
 from tensorsift_kernels.cpu.strided.cursor import (
     CHUNK_ITEMS,
-    CHUNK_ROOM,
     CURSOR_SIZE,
+    STAGE_ITEMS,
     Layout,
     layout_of,
     read_chunk,
     seek,
 )
-from tensorsift_kernels.cpu.strided.memcpy import Bytes, put_line
+from tensorsift_kernels.cpu.strided.memcpy import Bytes, store_line
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import Kind, View
 
@@ -48,31 +48,31 @@ CLOSE = len(Relation)  # `isclose`, as one more relation.
 
 
 def compare(cpu: Cpu, launch: Launch, relation: Relation, x: View, y: View, out: View) -> None:
-    _relate(cpu, launch, relation, 0.0, x, y, out)
+    _compare(cpu, launch, relation, 0.0, x, y, out)
 
 
 def isclose(cpu: Cpu, launch: Launch, x: View, y: View, tolerance: float, out: View) -> None:
-    _relate(cpu, launch, CLOSE, tolerance, x, y, out)
+    _compare(cpu, launch, CLOSE, tolerance, x, y, out)
 
 
-def _relate(cpu: Cpu, launch: Launch, relation: int, tolerance: float, x: View, y: View, out: View) -> None:
+def _compare(cpu: Cpu, launch: Launch, relation: int, tolerance: float, x: View, y: View, out: View) -> None:
     dtype = x.dtype
     if dtype.is_float:
-        function = cpu.load(_relate_floats, launch, float_type(dtype))
+        function = cpu.load(_compare_floats, launch, float_type(dtype))
         test: tuple[float, ...] = relation, tolerance
     else:
-        function = cpu.load(_relate_integers, launch, WORD_OF_SIZE[dtype.size])
+        function = cpu.load(_compare_integers, launch, WORD_OF_SIZE[dtype.size])
         widest = 2 * dtype.magnitude_mask + 1
-        gap = 0 if not tolerance > 0 else widest if tolerance > widest else math.ceil(tolerance) - 1
-        test = relation, dtype.kind, gap
-    x, y = in_reading_order(cpu, launch, x), in_reading_order(cpu, launch, y)
+        max_distance = 0 if not tolerance > 0 else widest if tolerance > widest else math.ceil(tolerance) - 1
+        test = relation, dtype.kind, max_distance
+    x, y = reorder_if_transposed(cpu, launch, x), reorder_if_transposed(cpu, launch, y)
     streaming = out.size >= cpu.stream_bytes and not out.address % LINE_BYTES
     args = x, layout_of(x), y, layout_of(y), out, streaming, *test
-    share(cpu, launch, function, args, out.size, 2 * x.nbytes + out.size, LINE_BYTES)
+    parallel_for(cpu, launch, function, args, out.size, 2 * x.nbytes + out.size, LINE_BYTES)
 
 
 @kernel(T=FLOATS)
-def _relate_floats(
+def _compare_floats(
     work: Work,
     x: Ptr[T],
     x_layout: Layout,
@@ -87,7 +87,7 @@ def _relate_floats(
 
 
 @kernel(T=WORDS)
-def _relate_integers(
+def _compare_integers(
     work: Work,
     x: Ptr[T],
     x_layout: Layout,
@@ -97,10 +97,12 @@ def _relate_integers(
     streaming: bool,
     relation: int,
     kind: int,
-    gap: int,
+    max_distance: int,
 ) -> None:
-    """`gap` is the greatest distance that is close, as an unsigned word."""
-    _test_pairs(work, (x, x_layout, y, y_layout), _test_integers, (relation, kind, gap), out, streaming)
+    """`max_distance` is the greatest distance that is close, as an unsigned word."""
+    _test_pairs(
+        work, (x, x_layout, y, y_layout), _test_integers, (relation, kind, max_distance), out, streaming
+    )
 
 
 @inline
@@ -113,15 +115,15 @@ def _test_pairs(
     streaming: bool,
 ) -> None:
     x, x_layout, y, y_layout = operands
-    in_x, x_stage = stack(np.int64, CURSOR_SIZE), stack(x, CHUNK_ROOM)
-    in_y, y_stage = stack(np.int64, CURSOR_SIZE), stack(y, CHUNK_ROOM)
+    x_cursor, x_stage = stack(np.int64, CURSOR_SIZE), stack(x, STAGE_ITEMS)
+    y_cursor, y_stage = stack(np.int64, CURSOR_SIZE), stack(y, STAGE_ITEMS)
     for start, stop in parts(work):
-        seek(in_x, x_layout, start)
-        seek(in_y, y_layout, start)
+        seek(x_cursor, x_layout, start)
+        seek(y_cursor, y_layout, start)
         for at in range(start, stop, CHUNK_ITEMS):
             count = min(CHUNK_ITEMS, stop - at)
-            xs = read_chunk(x, in_x, count, x_stage, at - start)
-            ys = read_chunk(y, in_y, count, y_stage, at - start)
+            xs = read_chunk(x, x_cursor, count, x_stage, at - start)
+            ys = read_chunk(y, y_cursor, count, y_stage, at - start)
             tail = count - count % LINE_BYTES
             for i in range(0, tail, LINE_BYTES):
                 # Memory then stays busy while a broadcast operand's next chunk is staged.
@@ -129,7 +131,7 @@ def _test_pairs(
                     prefetch_far(xs + CHUNK_ITEMS + i + ahead * per_line(x))
                     prefetch_far(ys + CHUNK_ITEMS + i + ahead * per_line(x))
                 line = test(load(xs + i, LINE_BYTES), load(ys + i, LINE_BYTES), settings)
-                put_line(out + at + i, line, streaming)
+                store_line(out + at + i, line, streaming)
             if tail < count:
                 last_xs = load_tail(xs + tail, LINE_BYTES, count - tail, address(xs + count))
                 last_ys = load_tail(ys + tail, LINE_BYTES, count - tail, address(ys + count))
@@ -141,14 +143,14 @@ def _test_pairs(
 def _test_floats(x: Vec, y: Vec, settings: tuple[int, float]) -> Vec:
     relation, tolerance = settings
     if relation != CLOSE:
-        return _order(widen(x), widen(y), relation)
+        return _test_relation(widen(x), widen(y), relation)
     a, b = convert(widen(x), np.float64), convert(widen(y), np.float64)
     return convert((a == b) | (a - b < tolerance) & (b - a < tolerance), np.int8)
 
 
 @inline
 def _test_integers(x: Vec, y: Vec, settings: tuple[int, int, int]) -> Vec:
-    relation, kind, gap = settings
+    relation, kind, max_distance = settings
     top_bit = 1 << 8 * item_bytes(x) - 1  # Flipping it turns unsigned order into signed order.
     if item_bytes(x) == 1 and kind == Kind.BOOL:
         x, y = convert(x != 0, x), convert(y != 0, y)
@@ -159,12 +161,12 @@ def _test_integers(x: Vec, y: Vec, settings: tuple[int, int, int]) -> Vec:
     elif kind == Kind.UINT:
         x, y = x ^ top_bit, y ^ top_bit
     if relation == CLOSE:
-        return convert(maximum(x, y) - minimum(x, y) ^ top_bit <= gap ^ top_bit, np.int8)
-    return _order(x, y, relation)
+        return convert(maximum(x, y) - minimum(x, y) ^ top_bit <= max_distance ^ top_bit, np.int8)
+    return _test_relation(x, y, relation)
 
 
 @inline
-def _order(x: Vec, y: Vec, relation: int) -> Vec:
+def _test_relation(x: Vec, y: Vec, relation: int) -> Vec:
     if relation == Relation.LESS:
         return convert(x < y, np.int8)
     if relation == Relation.LESS_EQUAL:

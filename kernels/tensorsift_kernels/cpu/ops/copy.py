@@ -5,22 +5,22 @@ import numpy as np
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import inline, kernel
-from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, share
+from tensorsift_kernels.cpu.runtime.parallel_for import Work, parallel_for, parts
 from tensorsift_kernels.cpu.simd.shuffle import square_side, transpose_square
 from tensorsift_kernels.cpu.simd.vector import LINE_BYTES, fence, item_bytes, recast, stack
 from tensorsift_kernels.cpu.strided.copy_2d import copy_block
 from tensorsift_kernels.cpu.strided.cursor import (
     CHUNK_ITEMS,
-    CHUNK_ROOM,
     CURSOR_SIZE,
     HEIGHT,
     OFFSET,
     PITCH,
+    STAGE_ITEMS,
     STEP,
     WIDTH,
     Layout,
     advance,
-    collect,
+    copy_dense,
     layout,
     layout_of,
     next_block,
@@ -61,7 +61,7 @@ def _copy(work: Work, x: Ptr[T], x_layout: Layout, out: Ptr[T], out_layout: Layo
 @kernel(T=WORDS)
 def _copy_to_dense(work: Work, x: Ptr[T], x_layout: Layout, out: Ptr[T], streaming: bool) -> None:
     """Short rows are collected on the stack if they are to be streamed, so that lines are written whole."""
-    source, stage = stack(work, CURSOR_SIZE), stack(x, CHUNK_ROOM)
+    source, stage = stack(work, CURSOR_SIZE), stack(x, STAGE_ITEMS)
     for start, stop in parts(work):
         seek(source, x_layout, start)
         for at in range(start, stop, CHUNK_ITEMS):
@@ -70,7 +70,7 @@ def _copy_to_dense(work: Work, x: Ptr[T], x_layout: Layout, out: Ptr[T], streami
                 chunk = recast(read_chunk(x, source, count, stage, at - start), np.int8)
                 copy_run(recast(out + at, np.int8), chunk, count * item_bytes(x), True)
             else:
-                collect(x, source, count, out + at)
+                copy_dense(x, source, count, out + at)
     fence()
 
 
@@ -104,8 +104,8 @@ def _copy_tiles(
         height, width = target[HEIGHT], target[WIDTH]
         down, across = -(-height // tile_height), -(-width // tile_width)
         for number in range(start, stop):
-            matrix, place = divmod(number, down * across)
-            top, left = place % down * tile_height, place // down * tile_width
+            matrix, tile_number = divmod(number, down * across)
+            top, left = tile_number % down * tile_height, tile_number // down * tile_width
             seek(source, x_layout, (matrix * height + top) * width + left)
             seek(target, out_layout, (matrix * height + top) * width + left)
             shape = rows, columns = min(tile_height, height - top), min(tile_width, width - left)
@@ -120,7 +120,7 @@ def _copy_tiles(
     fence()
 
 
-def crossing_axis(shape: Shape, strides: Shape) -> int | None:
+def transposed_axis(shape: Shape, strides: Shape) -> int | None:
     """The axis along which elements lie closest, if reading rows across it would waste the cache."""
     moving = [axis for axis, stride in enumerate(strides) if stride]
     if not moving or not strides[-1]:
@@ -140,10 +140,10 @@ def copy(cpu: Cpu, launch: Launch, x: View, out: View) -> None:
         order = tuple(sorted(range(out.rank), key=lambda axis: -abs(out.strides[axis])))
         x, out = x.transposed(order), out.transposed(order)
     shape, (x_strides, out_strides) = merge_axes(out.shape, x.strides, out.strides)
-    if (axis := crossing_axis(shape, x_strides)) is not None:
+    if (axis := transposed_axis(shape, x_strides)) is not None:
         order = (*range(axis), *range(axis + 1, len(shape) - 1), axis, len(shape) - 1)
         x, out = x.restrided(shape, x_strides), out.restrided(shape, out_strides)
-        return _copy_crossed(cpu, launch, x.transposed(order), out.transposed(order))
+        return _copy_transposed(cpu, launch, x.transposed(order), out.transposed(order))
     long_rows = x_strides[-1] in (0, 1) and shape[-1] * out.dtype.size >= LONG_ROW_BYTES
     if out.is_dense and not long_rows:
         return _copy_by_chunks(cpu, launch, x, out)
@@ -155,16 +155,18 @@ def _copy_by_rows(
 ) -> None:
     args = x, layouts[0], out, layouts[1], long_rows and out.nbytes >= cpu.stream_bytes
     function = cpu.load(_copy, launch, WORD_OF_SIZE[out.dtype.size])
-    share(cpu, launch, function, args, out.size, 2 * out.nbytes, LINE_BYTES)
+    parallel_for(cpu, launch, function, args, out.size, 2 * out.nbytes, LINE_BYTES)
 
 
 def _copy_by_chunks(cpu: Cpu, launch: Launch, x: View, out: View) -> None:
     streaming = out.nbytes >= cpu.stream_bytes and not out.address % LINE_BYTES
     function = cpu.load(_copy_to_dense, launch, WORD_OF_SIZE[out.dtype.size])
-    share(cpu, launch, function, (x, layout_of(x), out, streaming), out.size, 2 * out.nbytes, LINE_BYTES)
+    parallel_for(
+        cpu, launch, function, (x, layout_of(x), out, streaming), out.size, 2 * out.nbytes, LINE_BYTES
+    )
 
 
-def _copy_crossed(cpu: Cpu, launch: Launch, x: View, out: View) -> None:
+def _copy_transposed(cpu: Cpu, launch: Launch, x: View, out: View) -> None:
     size, (height, width) = out.dtype.size, out.shape[-2:]
     tile_items = TILE_BYTES // size
     tile_width = min(width, max(TILE_ROW_BYTES // size, tile_items // height // LINE_BYTES * LINE_BYTES))
@@ -174,15 +176,17 @@ def _copy_crossed(cpu: Cpu, launch: Launch, x: View, out: View) -> None:
     streaming = aligned and out.nbytes >= cpu.stream_bytes
     operands = x, layout(x.shape, x.strides), out, layout(out.shape, out.strides)
     function = cpu.load(_copy_tiles, launch, WORD_OF_SIZE[size])
-    share(cpu, launch, function, (*operands, tile_height, tile_width, streaming), tiles, 2 * out.nbytes)
+    parallel_for(
+        cpu, launch, function, (*operands, tile_height, tile_width, streaming), tiles, 2 * out.nbytes
+    )
 
 
-def in_reading_order(cpu: Cpu, launch: Launch, x: View) -> View:
+def reorder_if_transposed(cpu: Cpu, launch: Launch, x: View) -> View:
     """`x`, or a copy if its axes are stored so that row-major reading would waste the cache."""
     if x.is_dense or x.nbytes < cpu.split_bytes:
         return x
     shape, (strides,) = merge_axes(x.shape, x.strides)
-    if crossing_axis(shape, strides) is None:
+    if transposed_axis(shape, strides) is None:
         return x
     distinct = tuple(extent if stride else 1 for extent, stride in zip(x.shape, x.strides, strict=True))
     dense = launch.alloc.empty(x.dtype, distinct)

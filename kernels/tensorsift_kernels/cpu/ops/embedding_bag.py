@@ -14,9 +14,17 @@ from tensorsift_kernels.backend import Pooling
 from tensorsift_kernels.compiler.signature import Ptr, T, U
 from tensorsift_kernels.cpu.ops.indices import NONE_BAD, Indices, is_narrow, raise_first, scale
 from tensorsift_kernels.cpu.runtime.device import Cpu
-from tensorsift_kernels.cpu.runtime.kernel import apart, inline, int64s, keep_apart, kernel
-from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, share
-from tensorsift_kernels.cpu.simd.floats import FLOATS, float_type, narrow, pair_up, unpair, wide, widen
+from tensorsift_kernels.cpu.runtime.kernel import forbid_inlining, inline, int64s, kernel, noinline
+from tensorsift_kernels.cpu.runtime.parallel_for import Work, parallel_for, parts
+from tensorsift_kernels.cpu.simd.floats import (
+    FLOATS,
+    float_type,
+    interleave,
+    narrow,
+    wide,
+    widen,
+    widen_deinterleaved,
+)
 from tensorsift_kernels.cpu.simd.partial import load_tail, store_tail
 from tensorsift_kernels.cpu.simd.prefetch import prefetch_far, write_ahead
 from tensorsift_kernels.cpu.simd.vector import (
@@ -44,7 +52,7 @@ BLOCK_ROWS = 256  # A long bag is taken in blocks that fit a window.
 Window = Ptr[np.int64]
 FIRST, LAST, PADDING, HAS_PADDING, WINDOW_FIELDS = range(5)
 WINDOW_ROWS = 1024
-WINDOW_ROOM = WINDOW_FIELDS + WINDOW_ROWS + AHEAD_ROWS
+WINDOW_SIZE = WINDOW_FIELDS + WINDOW_ROWS + AHEAD_ROWS
 #: The table, its shape, the indices, their count, the weights, a window, and the stop flag.
 Rows = tuple[Ptr[T], int, int, Indices, int, Ptr[U], Window, Ptr[np.int64]]
 
@@ -63,19 +71,21 @@ def embedding_bag(
     (n, d), m, bags = table.shape, indices.size, offsets.size
     skipped = None if padding is None else int64s([padding])
     if out.size:
-        function = cpu.load(_pool_bags, launch, float_type(table.dtype))
+        function = cpu.load(_embedding_bag, launch, float_type(table.dtype))
         stop = ctypes.addressof(launch.stop)
         args = table, n, d, indices, m, skipped, offsets, bags, weights, pooling, out, stop
         traffic = (m + bags) * max(d * table.dtype.size, LINE_BYTES)
-        if not any(share(cpu, launch, function, args, m + bags, traffic)):
+        if not any(parallel_for(cpu, launch, function, args, m + bags, traffic)):
             return
     bad = min(
-        share(cpu, launch, cpu.load(_first_bad_offset, launch), (offsets, bags, m), bags, offsets.nbytes)
+        parallel_for(
+            cpu, launch, cpu.load(_first_bad_offset, launch), (offsets, bags, m), bags, offsets.nbytes
+        )
     )
     if bad < bags:
         raise BadElement(bad, "offsets")
     find = cpu.load(_first_bad_index, launch)
-    raise_first(share(cpu, launch, find, (indices, n, skipped), m, indices.nbytes))
+    raise_first(parallel_for(cpu, launch, find, (indices, n, skipped), m, indices.nbytes))
 
 
 @kernel()
@@ -98,7 +108,7 @@ def _first_bad_offset(work: Work, offsets: Indices, bags: int, m: int) -> int:
 
 
 @kernel(T=FLOATS)
-def _pool_bags(
+def _embedding_bag(
     work: Work,
     table: Ptr[T],
     n: int,
@@ -117,46 +127,50 @@ def _pool_bags(
 
     `padding` and `weights` may be null.
     """
-    window = stack(indices, WINDOW_ROOM)
+    window = stack(indices, WINDOW_SIZE)
     window[FIRST] = window[LAST] = 0
     window[PADDING], window[HAS_PADDING] = (padding[0], -1) if address(padding) else (0, 0)
     rows = table, n, d, indices, m, recast(weights, wide(table)), window, stop_flag
     for start, stop in parts(work):
         last = bags if stop == m + bags else _first_bag_from(stop, offsets, bags)
-        run = offsets, bags, _first_bag_from(start, offsets, bags), last
+        bag_range = offsets, bags, _first_bag_from(start, offsets, bags), last
         if d <= 4:
-            is_sound = _pool_run(rows, run, pooling, out, _pool_four)
+            is_valid = _reduce_bags(rows, bag_range, pooling, out, _reduce_4_columns)
         elif d <= 8:
-            is_sound = _pool_run(rows, run, pooling, out, _pool_eight)
+            is_valid = _reduce_bags(rows, bag_range, pooling, out, _reduce_8_columns)
         else:
-            is_sound = _pool_run(rows, run, pooling, out, _pool_bag)
-        if not is_sound or offsets[0] != 0:
+            is_valid = _reduce_bags(rows, bag_range, pooling, out, _reduce_bag)
+        if not is_valid or offsets[0] != 0:
             return True
     return False
 
 
-@apart
-def _pool_run(
-    rows: Rows[T, U], run: tuple[Indices, int, int, int], pooling: int, out: Ptr[T], pool: Callable[..., bool]
+@noinline
+def _reduce_bags(
+    rows: Rows[T, U],
+    bag_range: tuple[Indices, int, int, int],
+    pooling: int,
+    out: Ptr[T],
+    reduce_bag: Callable[..., bool],
 ) -> bool:
     """Narrow rows get a loop of their own, since for short bags the choice of panels outweighs the sums."""
-    keep_apart()
-    (offsets, bags, first, last), d, m = run, rows[2], rows[4]
+    forbid_inlining()
+    (offsets, bags, first, last), d, m = bag_range, rows[2], rows[4]
     for bag in range(first, last):
         begin, end = offsets[bag], offsets[bag + 1] if bag + 1 < bags else m
-        if not (0 <= begin <= end <= m and pool(rows, (begin, end, pooling), out + bag * d)):
+        if not (0 <= begin <= end <= m and reduce_bag(rows, (begin, end, pooling), out + bag * d)):
             return False
     return True
 
 
 @inline
-def _pool_four(rows: Rows[T, U], bag: tuple[int, int, int], out: Ptr[T]) -> bool:
-    return _pool_panel(rows, bag, 0, out, 4)
+def _reduce_4_columns(rows: Rows[T, U], bag: tuple[int, int, int], out: Ptr[T]) -> bool:
+    return _reduce_panel(rows, bag, 0, out, 4)
 
 
 @inline
-def _pool_eight(rows: Rows[T, U], bag: tuple[int, int, int], out: Ptr[T]) -> bool:
-    return _pool_panel(rows, bag, 0, out, 8)
+def _reduce_8_columns(rows: Rows[T, U], bag: tuple[int, int, int], out: Ptr[T]) -> bool:
+    return _reduce_panel(rows, bag, 0, out, 8)
 
 
 @inline
@@ -172,10 +186,10 @@ def _first_bag_from(unit: int, offsets: Indices, bags: int) -> int:
     return low
 
 
-@apart
+@noinline
 def _move_window(window: Window, first: int, indices: Indices, m: int, n: int, d: int) -> bool:
     """Start it at index `first`. Returns whether all its indices are in bounds."""
-    keep_apart()
+    forbid_inlining()
     window[FIRST], window[LAST] = first, first + WINDOW_ROWS
     listed, starts, narrow_product, any_bad = indices + first, window + WINDOW_FIELDS, is_narrow(n, d), 0
     padding, has_padding = window[PADDING], window[HAS_PADDING]  # So that the loop can be vectorised.
@@ -187,30 +201,30 @@ def _move_window(window: Window, first: int, indices: Indices, m: int, n: int, d
 
 
 @inline
-def _pool_bag(rows: Rows[T, U], bag: tuple[int, int, int], out: Ptr[T]) -> bool:
+def _reduce_bag(rows: Rows[T, U], bag: tuple[int, int, int], out: Ptr[T]) -> bool:
     """Cover the columns with the widest panels that fit. The last may overlap the one before it."""
-    d, column, is_sound = rows[2], 0, True
+    d, column, is_valid = rows[2], 0, True
     if d < NARROW:
-        return _pool_panel(rows, bag, 0, out, 8) and _pool_panel(rows, bag, d - 8, out, 8)
-    while column < d and is_sound:
+        return _reduce_panel(rows, bag, 0, out, 8) and _reduce_panel(rows, bag, d - 8, out, 8)
+    while column < d and is_valid:
         left = d - column
         if d >= 128 and left > 96:
-            is_sound = _pool_panel(rows, bag, min(column, d - 128), out, 128)
+            is_valid = _reduce_panel(rows, bag, min(column, d - 128), out, 128)
             column += 128
         elif d >= 64 and left > 32:
-            is_sound = _pool_panel(rows, bag, min(column, d - 64), out, 64)
+            is_valid = _reduce_panel(rows, bag, min(column, d - 64), out, 64)
             column += 64
         elif d >= 32 and left > 16:
-            is_sound = _pool_panel(rows, bag, min(column, d - 32), out, 32)
+            is_valid = _reduce_panel(rows, bag, min(column, d - 32), out, 32)
             column += 32
         else:
-            is_sound = _pool_panel(rows, bag, min(column, d - 16), out, 16)
+            is_valid = _reduce_panel(rows, bag, min(column, d - 16), out, 16)
             column += 16
-    return is_sound
+    return is_valid
 
 
 @inline
-def _pool_panel(rows: Rows[T, U], bag: tuple[int, int, int], column: int, out: Ptr[T], lanes: int) -> bool:
+def _reduce_panel(rows: Rows[T, U], bag: tuple[int, int, int], column: int, out: Ptr[T], lanes: int) -> bool:
     """Pool `lanes` columns of a bag. Returns false on cancellation, or if an index is out of bounds."""
     table, n, d, indices, m, weights, window, stop_flag = rows
     begin, end, pooling = bag
@@ -227,10 +241,10 @@ def _pool_panel(rows: Rows[T, U], bag: tuple[int, int, int], column: int, out: P
         starts = window + WINDOW_FIELDS - window[FIRST]
         for i in range(block, block_end):
             if not is_cached:
-                coming = recast(panel + starts[i + ahead], np.uint8)
+                upcoming = recast(panel + starts[i + ahead], np.uint8)
                 for byte in range(0, panel_bytes, LINE_BYTES):
-                    prefetch_far(coming + byte)
-                prefetch_far(coming + panel_bytes - 1)
+                    prefetch_far(upcoming + byte)
+                prefetch_far(upcoming + panel_bytes - 1)
             if starts[i] < 0:
                 count -= 1
                 continue
@@ -238,7 +252,7 @@ def _pool_panel(rows: Rows[T, U], bag: tuple[int, int, int], column: int, out: P
                 items = load_tail(panel + starts[i], lanes, d, address(table + n * d))
             else:
                 items = load(panel + starts[i], lanes)
-            row = widen(unpair(items))
+            row = widen(widen_deinterleaved(items))
             if pooling == Pooling.MAX:
                 total = select((row <= total) | (total != total), total, row)
             elif address(weights):
@@ -250,7 +264,7 @@ def _pool_panel(rows: Rows[T, U], bag: tuple[int, int, int], column: int, out: P
     elif pooling == Pooling.MEAN:
         total /= count
     if lanes < NARROW:
-        store_tail(out + column, pair_up(narrow(total, out)), lanes, d)
+        store_tail(out + column, interleave(narrow(total, out)), lanes, d)
     else:
-        store(out + column, pair_up(narrow(total, out)))
+        store(out + column, interleave(narrow(total, out)))
     return True

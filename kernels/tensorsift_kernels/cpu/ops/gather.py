@@ -12,18 +12,18 @@ from tensorsift_kernels.cpu.ops.copy import copy
 from tensorsift_kernels.cpu.ops.indices import Indices, check_indices, resolve, to_offsets
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import kernel
-from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, share
+from tensorsift_kernels.cpu.runtime.parallel_for import Work, parallel_for, parts
 from tensorsift_kernels.cpu.simd.vector import LINE_BYTES, address, fence, stack
 from tensorsift_kernels.cpu.strided.copy_rows import (
     AHEAD_BYTES,
     AHEAD_ROWS,
-    Hints,
+    PrefetchHints,
+    choose_prefetch,
     is_word,
     move_rows,
-    plan_prefetch,
     prefetch_run,
 )
-from tensorsift_kernels.cpu.strided.memcpy import Bytes, copy_run, fill_run, repeated
+from tensorsift_kernels.cpu.strided.memcpy import Bytes, copy_run, fill_run, splat_line
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View
 
@@ -46,7 +46,7 @@ def _gather(
     streaming: bool,
     ahead: int,
     lead: int,
-    pace: float,
+    sweep_rate: float,
 ) -> bool:
     """Gather rows from each of the `outer` slabs of `x`. The unit of work is a row of the output."""
     table, slab_bytes, any_bad = stack(indices, TABLE_ROWS), n * row_bytes, False
@@ -71,7 +71,7 @@ def _gather(
                 any_bad |= to_offsets(indices + first, known, n, row_bytes, table)
                 for unknown in range(known, count + ahead):
                     table[unknown] = 0
-            hints = Hints(ahead, x + lead + int(row * pace), math.ceil(pace), upcoming)
+            hints = PrefetchHints(ahead, x + lead + int(row * sweep_rate), math.ceil(sweep_rate), upcoming)
             move_rows(
                 out + row * row_bytes, x + slab * slab_bytes, offsets, count, row_bytes, hints, streaming
             )
@@ -105,7 +105,7 @@ def _gather_long(
 def _fill_missing(
     work: Work, fill: Ptr[T], n: int, row_bytes: int, indices: Indices, m: int, out: Bytes
 ) -> None:
-    line = repeated(fill)
+    line = splat_line(fill)
     for start, stop in parts(work):
         i = start % m
         for row in range(start, stop):
@@ -125,16 +125,18 @@ def gather(cpu: Cpu, launch: Launch, x: View, indices: View, out: View, fill: Vi
     args = n, row_bytes, indices, m, out
     streaming = nbytes >= cpu.stream_bytes
     if row_bytes < LONG_ROW_BYTES:
-        function, plan = cpu.load(_gather, launch), plan_prefetch(outer, n * row_bytes, m, row_bytes)
-        bad = share(cpu, launch, function, (x, outer, *args, streaming, *plan), rows, traffic, LINE_BYTES)
+        function, prefetching = cpu.load(_gather, launch), choose_prefetch(outer, n * row_bytes, m, row_bytes)
+        bad = parallel_for(
+            cpu, launch, function, (x, outer, *args, streaming, *prefetching), rows, traffic, LINE_BYTES
+        )
     else:
         function = cpu.load(_gather_long, launch)
-        bad = share(cpu, launch, function, (x, *args, streaming), nbytes, traffic, LINE_BYTES)
+        bad = parallel_for(cpu, launch, function, (x, *args, streaming), nbytes, traffic, LINE_BYTES)
     if any(bad):
         if fill is None:
             return check_indices(cpu, launch, indices, n)
         function = cpu.load(_fill_missing, launch, WORD_OF_SIZE[x.dtype.size])
-        share(cpu, launch, function, (fill, *args), rows, traffic)
+        parallel_for(cpu, launch, function, (fill, *args), rows, traffic)
 
 
 @kernel()
@@ -154,4 +156,4 @@ def put_rows(cpu: Cpu, launch: Launch, x: View, positions: View, rows: View) -> 
     if rows.size:
         m, row_bytes = positions.size, x.shape[1] * x.dtype.size
         args = x, positions, m, rows, row_bytes
-        share(cpu, launch, cpu.load(_put_rows, launch), args, m, m * (2 * row_bytes + LINE_BYTES))
+        parallel_for(cpu, launch, cpu.load(_put_rows, launch), args, m, m * (2 * row_bytes + LINE_BYTES))

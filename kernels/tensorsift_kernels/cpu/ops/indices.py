@@ -6,7 +6,7 @@ from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cpu.ops.copy import copy
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import inline, int64s, kernel, routine
-from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, share
+from tensorsift_kernels.cpu.runtime.parallel_for import Work, parallel_for, parts
 from tensorsift_kernels.cpu.simd.vector import LINE_BYTES, Vec, stack
 from tensorsift_kernels.cpu.strided.cursor import CURSOR_SIZE, Layout, layout_of, read, seek
 from tensorsift_kernels.launch import BadElement, Launch
@@ -28,7 +28,7 @@ def resolve(index: int, extent: int) -> tuple[int, bool]:
 
 
 @inline
-def screen(index: Vec, extent: int) -> tuple[Vec, Vec]:
+def resolve_lanes(index: Vec, extent: int) -> tuple[Vec, Vec]:
     """As `resolve`, for vectors and the loops that become them. A bad index is flagged with all ones.
 
     Signs do the work, since few processors can compare vectors of unsigned int64s.
@@ -53,7 +53,7 @@ def scale(index: Vec, stride: int, narrow: bool) -> Vec:
 def _to_offsets(indices: Indices, count: int, axis: tuple[int, int, bool], offsets: Ptr[np.int64]) -> bool:
     (extent, stride, narrow), any_bad = axis, 0
     for i in range(count):
-        index, is_bad = screen(indices[i], extent)
+        index, is_bad = resolve_lanes(indices[i], extent)
         offsets[i] = scale(index, stride, narrow)
         any_bad |= is_bad
     return any_bad != 0
@@ -90,7 +90,7 @@ def raise_first(positions: list[int]) -> None:
 def check_indices(cpu: Cpu, launch: Launch, indices: View, extent: int) -> None:
     """Raise `BadElement` for the first of the strided indices that is out of bounds."""
     args = indices, layout_of(indices), extent
-    raise_first(share(cpu, launch, cpu.load(_first_bad, launch), args, indices.size, indices.nbytes))
+    raise_first(parallel_for(cpu, launch, cpu.load(_first_bad, launch), args, indices.size, indices.nbytes))
 
 
 @kernel(T=("int32", "uint32", "int16", "uint16", "int8", "uint8"))
@@ -122,7 +122,7 @@ def convert_indices(cpu: Cpu, launch: Launch, x: View, out: View) -> None:
         function = cpu.load(_widen, launch, f"{'uint' if kind is Kind.UINT else 'int'}{8 * size}")
     else:
         function = cpu.load(_saturate_unsigned if kind is Kind.UINT else _narrow, launch)
-    share(cpu, launch, function, (x, out), x.size, x.nbytes + out.nbytes, LINE_BYTES)
+    parallel_for(cpu, launch, function, (x, out), x.size, x.nbytes + out.nbytes, LINE_BYTES)
 
 
 @inline
@@ -167,4 +167,4 @@ def _flatten(
 def flatten_coordinates(cpu: Cpu, launch: Launch, coordinates: View, extents: Shape, out: View) -> None:
     args = coordinates, int64s(extents), len(extents), out.shape[1], out
     traffic = coordinates.nbytes + out.nbytes
-    raise_first(share(cpu, launch, cpu.load(_flatten, launch), args, out.size, traffic))
+    raise_first(parallel_for(cpu, launch, cpu.load(_flatten, launch), args, out.size, traffic))

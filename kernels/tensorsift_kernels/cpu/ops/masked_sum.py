@@ -17,12 +17,12 @@ import numpy as np
 
 from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cpu.ops.cast import cast
-from tensorsift_kernels.cpu.ops.copy import copy, in_reading_order
+from tensorsift_kernels.cpu.ops.copy import copy, reorder_if_transposed
 from tensorsift_kernels.cpu.ops.where import where
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import inline, int64s, kernel, routine
 from tensorsift_kernels.cpu.runtime.memory import allocate, host_bytes
-from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, share
+from tensorsift_kernels.cpu.runtime.parallel_for import Work, parallel_for, parts
 from tensorsift_kernels.cpu.simd.floats import FLOATS, float_type, narrow, sum_lanes, widen
 from tensorsift_kernels.cpu.simd.partial import load_tail, store_tail
 from tensorsift_kernels.cpu.simd.prefetch import prefetch_far
@@ -48,13 +48,13 @@ LANES = 16
 FOLD_LANES = 8
 TILE_ITEMS = 2048  # The totals fill half of the first-level cache.
 TOTALS_ITEMS = TILE_ITEMS + LANES  # Vectors may run over the end.
-PIECE_TILES = 128  # A piece's own totals then cost about 3% of the traffic that went into them.
+TILES_PER_PARTIAL = 128  # A piece's own totals then cost about 3% of the traffic that went into them.
 
 _ZERO = allocate(8)
 host_bytes(_ZERO, 0, 8)[:] = 0
 
 
-class _Plan(NamedTuple):
+class _Tiling(NamedTuple):
     #: Layouts of the axes outside the cut axis, which give positions in the row-major order of `x`.
     kept: ctypes.Array[ctypes.c_int64]
     summed: ctypes.Array[ctypes.c_int64]
@@ -63,7 +63,7 @@ class _Plan(NamedTuple):
     #: See `_sum_tiles`.
     sizes: ctypes.Array[ctypes.c_int64]
     results: int  #: How many tiles the output is made from.
-    pieces: int
+    partials: int
 
 
 def masked_sum(cpu: Cpu, launch: Launch, condition: View, when: bool, x: View, out: View) -> None:
@@ -72,13 +72,13 @@ def masked_sum(cpu: Cpu, launch: Launch, condition: View, when: bool, x: View, o
     if x.size == out.size:
         zeros = _zeros(x.dtype, x.shape)
         return where(cpu, launch, condition, *((x, zeros) if when else (zeros, x)), out)
-    *tables, results, pieces = _plan(x.shape, out.shape)
-    target = launch.alloc.empty(FLOAT64, (pieces, out.size)) if pieces > 1 else out
-    condition, x = in_reading_order(cpu, launch, condition), in_reading_order(cpu, launch, x)
+    *tables, results, partials = _choose_tiling(x.shape, out.shape)
+    target = launch.alloc.empty(FLOAT64, (partials, out.size)) if partials > 1 else out
+    condition, x = reorder_if_transposed(cpu, launch, condition), reorder_if_transposed(cpu, launch, x)
     args = condition, layout_of(condition), when, x, layout_of(x), *tables, target
     function = cpu.load(_sum_tiles, launch, float_type(x.dtype))
-    share(cpu, launch, function, args, pieces * results, x.nbytes + x.size)
-    if pieces > 1:
+    parallel_for(cpu, launch, function, args, partials * results, x.nbytes + x.size)
+    if partials > 1:
         totals = out if out.dtype == FLOAT64 else launch.alloc.empty(FLOAT64, out.shape)
         masked_sum(cpu, launch, _zeros(BOOL, target.shape), False, target, totals.reshaped((1, out.size)))
         if totals is not out:
@@ -90,33 +90,44 @@ def _zeros(dtype: DType, shape: Shape) -> View:
 
 
 @functools.lru_cache(1024)
-def _plan(shape: Shape, out_shape: Shape) -> _Plan:
+def _choose_tiling(shape: Shape, out_shape: Shape) -> _Tiling:
     moving = [(extent, kept == 1) for extent, kept in zip(shape, out_shape, strict=True) if extent > 1]
-    runs = [(math.prod(n for n, _ in run), flag) for flag, run in itertools.groupby(moving, lambda a: a[1])]
-    extents, is_summed = zip(*runs, strict=True)
+    groups = [
+        (math.prod(n for n, _ in group), flag) for flag, group in itertools.groupby(moving, lambda a: a[1])
+    ]
+    extents, is_summed = zip(*groups, strict=True)
     strides = dense_strides(extents)
-    cut = next(axis for axis, stride in enumerate(strides) if stride <= TILE_ITEMS)
-    slices = -(-extents[cut] // (TILE_ITEMS // strides[cut]))
-    height = -(-extents[cut] // slices)
-    if strides[cut] == 1:  # Whole vectors keep a tile aligned.
-        height = min(height + -height % LANES, extents[cut])
-    slices = -(-extents[cut] // height)
-    kept, summed = ([axis for axis in range(cut) if is_summed[axis] == flag] for flag in (False, True))
-    kept_slices, summed_slices = (1, slices) if is_summed[cut] else (slices, 1)
+    tiled_axis = next(axis for axis, stride in enumerate(strides) if stride <= TILE_ITEMS)
+    slices = -(-extents[tiled_axis] // (TILE_ITEMS // strides[tiled_axis]))
+    height = -(-extents[tiled_axis] // slices)
+    if strides[tiled_axis] == 1:  # Whole vectors keep a tile aligned.
+        height = min(height + -height % LANES, extents[tiled_axis])
+    slices = -(-extents[tiled_axis] // height)
+    kept, summed = ([axis for axis in range(tiled_axis) if is_summed[axis] == flag] for flag in (False, True))
+    kept_slices, summed_slices = (1, slices) if is_summed[tiled_axis] else (slices, 1)
     results = math.prod(extents[axis] for axis in kept) * kept_slices
     addends = math.prod(extents[axis] for axis in summed) * summed_slices
-    pieces = -(-addends // PIECE_TILES)
-    folded = [axis for axis in range(cut, len(extents)) if is_summed[axis]]
-    tile = (*extents[:cut], height, *extents[cut + 1 :])
+    partials = -(-addends // TILES_PER_PARTIAL)
+    folded = [axis for axis in range(tiled_axis, len(extents)) if is_summed[axis]]
+    tile = (*extents[:tiled_axis], height, *extents[tiled_axis + 1 :])
     folds = [len(folded), *(field for axis in folded for field in (tile[axis], strides[axis]))]
-    sizes = extents[cut], height, strides[cut], kept_slices, summed_slices, results, addends, pieces
+    sizes = (
+        extents[tiled_axis],
+        height,
+        strides[tiled_axis],
+        kept_slices,
+        summed_slices,
+        results,
+        addends,
+        partials,
+    )
     layouts = (
         layout(tuple(extents[axis] for axis in axes), tuple(strides[axis] for axis in axes))
         for axes in (kept, summed)
     )
     kept_layout, summed_layout = layouts
-    return _Plan(
-        kept_layout, summed_layout, int64s(folds), int64s((*sizes, math.prod(out_shape))), results, pieces
+    return _Tiling(
+        kept_layout, summed_layout, int64s(folds), int64s((*sizes, math.prod(out_shape))), results, partials
     )
 
 
@@ -137,20 +148,20 @@ def _sum_tiles(
     """The unit of work is one piece of one tile of results. With several pieces, `out` holds float64."""
     extent, height, inner = sizes[0], sizes[1], sizes[2]  # Of the cut axis.
     kept_slices, summed_slices = sizes[3], sizes[4]  # One of them is 1.
-    results, addends, pieces, out_size = sizes[5], sizes[6], sizes[7], sizes[8]
+    results, addends, partials, out_size = sizes[5], sizes[6], sizes[7], sizes[8]
     cursor, x_stage = stack(np.int64, CURSOR_SIZE), stack(x, TILE_ITEMS)
     condition_stage = stack(condition, TILE_ITEMS)
     totals, spare = stack(np.float64, TOTALS_ITEMS), stack(np.float64, TOTALS_ITEMS)
     conditions, items = condition, x
     for start, stop in parts(work):
         for unit in range(start, stop):
-            piece, result = divmod(unit, results)
+            partial, result = divmod(unit, results)
             corner, kept_slice = divmod(result, kept_slices)
             seek(cursor, kept, corner)
             origin, rows = cursor[OFFSET], min(height, extent - kept_slice * height)
             for i in range(0, rows * inner + LANES - 1 & -LANES, LANES):
                 store(totals + i, splat(totals, LANES, 0))
-            for addend in range(addends * piece // pieces, addends * (piece + 1) // pieces):
+            for addend in range(addends * partial // partials, addends * (partial + 1) // partials):
                 outer, summed_slice = divmod(addend, summed_slices)
                 top = (kept_slice + summed_slice) * height
                 seek(cursor, summed, outer)
@@ -166,8 +177,8 @@ def _sum_tiles(
             at = corner * count
             if kept_slices > 1:
                 at = (corner * extent + kept_slice * height) * (count // rows)
-            if pieces > 1:
-                _round(sums, count, recast(out, np.float64) + piece * out_size + at)
+            if partials > 1:
+                _round(sums, count, recast(out, np.float64) + partial * out_size + at)
             else:
                 _round(sums, count, out + at)
 

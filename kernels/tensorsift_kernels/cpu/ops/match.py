@@ -8,7 +8,7 @@ from tensorsift_kernels.backend import KeyRange
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import inline, kernel
-from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, share
+from tensorsift_kernels.cpu.runtime.parallel_for import Work, parallel_for, parts
 from tensorsift_kernels.cpu.simd.vector import (
     LINE_BYTES,
     Vec,
@@ -23,7 +23,7 @@ from tensorsift_kernels.cpu.simd.vector import (
     store,
     to_bits,
 )
-from tensorsift_kernels.cpu.strided.memcpy import Bytes, copy_run, copy_short, put_line
+from tensorsift_kernels.cpu.strided.memcpy import Bytes, copy_run, copy_short, store_line
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import INT64, View
 
@@ -31,7 +31,7 @@ WORD_BITS = 64
 SECTION_WORDS = 16
 SECTION_ITEMS = SECTION_WORDS * WORD_BITS
 # A part is read as several streams, which take short turns: one alone keeps too few lines on their way.
-STREAMS, TURN_WORDS = 4, 2
+STREAMS, BURST_WORDS = 4, 2
 
 #: A `KeyRange` as vector units can test it: `(x ^ (sign(x) & flip)) - low <= span`, all signed.
 Bounds = tuple[int, int, int]
@@ -52,7 +52,7 @@ def _bounds(x: View, test: KeyRange) -> Bounds:
 
 
 @inline
-def _beyond(x: Ptr[T], bounds: Bounds) -> Vec:
+def _outside_range(x: Ptr[T], bounds: Bounds) -> Vec:
     """Whether each of a word's worth of elements lies outside the range."""
     flip, low, span = bounds
     items = load(x, WORD_BITS)
@@ -60,24 +60,28 @@ def _beyond(x: Ptr[T], bounds: Bounds) -> Vec:
 
 
 @inline
-def _padded(x: Ptr[T], count: int, room: Ptr[T]) -> Ptr[T]:
+def _pad_tail(x: Ptr[T], count: int, buffer: Ptr[T]) -> Ptr[T]:
     """The last few elements, in a place from which a word's worth can be read."""
-    store(room, splat(x, WORD_BITS, 0))
-    copy_run(recast(room, np.int8), recast(x, np.int8), count * item_bytes(x), False)
-    return room
+    store(buffer, splat(x, WORD_BITS, 0))
+    copy_run(recast(buffer, np.int8), recast(x, np.int8), count * item_bytes(x), False)
+    return buffer
 
 
 @kernel(T=WORDS)
 def _match(
     work: Work, x: Ptr[T], flip: int, low: int, span: int, outside: bool, out: Bytes, streaming: bool
 ) -> None:
-    bounds, room, last = (flip, low, span), stack(x, WORD_BITS), stack(out, WORD_BITS)
+    bounds, buffer, last = (flip, low, span), stack(x, WORD_BITS), stack(out, WORD_BITS)
     for start, stop in parts(work):
         tail = stop - stop % WORD_BITS
         for at in range(start, tail, WORD_BITS):
-            put_line(out + at, convert(_beyond(x + at, bounds), out) ^ (not outside), streaming)
+            store_line(out + at, convert(_outside_range(x + at, bounds), out) ^ (not outside), streaming)
         if tail < stop:
-            store(last, convert(_beyond(_padded(x + tail, stop - tail, room), bounds), out) ^ (not outside))
+            store(
+                last,
+                convert(_outside_range(_pad_tail(x + tail, stop - tail, buffer), bounds), out)
+                ^ (not outside),
+            )
             copy_short(out + tail, last, stop - tail)
     fence()
 
@@ -86,7 +90,7 @@ def match(cpu: Cpu, launch: Launch, x: View, test: KeyRange, out: View) -> None:
     streaming = out.size >= cpu.stream_bytes and not out.address % LINE_BYTES
     function = cpu.load(_match, launch, WORD_OF_SIZE[x.dtype.size])
     args = x, *_bounds(x, test), test.outside, out, streaming
-    share(cpu, launch, function, args, x.size, x.nbytes + out.size, WORD_BITS)
+    parallel_for(cpu, launch, function, args, x.size, x.nbytes + out.size, WORD_BITS)
 
 
 @inline
@@ -96,17 +100,17 @@ def section_counts(words: Ptr[np.int64], size: int) -> Ptr[np.int64]:
 
 
 @inline
-def _mark_turn(
-    x: Ptr[T], place: tuple[int, int], bounds: Bounds, invert: int, words: Ptr[np.int64], room: Ptr[T]
+def _fill_words(
+    x: Ptr[T], position: tuple[int, int], bounds: Bounds, invert: int, words: Ptr[np.int64], buffer: Ptr[T]
 ) -> int:
     """Fill a few words from the first, for a tensor of some size, and count their ones."""
-    (first, size), count = place, 0
-    for word in range(first, first + TURN_WORDS):
+    (first, size), count = position, 0
+    for word in range(first, first + BURST_WORDS):
         at, bits = word * WORD_BITS, 0
         if at + WORD_BITS <= size:
-            bits = to_bits(_beyond(x + at, bounds)) ^ invert
+            bits = to_bits(_outside_range(x + at, bounds)) ^ invert
         elif at < size:
-            bits = to_bits(_beyond(_padded(x + at, size - at, room), bounds)) ^ invert
+            bits = to_bits(_outside_range(_pad_tail(x + at, size - at, buffer), bounds)) ^ invert
             bits &= (1 << size - at) - 1
         words[word] = bits
         count += popcount(bits)
@@ -114,29 +118,29 @@ def _mark_turn(
 
 
 @kernel(T=WORDS)
-def _mark(
+def _fill_bitmap(
     work: Work, x: Ptr[T], size: int, flip: int, low: int, span: int, outside: bool, words: Ptr[np.int64]
 ) -> int:
     """Fill sections of a bitmap, and return how many ones they hold."""
-    bounds, room, counts = (flip, low, span), stack(x, WORD_BITS), section_counts(words, size)
+    bounds, buffer, counts = (flip, low, span), stack(x, WORD_BITS), section_counts(words, size)
     invert, total = 0 if outside else -1, 0
     for start, stop in parts(work):
-        run = -((start - stop) // STREAMS)
+        stream_sections = -((start - stop) // STREAMS)
         for section in range(start, stop):
             counts[section] = 0
-        for first in range(start * SECTION_WORDS, (start + run) * SECTION_WORDS, TURN_WORDS):
+        for first in range(start * SECTION_WORDS, (start + stream_sections) * SECTION_WORDS, BURST_WORDS):
             word = first
             while word < stop * SECTION_WORDS:
-                count = _mark_turn(x, (word, size), bounds, invert, words, room)
+                count = _fill_words(x, (word, size), bounds, invert, words, buffer)
                 counts[word // SECTION_WORDS] += count
-                word, total = word + run * SECTION_WORDS, total + count
+                word, total = word + stream_sections * SECTION_WORDS, total + count
     return total
 
 
-def mark(cpu: Cpu, launch: Launch, x: View, test: KeyRange) -> Bitmap:
+def build_bitmap(cpu: Cpu, launch: Launch, x: View, test: KeyRange) -> Bitmap:
     """Which elements pass."""
     sections = -(-x.size // SECTION_ITEMS)
     words = launch.alloc.empty(INT64, (sections * (SECTION_WORDS + 1),))
-    function = cpu.load(_mark, launch, WORD_OF_SIZE[x.dtype.size])
+    function = cpu.load(_fill_bitmap, launch, WORD_OF_SIZE[x.dtype.size])
     args = x, x.size, *_bounds(x, test), test.outside, words
-    return Bitmap(words, sections, sum(share(cpu, launch, function, args, sections, x.nbytes)))
+    return Bitmap(words, sections, sum(parallel_for(cpu, launch, function, args, sections, x.nbytes)))

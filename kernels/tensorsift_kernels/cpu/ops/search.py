@@ -12,37 +12,37 @@ import numpy as np
 
 from tensorsift_kernels.backend import Metric
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, Ptr, T
-from tensorsift_kernels.cpu.ops.score.common import PASS, Scoring
+from tensorsift_kernels.cpu.ops.score.common import PASS_QUERIES, Scoring
 from tensorsift_kernels.cpu.ops.score.dispatch import chunk_rows, scan_traffic, score_rows, scoring_for
-from tensorsift_kernels.cpu.ops.score.row_major import WIDEST
+from tensorsift_kernels.cpu.ops.score.row_major import MAX_TILE_QUERIES
 from tensorsift_kernels.cpu.ops.topk.candidates import (
     LANES,
     TILE,
     WORD_BYTES,
-    Shortlist,
+    Candidates,
     Sizes,
+    admitted_bits,
     append,
+    candidates_at,
     clear,
     first_bits,
-    follow,
+    inherit_threshold,
     key_words,
-    least_wanted,
-    make_room,
-    shortlist_at,
+    min_admitted,
+    prune_if_full,
     sizes_for,
-    wanted,
 )
 from tensorsift_kernels.cpu.ops.topk.keys import Order, order_of, to_keys
 from tensorsift_kernels.cpu.ops.topk.masks import kept_bits
-from tensorsift_kernels.cpu.ops.topk.merge import finish, finish_parts, finish_words
-from tensorsift_kernels.cpu.ops.topk.problem import RESULT_BYTES, parts_for
+from tensorsift_kernels.cpu.ops.topk.merge import finish, finish_splits, finish_words
+from tensorsift_kernels.cpu.ops.topk.problem import RESULT_BYTES, split_count
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import inline, int64s, invoke, kernel, unpack
-from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, share, team_for
+from tensorsift_kernels.cpu.runtime.parallel_for import Work, parallel_for, parts, thread_count
 from tensorsift_kernels.cpu.simd.floats import float_type
 from tensorsift_kernels.cpu.simd.prefetch import gather
 from tensorsift_kernels.cpu.simd.scalar import null
-from tensorsift_kernels.cpu.simd.shuffle import store_chosen
+from tensorsift_kernels.cpu.simd.shuffle import compress_store
 from tensorsift_kernels.cpu.simd.vector import (
     address,
     iota,
@@ -61,11 +61,11 @@ from tensorsift_kernels.view import INT64, View
 LIST_BYTES = 32 << 20  # Queries whose shortlists need more take another round.
 BATCH = 256  # The most queries in a unit. They and their lists stay in the second-level cache.
 # A row is scored for a whole batch if any query wants it, so batches with a mask for each query are small.
-OWN_MASK_BATCH = 2 * WIDEST
+PER_QUERY_MASK_BATCH = 2 * MAX_TILE_QUERIES
 _SPARSE = 4  # So few rows of a tile are listed faster one by one.
 
 
-class Plan(NamedTuple):
+class Batching(NamedTuple):
     batch: int
     span: int  #: Rows in a part.
     row_bytes: int
@@ -103,33 +103,34 @@ def search(
         return
     (n, d), (q, k), size = table.shape, values.shape, values.dtype.size
     traffic = scan_traffic(table, queries) + values.size * RESULT_BYTES
-    threads = team_for(cpu, traffic)
-    cuts = parts_for(n, k, threads) if q < 2 * threads * BATCH else 1
-    sizes = sizes_for((q, n, 1), k, size, cuts)
-    at_once = min(q, max(-(-threads // cuts), LIST_BYTES // (cuts * sizes.list_words * WORD_BYTES)))
+    threads = thread_count(cpu, traffic)
+    splits = split_count(n, k, threads) if q < 2 * threads * BATCH else 1
+    sizes = sizes_for((q, n, 1), k, size, splits)
+    round_size = min(q, max(-(-threads // splits), LIST_BYTES // (splits * sizes.list_words * WORD_BYTES)))
     mask_pitch = mask.strides[0] if mask is not None and q > 1 else 0
     # The queries are shared out only if there are too few parts.
     batch = min(
-        OWN_MASK_BATCH if mask_pitch else BATCH, at_once if cuts > threads else -(-at_once // threads)
+        PER_QUERY_MASK_BATCH if mask_pitch else BATCH,
+        round_size if splits > threads else -(-round_size // threads),
     )
-    plan = int64s(Plan(batch, -(-n // cuts), d * table.dtype.size, mask_pitch))
+    batching = int64s(Batching(batch, -(-n // splits), d * table.dtype.size, mask_pitch))
 
     chunk, word, stop = chunk_rows(table), WORD_OF_SIZE[size], ctypes.byref(launch.stop)
     scoring, order = scoring_for(cpu, table, metric, chunk + LANES), order_of(values.dtype, largest)
-    scan, complete = cpu.load(_scan, launch, word), cpu.load(finish, launch, word)
+    scan, finisher = cpu.load(_scan, launch, word), cpu.load(finish, launch, word)
     scorer = cpu.load(score_rows, launch, float_type(table.dtype))
-    scan_words = chunk + TILE + key_words(min(batch, PASS) * (chunk + LANES), size)
+    scan_words = chunk + TILE + key_words(min(batch, PASS_QUERIES) * (chunk + LANES), size)
     scratch = launch.alloc.empty(INT64, (threads, max(scan_words, finish_words(sizes, size))))
-    lists = launch.alloc.empty(INT64, (cuts * at_once * sizes.list_words,))
-    for first in range(0, q, at_once):
-        sizes = sizes._replace(columns=min(at_once, q - first))
-        shared = (order, int64s(sizes), stop)
-        asked = queries.address + first * d * size
+    lists = launch.alloc.empty(INT64, (splits * round_size * sizes.list_words,))
+    for first in range(0, q, round_size):
+        sizes = sizes._replace(columns=min(round_size, q - first))
+        tables = (order, int64s(sizes), stop)
+        query_data = queries.address + first * d * size
         kept = None if mask is None else mask.address + first * mask_pitch
-        args = table, asked, kept, scoring, scorer, plan, *shared, lists
-        share(cpu, launch, scan, args, cuts * -(-sizes.columns // batch), traffic, scratch=scratch)
+        args = table, query_data, kept, scoring, scorer, batching, *tables, lists
+        parallel_for(cpu, launch, scan, args, splits * -(-sizes.columns // batch), traffic, scratch=scratch)
         out = (values.address + first * k * size, indices.address + first * k * WORD_BYTES)
-        finish_parts(cpu, launch, functools.partial(complete, None, *out, *shared), sizes, lists, scratch)
+        finish_splits(cpu, launch, functools.partial(finisher, None, *out, *tables), sizes, lists, scratch)
 
 
 @kernel(T=("int32", "int64"))
@@ -140,93 +141,102 @@ def _scan(
     mask: Ptr[np.int8],
     scoring_table: Ptr[np.int64],
     scorer: Ptr[np.uint8],
-    plan_table: Ptr[np.int64],
+    batching_table: Ptr[np.int64],
     order_table: Ptr[np.int64],
     sizes_table: Ptr[np.int64],
     stop: Ptr[np.int64],
-    part_lists: Ptr[np.int64],
+    split_lists: Ptr[np.int64],
     scratch: Ptr[np.int64],
 ) -> None:
-    """Fill `part_lists` with the scores that `scorer` gives, which are seen here only as bits."""
-    scoring, plan = unpack(scoring_table, Scoring), unpack(plan_table, Plan)
+    """Fill `split_lists` with the scores that `scorer` gives, which are seen here only as bits."""
+    scoring, batching = unpack(scoring_table, Scoring), unpack(batching_table, Batching)
     order, sizes = unpack(order_table, Order), unpack(sizes_table, Sizes)
     listed = scratch if address(mask) else null(scratch)
     scores = recast(scratch + scoring.chunk + TILE, queries)
-    earlier, earlier_batch = part_lists, -1
+    earlier, earlier_batch = split_lists, -1
     for first_unit, last_unit in parts(work):
         for unit in range(first_unit, last_unit):
-            batch, part = divmod(unit, sizes.parts)
-            first = batch * plan.batch
-            width = min(plan.batch, sizes.columns - first)
-            lists = part_lists + (part * sizes.columns + first) * sizes.list_words
+            batch, split = divmod(unit, sizes.splits)
+            first = batch * batching.batch
+            width = min(batching.batch, sizes.columns - first)
+            lists = split_lists + (split * sizes.columns + first) * sizes.list_words
             for query in range(width):
-                best = shortlist_at(lists + query * sizes.list_words, sizes, queries, stop)
+                best = candidates_at(lists + query * sizes.list_words, sizes, queries, stop)
                 clear(best)
                 if batch == earlier_batch:
-                    follow(best, shortlist_at(earlier + query * sizes.list_words, sizes, queries, stop))
+                    inherit_threshold(
+                        best, candidates_at(earlier + query * sizes.list_words, sizes, queries, stop)
+                    )
             earlier, earlier_batch = lists, batch
-            start, end = part * plan.span, min((part + 1) * plan.span, sizes.n)
+            start, end = split * batching.span, min((split + 1) * batching.span, sizes.n)
             while start < end and not poll(stop):
                 count = min(scoring.chunk, end - start)
-                rows, after = table + start * plan.row_bytes, start + count
+                rows, after = table + start * batching.row_bytes, start + count
                 if address(mask):
                     masks = Masks(
-                        mask + first * plan.mask_pitch, width if plan.mask_pitch else 1, plan.mask_pitch
+                        mask + first * batching.mask_pitch,
+                        width if batching.mask_pitch else 1,
+                        batching.mask_pitch,
                     )
                     rows, (count, after) = table, _list_rows(masks, (start, end), listed, scoring.chunk, stop)
-                for done in range(0, width, PASS):
-                    some, asked = min(PASS, width - done), queries + (first + done) * scoring.d
-                    invoke(scorer, (rows, listed, count, asked, some, scores, scoring_table, stop))
-                    for query in range(done, done + some):
-                        own = mask + (first + query) * plan.mask_pitch if plan.mask_pitch else null(mask)
-                        scored = Scored(scores + (query - done) * scoring.pitch, count, start, listed, own)
+                for done in range(0, width, PASS_QUERIES):
+                    pass_size = min(PASS_QUERIES, width - done)
+                    query_data = queries + (first + done) * scoring.d
+                    invoke(scorer, (rows, listed, count, query_data, pass_size, scores, scoring_table, stop))
+                    for query in range(done, done + pass_size):
+                        own_mask = (
+                            mask + (first + query) * batching.mask_pitch
+                            if batching.mask_pitch
+                            else null(mask)
+                        )
+                        scored = Scored(
+                            scores + (query - done) * scoring.pitch, count, start, listed, own_mask
+                        )
                         _offer(
                             scored,
                             order,
-                            shortlist_at(lists + query * sizes.list_words, sizes, queries, stop),
+                            candidates_at(lists + query * sizes.list_words, sizes, queries, stop),
                         )
                 start = after
 
 
 @inline
 def _list_rows(
-    masks: Masks, span: tuple[int, int], listed: Ptr[np.int64], room: int, stop: Ptr[np.int64]
+    masks: Masks, span: tuple[int, int], listed: Ptr[np.int64], limit: int, stop: Ptr[np.int64]
 ) -> tuple[int, int]:
-    """List up to `room` rows of a span that any mask lets through. Return how many, and where to go on."""
+    """List up to `limit` rows of a span that any mask lets through. Return how many, and where to go on."""
     (at, end), count = span, 0
     while at < end and not poll(stop):
         bits = 0
-        for one in range(masks.size):
-            bits |= kept_bits(masks.first + (one * masks.pitch + at), 1, end - at)
+        for query in range(masks.size):
+            bits |= kept_bits(masks.first + (query * masks.pitch + at), 1, end - at)
         found = popcount(bits)
-        if count + found > room:
+        if count + found > limit:
             break
         if found <= _SPARSE:
-            for place in range(_SPARSE):
-                listed[count + place], bits = at + lowest_bit(bits), bits & bits - 1
+            for slot in range(_SPARSE):
+                listed[count + slot], bits = at + lowest_bit(bits), bits & bits - 1
         else:
-            store_chosen(listed + count, iota(np.int64, TILE) + at, bits)
+            compress_store(listed + count, iota(np.int64, TILE) + at, bits)
         count, at = count + found, at + TILE
     store(listed + count, splat(listed, LANES, 0))  # `_offer` looks up whole vectors of rows in a mask.
     return count, at
 
 
 @inline
-def _offer(scored: Scored, order: Order, best: Shortlist) -> None:
-    least = least_wanted(best)
+def _offer(scored: Scored, order: Order, best: Candidates) -> None:
+    least = min_admitted(best)
     for start in range(0, scored.size, TILE):
         if not to_bits(to_keys(load(scored.bits + start, TILE), order) >= least):
             continue
         for at in range(start, min(start + TILE, scored.size), LANES):
-            keys, rows = (
-                to_keys(load(scored.bits + at, LANES), order),
-                iota(np.int64, LANES) + (scored.first + at),
-            )
-            bits = wanted(best, keys) & first_bits(scored.size - at)
+            keys = to_keys(load(scored.bits + at, LANES), order)
+            rows = iota(np.int64, LANES) + (scored.first + at)
+            bits = admitted_bits(best, keys) & first_bits(scored.size - at)
             if address(scored.listed):
                 rows = load(scored.listed + at, LANES)
             if address(scored.mask):
                 bits &= to_bits(gather(scored.mask, scored.listed + at, LANES) != 0)
             append(best, keys, rows, bits)
-        make_room(best)
-        least = least_wanted(best)
+        prune_if_full(best)
+        least = min_admitted(best)

@@ -7,22 +7,22 @@ is adjacent, and is otherwise staged on the stack, so one vector loop serves eve
 import numpy as np
 
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
-from tensorsift_kernels.cpu.ops.copy import in_reading_order
+from tensorsift_kernels.cpu.ops.copy import reorder_if_transposed
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import inline, kernel
-from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, share
+from tensorsift_kernels.cpu.runtime.parallel_for import Work, parallel_for, parts
 from tensorsift_kernels.cpu.simd.prefetch import read_ahead
 from tensorsift_kernels.cpu.simd.vector import LINE_BYTES, fence, load, per_line, select, stack
 from tensorsift_kernels.cpu.strided.cursor import (
     CHUNK_ITEMS,
-    CHUNK_ROOM,
     CURSOR_SIZE,
+    STAGE_ITEMS,
     Layout,
     layout_of,
     read_chunk,
     seek,
 )
-from tensorsift_kernels.cpu.strided.memcpy import Bytes, put_line
+from tensorsift_kernels.cpu.strided.memcpy import Bytes, store_line
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View
 
@@ -35,7 +35,7 @@ def _blend(condition: Bytes, x: Ptr[T], y: Ptr[T], out: Ptr[T], count: int, stre
         read_ahead(x + i, lanes)
         read_ahead(y + i, lanes)
         chosen = select(load(condition + i, lanes) != 0, load(x + i, lanes), load(y + i, lanes))
-        put_line(out + i, chosen, streaming)
+        store_line(out + i, chosen, streaming)
     for i in range(tail, count):
         out[i] = x[i] if condition[i] else y[i]
 
@@ -52,18 +52,18 @@ def _where(
     out: Ptr[T],
     streaming: bool,
 ) -> None:
-    in_condition, condition_stage = stack(np.int64, CURSOR_SIZE), stack(condition, CHUNK_ROOM)
-    in_x, x_stage = stack(np.int64, CURSOR_SIZE), stack(x, CHUNK_ROOM)
-    in_y, y_stage = stack(np.int64, CURSOR_SIZE), stack(y, CHUNK_ROOM)
+    condition_cursor, condition_stage = stack(np.int64, CURSOR_SIZE), stack(condition, STAGE_ITEMS)
+    x_cursor, x_stage = stack(np.int64, CURSOR_SIZE), stack(x, STAGE_ITEMS)
+    y_cursor, y_stage = stack(np.int64, CURSOR_SIZE), stack(y, STAGE_ITEMS)
     for start, stop in parts(work):
-        seek(in_condition, condition_layout, start)
-        seek(in_x, x_layout, start)
-        seek(in_y, y_layout, start)
+        seek(condition_cursor, condition_layout, start)
+        seek(x_cursor, x_layout, start)
+        seek(y_cursor, y_layout, start)
         for at in range(start, stop, CHUNK_ITEMS):
             count = min(CHUNK_ITEMS, stop - at)
-            conditions = read_chunk(condition, in_condition, count, condition_stage, at - start)
-            xs = read_chunk(x, in_x, count, x_stage, at - start)
-            ys = read_chunk(y, in_y, count, y_stage, at - start)
+            conditions = read_chunk(condition, condition_cursor, count, condition_stage, at - start)
+            xs = read_chunk(x, x_cursor, count, x_stage, at - start)
+            ys = read_chunk(y, y_cursor, count, y_stage, at - start)
             _blend(conditions, xs, ys, out + at, count, streaming)
     fence()
 
@@ -77,7 +77,7 @@ def where(cpu: Cpu, launch: Launch, condition: View, x: View, y: View, out: View
         and out.address not in (x.address, y.address)
     )
     if nbytes >= cpu.split_bytes:
-        condition, x, y = (in_reading_order(cpu, launch, operand) for operand in (condition, x, y))
+        condition, x, y = (reorder_if_transposed(cpu, launch, operand) for operand in (condition, x, y))
     args = condition, layout_of(condition), x, layout_of(x), y, layout_of(y), out, streaming
     function = cpu.load(_where, launch, WORD_OF_SIZE[out.dtype.size])
-    share(cpu, launch, function, args, out.size, 3 * nbytes, LINE_BYTES)
+    parallel_for(cpu, launch, function, args, out.size, 3 * nbytes, LINE_BYTES)

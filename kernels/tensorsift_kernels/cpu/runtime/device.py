@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from tensorsift_kernels.cpu.runtime import target
 from tensorsift_kernels.cpu.runtime.kernel import Kernel
-from tensorsift_kernels.cpu.runtime.thread_pool import Crew
+from tensorsift_kernels.cpu.runtime.thread_pool import ThreadPool
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.scheduling import usable_cores
 
@@ -30,8 +30,8 @@ class Cpu:
         self._loaded: dict[tuple[Kernel, tuple[str, ...]], Callable[..., Any]] = {}
 
     @functools.cached_property
-    def _crew(self) -> Crew:
-        return Crew(self.threads - 1)
+    def _thread_pool(self) -> ThreadPool:
+        return ThreadPool(self.threads - 1)
 
     def load(self, kernel: Kernel, launch: Launch, *variant: str) -> Callable[..., Any]:
         """One specialisation of `kernel`, ready to call."""
@@ -62,5 +62,5 @@ class Cpu:
                 launch.check()
                 results[job] = task(*jobs[job])
 
-        self._crew.run(work, min(len(jobs), self.threads - launch.spare_cores) - 1)
+        self._thread_pool.run(work, min(len(jobs), self.threads - launch.spare_cores) - 1)
         return results

@@ -44,7 +44,7 @@ class Kernel(Template):
     def load(self, variant: tuple[str, ...], level: str, launch: Launch) -> Callable[..., Any]:
         signature = self.signature(variant)
         code = COMPILE_POOL.fetch(self.specialisation(variant, target.target_name(level)), launch)
-        parameters = [_C_TYPES.get(one, ctypes.c_void_p) for one in signature.args]
+        parameters = [_C_TYPES.get(parameter, ctypes.c_void_p) for parameter in signature.args]
         return ctypes.CFUNCTYPE(_C_TYPES[signature.return_type], *parameters)(object_code.load(code))  # type: ignore[arg-type]
 
 
@@ -60,15 +60,15 @@ def kernel(**choices: Sequence[str]) -> Callable[[Callable[..., Any]], Kernel]:
 
 def inline(function: _Function) -> _Function:
     """A part of a kernel, which becomes part of its caller."""
-    return cast(_Function, _part(function, forceinline=True))
+    return cast(_Function, _jit(function, forceinline=True))
 
 
 def routine(function: _Function) -> _Function:
     """A part of a kernel that LLVM may keep as one function for all its callers."""
-    return cast(_Function, _part(function))
+    return cast(_Function, _jit(function))
 
 
-def _part(function: Callable[..., Any], **options: bool) -> Any:
+def _jit(function: Callable[..., Any], **options: bool) -> Any:
     return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)(
         function
     )
@@ -79,14 +79,14 @@ def int64s(values: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
     return (ctypes.c_int64 * len(values))(*values)
 
 
-def apart(function: _Function) -> _Function:
-    """A part of a kernel that does not inherit its caller's inlining. It starts with `keep_apart()`."""
+def noinline(function: _Function) -> _Function:
+    """A part of a kernel that does not inherit its caller's inlining. It starts with `forbid_inlining()`."""
     options = {"forceinline": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(_Function, numba.njit(error_model="numpy", **options)(function))
 
 
 @intrinsic
-def keep_apart(_: Any) -> Lowering:
+def forbid_inlining(_: Any) -> Lowering:
     """Forbid LLVM to inline the function that calls this."""
     return types.void(), lambda context, builder, *_: builder.function.attributes.add("noinline")
 

@@ -28,7 +28,7 @@ from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View
 
 UNITS_PER_SPLIT = 4  # The shortest part, as a fraction of the least work that is worth splitting.
-SHARES_PER_THREAD = 3
+PARTS_PER_THREAD = 3
 
 #: Shared by the threads of a launch: the next start, the count, the unit that parts are made of, the most
 #: units in a part, how many shares the rest is divided into, and the address of the stop flag.
@@ -37,12 +37,12 @@ _FIELDS = 6
 _Table = ctypes.c_int64 * _FIELDS
 
 
-def team_for(cpu: Cpu, traffic: int) -> int:
+def thread_count(cpu: Cpu, traffic: int) -> int:
     """How many threads are worth waking for work that reads and writes so many bytes."""
     return min(cpu.threads, 1 + traffic // cpu.split_bytes)
 
 
-def share(
+def parallel_for(
     cpu: Cpu,
     launch: Launch,
     function: Callable[..., Any],
@@ -57,15 +57,15 @@ def share(
     Parts start on a `multiple`. `traffic` is the bytes that the whole range reads and writes. With `scratch`,
     there is a thread for each of its rows, which is that thread's last argument.
     """
-    threads = team_for(cpu, traffic) if scratch is None else scratch.shape[0]
+    threads = thread_count(cpu, traffic) if scratch is None else scratch.shape[0]
     stop_flag = ctypes.addressof(launch.stop)
     if traffic < cpu.split_bytes:
         work = _Table(0, count, count or 1, 1, 1, stop_flag)
         results = [function(work, *args) if scratch is None else function(work, *args, scratch)]
     else:
         unit = -(-count * cpu.split_bytes // (traffic * UNITS_PER_SPLIT * multiple)) * multiple
-        most_units = max(1, count * cpu.part_bytes // (traffic * unit))
-        work = _Table(0, count, unit, most_units, SHARES_PER_THREAD * threads, stop_flag)
+        max_units = max(1, count * cpu.part_bytes // (traffic * unit))
+        work = _Table(0, count, unit, max_units, PARTS_PER_THREAD * threads, stop_flag)
         jobs = [(work, *args)] * threads
         if scratch is not None:
             jobs = [(*job, scratch.address + row * scratch.nbytes // threads) for row, job in enumerate(jobs)]
@@ -95,10 +95,10 @@ def parts(_: Any, work: Any) -> Lowering:
 @iternext_impl(RefType.UNTRACKED)
 def _claim(context: Any, builder: Any, signature: Any, args: Any, result: Any) -> None:
     next_start, *fields = (builder.gep(args[0], [I64(field)]) for field in range(_FIELDS))
-    count, unit, most_units, shares, stop_flag = map(builder.load, fields)
+    count, unit, max_units, divisor, stop_flag = map(builder.load, fields)
     # Another thread may claim a part after this reading. That changes only how long ours should have been.
     left = builder.sub(count, builder.load_atomic(next_start, "monotonic", 8))
-    units = call(builder, "llvm.smin.i64", I64, builder.sdiv(left, builder.mul(unit, shares)), most_units)
+    units = call(builder, "llvm.smin.i64", I64, builder.sdiv(left, builder.mul(unit, divisor)), max_units)
     part_size = builder.mul(unit, call(builder, "llvm.smax.i64", I64, units, I64(1)))
     start = builder.atomic_rmw("add", next_start, part_size, "monotonic")
     stop = call(builder, "llvm.smin.i64", I64, builder.add(start, part_size), count)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from tensorsift_kernels.scheduling import yield_to_calls
 
 
-class _Invitation:
+class _Task:
     """Whoever takes the lock first decides: a helper runs the work under it, and the caller withdraws it."""
 
     __slots__ = ("failure", "lock", "work")
@@ -21,7 +21,7 @@ class _Invitation:
         self.failure: BaseException | None = None
         self.lock = threading.Lock()
 
-    def accept(self) -> None:
+    def run_unless_cancelled(self) -> None:
         if self.lock.acquire(blocking=False):
             try:
                 assert self.work
@@ -31,37 +31,37 @@ class _Invitation:
             finally:
                 self.lock.release()
 
-    def withdraw(self) -> BaseException | None:
+    def cancel_or_wait(self) -> BaseException | None:
         """Wait for a helper that has begun. This may linger in the queue, so it lets go of every buffer."""
         self.lock.acquire()
         failure, self.work, self.failure = self.failure, None, None
         return failure
 
 
-def _serve(invitations: queue.SimpleQueue[_Invitation | None]) -> None:
+def _run_worker(tasks: queue.SimpleQueue[_Task | None]) -> None:
     yield_to_calls()
-    while invitation := invitations.get():
-        invitation.accept()
+    while task := tasks.get():
+        task.run_unless_cancelled()
 
 
-class Crew:
+class ThreadPool:
     """Its threads end when it is dropped."""
 
     def __init__(self, size: int) -> None:
-        self._invitations: queue.SimpleQueue[_Invitation | None] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         for _ in range(size):
-            threading.Thread(target=_serve, args=(self._invitations,), name="kernel", daemon=True).start()
-            weakref.finalize(self, self._invitations.put, None)
+            threading.Thread(target=_run_worker, args=(self._tasks,), name="kernel", daemon=True).start()
+            weakref.finalize(self, self._tasks.put, None)
 
     def run(self, work: Callable[[], None], helpers: int) -> None:
         """Call `work` here, and on up to `helpers` threads that come free before that call returns."""
-        invitations = [_Invitation(work) for _ in range(helpers)]
-        for invitation in invitations:
-            self._invitations.put(invitation)
+        tasks = [_Task(work) for _ in range(helpers)]
+        for task in tasks:
+            self._tasks.put(task)
         try:
             work()
         finally:
             # Even after a failure, wait: a helper may still be writing to buffers that the caller will free.
-            failures = [invitation.withdraw() for invitation in invitations]
+            failures = [task.cancel_or_wait() for task in tasks]
         for failure in filter(None, failures):
             raise failure

@@ -64,7 +64,7 @@ def wide(_: Any, like: Any) -> Lowering:
 def widen(_: Any, vec: Any) -> Lowering:
     """16-bit floats as float32, exactly. Wider floats are unchanged."""
     steps = {types.uint16: [_half_conversions()[0]], types.int16: [_from_bfloat16]}.get(vec.dtype, [])
-    return VecType(_wide_type(vec.dtype), vec.lanes)(vec), _in_turn(steps)
+    return VecType(_wide_type(vec.dtype), vec.lanes)(vec), _emit_steps(steps)
 
 
 @intrinsic
@@ -76,7 +76,7 @@ def narrow(_: Any, vec: Any, like: Any) -> Lowering:
         steps += [_to_bfloat16 if like.dtype.signed else _half_conversions()[1]]
     elif like.dtype != vec.dtype:
         steps += [_to_float32 if like.dtype == types.float32 else _to_float64]
-    return VecType(like.dtype, vec.lanes)(vec, like), _in_turn(steps)
+    return VecType(like.dtype, vec.lanes)(vec, like), _emit_steps(steps)
 
 
 @intrinsic
@@ -137,7 +137,7 @@ def square_root(_: Any, vec: Any) -> Lowering:
 
 
 @intrinsic
-def unpair(_: Any, vec: Any) -> Lowering:
+def widen_deinterleaved(_: Any, vec: Any) -> Lowering:
     """bfloat16 as float32, with the even lanes before the odd ones. Other floats are unchanged."""
     if vec.dtype != types.int16:
         return vec(vec), lambda context, builder, signature, args: args[0]
@@ -153,8 +153,8 @@ def unpair(_: Any, vec: Any) -> Lowering:
 
 
 @intrinsic
-def pair_up(_: Any, vec: Any) -> Lowering:
-    """Put bfloat16 lanes back in the order that they had before `unpair`. Other floats are unchanged."""
+def interleave(_: Any, vec: Any) -> Lowering:
+    """Restore the order of bfloat16 lanes after `widen_deinterleaved`. Other floats are unchanged."""
     order = [lane // 2 + lane % 2 * vec.lanes // 2 for lane in range(vec.lanes)]
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -169,7 +169,7 @@ def _wide_type(dtype: Any) -> Any:
     return types.float64 if dtype == types.float64 else types.float32
 
 
-def _in_turn(steps: list[Any]) -> Callable[..., Any]:
+def _emit_steps(steps: list[Any]) -> Callable[..., Any]:
     """Emits calls that pass an intrinsic's first argument through each of `steps`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:

@@ -36,10 +36,10 @@ def load_tail(x: Ptr[T], lanes: int, count: int, end: int) -> Vec:
         return load_first(x, lanes, count)
     if address(x + lanes) <= end:
         return load(x, lanes)
-    spare = stack(x, lanes)
+    buffer = stack(x, lanes)
     for i in range(min(count, lanes)):
-        spare[i] = x[i]
-    return load(spare, lanes)
+        buffer[i] = x[i]
+    return load(buffer, lanes)
 
 
 @inline
@@ -50,7 +50,7 @@ def store_tail(out: Ptr[T], vec: Vec, lanes: int, count: int) -> None:
     elif _has_masks():
         store_first(out, vec, count)
     else:
-        spare = stack(out, lanes)
-        store(spare, vec)
+        buffer = stack(out, lanes)
+        store(buffer, vec)
         for i in range(count):
-            out[i] = spare[i]
+            out[i] = buffer[i]

@@ -30,8 +30,8 @@ def prefetch_far(_: Any, pointer: Any) -> Lowering:
     """Start loading a line into the second-level cache, which can await more lines than the first."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        where = builder.bitcast(args[0], cgutils.voidptr_t)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), where, I32(0), I32(2), I32(1))
+        location = builder.bitcast(args[0], cgutils.voidptr_t)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), location, I32(0), I32(2), I32(1))
 
     return types.void(pointer), emit
 
@@ -61,8 +61,8 @@ def gather_line(_: Any, x: Any, offsets: Any, like: Any) -> Lowering:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         items = context.get_value_type(vec)(ir.Undefined)
         for lane in range(vec.lanes):
-            where = builder.gep(args[0], [builder.load(builder.gep(args[1], [I64(lane)]))])
-            item = builder.load(builder.bitcast(where, items.type.element.as_pointer()), align=1)
+            location = builder.gep(args[0], [builder.load(builder.gep(args[1], [I64(lane)]))])
+            item = builder.load(builder.bitcast(location, items.type.element.as_pointer()), align=1)
             items = builder.insert_element(items, item, I32(lane))
         return items
 

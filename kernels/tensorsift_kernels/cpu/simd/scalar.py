@@ -29,12 +29,12 @@ def bit_length(_: Any, bits: Any) -> Lowering:
 
 
 @intrinsic
-def shift_down(_: Any, bits: Any, count: Any) -> Lowering:
+def logical_shift_right(_: Any, bits: Any, count: Any) -> Lowering:
     """`bits >> count`, filling with zeros."""
     return types.int64(types.int64, types.int64), lambda context, builder, _, args: builder.lshr(*args)
 
 
 @intrinsic
-def lowest(_: Any, like: Any) -> Lowering:
+def min_value(_: Any, like: Any) -> Lowering:
     """The smallest value of a pointer's or vector's signed integers. Its complement is the largest."""
     return types.int64(like), lambda *_: I64(-(1 << like.dtype.bitwidth - 1))

@@ -41,7 +41,7 @@ def shuffle(builder: Any, x: Any, y: Any, lanes: Iterable[int]) -> Any:
     return builder.shuffle_vector(x, y, ir.VectorType(I32, len(chosen))(chosen))
 
 
-def _permuted(builder: Any, source: Any, order: Any) -> Any:
+def _emit_permute(builder: Any, source: Any, order: Any) -> Any:
     """`source[order]`, lane by lane. LLVM folds that into one instruction where there is one."""
     result = source
     for lane in map(I32, range(source.type.count)):
@@ -98,13 +98,13 @@ def compress(_: Any, vec: Any, bits: Any) -> Lowering:
         return call(builder, name, vector, args[0], mask, args[0])
 
     def by_table(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _permuted(builder, args[0], builder.zext(_kept_lanes(builder, args[1]), args[0].type))
+        return _emit_permute(builder, args[0], builder.zext(_kept_lanes(builder, args[1]), args[0].type))
 
     return vec(vec, types.int64), natively if _compresses_natively() else by_table
 
 
 @intrinsic
-def store_chosen(_: Any, pointer: Any, vec: Any, bits: Any) -> Lowering:
+def compress_store(_: Any, pointer: Any, vec: Any, bits: Any) -> Lowering:
     """Store the 4 or 8-byte lanes whose bit is set, side by side. It may write a whole vector."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -112,22 +112,22 @@ def store_chosen(_: Any, pointer: Any, vec: Any, bits: Any) -> Lowering:
         # Below AVX2 there is no variable permute, so each lane is a piece.
         lanes = register_bytes() * 8 // vec.dtype.bitwidth if target.building.has("avx2") else 1
         for first in range(0, vec.lanes, lanes):
-            piece = shuffle(builder, whole, whole, range(first, first + lanes))
+            register = shuffle(builder, whole, whole, range(first, first + lanes))
             mask = builder.and_(builder.lshr(chosen, I64(first)), I64((1 << lanes) - 1))
-            packed = _pack(builder, piece, mask) if lanes > 1 else piece
-            builder.store(packed, builder.bitcast(out, piece.type.as_pointer()), align=1)
+            packed = _pack(builder, register, mask) if lanes > 1 else register
+            builder.store(packed, builder.bitcast(out, register.type.as_pointer()), align=1)
             out = builder.gep(out, [builder.ctpop(mask)])
 
     return types.void(pointer, vec, types.int64), emit
 
 
-def _pack(builder: Any, piece: Any, mask: Any) -> Any:
+def _pack(builder: Any, register: Any, mask: Any) -> Any:
     """Move one register's chosen lanes to its front."""
-    kind = piece.type
+    kind = register.type
     if target.building.has("avx512f"):
         chosen = builder.bitcast(builder.trunc(mask, ir.IntType(kind.count)), ir.VectorType(I1, kind.count))
         name = f"llvm.experimental.vector.compress.{suffix(kind)}"
-        return call(builder, name, kind, piece, chosen, piece)
+        return call(builder, name, kind, register, chosen, register)
     words, per_lane = ir.VectorType(I32, 8), 8 // kind.count
     orders = b"".join(
         bytes(word for word in range(8) if bits >> word // per_lane & 1).ljust(8, b"\0")
@@ -138,7 +138,7 @@ def _pack(builder: Any, piece: Any, mask: Any) -> Any:
     )
     rows = builder.bitcast(table, ir.VectorType(ir.IntType(8), 8).as_pointer())
     order = builder.zext(builder.load(builder.gep(rows, [mask]), align=1), words)
-    moved = call(builder, "llvm.x86.avx2.permd", words, builder.bitcast(piece, words), order)
+    moved = call(builder, "llvm.x86.avx2.permd", words, builder.bitcast(register, words), order)
     return builder.bitcast(moved, kind)
 
 
@@ -157,7 +157,7 @@ def permute(_: Any, vec: Any, order: Any) -> Lowering:
             return call(builder, "llvm.x86.avx512.permvar.qi.512", args[0].type, *args)
         if target.building.has("ssse3"):
             return call(builder, "llvm.x86.ssse3.pshuf.b.128", args[0].type, *args)
-        return _permuted(builder, *args)
+        return _emit_permute(builder, *args)
 
     return vec(vec, order), emit
 
@@ -216,21 +216,21 @@ def transpose_16x16(_: Any, rows: Any, step: Any, out: Any) -> Lowering:
 
 
 @intrinsic
-def transpose_fours(_: Any, one: Any, two: Any, three: Any, four: Any) -> Lowering:
+def transpose_fours(_: Any, row0: Any, row1: Any, row2: Any, row3: Any) -> Lowering:
     """Transpose the square that four vectors make in each run of four lanes. Such shuffles are cheap."""
-    result = types.UniTuple(one, 4)
+    result = types.UniTuple(row0, 4)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def mixed(x: Any, y: Any, picks: tuple[int, ...]) -> list[Any]:
             orders = ([run + at + shift for run in range(0, n, 4) for at in picks] for shift in (0, 2))
             return [shuffle(builder, x, y, order) for order in orders]
 
-        n = one.lanes
+        n = row0.lanes
         zips = mixed(args[0], args[1], (0, n, 1, n + 1)), mixed(args[2], args[3], (0, n, 1, n + 1))
-        columns = [each for pair in zip(*zips, strict=True) for each in mixed(*pair, (0, 1, n, n + 1))]
+        columns = [column for pair in zip(*zips, strict=True) for column in mixed(*pair, (0, 1, n, n + 1))]
         return context.make_tuple(builder, result, columns)
 
-    return result(one, one, one, one), emit
+    return result(row0, row0, row0, row0), emit
 
 
 @intrinsic
@@ -260,7 +260,7 @@ def unzip_fours(_: Any, vec: Any) -> Lowering:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         orders = ([run + at for at in range(4) for run in range(first, vec.lanes, 8)] for first in (0, 4))
         return context.make_tuple(
-            builder, result, [shuffle(builder, args[0], args[0], one) for one in orders]
+            builder, result, [shuffle(builder, args[0], args[0], order) for order in orders]
         )
 
     return result(vec), emit

@@ -51,7 +51,7 @@ def suffix(vector: Any) -> str:
     return f"v{vector.count}{vector.element.intrinsic_name}"
 
 
-def spread(context: Any, builder: Any, value: Any, kind: Any, vec: VecType) -> Any:
+def broadcast(context: Any, builder: Any, value: Any, kind: Any, vec: VecType) -> Any:
     """`value`, of Numba type `kind`, as a `vec`: a scalar is converted and fills every lane."""
     if isinstance(kind, VecType):
         return value
@@ -110,7 +110,7 @@ def _define_binary(function: Any, emit: Callable[..., Any], compares: bool = Fal
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vec = _common(*signature.args)
         assert vec
-        x, y = (spread(context, builder, *pair, vec) for pair in zip(args, signature.args, strict=True))
+        x, y = (broadcast(context, builder, *pair, vec) for pair in zip(args, signature.args, strict=True))
         return emit(builder, vec.dtype, x, y)
 
     type_callable(function)(lambda context: result)
@@ -195,9 +195,9 @@ def stack(_: Any, like: Any, count: Any) -> Lowering:
     dtype = _scalar_type(like)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        room = cgutils.alloca_once(builder, context.get_data_type(dtype), count.literal_value)
-        room.align = LINE_BYTES
-        return room
+        array = cgutils.alloca_once(builder, context.get_data_type(dtype), count.literal_value)
+        array.align = LINE_BYTES
+        return array
 
     return types.CPointer(dtype)(like, count), emit
 
@@ -207,8 +207,8 @@ def prefetch(_: Any, pointer: Any) -> Lowering:
     """Start loading a cache line. Any address is safe."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        where = builder.bitcast(args[0], cgutils.voidptr_t)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), where, I32(0), I32(3), I32(1))
+        cast_pointer = builder.bitcast(args[0], cgutils.voidptr_t)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), cast_pointer, I32(0), I32(3), I32(1))
 
     return types.void(pointer), emit
 
@@ -239,9 +239,10 @@ def load_first(_: Any, pointer: Any, lanes: Any, count: Any) -> Lowering:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = context.get_value_type(vec)
-        where, mask = _as_vector_pointer(builder, args[0], vector), _first_lanes(builder, args[2], vec.lanes)
+        cast_pointer = _as_vector_pointer(builder, args[0], vector)
+        mask = _first_lanes(builder, args[2], vec.lanes)
         return call(
-            builder, f"llvm.masked.load.{suffix(vector)}.p0", vector, where, I32(1), mask, vector(None)
+            builder, f"llvm.masked.load.{suffix(vector)}.p0", vector, cast_pointer, I32(1), mask, vector(None)
         )
 
     return vec(pointer, lanes, types.int64), emit
@@ -261,8 +262,17 @@ def store_first(_: Any, pointer: Any, vec: Any, count: Any) -> Lowering:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         vector = args[1].type
-        where, mask = _as_vector_pointer(builder, args[0], vector), _first_lanes(builder, args[2], vec.lanes)
-        call(builder, f"llvm.masked.store.{suffix(vector)}.p0", ir.VoidType(), args[1], where, I32(1), mask)
+        cast_pointer = _as_vector_pointer(builder, args[0], vector)
+        mask = _first_lanes(builder, args[2], vec.lanes)
+        call(
+            builder,
+            f"llvm.masked.store.{suffix(vector)}.p0",
+            ir.VoidType(),
+            args[1],
+            cast_pointer,
+            I32(1),
+            mask,
+        )
 
     return types.void(pointer, vec, types.int64), emit
 
@@ -293,7 +303,7 @@ def fence(_: Any) -> Lowering:
 def splat(_: Any, like: Any, lanes: Any, value: Any) -> Lowering:
     """`value` in every lane, as the type of `like`."""
     vec = VecType(_scalar_type(like), lanes.literal_value)
-    return vec(like, lanes, value), lambda context, builder, _, args: spread(
+    return vec(like, lanes, value), lambda context, builder, _, args: broadcast(
         context, builder, args[2], value, vec
     )
 
@@ -351,7 +361,8 @@ def select(_: Any, mask: Any, x: Any, y: Any) -> Lowering:
     assert vec
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        chosen, other = spread(context, builder, args[1], x, vec), spread(context, builder, args[2], y, vec)
+        chosen = broadcast(context, builder, args[1], x, vec)
+        other = broadcast(context, builder, args[2], y, vec)
         return builder.select(args[0], chosen, other)
 
     return vec(mask, x, y), emit
@@ -400,7 +411,7 @@ def _extreme(which: str) -> Any:
         assert vec
 
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            a, b = spread(context, builder, args[0], x, vec), spread(context, builder, args[1], y, vec)
+            a, b = broadcast(context, builder, args[0], x, vec), broadcast(context, builder, args[1], y, vec)
             return call(builder, f"llvm.{'us'[vec.dtype.signed]}{which}.{suffix(a.type)}", a.type, a, b)
 
         return vec(x, y), emit

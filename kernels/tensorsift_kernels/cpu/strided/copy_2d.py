@@ -19,7 +19,7 @@ from tensorsift_kernels.cpu.simd.vector import (
     stack,
     store,
 )
-from tensorsift_kernels.cpu.strided.memcpy import Bytes, copy_run, copy_short, fill_run, repeated
+from tensorsift_kernels.cpu.strided.memcpy import Bytes, copy_run, copy_short, fill_run, splat_line
 
 Pair = tuple[int, int]
 
@@ -43,22 +43,27 @@ def _shuffle_rows(out: Bytes, x: Ptr[T], strides: Pair, shape: Pair) -> bool:
     One order of bytes serves every group of rows, whether they repeat, skip or reverse items.
     """
     (rows, columns), size, width = shape, item_bytes(x), permute_bytes(x)
-    pitch, row_bytes, sweep = strides[0] * size, columns * size, (columns - 1) * strides[1] * size
-    reach = abs(sweep) + size
-    last_load, nbytes = (rows - 1) * pitch + reach - width, rows * row_bytes
-    if pitch <= 0 or last_load < 0 or nbytes < SHUFFLED_BYTES or max(2 * row_bytes, pitch + reach) > width:
+    pitch, row_bytes, row_span = strides[0] * size, columns * size, (columns - 1) * strides[1] * size
+    extent_bytes = abs(row_span) + size
+    last_load, nbytes = (rows - 1) * pitch + extent_bytes - width, rows * row_bytes
+    if (
+        pitch <= 0
+        or last_load < 0
+        or nbytes < SHUFFLED_BYTES
+        or max(2 * row_bytes, pitch + extent_bytes) > width
+    ):
         return False
-    group = min(width // row_bytes, (width - reach) // pitch + 1)
-    source, order = recast(x, np.int8) + min(0, sweep), _byte_order(x, strides, columns) - min(0, sweep)
-    spare, read, written = stack(out, LINE_BYTES), 0, 0
+    group = min(width // row_bytes, (width - extent_bytes) // pitch + 1)
+    source, order = recast(x, np.int8) + min(0, row_span), _byte_order(x, strides, columns) - min(0, row_span)
+    buffer, read, written = stack(out, LINE_BYTES), 0, 0
     while written < nbytes:
         early = max(0, read - last_load)  # The last loads start early, to stay inside the block.
         packed = permute(load(source + read - early, width), order + early & width - 1)
         if written + width <= nbytes:
             store(out + written, packed)
         else:
-            store(spare, packed)
-            copy_short(out + written, spare, nbytes - written)
+            store(buffer, packed)
+            copy_short(out + written, buffer, nbytes - written)
         read, written = read + group * pitch, written + group * row_bytes
     return True
 
@@ -117,7 +122,7 @@ def copy_block(
         _copy_rows(target, recast(x, np.int8), (out_pitch * size, x_pitch * size), rows, row_bytes, streaming)
     elif out_step == 1 and x_step == 0:
         for row in range(rows):
-            fill_run(target + row * out_pitch * size, repeated(x + row * x_pitch), row_bytes, streaming)
+            fill_run(target + row * out_pitch * size, splat_line(x + row * x_pitch), row_bytes, streaming)
     elif out_step == 1 and x_step == -1 and row_bytes >= LINE_BYTES:
         _reverse_rows(out, x, (out_pitch, x_pitch), (rows, columns), per_line(x))
     elif out_step == 1 and x_step == -1 and columns >= FEW_COLUMNS:

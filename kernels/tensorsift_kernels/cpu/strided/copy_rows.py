@@ -13,7 +13,7 @@ from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cpu.runtime.kernel import inline, routine
 from tensorsift_kernels.cpu.simd.prefetch import gather_line, prefetch_far, write_ahead
 from tensorsift_kernels.cpu.simd.vector import LINE_BYTES, item_bytes, load, per_line, recast, store, stream
-from tensorsift_kernels.cpu.strided.memcpy import Bytes, copy_run, copy_short, put_line, skew
+from tensorsift_kernels.cpu.strided.memcpy import Bytes, copy_run, copy_short, line_offset, store_line
 
 Offsets = Ptr[np.int64]
 
@@ -24,17 +24,17 @@ NEAR_BYTES = 256 << 10  # Two slabs of this size fit in the second-level cache.
 SWEPT_BYTES = 8 << 20  # And two of this size in the third.
 
 
-class Hints(NamedTuple):
+class PrefetchHints(NamedTuple):
     """What to prefetch during one batch."""
 
     ahead: int  #: The row this many further on, unless it is 0.
-    sweep: Bytes  #: From here, `pace` bytes for each row.
-    pace: int
+    sweep: Bytes  #: From here, `sweep_rate` bytes for each row.
+    sweep_rate: int
     indices: Ptr[np.int64]  #: From here, one index for each row.
 
 
-def plan_prefetch(slabs: int, slab_bytes: int, reads: int, row_bytes: int) -> tuple[int, int, float]:
-    """For `reads` rows from each slab in turn: `Hints.ahead`, the sweep's lead in bytes, and its pace."""
+def choose_prefetch(slabs: int, slab_bytes: int, reads: int, row_bytes: int) -> tuple[int, int, float]:
+    """`PrefetchHints.ahead`, the sweep's lead in bytes, and its rate, for `reads` rows from each slab."""
     sweeps = slabs > 1 and slab_bytes <= min(SWEPT_BYTES, reads * max(row_bytes, LINE_BYTES))
     # A slab whose every line is read dozens of times needs no room for the next one beside it.
     near_bytes = 2 * NEAR_BYTES if reads >= slab_bytes else NEAR_BYTES
@@ -51,24 +51,26 @@ def prefetch_run(x: Bytes, nbytes: int) -> None:
 
 
 @inline
-def _sweep(hints: Hints, row: int, rows: int) -> None:
-    for at in range(row * hints.pace, (row + rows) * hints.pace, LINE_BYTES):
+def _prefetch_sweep(hints: PrefetchHints, row: int, rows: int) -> None:
+    for at in range(row * hints.sweep_rate, (row + rows) * hints.sweep_rate, LINE_BYTES):
         prefetch_far(hints.sweep + at)
 
 
 @inline
-def _move_words(out: Ptr[T], x: Bytes, offsets: Offsets, count: int, hints: Hints, streaming: bool) -> None:
+def _move_words(
+    out: Ptr[T], x: Bytes, offsets: Offsets, count: int, hints: PrefetchHints, streaming: bool
+) -> None:
     lanes = per_line(out)
-    head = min(count, -skew(out) % lanes)
+    head = min(count, -line_offset(out) % lanes)
     tail = count - (count - head) % lanes
     for row in range(head, tail, lanes):
-        _sweep(hints, row, lanes)
+        _prefetch_sweep(hints, row, lanes)
         for lane in range(0, lanes, per_line(offsets)):
             prefetch_far(hints.indices + row + lane)
         if hints.ahead:
             for lane in range(lanes):
                 prefetch_far(x + offsets[row + hints.ahead + lane])
-        put_line(out + row, gather_line(x, offsets + row, out), streaming)
+        store_line(out + row, gather_line(x, offsets + row, out), streaming)
     for leftover in range(head + count - tail):
         row = leftover if leftover < head else leftover - head + tail
         store(recast(out + row, x), load(x + offsets[row], item_bytes(out)))
@@ -81,7 +83,7 @@ def is_word(row_bytes: int) -> bool:
 
 @routine
 def move_words(
-    out: Bytes, x: Bytes, offsets: Offsets, count: int, size: int, hints: Hints, streaming: bool
+    out: Bytes, x: Bytes, offsets: Offsets, count: int, size: int, hints: PrefetchHints, streaming: bool
 ) -> None:
     """Move rows of 1, 2, 4 or 8 bytes. With `streaming`, `out` is a multiple of their size."""
     if size == 1:
@@ -95,11 +97,11 @@ def move_words(
 
 
 @inline
-def _move_short(out: Bytes, x: Bytes, offsets: Offsets, count: int, size: int, hints: Hints) -> None:
+def _move_short(out: Bytes, x: Bytes, offsets: Offsets, count: int, size: int, hints: PrefetchHints) -> None:
     group = per_line(offsets)
     for first in range(0, count, group):
         stop = min(count, first + group)
-        _sweep(hints, first, group)
+        _prefetch_sweep(hints, first, group)
         prefetch_far(hints.indices + first)
         write_ahead(out + first * size, group * size)
         if hints.ahead:
@@ -111,13 +113,15 @@ def _move_short(out: Bytes, x: Bytes, offsets: Offsets, count: int, size: int, h
 
 
 @inline
-def _stream_lines(out: Bytes, x: Bytes, offsets: Offsets, count: int, size: int, hints: Hints) -> None:
+def _stream_lines(
+    out: Bytes, x: Bytes, offsets: Offsets, count: int, size: int, hints: PrefetchHints
+) -> None:
     """Ask for one line as each is written, which keeps the way to memory busy in both directions."""
     for row in range(count):
-        _sweep(hints, row, 1)
+        _prefetch_sweep(hints, row, 1)
         prefetch_far(hints.indices + row)
         source, later = x + offsets[row], x + offsets[row + hints.ahead]
-        if skew(later):
+        if line_offset(later):
             prefetch_far(later + size)
         for at in range(0, size, LINE_BYTES):
             prefetch_far(later + at)
@@ -126,7 +130,7 @@ def _stream_lines(out: Bytes, x: Bytes, offsets: Offsets, count: int, size: int,
 
 @routine
 def move_rows(
-    out: Bytes, x: Bytes, offsets: Offsets, count: int, size: int, hints: Hints, streaming: bool
+    out: Bytes, x: Bytes, offsets: Offsets, count: int, size: int, hints: PrefetchHints, streaming: bool
 ) -> None:
     """Move rows of any size. With `streaming`, they are aligned words or whole lines of `out`."""
     if is_word(size):
@@ -137,7 +141,7 @@ def move_rows(
         _stream_lines(out, x, offsets, count, size, hints)
     else:
         for row in range(count):
-            _sweep(hints, row, 1)
+            _prefetch_sweep(hints, row, 1)
             prefetch_far(hints.indices + row)
             if hints.ahead:
                 prefetch_run(x + offsets[row + hints.ahead], size)

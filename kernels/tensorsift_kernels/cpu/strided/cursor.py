@@ -24,7 +24,7 @@ EXTENT, STRIDE, INDEX, AXIS_FIELDS = range(4)
 WIDTH, STEP, COLUMN, HEIGHT, PITCH, ROW, DEPTH, PLANE_PITCH, PLANE = range(AXES, AXES + 3 * AXIS_FIELDS)
 CURSOR_SIZE = AXES + AXIS_FIELDS * 64  # Extents of 1 are dropped, so no size in 64 bits has more axes.
 CHUNK_ITEMS = 1024
-CHUNK_ROOM = 2 * CHUNK_ITEMS
+STAGE_ITEMS = 2 * CHUNK_ITEMS
 SMALL_PLANE_ITEMS = 32  # A block of fewer items takes longer to start than to copy.
 
 
@@ -57,11 +57,9 @@ def seek(cursor: Cursor, layout: Layout, position: int) -> None:
     """Put the cursor on an element, counted in row-major order."""
     cursor[OFFSET], cursor[RANK] = 0, layout[0]
     for axis in range(layout[0]):
-        fields, extent, stride = (
-            cursor + AXES + AXIS_FIELDS * axis,
-            layout[1 + 2 * axis],
-            layout[2 + 2 * axis],
-        )
+        fields = cursor + AXES + AXIS_FIELDS * axis
+        extent = layout[1 + 2 * axis]
+        stride = layout[2 + 2 * axis]
         position, index = divmod(position, extent)
         fields[EXTENT], fields[STRIDE], fields[INDEX] = extent, stride, index
         cursor[OFFSET] += index * stride
@@ -96,7 +94,7 @@ def advance(cursor: Cursor, rows: int, columns: int) -> None:
 
 
 @routine
-def collect(x: Ptr[T], cursor: Cursor, count: int, out: Ptr[T]) -> None:
+def copy_dense(x: Ptr[T], cursor: Cursor, count: int, out: Ptr[T]) -> None:
     """Copy the next `count` elements side by side. Small planes go together, one row of each at a time."""
     width, height, pitch, step = cursor[WIDTH], cursor[HEIGHT], cursor[PITCH], cursor[STEP]
     has_small_planes = cursor[RANK] > 2 and width * height <= SMALL_PLANE_ITEMS
@@ -126,13 +124,13 @@ def read(x: Ptr[T], cursor: Cursor, count: int, stage: Ptr[T]) -> Ptr[T]:
         found: Ptr[T] = x + cursor[OFFSET]
         advance(cursor, 1, count)
         return found
-    collect(x, cursor, count, stage)
+    copy_dense(x, cursor, count, stage)
     return stage
 
 
 @inline
 def read_chunk(x: Ptr[T], cursor: Cursor, count: int, stage: Ptr[T], done: int) -> Ptr[T]:
-    """As `read`, for a chunk that is `done` elements after a `seek`, and a stage of `CHUNK_ROOM`.
+    """As `read`, for a chunk that is `done` elements after a `seek`, and a stage of `STAGE_ITEMS`.
 
     A scalar, or one short row that repeats, is staged only once, with enough laps for a chunk to start on any
     of its items. Merged axes have no two zero strides side by side.
@@ -141,5 +139,5 @@ def read_chunk(x: Ptr[T], cursor: Cursor, count: int, stage: Ptr[T], done: int) 
     if cursor[RANK] > 2 or cursor[PITCH] or period > CHUNK_ITEMS:
         return read(x, cursor, count, stage)
     if not done:
-        collect(x, cursor, count + period - 1 if count == CHUNK_ITEMS else count, stage)
+        copy_dense(x, cursor, count + period - 1 if count == CHUNK_ITEMS else count, stage)
     return stage + done % period

@@ -26,14 +26,14 @@ Bytes = Ptr[np.int8]
 
 
 @inline
-def skew(pointer: Ptr[T]) -> int:
+def line_offset(pointer: Ptr[T]) -> int:
     """How many items into its cache line a pointer is."""
     items: int = (address(pointer) & LINE_BYTES - 1) // item_bytes(pointer)
     return items
 
 
 @inline
-def put_line(out: Ptr[T], line: Vec, streaming: bool) -> None:
+def store_line(out: Ptr[T], line: Vec, streaming: bool) -> None:
     if streaming:
         stream(out, line)
     else:
@@ -90,7 +90,7 @@ def copy_run(out: Bytes, x: Bytes, nbytes: int, streaming: bool) -> None:
 
 
 @inline
-def repeated(x: Ptr[T]) -> Vec:
+def splat_line(x: Ptr[T]) -> Vec:
     """A line of bytes that repeats the item at `x`."""
     return reinterpret(splat(x, per_line(x), x[0]), np.int8)
 
@@ -121,7 +121,7 @@ def _fill_short(out: Bytes, line: Vec, nbytes: int) -> None:
 
 @inline
 def fill_run(out: Bytes, line: Vec, nbytes: int, streaming: bool) -> None:
-    """Fill a run of whole items from a `repeated` line."""
+    """Fill a run of whole items from a `splat_line` line."""
     if nbytes < LINE_BYTES:
         _fill_short(out, line, nbytes)
     elif streaming:
@@ -142,22 +142,22 @@ def fill_run(out: Bytes, line: Vec, nbytes: int, streaming: bool) -> None:
 
 
 @inline
-def due_span(out: Ptr[T], sent: int, staged: int, final: bool) -> tuple[int, int]:
+def flush_span(out: Ptr[T], sent: int, staged: int, final: bool) -> tuple[int, int]:
     """The items to write now, counted from the start of a batch that belongs at `out + sent`."""
-    start = -min(sent, skew(out + sent))
-    return start, staged if final else max(start, staged - skew(out + sent + staged))
+    start = -min(sent, line_offset(out + sent))
+    return start, staged if final else max(start, staged - line_offset(out + sent + staged))
 
 
 @inline
-def hold_back(stage: Ptr[T], staged: int) -> None:
+def carry_last_line(stage: Ptr[T], staged: int) -> None:
     """Move a batch's last line into the line of room before `stage`."""
     store(stage - per_line(stage), load(stage + staged - per_line(stage), per_line(stage)))
 
 
 @inline
-def drain(out: Ptr[T], sent: int, stage: Ptr[T], staged: int, final: bool, streaming: bool) -> None:
+def flush_batch(out: Ptr[T], sent: int, stage: Ptr[T], staged: int, final: bool, streaming: bool) -> None:
     """Write a staged batch, after `sent` items of earlier ones."""
-    start, stop = due_span(out, sent, staged, final)
+    start, stop = flush_span(out, sent, staged, final)
     nbytes = (stop - start) * item_bytes(out)
     copy_run(recast(out + sent + start, np.int8), recast(stage + start, np.int8), nbytes, streaming)
-    hold_back(stage, staged)
+    carry_last_line(stage, staged)

@@ -9,14 +9,14 @@ from tensorsift_kernels.cpu.ops.scatter.apply import prefetch_row
 from tensorsift_kernels.cpu.ops.scatter.partition import AHEAD_BYTES, AHEAD_ROWS, Offsets
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import inline, kernel
-from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, share
+from tensorsift_kernels.cpu.runtime.parallel_for import Work, parallel_for, parts
 from tensorsift_kernels.cpu.simd.floats import BFLOAT16, FLOAT16, float_type, narrow, widen
 from tensorsift_kernels.cpu.simd.prefetch import prefetch_far
 from tensorsift_kernels.cpu.simd.vector import LINE_BYTES, item_bytes, load, poll, select, store
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import INT64, View
 
-HALVES = (FLOAT16, BFLOAT16)
+SHORT_FLOATS = (FLOAT16, BFLOAT16)
 LANES = 32
 NONE = -1
 GOLDEN_RATIO = np.uint64(0x9E37_79B9_7F4A_7C15)  # Multiplying by it spreads evenly spaced keys evenly.
@@ -25,10 +25,10 @@ GOLDEN_RATIO = np.uint64(0x9E37_79B9_7F4A_7C15)  # Multiplying by it spreads eve
 def round_totals(cpu: Cpu, launch: Launch, totals: View, x: View) -> None:
     """Round float32 `totals` that began as `x` back into it. A NaN that was there keeps its bits."""
     function = cpu.load(_round_totals, launch, float_type(x.dtype))
-    share(cpu, launch, function, (totals, x), x.size, 2 * totals.nbytes, LINE_BYTES)
+    parallel_for(cpu, launch, function, (totals, x), x.size, 2 * totals.nbytes, LINE_BYTES)
 
 
-@kernel(T=HALVES)
+@kernel(T=SHORT_FLOATS)
 def _round_totals(work: Work, totals: Ptr[np.float32], x: Ptr[T]) -> None:
     for start, stop in parts(work):
         tail = stop - stop % LANES
@@ -40,11 +40,11 @@ def _round_totals(work: Work, totals: Ptr[np.float32], x: Ptr[T]) -> None:
 
 @inline
 def _round_into(x: Ptr[T], totals: Ptr[np.float32], lanes: int) -> None:
-    held = load(x, lanes)
-    store(x, select(widen(held) != widen(held), held, narrow(load(totals, lanes), x)))
+    current = load(x, lanes)
+    store(x, select(widen(current) != widen(current), current, narrow(load(totals, lanes), x)))
 
 
-def add_by_place(cpu: Cpu, launch: Launch, x: View, targets: View, updates: View) -> None:
+def add_by_chaining(cpu: Cpu, launch: Launch, x: View, targets: View, updates: View) -> None:
     """Add each row of `updates` at its offset from `x`, with no scratch the size of `x`.
 
     Updates to one place are chained together, and each chain is summed in registers. Overwrites `targets`.
@@ -56,7 +56,7 @@ def add_by_place(cpu: Cpu, launch: Launch, x: View, targets: View, updates: View
     launch.check()
     args = x, targets, following, count, updates, updates.size // count, ctypes.addressof(launch.stop)
     function = cpu.load(_add_chains, launch, float_type(x.dtype))
-    share(cpu, launch, function, args, count, 3 * updates.nbytes + count * LINE_BYTES)
+    parallel_for(cpu, launch, function, args, count, 3 * updates.nbytes + count * LINE_BYTES)
 
 
 @inline
@@ -88,7 +88,7 @@ def _link(
             targets[following[i]] = NONE
 
 
-@kernel(T=HALVES)
+@kernel(T=SHORT_FLOATS)
 def _add_chains(
     work: Work,
     x: Ptr[T],
@@ -102,10 +102,10 @@ def _add_chains(
     ahead = max(1, min(AHEAD_ROWS, AHEAD_BYTES // (width * item_bytes(x))))
     for start, stop in parts(work):
         for first in range(start, stop):
-            coming = min(first + ahead, count - 1)
-            prefetch_row(x + targets[coming], width)
-            if following[coming] != NONE:
-                prefetch_row(updates + following[coming] * width, width)
+            upcoming = min(first + ahead, count - 1)
+            prefetch_row(x + targets[upcoming], width)
+            if following[upcoming] != NONE:
+                prefetch_row(updates + following[upcoming] * width, width)
             if targets[first] == NONE:
                 continue
             row, chain, column = x + targets[first], (following, first, width), 0

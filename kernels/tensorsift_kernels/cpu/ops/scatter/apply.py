@@ -7,7 +7,7 @@ import numpy as np
 from tensorsift_kernels.backend import Reduce
 from tensorsift_kernels.compiler.signature import Ptr, T, U
 from tensorsift_kernels.cpu.ops.scatter.partition import Offsets
-from tensorsift_kernels.cpu.runtime.kernel import apart, inline, keep_apart
+from tensorsift_kernels.cpu.runtime.kernel import forbid_inlining, inline, noinline
 from tensorsift_kernels.cpu.simd.floats import wide, widen
 from tensorsift_kernels.cpu.simd.prefetch import prefetch_far
 from tensorsift_kernels.cpu.simd.vector import (
@@ -27,7 +27,7 @@ from tensorsift_kernels.view import Kind
 #: early to prefetch, and where in `x` offsets count from. Both tables can be read that early past their ends.
 Batch = tuple[Offsets, Offsets, int, int, int, int]
 #: Takes the held values, their updates and a setting, and gives the new values.
-Rule = Callable[[Vec, Vec, int], Vec]
+Combiner = Callable[[Vec, Vec, int], Vec]
 
 UNROLLED = 4
 LONG_RUN = 16  # Runs of one target this long repay the branch that is mispredicted at the end of each.
@@ -40,7 +40,7 @@ def reduce_integers(x: Ptr[T], updates: Ptr[T], batch: Batch, reduce: int, kind:
     if reduce == Reduce.REPLACE:
         _apply(x, updates, batch, _replace, 0)
     elif item_bytes(x) == 1 and kind == Kind.BOOL:
-        _apply(x, updates, batch, _vote, 1 if reduce == Reduce.MIN else 0)
+        _apply(x, updates, batch, _logical, 1 if reduce == Reduce.MIN else 0)
     elif reduce == Reduce.ADD:
         _apply(x, updates, batch, _add, 0)
     else:
@@ -59,59 +59,59 @@ def reduce_floats(x: Ptr[T], updates: Ptr[T], batch: Batch, reduce: int, kind: i
 
 
 @inline
-def _replace(held: Vec, update: Vec, unused: int) -> Vec:
+def _replace(current: Vec, update: Vec, unused: int) -> Vec:
     return update
 
 
 @inline
-def _vote(held: Vec, update: Vec, veto: int) -> Vec:
-    return convert(convert(held != 0, held) + convert(update != 0, held) > veto, held)
+def _logical(current: Vec, update: Vec, needs_both: int) -> Vec:
+    return convert(convert(current != 0, current) + convert(update != 0, current) > needs_both, current)
 
 
 @inline
-def _add(held: Vec, update: Vec, unused: int) -> Vec:
-    return held + update
+def _add(current: Vec, update: Vec, unused: int) -> Vec:
+    return current + update
 
 
 @inline
-def _add_float(held: Vec, update: Vec, unused: int) -> Vec:
-    return held + widen(update)
+def _add_float(current: Vec, update: Vec, unused: int) -> Vec:
+    return current + widen(update)
 
 
 @inline
-def _greater_integer(held: Vec, update: Vec, flip: int) -> Vec:
-    return select(update ^ flip > held ^ flip, update, held)
+def _greater_integer(current: Vec, update: Vec, flip: int) -> Vec:
+    return select(update ^ flip > current ^ flip, update, current)
 
 
 @inline
-def _greater_float(held: Vec, update: Vec, sign: int) -> Vec:
-    old, new = widen(held) * sign, widen(update) * sign
-    return select((new <= old) | (old != old), held, update)
+def _greater_float(current: Vec, update: Vec, sign: int) -> Vec:
+    old, new = widen(current) * sign, widen(update) * sign
+    return select((new <= old) | (old != old), current, update)
 
 
 @inline
-def _apply(x: Ptr[U], updates: Ptr[T], batch: Batch, rule: Rule, setting: int) -> None:
+def _apply(x: Ptr[U], updates: Ptr[T], batch: Batch, combiner: Combiner, setting: int) -> None:
     if batch[3] == 1:
-        _apply_items(x + batch[5], updates, batch, rule, setting)
+        _apply_items(x + batch[5], updates, batch, combiner, setting)
     else:
-        _apply_rows(x + batch[5], updates, batch, rule, setting)
+        _apply_rows(x + batch[5], updates, batch, combiner, setting)
 
 
-@apart
-def _apply_items(x: Ptr[U], updates: Ptr[T], batch: Batch, rule: Rule, setting: int) -> None:
-    keep_apart()
+@noinline
+def _apply_items(x: Ptr[U], updates: Ptr[T], batch: Batch, combiner: Combiner, setting: int) -> None:
+    forbid_inlining()
     targets, sources, count, _, ahead, _ = batch
     if count > LONG_RUN and not to_bits(load(targets + 1, LONG_RUN) != targets[0]):
         # Keep the value in a register: waiting for each store takes several times as long as the update.
         target = targets[0]
-        held = load(x + target, 1)
+        current = load(x + target, 1)
         for i in range(count):
             if targets[i] != target:
-                store(x + target, held)
+                store(x + target, current)
                 target = targets[i]
-                held = load(x + target, 1)
-            held = rule(held, load(updates + sources[i], 1), setting)
-        store(x + target, held)
+                current = load(x + target, 1)
+            current = combiner(current, load(updates + sources[i], 1), setting)
+        store(x + target, current)
         return
     tail = count - count % UNROLLED
     for first in range(0, tail, UNROLLED):
@@ -119,35 +119,35 @@ def _apply_items(x: Ptr[U], updates: Ptr[T], batch: Batch, rule: Rule, setting: 
             for i in range(UNROLLED):
                 prefetch_far(x + targets[first + i + ahead])
         for i in range(UNROLLED):
-            _meet(x + targets[first + i], updates + sources[first + i], rule, setting, 1)
+            _combine(x + targets[first + i], updates + sources[first + i], combiner, setting, 1)
     for i in range(tail, count):
         prefetch_far(x + targets[i + ahead])
-        _meet(x + targets[i], updates + sources[i], rule, setting, 1)
+        _combine(x + targets[i], updates + sources[i], combiner, setting, 1)
 
 
-@apart
-def _apply_rows(x: Ptr[U], updates: Ptr[T], batch: Batch, rule: Rule, setting: int) -> None:
-    keep_apart()
+@noinline
+def _apply_rows(x: Ptr[U], updates: Ptr[T], batch: Batch, combiner: Combiner, setting: int) -> None:
+    forbid_inlining()
     targets, sources, count, width, ahead, _ = batch
     for i in range(count):
         if ahead:
             prefetch_row(x + targets[i + ahead], width)
             prefetch_row(updates + sources[i + ahead], width)
-        held, update, column = x + targets[i], updates + sources[i], 0
+        current, update, column = x + targets[i], updates + sources[i], 0
         while column + 16 <= width:
-            _meet(held + column, update + column, rule, setting, 16)
+            _combine(current + column, update + column, combiner, setting, 16)
             column += 16
         while column + 4 <= width:
-            _meet(held + column, update + column, rule, setting, 4)
+            _combine(current + column, update + column, combiner, setting, 4)
             column += 4
         while column < width:
-            _meet(held + column, update + column, rule, setting, 1)
+            _combine(current + column, update + column, combiner, setting, 1)
             column += 1
 
 
 @inline
-def _meet(held: Ptr[U], update: Ptr[T], rule: Rule, setting: int, lanes: int) -> None:
-    store(held, rule(load(held, lanes), load(update, lanes), setting))
+def _combine(current: Ptr[U], update: Ptr[T], combiner: Combiner, setting: int, lanes: int) -> None:
+    store(current, combiner(load(current, lanes), load(update, lanes), setting))
 
 
 @inline

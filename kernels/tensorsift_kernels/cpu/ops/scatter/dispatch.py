@@ -13,7 +13,7 @@ import numpy as np
 from tensorsift_kernels.backend import Reduce
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.ops.cast import cast
-from tensorsift_kernels.cpu.ops.copy import copy, in_reading_order
+from tensorsift_kernels.cpu.ops.copy import copy, reorder_if_transposed
 from tensorsift_kernels.cpu.ops.indices import Indices, check_indices, resolve
 from tensorsift_kernels.cpu.ops.scatter import add_fp16
 from tensorsift_kernels.cpu.ops.scatter.apply import reduce_floats, reduce_integers
@@ -24,19 +24,19 @@ from tensorsift_kernels.cpu.ops.scatter.partition import (
     PATTERN_ROWS,
     SEGMENT_ROWS,
     Offsets,
-    Plan,
-    Sizes,
+    Partitioning,
+    ScatterParams,
     are_offsets,
-    keep_own,
-    list_places,
-    locate,
-    make_plan,
+    list_bases,
+    list_offsets,
+    list_owned,
     owned_blocks,
-    read_sizes,
+    partition_updates,
+    read_params,
 )
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import inline, kernel
-from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, share, team_for
+from tensorsift_kernels.cpu.runtime.parallel_for import Work, parallel_for, parts, thread_count
 from tensorsift_kernels.cpu.simd.floats import FLOATS, float_type
 from tensorsift_kernels.cpu.simd.prefetch import prefetch_far
 from tensorsift_kernels.cpu.simd.vector import LINE_BYTES, item_bytes, poll, recast, stack
@@ -46,7 +46,7 @@ from tensorsift_kernels.view import FLOAT32, INT64, Kind, Shape, View
 
 BATCH_ROWS = 128  # Few enough that the memory system stays busy while a batch is applied.
 QUEUE_ROWS = 512
-QUEUE_ROOM = QUEUE_ROWS + BATCH_ROWS + AHEAD_ROWS + LANES
+QUEUE_CAPACITY = QUEUE_ROWS + BATCH_ROWS + AHEAD_ROWS + LANES
 SWEEP_LEAD_BYTES = 4 << 10
 UPDATES_PER_COPIED_ROW = 2  # With fewer, making and merging a thread's copy costs more than it saves.
 CHAIN_ITEMS = 32  # Finding an update's duplicates costs as much as widening this many items and back.
@@ -55,7 +55,7 @@ CHAIN_ITEMS = 32  # Finding an update's duplicates costs as much as widening thi
 def scatter(cpu: Cpu, launch: Launch, x: View, indices: View, updates: View, reduce: Reduce) -> None:
     if not (x.size and updates.size):
         return check_indices(cpu, launch, indices, x.shape[1])
-    if (copies := _copies_wanted(cpu, x, updates, reduce)) > 1:
+    if (copies := _private_copy_count(cpu, x, updates, reduce)) > 1:
         any_bad = _update_copies(cpu, launch, x, indices, updates, reduce, copies)
     else:
         any_bad = _update(cpu, launch, x, indices, (0, 1, 0), updates, 1, reduce)
@@ -69,14 +69,14 @@ def scatter_elements(
     if x.rank == 1 and x.is_dense and indices.is_dense:
         x, updates = x.reshaped((1, x.size, 1)), updates.reshaped((1, updates.size, 1))
         return scatter(cpu, launch, x, indices, updates, reduce)
-    indices = in_reading_order(cpu, launch, indices)
+    indices = reorder_if_transposed(cpu, launch, indices)
     if not (x.size and updates.size) or _update(
         cpu, launch, x, indices, indices.strides, updates, axis, reduce
     ):
         check_indices(cpu, launch, indices, x.shape[axis])
 
 
-def _copies_wanted(cpu: Cpu, x: View, updates: View, reduce: Reduce) -> int:
+def _private_copy_count(cpu: Cpu, x: View, updates: View, reduce: Reduce) -> int:
     """How many threads should reduce into copies of `x`, which saves each from reading every index.
 
     Grouping the updates so must not change a bit of the result, and would change a sum of floats.
@@ -86,29 +86,29 @@ def _copies_wanted(cpu: Cpu, x: View, updates: View, reduce: Reduce) -> int:
     if not is_exact or dtype.kind is Kind.BOOL or outer > 1 or inner * dtype.size >= LINE_BYTES:
         return 1
     m = updates.shape[1]
-    return min(team_for(cpu, 8 * m + updates.nbytes), m // (n * UPDATES_PER_COPIED_ROW))
+    return min(thread_count(cpu, 8 * m + updates.nbytes), m // (n * UPDATES_PER_COPIED_ROW))
 
 
 def _update_copies(
     cpu: Cpu, launch: Launch, x: View, indices: View, updates: View, reduce: Reduce, count: int
 ) -> bool:
     """Give each of `count` copies a run of the updates, reduce the copies into `x`, and apply the rest."""
-    (_, n, inner), (each, left) = x.shape, divmod(indices.size, count)
+    (_, n, inner), (per_copy, left) = x.shape, divmod(indices.size, count)
     pitch = x.size + BLOCK_BYTES // x.dtype.size  # Threads that wrote closer would steal each other's lines.
-    zero, room = launch.alloc.empty(INT64, ()), launch.alloc.empty(x.dtype, (count, pitch))
-    copies = room.restrided((count, n, inner), (pitch, inner, 1))
+    zero, storage = launch.alloc.empty(INT64, ()), launch.alloc.empty(x.dtype, (count, pitch))
+    copies = storage.restrided((count, n, inner), (pitch, inner, 1))
     ctypes.memset(zero.address, 0, zero.nbytes)
     start = View(zero.buffer, x.dtype, (), None, zero.offset * 8 // x.dtype.size)
     copy(cpu, launch, (start if reduce == Reduce.ADD else x).broadcast_to(copies.shape), copies)
-    runs = updates.sliced(1, 0, count * each).reshaped((count, each, inner))
-    if _update(cpu, launch, copies, indices, (each, 1, 0), runs, 1, reduce):
+    slices = updates.sliced(1, 0, count * per_copy).reshaped((count, per_copy, inner))
+    if _update(cpu, launch, copies, indices, (per_copy, 1, 0), slices, 1, reduce):
         return True
     whole = x.reshaped((1, 1, x.size))
-    for one in range(count):
+    for number in range(count):
         _update(
-            cpu, launch, whole, zero, (0, 0, 0), copies.sliced(0, one, 1).reshaped(whole.shape), 1, reduce
+            cpu, launch, whole, zero, (0, 0, 0), copies.sliced(0, number, 1).reshaped(whole.shape), 1, reduce
         )
-    rest = indices.sliced(0, count * each, left), updates.sliced(1, count * each, left)
+    rest = indices.sliced(0, count * per_copy, left), updates.sliced(1, count * per_copy, left)
     return left > 0 and _update(cpu, launch, x, rest[0], (0, 1, 0), rest[1], 1, reduce)
 
 
@@ -118,27 +118,31 @@ def _update(
     """`strides` give the indices the shape of the updates. Returns whether any is out of bounds."""
     dtype = x.dtype
 
-    def plan_for(x: View) -> Plan:
-        held = x.shape, x.strides, x.dtype.size
-        return make_plan(held, (updates.shape, strides), axis, cpu.threads, cpu.split_bytes)
+    def partitioning_for(x: View) -> Partitioning:
+        target = x.shape, x.strides, x.dtype.size
+        return partition_updates(target, (updates.shape, strides), axis, cpu.threads, cpu.split_bytes)
 
-    plan = plan_for(x)
+    partitioning = partitioning_for(x)
     if dtype.size != 2 or reduce != Reduce.ADD or not dtype.is_float:
-        return _apply(cpu, launch, plan, x, indices, updates, reduce)
+        return _apply(cpu, launch, partitioning, x, indices, updates, reduce)
     # 16-bit floats round once, so they need either each place's updates together, or float32 totals for all.
-    if x.size > CHAIN_ITEMS * plan.rows:
-        targets = launch.alloc.empty(INT64, (plan.rows,))
-        args = plan.places, indices, plan.indices, plan.sizes, targets
-        if any(share(cpu, launch, cpu.load(_list_targets, launch), args, plan.rows, 2 * targets.nbytes)):
+    if x.size > CHAIN_ITEMS * partitioning.rows:
+        targets = launch.alloc.empty(INT64, (partitioning.rows,))
+        args = partitioning.bases, indices, partitioning.indices, partitioning.params, targets
+        if any(
+            parallel_for(
+                cpu, launch, cpu.load(_list_targets, launch), args, partitioning.rows, 2 * targets.nbytes
+            )
+        ):
             return True
-        add_fp16.add_by_place(cpu, launch, x, targets, updates)
+        add_fp16.add_by_chaining(cpu, launch, x, targets, updates)
         return False
     dense, totals = x, launch.alloc.empty(FLOAT32, x.shape)
     if not x.is_dense:
         dense = launch.alloc.empty(dtype, x.shape)
         copy(cpu, launch, x, dense)
     cast(cpu, launch, dense, totals)
-    any_bad = _apply(cpu, launch, plan_for(totals), totals, indices, updates, reduce)
+    any_bad = _apply(cpu, launch, partitioning_for(totals), totals, indices, updates, reduce)
     add_fp16.round_totals(cpu, launch, totals, dense)
     if dense is not x:
         copy(cpu, launch, dense, x)
@@ -146,7 +150,13 @@ def _update(
 
 
 def _apply(
-    cpu: Cpu, launch: Launch, plan: Plan, x: View, indices: View, updates: View, reduce: Reduce
+    cpu: Cpu,
+    launch: Launch,
+    partitioning: Partitioning,
+    x: View,
+    indices: View,
+    updates: View,
+    reduce: Reduce,
 ) -> bool:
     dtype = updates.dtype
     if reduce != Reduce.REPLACE and dtype.is_float:
@@ -154,82 +164,96 @@ def _apply(
     else:
         function = cpu.load(_scatter_integers, launch, WORD_OF_SIZE[dtype.size])
     stop_flag = ctypes.addressof(launch.stop)
-    args = x, plan.places, indices, plan.indices, updates, plan.sizes, reduce, dtype.kind, stop_flag
-    return any(share(cpu, launch, function, args, plan.units, plan.traffic))
+    args = (
+        x,
+        partitioning.bases,
+        indices,
+        partitioning.indices,
+        updates,
+        partitioning.params,
+        reduce,
+        dtype.kind,
+        stop_flag,
+    )
+    return any(parallel_for(cpu, launch, function, args, partitioning.units, partitioning.traffic))
 
 
 @kernel(T=FLOATS)
 def _scatter_floats(
     work: Work,
     x: Ptr[T],
-    places: Layout,
+    bases: Layout,
     indices: Indices,
     indices_layout: Layout,
     updates: Ptr[T],
-    sizes: Ptr[np.int64],
+    params: Ptr[np.int64],
     reduce: int,
     kind: int,
     stop_flag: Ptr[np.int64],
 ) -> bool:
-    operands = x, places, indices, indices_layout, updates
-    return _scatter(work, operands, read_sizes(sizes), reduce_floats, (reduce, kind), stop_flag)
+    operands = x, bases, indices, indices_layout, updates
+    return _scatter(work, operands, read_params(params), reduce_floats, (reduce, kind), stop_flag)
 
 
 @kernel(T=WORDS)
 def _scatter_integers(
     work: Work,
     x: Ptr[T],
-    places: Layout,
+    bases: Layout,
     indices: Indices,
     indices_layout: Layout,
     updates: Ptr[T],
-    sizes: Ptr[np.int64],
+    params: Ptr[np.int64],
     reduce: int,
     kind: int,
     stop_flag: Ptr[np.int64],
 ) -> bool:
-    operands = x, places, indices, indices_layout, updates
-    return _scatter(work, operands, read_sizes(sizes), reduce_integers, (reduce, kind), stop_flag)
+    operands = x, bases, indices, indices_layout, updates
+    return _scatter(work, operands, read_params(params), reduce_integers, (reduce, kind), stop_flag)
 
 
 @inline
 def _scatter(
     work: Work,
     operands: tuple[Ptr[T], Layout, Indices, Layout, Ptr[T]],
-    sizes: Sizes,
+    params: ScatterParams,
     apply: Callable[..., Any],
     how: tuple[int, int],
     stop_flag: Ptr[np.int64],
 ) -> bool:
     """The unit of work is one share of one slab. Returns true for a bad index, or on cancellation."""
-    x, places, indices, indices_layout, updates = operands
+    x, bases, indices, indices_layout, updates = operands
     cursor, stage = stack(indices, CURSOR_SIZE), stack(indices, SEGMENT_ROWS)
-    targets, sources = stack(indices, QUEUE_ROOM), stack(indices, QUEUE_ROOM)
-    pattern, in_turn = stack(indices, PATTERN_ROWS), stack(indices, BATCH_ROWS)
+    targets, sources = stack(indices, QUEUE_CAPACITY), stack(indices, QUEUE_CAPACITY)
+    pattern, identity = stack(indices, PATTERN_ROWS), stack(indices, BATCH_ROWS)
     for i in range(BATCH_ROWS):
-        in_turn[i] = i
-    seek(cursor, places, 0)
-    list_places(cursor, min(sizes.span, PATTERN_ROWS), pattern)
+        identity[i] = i
+    seek(cursor, bases, 0)
+    list_bases(cursor, min(params.span, PATTERN_ROWS), pattern)
     for unit, stop in parts(work):
         while unit < stop:
-            share, slab = divmod(unit, sizes.slabs)
-            panel, owner = divmod(share, sizes.owners)
-            slabs, owned = min(stop - unit, sizes.slabs - slab), owned_blocks(owner, sizes.owners)
+            partition, slab = divmod(unit, params.slabs)
+            panel, owner = divmod(partition, params.owners)
+            slabs, owned = min(stop - unit, params.slabs - slab), owned_blocks(owner, params.owners)
             unit += slabs
             # The share is runs of updates, `step` apart, and `width` items of each row, `skipped` into it.
-            first, last = slab * sizes.slab_rows, (slab + slabs) * sizes.slab_rows
-            column = panel * sizes.share_width
-            if sizes.line:
-                first, step, run = first + column, sizes.line, min(sizes.share_width, sizes.line - column)
+            first, last = slab * params.slab_rows, (slab + slabs) * params.slab_rows
+            column = panel * params.partition_width
+            if params.line:
+                first, step, run = (
+                    first + column,
+                    params.line,
+                    min(params.partition_width, params.line - column),
+                )
                 skipped, width = 0, 1
             else:
                 step = run = last - first
-                skipped, width = column, min(sizes.share_width, sizes.width - column)
+                skipped, width = column, min(params.partition_width, params.width - column)
             at, applied, queued = first, 0, 0
             while at < last:
-                count = min(SEGMENT_ROWS, first + run - at, sizes.span - at % sizes.span)
-                seek(cursor, places, at)
-                shifts = pattern + at % sizes.period
+                count = min(SEGMENT_ROWS, first + run - at, params.span - at % params.span)
+                seek(cursor, bases, at)
+                shifts = pattern + at % params.period
                 origin = cursor[OFFSET] - shifts[0] + skipped
                 seek(cursor, indices_layout, at)
                 segment = read(indices, cursor, count, stage)
@@ -239,25 +263,29 @@ def _scatter(
                 for i in range(0, count, BATCH_ROWS):
                     if poll(stop_flag):
                         return True
-                    rows, source = min(BATCH_ROWS, count - i), (at + i) * sizes.width + skipped
-                    is_direct = are_offsets(segment + i, rows, sizes)
-                    if is_direct and not sizes.ahead:
-                        _prefetch_in_order(x, updates, at + i, rows, sizes)
-                        apply(x, updates + source, (segment + i, in_turn, rows, 1, 0, origin), *how)
+                    rows, source = min(BATCH_ROWS, count - i), (at + i) * params.width + skipped
+                    is_direct = are_offsets(segment + i, rows, params)
+                    if is_direct and not params.ahead:
+                        _prefetch_in_order(x, updates, at + i, rows, params)
+                        apply(x, updates + source, (segment + i, identity, rows, 1, 0, origin), *how)
                         continue
                     ends = targets + queued, sources + queued
                     if is_direct:
-                        kept = keep_own((segment + i, rows), (origin, source), owned, sizes.block_bits, ends)
+                        kept = list_owned(
+                            (segment + i, rows), (origin, source), owned, params.block_bits, ends
+                        )
                     else:
-                        kept = locate((segment + i, shifts + i, rows), (origin, source), owned, sizes, ends)
+                        kept = list_offsets(
+                            (segment + i, shifts + i, rows), (origin, source), owned, params, ends
+                        )
                     if kept < 0:
                         return True
                     if kept:
-                        _prefetch_in_order(x, updates, at + i, rows, sizes)
+                        _prefetch_in_order(x, updates, at + i, rows, params)
                     queued += kept
-                    due = queued if following >= last and i + rows == count else queued - sizes.ahead
+                    due = queued if following >= last and i + rows == count else queued - params.ahead
                     if due > applied:
-                        batch = targets + applied, sources + applied, due - applied, width, sizes.ahead, 0
+                        batch = targets + applied, sources + applied, due - applied, width, params.ahead, 0
                         apply(x, updates, batch, *how)
                         applied = due
                     if queued > QUEUE_ROWS:
@@ -269,33 +297,33 @@ def _scatter(
 
 
 @inline
-def _prefetch_in_order(x: Ptr[T], updates: Ptr[T], at: int, rows: int, sizes: Sizes) -> None:
+def _prefetch_in_order(x: Ptr[T], updates: Ptr[T], at: int, rows: int, params: ScatterParams) -> None:
     """Prefetch a batch's worth of later updates if they are single items, and of `x` if it is swept."""
-    if sizes.width == 1:
-        coming = recast(updates + at + sizes.lead, np.int8)
+    if params.width == 1:
+        upcoming = recast(updates + at + params.lead, np.int8)
         for byte in range(0, rows * item_bytes(updates), LINE_BYTES):
-            prefetch_far(coming + byte)
-    coming = recast(x, np.int8) + ((at + sizes.slab_rows) * sizes.sweep >> 8) + SWEEP_LEAD_BYTES
-    for byte in range(0, rows * sizes.sweep >> 8, LINE_BYTES):
-        prefetch_far(coming + byte)
+            prefetch_far(upcoming + byte)
+    upcoming = recast(x, np.int8) + ((at + params.slab_rows) * params.sweep >> 8) + SWEEP_LEAD_BYTES
+    for byte in range(0, rows * params.sweep >> 8, LINE_BYTES):
+        prefetch_far(upcoming + byte)
 
 
 @kernel()
 def _list_targets(
-    work: Work, places: Layout, indices: Indices, indices_layout: Layout, table: Ptr[np.int64], out: Offsets
+    work: Work, bases: Layout, indices: Indices, indices_layout: Layout, table: Ptr[np.int64], out: Offsets
 ) -> bool:
     """The offset in `x` of every update. Returns whether any index is out of bounds."""
-    sizes, any_bad = read_sizes(table), False
+    params, any_bad = read_params(table), False
     cursor, stage = stack(indices, CURSOR_SIZE), stack(indices, SEGMENT_ROWS)
     for start, stop in parts(work):
         for at in range(start, stop, SEGMENT_ROWS):
             count = min(SEGMENT_ROWS, stop - at)
-            seek(cursor, places, at)
-            list_places(cursor, count, out + at)
+            seek(cursor, bases, at)
+            list_bases(cursor, count, out + at)
             seek(cursor, indices_layout, at)
             segment = read(indices, cursor, count, stage)
             for i in range(count):
-                index, is_bad = resolve(segment[i], sizes.extent)
-                out[at + i] += index * sizes.stride
+                index, is_bad = resolve(segment[i], params.extent)
+                out[at + i] += index * params.stride
                 any_bad |= is_bad
     return any_bad

@@ -17,11 +17,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorsift_kernels.compiler.signature import Ptr
-from tensorsift_kernels.cpu.ops.indices import Indices, screen
-from tensorsift_kernels.cpu.runtime.kernel import apart, inline, int64s, keep_apart, routine
+from tensorsift_kernels.cpu.ops.indices import Indices, resolve_lanes
+from tensorsift_kernels.cpu.runtime.kernel import forbid_inlining, inline, int64s, noinline, routine
 from tensorsift_kernels.cpu.simd.partial import load_tail
 from tensorsift_kernels.cpu.simd.prefetch import prefetch_far
-from tensorsift_kernels.cpu.simd.shuffle import store_chosen
+from tensorsift_kernels.cpu.simd.shuffle import compress_store
 from tensorsift_kernels.cpu.simd.vector import (
     LINE_BYTES,
     Vec,
@@ -41,23 +41,23 @@ from tensorsift_kernels.view import Shape, dense_strides, merge_axes
 Offsets = Ptr[np.int64]
 
 LANES = 8
-MOST_PERIOD = 512
+MAX_PERIOD = 512
 SEGMENT_ROWS = 2048  # The most updates whose places come from one `seek`.
-PATTERN_ROWS = MOST_PERIOD + SEGMENT_ROWS + LANES
+PATTERN_ROWS = MAX_PERIOD + SEGMENT_ROWS + LANES
 AHEAD_INDICES = 512
 AHEAD_ROWS = 96  # How far the prefetching of targets runs ahead, in rows or in bytes, whichever is nearer.
 AHEAD_BYTES = 8 << 10
-SHARE_BYTES = 64 << 10  # The most of a row in one share, so that cancellation is noticed soon.
-LEAST_SHARE_BYTES = 2 << 10  # Shorter pieces of rows would defeat the processor's prefetching.
-LEAST_PANEL = 64  # In columns. Moving to the next line of a panel costs as much as a few dozen updates.
+MAX_PARTITION_BYTES = 64 << 10  # The most of a row in one share, so that cancellation is noticed soon.
+MIN_PARTITION_BYTES = 2 << 10  # Shorter pieces of rows would defeat the processor's prefetching.
+MIN_PANEL = 64  # In columns. Moving to the next line of a panel costs as much as a few dozen updates.
 CACHED_BYTES = 256 << 10  # Places within this much memory stay in a core's own cache.
 SWEPT_BYTES = 32  # With no more of `x` than this for each update, it is prefetched whole and in order.
 BLOCK_BYTES = 4 << 10  # The processor prefetches within a page, and would steal lines from smaller blocks.
 EVERY_BLOCK = -1
-MOST_OWNERS = 8  # With more, reading every index takes each of them longer than its own updates do.
+MAX_OWNERS = 8  # With more, reading every index takes each of them longer than its own updates do.
 
 
-class Sizes(NamedTuple):
+class ScatterParams(NamedTuple):
     """What a kernel needs to know of a scatter. Lengths count items."""
 
     extent: int  #: Of the indexed axis.
@@ -69,7 +69,7 @@ class Sizes(NamedTuple):
     period: int
     span: int
     line: int  #: With panels, the updates from one position along the indexed axis to the next. Else 0.
-    share_width: int  #: The columns of a row, or of a line, in one share.
+    partition_width: int  #: The columns of a row, or of a line, in one share.
     owners: int
     block_bits: int
     ahead: int  #: How many rows early a target is prefetched, or 0 for not at all.
@@ -78,20 +78,20 @@ class Sizes(NamedTuple):
     sweep: int  #: If `x` is prefetched in order, its bytes for each 256 updates. Else 0.
 
 
-class Plan(NamedTuple):
+class Partitioning(NamedTuple):
     #: The layout of `x` in the shape of the list of updates, standing still along the indexed axis.
-    places: ctypes.Array[ctypes.c_int64]
+    bases: ctypes.Array[ctypes.c_int64]
     indices: ctypes.Array[ctypes.c_int64]
-    sizes: ctypes.Array[ctypes.c_int64]
+    params: ctypes.Array[ctypes.c_int64]
     units: int  #: Shares in all.
     rows: int
     traffic: int
 
 
 @functools.lru_cache(256)
-def make_plan(
+def partition_updates(
     x: tuple[Shape, Shape, int], indices: tuple[Shape, Shape], axis: int, threads: int, split_bytes: int
-) -> Plan:
+) -> Partitioning:
     """From the shape, strides and item size of `x`, and the shape and strides of the indices."""
     (x_shape, x_strides, size), (shape, index_strides), width = x, indices, 1
     while len(shape) - 1 > axis and (shape[-1] == 1 or (index_strides[-1], x_strides[-1]) == (0, width)):
@@ -99,59 +99,75 @@ def make_plan(
         shape, index_strides, x_strides = shape[:-1], index_strides[:-1], x_strides[:-1]
     extent, stride, rows = x_shape[axis], x_strides[axis], math.prod(shape)
     slabs, line, row_bytes = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]), width * size
-    place_extents, (place_strides,) = merge_axes(shape, (*x_strides[:axis], 0, *x_strides[axis + 1 :]))
+    base_extents, (base_strides,) = merge_axes(shape, (*x_strides[:axis], 0, *x_strides[axis + 1 :]))
     index_extents, (index_steps,) = merge_axes(shape, index_strides)
-    axes = zip(place_extents, dense_strides(place_extents), strict=True)
-    period, span = next((step, n * step) for n, step in axes if step <= MOST_PERIOD)
+    axes = zip(base_extents, dense_strides(base_extents), strict=True)
+    period, span = next((step, n * step) for n, step in axes if step <= MAX_PERIOD)
 
     reached = extent * line * row_bytes  # By the updates of one slab.
     traffic = rows * (8 + row_bytes) + 2 * min(slabs * reached, rows * max(row_bytes, LINE_BYTES))
-    wanted = -(-threads // slabs) if traffic >= split_bytes else 1
-    if width == 1 and line >= 2 * LEAST_PANEL and (wanted > 1 or reached > CACHED_BYTES):
-        columns = min(line // LEAST_PANEL, max(wanted, -(-reached // CACHED_BYTES)))
+    per_slab = -(-threads // slabs) if traffic >= split_bytes else 1
+    if width == 1 and line >= 2 * MIN_PANEL and (per_slab > 1 or reached > CACHED_BYTES):
+        columns = min(line // MIN_PANEL, max(per_slab, -(-reached // CACHED_BYTES)))
         divided = line
     else:
-        columns = max(-(-row_bytes // SHARE_BYTES), min(wanted, row_bytes // LEAST_SHARE_BYTES))
+        columns = max(-(-row_bytes // MAX_PARTITION_BYTES), min(per_slab, row_bytes // MIN_PARTITION_BYTES))
         divided, line = width, 0
-    share_width = -(-divided * size // (columns * LINE_BYTES)) * LINE_BYTES // size
-    columns = -(-divided // share_width)
-    owners = max(1, min(wanted // columns, MOST_OWNERS, reached // (2 * BLOCK_BYTES)))
+    partition_width = -(-divided * size // (columns * LINE_BYTES)) * LINE_BYTES // size
+    columns = -(-divided // partition_width)
+    owners = max(1, min(per_slab // columns, MAX_OWNERS, reached // (2 * BLOCK_BYTES)))
     if width == 1 and reached < split_bytes // 4:  # In the cache, an update costs no more than skipping it.
         owners = 1
 
     x_bytes = size * (extent * stride + sum((n - 1) * x_strides[a] for a, n in enumerate(shape[:axis])))
     sweeps = width == columns == owners == 1 and reached <= CACHED_BYTES and x_bytes <= SWEPT_BYTES * rows
-    ahead = 0 if sweeps else max(1, min(AHEAD_ROWS, AHEAD_BYTES // (min(width, share_width) * size)))
+    ahead = 0 if sweeps else max(1, min(AHEAD_ROWS, AHEAD_BYTES // (min(width, partition_width) * size)))
     sweep = x_bytes * 256 // rows if sweeps and slabs > 1 else 0
-    lead = line * -(-AHEAD_INDICES // share_width) or AHEAD_INDICES
+    lead = line * -(-AHEAD_INDICES // partition_width) or AHEAD_INDICES
     block_bits = (max(BLOCK_BYTES, reached // 32) // size).bit_length() - 1
-    is_direct = width == stride == period == 1 and not place_strides[-1]
+    is_direct = width == stride == period == 1 and not base_strides[-1]
     if (is_direct or (slabs == 1 and row_bytes < LINE_BYTES)) and owners == 1 and reached <= CACHED_BYTES:
         ahead = 0
-    shares, fetching = (line, share_width, owners, block_bits), (ahead, is_direct, lead, sweep)
-    sizes = Sizes(extent, stride, width, slabs, rows // slabs, period, span, *shares, *fetching)
-    layouts = layout(place_extents, place_strides), layout(index_extents, index_steps)
-    return Plan(*layouts, int64s(sizes), columns * owners * slabs, rows, traffic)
+    partitions, prefetching = (line, partition_width, owners, block_bits), (ahead, is_direct, lead, sweep)
+    params = ScatterParams(
+        extent, stride, width, slabs, rows // slabs, period, span, *partitions, *prefetching
+    )
+    layouts = layout(base_extents, base_strides), layout(index_extents, index_steps)
+    return Partitioning(*layouts, int64s(params), columns * owners * slabs, rows, traffic)
 
 
 @inline
-def read_sizes(s: Ptr[np.int64]) -> Sizes:
-    return Sizes(
-        s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7], s[8], s[9], s[10], s[11], s[12], s[13], s[14]
+def read_params(table: Ptr[np.int64]) -> ScatterParams:
+    return ScatterParams(
+        table[0],
+        table[1],
+        table[2],
+        table[3],
+        table[4],
+        table[5],
+        table[6],
+        table[7],
+        table[8],
+        table[9],
+        table[10],
+        table[11],
+        table[12],
+        table[13],
+        table[14],
     )
 
 
 @routine
-def list_places(places: Cursor, count: int, out: Offsets) -> None:
+def list_bases(bases: Cursor, count: int, out: Offsets) -> None:
     """The offsets of the cursor's next elements."""
-    pitch, step = places[PITCH], places[STEP]
+    pitch, step = bases[PITCH], bases[STEP]
     while count:
-        rows, columns = next_block(places, count)
-        corner = places[OFFSET]
+        rows, columns = next_block(bases, count)
+        corner = bases[OFFSET]
         for row in range(rows):
             for column in range(columns):
                 out[row * columns + column] = corner + row * pitch + column * step
-        advance(places, rows, columns)
+        advance(bases, rows, columns)
         out += rows * columns
         count -= rows * columns
 
@@ -168,27 +184,27 @@ def owned_blocks(owner: int, owners: int) -> int:
 
 
 @inline
-def are_offsets(indices: Indices, count: int, sizes: Sizes) -> bool:
+def are_offsets(indices: Indices, count: int, params: ScatterParams) -> bool:
     """Whether a batch's indices can stand for its targets as they are, which saves listing those."""
-    if not sizes.is_direct or count % LANES:
+    if not params.is_direct or count % LANES:
         return False
     signs = splat(indices, LANES, 0)
     for i in range(0, count, LANES):
-        prefetch_far(indices + sizes.lead + i)
-        signs |= load(indices + i, LANES) | sizes.extent - 1 - load(indices + i, LANES)
+        prefetch_far(indices + params.lead + i)
+        signs |= load(indices + i, LANES) | params.extent - 1 - load(indices + i, LANES)
     return not to_bits(signs < 0)
 
 
-@apart
-def keep_own(
+@noinline
+def list_owned(
     batch: tuple[Indices, int],
     origins: tuple[int, int],
     owned: int,
     block_bits: int,
     out: tuple[Offsets, Offsets],
 ) -> int:
-    """As `locate`, for a batch whose indices `are_offsets`. Packing vectors would be slower."""
-    keep_apart()
+    """As `list_offsets`, for a batch whose indices `are_offsets`. Packing vectors would be slower."""
+    forbid_inlining()
     (indices, count), (targets, sources), kept = batch, out, 0
     if _in_one_block(indices, count, origins[0], block_bits):  # As sorted indices mostly are.
         if not owned >> (indices[0] + origins[0] >> block_bits & 63) & 1:
@@ -215,40 +231,44 @@ def _in_one_block(indices: Indices, count: int, origin: int, block_bits: int) ->
     return not to_bits(differences >> block_bits != 0)
 
 
-@apart
-def locate(
+@noinline
+def list_offsets(
     batch: tuple[Indices, Offsets, int],
     origins: tuple[int, int],
     owned: int,
-    sizes: Sizes,
+    params: ScatterParams,
     out: tuple[Offsets, Offsets],
 ) -> int:
     """List the offsets of a batch's own targets and updates. Returns how many, or -1 for a bad index.
 
     The batch is its indices, their places and their count. `origins` are added to the two lists.
     """
-    keep_apart()
-    (indices, places, count), (targets, sources) = batch, out
-    updates, kept, tail = iota(sources, LANES) * sizes.width + origins[1], 0, count - count % LANES
-    coming, any_bad = indices + sizes.lead, splat(indices, LANES, 0)
+    forbid_inlining()
+    (indices, bases, count), (targets, sources) = batch, out
+    updates, kept, tail = iota(sources, LANES) * params.width + origins[1], 0, count - count % LANES
+    upcoming, any_bad = indices + params.lead, splat(indices, LANES, 0)
     for i in range(0, tail, LANES):
-        prefetch_far(coming + i)
-        index, is_bad = screen(load(indices + i, LANES), sizes.extent)
-        offsets = index * sizes.stride + load(places + i, LANES) + origins[0]
-        kept += _keep(offsets, updates, LANES, owned, sizes.block_bits, (targets + kept, sources + kept))
-        updates, any_bad = updates + LANES * sizes.width, any_bad | is_bad
+        prefetch_far(upcoming + i)
+        index, is_bad = resolve_lanes(load(indices + i, LANES), params.extent)
+        offsets = index * params.stride + load(bases + i, LANES) + origins[0]
+        kept += _store_owned(
+            offsets, updates, LANES, owned, params.block_bits, (targets + kept, sources + kept)
+        )
+        updates, any_bad = updates + LANES * params.width, any_bad | is_bad
     left = count - tail
     if left:
         last = load_tail(indices + tail, LANES, left, address(indices + count))
-        index, is_bad = screen(select(iota(last, LANES) < left, last, 0), sizes.extent)
-        offsets = index * sizes.stride + load(places + tail, LANES) + origins[0]
-        kept += _keep(offsets, updates, left, owned, sizes.block_bits, (targets + kept, sources + kept))
+        index, is_bad = resolve_lanes(select(iota(last, LANES) < left, last, 0), params.extent)
+        offsets = index * params.stride + load(bases + tail, LANES) + origins[0]
+        kept += _store_owned(
+            offsets, updates, left, owned, params.block_bits, (targets + kept, sources + kept)
+        )
         any_bad |= is_bad
     return -1 if to_bits(any_bad < 0) else kept
 
 
 @inline
-def _keep(
+def _store_owned(
     offsets: Vec, updates: Vec, count: int, owned: int, block_bits: int, out: tuple[Offsets, Offsets]
 ) -> int:
     """Store those of the first `count` lanes whose blocks are `owned`, and count them."""
@@ -258,6 +278,6 @@ def _keep(
         return count
     blocks = reinterpret(reinterpret(offsets, np.uint64) >> block_bits, np.int64)
     own = to_bits(owned << (~blocks & 63) < 0) & (1 << count) - 1
-    store_chosen(out[0], offsets, own)
-    store_chosen(out[1], updates, own)
+    compress_store(out[0], offsets, own)
+    compress_store(out[1], updates, own)
     return int(popcount(own))

@@ -1,8 +1,8 @@
 """What the two ways of scoring share, so that a score has the same bits whichever way it is made.
 
-Only the length of a row decides the order of its sum. Its items go in turn to `CHAINS` running sums, which
-are then added in neighbouring pairs. The items of a last, partial turn go to the last sums. A row with fewer
-items than that is summed from left to right.
+The order of a row's sum depends only on the row's length. Items go round-robin to `ACCUMULATORS` running
+sums, which are then added pairwise. The items of a last, partial round go to the last accumulators. A row
+with fewer items than accumulators is summed from left to right.
 """
 
 import math
@@ -15,8 +15,8 @@ from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cpu.runtime.kernel import inline
 from tensorsift_kernels.cpu.simd.vector import Vec, select, to_bits
 
-CHAINS = 8  # This fixes the order of summation, so it must not follow the host's vector width.
-PASS = 32  #: Queries in one pass over a chunk. They stay in the first-level cache.
+ACCUMULATORS = 8  # This fixes the order of summation, so it must not follow the host's vector width.
+PASS_QUERIES = 32  #: Queries in one pass over a chunk. They stay in the first-level cache.
 COSINE, L2 = int(Metric.COSINE), int(Metric.L2)
 
 
@@ -25,7 +25,7 @@ class Scoring(NamedTuple):
     metric: int
     chunk: int  #: The rows that are scored at once, in whole blocks.
     pitch: int  #: From one query's scores to the next.
-    turning: int  #: The fewest queries that repay turning rows into columns.
+    transposed_from: int  #: The fewest queries that repay turning rows into columns.
 
 
 class Chunk(NamedTuple):
@@ -42,7 +42,7 @@ class Queries(NamedTuple):
 
 
 @inline
-def measurable(lengths: Vec) -> Vec:
+def lengths_or_nan(lengths: Vec) -> Vec:
     """Rows' lengths, with NaN for those that cannot be trusted. Their cosines are then NaN too."""
     return select((lengths >= SHORTEST_ROW) & (lengths <= LONGEST_ROW), lengths, math.nan)
 

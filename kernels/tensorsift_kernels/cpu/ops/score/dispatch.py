@@ -6,10 +6,22 @@ import numpy as np
 
 from tensorsift_kernels.backend import Metric
 from tensorsift_kernels.compiler.signature import Ptr, T
-from tensorsift_kernels.cpu.ops.score.common import CHAINS, COSINE, PASS, Chunk, Queries, Scoring
+from tensorsift_kernels.cpu.ops.score.common import (
+    ACCUMULATORS,
+    COSINE,
+    PASS_QUERIES,
+    Chunk,
+    Queries,
+    Scoring,
+)
 from tensorsift_kernels.cpu.ops.score.rescore import rescore
-from tensorsift_kernels.cpu.ops.score.row_major import BLOCK, WIDEST, measure, score_along
-from tensorsift_kernels.cpu.ops.score.transposed import LONGEST, ROWS, score_across
+from tensorsift_kernels.cpu.ops.score.row_major import (
+    BLOCK,
+    MAX_TILE_QUERIES,
+    compute_lengths,
+    score_row_major,
+)
+from tensorsift_kernels.cpu.ops.score.transposed import MAX_ROW_ITEMS, ROWS, score_transposed
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import int64s, kernel, unpack
 from tensorsift_kernels.cpu.simd.floats import FLOATS, float_type, wide
@@ -27,8 +39,8 @@ _ITEMS_PER_QUERY = 24
 def scoring_for(cpu: Cpu, table: View, metric: Metric, pitch: int) -> ctypes.Array[ctypes.c_int64]:
     """A `Scoring`, ready to pass to a kernel."""
     d, items = table.shape[1], _ITEMS_PER_QUERY // (2 if cpu.level == "avx512" else 1)
-    turning = d // items if d <= LONGEST else PASS + 1
-    return int64s(Scoring(d, metric, chunk_rows(table), pitch, turning))
+    transposed_from = d // items if d <= MAX_ROW_ITEMS else PASS_QUERIES + 1
+    return int64s(Scoring(d, metric, chunk_rows(table), pitch, transposed_from))
 
 
 def chunk_rows(table: View) -> int:
@@ -39,26 +51,26 @@ def chunk_rows(table: View) -> int:
 def scan_traffic(table: View, queries: View) -> int:
     """The bytes that take as long to read as this takes to score."""
     (n, d), q = table.shape, queries.shape[0]
-    return n * (d + 2 * CHAINS) * queries.dtype.size * -(-q // WIDEST)
+    return n * (d + 2 * ACCUMULATORS) * queries.dtype.size * -(-q // MAX_TILE_QUERIES)
 
 
 def score(cpu: Cpu, launch: Launch, table: View, queries: View, metric: Metric, out: View) -> None:
     if not out.size:
         return
     (q, n), d = out.shape, table.shape[1]
-    work, stop = cpu.load(score_rows, launch, float_type(table.dtype)), ctypes.byref(launch.stop)
+    scorer, stop = cpu.load(score_rows, launch, float_type(table.dtype)), ctypes.byref(launch.stop)
     scoring, traffic = scoring_for(cpu, table, metric, n), scan_traffic(table, queries)
 
     def part(first: int, last: int, first_query: int, last_query: int) -> None:
         rows = table.address + first * d * table.dtype.size
-        asked = queries.address + first_query * d * out.dtype.size
+        query_data = queries.address + first_query * d * out.dtype.size
         scores = out.address + (first_query * n + first) * out.dtype.size
-        work(rows, None, last - first, asked, last_query - first_query, scores, scoring, stop)
+        scorer(rows, None, last - first, query_data, last_query - first_query, scores, scoring, stop)
 
     if n >= q:
         cpu.map(launch, part, [(*span, 0, q) for span in cpu.spans(n, traffic, ROWS)])
     else:
-        cpu.map(launch, part, [(0, n, *span) for span in cpu.spans(q, traffic, WIDEST)])
+        cpu.map(launch, part, [(0, n, *span) for span in cpu.spans(q, traffic, MAX_TILE_QUERIES)])
     launch.check()
 
 
@@ -76,18 +88,18 @@ def score_rows(
     """Score the first `n` rows, or `n` listed ones if those are no more than a chunk, against `q` queries."""
     scoring = unpack(scoring_table, Scoring)
     queries, out = recast(query_bytes, wide(table)), recast(out_bytes, wide(table))
-    first, lengths = 0, stack(queries, PASS)
+    first, lengths = 0, stack(queries, PASS_QUERIES)
     while first < n and not poll(stop):
         chunk = Chunk(table + first * scoring.d, listed, min(scoring.chunk, n - first))
-        for query in range(0, q, PASS):
+        for query in range(0, q, PASS_QUERIES):
             scores = out + (query * scoring.pitch + first)
-            some = Queries(queries + query * scoring.d, min(PASS, q - query), lengths, scores)
+            batch = Queries(queries + query * scoring.d, min(PASS_QUERIES, q - query), lengths, scores)
             if scoring.metric == COSINE:
-                measure(some, scoring.d)
-            if some.size >= scoring.turning:
-                is_doubtful = score_across(chunk, some, scoring, stop)
+                compute_lengths(batch, scoring.d)
+            if batch.size >= scoring.transposed_from:
+                needs_rescore = score_transposed(chunk, batch, scoring, stop)
             else:
-                is_doubtful = score_along(chunk, some, scoring, stop)
-            if is_doubtful:
-                rescore(chunk, some, scoring, stop)
+                needs_rescore = score_row_major(chunk, batch, scoring, stop)
+            if needs_rescore:
+                rescore(chunk, batch, scoring, stop)
         first += scoring.chunk

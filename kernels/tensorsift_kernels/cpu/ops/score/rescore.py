@@ -12,7 +12,7 @@ import numpy as np
 from tensorsift_kernels.backend import EXTREME, RESCALE
 from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cpu.ops.score.common import COSINE, L2, Chunk, Queries, Scoring, not_finite
-from tensorsift_kernels.cpu.runtime.kernel import apart, inline, keep_apart
+from tensorsift_kernels.cpu.runtime.kernel import forbid_inlining, inline, noinline
 from tensorsift_kernels.cpu.simd.floats import wide, widen
 from tensorsift_kernels.cpu.simd.vector import (
     address,
@@ -28,18 +28,18 @@ from tensorsift_kernels.cpu.simd.vector import (
 _LANES = 8
 
 
-@apart
+@noinline
 def rescore(chunk: Chunk, queries: Queries, scoring: Scoring, stop: Ptr[np.int64]) -> None:
-    keep_apart()
+    forbid_inlining()
     d = scoring.d
     for first in range(0, chunk.size, _LANES):
-        doubtful = 0
+        non_finite = 0
         for query in range(queries.size):
             scores = queries.out + (query * scoring.pitch + first)
-            doubtful |= not_finite(load_first(scores, _LANES, chunk.size - first))
-        while doubtful and not poll(stop):
-            at = first + lowest_bit(doubtful)
-            doubtful &= doubtful - 1
+            non_finite |= not_finite(load_first(scores, _LANES, chunk.size - first))
+        while non_finite and not poll(stop):
+            at = first + lowest_bit(non_finite)
+            non_finite &= non_finite - 1
             row = chunk.table + (chunk.listed[at] if address(chunk.listed) else at) * d
             is_finite, is_zero = _classify(row, d)
             for query in range(queries.size):
@@ -51,7 +51,9 @@ def rescore(chunk: Chunk, queries: Queries, scoring: Scoring, stop: Ptr[np.int64
                 elif not is_finite:
                     score[0] = -math.inf
                 else:
-                    score[0] = 0 if is_zero else _exact(row, queries.items + query * d, d, scoring.metric)
+                    score[0] = (
+                        0 if is_zero else _score_in_float64(row, queries.items + query * d, d, scoring.metric)
+                    )
                     score[0] += 0  # Rounding can give -0.0.
 
 
@@ -68,8 +70,8 @@ def _classify(row: Ptr[Any], d: int) -> tuple[bool, bool]:
 
 
 @inline
-def _exact(row: Ptr[Any], query: Ptr[Any], d: int, metric: int) -> float:
-    row_scale, query_scale = _scale(row, d), _scale(query, d)
+def _score_in_float64(row: Ptr[Any], query: Ptr[Any], d: int, metric: int) -> float:
+    row_scale, query_scale = _scale_for(row, d), _scale_for(query, d)
     dot = row_square = query_square = 0.0
     for at in range(d):
         x, y = _item(row, at) * row_scale, _item(query, at) * query_scale
@@ -80,7 +82,7 @@ def _exact(row: Ptr[Any], query: Ptr[Any], d: int, metric: int) -> float:
 
 
 @inline
-def _scale(vector: Ptr[Any], d: int) -> float:
+def _scale_for(vector: Ptr[Any], d: int) -> float:
     largest = 0.0
     for at in range(d):
         largest = max(largest, abs(_item(vector, at)))

@@ -10,19 +10,19 @@ import numpy as np
 
 from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cpu.ops.score.common import (
-    CHAINS,
+    ACCUMULATORS,
     COSINE,
     L2,
-    PASS,
+    PASS_QUERIES,
     Chunk,
     Queries,
     Scoring,
     cosines,
-    measurable,
+    lengths_or_nan,
     not_finite,
     unsigned_zeros,
 )
-from tensorsift_kernels.cpu.runtime.kernel import apart, inline, keep_apart
+from tensorsift_kernels.cpu.runtime.kernel import forbid_inlining, inline, noinline
 from tensorsift_kernels.cpu.simd.floats import add_pairs, fma, square_root, wide, widen
 from tensorsift_kernels.cpu.simd.partial import store_tail
 from tensorsift_kernels.cpu.simd.prefetch import prefetch_far
@@ -43,11 +43,11 @@ from tensorsift_kernels.cpu.simd.vector import (
 )
 
 STREAMS = 4
-WIDEST = 8  #: The most queries in a tile. Scoring that many takes about as long as reading the row.
-_SUMS = STREAMS * CHAINS  # What one query adds to a tile.
-_RUN = 16  # Tiles whose scores are put in order together: a cache line for each stream.
-BLOCK = STREAMS * _RUN
-_TILE_SUMS, _PASS_SCORES = WIDEST * _SUMS, PASS * BLOCK
+MAX_TILE_QUERIES = 8  #: The most queries in a tile. Scoring that many takes about as long as reading the row.
+_SUMS = STREAMS * ACCUMULATORS  # What one query adds to a tile.
+_BLOCK_TILES = 16  # Tiles whose scores are put in order together: a cache line for each stream.
+BLOCK = STREAMS * _BLOCK_TILES
+_TILE_SUMS, _PASS_SCORES = MAX_TILE_QUERIES * _SUMS, PASS_QUERIES * BLOCK
 # The hardware cannot foresee listed rows, and falls behind when each row has many queries.
 _PREFETCH_QUERIES = 4
 _TILES_AHEAD = 3
@@ -56,38 +56,38 @@ _LINES_AHEAD = 16  # It does follow the rest of a long row.
 _Rows = tuple[Ptr[Any], Ptr[Any], Ptr[Any], Ptr[Any]]
 
 
-@apart
-def score_along(chunk: Chunk, queries: Queries, scoring: Scoring, stop: Ptr[np.int64]) -> bool:
-    """For rows of `CHAINS` items or more. Returns whether some score may not be finite."""
-    keep_apart()
-    d, q, cosine, share = scoring.d, queries.size, scoring.metric == COSINE, -(-chunk.size // STREAMS)
-    # A block holds `_RUN` tiles in turn. There is one for each query, and one for the rows' lengths.
+@noinline
+def score_row_major(chunk: Chunk, queries: Queries, scoring: Scoring, stop: Ptr[np.int64]) -> bool:
+    """For rows of `ACCUMULATORS` items or more. Returns whether some score may not be finite."""
+    forbid_inlining()
+    d, q, cosine, stream_rows = scoring.d, queries.size, scoring.metric == COSINE, -(-chunk.size // STREAMS)
+    # A block holds `_BLOCK_TILES` tiles in turn. There is one for each query, and one for the rows' lengths.
     blocks, lengths = stack(queries.items, _PASS_SCORES), stack(queries.items, BLOCK)
-    doubtful = 0
-    for first in range(0, share, _RUN):
-        for tile in range(first, min(first + _RUN, share)):
+    non_finite = 0
+    for first in range(0, stream_rows, _BLOCK_TILES):
+        for tile in range(first, min(first + _BLOCK_TILES, stream_rows)):
             if poll(stop):
                 return False
-            rows = _tile_rows(chunk, d, tile, share)
+            rows = _tile_rows(chunk, d, tile, stream_rows)
             if address(chunk.listed) or q >= _PREFETCH_QUERIES:
-                _prefetch(_tile_rows(chunk, d, min(tile + _TILES_AHEAD, share - 1), share), d)
+                _prefetch(_tile_rows(chunk, d, min(tile + _TILES_AHEAD, stream_rows - 1), stream_rows), d)
             at = (tile - first) * STREAMS
             _tiles(rows, queries.items, q, blocks + at, scoring)
             if cosine:
-                store(lengths + at, measurable(_lengths(rows, d)))
+                store(lengths + at, lengths_or_nan(_lengths(rows, d)))
         for query in range(q):
             scores = load(blocks + query * BLOCK, BLOCK)
             if cosine:
                 scores = cosines(scores, load(lengths, BLOCK), queries.lengths[query])
-            doubtful |= not_finite(scores)
-            _write(scores, queries.out + query * scoring.pitch, first, share, chunk.size)
-    return doubtful != 0
+            non_finite |= not_finite(scores)
+            _write(scores, queries.out + query * scoring.pitch, first, stream_rows, chunk.size)
+    return non_finite != 0
 
 
 @inline
-def measure(queries: Queries, d: int) -> None:
+def compute_lengths(queries: Queries, d: int) -> None:
     """Set their lengths."""
-    if d >= CHAINS:
+    if d >= ACCUMULATORS:
         for query in range(0, queries.size, STREAMS):
             store(queries.lengths + query, _lengths(_rows(queries.items, d, query, 1, queries.size), d))
         return
@@ -111,12 +111,12 @@ def _rows(table: Ptr[Any], d: int, first: int, step: int, count: int) -> _Rows:
 
 
 @inline
-def _tile_rows(chunk: Chunk, d: int, tile: int, share: int) -> _Rows:
+def _tile_rows(chunk: Chunk, d: int, tile: int, stream_rows: int) -> _Rows:
     if not address(chunk.listed):
-        return _rows(chunk.table, d, tile, share, chunk.size)
-    one, two, three, four = _rows(chunk.listed, 1, tile, share, chunk.size)
+        return _rows(chunk.table, d, tile, stream_rows, chunk.size)
+    row0, row1, row2, row3 = _rows(chunk.listed, 1, tile, stream_rows, chunk.size)
     table = chunk.table
-    return table + one[0] * d, table + two[0] * d, table + three[0] * d, table + four[0] * d
+    return table + row0[0] * d, table + row1[0] * d, table + row2[0] * d, table + row3[0] * d
 
 
 @inline
@@ -171,17 +171,17 @@ def _sum(sums: Ptr[Any], rows: _Rows, queries: Ptr[Any], shape: tuple[int, int],
     width, d = shape
     for query in range(width):
         store(sums + query * _SUMS, splat(sums, _SUMS, 0))
-    for at in range(0, d - CHAINS + 1, CHAINS):
+    for at in range(0, d - ACCUMULATORS + 1, ACCUMULATORS):
         _step(sums, _read(rows, at), queries + at, (width, d, zero()), l2)
-    if d % CHAINS:
-        _step(sums, _read_last(rows, d), queries + (d - CHAINS), (width, d, -d % CHAINS), l2)
+    if d % ACCUMULATORS:
+        _step(sums, _read_last(rows, d), queries + (d - ACCUMULATORS), (width, d, -d % ACCUMULATORS), l2)
 
 
 @inline
 def _step(sums: Ptr[Any], x: Vec, queries: Ptr[Any], shape: tuple[int, int, int], l2: bool) -> None:
     width, d, counted = shape
     for query in range(width):
-        y = _without(load(queries + query * d, CHAINS), counted)
+        y = _zero_first(load(queries + query * d, ACCUMULATORS), counted)
         y = join(join(y, y), join(y, y))
         # Subtracting first keeps a distance accurate far from the origin.
         left, right = (x - y, x - y) if l2 else (x, y)
@@ -189,21 +189,23 @@ def _step(sums: Ptr[Any], x: Vec, queries: Ptr[Any], shape: tuple[int, int, int]
 
 
 @inline
-def _without(items: Vec, counted: int) -> Vec:
-    return select(iota(np.int32, CHAINS) < counted, 0, items)
+def _zero_first(items: Vec, counted: int) -> Vec:
+    return select(iota(np.int32, ACCUMULATORS) < counted, 0, items)
 
 
 @inline
 def _read(rows: _Rows, at: int) -> Vec:
     """A turn's items of each row, side by side."""
-    low = join(widen(load(rows[0] + at, CHAINS)), widen(load(rows[1] + at, CHAINS)))
-    return join(low, join(widen(load(rows[2] + at, CHAINS)), widen(load(rows[3] + at, CHAINS))))
+    low = join(widen(load(rows[0] + at, ACCUMULATORS)), widen(load(rows[1] + at, ACCUMULATORS)))
+    return join(low, join(widen(load(rows[2] + at, ACCUMULATORS)), widen(load(rows[3] + at, ACCUMULATORS))))
 
 
 @inline
 def _read_last(rows: _Rows, d: int) -> Vec:
     """The last items of each row, with zeros for those that whole turns have counted."""
-    return select(iota(np.int32, _SUMS) & CHAINS - 1 < -d % CHAINS, 0, _read(rows, d - CHAINS))
+    return select(
+        iota(np.int32, _SUMS) & ACCUMULATORS - 1 < -d % ACCUMULATORS, 0, _read(rows, d - ACCUMULATORS)
+    )
 
 
 @inline
@@ -227,23 +229,35 @@ def _four_totals(sums: Ptr[Any]) -> Vec:
 @inline
 def _lengths(rows: _Rows, d: int) -> Vec:
     sums = splat(wide(rows[0]), _SUMS, 0)
-    for at in range(0, d - CHAINS + 1, CHAINS):
+    for at in range(0, d - ACCUMULATORS + 1, ACCUMULATORS):
         x = _read(rows, at)
         sums = fma(x, x, sums)
         _prefetch_at(rows, d + at)  # These rows are in the cache by now, so memory is free to send the next.
-    if d % CHAINS:
+    if d % ACCUMULATORS:
         x = _read_last(rows, d)
         sums = fma(x, x, sums)
     return square_root(_totals(sums))
 
 
 @inline
-def _write(block: Vec, out: Ptr[Any], first: int, share: int, count: int) -> None:
+def _write(block: Vec, out: Ptr[Any], first: int, stream_rows: int, count: int) -> None:
     """Put a block's scores in the order of their rows."""
     even, odd = unzip(unsigned_zeros(block))
-    (one, three), (two, four) = unzip(even), unzip(odd)
-    run, left = share - first, count - first
-    store_tail(out + first, one, _RUN, run)
-    store_tail(out + (first + share), two, _RUN, max(0, min(run, left - share)))
-    store_tail(out + (first + 2 * share), three, _RUN, max(0, min(run, left - 2 * share)))
-    store_tail(out + (first + 3 * share), four, _RUN, max(0, min(run, left - 3 * share)))
+    (stream0, stream2), (stream1, stream3) = unzip(even), unzip(odd)
+    stream_left, left = stream_rows - first, count - first
+    store_tail(out + first, stream0, _BLOCK_TILES, stream_left)
+    store_tail(
+        out + (first + stream_rows), stream1, _BLOCK_TILES, max(0, min(stream_left, left - stream_rows))
+    )
+    store_tail(
+        out + (first + 2 * stream_rows),
+        stream2,
+        _BLOCK_TILES,
+        max(0, min(stream_left, left - 2 * stream_rows)),
+    )
+    store_tail(
+        out + (first + 3 * stream_rows),
+        stream3,
+        _BLOCK_TILES,
+        max(0, min(stream_left, left - 3 * stream_rows)),
+    )

@@ -9,18 +9,18 @@ import numpy as np
 
 from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cpu.ops.score.common import (
-    CHAINS,
+    ACCUMULATORS,
     COSINE,
     L2,
     Chunk,
     Queries,
     Scoring,
     cosines,
-    measurable,
+    lengths_or_nan,
     not_finite,
     unsigned_zeros,
 )
-from tensorsift_kernels.cpu.runtime.kernel import apart, inline, keep_apart
+from tensorsift_kernels.cpu.runtime.kernel import forbid_inlining, inline, noinline
 from tensorsift_kernels.cpu.simd.floats import fma, square_root, widen
 from tensorsift_kernels.cpu.simd.partial import store_tail
 from tensorsift_kernels.cpu.simd.prefetch import gather, prefetch_far
@@ -40,59 +40,61 @@ from tensorsift_kernels.cpu.simd.vector import (
     store,
 )
 
-LONGEST = 256  #: A block of longer rows would crowd the queries out of the first-level cache.
+MAX_ROW_ITEMS = 256  #: A block of longer rows would crowd the queries out of the first-level cache.
 ROWS = 16
-_WIDEST = 12  # The most queries in a tile.
-_BLOCK_ITEMS, _TILE_SUMS, _TILE_CHAINS = LONGEST * ROWS, _WIDEST * ROWS, _WIDEST * CHAINS * ROWS
+_MAX_TILE_QUERIES = 12  # The most queries in a tile.
+_BLOCK_ITEMS = MAX_ROW_ITEMS * ROWS
+_TILE_SUMS = _MAX_TILE_QUERIES * ROWS
+_TILE_ACCUMULATORS = _MAX_TILE_QUERIES * ACCUMULATORS * ROWS
 _TWO_BLOCKS = 2 * ROWS
 _PRODUCTS, _DISTANCES, _SQUARES = range(3)
-_FOLLOWED = 16  # The processor prefetches adjacent rows of fewer items by itself.
+_MIN_PREFETCH_ITEMS = 16  # The processor prefetches adjacent rows of fewer items by itself.
 
 #: Queries, and their count.
-_Some = tuple[Ptr[Any], int]
+_QuerySpan = tuple[Ptr[Any], int]
 
 
 class _Block(NamedTuple):
     columns: Ptr[Any]
     d: int
-    chains: Ptr[Any]  #: Each query's running sums, one after another.
+    accumulators: Ptr[Any]  #: Each query's running sums, one after another.
     table: Ptr[Any]
-    coming: Ptr[np.int64]  #: Where each row of the next block starts in the table.
+    next_starts: Ptr[np.int64]  #: Where each row of the next block starts in the table.
 
 
-@apart
-def score_across(chunk: Chunk, queries: Queries, scoring: Scoring, stop: Ptr[np.int64]) -> bool:
+@noinline
+def score_transposed(chunk: Chunk, queries: Queries, scoring: Scoring, stop: Ptr[np.int64]) -> bool:
     """Returns whether some score is not finite."""
-    keep_apart()
+    forbid_inlining()
     d, q, starts = scoring.d, queries.size, stack(np.int64, _TWO_BLOCKS)
-    columns, chains = stack(queries.items, _BLOCK_ITEMS), stack(queries.items, _TILE_CHAINS)
-    block, lengths = _Block(columns, d, chains, chunk.table, starts + ROWS), splat(columns, ROWS, 0)
+    columns, accumulators = stack(queries.items, _BLOCK_ITEMS), stack(queries.items, _TILE_ACCUMULATORS)
+    block, lengths = _Block(columns, d, accumulators, chunk.table, starts + ROWS), splat(columns, ROWS, 0)
     _find_rows(chunk, zero(), d, starts + ROWS)
-    doubtful = 0
+    non_finite = 0
     for first in range(0, chunk.size, ROWS):
         if poll(stop):
             return False
         store(starts, load(starts + ROWS, ROWS))
         _find_rows(chunk, first + ROWS, d, starts + ROWS)
-        _turn(chunk.table, starts, d, columns)
-        done, fetched = 0, zero() if d >= _FOLLOWED or address(chunk.listed) else ROWS
+        _transpose(chunk.table, starts, d, columns)
+        done, fetched = 0, zero() if d >= _MIN_PREFETCH_ITEMS or address(chunk.listed) else ROWS
         if scoring.metric == COSINE:
             fetched = _sum(block, (columns, zero() + 1), (zero() + 1, zero() + _SQUARES), fetched)
-            lengths = measurable(square_root(_total(chains, d)))
+            lengths = lengths_or_nan(square_root(_total(accumulators, d)))
         while done < q:
             width, fetched = _tile(block, (queries.items + done * d, q - done), scoring.metric, fetched)
             for query in range(done, done + width):
-                scores = _total(chains + (query - done) * CHAINS * ROWS, d)
+                scores = _total(accumulators + (query - done) * ACCUMULATORS * ROWS, d)
                 if scoring.metric == COSINE:
                     scores = cosines(scores, lengths, queries.lengths[query])
                 out = queries.out + (query * scoring.pitch + first)
                 prefetch_far(out + 4 * ROWS)
                 store_tail(out, unsigned_zeros(scores), ROWS, chunk.size - first)
-                doubtful |= not_finite(scores)
+                non_finite |= not_finite(scores)
             done += width
         for row in range(fetched, ROWS):
             _prefetch(block, row)
-    return doubtful != 0
+    return non_finite != 0
 
 
 @inline
@@ -106,7 +108,7 @@ def _find_rows(chunk: Chunk, first: int, d: int, starts: Ptr[np.int64]) -> None:
 
 
 @inline
-def _turn(table: Ptr[Any], starts: Ptr[np.int64], d: int, columns: Ptr[Any]) -> None:
+def _transpose(table: Ptr[Any], starts: Ptr[np.int64], d: int, columns: Ptr[Any]) -> None:
     """Four columns at a time. The last four may overlap those before them."""
     if d < 4:
         for at in range(d):
@@ -115,14 +117,17 @@ def _turn(table: Ptr[Any], starts: Ptr[np.int64], d: int, columns: Ptr[Any]) -> 
     for step in range(0, d, 4):
         at = min(step, d - 4)
         x, out = table + at, columns + at * ROWS
-        one, two, three, four = transpose_fours(
-            _fours(x, starts), _fours(x, starts + 1), _fours(x, starts + 2), _fours(x, starts + 3)
+        column0, column1, column2, column3 = transpose_fours(
+            _load_fours(x, starts),
+            _load_fours(x, starts + 1),
+            _load_fours(x, starts + 2),
+            _load_fours(x, starts + 3),
         )
-        store(out, join(join(one, two), join(three, four)))
+        store(out, join(join(column0, column1), join(column2, column3)))
 
 
 @inline
-def _fours(x: Ptr[Any], starts: Ptr[np.int64]) -> Vec:
+def _load_fours(x: Ptr[Any], starts: Ptr[np.int64]) -> Vec:
     """Four items of every fourth row."""
     low = join(load(x + starts[0], 4), load(x + starts[4], 4))
     return join(widen(low), widen(join(load(x + starts[8], 4), load(x + starts[12], 4))))
@@ -131,17 +136,17 @@ def _fours(x: Ptr[Any], starts: Ptr[np.int64]) -> Vec:
 @inline
 def _prefetch(block: _Block, row: int) -> None:
     for at in range(0, block.d, per_line(block.table)):
-        prefetch_far(block.table + (block.coming[row] + at))
+        prefetch_far(block.table + (block.next_starts[row] + at))
 
 
 @inline
-def _tile(block: _Block, left: _Some, metric: int, fetched: int) -> tuple[int, int]:
+def _tile(block: _Block, left: _QuerySpan, metric: int, fetched: int) -> tuple[int, int]:
     """Sum for some of the queries that are left. Return how many, and as `_sum`.
 
     The widest tile leaves a quarter of the registers free. A narrow one has just enough sums to hide the
     latency of each, and so takes hardly longer than one query alone.
     """
-    widest, count = min(_WIDEST, register_items(block.columns) * 3 // (4 * ROWS)), left[1]
+    widest, count = min(_MAX_TILE_QUERIES, register_items(block.columns) * 3 // (4 * ROWS)), left[1]
     narrow = widest * 2 // 3
     if count == 1:
         return count, _sum_metric(block, left, zero() + 1, metric, fetched)
@@ -151,41 +156,44 @@ def _tile(block: _Block, left: _Some, metric: int, fetched: int) -> tuple[int, i
 
 
 @inline
-def _sum_metric(block: _Block, queries: _Some, width: int, metric: int, fetched: int) -> int:
+def _sum_metric(block: _Block, queries: _QuerySpan, width: int, metric: int, fetched: int) -> int:
     if metric == L2:
         return _sum(block, queries, (width, zero() + _DISTANCES), fetched)
     return _sum(block, queries, (width, zero() + _PRODUCTS), fetched)
 
 
 @inline
-def _sum(block: _Block, queries: _Some, tile: tuple[int, int], fetched: int) -> int:
-    """Fill `block.chains`, and count the coming rows that are `fetched` by then.
+def _sum(block: _Block, queries: _QuerySpan, tile: tuple[int, int], fetched: int) -> int:
+    """Fill `block.accumulators`, and count the coming rows that are `fetched` by then.
 
     Each chain fetches one, or in the last tile its share of them all.
     The tile's width and its kind of terms are constants once inlined, so its sums become registers.
     """
     d, width, sums = block.d, tile[0], stack(block.columns, _TILE_SUMS)
-    chains, whole = (CHAINS, d - d % CHAINS) if d >= CHAINS else (1, d)
-    for chain in range(chains):
-        due = min(ROWS, fetched + (1 if queries[1] > width else ROWS // CHAINS))
+    accumulators, whole = (ACCUMULATORS, d - d % ACCUMULATORS) if d >= ACCUMULATORS else (1, d)
+    for accumulator in range(accumulators):
+        due = min(ROWS, fetched + (1 if queries[1] > width else ROWS // ACCUMULATORS))
         while fetched < due:
             _prefetch(block, fetched)
             fetched += 1
         for query in range(width):
             store(sums + query * ROWS, splat(sums, ROWS, 0))
-        at = chain
+        at = accumulator
         while at < whole:
             _step(sums, block, at, queries, tile)
-            at += chains
-        if d - chains + chain >= whole:
-            _step(sums, block, d - chains + chain, queries, tile)
+            at += accumulators
+        if d - accumulators + accumulator >= whole:
+            _step(sums, block, d - accumulators + accumulator, queries, tile)
         for query in range(width):
-            store(block.chains + (query * CHAINS + chain) * ROWS, load(sums + query * ROWS, ROWS))
+            store(
+                block.accumulators + (query * ACCUMULATORS + accumulator) * ROWS,
+                load(sums + query * ROWS, ROWS),
+            )
     return fetched
 
 
 @inline
-def _step(sums: Ptr[Any], block: _Block, at: int, queries: _Some, tile: tuple[int, int]) -> None:
+def _step(sums: Ptr[Any], block: _Block, at: int, queries: _QuerySpan, tile: tuple[int, int]) -> None:
     """A tile that is wider than its queries repeats the last."""
     (items, count), (width, terms), x = queries, tile, load(block.columns + at * ROWS, ROWS)
     for query in range(width):
@@ -195,12 +203,14 @@ def _step(sums: Ptr[Any], block: _Block, at: int, queries: _Some, tile: tuple[in
 
 
 @inline
-def _total(chains: Ptr[Any], d: int) -> Vec:
-    if d < CHAINS:
-        return load(chains, ROWS)
-    return (_pair(chains) + _pair(chains + 2 * ROWS)) + (_pair(chains + 4 * ROWS) + _pair(chains + 6 * ROWS))
+def _total(accumulators: Ptr[Any], d: int) -> Vec:
+    if d < ACCUMULATORS:
+        return load(accumulators, ROWS)
+    return (_pair(accumulators) + _pair(accumulators + 2 * ROWS)) + (
+        _pair(accumulators + 4 * ROWS) + _pair(accumulators + 6 * ROWS)
+    )
 
 
 @inline
-def _pair(chains: Ptr[Any]) -> Vec:
-    return load(chains, ROWS) + load(chains + ROWS, ROWS)
+def _pair(accumulators: Ptr[Any]) -> Vec:
+    return load(accumulators, ROWS) + load(accumulators + ROWS, ROWS)

@@ -12,8 +12,8 @@ import numpy as np
 from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cpu.ops.topk.keys import key_type
 from tensorsift_kernels.cpu.runtime.kernel import inline, routine
-from tensorsift_kernels.cpu.simd.scalar import lowest, zero
-from tensorsift_kernels.cpu.simd.shuffle import store_chosen
+from tensorsift_kernels.cpu.simd.scalar import min_value, zero
+from tensorsift_kernels.cpu.simd.shuffle import compress_store
 from tensorsift_kernels.cpu.simd.vector import (
     Vec,
     iota,
@@ -39,12 +39,12 @@ SLACK = TILE + LANES  # A tile may join a full list, and stores are whole vector
 WORD_BYTES = 8  #: Scratch is laid out in int64s.
 
 _DENSE = 24  # Up to this many of a tile's keys join faster one by one,
-_AT_ONCE = 4  # and in runs of this length, so that the loop's end is easier to predict.
+_UNROLL = 4  # and in runs of this length, so that the loop's end is easier to predict.
 _TILE_AND_ONE = TILE + 1  # A run's spare steps read the place after the tile.
 
 # A list's tally: its length, its floor, and the length from which a key must beat the floor.
-COUNT, FLOOR, TIES_UNTIL = range(3)
-TALLY_WORDS = 8
+COUNT, THRESHOLD, TIES_UNTIL = range(3)
+HEADER_WORDS = 8
 
 
 class Sizes(NamedTuple):
@@ -54,18 +54,18 @@ class Sizes(NamedTuple):
     n: int
     inner: int
     k: int
-    parts: int  #: How many spans of a column have a list each. Lists are laid out as `[parts, columns]`.
-    room: int  #: A longer list is full.
-    slots: int  #: The keys, and the indices, that a list can hold.
+    splits: int  #: How many spans of a column have a list each. Lists are laid out as `[splits, columns]`.
+    limit: int  #: A longer list is full.
+    capacity: int  #: The keys, and the indices, that a list can hold.
     list_words: int
 
 
-def sizes_for(shape: tuple[int, int, int], k: int, element_bytes: int, parts: int = 1) -> Sizes:
+def sizes_for(shape: tuple[int, int, int], k: int, element_bytes: int, splits: int = 1) -> Sizes:
     outer, n, inner = shape
-    room = min(n, 2 * k + TILE)
-    slots = whole_vectors(room + SLACK)
-    list_words = TALLY_WORDS + slots + key_words(slots, element_bytes)
-    return Sizes(outer * inner, n, inner, k, parts, room, slots, list_words)
+    limit = min(n, 2 * k + TILE)
+    capacity = whole_vectors(limit + SLACK)
+    list_words = HEADER_WORDS + capacity + key_words(capacity, element_bytes)
+    return Sizes(outer * inner, n, inner, k, splits, limit, capacity, list_words)
 
 
 def whole_vectors(count: int) -> int:
@@ -77,89 +77,91 @@ def key_words(count: int, element_bytes: int) -> int:
     return count if element_bytes == WORD_BYTES else count // 2
 
 
-class Shortlist(NamedTuple):
-    tally: Ptr[np.int64]
+class Candidates(NamedTuple):
+    header: Ptr[np.int64]
     indices: Ptr[np.int64]
     keys: Ptr[Any]
     k: int
-    room: int
+    limit: int
     stop: Ptr[np.int64]
 
 
 @inline
-def shortlist_at(memory: Ptr[np.int64], sizes: Sizes, like: Ptr[Any], stop: Ptr[np.int64]) -> Shortlist:
+def candidates_at(memory: Ptr[np.int64], sizes: Sizes, like: Ptr[Any], stop: Ptr[np.int64]) -> Candidates:
     """The list in `memory`, for elements of the type of `like`."""
-    indices = memory + TALLY_WORDS
-    return Shortlist(
-        memory, indices, recast(indices + sizes.slots, key_type(like)), sizes.k, sizes.room, stop
+    indices = memory + HEADER_WORDS
+    return Candidates(
+        memory, indices, recast(indices + sizes.capacity, key_type(like)), sizes.k, sizes.limit, stop
     )
 
 
 @inline
-def clear(best: Shortlist) -> None:
-    best.tally[COUNT], best.tally[FLOOR], best.tally[TIES_UNTIL] = 0, lowest(best.keys), best.k
+def clear(best: Candidates) -> None:
+    best.header[COUNT], best.header[THRESHOLD], best.header[TIES_UNTIL] = 0, min_value(best.keys), best.k
 
 
 @inline
-def raise_floor(best: Shortlist, floor: int) -> None:
-    """Note that k of the keys still to come reach `floor`."""
-    if floor > best.tally[FLOOR]:
-        best.tally[FLOOR], best.tally[TIES_UNTIL] = floor, best.tally[COUNT] + best.k
+def raise_threshold(best: Candidates, threshold: int) -> None:
+    """Note that k of the keys still to come reach `threshold`."""
+    if threshold > best.header[THRESHOLD]:
+        best.header[THRESHOLD], best.header[TIES_UNTIL] = threshold, best.header[COUNT] + best.k
 
 
 @inline
-def follow(best: Shortlist, earlier: Shortlist) -> None:
+def inherit_threshold(best: Candidates, earlier: Candidates) -> None:
     """Note that an empty list will be merged after `earlier`, and so must beat its floor."""
-    if earlier.tally[COUNT] >= earlier.tally[TIES_UNTIL]:
-        best.tally[FLOOR], best.tally[TIES_UNTIL] = earlier.tally[FLOOR], 0
+    if earlier.header[COUNT] >= earlier.header[TIES_UNTIL]:
+        best.header[THRESHOLD], best.header[TIES_UNTIL] = earlier.header[THRESHOLD], 0
 
 
 @inline
-def least_wanted(best: Shortlist) -> int:
+def min_admitted(best: Candidates) -> int:
     """No smaller key can join."""
-    floor: int = best.tally[FLOOR]
-    ties_lose: bool = (best.tally[COUNT] >= best.tally[TIES_UNTIL]) & (floor != ~lowest(best.keys))
-    return floor + ties_lose
+    threshold: int = best.header[THRESHOLD]
+    ties_lose: bool = (best.header[COUNT] >= best.header[TIES_UNTIL]) & (threshold != ~min_value(best.keys))
+    return threshold + ties_lose
 
 
 @inline
-def wanted(best: Shortlist, keys: Vec) -> int:
+def admitted_bits(best: Candidates, keys: Vec) -> int:
     """A bit for each of the keys that may join."""
     # One comparison. LLVM would merge two into a choice between masks, which AVX2 makes a lane at a time.
-    is_closed = (best.tally[COUNT] >= best.tally[TIES_UNTIL]) & (best.tally[FLOOR] == ~lowest(best.keys))
-    bits: int = to_bits(keys >= least_wanted(best)) & is_closed - 1
+    is_closed = (best.header[COUNT] >= best.header[TIES_UNTIL]) & (
+        best.header[THRESHOLD] == ~min_value(best.keys)
+    )
+    bits: int = to_bits(keys >= min_admitted(best)) & is_closed - 1
     return bits
 
 
 @inline
-def append(best: Shortlist, keys: Vec, indices: Vec, bits: int) -> None:
-    """Add the lanes whose bit is set. Call `make_room` once a tile or more often."""
-    count = best.tally[COUNT]
-    store_chosen(best.keys + count, keys, bits)
-    store_chosen(best.indices + count, indices, bits)
-    best.tally[COUNT] = count + popcount(bits)
+def append(best: Candidates, keys: Vec, indices: Vec, bits: int) -> None:
+    """Add the lanes whose bit is set. Call `prune_if_full` once a tile or more often."""
+    count = best.header[COUNT]
+    compress_store(best.keys + count, keys, bits)
+    compress_store(best.indices + count, indices, bits)
+    best.header[COUNT] = count + popcount(bits)
 
 
 @inline
-def append_tile(best: Shortlist, keys: Vec, first_index: int, bits: int) -> None:
+def append_tile(best: Candidates, keys: Vec, first_index: int, bits: int) -> None:
     """As `append`, for a tile of neighbours."""
-    count, found = best.tally[COUNT], popcount(bits)
-    best.tally[COUNT] = count + found
+    count, found = best.header[COUNT], popcount(bits)
+    best.header[COUNT] = count + found
     if found > _DENSE:
-        store_chosen(best.keys + count, keys, bits)
-        store_chosen(best.indices + count, iota(np.int64, TILE) + first_index, bits)
+        compress_store(best.keys + count, keys, bits)
+        compress_store(best.indices + count, iota(np.int64, TILE) + first_index, bits)
         return
-    held = stack(best.keys, _TILE_AND_ONE)
-    store(held, keys)
-    for first in range(count, count + found, _AT_ONCE):
-        for step in range(_AT_ONCE):
+    buffer = stack(best.keys, _TILE_AND_ONE)
+    store(buffer, keys)
+    for first in range(count, count + found, _UNROLL):
+        for step in range(_UNROLL):
             at, bits = lowest_bit(bits), bits & bits - 1
-            best.keys[first + step], best.indices[first + step] = held[at], first_index + at
+            best.keys[first + step], best.indices[first + step] = buffer[at], first_index + at
 
 
 @inline
-def make_room(best: Shortlist) -> None:
-    if best.tally[COUNT] > best.room:
+def prune_if_full(best: Candidates) -> None:
+    if best.header[COUNT] > best.limit:
         prune(best)
 
 
@@ -170,25 +172,25 @@ def first_bits(count: int) -> int:
 
 
 @routine
-def prune(best: Shortlist) -> None:
+def prune(best: Candidates) -> None:
     """Drop most of what is not among the best k, from a list of k or more."""
-    count = best.tally[COUNT]
-    floor, above = find_floor(best.keys, count, (best.k, best.k // 4), best.stop)
+    count = best.header[COUNT]
+    threshold, above = find_threshold(best.keys, count, (best.k, best.k // 4), best.stop)
     kept, ties = 0, best.k - above
     for at in range(0, count, LANES):
         if poll(best.stop):
             break
         keys, indices = load(best.keys + at, LANES), load(best.indices + at, LANES)
-        tied = to_bits(keys == floor) if ties > 0 else 0
-        bits = (to_bits(keys > floor) | tied) & first_bits(count - at)
-        store_chosen(best.keys + kept, keys, bits)
-        store_chosen(best.indices + kept, indices, bits)
+        tied = to_bits(keys == threshold) if ties > 0 else 0
+        bits = (to_bits(keys > threshold) | tied) & first_bits(count - at)
+        compress_store(best.keys + kept, keys, bits)
+        compress_store(best.indices + kept, indices, bits)
         kept, ties = kept + popcount(bits), ties - popcount(tied)
-    best.tally[COUNT], best.tally[FLOOR], best.tally[TIES_UNTIL] = kept, floor, 0
+    best.header[COUNT], best.header[THRESHOLD], best.header[TIES_UNTIL] = kept, threshold, 0
 
 
 @routine
-def find_floor(keys: Ptr[Any], count: int, goal: tuple[int, int], stop: Ptr[np.int64]) -> tuple[int, int]:
+def find_threshold(keys: Ptr[Any], count: int, goal: tuple[int, int], stop: Ptr[np.int64]) -> tuple[int, int]:
     """A value that k of the keys reach, and a number of them that are sure to be above it.
 
     The `goal` is k and a slack. Either the value is the k-th largest and the number is exact, or no more
@@ -196,7 +198,7 @@ def find_floor(keys: Ptr[Any], count: int, goal: tuple[int, int], stop: Ptr[np.i
     input takes more passes than a key has bits. It overwrites a vector after the keys.
     """
     k, slack = goal
-    low, high, above = lowest(keys), ~lowest(keys), zero()
+    low, high, above = min_value(keys), ~min_value(keys), zero()
     store(keys + count, splat(keys, LANES, low))
     while low < high:
         middle = (low | high) - ((low ^ high) >> 1)  # The mean, rounded up, without overflow.
@@ -204,11 +206,11 @@ def find_floor(keys: Ptr[Any], count: int, goal: tuple[int, int], stop: Ptr[np.i
         for at in range(0, count, LANES):
             if poll(stop):
                 return high, above
-            some = load(keys + at, LANES)
-            reaches = some >= middle
+            vector = load(keys + at, LANES)
+            reaches = vector >= middle
             reached += popcount(to_bits(reaches))
-            next_up = select(reaches, minimum(next_up, some), next_up)
-            next_down = select(reaches, next_down, maximum(next_down, some))
+            next_up = select(reaches, minimum(next_up, vector), next_up)
+            next_down = select(reaches, next_down, maximum(next_down, vector))
         if reached < k:
             high, above = largest_lane(next_down), reached
         else:

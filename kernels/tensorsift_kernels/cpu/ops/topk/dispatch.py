@@ -2,11 +2,11 @@
 
 from tensorsift_kernels.cpu.ops.topk import small_k
 from tensorsift_kernels.cpu.ops.topk.candidates import LANES
-from tensorsift_kernels.cpu.ops.topk.general import rank_columns
+from tensorsift_kernels.cpu.ops.topk.general import topk_general
 from tensorsift_kernels.cpu.ops.topk.keys import order_of
 from tensorsift_kernels.cpu.ops.topk.problem import Problem
 from tensorsift_kernels.cpu.runtime.device import Cpu
-from tensorsift_kernels.cpu.runtime.parallel_for import team_for
+from tensorsift_kernels.cpu.runtime.parallel_for import thread_count
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import Shape, View
 
@@ -23,12 +23,12 @@ def topk(
 ) -> None:
     if values.size:
         problem = Problem(x, order_of(x.dtype, largest), values, indices, mask)
-        threads = team_for(cpu, problem.traffic)
-        rank = small_k.rank_lanes if _suits_lanes(x.shape, values.shape[1], threads) else rank_columns
-        rank(cpu, launch, problem, threads)
+        threads = thread_count(cpu, problem.traffic)
+        select = small_k.topk_small_k if _suits_small_k(x.shape, values.shape[1], threads) else topk_general
+        select(cpu, launch, problem, threads)
 
 
-def _suits_lanes(shape: Shape, k: int, threads: int) -> bool:
+def _suits_small_k(shape: Shape, k: int, threads: int) -> bool:
     outer, n, inner = shape
     if n <= _SHORT or n * (k + _READ_STEPS) <= (_ROW_STEPS if inner == 1 else _INNER_STEPS):
         return True

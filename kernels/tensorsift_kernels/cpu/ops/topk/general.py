@@ -18,20 +18,26 @@ from tensorsift_kernels.cpu.ops.topk.candidates import (
     TILE,
     WORD_BYTES,
     Sizes,
+    candidates_at,
     clear,
-    shortlist_at,
     sizes_for,
 )
 from tensorsift_kernels.cpu.ops.topk.keys import Order
 from tensorsift_kernels.cpu.ops.topk.masks import Axes
-from tensorsift_kernels.cpu.ops.topk.merge import finish, finish_parts, finish_words
-from tensorsift_kernels.cpu.ops.topk.parallel_merge import finish_in_bands
-from tensorsift_kernels.cpu.ops.topk.prefilter import CHUNK, Chunk, sieve_at, sieve_words, sift
-from tensorsift_kernels.cpu.ops.topk.problem import PLANS_KEPT, RESULT_BYTES, Problem, Table, parts_for
-from tensorsift_kernels.cpu.ops.topk.sample_threshold import guess_floor, plan_guess
+from tensorsift_kernels.cpu.ops.topk.merge import finish, finish_splits, finish_words
+from tensorsift_kernels.cpu.ops.topk.parallel_merge import finish_in_parallel
+from tensorsift_kernels.cpu.ops.topk.prefilter import (
+    CHUNK,
+    Chunk,
+    offer_chunk,
+    prefilter_scratch_at,
+    prefilter_words,
+)
+from tensorsift_kernels.cpu.ops.topk.problem import CACHED_SHAPES, RESULT_BYTES, Problem, Table, split_count
+from tensorsift_kernels.cpu.ops.topk.sample_threshold import choose_sample, sample_threshold
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import inline, int64s, invoke, kernel, unpack
-from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, share, team_for
+from tensorsift_kernels.cpu.runtime.parallel_for import Work, parallel_for, parts, thread_count
 from tensorsift_kernels.cpu.simd.prefetch import prefetch_far
 from tensorsift_kernels.cpu.simd.shuffle import SQUARE, transpose_16x16
 from tensorsift_kernels.cpu.simd.vector import address, load, poll, recast, stack, store
@@ -42,69 +48,71 @@ PANEL = 16  # Columns at once: a cache line of 4-byte elements.
 PANEL_BYTES = 4 << 20  # Longer lists make a narrower panel. Sorting them outweighs reading lines again.
 
 
-class Plan(NamedTuple):
+class ScanParams(NamedTuple):
     panel: int
     span: int  #: Elements in a part.
     chunk: int
     pitch: int  #: Elements from one transposed column to the next.
     tiles: int
-    #: From `plan_guess`.
+    #: From `choose_sample`.
     samples: int
-    reaching: int
+    sample_rank: int
     # Where the pieces of a thread's scratch start. Its lists come first.
-    sieve_at: int
+    prefilter_at: int
     stage_at: int
     finish_at: int
 
 
-def rank_columns(cpu: Cpu, launch: Launch, problem: Problem, threads: int) -> None:
+def topk_general(cpu: Cpu, launch: Launch, problem: Problem, threads: int) -> None:
     x, order, values, indices, _ = problem
-    sizes, sizes_table, plan, units, scratch_shape = _prepare(x.shape, values.shape[1], x.dtype.size, threads)
+    sizes, sizes_table, params, units, scratch_shape = _prepare(
+        x.shape, values.shape[1], x.dtype.size, threads
+    )
     word = WORD_OF_SIZE[x.dtype.size]
-    scan, complete = cpu.load(_scan, launch, word), cpu.load(finish, launch, word)
-    shared = (x, values, indices, order, sizes_table, ctypes.byref(launch.stop))
+    scan, finisher = cpu.load(_scan, launch, word), cpu.load(finish, launch, word)
+    operands = (x, values, indices, order, sizes_table, ctypes.byref(launch.stop))
     scratch, lists = launch.alloc.empty(INT64, scratch_shape), None
-    if sizes.parts > 1:
-        lists = launch.alloc.empty(INT64, (sizes.parts * sizes.columns * sizes.list_words,))
-    bands = team_for(cpu, sizes.k * RESULT_BYTES // 2) if sizes.columns == 1 else 1
-    args = *shared, *problem.masking, plan, None if bands > 1 else complete, lists
-    share(cpu, launch, scan, args, units, problem.traffic, scratch=scratch)
-    if bands > 1:
-        finish_in_bands(cpu, launch, problem, sizes, lists or scratch, bands)
+    if sizes.splits > 1:
+        lists = launch.alloc.empty(INT64, (sizes.splits * sizes.columns * sizes.list_words,))
+    partitions = thread_count(cpu, sizes.k * RESULT_BYTES // 2) if sizes.columns == 1 else 1
+    args = *operands, *problem.mask_arguments, params, None if partitions > 1 else finisher, lists
+    parallel_for(cpu, launch, scan, args, units, problem.traffic, scratch=scratch)
+    if partitions > 1:
+        finish_in_parallel(cpu, launch, problem, sizes, lists or scratch, partitions)
     elif lists is not None:
-        finish_parts(cpu, launch, functools.partial(complete, *shared), sizes, lists, scratch)
+        finish_splits(cpu, launch, functools.partial(finisher, *operands), sizes, lists, scratch)
 
 
-@functools.lru_cache(PLANS_KEPT)
+@functools.lru_cache(CACHED_SHAPES)
 def _prepare(shape: Shape, k: int, size: int, threads: int) -> tuple[Sizes, Table, Table, int, Shape]:
-    """The sizes, the tables of those and of the `Plan`, the units of work, and the shape of the scratch."""
+    """The `Sizes`, it and the `ScanParams` as tables, the units of work, and the scratch's shape."""
     outer, n, inner = shape
-    cuts = parts_for(n, k, threads) if outer * -(-inner // PANEL) < 2 * threads else 1
-    sizes = sizes_for((outer, n, inner), k, size, cuts)
-    plan = _plan(sizes, size, threads)
-    units = cuts * (outer * -(-inner // plan.panel) if inner > 1 else -(-outer // plan.panel))
-    scratch_shape = min(threads, units), plan.finish_at + finish_words(sizes, size)
-    return sizes, int64s(sizes), int64s(plan), units, scratch_shape
+    splits = split_count(n, k, threads) if outer * -(-inner // PANEL) < 2 * threads else 1
+    sizes = sizes_for((outer, n, inner), k, size, splits)
+    params = _choose_params(sizes, size, threads)
+    units = splits * (outer * -(-inner // params.panel) if inner > 1 else -(-outer // params.panel))
+    scratch_shape = min(threads, units), params.finish_at + finish_words(sizes, size)
+    return sizes, int64s(sizes), int64s(params), units, scratch_shape
 
 
-def _plan(sizes: Sizes, size: int, threads: int) -> Plan:
+def _choose_params(sizes: Sizes, size: int, threads: int) -> ScanParams:
     columns, n, inner = sizes.columns, sizes.n, sizes.inner
-    each = columns if sizes.parts > 1 else -(-columns // threads)
-    panel = max(1, min(PANEL, each, PANEL_BYTES // (sizes.list_words * WORD_BYTES)))
+    per_thread = columns if sizes.splits > 1 else -(-columns // threads)
+    panel = max(1, min(PANEL, per_thread, PANEL_BYTES // (sizes.list_words * WORD_BYTES)))
     if inner > 1:
         panel = min(panel, inner)
     elif n >= CHUNK // PANEL:  # Rows gain from a panel only while the call that finishes them counts.
         panel = 1
-    span = -(-n // sizes.parts)
+    span = -(-n // sizes.splits)
     chunk = min(span, CHUNK // panel // TILE * TILE if inner > 1 else CHUNK)
     tiles = -(-chunk // (TILE * TILE)) * TILE
     # An odd multiple, so that columns use different sets of the cache.
     pitch = (-(-chunk // TILE) | 1) * TILE
-    sieve_at = 0 if sizes.parts > 1 else panel * sizes.list_words
-    stage_at = sieve_at + sieve_words(tiles, size)
+    prefilter_at = 0 if sizes.splits > 1 else panel * sizes.list_words
+    stage_at = prefilter_at + prefilter_words(tiles, size)
     finish_at = stage_at + (panel * pitch * size // WORD_BYTES if inner > 1 else 0)
-    guess = plan_guess(n, sizes.k) if sizes.parts == inner == 1 else (0, 0)
-    return Plan(panel, span, chunk, pitch, tiles, *guess, sieve_at, stage_at, finish_at)
+    sampling = choose_sample(n, sizes.k) if sizes.splits == inner == 1 else (0, 0)
+    return ScanParams(panel, span, chunk, pitch, tiles, *sampling, prefilter_at, stage_at, finish_at)
 
 
 @kernel(T=WORDS)
@@ -118,59 +126,69 @@ def _scan(
     stop: Ptr[np.int64],
     mask: Ptr[np.int8],
     mask_table: Ptr[np.int64],
-    plan_table: Ptr[np.int64],
+    params_table: Ptr[np.int64],
     finisher: Ptr[np.uint8],
-    part_lists: Ptr[np.int64],
+    split_lists: Ptr[np.int64],
     scratch: Ptr[np.int64],
 ) -> None:
-    """Finish whole columns through `finisher`, if there is one, or fill `part_lists` if they are in parts.
+    """Finish whole columns through `finisher`, if there is one, or fill `split_lists` if they are in parts.
 
     The unit of work is one part of a panel.
     """
-    order, sizes, plan = unpack(order_table, Order), unpack(sizes_table, Sizes), unpack(plan_table, Plan)
+    order = unpack(order_table, Order)
+    sizes = unpack(sizes_table, Sizes)
+    params = unpack(params_table, ScanParams)
     n, inner, steps = sizes.n, sizes.inner, unpack(mask_table, Axes)
-    sieve, stage = sieve_at(scratch + plan.sieve_at, plan.tiles, x), recast(scratch + plan.stage_at, x)
-    readable = address(x + sizes.columns * n if inner == 1 else stage + plan.panel * plan.pitch)
+    buffers = prefilter_scratch_at(scratch + params.prefilter_at, params.tiles, x)
+    stage = recast(scratch + params.stage_at, x)
+    readable = address(x + sizes.columns * n if inner == 1 else stage + params.panel * params.pitch)
     # From one column of a panel to the next.
-    pitch, mask_pitch = (n, steps.outer) if inner == 1 else (plan.pitch, steps.inner)
+    pitch, mask_pitch = (n, steps.outer) if inner == 1 else (params.pitch, steps.inner)
     # On an inner axis, a panel stays within one run of neighbouring columns.
-    run = inner if inner > 1 else sizes.columns
+    group = inner if inner > 1 else sizes.columns
     for first_unit, last_unit in parts(work):
         for unit in range(first_unit, last_unit):
-            panel, part = divmod(unit, sizes.parts)
-            runs, panel = divmod(panel, -(-run // plan.panel))
-            first, width = runs * run + panel * plan.panel, min(plan.panel, run - panel * plan.panel)
-            outer, place = divmod(first, inner)
+            panel, split = divmod(unit, sizes.splits)
+            group_number, panel = divmod(panel, -(-group // params.panel))
+            first = group_number * group + panel * params.panel
+            width = min(params.panel, group - panel * params.panel)
+            outer, inner_index = divmod(first, inner)
             lists = scratch
-            if sizes.parts > 1:
-                lists = part_lists + (part * sizes.columns + first) * sizes.list_words
+            if sizes.splits > 1:
+                lists = split_lists + (split * sizes.columns + first) * sizes.list_words
             for column in range(width):
-                clear(shortlist_at(lists + column * sizes.list_words, sizes, x, stop))
-            start, end = part * plan.span, min((part + 1) * plan.span, n)
-            is_guessed = plan.samples > 0 and not address(mask)  # Such a panel is one whole column.
-            if is_guessed:
-                only = shortlist_at(lists, sizes, x, stop)
-                guess_floor(x + first * n, n, (plan.samples, plan.reaching), order, only)
+                clear(candidates_at(lists + column * sizes.list_words, sizes, x, stop))
+            start, end = split * params.span, min((split + 1) * params.span, n)
+            is_sampled = params.samples > 0 and not address(mask)  # Such a panel is one whole column.
+            if is_sampled:
+                best = candidates_at(lists, sizes, x, stop)
+                sample_threshold(x + first * n, n, (params.samples, params.sample_rank), order, best)
             while start < end:
                 if poll(stop):
                     return
-                count, source = min(plan.chunk, end - start), x + ((outer * n + start) * inner + place)
+                count = min(params.chunk, end - start)
+                source = x + ((outer * n + start) * inner + inner_index)
                 if inner > 1:
                     _transpose(source, inner, (count, width), stage, pitch, address(x + sizes.columns * n))
                     source = stage
-                kept = mask + (outer * steps.outer + start * steps.n + place * steps.inner)
+                kept = mask + (outer * steps.outer + start * steps.n + inner_index * steps.inner)
                 for column in range(width):
                     chunk = Chunk(
                         source + column * pitch, count, start, readable, kept + column * mask_pitch, steps.n
                     )
-                    sift(chunk, order, shortlist_at(lists + column * sizes.list_words, sizes, x, stop), sieve)
+                    offer_chunk(
+                        chunk,
+                        order,
+                        candidates_at(lists + column * sizes.list_words, sizes, x, stop),
+                        buffers,
+                    )
                 start += count
-                if is_guessed and start == end and lists[COUNT] < sizes.k:
-                    clear(shortlist_at(lists, sizes, x, stop))
-                    start, is_guessed = 0, False
-            if sizes.parts == 1 and address(finisher):
-                shared = (x, values, indices, order_table, sizes_table, stop)
-                invoke(finisher, shared + (lists, scratch + plan.finish_at, first, width))  # noqa: RUF005
+                if is_sampled and start == end and lists[COUNT] < sizes.k:
+                    clear(candidates_at(lists, sizes, x, stop))
+                    start, is_sampled = 0, False
+            if sizes.splits == 1 and address(finisher):
+                operands = (x, values, indices, order_table, sizes_table, stop)
+                invoke(finisher, operands + (lists, scratch + params.finish_at, first, width))  # noqa: RUF005
 
 
 @inline

@@ -12,7 +12,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from tensorsift_kernels.cpu.runtime.kernel import inline, int64s
-from tensorsift_kernels.cpu.simd.scalar import lowest
+from tensorsift_kernels.cpu.simd.scalar import min_value
 from tensorsift_kernels.cpu.simd.vector import Lowering, Vec, convert, select, to_bits
 from tensorsift_kernels.view import DType, Kind
 
@@ -50,7 +50,7 @@ def order_of(dtype: DType, largest: bool) -> ctypes.Array[ctypes.c_int64]:
 @inline
 def to_keys(bits: Vec, order: Order) -> Vec:
     if order.infinity:
-        magnitude = bits & ~lowest(bits)
+        magnitude = bits & ~min_value(bits)
         bits = select(magnitude > order.infinity, order.quiet_nan, select(bits < 0, 0 - magnitude, bits))
     elif order.is_bool:
         bits = convert(bits != 0, bits)
@@ -58,14 +58,14 @@ def to_keys(bits: Vec, order: Order) -> Vec:
 
 
 @inline
-def to_rough(bits: Vec, order: Order) -> Vec:
+def to_raw_keys(bits: Vec, order: Order) -> Vec:
     return (select(bits < 0, bits ^ order.magnitude, bits) - order.bias) ^ order.reverse
 
 
 @inline
-def refine(rough: Vec, order: Order) -> Vec:
+def raw_to_keys(raw: Vec, order: Order) -> Vec:
     """The keys of the elements with these rough keys."""
-    bits = (rough ^ order.reverse) + order.bias
+    bits = (raw ^ order.reverse) + order.bias
     return to_keys(select(bits < 0, bits ^ order.magnitude, bits), order)
 
 
@@ -74,8 +74,8 @@ def from_keys(keys: Vec, order: Order) -> tuple[Vec, int]:
     """Elements with these keys, and a bit for each lane whose key belongs to other elements too."""
     bits = keys ^ order.flip
     if order.infinity:
-        shared = to_bits((bits == 0) | (bits == order.quiet_nan))
-        return select(bits < 0, (0 - bits) | lowest(bits), bits), shared
+        ambiguous = to_bits((bits == 0) | (bits == order.quiet_nan))
+        return select(bits < 0, (0 - bits) | min_value(bits), bits), ambiguous
     return bits, to_bits(bits != 0) if order.is_bool else 0
 
 

@@ -30,11 +30,11 @@ def kept_bits(mask: Ptr[np.int8], step: int, count: int) -> int:
     if step == 1 and count >= TILE:
         bits: int = to_bits(load(mask, TILE) != 0)
         return bits
-    return _kept_bits_apart(mask, step, min(count, TILE))
+    return _kept_bits_scalar(mask, step, min(count, TILE))
 
 
 @routine
-def _kept_bits_apart(mask: Ptr[np.int8], step: int, count: int) -> int:
+def _kept_bits_scalar(mask: Ptr[np.int8], step: int, count: int) -> int:
     if step == 0:
         return first_bits(count) if mask[0] else 0
     bits = 0
@@ -68,15 +68,15 @@ def _most_kept(
     side_by_side = shape.inner > 1 and steps.inner == 1
     most = 0
     for outer in range(first, last):
-        place = 0
-        while place < shape.inner and most < shape.n and not poll(stop):
-            column = mask + (outer * steps.outer + place * steps.inner)
-            width = min(_PANEL, shape.inner - place) if side_by_side else 1
+        inner_index = 0
+        while inner_index < shape.inner and most < shape.n and not poll(stop):
+            column = mask + (outer * steps.outer + inner_index * steps.inner)
+            width = min(_PANEL, shape.inner - inner_index) if side_by_side else 1
             if width > 1:
                 most = max(most, _most_in_panel(column, shape.n, steps.n, width, stop))
             else:
                 most = max(most, _count(column, shape.n, steps.n, stop))
-            place += width
+            inner_index += width
         if most == shape.n or poll(stop):
             break
     return most

@@ -16,13 +16,13 @@ from tensorsift_kernels.cpu.ops.topk.candidates import (
     WORD_BYTES,
     Sizes,
     append,
+    candidates_at,
     clear,
-    find_floor,
+    find_threshold,
     first_bits,
-    shortlist_at,
     sizes_for,
 )
-from tensorsift_kernels.cpu.ops.topk.merge import finish, finish_words, merge_parts
+from tensorsift_kernels.cpu.ops.topk.merge import finish, finish_words, merge_splits
 from tensorsift_kernels.cpu.ops.topk.problem import Problem
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import int64s, kernel, unpack
@@ -34,39 +34,41 @@ _KEYS = ("int32", "int64")
 _TOLERANCE = 16  # A band may exceed its share of the entries by one part in so many.
 
 
-def finish_in_bands(
-    cpu: Cpu, launch: Launch, problem: Problem, sizes: Sizes, lists: View, bands: int
+def finish_in_parallel(
+    cpu: Cpu, launch: Launch, problem: Problem, sizes: Sizes, lists: View, partitions: int
 ) -> None:
     x, order, values, indices, _ = problem
     size, stop = x.dtype.size, ctypes.byref(launch.stop)
     key = _KEYS[size == WORD_BYTES]
-    merge, cut, fill = (cpu.load(one, launch, key) for one in (_merge, _cut, _fill))
-    complete, whole = cpu.load(finish, launch, WORD_OF_SIZE[size]), (lists, int64s(sizes), stop)
+    merge, cut, fill = (cpu.load(entry, launch, key) for entry in (_merge, _cut, _fill))
+    finisher, whole = cpu.load(finish, launch, WORD_OF_SIZE[size]), (lists, int64s(sizes), stop)
     total = merge(*whole)
-    share = max(1, total // bands)
+    quota = max(1, total // partitions)
 
     def edge(rank: int) -> tuple[int, int]:
-        floor = ctypes.c_int64()
-        return cut(*whole, rank, share // _TOLERANCE, ctypes.byref(floor)), floor.value
+        threshold = ctypes.c_int64()
+        return cut(*whole, rank, quota // _TOLERANCE, ctypes.byref(threshold)), threshold.value
 
     def sort(keys: tuple[int, int], above: int, own: Sizes, memory: View) -> None:
         table, scratch = int64s(own), memory.address + own.list_words * WORD_BYTES
         fill(*whole, *keys, memory, table)
         results = values.address + above * size, indices.address + above * WORD_BYTES
-        complete(x, *results, order, table, stop, memory, scratch, 0, 1)
+        finisher(x, *results, order, table, stop, memory, scratch, 0, 1)
 
     least, ceiling = (int(limit) for limit in (np.iinfo(key).min, np.iinfo(key).max))
-    edges = sorted(cpu.map(launch, edge, [(share * band,) for band in range(1, bands)]))
+    edges = sorted(cpu.map(launch, edge, [(quota * partition,) for partition in range(1, partitions)]))
     launch.check()
     jobs: list[Any] = []
     above = 0
-    for reached, floor in [*edges, (max(total, sizes.k), least)]:  # The last band takes any padding.
+    for reached, threshold in [*edges, (max(total, sizes.k), least)]:  # The last band takes any padding.
         if (k := min(reached, sizes.k) - above) > 0:
             own = sizes_for((1, reached - above, 1), reached - above, size)._replace(k=k)
             memory = launch.alloc.empty(INT64, (own.list_words + finish_words(own, size),))
-            keys = (floor, ceiling) if floor <= ceiling else (1, 0)  # `ceiling` may be below every key.
+            keys = (
+                (threshold, ceiling) if threshold <= ceiling else (1, 0)
+            )  # `ceiling` may be below every key.
             jobs.append((keys, above, own, memory))
-        above, ceiling = reached, floor - 1
+        above, ceiling = reached, threshold - 1
     cpu.map(launch, sort, jobs)
     launch.check()
 
@@ -75,9 +77,9 @@ def finish_in_bands(
 def _merge(lists: Ptr[T], sizes_table: Ptr[np.int64], stop: Ptr[np.int64]) -> int:
     """Leave one list, and return its length. Here and below, `lists` has the type of its keys."""
     sizes = unpack(sizes_table, Sizes)
-    best = shortlist_at(recast(lists, np.int64), sizes, lists, stop)
-    merge_parts(best, sizes)
-    return int(best.tally[COUNT])
+    best = candidates_at(recast(lists, np.int64), sizes, lists, stop)
+    merge_splits(best, sizes)
+    return int(best.header[COUNT])
 
 
 @kernel(T=_KEYS)
@@ -85,11 +87,11 @@ def _cut(
     lists: Ptr[T], sizes_table: Ptr[np.int64], stop: Ptr[np.int64], rank: int, slack: int, out: Ptr[np.int64]
 ) -> int:
     """Find a key that `rank` entries or a few more reach, and return how many do."""
-    best = shortlist_at(recast(lists, np.int64), unpack(sizes_table, Sizes), lists, stop)
-    count, reached = best.tally[COUNT], 0
-    out[0] = floor = find_floor(best.keys, count, (rank, slack), stop)[0]
+    best = candidates_at(recast(lists, np.int64), unpack(sizes_table, Sizes), lists, stop)
+    count, reached = best.header[COUNT], 0
+    out[0] = threshold = find_threshold(best.keys, count, (rank, slack), stop)[0]
     for at in range(0, count, LANES):
-        reached += popcount(to_bits(load(best.keys + at, LANES) >= floor) & first_bits(count - at))
+        reached += popcount(to_bits(load(best.keys + at, LANES) >= threshold) & first_bits(count - at))
     return reached
 
 
@@ -98,18 +100,18 @@ def _fill(
     lists: Ptr[T],
     sizes_table: Ptr[np.int64],
     stop: Ptr[np.int64],
-    floor: int,
+    threshold: int,
     ceiling: int,
     memory: Ptr[np.int64],
     own_table: Ptr[np.int64],
 ) -> None:
-    """List the entries from `floor` to `ceiling` in `memory`."""
-    best = shortlist_at(recast(lists, np.int64), unpack(sizes_table, Sizes), lists, stop)
-    band, count = shortlist_at(memory, unpack(own_table, Sizes), lists, stop), best.tally[COUNT]
-    clear(band)
+    """List the entries from `threshold` to `ceiling` in `memory`."""
+    best = candidates_at(recast(lists, np.int64), unpack(sizes_table, Sizes), lists, stop)
+    partition, count = candidates_at(memory, unpack(own_table, Sizes), lists, stop), best.header[COUNT]
+    clear(partition)
     for at in range(0, count, LANES):
         if poll(stop):
             return
         keys = load(best.keys + at, LANES)
-        inside = to_bits((keys >= floor) & (keys <= ceiling)) & first_bits(count - at)
-        append(band, keys, load(best.indices + at, LANES), inside)
+        inside = to_bits((keys >= threshold) & (keys <= ceiling)) & first_bits(count - at)
+        append(partition, keys, load(best.indices + at, LANES), inside)

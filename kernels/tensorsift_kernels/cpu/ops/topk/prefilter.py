@@ -14,22 +14,22 @@ from tensorsift_kernels.cpu.ops.topk.candidates import (
     LANES,
     TILE,
     WORD_BYTES,
-    Shortlist,
+    Candidates,
+    admitted_bits,
     append_tile,
-    find_floor,
+    find_threshold,
     first_bits,
     key_words,
-    least_wanted,
-    make_room,
-    raise_floor,
-    wanted,
+    min_admitted,
+    prune_if_full,
+    raise_threshold,
 )
-from tensorsift_kernels.cpu.ops.topk.keys import Order, key_type, refine, to_keys, to_rough
+from tensorsift_kernels.cpu.ops.topk.keys import Order, key_type, raw_to_keys, to_keys, to_raw_keys
 from tensorsift_kernels.cpu.ops.topk.masks import kept_bits
 from tensorsift_kernels.cpu.ops.topk.sort import count_above
 from tensorsift_kernels.cpu.runtime.kernel import inline
 from tensorsift_kernels.cpu.simd.prefetch import read_ahead
-from tensorsift_kernels.cpu.simd.scalar import lowest
+from tensorsift_kernels.cpu.simd.scalar import min_value
 from tensorsift_kernels.cpu.simd.shuffle import fold_maximum, unzip
 from tensorsift_kernels.cpu.simd.vector import (
     Vec,
@@ -50,11 +50,11 @@ from tensorsift_kernels.cpu.simd.vector import (
 )
 
 CHUNK = 1 << 16  #: The most elements at once. They stay in the second-level cache for the second pass.
-_BAND = LANES * TILE  # Elements whose tiles' maxima fill a vector.
-_BAND_LANES = LANES * LANES
+_BLOCK = LANES * TILE  # Elements whose tiles' maxima fill a vector.
+_BLOCK_LANES = LANES * LANES
 _FOLDED = 4  # Folding a tile further, by itself, would waste most lanes.
-_BAND_FOLDED = LANES * _FOLDED
-_COUNTED = 2 * LANES  # Up to here, comparing every pair finds a floor sooner than bisecting.
+_BLOCK_FOLDED = LANES * _FOLDED
+_MAX_COUNTED = 2 * LANES  # Up to here, comparing every pair finds a floor sooner than bisecting.
 
 
 class Chunk(NamedTuple):
@@ -66,7 +66,7 @@ class Chunk(NamedTuple):
     mask_step: int
 
 
-class Sieve(NamedTuple):
+class PrefilterScratch(NamedTuple):
     """Scratch. The maxima are rough keys."""
 
     last_tile: Ptr[Any]
@@ -75,53 +75,55 @@ class Sieve(NamedTuple):
     groups: Ptr[Any]
 
 
-def sieve_words(tiles: int, element_bytes: int) -> int:
+def prefilter_words(tiles: int, element_bytes: int) -> int:
     """The scratch for chunks of up to `tiles`, a multiple of `TILE`."""
     elements = TILE + tiles + tiles * LANES
     return elements * element_bytes // WORD_BYTES + key_words((tiles + 1) * LANES, element_bytes)
 
 
 @inline
-def sieve_at(memory: Ptr[np.int64], tiles: int, like: Ptr[Any]) -> Sieve:
+def prefilter_scratch_at(memory: Ptr[np.int64], tiles: int, like: Ptr[Any]) -> PrefilterScratch:
     last_tile = recast(memory, like)
     lane_maxima = last_tile + (TILE + tiles)
-    return Sieve(
+    return PrefilterScratch(
         last_tile, last_tile + TILE, lane_maxima, recast(lane_maxima + tiles * LANES, key_type(like))
     )
 
 
 @inline
-def sift(chunk: Chunk, order: Order, best: Shortlist, sieve: Sieve) -> None:
+def offer_chunk(chunk: Chunk, order: Order, best: Candidates, buffers: PrefilterScratch) -> None:
     # The last tile is read whole, and so from a copy if that would leave the array.
     whole, tiles = chunk.size - chunk.size % TILE, -(-chunk.size // TILE)
     last = chunk.x + whole
     if address(last + TILE) > chunk.readable:
         for at in range(chunk.size - whole):
-            sieve.last_tile[at] = last[at]
-        last = sieve.last_tile
+            buffers.last_tile[at] = last[at]
+        last = buffers.last_tile
 
-    surveyed, by_lane = tiles * LANES > best.k + best.k // 2, tiles < 2 * best.k
-    if surveyed:
-        _survey(chunk, last, order, sieve, by_lane)
-        reaching = 0
+    is_filtered, by_lane = tiles * LANES > best.k + best.k // 2, tiles < 2 * best.k
+    if is_filtered:
+        _find_maxima(chunk, last, order, buffers, by_lane)
+        passing = 0
         for first in range(0, tiles, TILE):
-            reaching += popcount(_reaching(sieve, first, order, best) & first_bits(tiles - first))
-        if reaching > min(best.k, tiles // 2):
-            maxima, total = (sieve.lane_maxima, tiles * LANES) if by_lane else (sieve.tile_maxima, tiles)
-            raise_floor(best, _floor_of(maxima, total, order, sieve.groups, best))
+            passing += popcount(_passing_tiles(buffers, first, order, best) & first_bits(tiles - first))
+        if passing > min(best.k, tiles // 2):
+            maxima, total = (buffers.lane_maxima, tiles * LANES) if by_lane else (buffers.tile_maxima, tiles)
+            raise_threshold(best, _threshold_of(maxima, total, order, buffers.groups, best))
             if not (by_lane or address(chunk.mask)):
-                raise_floor(best, _least_of_last(chunk, best.k, order))
+                raise_threshold(best, _min_of_last(chunk, best.k, order))
 
     for first in range(0, tiles, TILE):
-        pending, least = first_bits(tiles - first), lowest(best.keys)
+        pending, least = first_bits(tiles - first), min_value(best.keys)
         while pending:
-            if surveyed and least_wanted(best) > least:
-                pending, least = pending & _reaching(sieve, first, order, best), least_wanted(best)
+            if is_filtered and min_admitted(best) > least:
+                pending, least = pending & _passing_tiles(buffers, first, order, best), min_admitted(best)
                 continue
             start, pending = (first + lowest_bit(pending)) * TILE, pending & pending - 1
             keys = convert(to_keys(load(last if start == whole else chunk.x + start, TILE), order), best.keys)
-            append_tile(best, keys, chunk.first_index + start, wanted(best, keys) & _kept(chunk, start))
-            make_room(best)
+            append_tile(
+                best, keys, chunk.first_index + start, admitted_bits(best, keys) & _kept(chunk, start)
+            )
+            prune_if_full(best)
 
 
 @inline
@@ -132,30 +134,33 @@ def _kept(chunk: Chunk, start: int) -> int:
 
 
 @inline
-def _survey(chunk: Chunk, last: Ptr[Any], order: Order, sieve: Sieve, keep_lanes: bool) -> None:
+def _find_maxima(
+    chunk: Chunk, last: Ptr[Any], order: Order, buffers: PrefilterScratch, keep_lanes: bool
+) -> None:
     """Fill the maxima, in whole bands. What is masked or past the end counts as the worst element."""
-    whole, out, folded = chunk.size - chunk.size % TILE, sieve.lane_maxima, stack(last, _BAND_FOLDED)
-    for band in range(0, chunk.size, _BAND):
-        if band + _BAND <= whole and not address(chunk.mask):
+    whole, out, folded = chunk.size - chunk.size % TILE, buffers.lane_maxima, stack(last, _BLOCK_FOLDED)
+    for block in range(0, chunk.size, _BLOCK):
+        if block + _BLOCK <= whole and not address(chunk.mask):
             for tile in range(LANES):
-                read_ahead(chunk.x + (band + tile * TILE), TILE)
-                rough = to_rough(load(chunk.x + (band + tile * TILE), TILE), order)
-                _keep_maxima(rough, out + tile * LANES, folded + tile * _FOLDED)
+                read_ahead(chunk.x + (block + tile * TILE), TILE)
+                raw = to_raw_keys(load(chunk.x + (block + tile * TILE), TILE), order)
+                _keep_maxima(raw, out + tile * LANES, folded + tile * _FOLDED)
         else:
-            store(out, splat(out, _BAND_LANES, lowest(out)))
-            store(folded, splat(out, _BAND_FOLDED, lowest(out)))
-            for tile in range(min(LANES, -((band - chunk.size) // TILE))):
-                start = band + tile * TILE
+            store(out, splat(out, _BLOCK_LANES, min_value(out)))
+            store(folded, splat(out, _BLOCK_FOLDED, min_value(out)))
+            for tile in range(min(LANES, -((block - chunk.size) // TILE))):
+                start = block + tile * TILE
                 read_ahead(chunk.x + start, TILE)
-                rough = to_rough(load(last if start == whole else chunk.x + start, TILE), order)
+                raw = to_raw_keys(load(last if start == whole else chunk.x + start, TILE), order)
                 if start == whole or address(chunk.mask):
-                    rough = select(from_bits(_kept(chunk, start), TILE), rough, lowest(out))
-                _keep_maxima(rough, out + tile * LANES, folded + tile * _FOLDED)
+                    raw = select(from_bits(_kept(chunk, start), TILE), raw, min_value(out))
+                _keep_maxima(raw, out + tile * LANES, folded + tile * _FOLDED)
         store(
-            sieve.tile_maxima + band // TILE, _larger_of_pairs(_larger_of_pairs(load(folded, _BAND_FOLDED)))
+            buffers.tile_maxima + block // TILE,
+            _larger_of_pairs(_larger_of_pairs(load(folded, _BLOCK_FOLDED))),
         )
         if keep_lanes:
-            out += _BAND_LANES
+            out += _BLOCK_LANES
 
 
 @inline
@@ -165,14 +170,14 @@ def _keep_maxima(tile: Vec, lanes: Ptr[Any], folded: Ptr[Any]) -> None:
 
 
 @inline
-def _least_of_last(chunk: Chunk, k: int, order: Order) -> int:
+def _min_of_last(chunk: Chunk, k: int, order: Order) -> int:
     """What the last k elements all reach. If the chunk rises, no floor is higher."""
     end = chunk.x + (chunk.size - LANES)
     least = to_keys(load(end, LANES), order)
     for back in range(LANES, k, LANES):
         least = minimum(least, to_keys(load(end - back, LANES), order))
-    floor: int = smallest_lane(least)
-    return floor
+    threshold: int = smallest_lane(least)
+    return threshold
 
 
 @inline
@@ -182,27 +187,31 @@ def _larger_of_pairs(keys: Vec) -> Vec:
 
 
 @inline
-def _reaching(sieve: Sieve, first: int, order: Order, best: Shortlist) -> int:
+def _passing_tiles(buffers: PrefilterScratch, first: int, order: Order, best: Candidates) -> int:
     """A bit for each of 64 tiles that may have a key to offer."""
-    return wanted(best, convert(refine(load(sieve.tile_maxima + first, TILE), order), best.keys))
+    return admitted_bits(
+        best, convert(raw_to_keys(load(buffers.tile_maxima + first, TILE), order), best.keys)
+    )
 
 
 @inline
-def _floor_of(maxima: Ptr[Any], total: int, order: Order, groups: Ptr[Any], best: Shortlist) -> int:
+def _threshold_of(maxima: Ptr[Any], total: int, order: Order, groups: Ptr[Any], best: Candidates) -> int:
     """Fold the maxima into a few times k groups, and find what k of those reach."""
-    count = min(total, (2 if 2 * best.k <= _COUNTED else 4) * best.k)
+    count = min(total, (2 if 2 * best.k <= _MAX_COUNTED else 4) * best.k)
     count += -count % LANES
     for first in range(0, count, LANES):
         folded, at = load(maxima + first, LANES), first + count
         while at < total:
             folded = maximum(folded, load(maxima + at, LANES))
             at += count
-        store(groups + first, convert(refine(folded, order), groups))
-    if count > _COUNTED:
-        return find_floor(groups, count, (best.k, best.k // 4), best.stop)[0]
-    floors = splat(groups, LANES, ~lowest(groups))
+        store(groups + first, convert(raw_to_keys(folded, order), groups))
+    if count > _MAX_COUNTED:
+        return find_threshold(groups, count, (best.k, best.k // 4), best.stop)[0]
+    thresholds = splat(groups, LANES, ~min_value(groups))
     for first in range(0, count, LANES):
-        some = load(groups + first, LANES)
-        floors = select(count_above(some, groups, count) < best.k, minimum(floors, some), floors)
-    floor: int = smallest_lane(floors)
-    return floor
+        vector = load(groups + first, LANES)
+        thresholds = select(
+            count_above(vector, groups, count) < best.k, minimum(thresholds, vector), thresholds
+        )
+    threshold: int = smallest_lane(thresholds)
+    return threshold

@@ -8,10 +8,10 @@ from tensorsift_kernels.cpu.runtime.kernel import int64s
 from tensorsift_kernels.view import View
 
 RESULT_BYTES = 128  # Placing one result takes as long as reading this many bytes.
-PARTS_PER_THREAD = 8  # Threads that start late or run slowly then still finish together.
-PART_PER_K = 16  # A part is this many times longer than k or more, or merging costs what splitting saves.
+SPLITS_PER_THREAD = 8  # Threads that start late or run slowly then still finish together.
+SPLIT_PER_K = 16  # A part is this many times longer than k or more, or merging costs what splitting saves.
 
-PLANS_KEPT = 1024  #: Planning takes longer than a small top-k, and callers repeat their shapes.
+CACHED_SHAPES = 1024  #: Planning takes longer than a small top-k, and callers repeat their shapes.
 
 #: A named tuple of integers, ready to pass to a kernel.
 Table = ctypes.Array[ctypes.c_int64]
@@ -29,7 +29,7 @@ class Problem(NamedTuple):
     mask: View | None
 
     @property
-    def masking(self) -> tuple[Any, Any]:
+    def mask_arguments(self) -> tuple[Any, Any]:
         """The mask and its strides as kernel arguments. With no mask they are null and zero."""
         return _NO_MASK if self.mask is None else (self.mask, int64s(self.mask.strides))
 
@@ -38,6 +38,6 @@ class Problem(NamedTuple):
         return self.x.nbytes + self.values.size * RESULT_BYTES
 
 
-def parts_for(n: int, k: int, threads: int) -> int:
+def split_count(n: int, k: int, threads: int) -> int:
     """How many parts to cut a column into, when there are too few columns to share."""
-    return max(1, min(PARTS_PER_THREAD * threads, n // max(PART_PER_K * k, TILE))) if threads > 1 else 1
+    return max(1, min(SPLITS_PER_THREAD * threads, n // max(SPLIT_PER_K * k, TILE))) if threads > 1 else 1

@@ -8,33 +8,33 @@ import math
 from typing import Any
 
 from tensorsift_kernels.compiler.signature import Ptr
-from tensorsift_kernels.cpu.ops.topk.candidates import Shortlist, find_floor, raise_floor
+from tensorsift_kernels.cpu.ops.topk.candidates import Candidates, find_threshold, raise_threshold
 from tensorsift_kernels.cpu.ops.topk.keys import Order, to_keys
 from tensorsift_kernels.cpu.ops.topk.prefilter import CHUNK
 from tensorsift_kernels.cpu.runtime.kernel import inline
 from tensorsift_kernels.cpu.simd.vector import convert, load, store
 
-LEAST_K = 2048
-MOST_SAMPLES = 8192
+MIN_K = 2048
+MAX_SAMPLES = 8192
 MARGIN = 3  # In standard deviations. About one guess in a thousand is then too high.
 _SCRAMBLE = 0x9E37_79B9  # Multiples of the golden ratio keep the samples out of step with any period.
 
 
-def plan_guess(n: int, k: int) -> tuple[int, int]:
+def choose_sample(n: int, k: int) -> tuple[int, int]:
     """How many elements to sample, or 0, and how many of those should reach the floor."""
-    if n <= CHUNK or not LEAST_K <= k <= n // 2:
+    if n <= CHUNK or not MIN_K <= k <= n // 2:
         return 0, 0
-    samples = min(k, MOST_SAMPLES)
+    samples = min(k, MAX_SAMPLES)
     expected = samples * k / n
     return samples, math.ceil(expected + MARGIN * math.sqrt(expected))
 
 
 @inline
-def guess_floor(x: Ptr[Any], n: int, plan: tuple[int, int], order: Order, best: Shortlist) -> None:
+def sample_threshold(x: Ptr[Any], n: int, sampling: tuple[int, int], order: Order, best: Candidates) -> None:
     """Take one element from each of many equal stretches. The list, which is empty, holds their keys."""
-    samples, reaching = plan
-    stretch = n // samples
+    samples, rank = sampling
+    stratum = n // samples
     for sample in range(samples):
-        at = sample * stretch + ((sample * _SCRAMBLE & 0xFFFF_FFFF) * stretch >> 32)
+        at = sample * stratum + ((sample * _SCRAMBLE & 0xFFFF_FFFF) * stratum >> 32)
         store(best.keys + sample, convert(to_keys(load(x + at, 1), order), best.keys))
-    raise_floor(best, find_floor(best.keys, samples, (reaching, 0), best.stop)[0])
+    raise_threshold(best, find_threshold(best.keys, samples, (rank, 0), best.stop)[0])

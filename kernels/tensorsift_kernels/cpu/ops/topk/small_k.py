@@ -14,12 +14,12 @@ from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.ops.topk.candidates import LANES, key_words, whole_vectors
 from tensorsift_kernels.cpu.ops.topk.keys import NO_INDEX, Order, from_keys, key_type, to_keys
 from tensorsift_kernels.cpu.ops.topk.masks import Axes
-from tensorsift_kernels.cpu.ops.topk.problem import PLANS_KEPT, Problem, Table
+from tensorsift_kernels.cpu.ops.topk.problem import CACHED_SHAPES, Problem, Table
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import inline, int64s, kernel, unpack
-from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, share
+from tensorsift_kernels.cpu.runtime.parallel_for import Work, parallel_for, parts
 from tensorsift_kernels.cpu.simd.prefetch import gather, prefetch_far
-from tensorsift_kernels.cpu.simd.scalar import lowest, zero
+from tensorsift_kernels.cpu.simd.scalar import min_value, zero
 from tensorsift_kernels.cpu.simd.shuffle import SQUARE, transpose_16x16
 from tensorsift_kernels.cpu.simd.vector import (
     Vec,
@@ -45,14 +45,14 @@ from tensorsift_kernels.view import INT64, Shape
 
 MAX_N = (1 << 31) - 1  #: Positions are held in lanes as wide as the keys.
 PANEL = 512  # Columns at once: a long enough run of each row to stream,
-_PLACES = 8192  # but with no more places than stay in the cache.
+_MAX_SLOTS = 8192  # but with no more places than stay in the cache.
 _NARROW_ELEMENTS = 512
-_SLAB = LANES  # Positions that are read at once.
-_GATHERED = 3  # So few are read faster item by item than by transposing a square.
+_BLOCK = LANES  # Positions that are read at once.
+_MAX_GATHERED = 3  # So few are read faster item by item than by transposing a square.
 _EMPTY = -1  # The position in a place that nothing has filled.
 
 
-class Plan(NamedTuple):
+class PanelParams(NamedTuple):
     columns: int
     n: int
     inner: int
@@ -75,28 +75,30 @@ class Results(NamedTuple):
     starts: Ptr[np.int64]
 
 
-def rank_lanes(cpu: Cpu, launch: Launch, problem: Problem, threads: int) -> None:
+def topk_small_k(cpu: Cpu, launch: Launch, problem: Problem, threads: int) -> None:
     x, order, values, indices, _ = problem
-    plan, panels, scratch_shape = _plan(x.shape, values.shape[1], x.dtype.size, threads)
-    work = cpu.load(_rank, launch, WORD_OF_SIZE[x.dtype.size])
-    args = (x, values, indices, order, *problem.masking, plan, ctypes.byref(launch.stop))
-    share(cpu, launch, work, args, panels, problem.traffic, scratch=launch.alloc.empty(INT64, scratch_shape))
+    params, panels, scratch_shape = _choose_panels(x.shape, values.shape[1], x.dtype.size, threads)
+    function = cpu.load(_select, launch, WORD_OF_SIZE[x.dtype.size])
+    args = (x, values, indices, order, *problem.mask_arguments, params, ctypes.byref(launch.stop))
+    parallel_for(
+        cpu, launch, function, args, panels, problem.traffic, scratch=launch.alloc.empty(INT64, scratch_shape)
+    )
 
 
-@functools.lru_cache(PLANS_KEPT)
-def _plan(shape: Shape, k: int, size: int, threads: int) -> tuple[Table, int, Shape]:
-    """A `Plan`, its count of panels, and the shape of its scratch."""
+@functools.lru_cache(CACHED_SHAPES)
+def _choose_panels(shape: Shape, k: int, size: int, threads: int) -> tuple[Table, int, Shape]:
+    """A `PanelParams`, its count of panels, and the shape of its scratch."""
     outer, n, inner = shape
     columns = outer * inner
-    panel = min(PANEL, whole_vectors(min(_PLACES // k, -(-columns // threads))))
+    panel = min(PANEL, whole_vectors(min(_MAX_SLOTS // k, -(-columns // threads))))
     if inner < LANES:  # Such columns lie one after another, so a narrow panel streams too.
         panel = min(panel, whole_vectors(max(1, _NARROW_ELEMENTS // n)))
-    plan = Plan(columns, n, inner, k, panel)
-    return int64s(plan), -(-columns // panel), (threads, key_words(2 * k * panel, size))
+    params = PanelParams(columns, n, inner, k, panel)
+    return int64s(params), -(-columns // panel), (threads, key_words(2 * k * panel, size))
 
 
 @kernel(T=WORDS)
-def _rank(
+def _select(
     work: Work,
     x: Ptr[T],
     values: Ptr[T],
@@ -104,140 +106,150 @@ def _rank(
     order_table: Ptr[np.int64],
     mask: Ptr[np.int8],
     mask_table: Ptr[np.int64],
-    plan_table: Ptr[np.int64],
+    params_table: Ptr[np.int64],
     stop: Ptr[np.int64],
     scratch: Ptr[np.int64],
 ) -> None:
-    order, plan, steps = unpack(order_table, Order), unpack(plan_table, Plan), unpack(mask_table, Axes)
-    n, k, inner = plan.n, plan.k, plan.inner
+    order = unpack(order_table, Order)
+    params = unpack(params_table, PanelParams)
+    steps = unpack(mask_table, Axes)
+    n, k, inner = params.n, params.k, params.inner
     source = Operand(
-        x, Axes(n * inner, inner, zero() + 1), stack(np.int64, PANEL), address(x + plan.columns * n)
+        x, Axes(n * inner, inner, zero() + 1), stack(np.int64, PANEL), address(x + params.columns * n)
     )
-    kept = Operand(mask, steps, stack(np.int64, PANEL), _end_of(mask, steps, plan))
+    mask_operand = Operand(mask, steps, stack(np.int64, PANEL), _end_of(mask, steps, params))
     out = Results(values, indices, stack(np.int64, PANEL))
     # For each vector of columns, k places, each a vector of keys and a vector of positions.
-    places = recast(scratch, key_type(x))
+    slots = recast(scratch, key_type(x))
     for start, end in parts(work):
         for panel in range(start, end):
-            first = panel * plan.panel
-            width = min(plan.panel, plan.columns - first)
-            _locate(source.starts, source.steps, first, width, inner)
-            _locate(out.starts, Axes(k * inner, inner, zero() + 1), first, width, inner)
+            first = panel * params.panel
+            width = min(params.panel, params.columns - first)
+            _find_starts(source.starts, source.steps, first, width, inner)
+            _find_starts(out.starts, Axes(k * inner, inner, zero() + 1), first, width, inner)
             if address(mask):
-                _locate(kept.starts, steps, first, width, inner)
+                _find_starts(mask_operand.starts, steps, first, width, inner)
             for at in range(0, 2 * k * (width + -width % LANES), 2 * LANES):
-                store(places + at, splat(places, LANES, lowest(places)))
-                store(places + (at + LANES), splat(places, LANES, _EMPTY))
-            for position in range(0, n, _SLAB):
+                store(slots + at, splat(slots, LANES, min_value(slots)))
+                store(slots + (at + LANES), splat(slots, LANES, _EMPTY))
+            for position in range(0, n, _BLOCK):
                 if poll(stop):
                     return
                 for column in range(0, width, LANES):
-                    _prefetch(source, column, position, plan)
-                    _offer(source, kept, (column, position), order, places + 2 * k * column, plan)
+                    _prefetch(source, column, position, params)
+                    _insert_block(
+                        source, mask_operand, (column, position), order, slots + 2 * k * column, params
+                    )
             for column in range(0, width, LANES):
-                held = places + 2 * k * column
-                if not _write_neighbours(source, column, held, out, order, plan):
-                    for one in range(min(LANES, width - column)):
-                        done = _write_column(source, column + one, held + one, out, plan)
+                held = slots + 2 * k * column
+                if not _write_neighbours(source, column, held, out, order, params):
+                    for lane in range(min(LANES, width - column)):
+                        done = _write_column(source, column + lane, held + lane, out, params)
                         if done < k:
-                            _fill(source, kept, (column + one, done), out, order, plan)
+                            _pad_column(source, mask_operand, (column + lane, done), out, order, params)
 
 
 @inline
-def _end_of(mask: Ptr[np.int8], steps: Axes, plan: Plan) -> int:
-    outer = plan.columns // plan.inner
-    reach = max(0, (outer - 1) * steps.outer) + max(0, (plan.n - 1) * steps.n)
-    end: int = address(mask + (reach + max(0, (plan.inner - 1) * steps.inner) + 1))
+def _end_of(mask: Ptr[np.int8], steps: Axes, params: PanelParams) -> int:
+    outer = params.columns // params.inner
+    reach = max(0, (outer - 1) * steps.outer) + max(0, (params.n - 1) * steps.n)
+    end: int = address(mask + (reach + max(0, (params.inner - 1) * steps.inner) + 1))
     return end
 
 
 @inline
-def _locate(starts: Ptr[np.int64], steps: Axes, first: int, width: int, inner: int) -> None:
+def _find_starts(starts: Ptr[np.int64], steps: Axes, first: int, width: int, inner: int) -> None:
     """Find where `width` columns start. The spare lanes of the last vector repeat the last column."""
-    outer, place = divmod(first, inner)
-    if inner == 1 or place + width <= inner:
-        start, step = outer * steps.outer + place * steps.inner, steps.outer if inner == 1 else steps.inner
+    outer, inner_index = divmod(first, inner)
+    if inner == 1 or inner_index + width <= inner:
+        start = outer * steps.outer + inner_index * steps.inner
+        step = steps.outer if inner == 1 else steps.inner
         for column in range(0, width, LANES):
             store(starts + column, minimum(iota(np.int64, LANES) + column, width - 1) * step + start)
         return
     for column in range(width + -width % LANES):
-        starts[column] = outer * steps.outer + place * steps.inner
+        starts[column] = outer * steps.outer + inner_index * steps.inner
         if column + 1 < width:
-            outer, place = (outer + 1, 0) if place + 1 == inner else (outer, place + 1)
+            outer, inner_index = (outer + 1, 0) if inner_index + 1 == inner else (outer, inner_index + 1)
 
 
 @inline
-def _prefetch(source: Operand, column: int, position: int, plan: Plan) -> None:
+def _prefetch(source: Operand, column: int, position: int, params: PanelParams) -> None:
     """The hardware follows neither pattern of reads."""
     x = source.items + source.starts[0]
-    if plan.inner >= LANES:  # As much of the next slab, a row at a time, which memory serves far faster.
-        x += (position + _SLAB) * plan.inner if position + _SLAB < plan.n else plan.panel
-        row, place = divmod(column * min(_SLAB, plan.n), plan.panel)
-        for _ in range(min(_SLAB, plan.n)):
-            prefetch_far(x + (row * plan.inner + place))
-            row, place = (row + 1, 0) if place + LANES == plan.panel else (row, place + LANES)
+    if params.inner >= LANES:  # As much of the next slab, a row at a time, which memory serves far faster.
+        x += (position + _BLOCK) * params.inner if position + _BLOCK < params.n else params.panel
+        row, offset = divmod(column * min(_BLOCK, params.n), params.panel)
+        for _ in range(min(_BLOCK, params.n)):
+            prefetch_far(x + (row * params.inner + offset))
+            row, offset = (row + 1, 0) if offset + LANES == params.panel else (row, offset + LANES)
     else:  # As much of the next panel, which follows this one.
-        x += (plan.panel + column) * plan.n + position * LANES
+        x += (params.panel + column) * params.n + position * LANES
         for line in range(SQUARE // per_line(x)):
             prefetch(x + line * per_line(x))
 
 
 @inline
-def _read_slab(operand: Operand, column: int, position: int, count: int, slab: Ptr[Any]) -> None:
+def _read_block(operand: Operand, column: int, position: int, count: int, block: Ptr[Any]) -> None:
     """Copy a vector of columns at each of `count` positions."""
     items, step, starts = operand.items + position * operand.steps.n, operand.steps.n, operand.starts + column
     first, pitch = items + starts[0], starts[1] - starts[0]
     even = not to_bits(load(starts, LANES) != iota(np.int64, LANES) * pitch + starts[0])
-    square_end = first + (max(0, (LANES - 1) * pitch) + _SLAB)
+    square_end = first + (max(0, (LANES - 1) * pitch) + _BLOCK)
     if even and pitch == 1:
         for at in range(count):
-            store(slab + at * LANES, load(first + at * step, LANES))
-    elif even and step == 1 and count > _GATHERED and address(square_end) <= operand.end:
-        transpose_16x16(first, pitch, slab)
+            store(block + at * LANES, load(first + at * step, LANES))
+    elif even and step == 1 and count > _MAX_GATHERED and address(square_end) <= operand.end:
+        transpose_16x16(first, pitch, block)
     else:
         for at in range(count):
-            store(slab + at * LANES, gather(items + at * step, starts, LANES))
+            store(block + at * LANES, gather(items + at * step, starts, LANES))
 
 
 @inline
-def _offer(
-    source: Operand, kept: Operand, corner: tuple[int, int], order: Order, places: Ptr[Any], plan: Plan
+def _insert_block(
+    source: Operand,
+    mask_operand: Operand,
+    corner: tuple[int, int],
+    order: Order,
+    slots: Ptr[Any],
+    params: PanelParams,
 ) -> None:
     """Insert a slab into a vector of columns, but for the positions that beat no lane's last place."""
-    (column, position), k = corner, plan.k
-    count = min(_SLAB, plan.n - position)
-    slab, flags = stack(source.items, SQUARE), stack(np.int8, SQUARE)
-    _read_slab(source, column, position, count, slab)
-    if address(kept.items):
-        _read_slab(kept, column, position, count, flags)
-    keys, bar, entering = stack(places, SQUARE), load(places + 2 * (k - 1) * LANES, LANES), 0
+    (column, position), k = corner, params.k
+    count = min(_BLOCK, params.n - position)
+    block, flags = stack(source.items, SQUARE), stack(np.int8, SQUARE)
+    _read_block(source, column, position, count, block)
+    if address(mask_operand.items):
+        _read_block(mask_operand, column, position, count, flags)
+    keys, threshold, entering = stack(slots, SQUARE), load(slots + 2 * (k - 1) * LANES, LANES), 0
     for at in range(count):
-        some = convert(to_keys(load(slab + at * LANES, LANES), order), places)
-        if address(kept.items):
-            some = select(load(flags + at * LANES, LANES) != 0, some, lowest(places))
-        store(keys + at * LANES, some)
-        entering |= (to_bits(some > bar) != 0) << at
+        vector = convert(to_keys(load(block + at * LANES, LANES), order), slots)
+        if address(mask_operand.items):
+            vector = select(load(flags + at * LANES, LANES) != 0, vector, min_value(slots))
+        store(keys + at * LANES, vector)
+        entering |= (to_bits(vector > threshold) != 0) << at
     while entering:
-        one, entering = lowest_bit(entering), entering & entering - 1
-        two = lowest_bit(entering) if entering else one
-        second = load(keys + two * LANES, LANES) if entering else splat(places, LANES, lowest(places))
-        pair, depth = (load(keys + one * LANES, LANES), second), min(k, position + two + 1)
-        _insert(places, depth, pair, (position + one, position + two))
+        earlier, entering = lowest_bit(entering), entering & entering - 1
+        later = lowest_bit(entering) if entering else earlier
+        second = load(keys + later * LANES, LANES) if entering else splat(slots, LANES, min_value(slots))
+        pair, depth = (load(keys + earlier * LANES, LANES), second), min(k, position + later + 1)
+        _insert(slots, depth, pair, (position + earlier, position + later))
         entering &= entering - 1
 
 
 @inline
-def _insert(places: Ptr[Any], depth: int, keys: tuple[Vec, Vec], positions: tuple[int, int]) -> None:
+def _insert(slots: Ptr[Any], depth: int, keys: tuple[Vec, Vec], positions: tuple[int, int]) -> None:
     """Put each key before the first that it beats, and move the rest down. Two at once halve the stores."""
-    first = (keys[0], splat(places, LANES, positions[0]))
-    second = (keys[1], splat(places, LANES, positions[1]))
+    first = (keys[0], splat(slots, LANES, positions[0]))
+    second = (keys[1], splat(slots, LANES, positions[1]))
     for rank in range(depth):
-        place = places + 2 * rank * LANES
-        held = (load(place, LANES), load(place + LANES, LANES))
+        slot = slots + 2 * rank * LANES
+        held = (load(slot, LANES), load(slot + LANES, LANES))
         held, first = _exchange(keys[0] > held[0], held, first)
         held, second = _exchange(keys[1] > held[0], held, second)
-        store(place, held[0])
-        store(place + LANES, held[1])
+        store(slot, held[0])
+        store(slot + LANES, held[1])
 
 
 @inline
@@ -250,53 +262,61 @@ def _exchange(lanes: Vec, x: tuple[Vec, Vec], y: tuple[Vec, Vec]) -> tuple[tuple
 
 @inline
 def _write_neighbours(
-    source: Operand, column: int, places: Ptr[Any], out: Results, order: Order, plan: Plan
+    source: Operand, column: int, slots: Ptr[Any], out: Results, order: Order, params: PanelParams
 ) -> bool:
     """Write a vector of columns if they are full and their results lie side by side, or return False."""
-    start, last_place = out.starts[column], places + (2 * plan.k - 1) * LANES
-    apart = load(out.starts + column, LANES) != iota(np.int64, LANES) + start
-    if to_bits(apart | (load(last_place, LANES) == _EMPTY)):
+    start, last_slot = out.starts[column], slots + (2 * params.k - 1) * LANES
+    scattered = load(out.starts + column, LANES) != iota(np.int64, LANES) + start
+    if to_bits(scattered | (load(last_slot, LANES) == _EMPTY)):
         return False
-    for rank in range(plan.k):
-        place, at = places + 2 * rank * LANES, start + rank * plan.inner
-        found, shared = from_keys(convert(load(place, LANES), out.values), order)
+    for rank in range(params.k):
+        slot, at = slots + 2 * rank * LANES, start + rank * params.inner
+        found, ambiguous = from_keys(convert(load(slot, LANES), out.values), order)
         store(out.values + at, found)
-        store(out.indices + at, convert(load(place + LANES, LANES), np.int64))
-        while shared:
-            one, shared = lowest_bit(shared), shared & shared - 1
-            out.values[at + one] = source.items[source.starts[column + one] + place[LANES + one] * plan.inner]
+        store(out.indices + at, convert(load(slot + LANES, LANES), np.int64))
+        while ambiguous:
+            lane, ambiguous = lowest_bit(ambiguous), ambiguous & ambiguous - 1
+            out.values[at + lane] = source.items[
+                source.starts[column + lane] + slot[LANES + lane] * params.inner
+            ]
     return True
 
 
 @inline
-def _write_column(source: Operand, column: int, places: Ptr[Any], out: Results, plan: Plan) -> int:
+def _write_column(source: Operand, column: int, slots: Ptr[Any], out: Results, params: PanelParams) -> int:
     """Write the places of one lane, and return how many are full."""
     elements, at = source.items + source.starts[column], out.starts[column]
-    for rank in range(plan.k):
-        position = places[(2 * rank + 1) * LANES]
+    for rank in range(params.k):
+        position = slots[(2 * rank + 1) * LANES]
         if position == _EMPTY:
             return rank
-        out.values[at], out.indices[at] = elements[position * plan.inner], position
-        at += plan.inner
-    return plan.k
+        out.values[at], out.indices[at] = elements[position * params.inner], position
+        at += params.inner
+    return params.k
 
 
 @inline
-def _fill(
-    source: Operand, kept: Operand, place: tuple[int, int], out: Results, order: Order, plan: Plan
+def _pad_column(
+    source: Operand,
+    mask_operand: Operand,
+    progress: tuple[int, int],
+    out: Results,
+    order: Order,
+    params: PanelParams,
 ) -> None:
     """End a column that has empty places: with elements of the lowest key, which beat none, then padding."""
-    (column, done), inner = place, plan.inner
+    (column, done), inner = progress, params.inner
     values, indices = out.values + out.starts[column], out.indices + out.starts[column]
     if not order.infinity and item_bytes(values) >= 4:  # No other element has that key.
-        for position in range(plan.n):
-            if done == plan.k:
+        for position in range(params.n):
+            if done == params.k:
                 return
             value = source.items[source.starts[column] + position * inner]
             is_kept = (
-                not address(kept.items) or kept.items[kept.starts[column] + position * kept.steps.n] != 0
+                not address(mask_operand.items)
+                or mask_operand.items[mask_operand.starts[column] + position * mask_operand.steps.n] != 0
             )
             values[done * inner], indices[done * inner] = value, position
-            done += is_kept & (value ^ order.flip == lowest(values))
-    for rank in range(done, plan.k):
+            done += is_kept & (value ^ order.flip == min_value(values))
+    for rank in range(done, params.k):
         values[rank * inner], indices[rank * inner] = order.worst, NO_INDEX

@@ -13,7 +13,7 @@ from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cpu.ops.topk.candidates import LANES, first_bits, key_words, whole_vectors
 from tensorsift_kernels.cpu.runtime.kernel import inline, routine
 from tensorsift_kernels.cpu.simd.partial import store_tail
-from tensorsift_kernels.cpu.simd.scalar import bit_length, lowest, shift_down, zero
+from tensorsift_kernels.cpu.simd.scalar import bit_length, logical_shift_right, min_value, zero
 from tensorsift_kernels.cpu.simd.vector import (
     Vec,
     convert,
@@ -32,8 +32,8 @@ from tensorsift_kernels.cpu.simd.vector import (
     to_bits,
 )
 
-FEW = 64  #: Up to here, comparing every pair beats another digit.
-RUN = 32  # Neighbouring buckets are ranked together up to this size, which fills the vectors.
+MAX_COUNTED = 64  #: Up to here, comparing every pair beats another digit.
+_MAX_GROUP = 32  # Neighbouring buckets are ranked together up to this size, which fills the vectors.
 DIGIT_BITS = 11
 # More entries than this leave the first-level cache. The lines being written for fewer buckets still fit it.
 _CACHED, _UNCACHED_BITS = 8192, 8
@@ -48,70 +48,72 @@ class Entries(NamedTuple):
     indices: Ptr[np.int64]
 
 
-def spare_words(most: int, element_bytes: int) -> int:
-    """The scratch for sorting up to `most` entries: a second copy, and a stack of unsorted buckets."""
-    if most <= FEW:
+def sort_words(count: int, element_bytes: int) -> int:
+    """The scratch for sorting up to `count` entries: a second copy, and a stack of unsorted buckets."""
+    if count <= MAX_COUNTED:
         return 0
-    slots = whole_vectors(most) + LANES
-    return slots + key_words(slots, element_bytes) + whole_vectors(3 * (most // FEW))
+    capacity = whole_vectors(count) + LANES
+    return capacity + key_words(capacity, element_bytes) + whole_vectors(3 * (count // MAX_COUNTED))
 
 
 @inline
-def sort(home: Entries, count: int, scratch: Ptr[np.int64], stop: Ptr[np.int64]) -> None:
-    if count <= FEW:
-        _rank_few(home, home, zero(), count)
-    elif not _sort_monotonic(home, count, stop):
-        _sort_many(home, count, scratch, stop)
+def sort(primary: Entries, count: int, scratch: Ptr[np.int64], stop: Ptr[np.int64]) -> None:
+    if count <= MAX_COUNTED:
+        _rank_few(primary, primary, zero(), count)
+    elif not _sort_monotonic(primary, count, stop):
+        _sort_many(primary, count, scratch, stop)
 
 
 @inline
-def count_above(some: Vec, keys: Ptr[Any], count: int) -> Vec:
+def count_above(vector: Vec, keys: Ptr[Any], count: int) -> Vec:
     """How many of the keys are above each lane. They are padded to whole vectors with the lowest key."""
     above = splat(keys, LANES, 0)
     for first in range(0, count, _UNROLL):
         for at in range(_UNROLL):
-            above += convert(some < keys[first + at], keys)
+            above += convert(vector < keys[first + at], keys)
     return above
 
 
 @routine
-def _rank_few(source: Entries, home: Entries, start: int, end: int) -> None:
+def _rank_few(source: Entries, primary: Entries, start: int, end: int) -> None:
     count = end - start
-    keys, ranks, indices = stack(home.keys, FEW), stack(home.keys, FEW), stack(np.int64, FEW)
-    places = stack(np.int32, FEW)  # Ties share a rank, and take the places from there on in turn.
+    keys = stack(primary.keys, MAX_COUNTED)
+    ranks = stack(primary.keys, MAX_COUNTED)
+    indices = stack(np.int64, MAX_COUNTED)
+    positions = stack(np.int32, MAX_COUNTED)  # Ties share a rank, and take the places from there on in turn.
     for at in range(0, count, LANES):
         inside = iota(np.int32, LANES) < count - at
-        store(keys + at, select(inside, load(source.keys + (start + at), LANES), lowest(keys)))
+        store(keys + at, select(inside, load(source.keys + (start + at), LANES), min_value(keys)))
         store(indices + at, load(source.indices + (start + at), LANES))
-        store(places + at, iota(np.int32, LANES) + at)
+        store(positions + at, iota(np.int32, LANES) + at)
     for at in range(0, count, LANES):
         store(ranks + at, count_above(load(keys + at, LANES), keys, count))
     for at in range(count):
         rank = ranks[at]
-        place = places[rank]
-        places[rank] = place + 1
-        home.keys[start + place], home.indices[start + place] = keys[at], indices[at]
+        position = positions[rank]
+        positions[rank] = position + 1
+        primary.keys[start + position], primary.indices[start + position] = keys[at], indices[at]
 
 
 @routine
-def _sort_monotonic(home: Entries, count: int, stop: Ptr[np.int64]) -> bool:
+def _sort_monotonic(primary: Entries, count: int, stop: Ptr[np.int64]) -> bool:
     """Sort keys that never rise or never fall, which are common and slow to distribute, or return False."""
     rises = falls = 0
     for at in range(0, count - 1, LANES):
-        keys, later = load(home.keys + at, LANES), load(home.keys + (at + 1), LANES)
+        keys, later = load(primary.keys + at, LANES), load(primary.keys + (at + 1), LANES)
         rises |= to_bits(later > keys) & first_bits(count - 1 - at)
         falls |= to_bits(later < keys) & first_bits(count - 1 - at)
         if (rises and falls) or poll(stop):
             return False
     if rises:
-        _reverse(home.keys, count, stop)
-        _reverse(home.indices, count, stop)
+        _reverse(primary.keys, count, stop)
+        _reverse(primary.indices, count, stop)
         start = 0
         for at in range(1, count + 1):  # Put ties back in the order of their indices.
             if poll(stop):
                 break
-            if at == count or home.keys[at] != home.keys[at - 1]:
-                _reverse(home.indices + start, at - start, stop)
+            if at == count or primary.keys[at] != primary.keys[at - 1]:
+                _reverse(primary.indices + start, at - start, stop)
                 start = at
     return True
 
@@ -125,41 +127,41 @@ def _reverse(items: Ptr[Any], count: int, stop: Ptr[np.int64]) -> None:
 
 
 @routine
-def _sort_many(home: Entries, count: int, scratch: Ptr[np.int64], stop: Ptr[np.int64]) -> None:
-    """Each digit moves a bucket between `home` and the scratch, and a finished one goes home."""
-    slots = count + -count % LANES + LANES
-    away = Entries(recast(scratch + slots, home.keys), scratch)
-    pending, ends = recast(away.keys + slots, np.int64), stack(np.int64, BUCKETS)
+def _sort_many(primary: Entries, count: int, scratch: Ptr[np.int64], stop: Ptr[np.int64]) -> None:
+    """Each digit moves a bucket between `primary` and the scratch, and a finished one goes home."""
+    capacity = count + -count % LANES + LANES
+    secondary = Entries(recast(scratch + capacity, primary.keys), scratch)
+    pending, ends = recast(secondary.keys + capacity, np.int64), stack(np.int64, BUCKETS)
     pending[0], pending[1], pending[2], top = 0, count, False, 3
     while top and not poll(stop):
         top -= 3
-        start, end, is_away = pending[top], pending[top + 1], pending[top + 2]
-        source, moved = (away, home) if is_away else (home, away)
+        start, end, in_secondary = pending[top], pending[top + 1], pending[top + 2]
+        source, moved = (secondary, primary) if in_secondary else (primary, secondary)
         low, high = _extremes(source.keys + start, end - start, stop)
         if low == high:
-            if is_away:
-                _copy(away, home, start, end, stop)
+            if in_secondary:
+                _copy(secondary, primary, start, end, stop)
             continue
         bits = _UNCACHED_BITS if end - start >= _CACHED else min(DIGIT_BITS, bit_length(end - start) - 2)
         shift = max(0, bit_length(high - low) - bits)
-        digit = Digit(high, shift, shift_down(high - low, shift) + 1)
+        digit = Digit(high, shift, logical_shift_right(high - low, shift) + 1)
         if not _distribute(source, moved, (start, end), digit, ends, stop):
             return
         if not shift:  # Every bucket holds one value.
-            if not is_away:
-                _copy(away, home, start, end, stop)
+            if not in_secondary:
+                _copy(secondary, primary, start, end, stop)
             continue
         ranked = start
         for bucket in range(digit.buckets):
             end = ends[bucket]
-            if end - ranked > RUN:
-                _rank_few(moved, home, ranked, start)
+            if end - ranked > _MAX_GROUP:
+                _rank_few(moved, primary, ranked, start)
                 ranked = start
-                if end - start > FEW:
-                    pending[top], pending[top + 1], pending[top + 2] = start, end, not is_away
+                if end - start > MAX_COUNTED:
+                    pending[top], pending[top + 1], pending[top + 2] = start, end, not in_secondary
                     top, ranked = top + 3, end
             start = end
-        _rank_few(moved, home, ranked, end)
+        _rank_few(moved, primary, ranked, end)
 
 
 class Digit(NamedTuple):
@@ -186,18 +188,18 @@ def _distribute(
     for at in range(start, end):
         if poll(stop):
             return False
-        ends[shift_down(digit.high - source.keys[at], digit.shift)] += 1
-    place = start
+        ends[logical_shift_right(digit.high - source.keys[at], digit.shift)] += 1
+    position = start
     for bucket in range(digit.buckets):
-        ends[bucket], place = place, place + ends[bucket]
+        ends[bucket], position = position, position + ends[bucket]
     for at in range(start, end):
         if poll(stop):
             return False
         key = source.keys[at]
-        bucket = shift_down(digit.high - key, digit.shift)
-        place = ends[bucket]
-        ends[bucket] = place + 1
-        out.keys[place], out.indices[place] = key, source.indices[at]
+        bucket = logical_shift_right(digit.high - key, digit.shift)
+        position = ends[bucket]
+        ends[bucket] = position + 1
+        out.keys[position], out.indices[position] = key, source.indices[at]
     return True
 
 
@@ -207,8 +209,8 @@ def _extremes(keys: Ptr[Any], count: int, stop: Ptr[np.int64]) -> tuple[int, int
     for at in range(0, count - LANES, LANES):
         if poll(stop):
             break
-        some = load(keys + at, LANES)
-        low, high = minimum(low, some), maximum(high, some)
+        vector = load(keys + at, LANES)
+        low, high = minimum(low, vector), maximum(high, vector)
     return smallest_lane(low) + zero(), largest_lane(high) + zero()
 
 
