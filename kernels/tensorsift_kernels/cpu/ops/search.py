@@ -5,7 +5,6 @@ mask lets through, scores it into a buffer in the cache, and offers the scores t
 """
 
 import ctypes
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -130,7 +129,7 @@ def search(
         args = table, query_data, kept, scoring, scorer, batching, *tables, lists
         parallel_for(cpu, launch, scan, args, splits * -(-sizes.columns // batch), traffic, scratch=scratch)
         out = (values.address + first * k * size, indices.address + first * k * WORD_BYTES)
-        finish_splits(cpu, launch, functools.partial(finisher, None, *out, *tables), sizes, lists, scratch)
+        finish_splits(cpu, launch, finisher, (None, *out, *tables), sizes, lists, scratch)
 
 
 @kernel(T=("int32", "int64"))

@@ -1,17 +1,14 @@
 """What every CPU kernel family runs on: loaded kernels and a team of threads."""
 
 import functools
-import itertools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from tensorsift_kernels.cpu.runtime import target
 from tensorsift_kernels.cpu.runtime.kernel import Kernel
 from tensorsift_kernels.cpu.runtime.thread_pool import ThreadPool
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.scheduling import usable_cores
-
-_Result = TypeVar("_Result")
 
 SPLIT_BYTES = 1 << 20  # Less traffic than this takes less time than waking a thread.
 PART_BYTES = 32 << 20  # A few milliseconds of traffic: how long a cancelled launch may run on.
@@ -30,7 +27,7 @@ class Cpu:
         self._loaded: dict[tuple[Kernel, tuple[str, ...]], Callable[..., Any]] = {}
 
     @functools.cached_property
-    def _thread_pool(self) -> ThreadPool:
+    def thread_pool(self) -> ThreadPool:
         return ThreadPool(self.threads - 1)
 
     def load(self, kernel: Kernel, launch: Launch, *variant: str) -> Callable[..., Any]:
@@ -39,28 +36,3 @@ class Cpu:
         if function is None:
             function = self._loaded[kernel, variant] = kernel.load(variant, self.level, launch)
         return function
-
-    def spans(self, count: int, traffic: int, multiple: int = 1) -> list[tuple[int, int]]:
-        """Split `range(count)` into even parts that start on a `multiple`, for work of `traffic` bytes."""
-        if traffic < self.split_bytes:
-            return [(0, count)] if count else []
-        units = -(-count // multiple)
-        parts = min(units, self.threads * -(-traffic // (self.part_bytes * self.threads)))
-        edges = [units * part // parts * multiple for part in range(parts)]
-        return list(itertools.pairwise([*edges, count]))
-
-    def map(self, launch: Launch, task: Callable[..., _Result], jobs: list[Any]) -> list[_Result]:
-        """`[task(*job) for job in jobs]`, on this thread and any idle ones, until cancelled."""
-        launch.check()
-        if len(jobs) == 1:
-            return [task(*jobs[0])]
-        results: list[Any] = [None] * len(jobs)
-        unclaimed = iter(range(len(jobs)))
-
-        def work() -> None:
-            for job in unclaimed:
-                launch.check()
-                results[job] = task(*jobs[job])
-
-        self._thread_pool.run(work, min(len(jobs), self.threads - launch.spare_cores) - 1)
-        return results

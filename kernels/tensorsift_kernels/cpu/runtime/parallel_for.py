@@ -57,20 +57,33 @@ def parallel_for(
     Parts start on a `multiple`. `traffic` is the bytes that the whole range reads and writes. With `scratch`,
     there is a thread for each of its rows, which is that thread's last argument.
     """
-    threads = thread_count(cpu, traffic) if scratch is None else scratch.shape[0]
     stop_flag = ctypes.addressof(launch.stop)
     if traffic < cpu.split_bytes:
         work = _Table(0, count, count or 1, 1, 1, stop_flag)
         results = [function(work, *args) if scratch is None else function(work, *args, scratch)]
     else:
+        threads = thread_count(cpu, traffic) if scratch is None else scratch.shape[0]
         unit = -(-count * cpu.split_bytes // (traffic * UNITS_PER_SPLIT * multiple)) * multiple
         max_units = max(1, count * cpu.part_bytes // (traffic * unit))
         work = _Table(0, count, unit, max_units, PARTS_PER_THREAD * threads, stop_flag)
-        jobs = [(work, *args)] * threads
+        calls = [(work, *args)] * threads
         if scratch is not None:
-            jobs = [(*job, scratch.address + row * scratch.nbytes // threads) for row, job in enumerate(jobs)]
-        results = cpu.map(launch, function, jobs)
+            row_bytes = scratch.nbytes // threads
+            calls = [(work, *args, scratch.address + row * row_bytes) for row in range(threads)]
+        helpers = min(threads, -(-count // unit), cpu.threads - launch.spare_cores) - 1
+        results = _call_on_threads(cpu, function, calls, helpers)
     launch.check()
+    return results
+
+
+def _call_on_threads(
+    cpu: Cpu, function: Callable[..., Any], calls: list[tuple[Any, ...]], helpers: int
+) -> list[Any]:
+    """Call `function` here and on up to `helpers` idle threads, each with its own arguments from `calls`."""
+    if helpers <= 0:
+        return [function(*calls[0])]
+    unclaimed, results = iter(calls), []
+    cpu.thread_pool.run(lambda: results.append(function(*next(unclaimed))), helpers)
     return results
 
 

@@ -23,8 +23,10 @@ from tensorsift_kernels.cpu.ops.score.row_major import (
 )
 from tensorsift_kernels.cpu.ops.score.transposed import MAX_ROW_ITEMS, ROWS, score_transposed
 from tensorsift_kernels.cpu.runtime.device import Cpu
-from tensorsift_kernels.cpu.runtime.kernel import int64s, kernel, unpack
+from tensorsift_kernels.cpu.runtime.kernel import int64s, invoke, kernel, unpack
+from tensorsift_kernels.cpu.runtime.parallel_for import PARTS_PER_THREAD, Work, parallel_for, parts
 from tensorsift_kernels.cpu.simd.floats import FLOATS, float_type, wide
+from tensorsift_kernels.cpu.simd.scalar import null
 from tensorsift_kernels.cpu.simd.vector import poll, recast, stack
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View
@@ -59,19 +61,37 @@ def score(cpu: Cpu, launch: Launch, table: View, queries: View, metric: Metric, 
         return
     (q, n), d = out.shape, table.shape[1]
     scorer, stop = cpu.load(score_rows, launch, float_type(table.dtype)), ctypes.byref(launch.stop)
-    scoring, traffic = scoring_for(cpu, table, metric, n), scan_traffic(table, queries)
+    by_rows = n >= q
+    # Parts are whole blocks of rows, or whole passes of queries, unless that would leave threads idle.
+    count, preferred, least = (n, BLOCK, ROWS) if by_rows else (q, PASS_QUERIES, MAX_TILE_QUERIES)
+    multiple = preferred if count >= PARTS_PER_THREAD * cpu.threads * preferred else least
+    sizes = n, q, d * table.dtype.size, out.dtype.size
+    args = scorer, table, queries, out, *sizes, by_rows, scoring_for(cpu, table, metric, n), stop
+    parallel_for(cpu, launch, cpu.load(_score, launch), args, count, scan_traffic(table, queries), multiple)
 
-    def part(first: int, last: int, first_query: int, last_query: int) -> None:
-        rows = table.address + first * d * table.dtype.size
-        query_data = queries.address + first_query * d * out.dtype.size
-        scores = out.address + (first_query * n + first) * out.dtype.size
-        scorer(rows, None, last - first, query_data, last_query - first_query, scores, scoring, stop)
 
-    if n >= q:
-        cpu.map(launch, part, [(*span, 0, q) for span in cpu.spans(n, traffic, ROWS)])
-    else:
-        cpu.map(launch, part, [(0, n, *span) for span in cpu.spans(q, traffic, MAX_TILE_QUERIES)])
-    launch.check()
+@kernel()
+def _score(
+    work: Work,
+    scorer: Ptr[np.uint8],
+    table: Ptr[np.uint8],
+    queries: Ptr[np.uint8],
+    out: Ptr[np.uint8],
+    n: int,
+    q: int,
+    row_bytes: int,
+    score_bytes: int,
+    by_rows: bool,
+    scoring_table: Ptr[np.int64],
+    stop: Ptr[np.int64],
+) -> None:
+    """Call `scorer`, a loaded `score_rows`, on each part. The unit of work is a row, or else a query."""
+    query_bytes = unpack(scoring_table, Scoring).d * score_bytes
+    for start, end in parts(work):
+        row, rows = (start, end - start) if by_rows else (0, n)
+        query, batch = (0, q) if by_rows else (start, end - start)
+        inputs = table + row * row_bytes, null(scoring_table), rows, queries + query * query_bytes, batch
+        invoke(scorer, inputs + (out + (query * n + row) * score_bytes, scoring_table, stop))  # noqa: RUF005
 
 
 @kernel(T=FLOATS)

@@ -25,7 +25,7 @@ from tensorsift_kernels.cpu.ops.topk.candidates import (
 from tensorsift_kernels.cpu.ops.topk.keys import Order
 from tensorsift_kernels.cpu.ops.topk.masks import Axes
 from tensorsift_kernels.cpu.ops.topk.merge import finish, finish_splits, finish_words
-from tensorsift_kernels.cpu.ops.topk.parallel_merge import finish_in_parallel
+from tensorsift_kernels.cpu.ops.topk.parallel_merge import finish_in_parallel, sort_traffic
 from tensorsift_kernels.cpu.ops.topk.prefilter import (
     CHUNK,
     Chunk,
@@ -33,7 +33,7 @@ from tensorsift_kernels.cpu.ops.topk.prefilter import (
     prefilter_scratch_at,
     prefilter_words,
 )
-from tensorsift_kernels.cpu.ops.topk.problem import CACHED_SHAPES, RESULT_BYTES, Problem, Table, split_count
+from tensorsift_kernels.cpu.ops.topk.problem import CACHED_SHAPES, Problem, Table, split_count
 from tensorsift_kernels.cpu.ops.topk.sample_threshold import choose_sample, sample_threshold
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import inline, int64s, invoke, kernel, unpack
@@ -74,13 +74,13 @@ def topk_general(cpu: Cpu, launch: Launch, problem: Problem, threads: int) -> No
     scratch, lists = launch.alloc.empty(INT64, scratch_shape), None
     if sizes.splits > 1:
         lists = launch.alloc.empty(INT64, (sizes.splits * sizes.columns * sizes.list_words,))
-    partitions = thread_count(cpu, sizes.k * RESULT_BYTES // 2) if sizes.columns == 1 else 1
+    partitions = thread_count(cpu, sort_traffic(sizes.k)) if sizes.columns == 1 else 1
     args = *operands, *problem.mask_arguments, params, None if partitions > 1 else finisher, lists
     parallel_for(cpu, launch, scan, args, units, problem.traffic, scratch=scratch)
     if partitions > 1:
         finish_in_parallel(cpu, launch, problem, sizes, lists or scratch, partitions)
     elif lists is not None:
-        finish_splits(cpu, launch, functools.partial(finisher, *operands), sizes, lists, scratch)
+        finish_splits(cpu, launch, finisher, operands, sizes, lists, scratch)
 
 
 @functools.lru_cache(CACHED_SHAPES)

@@ -9,6 +9,7 @@ from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cpu.ops.topk.candidates import TILE, first_bits
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import inline, int64s, kernel, routine, unpack
+from tensorsift_kernels.cpu.runtime.parallel_for import Work, parallel_for, parts
 from tensorsift_kernels.cpu.simd.vector import convert, load, poll, popcount, stack, store, to_bits
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View
@@ -48,37 +49,36 @@ def most_kept(cpu: Cpu, launch: Launch, mask: View) -> int:
         return 0
     # An axis that is broadcast is read once.
     shape = Axes(*(extent if step else 1 for extent, step in zip(mask.shape, mask.strides, strict=True)))
-    count, tables = cpu.load(_most_kept, launch), (int64s(shape), int64s(mask.strides))
-    spans, stop = cpu.spans(shape.outer, shape.outer * shape.n * shape.inner), ctypes.byref(launch.stop)
-    most: int = max(cpu.map(launch, lambda *span: count(mask, *tables, stop, *span), spans))
-    launch.check()
+    args = mask, int64s(shape), int64s(mask.strides), ctypes.byref(launch.stop)
+    function, traffic = cpu.load(_most_kept, launch), shape.outer * shape.n * shape.inner
+    most: int = max(parallel_for(cpu, launch, function, args, shape.outer, traffic))
     return most * (mask.shape[1] // shape.n)
 
 
 @kernel()
 def _most_kept(
+    work: Work,
     mask: Ptr[np.int8],
     shape_table: Ptr[np.int64],
     steps_table: Ptr[np.int64],
     stop: Ptr[np.int64],
-    first: int,
-    last: int,
 ) -> int:
     shape, steps = unpack(shape_table, Axes), unpack(steps_table, Axes)
     side_by_side = shape.inner > 1 and steps.inner == 1
     most = 0
-    for outer in range(first, last):
-        inner_index = 0
-        while inner_index < shape.inner and most < shape.n and not poll(stop):
-            column = mask + (outer * steps.outer + inner_index * steps.inner)
-            width = min(_PANEL, shape.inner - inner_index) if side_by_side else 1
-            if width > 1:
-                most = max(most, _most_in_panel(column, shape.n, steps.n, width, stop))
-            else:
-                most = max(most, _count(column, shape.n, steps.n, stop))
-            inner_index += width
-        if most == shape.n or poll(stop):
-            break
+    for first, last in parts(work):
+        for outer in range(first, last):
+            inner_index = 0
+            while inner_index < shape.inner and most < shape.n and not poll(stop):
+                column = mask + (outer * steps.outer + inner_index * steps.inner)
+                width = min(_PANEL, shape.inner - inner_index) if side_by_side else 1
+                if width > 1:
+                    most = max(most, _most_in_panel(column, shape.n, steps.n, width, stop))
+                else:
+                    most = max(most, _count(column, shape.n, steps.n, stop))
+                inner_index += width
+            if most == shape.n or poll(stop):
+                return most
     return most
 
 

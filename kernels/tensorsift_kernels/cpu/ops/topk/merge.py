@@ -9,7 +9,6 @@ from tensorsift_kernels.compiler.signature import WORDS, Ptr, T
 from tensorsift_kernels.cpu.ops.topk.candidates import (
     COUNT,
     LANES,
-    WORD_BYTES,
     Candidates,
     Sizes,
     admitted_bits,
@@ -23,8 +22,8 @@ from tensorsift_kernels.cpu.ops.topk.keys import NO_INDEX, Order, from_keys
 from tensorsift_kernels.cpu.ops.topk.problem import RESULT_BYTES
 from tensorsift_kernels.cpu.ops.topk.sort import MAX_COUNTED, Entries, sort, sort_words
 from tensorsift_kernels.cpu.runtime.device import Cpu
-from tensorsift_kernels.cpu.runtime.kernel import inline, kernel, unpack
-from tensorsift_kernels.cpu.runtime.parallel_for import thread_count
+from tensorsift_kernels.cpu.runtime.kernel import inline, invoke, kernel, unpack
+from tensorsift_kernels.cpu.runtime.parallel_for import Work, parallel_for, parts, thread_count
 from tensorsift_kernels.cpu.simd.partial import store_tail
 from tensorsift_kernels.cpu.simd.vector import (
     address,
@@ -47,18 +46,44 @@ def finish_words(sizes: Sizes, element_bytes: int) -> int:
 
 
 def finish_splits(
-    cpu: Cpu, launch: Launch, finisher: Callable[..., None], sizes: Sizes, lists: View, scratch: View
+    cpu: Cpu,
+    launch: Launch,
+    finisher: Callable[..., None],
+    operands: tuple[Any, ...],
+    sizes: Sizes,
+    lists: View,
+    scratch: View,
 ) -> None:
-    """Share the columns between threads. `finisher` is `finish`, with its arguments up to `lists` given."""
-    (max_threads, words), columns = scratch.shape, sizes.columns
-    threads = min(max_threads, columns, thread_count(cpu, columns * sizes.splits * sizes.k * RESULT_BYTES))
-    jobs = []
-    for thread in range(threads):
-        first, last = columns * thread // threads, columns * (thread + 1) // threads
-        own_lists = lists.address + first * sizes.list_words * WORD_BYTES
-        jobs.append((own_lists, scratch.address + thread * words * WORD_BYTES, first, last - first))
-    cpu.map(launch, finisher, jobs)
-    launch.check()
+    """Run `finisher`, a loaded `finish`, on every column. `operands` are its arguments before `lists`."""
+    traffic = sizes.columns * sizes.splits * sizes.k * RESULT_BYTES
+    threads = min(scratch.shape[0], sizes.columns, thread_count(cpu, traffic))
+    if threads == 1:
+        finisher(*operands, lists, scratch, 0, sizes.columns)
+        return launch.check()
+    function, args = cpu.load(_finish_columns, launch), (finisher, *operands, lists)
+    per_thread = -(-sizes.columns // threads)  # Neighbouring columns share cache lines of the output.
+    parallel_for(
+        cpu, launch, function, args, sizes.columns, traffic, per_thread, scratch.sliced(0, 0, threads)
+    )
+
+
+@kernel()
+def _finish_columns(
+    work: Work,
+    finisher: Ptr[np.uint8],
+    x: Ptr[np.uint8],
+    values: Ptr[np.uint8],
+    indices: Ptr[np.int64],
+    order_table: Ptr[np.int64],
+    sizes_table: Ptr[np.int64],
+    stop: Ptr[np.int64],
+    lists: Ptr[np.int64],
+    scratch: Ptr[np.int64],
+) -> None:
+    """Call `finisher` on each part. The unit of work is a column."""
+    operands, sizes = (x, values, indices, order_table, sizes_table, stop), unpack(sizes_table, Sizes)
+    for first, last in parts(work):
+        invoke(finisher, operands + (lists + first * sizes.list_words, scratch, first, last - first))  # noqa: RUF005
 
 
 @kernel(T=WORDS)
