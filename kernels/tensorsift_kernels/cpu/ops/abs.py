@@ -1,5 +1,6 @@
 """`absolute`, on the bits of every element."""
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import inline, kernel
@@ -14,6 +15,8 @@ def absolute(cpu: Cpu, launch: Launch, x: View, out: View) -> None:
     dtype = x.dtype
     negated, kept = -(dtype.kind is Kind.INT), dtype.magnitude_mask if dtype.is_float else -1
     streaming = out.nbytes >= cpu.stream_bytes and not out.address % LINE_BYTES
+    if streaming:
+        counters.count("cpu.abs.streaming")
     function = cpu.load(_absolute, launch, WORD_OF_SIZE[dtype.size])
     parallel_for(cpu, launch, function, (x, negated, kept, out, streaming), x.size, 2 * x.nbytes, LINE_BYTES)
 

@@ -12,6 +12,7 @@ import numpy as np
 from numba import types
 from numba.extending import overload
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import Ptr, T, U
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import inline, kernel
@@ -49,7 +50,10 @@ WIDE_TYPES = ("float32", "int64", "int32", "float64", "uint64")
 def cast(cpu: Cpu, launch: Launch, x: View, out: View) -> None:
     source, result = x.dtype, out.dtype
     streaming = out.nbytes >= cpu.stream_bytes and not out.address % LINE_BYTES
+    if streaming:
+        counters.count("cpu.cast.streaming")
     if source.size == result.size == 1:
+        counters.count("cpu.cast.bytes")
         function = cpu.load(_cast_bytes, launch)
         args: tuple[Any, ...] = x, out, BOOL in (source, result), -(source != result), streaming
     else:

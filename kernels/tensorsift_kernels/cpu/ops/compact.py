@@ -7,6 +7,7 @@ from the positions, so the cost depends on how many elements pass and not on the
 
 import numpy as np
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.backend import KeyRange
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.ops.match import (
@@ -211,7 +212,10 @@ def cond_take(cpu: Cpu, launch: Launch, x: View, tested: View, test: KeyRange) -
         written = values.nbytes + indices.nbytes
         traffic = words.nbytes + min(x.nbytes, total * LINE_BYTES) + written
         function = cpu.load(_cond_take, launch, WORD_OF_SIZE[x.dtype.size])
-        args = words, x, x.size, values, indices, written >= cpu.stream_bytes
+        streaming = written >= cpu.stream_bytes
+        if streaming:
+            counters.count("cpu.cond_take.streaming")
+        args = words, x, x.size, values, indices, streaming
         parallel_for(cpu, launch, function, args, sections, traffic)
     return values, indices
 
@@ -253,6 +257,9 @@ def nonzero(cpu: Cpu, launch: Launch, x: View, test: KeyRange) -> View:
     words, sections, total = build_bitmap(cpu, launch, x, test)
     out = launch.alloc.empty(INT64, (x.rank, total))
     if total:
-        args = words, x.size, int64s(x.shape), x.rank, out, total, out.nbytes >= cpu.stream_bytes
+        streaming = out.nbytes >= cpu.stream_bytes
+        if streaming:
+            counters.count("cpu.nonzero.streaming")
+        args = words, x.size, int64s(x.shape), x.rank, out, total, streaming
         parallel_for(cpu, launch, cpu.load(_nonzero, launch), args, sections, words.nbytes + out.nbytes)
     return out

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.backend import Relation
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.ops.copy import reorder_if_transposed
@@ -67,6 +68,8 @@ def _compare(cpu: Cpu, launch: Launch, relation: int, tolerance: float, x: View,
         test = relation, dtype.kind, max_distance
     x, y = reorder_if_transposed(cpu, launch, x), reorder_if_transposed(cpu, launch, y)
     streaming = out.size >= cpu.stream_bytes and not out.address % LINE_BYTES
+    if streaming:
+        counters.count("cpu.compare.streaming")
     args = x, layout_of(x), y, layout_of(y), out, streaming, *test
     parallel_for(cpu, launch, function, args, out.size, 2 * x.nbytes + out.size, LINE_BYTES)
 

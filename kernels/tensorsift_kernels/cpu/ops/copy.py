@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import inline, kernel
@@ -153,13 +154,19 @@ def copy(cpu: Cpu, launch: Launch, x: View, out: View) -> None:
 def _copy_by_rows(
     cpu: Cpu, launch: Launch, x: View, out: View, layouts: tuple[object, object], long_rows: bool
 ) -> None:
-    args = x, layouts[0], out, layouts[1], long_rows and out.nbytes >= cpu.stream_bytes
+    streaming = long_rows and out.nbytes >= cpu.stream_bytes
+    if streaming:
+        counters.count("cpu.copy.streaming_rows")
+    args = x, layouts[0], out, layouts[1], streaming
     function = cpu.load(_copy, launch, WORD_OF_SIZE[out.dtype.size])
     parallel_for(cpu, launch, function, args, out.size, 2 * out.nbytes, LINE_BYTES)
 
 
 def _copy_by_chunks(cpu: Cpu, launch: Launch, x: View, out: View) -> None:
     streaming = out.nbytes >= cpu.stream_bytes and not out.address % LINE_BYTES
+    counters.count("cpu.copy.chunks")
+    if streaming:
+        counters.count("cpu.copy.streaming_chunks")
     function = cpu.load(_copy_to_dense, launch, WORD_OF_SIZE[out.dtype.size])
     parallel_for(
         cpu, launch, function, (x, layout_of(x), out, streaming), out.size, 2 * out.nbytes, LINE_BYTES
@@ -174,6 +181,9 @@ def _copy_transposed(cpu: Cpu, launch: Launch, x: View, out: View) -> None:
     tiles = out.size // (height * width) * -(-height // tile_height) * -(-width // tile_width)
     aligned = not any(n % LINE_BYTES for n in (out.address, *(step * size for step in out.strides[:-1])))
     streaming = aligned and out.nbytes >= cpu.stream_bytes
+    counters.count("cpu.copy.tiles")
+    if streaming:
+        counters.count("cpu.copy.streaming_tiles")
     operands = x, layout(x.shape, x.strides), out, layout(out.shape, out.strides)
     function = cpu.load(_copy_tiles, launch, WORD_OF_SIZE[size])
     parallel_for(
@@ -188,6 +198,7 @@ def reorder_if_transposed(cpu: Cpu, launch: Launch, x: View) -> View:
     shape, (strides,) = merge_axes(x.shape, x.strides)
     if transposed_axis(shape, strides) is None:
         return x
+    counters.count("cpu.copy.reordered_operand")
     distinct = tuple(extent if stride else 1 for extent, stride in zip(x.shape, x.strides, strict=True))
     dense = launch.alloc.empty(x.dtype, distinct)
     copy(cpu, launch, x.restrided(distinct, x.strides), dense)

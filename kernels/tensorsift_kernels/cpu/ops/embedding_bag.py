@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.backend import Pooling
 from tensorsift_kernels.compiler.signature import Ptr, T, U
 from tensorsift_kernels.cpu.ops.indices import NONE_BAD, Indices, is_narrow, raise_first, scale
@@ -46,6 +47,7 @@ AHEAD_BYTES = 12 << 10  # How far prefetching runs ahead, in bytes of a panel or
 AHEAD_ROWS = 96
 CACHED_BYTES = 512 << 10  # A smaller table stays in a core's own cache, where prefetching only costs time.
 NARROW = 16  # A row of fewer columns is one panel, padded with lanes that are never stored.
+SHORT_ROW = 8  # Rows of up to this many columns have loops of their own.
 BLOCK_ROWS = 256  # A long bag is taken in blocks that fit a window.
 
 #: The offsets in the table of some consecutive indices' rows, after these fields. Padding has offset -1.
@@ -71,6 +73,10 @@ def embedding_bag(
     (n, d), m, bags = table.shape, indices.size, offsets.size
     skipped = None if padding is None else int64s([padding])
     if out.size:
+        if table.nbytes > CACHED_BYTES:
+            counters.count("cpu.embedding_bag.prefetch")
+        if d <= SHORT_ROW:
+            counters.count("cpu.embedding_bag.short_rows")
         function = cpu.load(_embedding_bag, launch, float_type(table.dtype))
         stop = ctypes.addressof(launch.stop)
         args = table, n, d, indices, m, skipped, offsets, bags, weights, pooling, out, stop
@@ -136,7 +142,7 @@ def _embedding_bag(
         bag_range = offsets, bags, _first_bag_from(start, offsets, bags), last
         if d <= 4:
             is_valid = _reduce_bags(rows, bag_range, pooling, out, _reduce_4_columns)
-        elif d <= 8:
+        elif d <= SHORT_ROW:
             is_valid = _reduce_bags(rows, bag_range, pooling, out, _reduce_8_columns)
         else:
             is_valid = _reduce_bags(rows, bag_range, pooling, out, _reduce_bag)

@@ -7,11 +7,12 @@ the fill.
 
 import math
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.ops.copy import copy
 from tensorsift_kernels.cpu.ops.indices import Indices, check_indices, resolve, to_offsets
 from tensorsift_kernels.cpu.runtime.device import Cpu
-from tensorsift_kernels.cpu.runtime.kernel import kernel
+from tensorsift_kernels.cpu.runtime.kernel import inline_or_python, kernel
 from tensorsift_kernels.cpu.runtime.parallel_for import Work, parallel_for, parts
 from tensorsift_kernels.cpu.simd.vector import LINE_BYTES, address, fence, stack
 from tensorsift_kernels.cpu.strided.copy_rows import (
@@ -33,6 +34,15 @@ REUSED_INDICES = 8192  # The offsets of up to this many indices are computed onc
 TABLE_ROWS = REUSED_INDICES + BATCH_ROWS + AHEAD_ROWS
 
 
+@inline_or_python
+def _stream_alignment(row_bytes: int) -> int:
+    """What the output's address and `row_bytes` must be multiples of, for rows to be streamed.
+
+    Rows that straddle lines are not streamed: collecting them into whole lines costs more than it saves.
+    """
+    return row_bytes if is_word(row_bytes) else LINE_BYTES
+
+
 @kernel()
 def _gather(
     work: Work,
@@ -50,8 +60,7 @@ def _gather(
 ) -> bool:
     """Gather rows from each of the `outer` slabs of `x`. The unit of work is a row of the output."""
     table, slab_bytes, any_bad = stack(indices, TABLE_ROWS), n * row_bytes, False
-    # Rows that straddle lines are not streamed: collecting them into whole lines costs more than it saves.
-    streaming &= not (address(out) | row_bytes) % (row_bytes if is_word(row_bytes) else LINE_BYTES)
+    streaming &= not (address(out) | row_bytes) % _stream_alignment(row_bytes)
     # A table that runs on into the following slabs lets a batch cross them, however few the indices.
     reuses = outer > 1 and m <= REUSED_INDICES
     if reuses:
@@ -125,11 +134,24 @@ def gather(cpu: Cpu, launch: Launch, x: View, indices: View, out: View, fill: Vi
     args = n, row_bytes, indices, m, out
     streaming = nbytes >= cpu.stream_bytes
     if row_bytes < LONG_ROW_BYTES:
-        function, prefetching = cpu.load(_gather, launch), choose_prefetch(outer, n * row_bytes, m, row_bytes)
-        bad = parallel_for(
-            cpu, launch, function, (x, outer, *args, streaming, *prefetching), rows, traffic, LINE_BYTES
+        ahead, lead, sweep_rate = choose_prefetch(outer, n * row_bytes, m, row_bytes)
+        if ahead:
+            counters.count("cpu.gather.prefetch_by_offset")
+        if sweep_rate:
+            counters.count("cpu.gather.prefetch_sweep")
+        if outer > 1 and m <= REUSED_INDICES:
+            counters.count("cpu.gather.reused_offsets")
+        if streaming and not (out.address | row_bytes) % _stream_alignment(row_bytes):
+            counters.count("cpu.gather.streaming")
+        function, short_args = (
+            cpu.load(_gather, launch),
+            (x, outer, *args, streaming, ahead, lead, sweep_rate),
         )
+        bad = parallel_for(cpu, launch, function, short_args, rows, traffic, LINE_BYTES)
     else:
+        counters.count("cpu.gather.long_rows")
+        if streaming:
+            counters.count("cpu.gather.streaming_long_rows")
         function = cpu.load(_gather_long, launch)
         bad = parallel_for(cpu, launch, function, (x, *args, streaming), nbytes, traffic, LINE_BYTES)
     if any(bad):

@@ -7,6 +7,7 @@ of bounds only sets a flag.
 
 import math
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.cpu.ops.copy import reorder_if_transposed
 from tensorsift_kernels.cpu.ops.indices import Indices, check_indices, is_narrow, resolve_lanes, scale
 from tensorsift_kernels.cpu.runtime.device import Cpu
@@ -122,8 +123,16 @@ def gather_elements(cpu: Cpu, launch: Launch, x: View, indices: View, axis: int,
         indices = reorder_if_transposed(cpu, launch, indices)
         bases = merged_layout(out.shape, (*x.strides[:axis], 0, *x.strides[axis + 1 :]))
         slabs = math.prod(x.shape[:axis]) if x.is_dense else 1
-        prefetching = choose_prefetch(slabs, x.nbytes // slabs, out.size // slabs, size)
+        prefetching = ahead, _, sweep_rate = choose_prefetch(
+            slabs, x.nbytes // slabs, out.size // slabs, size
+        )
         streaming = out.nbytes >= cpu.stream_bytes
+        if ahead:
+            counters.count("cpu.gather_elements.prefetch_by_offset")
+        if sweep_rate:
+            counters.count("cpu.gather_elements.prefetch_sweep")
+        if streaming:
+            counters.count("cpu.gather_elements.streaming")
         args = (
             x,
             bases,

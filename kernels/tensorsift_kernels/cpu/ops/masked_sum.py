@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cpu.ops.cast import cast
 from tensorsift_kernels.cpu.ops.copy import copy, reorder_if_transposed
@@ -79,6 +80,7 @@ def masked_sum(cpu: Cpu, launch: Launch, condition: View, when: bool, x: View, o
     function = cpu.load(_sum_tiles, launch, float_type(x.dtype))
     parallel_for(cpu, launch, function, args, partials * results, x.nbytes + x.size)
     if partials > 1:
+        counters.count("cpu.masked_sum.partial_sums")
         totals = out if out.dtype == FLOAT64 else launch.alloc.empty(FLOAT64, out.shape)
         masked_sum(cpu, launch, _zeros(BOOL, target.shape), False, target, totals.reshaped((1, out.size)))
         if totals is not out:

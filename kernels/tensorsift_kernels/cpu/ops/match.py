@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.backend import KeyRange
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.runtime.device import Cpu
@@ -88,6 +89,8 @@ def _match(
 
 def match(cpu: Cpu, launch: Launch, x: View, test: KeyRange, out: View) -> None:
     streaming = out.size >= cpu.stream_bytes and not out.address % LINE_BYTES
+    if streaming:
+        counters.count("cpu.match.streaming")
     function = cpu.load(_match, launch, WORD_OF_SIZE[x.dtype.size])
     args = x, *_bounds(x, test), test.outside, out, streaming
     parallel_for(cpu, launch, function, args, x.size, x.nbytes + out.size, WORD_BITS)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.backend import Metric
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, Ptr, T
 from tensorsift_kernels.cpu.ops.score.common import PASS_QUERIES, Scoring
@@ -104,6 +105,8 @@ def search(
     traffic = scan_traffic(table, queries) + values.size * RESULT_BYTES
     threads = thread_count(cpu, traffic)
     splits = split_count(n, k, threads) if q < 2 * threads * BATCH else 1
+    if splits > 1:
+        counters.count("cpu.search.split_rows")
     sizes = sizes_for((q, n, 1), k, size, splits)
     round_size = min(q, max(-(-threads // splits), LIST_BYTES // (splits * sizes.list_words * WORD_BYTES)))
     mask_pitch = mask.strides[0] if mask is not None and q > 1 else 0
@@ -115,7 +118,7 @@ def search(
     batching = int64s(Batching(batch, -(-n // splits), d * table.dtype.size, mask_pitch))
 
     chunk, word, stop = chunk_rows(table), WORD_OF_SIZE[size], ctypes.byref(launch.stop)
-    scoring, order = scoring_for(cpu, table, metric, chunk + LANES), order_of(values.dtype, largest)
+    scoring, order = scoring_for(cpu, table, metric, batch, chunk + LANES), order_of(values.dtype, largest)
     scan, finisher = cpu.load(_scan, launch, word), cpu.load(finish, launch, word)
     scorer = cpu.load(score_rows, launch, float_type(table.dtype))
     scan_words = chunk + TILE + key_words(min(batch, PASS_QUERIES) * (chunk + LANES), size)

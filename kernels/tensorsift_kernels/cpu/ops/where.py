@@ -6,6 +6,7 @@ is adjacent, and is otherwise staged on the stack, so one vector loop serves eve
 
 import numpy as np
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.ops.copy import reorder_if_transposed
 from tensorsift_kernels.cpu.runtime.device import Cpu
@@ -76,6 +77,8 @@ def where(cpu: Cpu, launch: Launch, condition: View, x: View, y: View, out: View
         and not out.address % LINE_BYTES
         and out.address not in (x.address, y.address)
     )
+    if streaming:
+        counters.count("cpu.where.streaming")
     if nbytes >= cpu.split_bytes:
         condition, x, y = (reorder_if_transposed(cpu, launch, operand) for operand in (condition, x, y))
     args = condition, layout_of(condition), x, layout_of(x), y, layout_of(y), out, streaming

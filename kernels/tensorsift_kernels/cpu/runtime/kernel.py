@@ -16,7 +16,7 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 
 from tensorsift_kernels.compiler.pool import COMPILE_POOL
 from tensorsift_kernels.compiler.signature import Template
@@ -31,6 +31,7 @@ _C_TYPES = {
     types.boolean: ctypes.c_bool,
     types.void: None,
 }
+_HELPER_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 #: Every kernel declared so far.
 KERNELS: list["Kernel"] = []
@@ -60,35 +61,33 @@ def kernel(**choices: Sequence[str]) -> Callable[[Callable[..., Any]], Kernel]:
 
 def inline(function: _Function) -> _Function:
     """A part of a kernel, which becomes part of its caller."""
-    return cast(_Function, _jit(function, forceinline=True))
+    return cast(_Function, numba.njit(forceinline=True, **_HELPER_OPTIONS)(function))
+
+
+def inline_or_python(function: _Function) -> _Function:
+    """As `inline` in a kernel, and an ordinary function elsewhere: for a choice that Python counts."""
+    return cast(_Function, register_jitable(forceinline=True, **_HELPER_OPTIONS)(function))
 
 
 def routine(function: _Function) -> _Function:
     """A part of a kernel that LLVM may keep as one function for all its callers."""
-    return cast(_Function, _jit(function))
-
-
-def _jit(function: Callable[..., Any], **options: bool) -> Any:
-    return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)(
-        function
-    )
-
-
-def int64s(values: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
-    """A small table, such as a shape, to pass as a `Ptr[np.int64]`."""
-    return (ctypes.c_int64 * len(values))(*values)
+    return cast(_Function, numba.njit(**_HELPER_OPTIONS)(function))
 
 
 def noinline(function: _Function) -> _Function:
     """A part of a kernel that does not inherit its caller's inlining. It starts with `forbid_inlining()`."""
-    options = {"forceinline": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(_Function, numba.njit(error_model="numpy", **options)(function))
+    return cast(_Function, numba.njit(forceinline=False, **_HELPER_OPTIONS)(function))
 
 
 @intrinsic
 def forbid_inlining(_: Any) -> Lowering:
     """Forbid LLVM to inline the function that calls this."""
     return types.void(), lambda context, builder, *_: builder.function.attributes.add("noinline")
+
+
+def int64s(values: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
+    """A small table, such as a shape, to pass as a `Ptr[np.int64]`."""
+    return (ctypes.c_int64 * len(values))(*values)
 
 
 @intrinsic

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.view import Buffer
 
 LINE_BYTES = 64
@@ -44,6 +45,7 @@ class MappedBuffer:
             except (OSError, SystemError):  # Only Linux can remap.
                 return False
             self.address = _address_of(self._mapping)
+            counters.count("cpu.resize.remap")
         return True
 
 

@@ -21,6 +21,7 @@ from numba.core import cgutils
 from numba.core.imputils import RefType, iternext_impl
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.simd.vector import I64, Lowering, call
@@ -82,6 +83,7 @@ def _call_on_threads(
     """Call `function` here and on up to `helpers` idle threads, each with its own arguments from `calls`."""
     if helpers <= 0:
         return [function(*calls[0])]
+    counters.count("cpu.parallel_for.threaded")
     unclaimed, results = iter(calls), []
     cpu.thread_pool.run(lambda: results.append(function(*next(unclaimed))), helpers)
     return results

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorsift_kernels.compiler.signature import Ptr, T
-from tensorsift_kernels.cpu.runtime.kernel import inline, routine
+from tensorsift_kernels.cpu.runtime.kernel import inline, inline_or_python, routine
 from tensorsift_kernels.cpu.simd.prefetch import gather_line, prefetch_far, write_ahead
 from tensorsift_kernels.cpu.simd.vector import LINE_BYTES, item_bytes, load, per_line, recast, store, stream
 from tensorsift_kernels.cpu.strided.memcpy import Bytes, copy_run, copy_short, line_offset, store_line
@@ -76,7 +76,7 @@ def _move_words(
         store(recast(out + row, x), load(x + offsets[row], item_bytes(out)))
 
 
-@inline
+@inline_or_python
 def is_word(row_bytes: int) -> bool:
     return row_bytes <= 8 and not row_bytes & row_bytes - 1
 

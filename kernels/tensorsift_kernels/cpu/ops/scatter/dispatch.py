@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.backend import Reduce
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.ops.cast import cast
@@ -56,6 +57,7 @@ def scatter(cpu: Cpu, launch: Launch, x: View, indices: View, updates: View, red
     if not (x.size and updates.size):
         return check_indices(cpu, launch, indices, x.shape[1])
     if (copies := _private_copy_count(cpu, x, updates, reduce)) > 1:
+        counters.count("cpu.scatter.private_copies")
         any_bad = _update_copies(cpu, launch, x, indices, updates, reduce, copies)
     else:
         any_bad = _update(cpu, launch, x, indices, (0, 1, 0), updates, 1, reduce)
@@ -67,6 +69,7 @@ def scatter_elements(
     cpu: Cpu, launch: Launch, x: View, indices: View, updates: View, axis: int, reduce: Reduce
 ) -> None:
     if x.rank == 1 and x.is_dense and indices.is_dense:
+        counters.count("cpu.scatter_elements.as_scatter")
         x, updates = x.reshaped((1, x.size, 1)), updates.reshaped((1, updates.size, 1))
         return scatter(cpu, launch, x, indices, updates, reduce)
     indices = reorder_if_transposed(cpu, launch, indices)
@@ -127,6 +130,7 @@ def _update(
         return _apply(cpu, launch, partitioning, x, indices, updates, reduce)
     # 16-bit floats round once, so they need either each place's updates together, or float32 totals for all.
     if x.size > CHAIN_ITEMS * partitioning.rows:
+        counters.count("cpu.scatter.fp16_chains")
         targets = launch.alloc.empty(INT64, (partitioning.rows,))
         args = partitioning.bases, indices, partitioning.indices, partitioning.params, targets
         if any(
@@ -163,6 +167,8 @@ def _apply(
         function = cpu.load(_scatter_floats, launch, float_type(dtype))
     else:
         function = cpu.load(_scatter_integers, launch, WORD_OF_SIZE[dtype.size])
+    for optimisation in partitioning.optimisations:
+        counters.count(optimisation)
     stop_flag = ctypes.addressof(launch.stop)
     args = (
         x,

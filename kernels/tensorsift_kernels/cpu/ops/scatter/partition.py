@@ -86,6 +86,7 @@ class Partitioning(NamedTuple):
     units: int  #: Shares in all.
     rows: int
     traffic: int
+    optimisations: tuple[str, ...]  #: The counters of the choices that were made.
 
 
 @functools.lru_cache(256)
@@ -133,27 +134,21 @@ def partition_updates(
         extent, stride, width, slabs, rows // slabs, period, span, *partitions, *prefetching
     )
     layouts = layout(base_extents, base_strides), layout(index_extents, index_steps)
-    return Partitioning(*layouts, int64s(params), columns * owners * slabs, rows, traffic)
+    chosen = {
+        "cpu.scatter.column_partitions": columns > 1,
+        "cpu.scatter.block_partitions": owners > 1,
+        "cpu.scatter.direct_indices": is_direct,
+        "cpu.scatter.prefetch_by_offset": ahead > 0,
+        "cpu.scatter.prefetch_sweep": sweep > 0,
+    }
+    optimisations = tuple(name for name, is_chosen in chosen.items() if is_chosen)
+    return Partitioning(*layouts, int64s(params), columns * owners * slabs, rows, traffic, optimisations)
 
 
 @inline
-def read_params(table: Ptr[np.int64]) -> ScatterParams:
+def read_params(p: Ptr[np.int64]) -> ScatterParams:
     return ScatterParams(
-        table[0],
-        table[1],
-        table[2],
-        table[3],
-        table[4],
-        table[5],
-        table[6],
-        table[7],
-        table[8],
-        table[9],
-        table[10],
-        table[11],
-        table[12],
-        table[13],
-        table[14],
+        p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7], p[8], p[9], p[10], p[11], p[12], p[13], p[14]
     )
 
 

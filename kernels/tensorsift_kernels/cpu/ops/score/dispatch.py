@@ -4,6 +4,7 @@ import ctypes
 
 import numpy as np
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.backend import Metric
 from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cpu.ops.score.common import (
@@ -38,10 +39,12 @@ _CHUNK_ROWS = 4096
 _ITEMS_PER_QUERY = 24
 
 
-def scoring_for(cpu: Cpu, table: View, metric: Metric, pitch: int) -> ctypes.Array[ctypes.c_int64]:
-    """A `Scoring`, ready to pass to a kernel."""
+def scoring_for(cpu: Cpu, table: View, metric: Metric, q: int, pitch: int) -> ctypes.Array[ctypes.c_int64]:
+    """A `Scoring` for batches of `q` queries, ready to pass to a kernel."""
     d, items = table.shape[1], _ITEMS_PER_QUERY // (2 if cpu.level == "avx512" else 1)
     transposed_from = d // items if d <= MAX_ROW_ITEMS else PASS_QUERIES + 1
+    is_transposed = min(q, PASS_QUERIES) >= transposed_from  # What `score_rows` chooses for a full pass.
+    counters.count("cpu.score.transposed" if is_transposed else "cpu.score.row_major")
     return int64s(Scoring(d, metric, chunk_rows(table), pitch, transposed_from))
 
 
@@ -62,11 +65,13 @@ def score(cpu: Cpu, launch: Launch, table: View, queries: View, metric: Metric, 
     (q, n), d = out.shape, table.shape[1]
     scorer, stop = cpu.load(score_rows, launch, float_type(table.dtype)), ctypes.byref(launch.stop)
     by_rows = n >= q
+    if not by_rows:
+        counters.count("cpu.score.by_queries")
     # Parts are whole blocks of rows, or whole passes of queries, unless that would leave threads idle.
     count, preferred, least = (n, BLOCK, ROWS) if by_rows else (q, PASS_QUERIES, MAX_TILE_QUERIES)
     multiple = preferred if count >= PARTS_PER_THREAD * cpu.threads * preferred else least
     sizes = n, q, d * table.dtype.size, out.dtype.size
-    args = scorer, table, queries, out, *sizes, by_rows, scoring_for(cpu, table, metric, n), stop
+    args = scorer, table, queries, out, *sizes, by_rows, scoring_for(cpu, table, metric, q, n), stop
     parallel_for(cpu, launch, cpu.load(_score, launch), args, count, scan_traffic(table, queries), multiple)
 
 

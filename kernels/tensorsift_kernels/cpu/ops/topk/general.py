@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.ops.topk.candidates import (
     COUNT,
@@ -29,6 +30,7 @@ from tensorsift_kernels.cpu.ops.topk.parallel_merge import finish_in_parallel, s
 from tensorsift_kernels.cpu.ops.topk.prefilter import (
     CHUNK,
     Chunk,
+    is_worth_filtering,
     offer_chunk,
     prefilter_scratch_at,
     prefilter_words,
@@ -63,36 +65,50 @@ class ScanParams(NamedTuple):
     finish_at: int
 
 
+class _Setup(NamedTuple):
+    """All that follows from a problem's shape and the number of threads."""
+
+    sizes: Sizes
+    sizes_table: Table
+    params: ScanParams
+    params_table: Table
+    units: int  #: Of work.
+    scratch_shape: Shape
+
+
 def topk_general(cpu: Cpu, launch: Launch, problem: Problem, threads: int) -> None:
-    x, order, values, indices, _ = problem
-    sizes, sizes_table, params, units, scratch_shape = _prepare(
-        x.shape, values.shape[1], x.dtype.size, threads
-    )
-    word = WORD_OF_SIZE[x.dtype.size]
+    x, order, values, indices, mask = problem
+    setup = _setup_for(x.shape, values.shape[1], x.dtype.size, threads)
+    sizes, word = setup.sizes, WORD_OF_SIZE[x.dtype.size]
+    if is_worth_filtering(-(-setup.params.chunk // TILE), sizes.k):
+        counters.count("cpu.topk.prefilter")
+    if setup.params.samples and mask is None:
+        counters.count("cpu.topk.sampled_threshold")
     scan, finisher = cpu.load(_scan, launch, word), cpu.load(finish, launch, word)
-    operands = (x, values, indices, order, sizes_table, ctypes.byref(launch.stop))
-    scratch, lists = launch.alloc.empty(INT64, scratch_shape), None
+    operands = (x, values, indices, order, setup.sizes_table, ctypes.byref(launch.stop))
+    scratch, lists = launch.alloc.empty(INT64, setup.scratch_shape), None
     if sizes.splits > 1:
+        counters.count("cpu.topk.split_columns")
         lists = launch.alloc.empty(INT64, (sizes.splits * sizes.columns * sizes.list_words,))
     partitions = thread_count(cpu, sort_traffic(sizes.k)) if sizes.columns == 1 else 1
-    args = *operands, *problem.mask_arguments, params, None if partitions > 1 else finisher, lists
-    parallel_for(cpu, launch, scan, args, units, problem.traffic, scratch=scratch)
+    args = *operands, *problem.mask_arguments, setup.params_table, None if partitions > 1 else finisher, lists
+    parallel_for(cpu, launch, scan, args, setup.units, problem.traffic, scratch=scratch)
     if partitions > 1:
+        counters.count("cpu.topk.parallel_merge")
         finish_in_parallel(cpu, launch, problem, sizes, lists or scratch, partitions)
     elif lists is not None:
         finish_splits(cpu, launch, finisher, operands, sizes, lists, scratch)
 
 
 @functools.lru_cache(CACHED_SHAPES)
-def _prepare(shape: Shape, k: int, size: int, threads: int) -> tuple[Sizes, Table, Table, int, Shape]:
-    """The `Sizes`, it and the `ScanParams` as tables, the units of work, and the scratch's shape."""
+def _setup_for(shape: Shape, k: int, size: int, threads: int) -> _Setup:
     outer, n, inner = shape
     splits = split_count(n, k, threads) if outer * -(-inner // PANEL) < 2 * threads else 1
     sizes = sizes_for((outer, n, inner), k, size, splits)
     params = _choose_params(sizes, size, threads)
     units = splits * (outer * -(-inner // params.panel) if inner > 1 else -(-outer // params.panel))
     scratch_shape = min(threads, units), params.finish_at + finish_words(sizes, size)
-    return sizes, int64s(sizes), int64s(params), units, scratch_shape
+    return _Setup(sizes, int64s(sizes), params, int64s(params), units, scratch_shape)
 
 
 def _choose_params(sizes: Sizes, size: int, threads: int) -> ScanParams:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cpu.ops.topk.candidates import TILE, first_bits
 from tensorsift_kernels.cpu.runtime.device import Cpu
@@ -49,6 +50,8 @@ def most_kept(cpu: Cpu, launch: Launch, mask: View) -> int:
         return 0
     # An axis that is broadcast is read once.
     shape = Axes(*(extent if step else 1 for extent, step in zip(mask.shape, mask.strides, strict=True)))
+    if shape != mask.shape:
+        counters.count("cpu.most_kept.broadcast")
     args = mask, int64s(shape), int64s(mask.strides), ctypes.byref(launch.stop)
     function, traffic = cpu.load(_most_kept, launch), shape.outer * shape.n * shape.inner
     most: int = max(parallel_for(cpu, launch, function, args, shape.outer, traffic))

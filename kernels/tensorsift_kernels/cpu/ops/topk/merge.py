@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import WORDS, Ptr, T
 from tensorsift_kernels.cpu.ops.topk.candidates import (
     COUNT,
@@ -60,6 +61,7 @@ def finish_splits(
     if threads == 1:
         finisher(*operands, lists, scratch, 0, sizes.columns)
         return launch.check()
+    counters.count("cpu.topk.threaded_finish")
     function, args = cpu.load(_finish_columns, launch), (finisher, *operands, lists)
     per_thread = -(-sizes.columns // threads)  # Neighbouring columns share cache lines of the output.
     parallel_for(

@@ -27,7 +27,7 @@ from tensorsift_kernels.cpu.ops.topk.candidates import (
 from tensorsift_kernels.cpu.ops.topk.keys import Order, key_type, raw_to_keys, to_keys, to_raw_keys
 from tensorsift_kernels.cpu.ops.topk.masks import kept_bits
 from tensorsift_kernels.cpu.ops.topk.sort import count_above
-from tensorsift_kernels.cpu.runtime.kernel import inline
+from tensorsift_kernels.cpu.runtime.kernel import inline, inline_or_python
 from tensorsift_kernels.cpu.simd.prefetch import read_ahead
 from tensorsift_kernels.cpu.simd.scalar import min_value
 from tensorsift_kernels.cpu.simd.shuffle import fold_maximum, unzip
@@ -90,6 +90,12 @@ def prefilter_scratch_at(memory: Ptr[np.int64], tiles: int, like: Ptr[Any]) -> P
     )
 
 
+@inline_or_python
+def is_worth_filtering(tiles: int, k: int) -> bool:
+    """Whether a chunk has enough maxima, at a vector for each tile, to give a threshold."""
+    return tiles * LANES > k + k // 2
+
+
 @inline
 def offer_chunk(chunk: Chunk, order: Order, best: Candidates, buffers: PrefilterScratch) -> None:
     # The last tile is read whole, and so from a copy if that would leave the array.
@@ -100,7 +106,7 @@ def offer_chunk(chunk: Chunk, order: Order, best: Candidates, buffers: Prefilter
             buffers.last_tile[at] = last[at]
         last = buffers.last_tile
 
-    is_filtered, by_lane = tiles * LANES > best.k + best.k // 2, tiles < 2 * best.k
+    is_filtered, by_lane = is_worth_filtering(tiles, best.k), tiles < 2 * best.k
     if is_filtered:
         _find_maxima(chunk, last, order, buffers, by_lane)
         passing = 0

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.ops.topk.candidates import LANES, key_words, whole_vectors
 from tensorsift_kernels.cpu.ops.topk.keys import NO_INDEX, Order, from_keys, key_type, to_keys
@@ -76,6 +77,7 @@ class Results(NamedTuple):
 
 
 def topk_small_k(cpu: Cpu, launch: Launch, problem: Problem, threads: int) -> None:
+    counters.count("cpu.topk.small_k")
     x, order, values, indices, _ = problem
     params, panels, scratch_shape = _choose_panels(x.shape, values.shape[1], x.dtype.size, threads)
     function = cpu.load(_select, launch, WORD_OF_SIZE[x.dtype.size])
