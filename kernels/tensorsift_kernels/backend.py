@@ -1,7 +1,7 @@
 """The contract between ops and devices.
 
-Callers validate first, so a method trusts its shapes and elements, and checks only what depends on data.
-These rules hold unless a method says otherwise:
+Callers validate first, so a method trusts its shapes and dtypes, and checks only what depends on data. These
+rules hold unless a method says otherwise:
 
 - Views are dense, and may be empty or of rank 0. One called *strided* may have any strides.
 - Indices are int64 and lie in `[-n, n)`. The first that does not raises `BadElement`, even when the
@@ -34,7 +34,7 @@ class DeviceFault(DeviceError):
 
 
 class KeyRange(NamedTuple):
-    """A test of one element: whether `(key - low) mod 2**bits <= span`, or the opposite if `outside`.
+    """A range test on an element: whether `(key - low) mod 2**bits <= span`, or the opposite if `outside`.
 
     The key of an integer or bool is its bits. The key of a float is its bits with the magnitude
     inverted when the sign is set, which orders floats as signed integers: -0.0 is -1, and NaNs lie beyond
@@ -51,7 +51,7 @@ NONZERO = KeyRange(0, 0, outside=True)
 
 
 class Relation(enum.IntEnum):
-    """IEEE comparisons, and the two connectives, which take only bools."""
+    """IEEE comparisons, and logical AND and OR, which take only bools."""
 
     LESS = 0
     LESS_EQUAL = 1
@@ -62,27 +62,31 @@ class Relation(enum.IntEnum):
 
 
 class Reduce(enum.IntEnum):
-    """How an update meets the value in its place. On bools, ADD and MAX are "or", and MIN is "and"."""
+    """How an update combines with its target's value. On bools, ADD and MAX are "or", and MIN is "and"."""
 
     REPLACE = 0
     ADD = 1  # Integers wrap; 16-bit floats accumulate in float32 and round once.
-    MIN = 2  # The held value stays unless it is a number and the update is NaN or strictly better.
+    MIN = 2  # The target changes only if it is a number and the update is NaN or strictly better.
     MAX = 3
 
 
 class Pooling(enum.IntEnum):
+    """How `embedding_bag` reduces the rows of a bag."""
+
     SUM = 0
     MEAN = 1
     MAX = 2  # As `Reduce.MAX`, starting from the bag's first row.
 
 
 class Metric(enum.IntEnum):
+    """How `score` compares a row with a query."""
+
     DOT = 0
     COSINE = 1  # Within [-1, 1], and 0 when either vector is zero.
-    L2 = 2  # Squared, and subtracted before it is squared.
+    L2 = 2  # Squared distance, computed by subtracting first.
 
 
-#: A row's length between these is measured accurately in float32, where its square neither overflows nor
+#: A row whose length is in this range is measured accurately in float32: its square neither overflows nor
 #: loses bits to underflow. A cosine with any other row is computed again, in float64.
 SHORTEST_ROW, LONGEST_ROW = 2.0**-50, 2.0**60
 #: A vector whose largest magnitude lies outside `2**±400` is scaled by `2**∓600` for that second computation,
@@ -95,11 +99,11 @@ class Backend(Protocol):
 
     #: "cpu" or "cuda:N".
     name: str
-    #: The hardware, for people.
+    #: A human-readable description of the hardware.
     description: str
 
     def specialisations(self) -> Sequence[Specialisation]:
-        """Every piece of machine code that this backend can ask for, the most used first."""
+        """Every specialisation that this backend may load, the most used first."""
 
     # Memory
 
@@ -118,7 +122,7 @@ class Backend(Protocol):
     def synchronize(self) -> None:
         """Wait for the work that this thread has queued."""
 
-    # Element by element. Strided inputs have the shape of `out`, by zero strides where they broadcast.
+    # Elementwise ops. Strided inputs have the shape of `out`, with zero strides where they broadcast.
 
     def copy(self, launch: Launch, x: View, out: View) -> None:
         """Copy strided `x` to strided `out`."""
@@ -127,7 +131,7 @@ class Backend(Protocol):
         """Choose between strided `x` and `y` by strided `condition`. `out` may be `x` or `y` itself."""
 
     def compare(self, launch: Launch, relation: Relation, x: View, y: View, out: View) -> None:
-        """Relate strided `x` to strided `y`."""
+        """Compare strided `x` with strided `y`."""
 
     def match(self, launch: Launch, x: View, test: KeyRange, out: View) -> None:
         """Write whether each element passes `test`."""
@@ -139,7 +143,7 @@ class Backend(Protocol):
         """Clear the sign of floats, or negate negative signed integers, wrapping."""
 
     def cast(self, launch: Launch, x: View, out: View) -> None:
-        """Convert to another element: to floats rounding once to nearest, to integers truncating.
+        """Convert to another dtype. Floats round once, to nearest; integers truncate.
 
         A NaN or a value that the integer cannot hold raises `BadElement` for operand "x". Anything
         but zero becomes true. A NaN becomes the quiet NaN of its sign, with no payload.
@@ -154,7 +158,7 @@ class Backend(Protocol):
         `out` has the shape of `x`, but with extent 1 on each axis that is summed away.
         """
 
-    # Compaction. The size of the result depends on data, so these two allocate it.
+    # Compaction. The size of the result depends on data, so these methods allocate it.
 
     def cond_take(self, launch: Launch, x: View, tested: View, test: KeyRange) -> tuple[View, View]:
         """The elements of `x` whose counterpart in `tested` passes, and their flat indices."""
@@ -177,17 +181,18 @@ class Backend(Protocol):
         """ONNX's GatherElements. `x` and `indices` are strided, and differ in extent only along `axis`."""
 
     def scatter(self, launch: Launch, x: View, indices: View, updates: View, reduce: Reduce) -> None:
-        """The inverse of `gather`, into `x` itself. Updates to one place apply in index order."""
+        """The inverse of `gather`, in place in `x`. Updates to one target apply in index order."""
 
     def scatter_elements(
         self, launch: Launch, x: View, indices: View, updates: View, axis: int, reduce: Reduce
     ) -> None:
-        """The inverse of `gather_elements`, into `x` itself. `x` is a corner cropped from a dense view."""
+        """The inverse of `gather_elements`, in place in `x`, which is a leading slice of a dense view."""
 
     def put_rows(self, launch: Launch, x: View, positions: View, rows: View) -> None:
         """Write `rows [m, inner]` into `x [n, inner]` at distinct `positions [m]`, all in `[0, n)`.
 
-        It allocates nothing, and after `load_put_rows` compiles nothing, so that a commit can rely on it.
+        The call allocates nothing, and after `load_put_rows` compiles nothing, so that a commit can rely on
+        it.
         """
 
     def load_put_rows(self, launch: Launch) -> None:
@@ -220,8 +225,8 @@ class Backend(Protocol):
     ) -> None:
         """From `x [outer, n, inner]`, fill `values` and `indices`, both `[outer, k, inner]` with `k <= n`.
 
-        The strided `mask` has the shape of `x`. Where it lets fewer than k through, the rest are the
-        worst value (an infinity for floats) and the largest int64.
+        The strided `mask` has the shape of `x`. Where it keeps fewer than k elements, the rest are the worst
+        value (an infinity for floats) and the largest int64.
         """
 
     def most_kept(self, launch: Launch, mask: View) -> int:
@@ -248,6 +253,6 @@ class Backend(Protocol):
     ) -> None:
         """`topk` of `score`, bit for bit, into `[q, k]` for any `k <= n`, never holding all the scores.
 
-        The `mask` is `[q, n]`, with strides `(n, 1)`, or `(0, 1)` if the queries share it. Rows that no
-        query lets through are not read.
+        The `mask` is `[q, n]`, with strides `(n, 1)`, or `(0, 1)` if the queries share it. Rows that every
+        query masks out are not read.
         """

@@ -1,4 +1,4 @@
-"""The limits of this process's cgroup and of those around it, in version 1 or 2."""
+"""Memory and CPU limits of this process's cgroup and its ancestors, for cgroups v1 and v2."""
 
 import contextlib
 import math
@@ -18,7 +18,7 @@ def memory_limit() -> int:
 
 
 def cpu_quota() -> float:
-    """How many cores' worth of time they may use, or infinity."""
+    """How many cores' worth of CPU time this process and its children may use, or infinity."""
     quota = math.inf
     for folder in _folders("cpu"):
         names = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"

@@ -1,4 +1,4 @@
-"""What a kernel gets from its caller besides operands, and the two ways in which it can stop early."""
+"""The context of a kernel launch, and the exceptions that end one early."""
 
 import ctypes
 from typing import Protocol
@@ -7,7 +7,7 @@ from tensorsift_kernels.view import DType, Shape, View
 
 
 class Allocator(Protocol):
-    """Hands out outputs and scratch on one device. Memory returns when its last view is dropped."""
+    """Allocates outputs and scratch on one device. Memory is released when its last view is dropped."""
 
     def empty(self, dtype: DType, shape: Shape) -> View:
         """An uninitialised dense view, aligned to 64 bytes. Raises if the budget is spent."""
@@ -17,7 +17,7 @@ class Allocator(Protocol):
 
 
 class Cancelled(Exception):
-    """The launch was cancelled. Its outputs hold nothing of use."""
+    """The launch was cancelled. Its outputs are undefined."""
 
 
 class BadElement(Exception):
@@ -40,7 +40,7 @@ class Launch:
         self.stop = ctypes.c_int64(0)  #: Nonzero once cancelled. Native loops poll it by address.
 
     def cancel(self) -> None:
-        """Ask running kernels to stop. Any thread may call it."""
+        """Ask running kernels to stop. Thread-safe."""
         self.stop.value = 1
 
     def check(self) -> None:

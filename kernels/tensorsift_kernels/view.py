@@ -1,4 +1,4 @@
-"""How kernels see a tensor: elements laid out in a buffer on some device."""
+"""`View` and `DType`: a strided tensor in a buffer on some device, as kernels see it."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ Shape = tuple[int, ...]
 
 
 class Kind(enum.IntEnum):
+    """The family of a dtype."""
+
     BOOL = 0
     INT = 1
     UINT = 2
@@ -19,7 +21,7 @@ class Kind(enum.IntEnum):
 
 
 class DType(NamedTuple):
-    """All that a kernel knows of a dtype."""
+    """A dtype, reduced to what kernels need: its kind, and its size in bytes."""
 
     kind: Kind
     size: int
@@ -35,7 +37,7 @@ class DType(NamedTuple):
 
     @property
     def infinity_bits(self) -> int:
-        """A float's positive infinity. Larger magnitudes are NaN."""
+        """The bits of a float's positive infinity. Larger magnitudes are NaN."""
         if self.kind is Kind.BFLOAT:
             return 0x7F80
         return {2: 0x7C00, 4: 0x7F80_0000, 8: 0x7FF0_0000_0000_0000}[self.size]
@@ -68,8 +70,8 @@ def dense_strides(shape: Shape) -> Shape:
 class View:
     """A tensor in a buffer. The offset and strides count elements; a stride may be zero or negative.
 
-    A view is never changed, and none of its methods copies data. Its address is a multiple of the
-    element's size, and promises no more.
+    A view is immutable, and none of its methods copies data. Its address is aligned only to the element's
+    size.
     """
 
     __slots__ = ("buffer", "dtype", "is_dense", "offset", "shape", "size", "strides")
@@ -107,17 +109,17 @@ class View:
 
     @property
     def address(self) -> int:
-        """Where the element at index (0, ..., 0) is."""
+        """The address of the element at index (0, ..., 0)."""
         return self.buffer.address + self.offset * self.dtype.size
 
     _as_parameter_ = address  # Lets ctypes take a view wherever it expects a pointer.
 
     def restrided(self, shape: Shape, strides: Shape, skip: int = 0) -> View:
-        """Other elements of the same buffer, starting `skip` elements after this view's first."""
+        """Another view of the same buffer, starting `skip` elements after this view's first."""
         return View(self.buffer, self.dtype, shape, strides, self.offset + skip)
 
     def reshaped(self, shape: Shape) -> View:
-        """The same elements in another shape, for a view that `strides_for` says can take it."""
+        """The same elements in another shape. Raises `ValueError` if that takes a copy."""
         if self.is_dense:
             return View(self.buffer, self.dtype, shape, None, self.offset)
         strides = self.strides_for(shape)
@@ -160,7 +162,8 @@ class View:
 def merge_axes(shape: Shape, *strides: Shape) -> tuple[Shape, list[Shape]]:
     """The fewest axes that visit the same elements in the same order, for every operand's strides.
 
-    Extents of 1 are dropped and neighbours that form one run are joined. One axis always remains.
+    Extents of 1 are dropped and neighbouring axes that one stride can cover are joined. One axis always
+    remains.
     """
     extents: list[int] = []
     steps: list[Shape] = []

@@ -1,4 +1,4 @@
-"""Every test here that takes `device` runs on each setting of the backend under test."""
+"""The `device` fixture. A test that takes it runs on each setting of the backend under test."""
 
 import functools
 

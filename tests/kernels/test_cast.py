@@ -1,3 +1,5 @@
+"""`cast`."""
+
 import math
 
 import numpy as np
@@ -79,7 +81,7 @@ def test_every_short_float_widens_exactly(device, source):
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
 @pytest.mark.parametrize("source", [FLOAT32, FLOAT64], ids=str)
 def test_floats_round_once(device, rng, source, dtype):
-    """Just beside a tie, rounding first to float32 would land on the tie."""
+    """For a value just beside a tie, rounding first to float32 would land on the tie."""
     infinity = int(bits(np.array(np.inf, dtype)))
     below = np.uint16([0, 1, 2, infinity - 2, *rng.integers(0, infinity - 1, 500)])
     ties = below.view(dtype).astype(source) / 2 + (below + 1).view(dtype).astype(source) / 2

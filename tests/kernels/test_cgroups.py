@@ -1,4 +1,4 @@
-"""Limits are read from the files that Linux shows, laid out here as on real hosts."""
+"""Reading cgroup limits, from copies of the files that Linux shows on typical hosts."""
 
 import math
 import os
@@ -13,7 +13,7 @@ GIB = 1 << 30
 V2 = "30 25 0:26 {root} {top} rw - cgroup2 cgroup2 rw"
 V1 = "31 25 0:27 {root} {top}/memory rw - cgroup cgroup rw,memory\n"
 V1 += "32 25 0:28 {root} {top}/cpu rw shared:9 - cgroup cgroup rw,cpu,cpuacct"
-#: The process's cgroups, the mounts, their root, the files, and the memory and the cores that follow.
+#: The process's cgroups, the mounts, their root, the files, and the expected memory and cores.
 HOSTS = {
     "a service in a slice": (
         "0::/a.slice/b.service",

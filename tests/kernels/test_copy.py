@@ -1,3 +1,5 @@
+"""`copy`."""
+
 import itertools
 
 import numpy as np

@@ -1,4 +1,4 @@
-"""The CPU's data-movement kernels read nothing outside their inputs: here, a stray read ends the process."""
+"""The CPU's data-movement kernels read nothing outside their inputs. A stray read hits a guard page."""
 
 import ctypes
 import mmap
@@ -19,7 +19,7 @@ from tests.support.kernel_checks import (
 
 
 class Fenced:
-    """Bytes that touch an unreadable page at their start or at their end."""
+    """A buffer with an unreadable guard page right before its start or right after its end."""
 
     def __init__(self, data, side):
         padded = len(data) + -len(data) % mmap.PAGESIZE
@@ -33,7 +33,7 @@ class Fenced:
 
 @pytest.fixture(params=["start", "end"])
 def fenced(request, device, monkeypatch):
-    """`device`, with every input against a fence."""
+    """`device`, with every input next to a guard page."""
     if not isinstance(device.backend, CpuBackend):
         pytest.skip("only host memory can be fenced")
     put = device.put

@@ -1,4 +1,4 @@
-"""What the CPU backend has to compile."""
+"""The CPU backend's list of specialisations."""
 
 from tensorsift_kernels.cpu.backend import CpuBackend
 

@@ -1,3 +1,5 @@
+"""The CPU backend's thread pool."""
+
 import threading
 import weakref
 

@@ -1,3 +1,5 @@
+"""`embedding_bag`."""
+
 import numpy as np
 import pytest
 

@@ -93,7 +93,7 @@ def test_gather_elements_from_a_corner(device, rng, shape):
 
 @pytest.mark.parametrize("width", [1, 2, 3, 4, 8, 33, 64, 100, 192])
 def test_sources_beyond_the_cache(device, rng, width):
-    """These are prefetched by offset, which lists offsets past the end of each batch."""
+    """Such sources are prefetched by offset, which lists offsets past the end of each batch."""
     for outer, m in [(1, 3000), (2, 700), (2, 9000)]:
         check_gather(device, rng, any_bits(rng, "u1", (outer, 300_000 // width, width)), m)
     if f"u{width}" in WORDS:

@@ -1,3 +1,5 @@
+"""`masked_sum`."""
+
 import itertools
 
 import numpy as np
@@ -17,7 +19,7 @@ def masked_sum(device, condition, when, x, out_shape, skew=0):
 
 
 def check_masked_sum(device, condition, when, x, out_shape, skew=0):
-    """For whole numbers, whose sums are the same in any order."""
+    """Compare with NumPy. `x` holds whole numbers, whose sums are the same in any order."""
     want = reference.where_grad(*np.broadcast_arrays(condition, x), out_shape, out_shape)[not when]
     got = masked_sum(device, condition, when, x, out_shape, skew)
     assert got.dtype == want.dtype

@@ -1,3 +1,5 @@
+"""`score` and `search`."""
+
 import ml_dtypes
 import numpy as np
 import pytest

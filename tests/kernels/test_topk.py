@@ -1,3 +1,5 @@
+"""`topk` and `most_kept`."""
+
 import numpy as np
 import pytest
 
@@ -120,7 +122,7 @@ def test_masks_of_any_layout(device, rng, shape, k, density):
 @pytest.mark.parametrize("density", [None, 0, 0.003, 0.3])
 @pytest.mark.parametrize("dtype", SIZES, ids=str)
 def test_one_row_with_a_large_k(device, rng, dtype, density):
-    """Threads share its sort by bands of keys, which ties and padding make uneven or empty."""
+    """Threads sort partitions of the keys, which ties and padding make uneven or empty."""
     for n, k in [(700, 700), (900, 301), (9000, 70)]:
         mask = None if density is None else coin(rng, (1, n, 1), density)
         varied = awkward(rng, dtype, (1, n, 1))
@@ -139,7 +141,7 @@ def test_long_rows(device, rng, pattern):
 
 
 def test_a_sample_that_misleads_changes_nothing(device, rng, monkeypatch):
-    monkeypatch.setattr(sample_threshold, "MARGIN", -3)  # Nearly every guess is then too high.
+    monkeypatch.setattr(sample_threshold, "MARGIN", -3)  # Nearly every threshold is then too high.
     check_topk(device, awkward(rng, np.float64, (7, 70_001, 1)), 2500)
     check_topk(device, patterned(rng, "periodic", (7, 70_002, 1)), 2500, largest=False)
 

@@ -1,3 +1,5 @@
+"""`where`."""
+
 import itertools
 
 import numpy as np

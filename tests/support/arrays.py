@@ -36,7 +36,7 @@ def edge_values(dtype):
 
 
 def awkward(rng, dtype, shape):
-    """Half edge values, which also makes many ties, and half random bits."""
+    """An array of half edge values, which also make many ties, and half random bits."""
     edges, noise = bits(edge_values(dtype)), bits(any_bits(rng, dtype, shape))
     return np.asarray(np.where(rng.random(shape) < 0.5, rng.choice(edges, shape), noise)).view(dtype)
 
@@ -48,7 +48,7 @@ def moderate(rng, dtype, shape):
 
 
 def coin(rng, shape, density=0.5):
-    """A mask whose true bytes have any nonzero value."""
+    """A random mask, whose true bytes have any nonzero value."""
     return np.asarray(rng.integers(1, 256, shape, np.uint8) * (rng.random(shape) < density)).view(bool)
 
 
@@ -63,7 +63,7 @@ def scrambled(rng, x):
 
 
 def patterned(rng, pattern, shape):
-    """Orders and ties that defeat sampling, heaps and thresholds, along axis 1."""
+    """A float32 array with orders and ties that defeat sampling, heaps and thresholds, along axis 1."""
     noise, position = rng.normal(size=shape), np.arange(shape[1])[:, None]
     return {
         "ascending": lambda: np.sort(noise, 1),
@@ -79,13 +79,13 @@ def patterned(rng, pattern, shape):
 
 
 def normal(rng, dtype, n, d, q):
-    """A table and queries for it."""
+    """A table `[n, d]` and queries `[q, d]`, normally distributed."""
     query_dtype = np.float64 if dtype == np.float64 else np.float32
     return rng.normal(size=(n, d)).astype(dtype), rng.normal(size=(q, d)).astype(query_dtype)
 
 
 def assert_same(got, want):
-    """Equal in dtype, shape and every bit."""
+    """Assert that two arrays are equal in dtype, shape and every bit."""
     want = np.asarray(want)
     assert (got.dtype, got.shape) == (want.dtype, want.shape)
     np.testing.assert_array_equal(bits(got), bits(want))

@@ -18,7 +18,10 @@ NUMPY_DTYPES = {dtype: numpy for numpy, dtype in KERNEL_DTYPES.items()}
 
 
 class Harness:
-    """Also the allocator of its launch, so that a kernel's own outputs and scratch are guarded too."""
+    """A backend and a launch for one test.
+
+    The harness is the launch's allocator, so that a kernel's own outputs and scratch are guarded too.
+    """
 
     def __init__(self, backend):
         self.backend = backend
@@ -30,7 +33,7 @@ class Harness:
         return 1 << 40
 
     def empty(self, dtype, shape, skew=0):
-        """Filled with the guard value, and starting `skew` elements past a cache line."""
+        """A view filled with the guard value, starting `skew` elements past a cache line."""
         start, nbytes = GUARD_BYTES + skew * dtype.size, math.prod(shape) * dtype.size
         total = start + nbytes + GUARD_BYTES
         whole = View(self.backend.allocate(total), UINT8, (total,))
@@ -43,7 +46,7 @@ class Harness:
         return self.empty(KERNEL_DTYPES[np.dtype(dtype)], shape, skew)
 
     def put(self, x, skew=0):
-        """A copy on the device, with the strides of `x`."""
+        """Copy `x` to the device, keeping its strides."""
         x = np.asarray(x)
         if not x.size:
             return self.out(x.dtype, x.shape, skew)

@@ -89,7 +89,7 @@ def search(device, table, queries, metric, k, largest=True, mask=None):
 
 
 def check_search(device, table, queries, metric, k, largest=True, mask=None, scores=None):
-    """It must equal the reference's top-k of the backend's scores, padded out to k."""
+    """`search` must equal the reference's top-k of the backend's scores, padded out to k."""
     scores = score(device, table, queries, metric) if scores is None else scores
     got = search(device, table, queries, metric, k, largest, mask)
     want = reference.topk(scores, k, 1, largest, mask)

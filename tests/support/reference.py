@@ -152,7 +152,7 @@ def embedding_bag(table, indices, offsets, mode="sum", weights=None, padding_idx
 
 
 def score(table, queries, metric="dot"):
-    """In x86's long double, where no square of a float64 overflows."""
+    """Scores computed in x86's long double, where no square of a float64 overflows."""
     dtype = np.float64 if table.dtype == np.float64 else np.float32
     rows, query_rows = (
         numbers(table).astype(np.longdouble),

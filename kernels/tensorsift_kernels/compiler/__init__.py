@@ -1,1 +1,1 @@
-"""Turns Numba kernels into cached machine code, in child processes."""
+"""Compiles Numba kernels to cached machine code, in worker processes."""

@@ -1,4 +1,4 @@
-"""The queue of specialisations to compile. Child processes do the work, so it never holds our GIL."""
+"""The pool of compiler processes. Compiling in other processes keeps this one's GIL free."""
 
 import atexit
 import collections
@@ -19,8 +19,8 @@ from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.scheduling import usable_cores
 
 MAX_WORKERS = 8
-WORKER_BYTES = 900 << 20  # What the largest kernel takes to compile.
-IDLE_SECONDS = 2.0  # A child outlives its work briefly, since starting one costs as much as a compile.
+WORKER_BYTES = 900 << 20  # The memory needed to compile the largest kernel.
+IDLE_SECONDS = 2.0  # How long an idle worker is kept: starting one costs as much as a compile.
 POLL_SECONDS = 0.01
 
 
@@ -30,7 +30,7 @@ class CompileError(Exception):
 
 @functools.cache
 def max_workers() -> int:
-    """They share the half of the memory that the default budget leaves."""
+    """The limit on workers. Together they must fit in the half of memory that the default budget leaves."""
     return max(1, min(usable_cores(), MAX_WORKERS, cgroups.memory_limit() // 2 // WORKER_BYTES))
 
 
@@ -45,6 +45,11 @@ def read_cached(spec: Specialisation) -> bytes | None:
 
 
 class CompilePool:
+    """A queue of specialisations to compile into the cache, and the worker processes that serve it.
+
+    Workers start on demand and exit when idle. A thread feeds each one. Thread-safe.
+    """
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._queue: collections.deque[Specialisation] = collections.deque()
@@ -53,11 +58,14 @@ class CompilePool:
         self._worker_count = self._idle = 0
 
     def submit(self, specs: Iterable[Specialisation]) -> list[futures.Future[None]]:
-        """Queue those that are not cached, and return a future for each of them."""
+        """Queue the specialisations that are not cached, and return a future for each of those."""
         return [self._enqueue(spec, urgent=False) for spec in specs if read_cached(spec) is None]
 
     def fetch(self, spec: Specialisation, launch: Launch | None = None) -> bytes:
-        """The machine code. If it is not cached, it jumps the queue and this waits, until cancelled."""
+        """The machine code of `spec`.
+
+        If it is not cached, compile it ahead of the queue and wait. Cancelling `launch` ends the wait.
+        """
         if (code := read_cached(spec)) is not None:
             return code
         future = self._enqueue(spec, urgent=True)
@@ -70,7 +78,7 @@ class CompilePool:
         return code
 
     def close(self) -> None:
-        """Drop the queue and end the children."""
+        """Clear the queue and kill the workers."""
         with self._changed:
             self._queue.clear()
             for worker in self._workers:
@@ -95,9 +103,9 @@ class CompilePool:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            # Each target optimises the finished kernel once, so Numba need not optimise its parts.
+            # Each target optimises the whole kernel once, so Numba need not optimise its helpers.
             env={**os.environ, "NUMBA_OPT": "0"},
-            start_new_session=True,  # Ctrl-C is for the parent, which then ends its children.
+            start_new_session=True,  # Ctrl-C reaches only the parent, which then kills its workers.
         )
         self._worker_count += 1
         self._workers.add(worker)
@@ -117,7 +125,7 @@ class CompilePool:
             worker.communicate()
 
     def _next_job(self, worker: subprocess.Popen[str]) -> Specialisation | None:
-        """The next job, or None once this worker has retired."""
+        """The next job, or None if the worker has died or been idle too long. It then leaves the pool."""
         with self._changed:
             self._idle += 1
             self._changed.wait_for(lambda: self._queue, IDLE_SECONDS)
@@ -132,6 +140,7 @@ class CompilePool:
 
     @staticmethod
     def _request_compile(worker: subprocess.Popen[str], spec: Specialisation) -> str | None:
+        """Have `worker` compile `spec`. Returns an error message, or None on success."""
         assert worker.stdin
         assert worker.stdout
         with contextlib.suppress(BrokenPipeError):
@@ -140,6 +149,6 @@ class CompilePool:
         return json.loads(reply) if reply else f"the compiler ended with status {worker.wait()}"
 
 
-#: The process's one queue, shared by every backend.
+#: The process's only pool, shared by every backend.
 COMPILE_POOL = CompilePool()
 atexit.register(COMPILE_POOL.close)

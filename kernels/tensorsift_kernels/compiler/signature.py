@@ -1,4 +1,4 @@
-"""The annotations that kernels are written with, and the Numba signatures that they stand for."""
+"""Type annotations for kernels, and their translation to Numba signatures."""
 
 import itertools
 import typing
@@ -19,7 +19,7 @@ WORD_OF_SIZE = {1: "int8", 2: "int16", 4: "int32", 8: "int64"}
 
 
 class Ptr(Protocol, Generic[_Item]):
-    """A C pointer to a NumPy scalar type or a type variable: no bounds, and no wrapping of negatives."""
+    """A C pointer to a NumPy scalar type or a type variable. Indices are not checked, and do not wrap."""
 
     def __getitem__(self, index: int, /) -> Any: ...
     def __setitem__(self, index: int, value: Any, /) -> None: ...
@@ -28,7 +28,7 @@ class Ptr(Protocol, Generic[_Item]):
 
 
 class Template:
-    """A module-level function, and the Numba types that each of its type variables ranges over.
+    """A generic kernel: a module-level function, and the Numba types of each of its type variables.
 
     Parameters are annotated `Ptr[...]`, `int` (int64), `float` (float64) or `bool`.
     """

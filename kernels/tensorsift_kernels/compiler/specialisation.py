@@ -1,4 +1,4 @@
-"""One kernel for one choice of types and one target, and its place in the cache."""
+"""`Specialisation`: a kernel for one choice of types and one target, and its path in the cache."""
 
 import functools
 import hashlib
@@ -16,7 +16,7 @@ COMPILERS = ("numba", "llvmlite")
 
 
 class Specialisation(NamedTuple):
-    """Names a kernel object, whose `build(variant, target)` returns machine code."""
+    """Identifies compiled code. `module.name` is a kernel whose `build(variant, target)` returns it."""
 
     module: str
     name: str
@@ -33,7 +33,7 @@ class Specialisation(NamedTuple):
 
     @property
     def path(self) -> Path:
-        """Its cache file. It depends on the source, but not on where that is installed."""
+        """The cache file. The path depends on the source, but not on where that is installed."""
         _, backend, module = self.module.split(".", 2)
         stem = "-".join((f"{module}.{self.name}", *self.variant))
         return cache_folder() / self.target / _source_digest(backend) / stem

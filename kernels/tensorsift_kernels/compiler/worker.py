@@ -1,4 +1,7 @@
-"""A compiler process: reads a specialisation a line, caches it, and answers with null or an error."""
+"""The compiler process.
+
+It reads one JSON specialisation per line, compiles it into the cache, and replies with null or an error.
+"""
 
 import fcntl
 import hashlib
@@ -13,7 +16,10 @@ from tensorsift_kernels.compiler.specialisation import Specialisation
 
 
 def _compile(spec: Specialisation) -> None:
-    """Servers may share the cache. A lock on the draft lets one compile, while the others wait for it."""
+    """Compile `spec` into the cache.
+
+    Servers may share the cache. A lock on the temporary file lets one compile while the others wait.
+    """
     path = spec.path
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f"{path.name}.draft")
@@ -30,8 +36,8 @@ def _compile(spec: Specialisation) -> None:
 
 
 def main() -> None:
-    os.nice(5)  # Calls come first.
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly if the parent has.
+    os.nice(5)  # Serving calls has priority.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Exit quietly if the parent has exited.
     replies, sys.stdout = sys.stdout, sys.stderr
     for line in sys.stdin:
         module, name, variant, target = json.loads(line)

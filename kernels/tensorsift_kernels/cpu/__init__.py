@@ -1,1 +1,1 @@
-"""The CPU backend: vectorised kernels on a team of threads."""
+"""The CPU backend: vectorised kernels on a thread pool."""

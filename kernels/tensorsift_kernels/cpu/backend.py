@@ -1,4 +1,4 @@
-"""The CPU's implementation of `Backend`. Each kernel family is a module of functions that take a `Cpu`."""
+"""The CPU's implementation of `Backend`."""
 
 from collections.abc import Sequence
 
@@ -30,6 +30,8 @@ from tensorsift_kernels.view import View
 
 
 class CpuBackend(Cpu):
+    """Host memory, and a table of the ops. Each op is a function whose first parameter is a `Cpu`."""
+
     def __init__(self, threads: int | None = None, level: str | None = None) -> None:
         super().__init__(threads, level)
         self.name = "cpu"
@@ -54,7 +56,7 @@ class CpuBackend(Cpu):
         out[:] = memory.host_bytes(x.buffer, x.offset * x.dtype.size, x.nbytes)
 
     def synchronize(self) -> None:
-        """Nothing is ever queued."""
+        """Do nothing: CPU kernels are synchronous."""
 
     copy = copy
     where = where

@@ -1,4 +1,4 @@
-"""`absolute`, on the bits of every element."""
+"""`absolute`, computed on the bits of each element, so that one kernel serves every dtype of a size."""
 
 from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T

@@ -1,7 +1,7 @@
-"""Conversion between elements.
+"""`cast`: conversion between dtypes.
 
 A tile of the source is first widened, exactly, to one of five types, and then narrowed to the destination.
-Each step is chosen at run time, once a tile, so five specialisations serve every pair of elements.
+Each step is chosen at run time, once per tile, so five specialisations serve every pair of dtypes.
 """
 
 import ctypes
@@ -93,7 +93,10 @@ def _next_inside(limit: int, dtype: np.dtype[Any]) -> Any:
 
 @kernel()
 def _cast_bytes(work: Work, x: Bytes, out: Bytes, as_bool: bool, checked: int, streaming: bool) -> int:
-    """Bytes need no widening. Unless `as_bool`, those with the top bit of `checked` set do not fit."""
+    """Cast between 1-byte dtypes, which need no widening. Returns as `_cast` does.
+
+    Unless `as_bool`, a byte does not fit if its top bit is set in both it and `checked`.
+    """
     for start, stop in parts(work):
         tail = stop - stop % LINE_BYTES
         for i in range(start, tail, LINE_BYTES):
@@ -122,7 +125,7 @@ def _cast(
     bounds: Ptr[T],
     streaming: bool,
 ) -> int:
-    """Returns the position of the first item that does not fit."""
+    """Cast through the wide type. Returns the position of the first bad item, or `ALL_FIT`."""
     padded, staged, tile = stack(x, TILE_BYTES), stack(out, TILE_BYTES), stack(bounds, TILE)
     for start, stop in parts(work):
         for first in range(start, stop, TILE):
@@ -238,7 +241,7 @@ def _write_floats(wide: Ptr[T], out: Ptr[U]) -> None:
 
 
 def _for_narrowing(values: Vec, out: Ptr[U]) -> Vec:
-    """Floats that `narrow` turns into what a single rounding of `values` would give, with plain NaNs."""
+    """Floats that `narrow` turns into what a single rounding of `values` would give. NaNs lose payloads."""
     raise NotImplementedError("only kernels can call this")
 
 
@@ -259,7 +262,7 @@ def _for_narrowing_by_type(values: Any, out: Any) -> Any:
         return convert(values, out)
 
     def rounded_to_odd(values: Vec, out: Ptr[U]) -> Vec:
-        # One bit stands for all the excess bits, so the conversion is exact and creates no false tie.
+        # Round to odd: one sticky bit replaces the excess, so the conversion is exact and adds no false tie.
         odd = (values | ((values & excess) + excess)) & ~excess
         return convert(select((values >= least_exact) & (values < 1 << precision), values, odd), real)
 

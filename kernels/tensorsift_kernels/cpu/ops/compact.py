@@ -52,17 +52,18 @@ Words = Ptr[np.int64]
 #: Flat indices, counted from the start of a part. A part covers at most `part_bytes` of the bitmap.
 Positions = Ptr[np.int32]
 
-SPARSE_COUNT = 48  # With no more ones than this in a section, finding each beats compressing all its lanes.
-UNROLLED_BITS = 3  # So many of a word's ones are listed without a test, as a mispredicted exit costs more.
-# A dense section is taken in steps, and written in small batches: stores to the stack wait behind a long
-# burst of streamed lines, and then the way to memory stands idle.
+SPARSE_COUNT = 48  # With at most this many ones in a section, a bit scan beats compressing every lane.
+UNROLLED_BITS = 3  # This many of a word's ones are listed without a branch: a misprediction costs more.
+# A dense section is processed in steps, and written in small batches. Otherwise stores to the stack would
+# stall behind a long burst of streaming stores, and leave the memory bus idle.
 STEP_WORDS = 4
 BATCH_ITEMS = 64
-PREFETCHED_ITEMS = 256  # A batch of sparse values is longer, so that they have arrived when it is read.
-MARGIN = LINE_BYTES  # Items of room before a stage for the line held back, and after it for overruns.
+# A batch of sparse values is longer, so that its prefetches complete before it is read.
+PREFETCHED_ITEMS = 256
+MARGIN = LINE_BYTES  # Spare items before a staging buffer, for `carry_last_line`, and after it, for overruns.
 STAGE_ITEMS = MARGIN + PREFETCHED_ITEMS + SECTION_ITEMS + MARGIN
 LANES = 8  # The int64s in a cache line.
-ROUNDER = 1.5 * 2**52  # Adding it to a float64 leaves the nearest integer in the low bits.
+ROUNDER = 1.5 * 2**52  # Adding this to a float64 leaves the nearest integer in the low bits.
 
 
 @inline
@@ -83,7 +84,7 @@ def _list_sparse(words: Words, first: int, positions: Positions) -> None:
 
 @inline
 def _pack(out: Ptr[T], items: Vec, bits: int) -> Ptr[T]:
-    """Store the items whose bit is set, and some waste after them. Return the end of the former."""
+    """Store the items whose bit is set, and return their end. Garbage may be written after it."""
     store(out, compress(items, bits))
     lanes = compress_lanes(out)
     kept: int = popcount(bits if lanes == WORD_BITS else bits & (1 << lanes) - 1)
@@ -100,7 +101,7 @@ def _list_word(bits: int, first: int, positions: Positions) -> None:
 
 @inline
 def _list_dense(words: Words, first: int, positions: Positions) -> int:
-    """List a step's positions, and return their count."""
+    """List the positions of the ones in `STEP_WORDS` words, and return their count."""
     count = 0
     for word in range(STEP_WORDS):
         _list_word(words[word], first + word * WORD_BITS, positions + count)
@@ -172,7 +173,10 @@ def _take_listed(x: Ptr[T], positions: Positions, values: Ptr[T], start: int, st
 def _cond_take(
     work: Work, words: Words, x: Ptr[T], size: int, out: Ptr[T], indices: Words, streaming: bool
 ) -> None:
-    """The values of sparse sections are only prefetched at first, and are read once the batch is full."""
+    """Write the values and indices of the bitmap's ones. The unit of work is a section.
+
+    The values of sparse sections are only prefetched at first, and are read once the batch is full.
+    """
     positions, values = stack(np.int32, STAGE_ITEMS) + MARGIN, stack(x, STAGE_ITEMS) + MARGIN
     counts, counted = section_counts(words, size), 0
     for start, stop in parts(work):

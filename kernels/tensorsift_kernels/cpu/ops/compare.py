@@ -102,7 +102,7 @@ def _compare_integers(
     kind: int,
     max_distance: int,
 ) -> None:
-    """`max_distance` is the greatest distance that is close, as an unsigned word."""
+    """Compare integers or bools. `max_distance`, as an unsigned word, is the greatest that is close."""
     _test_pairs(
         work, (x, x_layout, y, y_layout), _test_integers, (relation, kind, max_distance), out, streaming
     )
@@ -129,7 +129,7 @@ def _test_pairs(
             ys = read_chunk(y, y_cursor, count, y_stage, at - start)
             tail = count - count % LINE_BYTES
             for i in range(0, tail, LINE_BYTES):
-                # Memory then stays busy while a broadcast operand's next chunk is staged.
+                # Prefetching keeps memory busy while a broadcast operand's next chunk is staged.
                 for ahead in range(item_bytes(x)):
                     prefetch_far(xs + CHUNK_ITEMS + i + ahead * per_line(x))
                     prefetch_far(ys + CHUNK_ITEMS + i + ahead * per_line(x))
@@ -154,7 +154,7 @@ def _test_floats(x: Vec, y: Vec, settings: tuple[int, float]) -> Vec:
 @inline
 def _test_integers(x: Vec, y: Vec, settings: tuple[int, int, int]) -> Vec:
     relation, kind, max_distance = settings
-    top_bit = 1 << 8 * item_bytes(x) - 1  # Flipping it turns unsigned order into signed order.
+    top_bit = 1 << 8 * item_bytes(x) - 1  # Flipping this turns unsigned order into signed order.
     if item_bytes(x) == 1 and kind == Kind.BOOL:
         x, y = convert(x != 0, x), convert(y != 0, y)
         if relation == Relation.AND:

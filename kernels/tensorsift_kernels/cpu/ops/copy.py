@@ -1,4 +1,8 @@
-"""`copy` between views of any strides."""
+"""`copy` between views of any strides.
+
+A transposing copy goes through cache-sized tiles. Short rows into a dense output are copied in chunks that
+span rows. Anything else is copied row by row.
+"""
 
 import numpy as np
 
@@ -33,7 +37,7 @@ from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import Shape, View, merge_axes
 
 BLOCK_ITEMS = 2048  # A block may be walked a column at a time, so it has to fit in the first-level cache.
-LONG_ROW_BYTES = 4096  # Streaming shorter rows loses more on the lines that they split than it gains.
+LONG_ROW_BYTES = 4096  # Streaming shorter rows loses more on partial cache lines than it gains.
 TILE_BYTES = 32 << 10
 TILE_ROW_BYTES = 512
 MIN_TILED_ITEMS = 1024  # A smaller matrix stays in the cache, in whatever order it is read.
@@ -41,7 +45,7 @@ MIN_TILED_ITEMS = 1024  # A smaller matrix stays in the cache, in whatever order
 
 @kernel(T=WORDS)
 def _copy(work: Work, x: Ptr[T], x_layout: Layout, out: Ptr[T], out_layout: Layout, streaming: bool) -> None:
-    """Walk two layouts of one shape in step."""
+    """Copy between two layouts of one shape, a block of rows at a time."""
     source, target = stack(work, CURSOR_SIZE), stack(work, CURSOR_SIZE)
     for start, stop in parts(work):
         seek(source, x_layout, start)
@@ -61,7 +65,7 @@ def _copy(work: Work, x: Ptr[T], x_layout: Layout, out: Ptr[T], out_layout: Layo
 
 @kernel(T=WORDS)
 def _copy_to_dense(work: Work, x: Ptr[T], x_layout: Layout, out: Ptr[T], streaming: bool) -> None:
-    """Short rows are collected on the stack if they are to be streamed, so that lines are written whole."""
+    """Copy to a dense output. Streamed chunks are staged on the stack, so that lines are written whole."""
     source, stage = stack(work, CURSOR_SIZE), stack(x, STAGE_ITEMS)
     for start, stop in parts(work):
         seek(source, x_layout, start)
@@ -122,7 +126,7 @@ def _copy_tiles(
 
 
 def transposed_axis(shape: Shape, strides: Shape) -> int | None:
-    """The axis along which elements lie closest, if reading rows across it would waste the cache."""
+    """The axis with the smallest stride, if it is not the last and row-major reads would waste the cache."""
     moving = [axis for axis, stride in enumerate(strides) if stride]
     if not moving or not strides[-1]:
         return None
@@ -192,7 +196,7 @@ def _copy_transposed(cpu: Cpu, launch: Launch, x: View, out: View) -> None:
 
 
 def reorder_if_transposed(cpu: Cpu, launch: Launch, x: View) -> View:
-    """`x`, or a copy if its axes are stored so that row-major reading would waste the cache."""
+    """`x`, or a row-major copy if it is large and reading it in row-major order would waste the cache."""
     if x.is_dense or x.nbytes < cpu.split_bytes:
         return x
     shape, (strides,) = merge_axes(x.shape, x.strides)

@@ -46,11 +46,12 @@ from tensorsift_kernels.view import View
 AHEAD_BYTES = 12 << 10  # How far prefetching runs ahead, in bytes of a panel or in rows, whichever is nearer.
 AHEAD_ROWS = 96
 CACHED_BYTES = 512 << 10  # A smaller table stays in a core's own cache, where prefetching only costs time.
-NARROW = 16  # A row of fewer columns is one panel, padded with lanes that are never stored.
+NARROW = 16  # A row of fewer columns is pooled in panels of 4 or 8 lanes, with partial loads and stores.
 SHORT_ROW = 8  # Rows of up to this many columns have loops of their own.
-BLOCK_ROWS = 256  # A long bag is taken in blocks that fit a window.
+BLOCK_ROWS = 256  # A long bag is processed in blocks that fit in a window.
 
-#: The offsets in the table of some consecutive indices' rows, after these fields. Padding has offset -1.
+#: The header fields below, then the table offsets of the rows that some consecutive indices name. Padding has
+#: offset -1.
 Window = Ptr[np.int64]
 FIRST, LAST, PADDING, HAS_PADDING, WINDOW_FIELDS = range(5)
 WINDOW_ROWS = 1024
@@ -105,7 +106,7 @@ def _first_bad_index(work: Work, indices: Indices, n: int, padding: Indices) -> 
 
 @kernel()
 def _first_bad_offset(work: Work, offsets: Indices, bags: int, m: int) -> int:
-    """Its position, or `bags`."""
+    """The position of the first offset that is out of order or out of bounds, or `bags`."""
     for start, stop in parts(work):
         for bag in range(start, stop):
             if not (offsets[bag - 1] <= offsets[bag] <= m if bag else offsets[0] == 0):
@@ -129,9 +130,9 @@ def _embedding_bag(
     out: Ptr[T],
     stop_flag: Ptr[np.int64],
 ) -> bool:
-    """Each index and each bag is a unit of work. Returns whether it gave up.
+    """Pool the bags. Each index and each bag is a unit of work.
 
-    `padding` and `weights` may be null.
+    Returns true on a bad offset or index, or on cancellation. `padding` and `weights` may be null.
     """
     window = stack(indices, WINDOW_SIZE)
     window[FIRST] = window[LAST] = 0
@@ -159,7 +160,10 @@ def _reduce_bags(
     out: Ptr[T],
     reduce_bag: Callable[..., bool],
 ) -> bool:
-    """Narrow rows get a loop of their own, since for short bags the choice of panels outweighs the sums."""
+    """Pool a range of bags with `reduce_bag`. Returns false on bad input or cancellation.
+
+    Short rows get a copy of this loop of their own: for short bags, choosing panels costs more than the sums.
+    """
     forbid_inlining()
     (offsets, bags, first, last), d, m = bag_range, rows[2], rows[4]
     for bag in range(first, last):
@@ -181,7 +185,10 @@ def _reduce_8_columns(rows: Rows[T, U], bag: tuple[int, int, int], out: Ptr[T]) 
 
 @inline
 def _first_bag_from(unit: int, offsets: Indices, bags: int) -> int:
-    """By bisection. Even if the offsets are out of order, every bag falls in some part."""
+    """The first bag that starts at or after a unit of work, by bisection.
+
+    Even if the offsets are out of order, every bag falls in some part.
+    """
     low, high = 0, bags if unit else 0
     while low < high:
         middle = (low + high) // 2
@@ -194,11 +201,11 @@ def _first_bag_from(unit: int, offsets: Indices, bags: int) -> int:
 
 @noinline
 def _move_window(window: Window, first: int, indices: Indices, m: int, n: int, d: int) -> bool:
-    """Start it at index `first`. Returns whether all its indices are in bounds."""
+    """Refill the window from index `first`. Returns whether all its indices are in bounds."""
     forbid_inlining()
     window[FIRST], window[LAST] = first, first + WINDOW_ROWS
     listed, starts, narrow_product, any_bad = indices + first, window + WINDOW_FIELDS, is_narrow(n, d), 0
-    padding, has_padding = window[PADDING], window[HAS_PADDING]  # So that the loop can be vectorised.
+    padding, has_padding = window[PADDING], window[HAS_PADDING]  # Locals let the loop be vectorised.
     for i in range(min(WINDOW_ROWS + AHEAD_ROWS, m - first)):
         is_padding = -(listed[i] == padding) & has_padding
         starts[i] = scale(listed[i], d, narrow_product) | is_padding

@@ -29,8 +29,8 @@ from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View
 
 BATCH_ROWS = 512
-LONG_ROW_BYTES = 4 << 10  # From here up, the processor's own prefetching covers most of a row.
-REUSED_INDICES = 8192  # The offsets of up to this many indices are computed once, for every slab.
+LONG_ROW_BYTES = 4 << 10  # From this size, the hardware prefetcher covers most of a row.
+REUSED_INDICES = 8192  # The offsets of up to this many indices are computed once, and reused for every slab.
 TABLE_ROWS = REUSED_INDICES + BATCH_ROWS + AHEAD_ROWS
 
 
@@ -58,10 +58,13 @@ def _gather(
     lead: int,
     sweep_rate: float,
 ) -> bool:
-    """Gather rows from each of the `outer` slabs of `x`. The unit of work is a row of the output."""
+    """Gather rows from each *slab* `x[i]`. Returns whether any index is out of bounds.
+
+    The unit of work is a row of the output.
+    """
     table, slab_bytes, any_bad = stack(indices, TABLE_ROWS), n * row_bytes, False
     streaming &= not (address(out) | row_bytes) % _stream_alignment(row_bytes)
-    # A table that runs on into the following slabs lets a batch cross them, however few the indices.
+    # The table continues into the following slabs, so a batch can span slabs however few the indices.
     reuses = outer > 1 and m <= REUSED_INDICES
     if reuses:
         any_bad = to_offsets(indices, m, n, row_bytes, table)
@@ -71,7 +74,7 @@ def _gather(
         row = start
         while row < stop:
             slab, first = divmod(row, m)
-            # After a batch that was cut short by the end of a slab, get back in step with the lines of `out`.
+            # After a batch that a slab's end cut short, realign with the cache lines of `out`.
             count = min(BATCH_ROWS - row % LINE_BYTES, stop - row)
             offsets, upcoming = table + first, table
             if not reuses:
@@ -93,7 +96,7 @@ def _gather(
 def _gather_long(
     work: Work, x: Bytes, n: int, row_bytes: int, indices: Indices, m: int, out: Bytes, streaming: bool
 ) -> bool:
-    """The unit of work is a byte of the output, so that threads can share even one row."""
+    """Gather long rows. The unit of work is a byte of the output, so that threads can share even one row."""
     any_bad = False
     for start, stop in parts(work):
         at = start

@@ -1,6 +1,6 @@
 """`gather_elements`.
 
-An element's byte offset is its index times the axis's stride, plus its *place*: the offset that its other
+An element's byte offset is its index times the axis's stride, plus its *base*: the offset that its other
 coordinates give. Both are listed a batch at a time, and then the batch is moved. As in `gather`, an index out
 of bounds only sets a flag.
 """
@@ -33,7 +33,7 @@ PATTERN_ITEMS = 2 * BATCH_ITEMS + AHEAD_ROWS
 
 @inline
 def _list_pattern(bases: Layout, size: int, pattern: Offsets) -> tuple[int, int]:
-    """List the places of the innermost axes that fit in a batch, and of a batch more along the next axis.
+    """List the bases of the innermost axes that fit in a batch, and of a batch more along the next axis.
 
     Every later batch repeats part of this pattern, however short the rows. Return the count of items in those
     innermost axes, and the count with the next axis too.
@@ -86,7 +86,10 @@ def _gather_elements(
     lead: int,
     sweep_rate: float,
 ) -> bool:
-    """`bases` walks `x` in the shape of the output, standing still along the indexed axis."""
+    """Returns whether any index is out of bounds.
+
+    `bases` is the layout of `x` in the shape of the output, with stride 0 along the indexed axis.
+    """
     cursor, stage = stack(indices, CURSOR_SIZE), stack(indices, LISTED_ITEMS)
     pattern, offsets = stack(indices, PATTERN_ITEMS), stack(indices, LISTED_ITEMS)
     period, span = _list_pattern(bases, size, pattern)

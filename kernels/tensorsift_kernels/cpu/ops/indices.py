@@ -21,7 +21,7 @@ NONE_BAD = INT64_MAX
 
 @inline
 def resolve(index: int, extent: int) -> tuple[int, bool]:
-    """An index counted from the front, or 0 if it is out of bounds, and whether it is."""
+    """An index made non-negative, or 0 if it is out of bounds, and whether it is out of bounds."""
     index += extent & index >> 63
     is_bad = bool(np.uint64(index) >= np.uint64(extent))
     return 0 if is_bad else index, is_bad
@@ -29,9 +29,9 @@ def resolve(index: int, extent: int) -> tuple[int, bool]:
 
 @inline
 def resolve_lanes(index: Vec, extent: int) -> tuple[Vec, Vec]:
-    """As `resolve`, for vectors and the loops that become them. A bad index is flagged with all ones.
+    """As `resolve`, for vectors and vectorised loops. A bad index is flagged with all ones.
 
-    Signs do the work, since few processors can compare vectors of unsigned int64s.
+    The test uses sign bits, since few processors can compare vectors of unsigned int64s.
     """
     index += index >> 63 & extent
     flags = (index | extent - 1 - index) >> 63
@@ -40,12 +40,13 @@ def resolve_lanes(index: Vec, extent: int) -> tuple[Vec, Vec]:
 
 @inline
 def is_narrow(extent: int, stride: int) -> bool:
+    """Whether both numbers fit in 32 unsigned bits."""
     return not (extent | stride) >> 32
 
 
 @inline
 def scale(index: Vec, stride: int, narrow: bool) -> Vec:
-    """`index * stride`. If they are `narrow`, that takes one vector instruction and not seven."""
+    """`index * stride`. If both are `narrow`, that takes one vector instruction instead of seven."""
     return (index & UINT32_MAX) * (stride & UINT32_MAX) if narrow else index * stride
 
 
@@ -82,7 +83,10 @@ def _first_bad(work: Work, indices: Indices, layout: Layout, extent: int) -> int
 
 
 def raise_first(positions: list[int]) -> None:
-    """Each thread stops at its first bad element, and parts are claimed in order, so none is missed."""
+    """Raise `BadElement` for the lowest of the threads' bad positions, if there is one.
+
+    Each thread stops at its first bad element, and parts are claimed in order, so none is missed.
+    """
     if (position := min(positions)) != NONE_BAD:
         raise BadElement(position)
 

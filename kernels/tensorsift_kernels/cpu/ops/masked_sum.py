@@ -1,10 +1,10 @@
 """`masked_sum`, the gradient of `where`.
 
 A *tile* is a few thousand elements that follow each other in row-major order: some innermost axes whole, and
-a slice of the next, the *cut* axis. Tiles that differ only along summed axes are added lane by lane into
+a slice of the next, the *tiled* axis. Tiles that differ only along summed axes are added lane by lane into
 float64 totals, however short their rows are. The summed axes within the tile are then folded away, once.
 
-A long sum is cut into pieces by its shape alone, so the result does not depend on the threads.
+A long sum is split into *partial sums* by its shape alone, so the result does not depend on the threads.
 """
 
 import ctypes
@@ -49,14 +49,16 @@ LANES = 16
 FOLD_LANES = 8
 TILE_ITEMS = 2048  # The totals fill half of the first-level cache.
 TOTALS_ITEMS = TILE_ITEMS + LANES  # Vectors may run over the end.
-TILES_PER_PARTIAL = 128  # A piece's own totals then cost about 3% of the traffic that went into them.
+TILES_PER_PARTIAL = 128  # A partial sum's totals then cost about 3% of the traffic of its input.
 
 _ZERO = allocate(8)
 host_bytes(_ZERO, 0, 8)[:] = 0
 
 
 class _Tiling(NamedTuple):
-    #: Layouts of the axes outside the cut axis, which give positions in the row-major order of `x`.
+    """How a sum is divided into tiles. The tables are kernel arguments."""
+
+    #: Layouts of the axes outside the tiled axis, which give positions in the row-major order of `x`.
     kept: ctypes.Array[ctypes.c_int64]
     summed: ctypes.Array[ctypes.c_int64]
     #: The count of summed axes within a tile, then the extent and stride of each, outermost first.
@@ -147,8 +149,11 @@ def _sum_tiles(
     sizes: Ptr[np.int64],
     out: Ptr[T],
 ) -> None:
-    """The unit of work is one piece of one tile of results. With several pieces, `out` holds float64."""
-    extent, height, inner = sizes[0], sizes[1], sizes[2]  # Of the cut axis.
+    """Sum tiles. The unit of work is one partial sum of one tile of results.
+
+    With several partial sums, `out` holds float64.
+    """
+    extent, height, inner = sizes[0], sizes[1], sizes[2]  # Of the tiled axis.
     kept_slices, summed_slices = sizes[3], sizes[4]  # One of them is 1.
     results, addends, partials, out_size = sizes[5], sizes[6], sizes[7], sizes[8]
     cursor, x_stage = stack(np.int64, CURSOR_SIZE), stack(x, TILE_ITEMS)
@@ -175,7 +180,7 @@ def _sum_tiles(
                 items = read(x, cursor, count, x_stage)
                 _accumulate(totals, conditions, when, items, count, earlier)
             sums, count = _fold_tile(totals, spare, rows * inner, folds)
-            # Where the cut axis is kept, each of its rows yields `count // rows` results.
+            # Where the tiled axis is kept, each of its rows yields `count // rows` results.
             at = corner * count
             if kept_slices > 1:
                 at = (corner * extent + kept_slice * height) * (count // rows)
@@ -189,7 +194,7 @@ def _sum_tiles(
 def _accumulate(
     totals: Totals, condition: Bytes, when: bool, x: Ptr[T], count: int, earlier: tuple[int, int]
 ) -> None:
-    """Add a tile. The next is prefetched, on the guess that it is as far on as the `earlier` one is back."""
+    """Add a tile, and prefetch the next, assuming the same step as from the `earlier` addresses to these."""
     next_condition = condition + (address(condition) - earlier[0])
     next_x = recast(recast(x, condition) + (address(x) - earlier[1]), x)
     tail = count - count % LANES
@@ -207,7 +212,7 @@ def _accumulate(
 
 @routine
 def _fold_tile(totals: Totals, spare: Totals, count: int, folds: Ptr[np.int64]) -> tuple[Totals, int]:
-    """Sum a tile's axes away, back and forth between two buffers. Returns the sums and their count."""
+    """Reduce a tile's summed axes, alternating between two buffers. Returns the sums and their count."""
     for fold in range(folds[0]):
         n, inner = folds[1 + 2 * fold], folds[2 + 2 * fold]
         count //= n

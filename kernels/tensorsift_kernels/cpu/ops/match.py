@@ -31,10 +31,10 @@ from tensorsift_kernels.view import INT64, View
 WORD_BITS = 64
 SECTION_WORDS = 16
 SECTION_ITEMS = SECTION_WORDS * WORD_BITS
-# A part is read as several streams, which take short turns: one alone keeps too few lines on their way.
+# A part is read as several interleaved streams, in short bursts: one stream keeps too few loads in flight.
 STREAMS, BURST_WORDS = 4, 2
 
-#: A `KeyRange` as vector units can test it: `(x ^ (sign(x) & flip)) - low <= span`, all signed.
+#: A `KeyRange` in the form that vector units can test: `(x ^ (sign(x) & flip)) - low <= span`, all signed.
 Bounds = tuple[int, int, int]
 
 
@@ -47,14 +47,14 @@ class Bitmap(NamedTuple):
 
 
 def _bounds(x: View, test: KeyRange) -> Bounds:
-    """Moving both sides by half the range turns the unsigned comparison into a signed one."""
+    """The `Bounds` of a test. Offsetting both sides by half the range makes the comparison signed."""
     half = x.dtype.magnitude_mask + 1
     return half - 1 if x.dtype.is_float else 0, test.low - half, test.span - half
 
 
 @inline
 def _outside_range(x: Ptr[T], bounds: Bounds) -> Vec:
-    """Whether each of a word's worth of elements lies outside the range."""
+    """Whether each of `WORD_BITS` elements lies outside the range."""
     flip, low, span = bounds
     items = load(x, WORD_BITS)
     return (items ^ (items >> 8 * item_bytes(x) - 1 & flip)) - low > span
@@ -62,7 +62,7 @@ def _outside_range(x: Ptr[T], bounds: Bounds) -> Vec:
 
 @inline
 def _pad_tail(x: Ptr[T], count: int, buffer: Ptr[T]) -> Ptr[T]:
-    """The last few elements, in a place from which a word's worth can be read."""
+    """Copy the last `count` elements to `buffer`, padded with zeros to `WORD_BITS`."""
     store(buffer, splat(x, WORD_BITS, 0))
     copy_run(recast(buffer, np.int8), recast(x, np.int8), count * item_bytes(x), False)
     return buffer
@@ -106,7 +106,7 @@ def section_counts(words: Ptr[np.int64], size: int) -> Ptr[np.int64]:
 def _fill_words(
     x: Ptr[T], position: tuple[int, int], bounds: Bounds, invert: int, words: Ptr[np.int64], buffer: Ptr[T]
 ) -> int:
-    """Fill a few words from the first, for a tensor of some size, and count their ones."""
+    """Fill `BURST_WORDS` words, and count their ones. `position` is the first word and the tensor's size."""
     (first, size), count = position, 0
     for word in range(first, first + BURST_WORDS):
         at, bits = word * WORD_BITS, 0
@@ -141,7 +141,7 @@ def _fill_bitmap(
 
 
 def build_bitmap(cpu: Cpu, launch: Launch, x: View, test: KeyRange) -> Bitmap:
-    """Which elements pass."""
+    """A bitmap of the elements that pass `test`."""
     sections = -(-x.size // SECTION_ITEMS)
     words = launch.alloc.empty(INT64, (sections * (SECTION_WORDS + 1),))
     function = cpu.load(_fill_bitmap, launch, WORD_OF_SIZE[x.dtype.size])

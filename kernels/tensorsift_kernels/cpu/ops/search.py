@@ -1,7 +1,8 @@
-"""The top-k of scores that are never all held.
+"""`search`: the top-k of scores, without storing them all.
 
-The unit of work is a part of the table and a batch of queries. A thread lists a chunk of the rows that the
-mask lets through, scores it into a buffer in the cache, and offers the scores to a shortlist for each query.
+The unit of work is a *split*, a range of the table's rows, and a batch of queries. A thread lists a chunk of
+the rows that the mask keeps, scores it into a buffer that fits in the cache, and offers the scores to each
+query's candidate list.
 """
 
 import ctypes
@@ -58,21 +59,25 @@ from tensorsift_kernels.cpu.simd.vector import (
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import INT64, View
 
-LIST_BYTES = 32 << 20  # Queries whose shortlists need more take another round.
+LIST_BYTES = 32 << 20  # Queries whose candidate lists need more than this are processed in several rounds.
 BATCH = 256  # The most queries in a unit. They and their lists stay in the second-level cache.
-# A row is scored for a whole batch if any query wants it, so batches with a mask for each query are small.
+# A row is scored for a whole batch if any query's mask keeps it, so batches with per-query masks are small.
 PER_QUERY_MASK_BATCH = 2 * MAX_TILE_QUERIES
-_SPARSE = 4  # So few rows of a tile are listed faster one by one.
+_SPARSE = 4  # Up to this many rows of a tile are listed faster one by one.
 
 
 class Batching(NamedTuple):
+    """How `_scan` divides its work."""
+
     batch: int
-    span: int  #: Rows in a part.
+    span: int  #: Rows in a split.
     row_bytes: int
-    mask_pitch: int  #: From one query's mask to the next.
+    mask_pitch: int  #: The distance from one query's mask to the next, or 0 if they share one.
 
 
 class Masks(NamedTuple):
+    """The masks of a batch of queries."""
+
     first: Ptr[np.int8]
     size: int
     pitch: int
@@ -83,9 +88,9 @@ class Scored(NamedTuple):
 
     bits: Ptr[Any]
     size: int
-    first: int  #: The first row, if they are neighbours.
-    listed: Ptr[np.int64]  #: Otherwise the rows.
-    mask: Ptr[np.int8]  #: Null if the query wants them all.
+    first: int  #: The first row, if the rows are consecutive.
+    listed: Ptr[np.int64]  #: The rows' indices otherwise.
+    mask: Ptr[np.int8]  #: Null if every row is kept.
 
 
 def search(
@@ -110,7 +115,7 @@ def search(
     sizes = sizes_for((q, n, 1), k, size, splits)
     round_size = min(q, max(-(-threads // splits), LIST_BYTES // (splits * sizes.list_words * WORD_BYTES)))
     mask_pitch = mask.strides[0] if mask is not None and q > 1 else 0
-    # The queries are shared out only if there are too few parts.
+    # The queries are divided among threads only if there are too few splits.
     batch = min(
         PER_QUERY_MASK_BATCH if mask_pitch else BATCH,
         round_size if splits > threads else -(-round_size // threads),
@@ -150,7 +155,10 @@ def _scan(
     split_lists: Ptr[np.int64],
     scratch: Ptr[np.int64],
 ) -> None:
-    """Fill `split_lists` with the scores that `scorer` gives, which are seen here only as bits."""
+    """Fill `split_lists` from the scores that `scorer`, a loaded `score_rows`, gives.
+
+    `T` holds their bits.
+    """
     scoring, batching = unpack(scoring_table, Scoring), unpack(batching_table, Batching)
     order, sizes = unpack(order_table, Order), unpack(sizes_table, Sizes)
     listed = scratch if address(mask) else null(scratch)
@@ -206,7 +214,7 @@ def _scan(
 def _list_rows(
     masks: Masks, span: tuple[int, int], listed: Ptr[np.int64], limit: int, stop: Ptr[np.int64]
 ) -> tuple[int, int]:
-    """List up to `limit` rows of a span that any mask lets through. Return how many, and where to go on."""
+    """List up to `limit` rows of a span that any mask keeps. Returns how many, and where to resume."""
     (at, end), count = span, 0
     while at < end and not poll(stop):
         bits = 0
@@ -227,6 +235,7 @@ def _list_rows(
 
 @inline
 def _offer(scored: Scored, order: Order, best: Candidates) -> None:
+    """Add a chunk's scores that pass the threshold and the mask to `best`."""
     least = min_admitted(best)
     for start in range(0, scored.size, TILE):
         if not to_bits(to_keys(load(scored.bits + start, TILE), order) >= least):

@@ -1,7 +1,8 @@
 """`where`.
 
-The output is made in chunks that ignore its rows. Each operand's share of a chunk is read where it lies if it
-is adjacent, and is otherwise staged on the stack, so one vector loop serves every shape and broadcast.
+The output is made in chunks that ignore its rows. Each operand's elements for a chunk are read in place if
+they are contiguous, and is otherwise staged on the stack, so one vector loop serves every shape and
+broadcast.
 """
 
 import numpy as np
@@ -71,7 +72,7 @@ def _where(
 
 def where(cpu: Cpu, launch: Launch, condition: View, x: View, y: View, out: View) -> None:
     nbytes = out.nbytes
-    # In place, each line of the output is in the cache already.
+    # An in-place output is in the cache already, so it is not streamed.
     streaming = (
         nbytes >= cpu.stream_bytes
         and not out.address % LINE_BYTES

@@ -1,4 +1,4 @@
-"""What every CPU kernel family runs on: loaded kernels and a team of threads."""
+"""`Cpu`: the state that CPU ops share."""
 
 import functools
 from collections.abc import Callable
@@ -12,11 +12,15 @@ from tensorsift_kernels.scheduling import usable_cores
 
 SPLIT_BYTES = 1 << 20  # Less traffic than this takes less time than waking a thread.
 PART_BYTES = 32 << 20  # A few milliseconds of traffic: how long a cancelled launch may run on.
-STREAM_BYTES = 8 << 20  # A larger output would not stay in the cache, so it is written past it.
+# A larger output would not stay in the cache, so it is *streamed*: written with non-temporal stores.
+STREAM_BYTES = 8 << 20
 
 
 class Cpu:
-    """The thresholds are attributes so that tests can reach every path with small inputs."""
+    """The loaded kernels, the thread pool, and the size thresholds.
+
+    The thresholds are attributes so that tests can reach every path with small inputs.
+    """
 
     def __init__(self, threads: int | None = None, level: str | None = None) -> None:
         self.threads = threads or usable_cores()

@@ -38,6 +38,8 @@ KERNELS: list["Kernel"] = []
 
 
 class Kernel(Template):
+    """A CPU kernel's entry point. A compiler process calls `build`, and the server calls `load`."""
+
     def build(self, variant: tuple[str, ...], target_name: str) -> bytes:
         level = target.LEVELS[target_name.rpartition("-")[2]]
         return object_code.build(self.function, self.signature(variant), level)
@@ -60,22 +62,25 @@ def kernel(**choices: Sequence[str]) -> Callable[[Callable[..., Any]], Kernel]:
 
 
 def inline(function: _Function) -> _Function:
-    """A part of a kernel, which becomes part of its caller."""
+    """Declare a kernel helper that is always inlined."""
     return cast(_Function, numba.njit(forceinline=True, **_HELPER_OPTIONS)(function))
 
 
 def inline_or_python(function: _Function) -> _Function:
-    """As `inline` in a kernel, and an ordinary function elsewhere: for a choice that Python counts."""
+    """As `inline`, but Python can call the helper too, in order to count a choice that a kernel makes."""
     return cast(_Function, register_jitable(forceinline=True, **_HELPER_OPTIONS)(function))
 
 
 def routine(function: _Function) -> _Function:
-    """A part of a kernel that LLVM may keep as one function for all its callers."""
+    """Declare a kernel helper that LLVM may inline or keep as one function for all its callers."""
     return cast(_Function, numba.njit(**_HELPER_OPTIONS)(function))
 
 
 def noinline(function: _Function) -> _Function:
-    """A part of a kernel that does not inherit its caller's inlining. It starts with `forbid_inlining()`."""
+    """Declare a kernel helper that is never inlined. Its first statement must be `forbid_inlining()`.
+
+    Use it for a hot loop whose caller has so many live values that the loop's own would spill from registers.
+    """
     return cast(_Function, numba.njit(forceinline=False, **_HELPER_OPTIONS)(function))
 
 
@@ -103,7 +108,7 @@ def unpack(_: Any, table: Any, record: Any) -> Lowering:
 
 @intrinsic
 def invoke(_: Any, entry: Any, arguments: Any) -> Lowering:
-    """Call another loaded kernel, which is then compiled once for all its callers.
+    """Call another loaded kernel through its address, so that it is compiled once for all its callers.
 
     Nothing checks the tuple of `arguments`, which are pointers and int64s, against its parameters.
     """

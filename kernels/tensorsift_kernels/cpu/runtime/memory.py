@@ -1,4 +1,4 @@
-"""Host memory."""
+"""Host buffers: small ones on the heap, and large ones as memory mappings."""
 
 import contextlib
 import ctypes
@@ -12,11 +12,13 @@ from tensorsift_kernels import counters
 from tensorsift_kernels.view import Buffer
 
 LINE_BYTES = 64
-MAP_BYTES = 1 << 20  # From here up, a buffer is a mapping of its own: it can grow, and is freed at once.
+MAP_BYTES = 1 << 20  # From this size, a buffer is its own mapping, which can grow and is freed at once.
 HUGE_PAGE_BYTES = 2 << 20
 
 
 class HeapBuffer:
+    """A small buffer, aligned to a cache line."""
+
     __slots__ = ("_block", "address")
 
     def __init__(self, nbytes: int) -> None:
@@ -26,6 +28,8 @@ class HeapBuffer:
 
 
 class MappedBuffer:
+    """An anonymous mapping, on huge pages where Linux has them."""
+
     __slots__ = ("_mapping", "address")
 
     def __init__(self, nbytes: int) -> None:
@@ -34,13 +38,13 @@ class MappedBuffer:
         except OSError as error:
             raise MemoryError(f"cannot map {nbytes} bytes: {error.strerror}") from None
         if sys.platform == "linux":
-            with contextlib.suppress(OSError):  # The kernel may be built without huge pages.
+            with contextlib.suppress(OSError):  # Linux may be built without huge pages.
                 self._mapping.madvise(mmap.MADV_HUGEPAGE)
         self.address = _address_of(self._mapping)
 
     def resize(self, nbytes: int) -> bool:
         if nbytes > len(self._mapping):
-            try:  # Untouched pages cost nothing, so the spare quarter only makes remapping rare.
+            try:  # The extra quarter makes remapping rare, and costs nothing until it is touched.
                 self._mapping.resize(_mapped_size(nbytes + nbytes // 4))
             except (OSError, SystemError):  # Only Linux can remap.
                 return False
@@ -63,6 +67,8 @@ def host_bytes(buffer: Buffer, start: int, nbytes: int) -> NDArray[np.uint8]:
 
 
 class _Exported:
+    """Presents host bytes to NumPy, and keeps their buffer alive."""
+
     __slots__ = ("__array_interface__", "_buffer")
 
     def __init__(self, buffer: Buffer, start: int, nbytes: int) -> None:
@@ -76,7 +82,7 @@ class _Exported:
 
 
 def _mapped_size(nbytes: int) -> int:
-    """Whole huge pages, which Linux then aligns."""
+    """Round a size of a huge page or more up to whole huge pages, which Linux then aligns."""
     return nbytes if nbytes < HUGE_PAGE_BYTES else nbytes + -nbytes % HUGE_PAGE_BYTES
 
 

@@ -1,7 +1,7 @@
 """Builds a Numba function into a self-contained object file, and loads one.
 
-Numba's own cache holds code for one CPU model and one install path, and needs Numba's whole compiler
-started in order to load it. An object file has neither tie, and loads in about a millisecond.
+Numba's own cache holds code for one CPU model and one install path, and needs Numba's whole compiler started
+in order to load it. An object file has none of these limits, and loads in about a millisecond.
 """
 
 import functools
@@ -25,7 +25,7 @@ _libraries: list[Any] = []  # Code is unloaded with its library.
 
 
 def build(function: Callable[..., Any], signature: Any, level: target.Level) -> bytes:
-    """For compiler processes only, since Numba can run no new code in this one afterwards."""
+    """Compile `function` to an object file. Only for compiler processes: it disables Numba's JIT."""
     _stop_at_ir()
     target.building = level
     compiled = numba.cfunc(signature, error_model="numpy")(function)

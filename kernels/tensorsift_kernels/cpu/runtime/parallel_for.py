@@ -1,14 +1,14 @@
-"""Shares a range of work among threads that claim parts of it without returning to Python.
+"""A parallel for loop. Threads claim *parts* of a range from an atomic counter, without returning to Python.
 
     @kernel()
     def _clear(work: Work, out: Ptr[np.int8]) -> None:
         for start, stop in parts(work):
             for i in range(start, stop): ...
 
-    share(cpu, launch, cpu.load(_clear, launch), (out,), out.size, out.nbytes)
+    parallel_for(cpu, launch, cpu.load(_clear, launch), (out,), out.size, out.nbytes)
 
-A part is a share of what is left. Early parts are long, which suits prefetching, and the last are short, so a
-thread that wakes late or meets the costly end of the data holds nobody up.
+Each part is a fraction of what is left (guided scheduling). Early parts are long, which suits prefetching,
+and the last are short, so a thread that wakes late or gets costly data does not delay the others.
 """
 
 import ctypes
@@ -28,18 +28,18 @@ from tensorsift_kernels.cpu.simd.vector import I64, Lowering, call
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View
 
-UNITS_PER_SPLIT = 4  # The shortest part, as a fraction of the least work that is worth splitting.
+UNITS_PER_SPLIT = 4  # The shortest part has `split_bytes / UNITS_PER_SPLIT` of traffic.
 PARTS_PER_THREAD = 3
 
-#: Shared by the threads of a launch: the next start, the count, the unit that parts are made of, the most
-#: units in a part, how many shares the rest is divided into, and the address of the stop flag.
+#: The loop's shared state: the next start, the count, the unit that parts are made of, the most units in a
+#: part, the divisor of what is left, and the address of the stop flag.
 Work = Ptr[np.int64]
 _FIELDS = 6
 _Table = ctypes.c_int64 * _FIELDS
 
 
 def thread_count(cpu: Cpu, traffic: int) -> int:
-    """How many threads are worth waking for work that reads and writes so many bytes."""
+    """How many threads are worth waking for work that reads and writes `traffic` bytes."""
     return min(cpu.threads, 1 + traffic // cpu.split_bytes)
 
 
@@ -53,10 +53,11 @@ def parallel_for(
     multiple: int = 1,
     scratch: View | None = None,
 ) -> list[Any]:
-    """Run `function(work, *args)` over `range(count)`, and return each thread's result.
+    """Run `function(work, *args)` over `range(count)`, and return the result of each thread that ran.
 
     Parts start on a `multiple`. `traffic` is the bytes that the whole range reads and writes. With `scratch`,
-    there is a thread for each of its rows, which is that thread's last argument.
+    there is at most one thread for each of its rows, and a thread's row is its last argument. Raises
+    `Cancelled` if the launch is.
     """
     stop_flag = ctypes.addressof(launch.stop)
     if traffic < cpu.split_bytes:
@@ -102,7 +103,7 @@ class _PartsModel(models.PrimitiveModel):  # type: ignore[misc]
 
 @intrinsic
 def parts(_: Any, work: Any) -> Lowering:
-    """Yields the start and stop of parts that no other thread gets, until none is left or on cancellation."""
+    """Yield the start and stop of each part that this thread claims, until done or cancelled."""
     return _PartsType()(work), lambda context, builder, signature, args: args[0]
 
 
@@ -111,7 +112,7 @@ def parts(_: Any, work: Any) -> Lowering:
 def _claim(context: Any, builder: Any, signature: Any, args: Any, result: Any) -> None:
     next_start, *fields = (builder.gep(args[0], [I64(field)]) for field in range(_FIELDS))
     count, unit, max_units, divisor, stop_flag = map(builder.load, fields)
-    # Another thread may claim a part after this reading. That changes only how long ours should have been.
+    # Another thread may claim a part after this load. That affects only the ideal length of this part.
     left = builder.sub(count, builder.load_atomic(next_start, "monotonic", 8))
     units = call(builder, "llvm.smin.i64", I64, builder.sdiv(left, builder.mul(unit, divisor)), max_units)
     part_size = builder.mul(unit, call(builder, "llvm.smax.i64", I64, units, I64(1)))

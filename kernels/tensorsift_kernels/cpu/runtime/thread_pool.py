@@ -1,4 +1,4 @@
-"""Threads that join in a caller's work if they are idle.
+"""A thread pool whose idle threads help the calling thread with its work.
 
 A `ThreadPoolExecutor` would do, but its futures add 50 to 100 microseconds to every launch.
 """
@@ -12,7 +12,10 @@ from tensorsift_kernels.scheduling import yield_to_calls
 
 
 class _Task:
-    """Whoever takes the lock first decides: a helper runs the work under it, and the caller withdraws it."""
+    """A request for one helper thread to call `work`.
+
+    The lock arbitrates: a helper that takes it first runs the work, and a caller that does cancels it.
+    """
 
     __slots__ = ("failure", "lock", "work")
 
@@ -32,7 +35,10 @@ class _Task:
                 self.lock.release()
 
     def cancel_or_wait(self) -> BaseException | None:
-        """Wait for a helper that has begun. This may linger in the queue, so it lets go of every buffer."""
+        """Cancel the task, or wait for it if it has begun, and return its exception if any.
+
+        A cancelled task may stay in the queue, so this drops its references to the caller's buffers.
+        """
         self.lock.acquire()
         failure, self.work, self.failure = self.failure, None, None
         return failure
@@ -45,7 +51,7 @@ def _run_worker(tasks: queue.SimpleQueue[_Task | None]) -> None:
 
 
 class ThreadPool:
-    """Its threads end when it is dropped."""
+    """A fixed number of helper threads, which exit when the pool is dropped."""
 
     def __init__(self, size: int) -> None:
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()

@@ -1,4 +1,4 @@
-"""The four floats, as kernels hold them and compute with them.
+"""Storage, conversion and arithmetic for float16, bfloat16, float32 and float64.
 
 Numba has no 16-bit floats, so a pointer's or vector's type stands for one: **uint16 holds float16, and int16
 holds bfloat16**. A kernel declared with `T=FLOATS` is loaded with `float_type(view.dtype)`, and treats all
@@ -47,7 +47,7 @@ _HALF_NORMAL, _HALF_INFINITY, _HALF_NAN = 0x0400, 0x7C00, 0x7E00
 
 
 def float_type(dtype: DType) -> str:
-    """Which of `FLOATS` holds a float element."""
+    """The member of `FLOATS` that stores a float dtype."""
     if dtype.kind is Kind.BFLOAT:
         return BFLOAT16
     return FLOAT16 if dtype.size == 2 else f"float{8 * dtype.size}"
@@ -55,7 +55,7 @@ def float_type(dtype: DType) -> str:
 
 @intrinsic
 def wide(_: Any, like: Any) -> Lowering:
-    """Stands for the type that a pointer's floats are computed in, wherever a `like` is wanted."""
+    """A `like` argument for the type that a pointer's floats are computed in: float64, or else float32."""
     result = types.CPointer(_wide_type(like.dtype))
     return result(like), lambda context, *_: context.get_constant_null(result)
 
@@ -81,7 +81,7 @@ def narrow(_: Any, vec: Any, like: Any) -> Lowering:
 
 @intrinsic
 def sum_lanes(_: Any, vec: Any) -> Lowering:
-    """The sum of a power of two of float lanes, by adding halves."""
+    """The sum of the float lanes, by adding halves. Their count is a power of two."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         total = args[0]
@@ -95,7 +95,7 @@ def sum_lanes(_: Any, vec: Any) -> Lowering:
 
 @intrinsic
 def add_pairs(_: Any, x: Any, y: Any) -> Lowering:
-    """In each run of four lanes, the sums of the two pairs of `x`, then of `y`. Such shuffles are cheap."""
+    """In each group of four lanes, the sums of the two pairs of `x`, then of `y`. Such shuffles are cheap."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         even = [run + at for run in range(0, x.lanes, 4) for at in (0, 2, x.lanes, x.lanes + 2)]
@@ -109,7 +109,7 @@ def add_pairs(_: Any, x: Any, y: Any) -> Lowering:
 
 @intrinsic
 def fma(_: Any, x: Any, y: Any, total: Any) -> Lowering:
-    """`x * y + total`, rounded once. An x86 without FMA rounds twice, as it would take a call a lane."""
+    """`x * y + total`, rounded once. An x86 without FMA rounds twice, to avoid a library call per lane."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if platform.machine() == "x86_64" and not target.building.has("fma"):
@@ -138,7 +138,10 @@ def square_root(_: Any, vec: Any) -> Lowering:
 
 @intrinsic
 def widen_deinterleaved(_: Any, vec: Any) -> Lowering:
-    """bfloat16 as float32, with the even lanes before the odd ones. Other floats are unchanged."""
+    """bfloat16 as float32, with the even lanes before the odd ones. Other floats are unchanged.
+
+    This moves no lanes, so it costs half of `widen`. It suits loops that treat every lane alike.
+    """
     if vec.dtype != types.int16:
         return vec(vec), lambda context, builder, signature, args: args[0]
 
@@ -186,7 +189,7 @@ def _emit_steps(steps: list[Any]) -> Callable[..., Any]:
 
 
 def _half_conversions() -> tuple[Any, Any]:
-    """From float16 and to it. Without F16C, LLVM would call library routines that the process lacks."""
+    """The conversions from and to float16. Without F16C, LLVM's own would call missing library routines."""
     return (_extend_half, _truncate_half) if target.building.has("f16c") else (_from_float16, _to_float16)
 
 
@@ -225,7 +228,7 @@ def _to_float16(vec: Vec) -> Vec:
     bits = reinterpret(vec, np.uint32)
     magnitude = bits & ~_SIGN
     normal = minimum(_shift_to_even(magnitude - _REBIAS, _DROPPED), _HALF_INFINITY)
-    # Floats just above a half are 2**-24 apart, as float16's denormals are, so the addition rounds.
+    # Floats just above 0.5 are 2**-24 apart, as float16's denormals are, so the addition rounds.
     denormal = reinterpret(reinterpret(magnitude, np.float32) + 0.5, np.uint32) & 0x7FF
     result = select(magnitude < (_HALF_NORMAL << _DROPPED) + _REBIAS, denormal, normal)
     result = select(magnitude > _INFINITY, (magnitude >> _DROPPED & 0x3FF) | _HALF_NAN, result)
@@ -251,7 +254,7 @@ def _shift_to_even(bits: Vec, count: int) -> Vec:
 
 @inline
 def _to_odd_float32(vec: Vec) -> Vec:
-    """Truncate, and set the last bit if anything was lost. A later rounding to fewer bits is then exact."""
+    """Round to odd: truncate, and set the last bit if inexact. That avoids double rounding later."""
     nearest = convert(vec, np.float32)
     back = convert(nearest, np.float64)
     overshot = reinterpret(back, np.uint64) > reinterpret(vec, np.uint64)

@@ -1,6 +1,7 @@
-"""Loads and stores for the end of a run, which may not fill a vector.
+"""Partial loads and stores, for the end of a run that does not fill a vector.
 
-Only AVX-512 can mask items of every size. Elsewhere LLVM would branch on each lane, so these take other ways.
+Only AVX-512 can mask items of every size. Elsewhere LLVM would branch on each lane, so these functions use a
+whole load where that is safe, and otherwise a stack buffer.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""Reads of scattered memory, and the prefetches that hide their latency."""
+"""Prefetches, and gathers from scattered memory."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ AHEAD_BYTES = 1 << 10
 
 @intrinsic
 def prefetch_far(_: Any, pointer: Any) -> Lowering:
-    """Start loading a line into the second-level cache, which can await more lines than the first."""
+    """Prefetch a line into the second-level cache, which allows more misses in flight than the first."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         location = builder.bitcast(args[0], cgutils.voidptr_t)
@@ -38,14 +38,14 @@ def prefetch_far(_: Any, pointer: Any) -> Lowering:
 
 @inline
 def read_ahead(x: Ptr[T], count: int) -> None:
-    """Call it while reading `count` items in order: the processor alone keeps too few lines on their way."""
+    """Prefetch ahead of a sequential read of `count` items. The hardware keeps too few lines in flight."""
     for at in range(0, count, per_line(x)):
         prefetch_far(recast(x + at, np.int8) + AHEAD_BYTES)
 
 
 @inline
 def write_ahead(out: Ptr[T], count: int) -> None:
-    """Call it while writing `count` items in order: a store that straddles lines waits for both."""
+    """Prefetch ahead of a sequential write of `count` items. A store that straddles lines waits for both."""
     for at in range(0, count, per_line(out)):
         prefetch(recast(out + at, np.int8) + AHEAD_BYTES)
 

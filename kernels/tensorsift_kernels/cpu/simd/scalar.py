@@ -11,12 +11,13 @@ from tensorsift_kernels.cpu.simd.vector import I64, Lowering
 
 @intrinsic
 def zero(_: Any) -> Lowering:
-    """Starts a variable that is passed to a kernel part, which Numba would compile again for a literal 0."""
+    """An int64 zero that is not a literal. Numba would compile a helper again for a literal argument."""
     return types.int64(), lambda *_: I64(0)
 
 
 @intrinsic
 def null(_: Any, like: Any) -> Lowering:
+    """A null pointer of the type of `like`."""
     return like(like), lambda context, *_: context.get_constant_null(like)
 
 

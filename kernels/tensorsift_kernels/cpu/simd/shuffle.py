@@ -52,7 +52,7 @@ def _emit_permute(builder: Any, source: Any, order: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def first_lanes(_: Any, vec: Any, lanes: Any) -> Lowering:
-    """A shorter vector."""
+    """The first `lanes` lanes, as a shorter vector."""
     count = lanes.literal_value
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -88,7 +88,7 @@ def _kept_lanes(builder: Any, bits: Any) -> Any:
 
 @intrinsic
 def compress(_: Any, vec: Any, bits: Any) -> Lowering:
-    """Move the lanes whose bit is set to the front, in order. The other lanes hold anything."""
+    """Move the lanes whose bit is set to the front, in order. The other lanes are undefined."""
 
     def natively(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = args[0].type
@@ -105,11 +105,11 @@ def compress(_: Any, vec: Any, bits: Any) -> Lowering:
 
 @intrinsic
 def compress_store(_: Any, pointer: Any, vec: Any, bits: Any) -> Lowering:
-    """Store the 4 or 8-byte lanes whose bit is set, side by side. It may write a whole vector."""
+    """Store the 4 or 8-byte lanes whose bit is set, contiguously. Up to a whole vector may be written."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         out, whole, chosen = args
-        # Below AVX2 there is no variable permute, so each lane is a piece.
+        # Below AVX2 there is no variable permute, so lanes are stored one at a time.
         lanes = register_bytes() * 8 // vec.dtype.bitwidth if target.building.has("avx2") else 1
         for first in range(0, vec.lanes, lanes):
             register = shuffle(builder, whole, whole, range(first, first + lanes))
@@ -150,7 +150,7 @@ def permute_bytes(_: Any, pointer: Any) -> Lowering:
 
 @intrinsic
 def permute(_: Any, vec: Any, order: Any) -> Lowering:
-    """`vec[order]`, for vectors of bytes. Each of `order` is a lane of `vec`."""
+    """`vec[order]`, for vectors of bytes. Each lane of `order` must be a valid lane number."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if target.building.has("avx512vbmi"):
@@ -186,7 +186,7 @@ def transpose_square(_: Any, out: Any, out_pitch: Any, x: Any, x_pitch: Any) -> 
             return builder.bitcast(builder.gep(pointer, [builder.mul(pitch, I64(row))]), vector.as_pointer())
 
         rows = [builder.load(row_at(args[2], args[3], row), align=1) for row in range(side)]
-        for _ in range(half.bit_length()):  # Each round rotates the bits of (row, lane) by one place.
+        for _ in range(half.bit_length()):  # Each round rotates the bits of (row, lane) by one.
             rows = [shuffle(builder, rows[i], rows[i + half], order) for i in range(half) for order in zips]
         for row, items in enumerate(rows):
             builder.store(items, row_at(args[0], args[1], row), align=1)
@@ -217,7 +217,10 @@ def transpose_16x16(_: Any, rows: Any, step: Any, out: Any) -> Lowering:
 
 @intrinsic
 def transpose_fours(_: Any, row0: Any, row1: Any, row2: Any, row3: Any) -> Lowering:
-    """Transpose the square that four vectors make in each run of four lanes. Such shuffles are cheap."""
+    """Transpose the 4×4 matrix that four vectors make in each group of four lanes.
+
+    Such shuffles are cheap.
+    """
     result = types.UniTuple(row0, 4)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -254,7 +257,7 @@ def unzip(_: Any, vec: Any) -> Lowering:
 
 @intrinsic
 def unzip_fours(_: Any, vec: Any) -> Lowering:
-    """The even runs of four lanes and the odd ones, each with all the runs' first lanes first, and so on."""
+    """Split the groups of four lanes into even and odd groups, each result ordered by lane, then by group."""
     result = types.UniTuple(VecType(vec.dtype, vec.lanes // 2), 2)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -268,7 +271,7 @@ def unzip_fours(_: Any, vec: Any) -> Lowering:
 
 @intrinsic(prefer_literal=True)
 def fold_maximum(_: Any, vec: Any, lanes: Any) -> Lowering:
-    """Fewer lanes, each the largest of the signed integers whose position is the same modulo `lanes`."""
+    """Reduce signed integers to `lanes` lanes. Lane `i` is the maximum of the lanes `i` modulo `lanes`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         folded = args[0]

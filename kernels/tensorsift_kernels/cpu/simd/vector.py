@@ -2,7 +2,8 @@
 
 A `Vec` has a constant number of lanes, and may be wider than any register. It takes Python's arithmetic,
 bitwise and comparison operators, with another vector of its type or with a scalar, which is converted to the
-lanes' type. Arithmetic wraps, and comparisons give a vector of bools.
+lanes' type. Arithmetic wraps, and comparisons give a vector of bools. A `like` parameter names a type: it is
+a NumPy scalar type, or a pointer or vector of that type.
 """
 
 import operator
@@ -26,6 +27,8 @@ Lowering = tuple[Any, Callable[..., Any]]
 
 
 class VecType(types.Type):  # type: ignore[misc]
+    """The Numba type of a vector."""
+
     def __init__(self, dtype: Any, lanes: int) -> None:
         self.dtype, self.lanes = dtype, lanes
         super().__init__(f"Vec({dtype}, {lanes})")
@@ -191,7 +194,7 @@ def recast(_: Any, pointer: Any, like: Any) -> Lowering:
 
 @intrinsic(prefer_literal=True)
 def stack(_: Any, like: Any, count: Any) -> Lowering:
-    """Room on the stack for a constant count of items, starting on a cache line."""
+    """A stack array of a constant count of items, aligned to a cache line."""
     dtype = _scalar_type(like)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -279,7 +282,7 @@ def store_first(_: Any, pointer: Any, vec: Any, count: Any) -> Lowering:
 
 @intrinsic
 def stream(_: Any, pointer: Any, vec: Any) -> Lowering:
-    """Store whole, aligned cache lines past the cache. Call `fence` before another thread reads them."""
+    """A non-temporal store of whole, aligned cache lines. Call `fence` before another thread reads them."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         written = builder.store(args[1], _as_vector_pointer(builder, args[0], args[1].type), align=LINE_BYTES)

@@ -31,14 +31,15 @@ SHUFFLED_BYTES = 128  # A smaller block is copied in less time than it takes to 
 def _byte_order(x: Ptr[T], strides: Pair, columns: int) -> Vec:
     """For each byte of a vector of dense rows, its offset from the first item of the first row."""
     size, lanes = item_bytes(x), iota(np.int32, permute_bytes(x))
-    row = lanes * (0xFFFF // (columns * size) + 1) >> 16  # A division, exact for so few lanes.
+    # Division by a reciprocal, exact for this few lanes.
+    row = lanes * (0xFFFF // (columns * size) + 1) >> 16
     byte = lanes - row * (columns * size)
     return convert(row * (strides[0] * size) + (byte & -size) * strides[1] + (byte & size - 1), np.int8)
 
 
 @inline
 def _shuffle_rows(out: Bytes, x: Ptr[T], strides: Pair, shape: Pair) -> bool:
-    """Make short rows dense, as many at a time as a vector holds, or return False if that is under two.
+    """Pack short rows with byte shuffles, or return False if a vector would hold fewer than two rows.
 
     One order of bytes serves every group of rows, whether they repeat, skip or reverse items.
     """
@@ -74,7 +75,7 @@ def _copy_rows(out: Bytes, x: Bytes, pitches: Pair, rows: int, nbytes: int, stre
         for row in range(rows):
             copy_run(out + row * pitches[0], x + row * pitches[1], nbytes, streaming)
         return
-    later = out + -(-AHEAD_BYTES // pitches[0]) * pitches[0]  # For the reason that `write_ahead` gives.
+    later = out + -(-AHEAD_BYTES // pitches[0]) * pitches[0]  # Prefetch the output, as `write_ahead` does.
     for row in range(rows):
         for at in range(0, nbytes, LINE_BYTES):
             prefetch(later + (row * pitches[0] + at))
@@ -83,7 +84,7 @@ def _copy_rows(out: Bytes, x: Bytes, pitches: Pair, rows: int, nbytes: int, stre
 
 @inline
 def _reverse_rows(out: Ptr[T], x: Ptr[T], pitches: Pair, shape: Pair, lanes: int) -> None:
-    """For rows of `lanes` items or more. The last vector of each may overlap the one before it."""
+    """Reverse rows of `lanes` items or more. The last vector of each may overlap the one before it."""
     rows, columns = shape
     for row in range(rows):
         target, source, column = out + row * pitches[0], x + (row * pitches[1] + 1 - lanes), 0
@@ -130,6 +131,6 @@ def copy_block(
     else:
         _copy_items(out, (out_pitch, out_step), x, (x_pitch, x_step), (rows, columns))
     done = rows * row_bytes
-    while done < nbytes:  # A short row that repeats was copied once, and now doubles.
+    while done < nbytes:  # A short row that repeats was copied once. Replicate it by doubling.
         _copy_rows(target + done, target, (0, 0), 1, min(done, nbytes - done), False)
         done *= 2

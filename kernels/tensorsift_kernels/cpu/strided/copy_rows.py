@@ -1,8 +1,9 @@
-"""Moves a batch of short rows from scattered offsets to adjacent places, prefetching as it goes.
+"""Gathers a batch of short rows from scattered offsets into contiguous memory, with prefetching.
 
-The processor cannot foresee scattered reads, so one of two things is prefetched. If most lines of the source
-will be wanted, a *sweep* runs through it in order, ahead of the reads. Otherwise later rows are named by
-their offsets. A large source may need both: the sweep brings it to the shared cache, and no nearer.
+The hardware cannot predict scattered reads, so there are two kinds of software prefetch. If most lines of the
+source will be read, a *sweep* prefetches it sequentially, ahead of the reads. Otherwise later rows are
+prefetched by their offsets. A large source may need both: the sweep brings it only as far as the shared
+cache.
 """
 
 from typing import NamedTuple
@@ -20,23 +21,24 @@ Offsets = Ptr[np.int64]
 AHEAD_ROWS = 64  # How far prefetching by offset runs ahead, in rows or in bytes, whichever is nearer.
 AHEAD_BYTES = 16 << 10
 MIN_LEAD_BYTES = 4 << 10
-NEAR_BYTES = 256 << 10  # Two slabs of this size fit in the second-level cache.
-SWEPT_BYTES = 8 << 20  # And two of this size in the third.
+# Two *slabs*, the ranges that indices select from, of this size fit in the second-level cache.
+NEAR_BYTES = 256 << 10
+SWEPT_BYTES = 8 << 20  # Two slabs of this size fit in the third-level cache.
 
 
 class PrefetchHints(NamedTuple):
     """What to prefetch during one batch."""
 
-    ahead: int  #: The row this many further on, unless it is 0.
-    sweep: Bytes  #: From here, `sweep_rate` bytes for each row.
+    ahead: int  #: The distance in rows for prefetching by offset, or 0 for none.
+    sweep: Bytes  #: Where the sweep starts. It advances `sweep_rate` bytes for each row.
     sweep_rate: int
-    indices: Ptr[np.int64]  #: From here, one index for each row.
+    indices: Ptr[np.int64]  #: Upcoming indices, of which one is prefetched for each row.
 
 
 def choose_prefetch(slabs: int, slab_bytes: int, reads: int, row_bytes: int) -> tuple[int, int, float]:
     """`PrefetchHints.ahead`, the sweep's lead in bytes, and its rate, for `reads` rows from each slab."""
     sweeps = slabs > 1 and slab_bytes <= min(SWEPT_BYTES, reads * max(row_bytes, LINE_BYTES))
-    # A slab whose every line is read dozens of times needs no room for the next one beside it.
+    # A slab whose every line is read dozens of times need not share the cache with the next.
     near_bytes = 2 * NEAR_BYTES if reads >= slab_bytes else NEAR_BYTES
     is_near = slab_bytes <= near_bytes and (sweeps or slabs == 1)
     ahead = 0 if is_near else min(AHEAD_ROWS, AHEAD_BYTES // row_bytes)
@@ -85,7 +87,7 @@ def is_word(row_bytes: int) -> bool:
 def move_words(
     out: Bytes, x: Bytes, offsets: Offsets, count: int, size: int, hints: PrefetchHints, streaming: bool
 ) -> None:
-    """Move rows of 1, 2, 4 or 8 bytes. With `streaming`, `out` is a multiple of their size."""
+    """Move rows of 1, 2, 4 or 8 bytes. With `streaming`, `out` is aligned to their size."""
     if size == 1:
         _move_words(out, x, offsets, count, hints, streaming)
     elif size == 2:
@@ -116,7 +118,7 @@ def _move_short(out: Bytes, x: Bytes, offsets: Offsets, count: int, size: int, h
 def _stream_lines(
     out: Bytes, x: Bytes, offsets: Offsets, count: int, size: int, hints: PrefetchHints
 ) -> None:
-    """Ask for one line as each is written, which keeps the way to memory busy in both directions."""
+    """Stream rows, prefetching one line for each line written, so that memory reads and writes overlap."""
     for row in range(count):
         _prefetch_sweep(hints, row, 1)
         prefetch_far(hints.indices + row)

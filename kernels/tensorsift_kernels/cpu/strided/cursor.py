@@ -1,6 +1,6 @@
 """Walks a strided view in row-major order, a block of rows at a time.
 
-A kernel gets a view's `layout`, and keeps its place in a cursor on its stack. Moving on takes no division,
+A kernel gets a view's `layout`, and keeps its position in a cursor on its stack. Advancing takes no division,
 and short rows cost one step for each block of them.
 """
 
@@ -41,7 +41,7 @@ _DENSE, _SCALAR = layout((1 << 62,), (1,)), layout((1 << 62,), (0,))
 
 @functools.lru_cache(256)
 def merged_layout(shape: Shape, strides: Shape) -> ctypes.Array[ctypes.c_int64]:
-    """The layout with the fewest axes. Making one takes longer than a small kernel runs."""
+    """The layout with the fewest axes. Cached, since building one takes longer than a small kernel runs."""
     extents, (steps,) = merge_axes(shape, strides)
     return layout(extents, steps)
 
@@ -95,7 +95,7 @@ def advance(cursor: Cursor, rows: int, columns: int) -> None:
 
 @routine
 def copy_dense(x: Ptr[T], cursor: Cursor, count: int, out: Ptr[T]) -> None:
-    """Copy the next `count` elements side by side. Small planes go together, one row of each at a time."""
+    """Copy the next `count` elements to dense `out`. Small planes are batched, one row of each at a time."""
     width, height, pitch, step = cursor[WIDTH], cursor[HEIGHT], cursor[PITCH], cursor[STEP]
     has_small_planes = cursor[RANK] > 2 and width * height <= SMALL_PLANE_ITEMS
     while count:
@@ -119,7 +119,7 @@ def copy_dense(x: Ptr[T], cursor: Cursor, count: int, out: Ptr[T]) -> None:
 
 @inline
 def read(x: Ptr[T], cursor: Cursor, count: int, stage: Ptr[T]) -> Ptr[T]:
-    """The next `count` elements side by side: where they are if they are adjacent, else in `stage`."""
+    """A pointer to the next `count` elements: in `x` if they are contiguous, else copied to `stage`."""
     if cursor[STEP] == 1 and cursor[COLUMN] + count <= cursor[WIDTH]:
         found: Ptr[T] = x + cursor[OFFSET]
         advance(cursor, 1, count)
@@ -132,8 +132,8 @@ def read(x: Ptr[T], cursor: Cursor, count: int, stage: Ptr[T]) -> Ptr[T]:
 def read_chunk(x: Ptr[T], cursor: Cursor, count: int, stage: Ptr[T], done: int) -> Ptr[T]:
     """As `read`, for a chunk that is `done` elements after a `seek`, and a stage of `STAGE_ITEMS`.
 
-    A scalar, or one short row that repeats, is staged only once, with enough laps for a chunk to start on any
-    of its items. Merged axes have no two zero strides side by side.
+    A scalar, or one short row that repeats, is staged only once, with enough repeats for a chunk to start on
+    any of its items. Merged axes have no two zero strides side by side.
     """
     period = cursor[WIDTH] if cursor[STEP] else 1
     if cursor[RANK] > 2 or cursor[PITCH] or period > CHUNK_ITEMS:

@@ -1,6 +1,6 @@
-"""Copies and fills of adjacent bytes, for kernels. None touches a byte outside its run.
+"""Copies and fills of *runs* of contiguous bytes, for kernels. None touches a byte outside its run.
 
-With `streaming`, whole cache lines are written past the cache, and the kernel must end with a `fence`.
+With `streaming`, whole cache lines get non-temporal stores, and the kernel must end with a `fence`.
 """
 
 import numpy as np
@@ -27,7 +27,7 @@ Bytes = Ptr[np.int8]
 
 @inline
 def line_offset(pointer: Ptr[T]) -> int:
-    """How many items into its cache line a pointer is."""
+    """A pointer's offset in its cache line, in items."""
     items: int = (address(pointer) & LINE_BYTES - 1) // item_bytes(pointer)
     return items
 
@@ -121,7 +121,7 @@ def _fill_short(out: Bytes, line: Vec, nbytes: int) -> None:
 
 @inline
 def fill_run(out: Bytes, line: Vec, nbytes: int, streaming: bool) -> None:
-    """Fill a run of whole items from a `splat_line` line."""
+    """Fill a run of whole items from the result of `splat_line`."""
     if nbytes < LINE_BYTES:
         _fill_short(out, line, nbytes)
     elif streaming:
@@ -138,19 +138,19 @@ def fill_run(out: Bytes, line: Vec, nbytes: int, streaming: bool) -> None:
 
 
 # A line that is streamed in two halves costs a read from memory. So a kernel that makes its output in uneven
-# batches holds the unfinished line back: each batch is staged just after the last line of the one before.
+# batches defers the unfinished line: each batch is staged just after the last line of the one before.
 
 
 @inline
 def flush_span(out: Ptr[T], sent: int, staged: int, final: bool) -> tuple[int, int]:
-    """The items to write now, counted from the start of a batch that belongs at `out + sent`."""
+    """The range of items to write, counted from the start of a batch that belongs at `out + sent`."""
     start = -min(sent, line_offset(out + sent))
     return start, staged if final else max(start, staged - line_offset(out + sent + staged))
 
 
 @inline
 def carry_last_line(stage: Ptr[T], staged: int) -> None:
-    """Move a batch's last line into the line of room before `stage`."""
+    """Move a batch's last line to the spare line before `stage`."""
     store(stage - per_line(stage), load(stage + staged - per_line(stage), per_line(stage)))
 
 

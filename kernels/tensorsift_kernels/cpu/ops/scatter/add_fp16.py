@@ -1,4 +1,4 @@
-"""Adding into 16-bit floats, with each place's total kept in float32 and rounded once."""
+"""Scatter-add into 16-bit floats. Each target's total is kept in float32 and rounded once."""
 
 import ctypes
 
@@ -19,11 +19,11 @@ from tensorsift_kernels.view import INT64, View
 SHORT_FLOATS = (FLOAT16, BFLOAT16)
 LANES = 32
 NONE = -1
-GOLDEN_RATIO = np.uint64(0x9E37_79B9_7F4A_7C15)  # Multiplying by it spreads evenly spaced keys evenly.
+GOLDEN_RATIO = np.uint64(0x9E37_79B9_7F4A_7C15)  # Fibonacci hashing spreads evenly spaced keys evenly.
 
 
 def round_totals(cpu: Cpu, launch: Launch, totals: View, x: View) -> None:
-    """Round float32 `totals` that began as `x` back into it. A NaN that was there keeps its bits."""
+    """Round float32 `totals`, which started as a copy of `x`, into `x`. A NaN in `x` keeps its bits."""
     function = cpu.load(_round_totals, launch, float_type(x.dtype))
     parallel_for(cpu, launch, function, (totals, x), x.size, 2 * totals.nbytes, LINE_BYTES)
 
@@ -47,7 +47,8 @@ def _round_into(x: Ptr[T], totals: Ptr[np.float32], lanes: int) -> None:
 def add_by_chaining(cpu: Cpu, launch: Launch, x: View, targets: View, updates: View) -> None:
     """Add each row of `updates` at its offset from `x`, with no scratch the size of `x`.
 
-    Updates to one place are chained together, and each chain is summed in registers. Overwrites `targets`.
+    Updates to one target form a linked list, or *chain*, and each chain is summed in registers. Overwrites
+    `targets`.
     """
     count = targets.size
     table_bits = (2 * count).bit_length()
@@ -73,7 +74,10 @@ def _link(
     following: Offsets,
     stop_flag: Ptr[np.int64],
 ) -> None:
-    """Point each update at the next one with its target, and leave a target only to the first of them."""
+    """Link each update to the next with the same target, through a hash table.
+
+    Only the head of each chain keeps its target. The other targets become `NONE`.
+    """
     for slot in range(1 << table_bits):
         table[slot] = NONE
     for i in range(count - 1, -1, -1):

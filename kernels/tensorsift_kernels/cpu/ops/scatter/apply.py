@@ -1,4 +1,4 @@
-"""Applies a batch of updates to their places, in order: the inner loops of the scatters."""
+"""The inner loops of the scatters, which apply a batch of updates to their targets in order."""
 
 from collections.abc import Callable
 
@@ -23,20 +23,22 @@ from tensorsift_kernels.cpu.simd.vector import (
 )
 from tensorsift_kernels.view import Kind
 
-#: The offsets of rows in `x` and of their updates, how many there are, the items in a row, how many rows
-#: early to prefetch, and where in `x` offsets count from. Both tables can be read that early past their ends.
+#: The offsets of target rows, the offsets of their updates, their count, the items in a row, the prefetch
+#: distance in rows, and the origin of the offsets in `x`. Both tables can be read that distance past their
+#: ends.
 Batch = tuple[Offsets, Offsets, int, int, int, int]
-#: Takes the held values, their updates and a setting, and gives the new values.
+#: Takes the targets' current values, their updates and a setting, and returns the new values.
 Combiner = Callable[[Vec, Vec, int], Vec]
 
 UNROLLED = 4
-LONG_RUN = 16  # Runs of one target this long repay the branch that is mispredicted at the end of each.
-PREFETCHED_BYTES = 4 << 10  # Further into a row, the processor's own prefetching takes over.
+# With this many updates to one target, a register saves more than the mispredicted branch costs.
+LONG_RUN = 16
+PREFETCHED_BYTES = 4 << 10  # Further into a row, the hardware prefetcher takes over.
 
 
 @inline
 def reduce_integers(x: Ptr[T], updates: Ptr[T], batch: Batch, reduce: int, kind: int) -> None:
-    """Integers and bools, and the replacement of any element."""
+    """Apply a batch of integers or bools, or replace elements of any dtype."""
     if reduce == Reduce.REPLACE:
         _apply(x, updates, batch, _replace, 0)
     elif item_bytes(x) == 1 and kind == Kind.BOOL:
@@ -51,7 +53,7 @@ def reduce_integers(x: Ptr[T], updates: Ptr[T], batch: Batch, reduce: int, kind:
 
 @inline
 def reduce_floats(x: Ptr[T], updates: Ptr[T], batch: Batch, reduce: int, kind: int) -> None:
-    """To add 16-bit floats, `x` must hold float32."""
+    """Apply a batch of floats. To add 16-bit floats, `x` must hold float32."""
     if reduce == Reduce.ADD:
         _apply(recast(x, wide(x)), updates, batch, _add_float, 0)
     else:

@@ -1,7 +1,7 @@
-"""`scatter` and `scatter_elements`, of which the first is the second with broadcast indices.
+"""`scatter` and `scatter_elements`. The first is the second with broadcast indices.
 
 A thread turns its indices into offsets, a short batch at a time, and queues them. It applies each update once
-its target has been prefetched for long enough. `routing` says which updates a thread takes.
+its target's prefetch has had time to complete. `partition` decides which updates a thread takes.
 """
 
 import ctypes
@@ -50,7 +50,7 @@ QUEUE_ROWS = 512
 QUEUE_CAPACITY = QUEUE_ROWS + BATCH_ROWS + AHEAD_ROWS + LANES
 SWEEP_LEAD_BYTES = 4 << 10
 UPDATES_PER_COPIED_ROW = 2  # With fewer, making and merging a thread's copy costs more than it saves.
-CHAIN_ITEMS = 32  # Finding an update's duplicates costs as much as widening this many items and back.
+CHAIN_ITEMS = 32  # Chaining one update costs as much as converting this many items to float32 and back.
 
 
 def scatter(cpu: Cpu, launch: Launch, x: View, indices: View, updates: View, reduce: Reduce) -> None:
@@ -80,9 +80,9 @@ def scatter_elements(
 
 
 def _private_copy_count(cpu: Cpu, x: View, updates: View, reduce: Reduce) -> int:
-    """How many threads should reduce into copies of `x`, which saves each from reading every index.
+    """How many threads should reduce into private copies of `x`, so that none has to read every index.
 
-    Grouping the updates so must not change a bit of the result, and would change a sum of floats.
+    That regroups the updates, which must not change a bit of the result. It would change a sum of floats.
     """
     (outer, n, inner), dtype = x.shape, x.dtype
     is_exact = reduce in (Reduce.MIN, Reduce.MAX) or (reduce == Reduce.ADD and not dtype.is_float)
@@ -95,9 +95,9 @@ def _private_copy_count(cpu: Cpu, x: View, updates: View, reduce: Reduce) -> int
 def _update_copies(
     cpu: Cpu, launch: Launch, x: View, indices: View, updates: View, reduce: Reduce, count: int
 ) -> bool:
-    """Give each of `count` copies a run of the updates, reduce the copies into `x`, and apply the rest."""
+    """Give each of `count` copies a slice of the updates, reduce the copies into `x`, and apply the rest."""
     (_, n, inner), (per_copy, left) = x.shape, divmod(indices.size, count)
-    pitch = x.size + BLOCK_BYTES // x.dtype.size  # Threads that wrote closer would steal each other's lines.
+    pitch = x.size + BLOCK_BYTES // x.dtype.size  # The gap prevents false sharing.
     zero, storage = launch.alloc.empty(INT64, ()), launch.alloc.empty(x.dtype, (count, pitch))
     copies = storage.restrided((count, n, inner), (pitch, inner, 1))
     ctypes.memset(zero.address, 0, zero.nbytes)
@@ -118,7 +118,10 @@ def _update_copies(
 def _update(
     cpu: Cpu, launch: Launch, x: View, indices: View, strides: Shape, updates: View, axis: int, reduce: Reduce
 ) -> bool:
-    """`strides` give the indices the shape of the updates. Returns whether any is out of bounds."""
+    """Apply the updates, and return whether any index is out of bounds.
+
+    `strides` give the indices the shape of the updates.
+    """
     dtype = x.dtype
 
     def partitioning_for(x: View) -> Partitioning:
@@ -128,7 +131,7 @@ def _update(
     partitioning = partitioning_for(x)
     if dtype.size != 2 or reduce != Reduce.ADD or not dtype.is_float:
         return _apply(cpu, launch, partitioning, x, indices, updates, reduce)
-    # 16-bit floats round once, so they need either each place's updates together, or float32 totals for all.
+    # 16-bit floats round once, which takes either each target's updates chained, or float32 totals for all.
     if x.size > CHAIN_ITEMS * partitioning.rows:
         counters.count("cpu.scatter.fp16_chains")
         targets = launch.alloc.empty(INT64, (partitioning.rows,))
@@ -227,7 +230,10 @@ def _scatter(
     how: tuple[int, int],
     stop_flag: Ptr[np.int64],
 ) -> bool:
-    """The unit of work is one share of one slab. Returns true for a bad index, or on cancellation."""
+    """Apply updates. Returns true for a bad index, or on cancellation.
+
+    The unit of work is one partition of one slab.
+    """
     x, bases, indices, indices_layout, updates = operands
     cursor, stage = stack(indices, CURSOR_SIZE), stack(indices, SEGMENT_ROWS)
     targets, sources = stack(indices, QUEUE_CAPACITY), stack(indices, QUEUE_CAPACITY)
@@ -242,7 +248,7 @@ def _scatter(
             panel, owner = divmod(partition, params.owners)
             slabs, owned = min(stop - unit, params.slabs - slab), owned_blocks(owner, params.owners)
             unit += slabs
-            # The share is runs of updates, `step` apart, and `width` items of each row, `skipped` into it.
+            # The partition is runs of updates, `step` apart, and `width` items of each row from `skipped`.
             first, last = slab * params.slab_rows, (slab + slabs) * params.slab_rows
             column = panel * params.partition_width
             if params.line:
@@ -304,7 +310,7 @@ def _scatter(
 
 @inline
 def _prefetch_in_order(x: Ptr[T], updates: Ptr[T], at: int, rows: int, params: ScatterParams) -> None:
-    """Prefetch a batch's worth of later updates if they are single items, and of `x` if it is swept."""
+    """Prefetch a batch's worth of later updates, if they are single items, and of `x`, if it has a sweep."""
     if params.width == 1:
         upcoming = recast(updates + at + params.lead, np.int8)
         for byte in range(0, rows * item_bytes(updates), LINE_BYTES):
@@ -318,7 +324,7 @@ def _prefetch_in_order(x: Ptr[T], updates: Ptr[T], at: int, rows: int, params: S
 def _list_targets(
     work: Work, bases: Layout, indices: Indices, indices_layout: Layout, table: Ptr[np.int64], out: Offsets
 ) -> bool:
-    """The offset in `x` of every update. Returns whether any index is out of bounds."""
+    """List the offset in `x` of every update. Returns whether any index is out of bounds."""
     params, any_bad = read_params(table), False
     cursor, stage = stack(indices, CURSOR_SIZE), stack(indices, SEGMENT_ROWS)
     for start, stop in parts(work):

@@ -1,11 +1,14 @@
-"""How a scatter's updates are shared among threads, and turned into offsets in `x`.
+"""Partitions a scatter's updates among threads, and turns their indices into offsets in `x`.
 
 Updates form a list, in row-major order. Each goes to a *row* of `x`: a run along the last axis if the indices
-are broadcast along it, and otherwise one element. Threads never share a place, so there are no atomics and
-every sum has one order. They take different *slabs*, the positions along the axes before the indexed one.
-A slab that is too large, or one of too few, is divided into *shares*:
+are broadcast along it, and otherwise one element. A row's offset is its index times the axis's stride, plus
+its *base*, which its other coordinates give.
 
-- by columns, if the axes after the indexed one are long. Narrow *panels* also keep their places in the cache;
+Threads never share a target, so there are no atomics and every sum has one order. They take different
+*slabs*, the positions along the axes before the indexed one. When slabs are too large or too few, each is
+divided into *partitions*:
+
+- by columns, if the axes after the indexed one are long. Narrow *panels* also keep their targets cached;
 - otherwise by blocks of `x`. Each *owner* reads all of the slab's indices, and keeps those in its own blocks.
 """
 
@@ -42,48 +45,50 @@ Offsets = Ptr[np.int64]
 
 LANES = 8
 MAX_PERIOD = 512
-SEGMENT_ROWS = 2048  # The most updates whose places come from one `seek`.
+SEGMENT_ROWS = 2048  # The most updates whose bases come from one `seek`.
 PATTERN_ROWS = MAX_PERIOD + SEGMENT_ROWS + LANES
 AHEAD_INDICES = 512
 AHEAD_ROWS = 96  # How far the prefetching of targets runs ahead, in rows or in bytes, whichever is nearer.
 AHEAD_BYTES = 8 << 10
-MAX_PARTITION_BYTES = 64 << 10  # The most of a row in one share, so that cancellation is noticed soon.
-MIN_PARTITION_BYTES = 2 << 10  # Shorter pieces of rows would defeat the processor's prefetching.
+MAX_PARTITION_BYTES = 64 << 10  # The most of a row in one partition, so that cancellation is noticed soon.
+MIN_PARTITION_BYTES = 2 << 10  # Shorter slices of rows would defeat the hardware prefetcher.
 MIN_PANEL = 64  # In columns. Moving to the next line of a panel costs as much as a few dozen updates.
-CACHED_BYTES = 256 << 10  # Places within this much memory stay in a core's own cache.
-SWEPT_BYTES = 32  # With no more of `x` than this for each update, it is prefetched whole and in order.
-BLOCK_BYTES = 4 << 10  # The processor prefetches within a page, and would steal lines from smaller blocks.
+CACHED_BYTES = 256 << 10  # Targets within this much memory stay in a core's own cache.
+SWEPT_BYTES = 32  # With at most this much of `x` per update, all of `x` is prefetched in order: a *sweep*.
+BLOCK_BYTES = 4 << 10  # The hardware prefetches within a page, so smaller blocks would suffer false sharing.
 EVERY_BLOCK = -1
-MAX_OWNERS = 8  # With more, reading every index takes each of them longer than its own updates do.
+MAX_OWNERS = 8  # With more, each owner spends longer reading every index than applying its own updates.
 
 
 class ScatterParams(NamedTuple):
-    """What a kernel needs to know of a scatter. Lengths count items."""
+    """The parameters of a scatter kernel. Lengths count items."""
 
     extent: int  #: Of the indexed axis.
     stride: int
     width: int  #: Of a row.
     slabs: int
     slab_rows: int
-    #: Places repeat, shifted, after each `period` of updates, until the end of a `span` of them.
+    #: Bases repeat, shifted, after each `period` of updates, until the end of a `span` of them.
     period: int
     span: int
     line: int  #: With panels, the updates from one position along the indexed axis to the next. Else 0.
-    partition_width: int  #: The columns of a row, or of a line, in one share.
+    partition_width: int  #: The columns of a row, or of a line, in one partition.
     owners: int
     block_bits: int
-    ahead: int  #: How many rows early a target is prefetched, or 0 for not at all.
-    is_direct: int  #: Whether an index that counts from the front is its target's offset in the slab.
-    lead: int  #: How many places further on in the list an index or a single update is prefetched.
-    sweep: int  #: If `x` is prefetched in order, its bytes for each 256 updates. Else 0.
+    ahead: int  #: The prefetch distance for targets, in rows, or 0 for none.
+    is_direct: int  #: Whether a non-negative index equals its target's offset in the slab.
+    lead: int  #: The prefetch distance for indices and single-item updates.
+    sweep: int  #: The bytes of `x` that the sweep prefetches per 256 updates, or 0 for no sweep.
 
 
 class Partitioning(NamedTuple):
-    #: The layout of `x` in the shape of the list of updates, standing still along the indexed axis.
+    """The kernel arguments and the division of work for one shape of scatter."""
+
+    #: The layout of `x` in the shape of the list of updates, with stride 0 along the indexed axis.
     bases: ctypes.Array[ctypes.c_int64]
     indices: ctypes.Array[ctypes.c_int64]
     params: ctypes.Array[ctypes.c_int64]
-    units: int  #: Shares in all.
+    units: int  #: The number of partitions in all slabs.
     rows: int
     traffic: int
     optimisations: tuple[str, ...]  #: The counters of the choices that were made.
@@ -93,7 +98,7 @@ class Partitioning(NamedTuple):
 def partition_updates(
     x: tuple[Shape, Shape, int], indices: tuple[Shape, Shape], axis: int, threads: int, split_bytes: int
 ) -> Partitioning:
-    """From the shape, strides and item size of `x`, and the shape and strides of the indices."""
+    """Partition a scatter. `x` is a shape, strides and an item size; `indices` is a shape and strides."""
     (x_shape, x_strides, size), (shape, index_strides), width = x, indices, 1
     while len(shape) - 1 > axis and (shape[-1] == 1 or (index_strides[-1], x_strides[-1]) == (0, width)):
         width *= shape[-1]
@@ -105,7 +110,7 @@ def partition_updates(
     axes = zip(base_extents, dense_strides(base_extents), strict=True)
     period, span = next((step, n * step) for n, step in axes if step <= MAX_PERIOD)
 
-    reached = extent * line * row_bytes  # By the updates of one slab.
+    reached = extent * line * row_bytes  # The bytes that the updates of one slab can reach.
     traffic = rows * (8 + row_bytes) + 2 * min(slabs * reached, rows * max(row_bytes, LINE_BYTES))
     per_slab = -(-threads // slabs) if traffic >= split_bytes else 1
     if width == 1 and line >= 2 * MIN_PANEL and (per_slab > 1 or reached > CACHED_BYTES):
@@ -154,7 +159,7 @@ def read_params(p: Ptr[np.int64]) -> ScatterParams:
 
 @routine
 def list_bases(bases: Cursor, count: int, out: Offsets) -> None:
-    """The offsets of the cursor's next elements."""
+    """List the offsets of the cursor's next `count` elements."""
     pitch, step = bases[PITCH], bases[STEP]
     while count:
         rows, columns = next_block(bases, count)
@@ -169,7 +174,7 @@ def list_bases(bases: Cursor, count: int, out: Offsets) -> None:
 
 @inline
 def owned_blocks(owner: int, owners: int) -> int:
-    """A bit for each of 64 blocks, after which the owners repeat."""
+    """A bit for each block that `owner` owns, of the first 64. Ownership repeats after those."""
     if owners == 1:
         return EVERY_BLOCK
     owned = 0
@@ -180,7 +185,7 @@ def owned_blocks(owner: int, owners: int) -> int:
 
 @inline
 def are_offsets(indices: Indices, count: int, params: ScatterParams) -> bool:
-    """Whether a batch's indices can stand for its targets as they are, which saves listing those."""
+    """Whether a batch's indices can be used directly as offsets, which saves listing its targets."""
     if not params.is_direct or count % LANES:
         return False
     signs = splat(indices, LANES, 0)
@@ -198,10 +203,10 @@ def list_owned(
     block_bits: int,
     out: tuple[Offsets, Offsets],
 ) -> int:
-    """As `list_offsets`, for a batch whose indices `are_offsets`. Packing vectors would be slower."""
+    """As `list_offsets`, for a batch whose indices `are_offsets`. Compressing vectors would be slower."""
     forbid_inlining()
     (indices, count), (targets, sources), kept = batch, out, 0
-    if _in_one_block(indices, count, origins[0], block_bits):  # As sorted indices mostly are.
+    if _in_one_block(indices, count, origins[0], block_bits):  # Common for sorted indices.
         if not owned >> (indices[0] + origins[0] >> block_bits & 63) & 1:
             return 0
         for i in range(0, count, LANES):
@@ -234,9 +239,9 @@ def list_offsets(
     params: ScatterParams,
     out: tuple[Offsets, Offsets],
 ) -> int:
-    """List the offsets of a batch's own targets and updates. Returns how many, or -1 for a bad index.
+    """List the offsets of a batch's owned targets and updates. Returns how many, or -1 for a bad index.
 
-    The batch is its indices, their places and their count. `origins` are added to the two lists.
+    The batch is its indices, their bases and their count. `origins` are added to the two lists.
     """
     forbid_inlining()
     (indices, bases, count), (targets, sources) = batch, out
@@ -266,7 +271,7 @@ def list_offsets(
 def _store_owned(
     offsets: Vec, updates: Vec, count: int, owned: int, block_bits: int, out: tuple[Offsets, Offsets]
 ) -> int:
-    """Store those of the first `count` lanes whose blocks are `owned`, and count them."""
+    """Store the lanes, of the first `count`, whose blocks are `owned`. Returns how many."""
     if owned == EVERY_BLOCK:
         store(out[0], offsets)
         store(out[1], updates)

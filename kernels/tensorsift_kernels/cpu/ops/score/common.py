@@ -1,4 +1,4 @@
-"""What the two ways of scoring share, so that a score has the same bits whichever way it is made.
+"""Definitions shared by the row-major and transposed kernels, so that both give a score the same bits.
 
 The order of a row's sum depends only on the row's length. Items go round-robin to `ACCUMULATORS` running
 sums, which are then added pairwise. The items of a last, partial round go to the last accumulators. A row
@@ -21,20 +21,26 @@ COSINE, L2 = int(Metric.COSINE), int(Metric.L2)
 
 
 class Scoring(NamedTuple):
+    """The parameters of `score_rows`."""
+
     d: int
     metric: int
-    chunk: int  #: The rows that are scored at once, in whole blocks.
-    pitch: int  #: From one query's scores to the next.
-    transposed_from: int  #: The fewest queries that repay turning rows into columns.
+    chunk: int  #: The number of rows scored at once, in whole blocks.
+    pitch: int  #: The distance from one query's scores to the next.
+    transposed_from: int  #: Minimum batch for the transposed kernel.
 
 
 class Chunk(NamedTuple):
+    """The rows that are scored at once."""
+
     table: Ptr[Any]
-    listed: Ptr[np.int64]  #: Null if the rows are the table's first.
+    listed: Ptr[np.int64]  #: Their indices in `table`, or null for its first `size` rows.
     size: int
 
 
 class Queries(NamedTuple):
+    """The queries of one pass, and where their scores go."""
+
     items: Ptr[Any]
     size: int
     lengths: Ptr[Any]  #: Set only for cosines.
@@ -43,24 +49,24 @@ class Queries(NamedTuple):
 
 @inline
 def lengths_or_nan(lengths: Vec) -> Vec:
-    """Rows' lengths, with NaN for those that cannot be trusted. Their cosines are then NaN too."""
+    """Rows' lengths, with NaN for those outside the accurate range. Their cosines are then NaN too."""
     return select((lengths >= SHORTEST_ROW) & (lengths <= LONGEST_ROW), lengths, math.nan)
 
 
 @inline
 def cosines(dots: Vec, lengths: Vec, query_length: float) -> Vec:
-    """The products with a zero query are zero, so any length serves for it."""
+    """Cosines from dot products, clamped to [-1, 1]. A zero query has zero products, so any length works."""
     ratios = dots / (lengths * query_length if query_length else lengths)
     return select(ratios > 1, 1, select(ratios < -1, -1, ratios))
 
 
 @inline
 def unsigned_zeros(scores: Vec) -> Vec:
-    """`search` could not get the sign of a zero back from its key."""
+    """Turn -0.0 into 0.0, because `search` cannot recover the sign of a zero from its key."""
     return scores + 0
 
 
 @inline
 def not_finite(scores: Vec) -> int:
-    """A bit for each score that `rescore` must look at."""
+    """A bit for each score that is infinite or NaN, which `rescore` must check."""
     return int(to_bits(scores - scores != 0))

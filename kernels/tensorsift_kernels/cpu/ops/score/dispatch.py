@@ -32,10 +32,10 @@ from tensorsift_kernels.cpu.simd.vector import poll, recast, stack
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View
 
-_CHUNK_BYTES = 512 << 10  # Long streams, which are still in the second-level cache for the next pass.
+_CHUNK_BYTES = 512 << 10  # Long enough to stream, and still in the second-level cache for the next pass.
 _CHUNK_ROWS = 4096
-# Turning this many items of a row costs what adding up its lanes for one query does. AVX-512 halves the
-# latter, since its tiles have room for queries that share their shuffles.
+# Transposing this many items of a row costs as much as one query's horizontal sum. AVX-512 halves the latter,
+# since its tiles hold several queries that share their shuffles.
 _ITEMS_PER_QUERY = 24
 
 
@@ -49,12 +49,13 @@ def scoring_for(cpu: Cpu, table: View, metric: Metric, q: int, pitch: int) -> ct
 
 
 def chunk_rows(table: View) -> int:
+    """How many rows to score at once."""
     rows = min(_CHUNK_ROWS, table.shape[0], _CHUNK_BYTES // max(1, table.shape[1] * table.dtype.size))
     return rows + -rows % BLOCK or BLOCK
 
 
 def scan_traffic(table: View, queries: View) -> int:
-    """The bytes that take as long to read as this takes to score."""
+    """The cost of scoring, as the number of bytes that take as long to read."""
     (n, d), q = table.shape, queries.shape[0]
     return n * (d + 2 * ACCUMULATORS) * queries.dtype.size * -(-q // MAX_TILE_QUERIES)
 
@@ -110,7 +111,7 @@ def score_rows(
     scoring_table: Ptr[np.int64],
     stop: Ptr[np.int64],
 ) -> None:
-    """Score the first `n` rows, or `n` listed ones if those are no more than a chunk, against `q` queries."""
+    """Score the first `n` rows, or `n` listed ones (at most a chunk), against `q` queries."""
     scoring = unpack(scoring_table, Scoring)
     queries, out = recast(query_bytes, wide(table)), recast(out_bytes, wide(table))
     first, lengths = 0, stack(queries, PASS_QUERIES)

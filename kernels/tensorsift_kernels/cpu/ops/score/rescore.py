@@ -1,6 +1,6 @@
 """The slow path of `score`, for the scores that the fast paths left infinite or NaN.
 
-Those come from a row that is not finite, a sum that overflowed on its way, or a cosine with a row that is
+Such scores come from a row that is not finite, a sum that overflowed midway, or a cosine with a row that is
 zero, tiny or huge. A finite row is scored again in float64, scaled so that nothing overflows.
 """
 
@@ -30,6 +30,7 @@ _LANES = 8
 
 @noinline
 def rescore(chunk: Chunk, queries: Queries, scoring: Scoring, stop: Ptr[np.int64]) -> None:
+    """Replace each of a chunk's scores that is not finite."""
     forbid_inlining()
     d = scoring.d
     for first in range(0, chunk.size, _LANES):
@@ -59,7 +60,10 @@ def rescore(chunk: Chunk, queries: Queries, scoring: Scoring, stop: Ptr[np.int64
 
 @inline
 def _classify(row: Ptr[Any], d: int) -> tuple[bool, bool]:
-    """Whether a row is finite, and whether it is zero. Tables with many spare rows spend their time here."""
+    """Whether a row is finite, and whether it is zero.
+
+    This is the hot loop for tables with many zero rows.
+    """
     zeros = splat(wide(row), _LANES, 0)
     differences, nonzero = zeros, zeros != 0
     for at in range(0, d, _LANES):

@@ -1,7 +1,8 @@
-"""Scores with a row's running sums in the lanes, a tile of rows and queries at a time.
+"""The row-major scoring kernel: a row's accumulators are vector lanes.
 
-A chunk of the table is cut into `STREAMS` runs, and a tile has a row from each. Neighbouring rows read in
-step would defeat the hardware's prefetcher, and halve the speed of a scan.
+A *tile* is a few rows and a few queries. A chunk of the table is split into `STREAMS` runs of rows, and a
+tile has a row from each. Reading neighbouring rows in step would defeat the hardware prefetcher, and halve
+the speed of a scan.
 """
 
 from typing import Any
@@ -44,24 +45,24 @@ from tensorsift_kernels.cpu.simd.vector import (
 
 STREAMS = 4
 MAX_TILE_QUERIES = 8  #: The most queries in a tile. Scoring that many takes about as long as reading the row.
-_SUMS = STREAMS * ACCUMULATORS  # What one query adds to a tile.
-_BLOCK_TILES = 16  # Tiles whose scores are put in order together: a cache line for each stream.
+_SUMS = STREAMS * ACCUMULATORS  # The accumulators of one query in a tile.
+_BLOCK_TILES = 16  # Tiles whose scores are reordered together: a cache line for each stream.
 BLOCK = STREAMS * _BLOCK_TILES
 _TILE_SUMS, _PASS_SCORES = MAX_TILE_QUERIES * _SUMS, PASS_QUERIES * BLOCK
-# The hardware cannot foresee listed rows, and falls behind when each row has many queries.
+# The hardware prefetcher cannot predict listed rows, and falls behind from this many queries per row.
 _PREFETCH_QUERIES = 4
 _TILES_AHEAD = 3
-_LINES_AHEAD = 16  # It does follow the rest of a long row.
+_LINES_AHEAD = 16  # The hardware prefetcher follows the rest of a long row.
 
 _Rows = tuple[Ptr[Any], Ptr[Any], Ptr[Any], Ptr[Any]]
 
 
 @noinline
 def score_row_major(chunk: Chunk, queries: Queries, scoring: Scoring, stop: Ptr[np.int64]) -> bool:
-    """For rows of `ACCUMULATORS` items or more. Returns whether some score may not be finite."""
+    """Score a chunk whose rows have `ACCUMULATORS` items or more. Returns whether to call `rescore`."""
     forbid_inlining()
     d, q, cosine, stream_rows = scoring.d, queries.size, scoring.metric == COSINE, -(-chunk.size // STREAMS)
-    # A block holds `_BLOCK_TILES` tiles in turn. There is one for each query, and one for the rows' lengths.
+    # A block holds the scores of `_BLOCK_TILES` tiles. Each query has one, and so do the rows' lengths.
     blocks, lengths = stack(queries.items, _PASS_SCORES), stack(queries.items, BLOCK)
     non_finite = 0
     for first in range(0, stream_rows, _BLOCK_TILES):
@@ -86,7 +87,7 @@ def score_row_major(chunk: Chunk, queries: Queries, scoring: Scoring, stop: Ptr[
 
 @inline
 def compute_lengths(queries: Queries, d: int) -> None:
-    """Set their lengths."""
+    """Fill `queries.lengths`."""
     if d >= ACCUMULATORS:
         for query in range(0, queries.size, STREAMS):
             store(queries.lengths + query, _lengths(_rows(queries.items, d, query, 1, queries.size), d))
@@ -100,7 +101,7 @@ def compute_lengths(queries: Queries, d: int) -> None:
 
 @inline
 def _rows(table: Ptr[Any], d: int, first: int, step: int, count: int) -> _Rows:
-    """Four rows `step` apart. Any that lie past `count` repeat the last."""
+    """Four rows `step` apart. Rows past `count` are clamped to the last."""
     last = count - 1
     return (
         table + first * d,
@@ -150,7 +151,10 @@ def _tiles(rows: _Rows, queries: Ptr[Any], q: int, blocks: Ptr[Any], scoring: Sc
 
 @inline
 def _tile(rows: _Rows, queries: Ptr[Any], width: int, blocks: Ptr[Any], scoring: Scoring) -> int:
-    """`width` is a constant once inlined, so the loops over it unroll and `sums` become registers."""
+    """Score one tile, and return `width`.
+
+    `width` is a constant once inlined, so the loops over it unroll and `sums` become registers.
+    """
     d, sums = scoring.d, stack(queries, _TILE_SUMS)
     if scoring.metric == L2:
         _sum(sums, rows, queries, (width, d), True)
@@ -195,14 +199,14 @@ def _zero_first(items: Vec, counted: int) -> Vec:
 
 @inline
 def _read(rows: _Rows, at: int) -> Vec:
-    """A turn's items of each row, side by side."""
+    """`ACCUMULATORS` items of each row, side by side."""
     low = join(widen(load(rows[0] + at, ACCUMULATORS)), widen(load(rows[1] + at, ACCUMULATORS)))
     return join(low, join(widen(load(rows[2] + at, ACCUMULATORS)), widen(load(rows[3] + at, ACCUMULATORS))))
 
 
 @inline
 def _read_last(rows: _Rows, d: int) -> Vec:
-    """The last items of each row, with zeros for those that whole turns have counted."""
+    """The last `ACCUMULATORS` items of each row, with zeros for those already summed."""
     return select(
         iota(np.int32, _SUMS) & ACCUMULATORS - 1 < -d % ACCUMULATORS, 0, _read(rows, d - ACCUMULATORS)
     )
@@ -232,7 +236,7 @@ def _lengths(rows: _Rows, d: int) -> Vec:
     for at in range(0, d - ACCUMULATORS + 1, ACCUMULATORS):
         x = _read(rows, at)
         sums = fma(x, x, sums)
-        _prefetch_at(rows, d + at)  # These rows are in the cache by now, so memory is free to send the next.
+        _prefetch_at(rows, d + at)  # These rows are cached already, so memory is free to fetch the next.
     if d % ACCUMULATORS:
         x = _read_last(rows, d)
         sums = fma(x, x, sums)
@@ -241,7 +245,7 @@ def _lengths(rows: _Rows, d: int) -> Vec:
 
 @inline
 def _write(block: Vec, out: Ptr[Any], first: int, stream_rows: int, count: int) -> None:
-    """Put a block's scores in the order of their rows."""
+    """Write a block's scores in the order of their rows."""
     even, odd = unzip(unsigned_zeros(block))
     (stream0, stream2), (stream1, stream3) = unzip(even), unzip(odd)
     stream_left, left = stream_rows - first, count - first

@@ -1,6 +1,6 @@
-"""Scores with a row in each lane, for many queries or short rows.
+"""The transposed scoring kernel, for many queries or short rows: each vector lane holds one row.
 
-A block of rows is turned into columns once. No query then has lanes to add up, and scores come out in order.
+A block of rows is transposed once. No query then needs a horizontal sum, and scores come out in order.
 """
 
 from typing import Any, NamedTuple
@@ -40,7 +40,7 @@ from tensorsift_kernels.cpu.simd.vector import (
     store,
 )
 
-MAX_ROW_ITEMS = 256  #: A block of longer rows would crowd the queries out of the first-level cache.
+MAX_ROW_ITEMS = 256  #: A block of longer rows would evict the queries from the first-level cache.
 ROWS = 16
 _MAX_TILE_QUERIES = 12  # The most queries in a tile.
 _BLOCK_ITEMS = MAX_ROW_ITEMS * ROWS
@@ -55,6 +55,8 @@ _QuerySpan = tuple[Ptr[Any], int]
 
 
 class _Block(NamedTuple):
+    """`ROWS` rows, transposed."""
+
     columns: Ptr[Any]
     d: int
     accumulators: Ptr[Any]  #: Each query's running sums, one after another.
@@ -64,7 +66,7 @@ class _Block(NamedTuple):
 
 @noinline
 def score_transposed(chunk: Chunk, queries: Queries, scoring: Scoring, stop: Ptr[np.int64]) -> bool:
-    """Returns whether some score is not finite."""
+    """Score a chunk. Returns whether to call `rescore`."""
     forbid_inlining()
     d, q, starts = scoring.d, queries.size, stack(np.int64, _TWO_BLOCKS)
     columns, accumulators = stack(queries.items, _BLOCK_ITEMS), stack(queries.items, _TILE_ACCUMULATORS)
@@ -99,7 +101,7 @@ def score_transposed(chunk: Chunk, queries: Queries, scoring: Scoring, stop: Ptr
 
 @inline
 def _find_rows(chunk: Chunk, first: int, d: int, starts: Ptr[np.int64]) -> None:
-    """Any that lie past the chunk repeat its last."""
+    """Find where a block's rows start in the table. Rows past the chunk are clamped to its last."""
     if address(chunk.listed):
         for row in range(ROWS):
             starts[row] = chunk.listed[min(first + row, chunk.size - 1)] * d
@@ -109,7 +111,7 @@ def _find_rows(chunk: Chunk, first: int, d: int, starts: Ptr[np.int64]) -> None:
 
 @inline
 def _transpose(table: Ptr[Any], starts: Ptr[np.int64], d: int, columns: Ptr[Any]) -> None:
-    """Four columns at a time. The last four may overlap those before them."""
+    """Transpose a block, four columns at a time. The last four may overlap those before them."""
     if d < 4:
         for at in range(d):
             store(columns + at * ROWS, widen(gather(table + at, starts, ROWS)))
@@ -141,7 +143,7 @@ def _prefetch(block: _Block, row: int) -> None:
 
 @inline
 def _tile(block: _Block, left: _QuerySpan, metric: int, fetched: int) -> tuple[int, int]:
-    """Sum for some of the queries that are left. Return how many, and as `_sum`.
+    """Compute sums for some of the remaining queries. Returns how many, and the result of `_sum`.
 
     The widest tile leaves a quarter of the registers free. A narrow one has just enough sums to hide the
     latency of each, and so takes hardly longer than one query alone.
@@ -164,10 +166,10 @@ def _sum_metric(block: _Block, queries: _QuerySpan, width: int, metric: int, fet
 
 @inline
 def _sum(block: _Block, queries: _QuerySpan, tile: tuple[int, int], fetched: int) -> int:
-    """Fill `block.accumulators`, and count the coming rows that are `fetched` by then.
+    """Fill `block.accumulators`. Returns how many of the next block's rows have been prefetched by then.
 
-    Each chain fetches one, or in the last tile its share of them all.
-    The tile's width and its kind of terms are constants once inlined, so its sums become registers.
+    The loop for each accumulator prefetches one row or, in the last tile, its share of all the rows. The
+    tile's width and its kind of terms are constants once inlined, so its sums become registers.
     """
     d, width, sums = block.d, tile[0], stack(block.columns, _TILE_SUMS)
     accumulators, whole = (ACCUMULATORS, d - d % ACCUMULATORS) if d >= ACCUMULATORS else (1, d)
@@ -194,7 +196,7 @@ def _sum(block: _Block, queries: _QuerySpan, tile: tuple[int, int], fetched: int
 
 @inline
 def _step(sums: Ptr[Any], block: _Block, at: int, queries: _QuerySpan, tile: tuple[int, int]) -> None:
-    """A tile that is wider than its queries repeats the last."""
+    """Add column `at` to each query's sums. A tile that is wider than its queries repeats the last."""
     (items, count), (width, terms), x = queries, tile, load(block.columns + at * ROWS, ROWS)
     for query in range(width):
         y = x if terms == _SQUARES else splat(sums, ROWS, (items + min(query, count - 1) * block.d)[at])

@@ -1,8 +1,8 @@
-"""A row's candidates for its best k, kept in index order while the row streams past.
+"""The candidate list: keys that may be among a column's best k, kept in index order during a scan.
 
-A key joins if it is above the list's floor, or equal to it while fewer than k have reached it. A full list
-is pruned to little more than k, which raises the floor. That takes a few vector passes and frees a third of
-the list or more, so any order of input costs linear time, and a run of ties costs none.
+A key is admitted if it is above the list's *threshold*, or equal to it while fewer than k keys have reached
+it. A full list is pruned to little more than k, which raises the threshold. That takes a few vector passes
+and frees a third of the list or more, so any order of input costs linear time, and a run of ties costs none.
 """
 
 from typing import Any, NamedTuple
@@ -34,28 +34,33 @@ from tensorsift_kernels.cpu.simd.vector import (
 )
 
 LANES = 16  #: Keys in a vector.
-TILE = 64  #: Elements between two checks for room. One int64 has a bit for each.
-SLACK = TILE + LANES  # A tile may join a full list, and stores are whole vectors.
+TILE = 64  #: Elements between two calls of `prune_if_full`. One int64 has a bit for each.
+SLACK = TILE + LANES  # A tile may be appended to a full list, and stores are whole vectors.
 WORD_BYTES = 8  #: Scratch is laid out in int64s.
 
-_DENSE = 24  # Up to this many of a tile's keys join faster one by one,
-_UNROLL = 4  # and in runs of this length, so that the loop's end is easier to predict.
-_TILE_AND_ONE = TILE + 1  # A run's spare steps read the place after the tile.
+_DENSE = 24  # Up to this many of a tile's keys are appended faster one by one.
+_UNROLL = 4  # That loop is unrolled, so that its exit is easier to predict.
+_TILE_AND_ONE = TILE + 1  # The unrolled loop's extra steps read one item past the tile.
 
-# A list's tally: its length, its floor, and the length from which a key must beat the floor.
+# A list's header: its length, its threshold, and the length from which a key must exceed the threshold.
 COUNT, THRESHOLD, TIES_UNTIL = range(3)
 HEADER_WORDS = 8
 
 
 class Sizes(NamedTuple):
-    """The shape of a top-k, and of its shortlists. A column is one of the `outer * inner` things ranked."""
+    """The shape of a top-k, and of its candidate lists.
+
+    A *column* is one of `outer * inner` ranked vectors.
+    """
 
     columns: int
     n: int
     inner: int
     k: int
-    splits: int  #: How many spans of a column have a list each. Lists are laid out as `[splits, columns]`.
-    limit: int  #: A longer list is full.
+    #: How many ranges a column is split into, each with its own list. Lists are laid out as
+    #: `[splits, columns]`.
+    splits: int
+    limit: int  #: A longer list is pruned.
     capacity: int  #: The keys, and the indices, that a list can hold.
     list_words: int
 
@@ -73,11 +78,13 @@ def whole_vectors(count: int) -> int:
 
 
 def key_words(count: int, element_bytes: int) -> int:
-    """The scratch for an even `count` of keys."""
+    """The words of scratch for an even `count` of keys."""
     return count if element_bytes == WORD_BYTES else count // 2
 
 
 class Candidates(NamedTuple):
+    """A candidate list in scratch memory, with the launch's stop flag."""
+
     header: Ptr[np.int64]
     indices: Ptr[np.int64]
     keys: Ptr[Any]
@@ -102,21 +109,21 @@ def clear(best: Candidates) -> None:
 
 @inline
 def raise_threshold(best: Candidates, threshold: int) -> None:
-    """Note that k of the keys still to come reach `threshold`."""
+    """Raise the threshold, given that k of the keys still to come reach `threshold`."""
     if threshold > best.header[THRESHOLD]:
         best.header[THRESHOLD], best.header[TIES_UNTIL] = threshold, best.header[COUNT] + best.k
 
 
 @inline
 def inherit_threshold(best: Candidates, earlier: Candidates) -> None:
-    """Note that an empty list will be merged after `earlier`, and so must beat its floor."""
+    """Start an empty list at the threshold of `earlier`, which it will be merged after and so must beat."""
     if earlier.header[COUNT] >= earlier.header[TIES_UNTIL]:
         best.header[THRESHOLD], best.header[TIES_UNTIL] = earlier.header[THRESHOLD], 0
 
 
 @inline
 def min_admitted(best: Candidates) -> int:
-    """No smaller key can join."""
+    """A lower bound on the keys that the list admits."""
     threshold: int = best.header[THRESHOLD]
     ties_lose: bool = (best.header[COUNT] >= best.header[TIES_UNTIL]) & (threshold != ~min_value(best.keys))
     return threshold + ties_lose
@@ -124,8 +131,8 @@ def min_admitted(best: Candidates) -> int:
 
 @inline
 def admitted_bits(best: Candidates, keys: Vec) -> int:
-    """A bit for each of the keys that may join."""
-    # One comparison. LLVM would merge two into a choice between masks, which AVX2 makes a lane at a time.
+    """A bit for each of the keys that the list admits."""
+    # Use one comparison. LLVM would merge two into a select between masks, which AVX2 does lane by lane.
     is_closed = (best.header[COUNT] >= best.header[TIES_UNTIL]) & (
         best.header[THRESHOLD] == ~min_value(best.keys)
     )
@@ -135,7 +142,7 @@ def admitted_bits(best: Candidates, keys: Vec) -> int:
 
 @inline
 def append(best: Candidates, keys: Vec, indices: Vec, bits: int) -> None:
-    """Add the lanes whose bit is set. Call `prune_if_full` once a tile or more often."""
+    """Append the lanes whose bit is set. Call `prune_if_full` at least once per tile."""
     count = best.header[COUNT]
     compress_store(best.keys + count, keys, bits)
     compress_store(best.indices + count, indices, bits)
@@ -144,7 +151,7 @@ def append(best: Candidates, keys: Vec, indices: Vec, bits: int) -> None:
 
 @inline
 def append_tile(best: Candidates, keys: Vec, first_index: int, bits: int) -> None:
-    """As `append`, for a tile of neighbours."""
+    """As `append`, for a tile of consecutive elements."""
     count, found = best.header[COUNT], popcount(bits)
     best.header[COUNT] = count + found
     if found > _DENSE:
@@ -167,13 +174,13 @@ def prune_if_full(best: Candidates) -> None:
 
 @inline
 def first_bits(count: int) -> int:
-    """The lowest `count` bits, or all 64."""
+    """A mask of the lowest `count` bits, or of all 64."""
     return -1 if count >= TILE else (1 << count) - 1
 
 
 @routine
 def prune(best: Candidates) -> None:
-    """Drop most of what is not among the best k, from a list of k or more."""
+    """Drop most entries that are not among the best k. The list must have k entries or more."""
     count = best.header[COUNT]
     threshold, above = find_threshold(best.keys, count, (best.k, best.k // 4), best.stop)
     kept, ties = 0, best.k - above
@@ -191,11 +198,11 @@ def prune(best: Candidates) -> None:
 
 @routine
 def find_threshold(keys: Ptr[Any], count: int, goal: tuple[int, int], stop: Ptr[np.int64]) -> tuple[int, int]:
-    """A value that k of the keys reach, and a number of them that are sure to be above it.
+    """A value that k of the keys reach, and a lower bound on how many are above it, by bisection.
 
-    The `goal` is k and a slack. Either the value is the k-th largest and the number is exact, or no more
-    than k and the slack reach it. Each pass halves a range of values and shrinks it to the keys inside, so no
-    input takes more passes than a key has bits. It overwrites a vector after the keys.
+    The `goal` is k and a slack. Either the value is the k-th largest and the bound is exact, or no more than
+    `k + slack` keys reach it. Each pass halves a range of values and shrinks it to the keys inside, so no
+    input takes more passes than a key has bits. One vector after the keys is overwritten.
     """
     k, slack = goal
     low, high, above = min_value(keys), ~min_value(keys), zero()

@@ -1,4 +1,4 @@
-"""Chooses how to take a top-k."""
+"""`topk`: chooses between the `small_k` and `general` algorithms."""
 
 from tensorsift_kernels.cpu.ops.topk import small_k
 from tensorsift_kernels.cpu.ops.topk.candidates import LANES
@@ -10,12 +10,13 @@ from tensorsift_kernels.cpu.runtime.parallel_for import thread_count
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import Shape, View
 
-# Where lanes and shortlists were measured to cost the same. A lane takes `n * (k + _READ_STEPS)` steps.
+# The measured break-even points of the two algorithms. `small_k` takes `n * (k + _READ_STEPS)` steps a
+# column.
 _READ_STEPS = 4
 _ROW_STEPS = 3072
-_INNER_STEPS = 6144  # Shortlists need an inner axis transposed, and lanes do not.
-_SHORT = 128  # Up to here, inserting every element costs less than a sort.
-_SMALL_K = 16  # On an inner axis, so few places cost less than transposing, at any length.
+_INNER_STEPS = 6144  # `general` must transpose an inner axis, and `small_k` need not.
+_SHORT = 128  # Up to this length, inserting every element costs less than a sort.
+_SMALL_K = 16  # On an inner axis, inserting into this few slots costs less than transposing, at any length.
 
 
 def topk(

@@ -1,8 +1,8 @@
-"""The top-k of any shape, through a shortlist for each column.
+"""The top-k for any shape, with a candidate list for each column.
 
-Threads share the columns, in panels. When columns are few and long, each is cut into parts that are sifted
-apart and merged. On an inner axis, a panel of neighbouring columns is transposed a chunk at a time, so
-that every line of the input is read once.
+Threads divide the columns among them, in *panels* of neighbouring columns. When columns are few and long,
+each is cut into *splits* that are scanned separately and merged. On an inner axis, a panel is transposed a
+chunk at a time, so that every cache line of the input is read once.
 """
 
 import ctypes
@@ -47,32 +47,34 @@ from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import INT64, Shape
 
 PANEL = 16  # Columns at once: a cache line of 4-byte elements.
-PANEL_BYTES = 4 << 20  # Longer lists make a narrower panel. Sorting them outweighs reading lines again.
+PANEL_BYTES = 4 << 20  # Longer lists make a narrower panel: sorting them costs more than rereading lines.
 
 
 class ScanParams(NamedTuple):
+    """How `_scan` divides its work and its scratch."""
+
     panel: int
-    span: int  #: Elements in a part.
+    span: int  #: Elements in a split.
     chunk: int
     pitch: int  #: Elements from one transposed column to the next.
     tiles: int
     #: From `choose_sample`.
     samples: int
     sample_rank: int
-    # Where the pieces of a thread's scratch start. Its lists come first.
+    # The offsets of the regions of a thread's scratch. Its candidate lists come first.
     prefilter_at: int
     stage_at: int
     finish_at: int
 
 
 class _Setup(NamedTuple):
-    """All that follows from a problem's shape and the number of threads."""
+    """Everything that depends only on a problem's shape and the number of threads."""
 
     sizes: Sizes
     sizes_table: Table
     params: ScanParams
     params_table: Table
-    units: int  #: Of work.
+    units: int  #: Units of work for `_scan`.
     scratch_shape: Shape
 
 
@@ -117,7 +119,7 @@ def _choose_params(sizes: Sizes, size: int, threads: int) -> ScanParams:
     panel = max(1, min(PANEL, per_thread, PANEL_BYTES // (sizes.list_words * WORD_BYTES)))
     if inner > 1:
         panel = min(panel, inner)
-    elif n >= CHUNK // PANEL:  # Rows gain from a panel only while the call that finishes them counts.
+    elif n >= CHUNK // PANEL:  # A panel of rows saves only calls of `finish`, which matter for short rows.
         panel = 1
     span = -(-n // sizes.splits)
     chunk = min(span, CHUNK // panel // TILE * TILE if inner > 1 else CHUNK)
@@ -147,9 +149,9 @@ def _scan(
     split_lists: Ptr[np.int64],
     scratch: Ptr[np.int64],
 ) -> None:
-    """Finish whole columns through `finisher`, if there is one, or fill `split_lists` if they are in parts.
+    """Scan columns into candidate lists. The unit of work is one split of a panel.
 
-    The unit of work is one part of a panel.
+    Split columns fill `split_lists`. Whole columns go to `finisher`, a loaded `finish`, unless it is null.
     """
     order = unpack(order_table, Order)
     sizes = unpack(sizes_table, Sizes)
@@ -158,9 +160,9 @@ def _scan(
     buffers = prefilter_scratch_at(scratch + params.prefilter_at, params.tiles, x)
     stage = recast(scratch + params.stage_at, x)
     readable = address(x + sizes.columns * n if inner == 1 else stage + params.panel * params.pitch)
-    # From one column of a panel to the next.
+    # The distance from one column of a panel to the next.
     pitch, mask_pitch = (n, steps.outer) if inner == 1 else (params.pitch, steps.inner)
-    # On an inner axis, a panel stays within one run of neighbouring columns.
+    # On an inner axis, a panel stays within one group of `inner` neighbouring columns.
     group = inner if inner > 1 else sizes.columns
     for first_unit, last_unit in parts(work):
         for unit in range(first_unit, last_unit):
@@ -213,7 +215,7 @@ def _transpose(x: Ptr[Any], step: int, shape: tuple[int, int], out: Ptr[Any], pi
     rows, width = shape
     square, first = stack(x, SQUARE), 0
     while first + LANES <= rows and address(x + ((first + LANES - 1) * step + LANES)) <= end:
-        if step > PANEL:  # The hardware does not follow long strides.
+        if step > PANEL:  # The hardware prefetcher does not follow long strides.
             for row in range(first + LANES, first + 2 * LANES):
                 prefetch_far(x + row * step)
                 prefetch_far(x + (row * step + width - 1))

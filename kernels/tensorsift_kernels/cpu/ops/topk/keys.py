@@ -1,7 +1,7 @@
-"""Keys: signed integers of an element's size, of which the larger always ranks first.
+"""Sort keys: signed integers of an element's size, of which the larger always ranks first.
 
-Elements that tie share a key: both zeros, all NaNs, and all true bytes. Any other element can be had back
-from its key. Rough keys are quicker to make, and are in the same order but for breaking those ties.
+Elements that tie share a key: both zeros, all NaNs, and all true bytes. Any other element can be recovered
+from its key. *Raw* keys are cheaper to compute. They have the same order, except that they break those ties.
 """
 
 import ctypes
@@ -20,12 +20,15 @@ NO_INDEX = (1 << 63) - 1  #: Pads the indices of a row that has too few elements
 
 
 class Order(NamedTuple):
-    infinity: int  #: A float's bits for it, or 0 for other kinds.
+    """The constants that map one dtype's bits to keys, for one direction of ranking."""
+
+    infinity: int  #: The bits of a float's infinity, or 0 for other kinds.
     quiet_nan: int
     is_bool: int
     flip: int  #: The bits to invert: the top one if unsigned, and all of them if the smallest is best.
     worst: int  #: The bits that pad the values of a row that has too few elements.
-    # A rough key is the bits with `magnitude` inverted if negative, less `bias`, with `reverse` inverted.
+    # To make a raw key: invert the `magnitude` bits if negative, subtract `bias`, and invert the `reverse`
+    # bits.
     magnitude: int
     bias: int
     reverse: int
@@ -39,7 +42,7 @@ def order_of(dtype: DType, largest: bool) -> ctypes.Array[ctypes.c_int64]:
         infinity = dtype.infinity_bits
         quiet_nan = infinity | infinity >> 1
         worst = infinity | sign if largest else infinity
-        nans = ~sign - infinity  # Those with a sign wrap around to the top.
+        nans = ~sign - infinity  # Negative NaNs wrap around to the top.
         return int64s(Order(infinity, quiet_nan, False, reverse, worst, ~sign, nans, reverse))
     if dtype.kind is Kind.BOOL:
         return int64s(Order(0, 0, True, reverse, not largest, 0, sign, reverse))
@@ -64,14 +67,14 @@ def to_raw_keys(bits: Vec, order: Order) -> Vec:
 
 @inline
 def raw_to_keys(raw: Vec, order: Order) -> Vec:
-    """The keys of the elements with these rough keys."""
+    """The keys of the elements with these raw keys."""
     bits = (raw ^ order.reverse) + order.bias
     return to_keys(select(bits < 0, bits ^ order.magnitude, bits), order)
 
 
 @inline
 def from_keys(keys: Vec, order: Order) -> tuple[Vec, int]:
-    """Elements with these keys, and a bit for each lane whose key belongs to other elements too."""
+    """Elements with these keys, and a bit for each lane whose key is shared by several bit patterns."""
     bits = keys ^ order.flip
     if order.infinity:
         ambiguous = to_bits((bits == 0) | (bits == order.quiet_nan))
@@ -81,6 +84,6 @@ def from_keys(keys: Vec, order: Order) -> tuple[Vec, int]:
 
 @intrinsic
 def key_type(_: Any, like: Any) -> Lowering:
-    """Stands for the type that keys of such elements are kept in: int32, or int64 for 8 bytes."""
+    """A `like` argument for the type that stores keys: int64 for 8-byte elements, else int32."""
     result = types.CPointer(types.int64 if like.dtype.bitwidth == 64 else types.int32)
     return result(like), lambda context, *_: context.get_constant_null(result)

@@ -28,7 +28,7 @@ class Axes(NamedTuple):
 
 @inline
 def kept_bits(mask: Ptr[np.int8], step: int, count: int) -> int:
-    """A bit for each true element of the first `count`, or of the first tile if that is fewer."""
+    """A bit for each true element among the first `min(count, TILE)`."""
     if step == 1 and count >= TILE:
         bits: int = to_bits(load(mask, TILE) != 0)
         return bits

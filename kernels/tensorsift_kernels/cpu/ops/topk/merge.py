@@ -1,4 +1,4 @@
-"""Turns shortlists into results: merges each column's parts, sorts what is left, and writes the best k."""
+"""Turns candidate lists into results: merges each column's splits, sorts them, and writes the best k."""
 
 from collections.abc import Callable
 from typing import Any
@@ -42,7 +42,7 @@ from tensorsift_kernels.view import View
 
 
 def finish_words(sizes: Sizes, element_bytes: int) -> int:
-    """The scratch that `finish` needs."""
+    """The words of scratch that `finish` needs."""
     return sort_words(min(sizes.n, sizes.k + sizes.k // 4 + LANES), element_bytes)
 
 
@@ -101,9 +101,9 @@ def finish(
     first: int,
     count: int,
 ) -> None:
-    """Finish `count` columns from `first`, whose lists start at `lists`.
+    """Merge, sort and write `count` columns from `first`, whose lists start at `lists`.
 
-    Values are made from their keys. Those that share a key are read from `x`, unless it is null.
+    Values are recovered from their keys. Values with an ambiguous key are read from `x`, unless it is null.
     """
     order, sizes = unpack(order_table, Order), unpack(sizes_table, Sizes)
     n, k, inner = sizes.n, sizes.k, sizes.inner
@@ -131,7 +131,7 @@ def finish(
 
 @inline
 def merge_splits(best: Candidates, sizes: Sizes) -> None:
-    """Add a column's later lists to its first, and leave little more than k."""
+    """Merge a column's other lists into its first, and prune that to little more than k."""
     for split in range(1, sizes.splits):
         later = best.header + split * sizes.columns * sizes.list_words
         _merge(best, candidates_at(later, sizes, best.keys, best.stop))
@@ -154,7 +154,7 @@ def _merge(best: Candidates, later: Candidates) -> None:
 def _write(
     best: Candidates, rank: int, order: Order, values: Ptr[Any], indices: Ptr[np.int64], step: int
 ) -> int:
-    """Write a vector of results from `rank`, and return a bit for each whose key does not tell its value."""
+    """Write a vector of results from `rank`, and return a bit for each whose key is ambiguous."""
     count = min(LANES, best.k - rank)
     real = first_bits(max(0, min(count, best.header[COUNT] - rank)))
     found, ambiguous = from_keys(convert(load(best.keys + rank, LANES), values), order)

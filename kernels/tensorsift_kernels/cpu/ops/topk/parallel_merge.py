@@ -89,7 +89,7 @@ def finish_in_parallel(
 
 @kernel(T=_KEYS)
 def _merge(lists: Ptr[T], sizes_table: Ptr[np.int64], stop: Ptr[np.int64]) -> int:
-    """Leave one list, and return its length. Here and below, `lists` has the type of its keys."""
+    """Merge the column's lists, and return the length. In this module, `lists` has the type of its keys."""
     sizes = unpack(sizes_table, Sizes)
     best = candidates_at(recast(lists, np.int64), sizes, lists, stop)
     merge_splits(best, sizes)

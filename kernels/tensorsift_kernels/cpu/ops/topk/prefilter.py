@@ -1,8 +1,8 @@
-"""Offers a chunk of adjacent elements to a shortlist, so that few but the best ever join it.
+"""Filters a chunk of adjacent elements by per-tile maxima, so that few reach the candidate list.
 
 One pass over the chunk finds the maximum of each tile. Each is a different element's key, so the k-th largest
-of them is a floor, in whatever order the chunk comes. Only the tiles that reach it are read again, from the
-cache. When tiles are too few for that, the floor comes from a vector of maxima for each.
+of them is a valid threshold, whatever the order of the chunk. Only the tiles that reach it are read again,
+from the cache. With too few tiles, the threshold comes from each tile's `LANES` per-lane maxima instead.
 """
 
 from typing import Any, NamedTuple
@@ -52,12 +52,14 @@ from tensorsift_kernels.cpu.simd.vector import (
 CHUNK = 1 << 16  #: The most elements at once. They stay in the second-level cache for the second pass.
 _BLOCK = LANES * TILE  # Elements whose tiles' maxima fill a vector.
 _BLOCK_LANES = LANES * LANES
-_FOLDED = 4  # Folding a tile further, by itself, would waste most lanes.
+_FOLDED = 4  # Reducing one tile to fewer maxima than this would waste most lanes.
 _BLOCK_FOLDED = LANES * _FOLDED
-_MAX_COUNTED = 2 * LANES  # Up to here, comparing every pair finds a floor sooner than bisecting.
+_MAX_COUNTED = 2 * LANES  # Up to this many keys, comparing every pair is faster than bisection.
 
 
 class Chunk(NamedTuple):
+    """Adjacent elements of one column, with their mask."""
+
     x: Ptr[Any]
     size: int
     first_index: int
@@ -67,7 +69,7 @@ class Chunk(NamedTuple):
 
 
 class PrefilterScratch(NamedTuple):
-    """Scratch. The maxima are rough keys."""
+    """The prefilter's scratch memory. The maxima are raw keys."""
 
     last_tile: Ptr[Any]
     tile_maxima: Ptr[Any]
@@ -76,7 +78,7 @@ class PrefilterScratch(NamedTuple):
 
 
 def prefilter_words(tiles: int, element_bytes: int) -> int:
-    """The scratch for chunks of up to `tiles`, a multiple of `TILE`."""
+    """The words of scratch for chunks of up to `tiles` tiles, which is a multiple of `TILE`."""
     elements = TILE + tiles + tiles * LANES
     return elements * element_bytes // WORD_BYTES + key_words((tiles + 1) * LANES, element_bytes)
 
@@ -98,6 +100,7 @@ def is_worth_filtering(tiles: int, k: int) -> bool:
 
 @inline
 def offer_chunk(chunk: Chunk, order: Order, best: Candidates, buffers: PrefilterScratch) -> None:
+    """Add the chunk's elements that may be among the best k to `best`."""
     # The last tile is read whole, and so from a copy if that would leave the array.
     whole, tiles = chunk.size - chunk.size % TILE, -(-chunk.size // TILE)
     last = chunk.x + whole
@@ -143,7 +146,7 @@ def _kept(chunk: Chunk, start: int) -> int:
 def _find_maxima(
     chunk: Chunk, last: Ptr[Any], order: Order, buffers: PrefilterScratch, keep_lanes: bool
 ) -> None:
-    """Fill the maxima, in whole bands. What is masked or past the end counts as the worst element."""
+    """Fill the maxima, in whole blocks. Elements that are masked out or past the end count as the worst."""
     whole, out, folded = chunk.size - chunk.size % TILE, buffers.lane_maxima, stack(last, _BLOCK_FOLDED)
     for block in range(0, chunk.size, _BLOCK):
         if block + _BLOCK <= whole and not address(chunk.mask):
@@ -177,7 +180,7 @@ def _keep_maxima(tile: Vec, lanes: Ptr[Any], folded: Ptr[Any]) -> None:
 
 @inline
 def _min_of_last(chunk: Chunk, k: int, order: Order) -> int:
-    """What the last k elements all reach. If the chunk rises, no floor is higher."""
+    """A key that the last k elements all reach. For an ascending chunk, this is a near-exact threshold."""
     end = chunk.x + (chunk.size - LANES)
     least = to_keys(load(end, LANES), order)
     for back in range(LANES, k, LANES):
@@ -194,7 +197,7 @@ def _larger_of_pairs(keys: Vec) -> Vec:
 
 @inline
 def _passing_tiles(buffers: PrefilterScratch, first: int, order: Order, best: Candidates) -> int:
-    """A bit for each of 64 tiles that may have a key to offer."""
+    """A bit for each of 64 tiles whose maximum the list admits."""
     return admitted_bits(
         best, convert(raw_to_keys(load(buffers.tile_maxima + first, TILE), order), best.keys)
     )
@@ -202,7 +205,7 @@ def _passing_tiles(buffers: PrefilterScratch, first: int, order: Order, best: Ca
 
 @inline
 def _threshold_of(maxima: Ptr[Any], total: int, order: Order, groups: Ptr[Any], best: Candidates) -> int:
-    """Fold the maxima into a few times k groups, and find what k of those reach."""
+    """Reduce the maxima to a small multiple of k groups, and return a key that k of the groups reach."""
     count = min(total, (2 if 2 * best.k <= _MAX_COUNTED else 4) * best.k)
     count += -count % LANES
     for first in range(0, count, LANES):

@@ -1,4 +1,4 @@
-"""The operands of a top-k, and the sizes by which every way of taking one divides its work."""
+"""The operands of a top-k, and the cost model that its algorithms and `search` share."""
 
 import ctypes
 from typing import Any, NamedTuple
@@ -7,11 +7,11 @@ from tensorsift_kernels.cpu.ops.topk.candidates import TILE
 from tensorsift_kernels.cpu.runtime.kernel import int64s
 from tensorsift_kernels.view import View
 
-RESULT_BYTES = 128  # Placing one result takes as long as reading this many bytes.
+RESULT_BYTES = 128  # Sorting and writing one result takes as long as reading this many bytes.
 SPLITS_PER_THREAD = 8  # Threads that start late or run slowly then still finish together.
-SPLIT_PER_K = 16  # A part is this many times longer than k or more, or merging costs what splitting saves.
+SPLIT_PER_K = 16  # A split has at least this many times k elements, or merging costs what splitting saves.
 
-CACHED_SHAPES = 1024  #: Planning takes longer than a small top-k, and callers repeat their shapes.
+CACHED_SHAPES = 1024  #: Choosing parameters takes longer than a small top-k, and callers repeat shapes.
 
 #: A named tuple of integers, ready to pass to a kernel.
 Table = ctypes.Array[ctypes.c_int64]
@@ -39,5 +39,5 @@ class Problem(NamedTuple):
 
 
 def split_count(n: int, k: int, threads: int) -> int:
-    """How many parts to cut a column into, when there are too few columns to share."""
+    """How many splits to cut a column into, when there are too few columns to keep the threads busy."""
     return max(1, min(SPLITS_PER_THREAD * threads, n // max(SPLIT_PER_K * k, TILE))) if threads > 1 else 1

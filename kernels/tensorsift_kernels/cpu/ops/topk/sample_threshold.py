@@ -1,7 +1,7 @@
-"""Guesses a long column's floor from a sample, for a k so large that a chunk's maxima give none.
+"""Estimates a long column's threshold from a sample, for a k too large for the prefilter to find one.
 
-Without a floor, a shortlist fills and is pruned many times. The guess is a little low, and a column on which
-it still proves too high is sifted again without it, so it never changes a result.
+Without a threshold, a candidate list fills and is pruned many times. The estimate is deliberately low. If it
+still proves too high, the column is scanned again without it, so it never changes a result.
 """
 
 import math
@@ -16,12 +16,12 @@ from tensorsift_kernels.cpu.simd.vector import convert, load, store
 
 MIN_K = 2048
 MAX_SAMPLES = 8192
-MARGIN = 3  # In standard deviations. About one guess in a thousand is then too high.
+MARGIN = 3  # In standard deviations. About one estimate in a thousand is then too high.
 _SCRAMBLE = 0x9E37_79B9  # Multiples of the golden ratio keep the samples out of step with any period.
 
 
 def choose_sample(n: int, k: int) -> tuple[int, int]:
-    """How many elements to sample, or 0, and how many of those should reach the floor."""
+    """How many elements to sample, or 0, and the rank in the sample of the threshold."""
     if n <= CHUNK or not MIN_K <= k <= n // 2:
         return 0, 0
     samples = min(k, MAX_SAMPLES)
@@ -31,7 +31,7 @@ def choose_sample(n: int, k: int) -> tuple[int, int]:
 
 @inline
 def sample_threshold(x: Ptr[Any], n: int, sampling: tuple[int, int], order: Order, best: Candidates) -> None:
-    """Take one element from each of many equal stretches. The list, which is empty, holds their keys."""
+    """Set an empty list's threshold from a stratified sample. The list's memory holds the sampled keys."""
     samples, rank = sampling
     stratum = n // samples
     for sample in range(samples):

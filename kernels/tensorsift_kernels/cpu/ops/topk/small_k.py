@@ -1,7 +1,7 @@
-"""The top-k for a small k or short columns, with a column in each lane of a vector.
+"""The top-k for a small k or short columns: insertion sort, with a column in each vector lane.
 
-Every lane keeps its best k in order, and a new element is inserted into all lanes at once. Nothing is paid
-for each column, which suits short ones, and neighbouring columns of an inner axis load as they lie.
+Every lane keeps its best k in sorted *slots*, and a new element is inserted into all lanes at once. There is
+no fixed cost per column, which suits short ones, and neighbouring columns of an inner axis need no transpose.
 """
 
 import ctypes
@@ -45,15 +45,17 @@ from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import INT64, Shape
 
 MAX_N = (1 << 31) - 1  #: Positions are held in lanes as wide as the keys.
-PANEL = 512  # Columns at once: a long enough run of each row to stream,
-_MAX_SLOTS = 8192  # but with no more places than stay in the cache.
+PANEL = 512  # The most columns at once: enough of each row for sequential reads.
+_MAX_SLOTS = 8192  # The most slots in a panel, so that they stay in the cache.
 _NARROW_ELEMENTS = 512
 _BLOCK = LANES  # Positions that are read at once.
-_MAX_GATHERED = 3  # So few are read faster item by item than by transposing a square.
-_EMPTY = -1  # The position in a place that nothing has filled.
+_MAX_GATHERED = 3  # Up to this many positions are read faster item by item than by transposing a square.
+_EMPTY = -1  # The position in an empty slot.
 
 
 class PanelParams(NamedTuple):
+    """The shape of a top-k, and the columns in a panel, which is the unit of work."""
+
     columns: int
     n: int
     inner: int
@@ -71,6 +73,8 @@ class Operand(NamedTuple):
 
 
 class Results(NamedTuple):
+    """The outputs, and where each column of a panel starts in them."""
+
     values: Ptr[Any]
     indices: Ptr[np.int64]
     starts: Ptr[np.int64]
@@ -93,7 +97,7 @@ def _choose_panels(shape: Shape, k: int, size: int, threads: int) -> tuple[Table
     outer, n, inner = shape
     columns = outer * inner
     panel = min(PANEL, whole_vectors(min(_MAX_SLOTS // k, -(-columns // threads))))
-    if inner < LANES:  # Such columns lie one after another, so a narrow panel streams too.
+    if inner < LANES:  # Such columns are contiguous, so a narrow panel is read sequentially too.
         panel = min(panel, whole_vectors(max(1, _NARROW_ELEMENTS // n)))
     params = PanelParams(columns, n, inner, k, panel)
     return int64s(params), -(-columns // panel), (threads, key_words(2 * k * panel, size))
@@ -121,7 +125,7 @@ def _select(
     )
     mask_operand = Operand(mask, steps, stack(np.int64, PANEL), _end_of(mask, steps, params))
     out = Results(values, indices, stack(np.int64, PANEL))
-    # For each vector of columns, k places, each a vector of keys and a vector of positions.
+    # For each vector of columns, k slots. A slot is a vector of keys and a vector of positions.
     slots = recast(scratch, key_type(x))
     for start, end in parts(work):
         for panel in range(start, end):
@@ -143,10 +147,10 @@ def _select(
                         source, mask_operand, (column, position), order, slots + 2 * k * column, params
                     )
             for column in range(0, width, LANES):
-                held = slots + 2 * k * column
-                if not _write_neighbours(source, column, held, out, order, params):
+                column_slots = slots + 2 * k * column
+                if not _write_neighbours(source, column, column_slots, out, order, params):
                     for lane in range(min(LANES, width - column)):
-                        done = _write_column(source, column + lane, held + lane, out, params)
+                        done = _write_column(source, column + lane, column_slots + lane, out, params)
                         if done < k:
                             _pad_column(source, mask_operand, (column + lane, done), out, order, params)
 
@@ -177,15 +181,15 @@ def _find_starts(starts: Ptr[np.int64], steps: Axes, first: int, width: int, inn
 
 @inline
 def _prefetch(source: Operand, column: int, position: int, params: PanelParams) -> None:
-    """The hardware follows neither pattern of reads."""
+    """Prefetch as much as one block reads. The hardware prefetcher follows neither access pattern."""
     x = source.items + source.starts[0]
-    if params.inner >= LANES:  # As much of the next slab, a row at a time, which memory serves far faster.
+    if params.inner >= LANES:  # From the next block, a row at a time, which memory serves far faster.
         x += (position + _BLOCK) * params.inner if position + _BLOCK < params.n else params.panel
         row, offset = divmod(column * min(_BLOCK, params.n), params.panel)
         for _ in range(min(_BLOCK, params.n)):
             prefetch_far(x + (row * params.inner + offset))
             row, offset = (row + 1, 0) if offset + LANES == params.panel else (row, offset + LANES)
-    else:  # As much of the next panel, which follows this one.
+    else:  # From the next panel, which follows this one.
         x += (params.panel + column) * params.n + position * LANES
         for line in range(SQUARE // per_line(x)):
             prefetch(x + line * per_line(x))
@@ -217,7 +221,7 @@ def _insert_block(
     slots: Ptr[Any],
     params: PanelParams,
 ) -> None:
-    """Insert a slab into a vector of columns, but for the positions that beat no lane's last place."""
+    """Insert a block into a vector of columns, skipping the positions that beat no lane's last slot."""
     (column, position), k = corner, params.k
     count = min(_BLOCK, params.n - position)
     block, flags = stack(source.items, SQUARE), stack(np.int8, SQUARE)
@@ -242,16 +246,16 @@ def _insert_block(
 
 @inline
 def _insert(slots: Ptr[Any], depth: int, keys: tuple[Vec, Vec], positions: tuple[int, int]) -> None:
-    """Put each key before the first that it beats, and move the rest down. Two at once halve the stores."""
+    """Insert two keys, each before the first that it beats. Inserting two at once halves the stores."""
     first = (keys[0], splat(slots, LANES, positions[0]))
     second = (keys[1], splat(slots, LANES, positions[1]))
     for rank in range(depth):
         slot = slots + 2 * rank * LANES
-        held = (load(slot, LANES), load(slot + LANES, LANES))
-        held, first = _exchange(keys[0] > held[0], held, first)
-        held, second = _exchange(keys[1] > held[0], held, second)
-        store(slot, held[0])
-        store(slot + LANES, held[1])
+        current = (load(slot, LANES), load(slot + LANES, LANES))
+        current, first = _exchange(keys[0] > current[0], current, first)
+        current, second = _exchange(keys[1] > current[0], current, second)
+        store(slot, current[0])
+        store(slot + LANES, current[1])
 
 
 @inline
@@ -286,7 +290,7 @@ def _write_neighbours(
 
 @inline
 def _write_column(source: Operand, column: int, slots: Ptr[Any], out: Results, params: PanelParams) -> int:
-    """Write the places of one lane, and return how many are full."""
+    """Write the slots of one lane, and return how many are full."""
     elements, at = source.items + source.starts[column], out.starts[column]
     for rank in range(params.k):
         position = slots[(2 * rank + 1) * LANES]
@@ -306,10 +310,10 @@ def _pad_column(
     order: Order,
     params: PanelParams,
 ) -> None:
-    """End a column that has empty places: with elements of the lowest key, which beat none, then padding."""
+    """Complete a column with empty slots: first elements of the lowest key, never inserted, then padding."""
     (column, done), inner = progress, params.inner
     values, indices = out.values + out.starts[column], out.indices + out.starts[column]
-    if not order.infinity and item_bytes(values) >= 4:  # No other element has that key.
+    if not order.infinity and item_bytes(values) >= 4:  # Only these dtypes can have the lowest key.
         for position in range(params.n):
             if done == params.k:
                 return

@@ -1,8 +1,8 @@
 """A stable sort of keys with their indices, largest first.
 
-It is a radix sort from the top that fits each digit to the range of the keys at hand, so that clustered keys
-spread out as well as uniform ones, and a bucket of ties is done at once. Small buckets are ranked by
-counting, in vectors and with no branch on the data.
+The algorithm is an MSD radix sort that fits each digit to the range of the bucket's keys, so that clustered
+keys spread out as well as uniform ones, and a bucket of ties needs no more passes. Small buckets are ranked
+by counting, in vectors and with no branch on the data.
 """
 
 from typing import Any, NamedTuple
@@ -32,24 +32,25 @@ from tensorsift_kernels.cpu.simd.vector import (
     to_bits,
 )
 
-MAX_COUNTED = 64  #: Up to here, comparing every pair beats another digit.
+MAX_COUNTED = 64  #: Up to this many entries, comparing every pair beats another radix pass.
 _MAX_GROUP = 32  # Neighbouring buckets are ranked together up to this size, which fills the vectors.
 DIGIT_BITS = 11
-# More entries than this leave the first-level cache. The lines being written for fewer buckets still fit it.
+# More entries than `_CACHED` overflow the first-level cache. A shorter digit keeps the lines being written in
+# it.
 _CACHED, _UNCACHED_BITS = 8192, 8
 BUCKETS = 1 << DIGIT_BITS
 _UNROLL = 8
 
 
 class Entries(NamedTuple):
-    """Both arrays can be read for a vector past their end."""
+    """Keys and their indices. Both arrays can be read for a vector past their end."""
 
     keys: Ptr[Any]
     indices: Ptr[np.int64]
 
 
 def sort_words(count: int, element_bytes: int) -> int:
-    """The scratch for sorting up to `count` entries: a second copy, and a stack of unsorted buckets."""
+    """The words of scratch for sorting up to `count` entries: a second copy, and a stack of buckets."""
     if count <= MAX_COUNTED:
         return 0
     capacity = whole_vectors(count) + LANES
@@ -66,7 +67,7 @@ def sort(primary: Entries, count: int, scratch: Ptr[np.int64], stop: Ptr[np.int6
 
 @inline
 def count_above(vector: Vec, keys: Ptr[Any], count: int) -> Vec:
-    """How many of the keys are above each lane. They are padded to whole vectors with the lowest key."""
+    """How many of `keys` are above each lane. `keys` is padded to whole vectors with the lowest key."""
     above = splat(keys, LANES, 0)
     for first in range(0, count, _UNROLL):
         for at in range(_UNROLL):
@@ -80,7 +81,7 @@ def _rank_few(source: Entries, primary: Entries, start: int, end: int) -> None:
     keys = stack(primary.keys, MAX_COUNTED)
     ranks = stack(primary.keys, MAX_COUNTED)
     indices = stack(np.int64, MAX_COUNTED)
-    positions = stack(np.int32, MAX_COUNTED)  # Ties share a rank, and take the places from there on in turn.
+    positions = stack(np.int32, MAX_COUNTED)  # Ties share a rank, and take consecutive positions from it.
     for at in range(0, count, LANES):
         inside = iota(np.int32, LANES) < count - at
         store(keys + at, select(inside, load(source.keys + (start + at), LANES), min_value(keys)))
@@ -97,7 +98,7 @@ def _rank_few(source: Entries, primary: Entries, start: int, end: int) -> None:
 
 @routine
 def _sort_monotonic(primary: Entries, count: int, stop: Ptr[np.int64]) -> bool:
-    """Sort keys that never rise or never fall, which are common and slow to distribute, or return False."""
+    """Sort keys that are already monotonic, or return False. They are common, and slow to distribute."""
     rises = falls = 0
     for at in range(0, count - 1, LANES):
         keys, later = load(primary.keys + at, LANES), load(primary.keys + (at + 1), LANES)
@@ -128,7 +129,10 @@ def _reverse(items: Ptr[Any], count: int, stop: Ptr[np.int64]) -> None:
 
 @routine
 def _sort_many(primary: Entries, count: int, scratch: Ptr[np.int64], stop: Ptr[np.int64]) -> None:
-    """Each digit moves a bucket between `primary` and the scratch, and a finished one goes home."""
+    """Radix sort.
+
+    Each pass moves a bucket between `primary` and the scratch; sorted ones end in `primary`.
+    """
     capacity = count + -count % LANES + LANES
     secondary = Entries(recast(scratch + capacity, primary.keys), scratch)
     pending, ends = recast(secondary.keys + capacity, np.int64), stack(np.int64, BUCKETS)
@@ -165,7 +169,7 @@ def _sort_many(primary: Entries, count: int, scratch: Ptr[np.int64], stop: Ptr[n
 
 
 class Digit(NamedTuple):
-    """A key's bucket is its distance below `high`, less the last `shift` bits."""
+    """One radix pass: a key's bucket is `(high - key) >> shift`."""
 
     high: int
     shift: int
