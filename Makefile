@@ -13,13 +13,17 @@ LOCK := $(BIN)/uv pip compile --quiet --no-header --no-annotate --generate-hashe
 LOWEST_SAMPLE := access.py cli.py monitoring.py operands.py processes.py sdk.py store.py wire.py
 
 .PHONY: lock test-deploy demo test test-faults lint generate check-generated kernels test-cuda test-gpu examples bench bench-gpu
-.PHONY: test-cluster bench-cluster test-lowest
+.PHONY: test-cluster bench-cluster test-lowest test-levels
 
 demo: $(VENV)/.base
 	$(BIN)/tensorsift demo
 
 test: $(VENV)/.test kernels
 	$(PYTEST)
+
+# A sample of the kernel tests on the AVX2 and generic vector levels, where those are below the host's.
+test-levels: $(VENV)/.test
+	$(BIN)/python -m tests.kernels.levels
 
 test-faults: $(VENV)/.test kernels
 	$(PYTEST) --full tests/service/faults
