@@ -146,10 +146,8 @@ def gather(cpu: Cpu, launch: Launch, x: View, indices: View, out: View, fill: Vi
             counters.count("cpu.gather.reused_offsets")
         if streaming and not (out.address | row_bytes) % _stream_alignment(row_bytes):
             counters.count("cpu.gather.streaming")
-        function, short_args = (
-            cpu.load(_gather, launch),
-            (x, outer, *args, streaming, ahead, lead, sweep_rate),
-        )
+        function = cpu.load(_gather, launch)
+        short_args = (x, outer, *args, streaming, ahead, lead, sweep_rate)
         bad = parallel_for(cpu, launch, function, short_args, rows, traffic, LINE_BYTES)
     else:
         counters.count("cpu.gather.long_rows")

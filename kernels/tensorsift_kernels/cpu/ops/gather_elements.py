@@ -136,18 +136,8 @@ def gather_elements(cpu: Cpu, launch: Launch, x: View, indices: View, axis: int,
             counters.count("cpu.gather_elements.prefetch_sweep")
         if streaming:
             counters.count("cpu.gather_elements.streaming")
-        args = (
-            x,
-            bases,
-            size,
-            extent,
-            x.strides[axis],
-            indices,
-            layout_of(indices),
-            out,
-            streaming,
-            *prefetching,
-        )
+        source = x, bases, size, extent, x.strides[axis]
+        args = *source, indices, layout_of(indices), out, streaming, *prefetching
         traffic = indices.nbytes + out.nbytes + min(x.nbytes, out.size * LINE_BYTES)
         function = cpu.load(_gather_elements, launch)
         if not any(parallel_for(cpu, launch, function, args, out.size, traffic, LINE_BYTES)):

@@ -115,16 +115,8 @@ def _choose_tiling(shape: Shape, out_shape: Shape) -> _Tiling:
     folded = [axis for axis in range(tiled_axis, len(extents)) if is_summed[axis]]
     tile = (*extents[:tiled_axis], height, *extents[tiled_axis + 1 :])
     folds = [len(folded), *(field for axis in folded for field in (tile[axis], strides[axis]))]
-    sizes = (
-        extents[tiled_axis],
-        height,
-        strides[tiled_axis],
-        kept_slices,
-        summed_slices,
-        results,
-        addends,
-        partials,
-    )
+    axis_sizes = extents[tiled_axis], height, strides[tiled_axis]
+    sizes = *axis_sizes, kept_slices, summed_slices, results, addends, partials
     layouts = (
         layout(tuple(extents[axis] for axis in axes), tuple(strides[axis] for axis in axes))
         for axes in (kept, summed)

@@ -66,7 +66,7 @@ PER_QUERY_MASK_BATCH = 2 * MAX_TILE_QUERIES
 _SPARSE = 4  # Up to this many rows of a tile are listed faster one by one.
 
 
-class Batching(NamedTuple):
+class ScanParams(NamedTuple):
     """How `_scan` divides its work."""
 
     batch: int
@@ -120,7 +120,7 @@ def search(
         PER_QUERY_MASK_BATCH if mask_pitch else BATCH,
         round_size if splits > threads else -(-round_size // threads),
     )
-    batching = int64s(Batching(batch, -(-n // splits), d * table.dtype.size, mask_pitch))
+    params = int64s(ScanParams(batch, -(-n // splits), d * table.dtype.size, mask_pitch))
 
     chunk, word, stop = chunk_rows(table), WORD_OF_SIZE[size], ctypes.byref(launch.stop)
     scoring, order = scoring_for(cpu, table, metric, batch, chunk + LANES), order_of(values.dtype, largest)
@@ -134,7 +134,7 @@ def search(
         tables = (order, int64s(sizes), stop)
         query_data = queries.address + first * d * size
         kept = None if mask is None else mask.address + first * mask_pitch
-        args = table, query_data, kept, scoring, scorer, batching, *tables, lists
+        args = table, query_data, kept, scoring, scorer, params, *tables, lists
         parallel_for(cpu, launch, scan, args, splits * -(-sizes.columns // batch), traffic, scratch=scratch)
         out = (values.address + first * k * size, indices.address + first * k * WORD_BYTES)
         finish_splits(cpu, launch, finisher, (None, *out, *tables), sizes, lists, scratch)
@@ -148,7 +148,7 @@ def _scan(
     mask: Ptr[np.int8],
     scoring_table: Ptr[np.int64],
     scorer: Ptr[np.uint8],
-    batching_table: Ptr[np.int64],
+    params_table: Ptr[np.int64],
     order_table: Ptr[np.int64],
     sizes_table: Ptr[np.int64],
     stop: Ptr[np.int64],
@@ -159,7 +159,7 @@ def _scan(
 
     `T` holds their bits.
     """
-    scoring, batching = unpack(scoring_table, Scoring), unpack(batching_table, Batching)
+    scoring, params = unpack(scoring_table, Scoring), unpack(params_table, ScanParams)
     order, sizes = unpack(order_table, Order), unpack(sizes_table, Sizes)
     listed = scratch if address(mask) else null(scratch)
     scores = recast(scratch + scoring.chunk + TILE, queries)
@@ -167,8 +167,8 @@ def _scan(
     for first_unit, last_unit in parts(work):
         for unit in range(first_unit, last_unit):
             batch, split = divmod(unit, sizes.splits)
-            first = batch * batching.batch
-            width = min(batching.batch, sizes.columns - first)
+            first = batch * params.batch
+            width = min(params.batch, sizes.columns - first)
             lists = split_lists + (split * sizes.columns + first) * sizes.list_words
             for query in range(width):
                 best = candidates_at(lists + query * sizes.list_words, sizes, queries, stop)
@@ -178,15 +178,13 @@ def _scan(
                         best, candidates_at(earlier + query * sizes.list_words, sizes, queries, stop)
                     )
             earlier, earlier_batch = lists, batch
-            start, end = split * batching.span, min((split + 1) * batching.span, sizes.n)
+            start, end = split * params.span, min((split + 1) * params.span, sizes.n)
             while start < end and not poll(stop):
                 count = min(scoring.chunk, end - start)
-                rows, after = table + start * batching.row_bytes, start + count
+                rows, after = table + start * params.row_bytes, start + count
                 if address(mask):
                     masks = Masks(
-                        mask + first * batching.mask_pitch,
-                        width if batching.mask_pitch else 1,
-                        batching.mask_pitch,
+                        mask + first * params.mask_pitch, width if params.mask_pitch else 1, params.mask_pitch
                     )
                     rows, (count, after) = table, _list_rows(masks, (start, end), listed, scoring.chunk, stop)
                 for done in range(0, width, PASS_QUERIES):
@@ -195,9 +193,7 @@ def _scan(
                     invoke(scorer, (rows, listed, count, query_data, pass_size, scores, scoring_table, stop))
                     for query in range(done, done + pass_size):
                         own_mask = (
-                            mask + (first + query) * batching.mask_pitch
-                            if batching.mask_pitch
-                            else null(mask)
+                            mask + (first + query) * params.mask_pitch if params.mask_pitch else null(mask)
                         )
                         scored = Scored(
                             scores + (query - done) * scoring.pitch, count, start, listed, own_mask

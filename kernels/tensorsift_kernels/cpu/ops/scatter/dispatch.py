@@ -173,17 +173,8 @@ def _apply(
     for optimisation in partitioning.optimisations:
         counters.count(optimisation)
     stop_flag = ctypes.addressof(launch.stop)
-    args = (
-        x,
-        partitioning.bases,
-        indices,
-        partitioning.indices,
-        updates,
-        partitioning.params,
-        reduce,
-        dtype.kind,
-        stop_flag,
-    )
+    operands = x, partitioning.bases, indices, partitioning.indices, updates
+    args = *operands, partitioning.params, reduce, dtype.kind, stop_flag
     return any(parallel_for(cpu, launch, function, args, partitioning.units, partitioning.traffic))
 
 

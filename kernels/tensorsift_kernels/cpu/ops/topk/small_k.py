@@ -123,7 +123,7 @@ def _select(
     source = Operand(
         x, Axes(n * inner, inner, zero() + 1), stack(np.int64, PANEL), address(x + params.columns * n)
     )
-    mask_operand = Operand(mask, steps, stack(np.int64, PANEL), _end_of(mask, steps, params))
+    kept = Operand(mask, steps, stack(np.int64, PANEL), _end_of(mask, steps, params))
     out = Results(values, indices, stack(np.int64, PANEL))
     # For each vector of columns, k slots. A slot is a vector of keys and a vector of positions.
     slots = recast(scratch, key_type(x))
@@ -134,7 +134,7 @@ def _select(
             _find_starts(source.starts, source.steps, first, width, inner)
             _find_starts(out.starts, Axes(k * inner, inner, zero() + 1), first, width, inner)
             if address(mask):
-                _find_starts(mask_operand.starts, steps, first, width, inner)
+                _find_starts(kept.starts, steps, first, width, inner)
             for at in range(0, 2 * k * (width + -width % LANES), 2 * LANES):
                 store(slots + at, splat(slots, LANES, min_value(slots)))
                 store(slots + (at + LANES), splat(slots, LANES, _EMPTY))
@@ -143,16 +143,14 @@ def _select(
                     return
                 for column in range(0, width, LANES):
                     _prefetch(source, column, position, params)
-                    _insert_block(
-                        source, mask_operand, (column, position), order, slots + 2 * k * column, params
-                    )
+                    _insert_block(source, kept, (column, position), order, slots + 2 * k * column, params)
             for column in range(0, width, LANES):
                 column_slots = slots + 2 * k * column
                 if not _write_neighbours(source, column, column_slots, out, order, params):
                     for lane in range(min(LANES, width - column)):
                         done = _write_column(source, column + lane, column_slots + lane, out, params)
                         if done < k:
-                            _pad_column(source, mask_operand, (column + lane, done), out, order, params)
+                            _pad_column(source, kept, (column + lane, done), out, order, params)
 
 
 @inline
@@ -215,7 +213,7 @@ def _read_block(operand: Operand, column: int, position: int, count: int, block:
 @inline
 def _insert_block(
     source: Operand,
-    mask_operand: Operand,
+    kept: Operand,
     corner: tuple[int, int],
     order: Order,
     slots: Ptr[Any],
@@ -226,12 +224,12 @@ def _insert_block(
     count = min(_BLOCK, params.n - position)
     block, flags = stack(source.items, SQUARE), stack(np.int8, SQUARE)
     _read_block(source, column, position, count, block)
-    if address(mask_operand.items):
-        _read_block(mask_operand, column, position, count, flags)
+    if address(kept.items):
+        _read_block(kept, column, position, count, flags)
     keys, threshold, entering = stack(slots, SQUARE), load(slots + 2 * (k - 1) * LANES, LANES), 0
     for at in range(count):
         vector = convert(to_keys(load(block + at * LANES, LANES), order), slots)
-        if address(mask_operand.items):
+        if address(kept.items):
             vector = select(load(flags + at * LANES, LANES) != 0, vector, min_value(slots))
         store(keys + at * LANES, vector)
         entering |= (to_bits(vector > threshold) != 0) << at
@@ -303,12 +301,7 @@ def _write_column(source: Operand, column: int, slots: Ptr[Any], out: Results, p
 
 @inline
 def _pad_column(
-    source: Operand,
-    mask_operand: Operand,
-    progress: tuple[int, int],
-    out: Results,
-    order: Order,
-    params: PanelParams,
+    source: Operand, kept: Operand, progress: tuple[int, int], out: Results, order: Order, params: PanelParams
 ) -> None:
     """Complete a column with empty slots: first elements of the lowest key, never inserted, then padding."""
     (column, done), inner = progress, params.inner
@@ -319,8 +312,7 @@ def _pad_column(
                 return
             value = source.items[source.starts[column] + position * inner]
             is_kept = (
-                not address(mask_operand.items)
-                or mask_operand.items[mask_operand.starts[column] + position * mask_operand.steps.n] != 0
+                not address(kept.items) or kept.items[kept.starts[column] + position * kept.steps.n] != 0
             )
             values[done * inner], indices[done * inner] = value, position
             done += is_kept & (value ^ order.flip == min_value(values))
