@@ -21,7 +21,7 @@ from numba.extending import intrinsic, register_jitable
 from tensorsift_kernels.compiler.pool import COMPILE_POOL
 from tensorsift_kernels.compiler.signature import Template
 from tensorsift_kernels.cpu.runtime import object_code, target
-from tensorsift_kernels.cpu.simd.vector import Lowering
+from tensorsift_kernels.cpu.runtime.llvm import Lowering
 from tensorsift_kernels.launch import Launch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

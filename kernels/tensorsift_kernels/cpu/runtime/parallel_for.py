@@ -24,7 +24,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model
 from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cpu.runtime.device import Cpu
-from tensorsift_kernels.cpu.simd.vector import I64, Lowering, call
+from tensorsift_kernels.cpu.runtime.llvm import I64, Lowering, call
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View
 

@@ -22,19 +22,9 @@ from numba.extending import intrinsic
 
 from tensorsift_kernels.cpu.runtime import target
 from tensorsift_kernels.cpu.runtime.kernel import inline
+from tensorsift_kernels.cpu.runtime.llvm import I32, Lowering, call
 from tensorsift_kernels.cpu.simd.shuffle import shuffle
-from tensorsift_kernels.cpu.simd.vector import (
-    I32,
-    Lowering,
-    Vec,
-    VecType,
-    call,
-    convert,
-    minimum,
-    reinterpret,
-    select,
-    suffix,
-)
+from tensorsift_kernels.cpu.simd.vector import Vec, VecType, convert, minimum, reinterpret, select, suffix
 from tensorsift_kernels.view import DType, Kind
 
 FLOAT16, BFLOAT16 = "uint16", "int16"

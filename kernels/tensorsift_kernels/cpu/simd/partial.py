@@ -12,17 +12,8 @@ from numba.extending import intrinsic
 from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cpu.runtime import target
 from tensorsift_kernels.cpu.runtime.kernel import inline
-from tensorsift_kernels.cpu.simd.vector import (
-    I1,
-    Lowering,
-    Vec,
-    address,
-    load,
-    load_first,
-    stack,
-    store,
-    store_first,
-)
+from tensorsift_kernels.cpu.runtime.llvm import I1, Lowering
+from tensorsift_kernels.cpu.simd.vector import Vec, address, load, load_first, stack, store, store_first
 
 
 @intrinsic

@@ -10,17 +10,8 @@ from numba.extending import intrinsic
 
 from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cpu.runtime.kernel import inline
-from tensorsift_kernels.cpu.simd.vector import (
-    I32,
-    I64,
-    LINE_BYTES,
-    Lowering,
-    VecType,
-    call,
-    per_line,
-    prefetch,
-    recast,
-)
+from tensorsift_kernels.cpu.runtime.llvm import I32, I64, Lowering, call
+from tensorsift_kernels.cpu.simd.vector import LINE_BYTES, VecType, per_line, prefetch, recast
 
 AHEAD_BYTES = 1 << 10
 

@@ -6,7 +6,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from tensorsift_kernels.cpu.simd.vector import I64, Lowering
+from tensorsift_kernels.cpu.runtime.llvm import I64, Lowering
 
 
 @intrinsic

@@ -9,17 +9,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from tensorsift_kernels.cpu.runtime import target
-from tensorsift_kernels.cpu.simd.vector import (
-    I1,
-    I32,
-    I64,
-    LINE_BYTES,
-    Lowering,
-    VecType,
-    call,
-    register_bytes,
-    suffix,
-)
+from tensorsift_kernels.cpu.runtime.llvm import I1, I32, I64, Lowering, call
+from tensorsift_kernels.cpu.simd.vector import LINE_BYTES, VecType, register_bytes, suffix
 
 TABLE_LANES = 8  # Without a compress instruction, a table holds the lane order for each byte of a mask.
 MAX_SQUARE_SIDE = 16  # More rows than this would not stay in registers.

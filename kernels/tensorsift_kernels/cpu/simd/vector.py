@@ -16,14 +16,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from tensorsift_kernels.cpu.runtime import target
+from tensorsift_kernels.cpu.runtime.llvm import I1, I32, I64, Lowering, call
 
-I1, I32, I64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
 LINE_BYTES = 64
 
 #: Annotates a vector in a kernel.
 Vec = Any
-#: An intrinsic's signature, and the function that emits its IR.
-Lowering = tuple[Any, Callable[..., Any]]
 
 
 class VecType(types.Type):  # type: ignore[misc]
@@ -41,12 +39,6 @@ class _VecModel(models.PrimitiveModel):  # type: ignore[misc]
 
 
 # ---- For writing intrinsics
-
-
-def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
-    """Call an LLVM intrinsic."""
-    kind = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
 
 def suffix(vector: Any) -> str:

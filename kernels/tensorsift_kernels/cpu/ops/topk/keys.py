@@ -12,8 +12,9 @@ from numba import types
 from numba.extending import intrinsic
 
 from tensorsift_kernels.cpu.runtime.kernel import inline, int64s
+from tensorsift_kernels.cpu.runtime.llvm import Lowering
 from tensorsift_kernels.cpu.simd.scalar import min_value
-from tensorsift_kernels.cpu.simd.vector import Lowering, Vec, convert, select, to_bits
+from tensorsift_kernels.cpu.simd.vector import Vec, convert, select, to_bits
 from tensorsift_kernels.view import DType, Kind
 
 NO_INDEX = (1 << 63) - 1  #: Pads the indices of a row that has too few elements.
