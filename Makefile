@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest
-ISOLATED := $(BIN)/python -m tests.cluster.isolation
+ISOLATED := $(BIN)/python -m tests.support.isolation
 # Its output has no version check, and so runs on old and new protobuf. It has wheels up to Python 3.12.
 GENERATOR := grpcio-tools==1.62.3
 PROTOC := .venv-proto/bin/python -m grpc_tools.protoc -Iprotos

@@ -20,10 +20,10 @@ from tensorsift_server.cluster import data_dir
 from tensorsift_server.execute.request import Request
 from tensorsift_server.ir.dtypes import bytes_of
 from tensorsift_server.store.journal import Commit
-from tests.cluster.isolation import require_loopback_only
 from tests.cluster.ledger import Ledger
 from tests.cluster.simulated import SimulatedCluster
 from tests.support.arrays import assert_same
+from tests.support.isolation import require_loopback_only
 from tests.support.nodes import wait_for_shards
 from tests.support.servers import COMMAND, error_of, wait_until
 

@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import sys
 
-from tests.cluster.isolation import bring_up_loopback
+from tests.support.isolation import bring_up_loopback
 
 _OUTER_NETWORK = "DEPLOY_TESTS_OUTER_NETWORK"
 #: Hidden by a tmpfs, since it names podman's DNS server, which another network namespace cannot share.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.cluster.isolation import require_loopback_only
+from tests.support.isolation import require_loopback_only
 from tests.support.servers import Server, wait_until
 
 OBJECT_STORE_BYTES = 200 << 20

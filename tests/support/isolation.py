@@ -1,6 +1,6 @@
 """Runs a command in a network namespace that has only loopback.
 
-    python -m tests.cluster.isolation COMMAND...
+    python -m tests.support.isolation COMMAND...
 
 Ray probes cloud metadata addresses, so it is started only in such a namespace. The command gets a PID
 namespace too, so that no process outlives it.
