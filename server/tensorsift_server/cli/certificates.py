@@ -1,4 +1,4 @@
-"""Reads the PEM files of TLS. gRPC would find a bad one only when it connects, and not say which."""
+"""Reads and checks PEM files for TLS. gRPC would find a bad one only when it connects, and not name it."""
 
 import codecs
 import ssl
@@ -8,7 +8,7 @@ import click
 
 
 def authorities(path: Path) -> bytes:
-    """One or more certificates."""
+    """Read a PEM file of one or more certificates."""
     pem = _read(path)
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
@@ -18,7 +18,7 @@ def authorities(path: Path) -> bytes:
 
 
 def identity(certificate: Path, key: Path) -> tuple[bytes, bytes]:
-    """The private key and the certificate chain, in gRPC's order."""
+    """Read a private key and its certificate chain, and return them in that order, as gRPC takes them."""
 
     def no_password() -> str:
         raise click.ClickException(f"{key} is encrypted; give a key that needs no password")

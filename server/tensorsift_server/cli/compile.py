@@ -1,4 +1,4 @@
-"""`tensorsift compile`."""
+"""`tensorsift compile`, which fills the kernel cache ahead of time."""
 
 import contextlib
 import importlib.util

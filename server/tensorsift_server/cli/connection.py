@@ -1,4 +1,4 @@
-"""The flags with which a command reaches a server."""
+"""The connection flags of the commands that call a server."""
 
 import contextlib
 import functools
@@ -21,7 +21,10 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 def with_client(
     default: str | None = DEFAULT_ADDRESS,
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Adds the flags, and passes the command a client first, or None if there is no address."""
+    """A decorator that adds the connection flags.
+
+    The command's first argument is then a client, or None if there is no address.
+    """
 
     def decorate(command: Callable[..., None]) -> Any:
         @option("--server", default=default, metavar="HOST:PORT", help="The server to call.")
@@ -54,6 +57,7 @@ def with_client(
 
 @contextlib.contextmanager
 def showing_progress(client: ts.Client, description: str) -> Iterator[None]:
+    """Show a progress bar for the client's transfers during the block."""
     with byte_bar(description) as bar:
 
         def show(done: int, total: int) -> None:

@@ -1,4 +1,4 @@
-"""`tensorsift demo`."""
+"""`tensorsift demo`, which runs the tasks of `demo_tasks` and checks their results."""
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +19,7 @@ def demo(client: ts.Client | None) -> None:
         if client is None:
             click.echo("Starting a server. Its first run compiles kernels, which takes under a minute.")
             client = stack.enter_context(ts.local())
-        # All at once, so that their kernels compile side by side.
+        # Run all the tasks at once, so that their kernels compile in parallel.
         threads = ThreadPoolExecutor(len(TASKS))
         stack.callback(threads.shutdown, wait=False)
         running = [

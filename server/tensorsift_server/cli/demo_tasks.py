@@ -1,4 +1,7 @@
-"""The demo's tasks. Each runs ops on the server, and gives their results with NumPy's and a summary."""
+"""The demo's tasks. Each runs ops on the server, and returns their results, NumPy's and a summary.
+
+The demo prints a task's docstring as its title.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,7 +10,7 @@ import numpy as np
 
 import tensorsift as ts
 
-TTL_SECONDS = 600  # On a shared server, the demo's tensors clean up after themselves.
+TTL_SECONDS = 600  # The demo's tensors expire, so that they do not stay on a shared server.
 
 
 class Outcome(NamedTuple):

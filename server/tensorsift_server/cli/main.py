@@ -1,4 +1,4 @@
-"""The entry point."""
+"""The entry point of the `tensorsift` command, and its subcommands."""
 
 import sys
 

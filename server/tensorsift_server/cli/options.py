@@ -1,4 +1,4 @@
-"""The kinds of value that flags take."""
+"""Helpers that declare flags, and parsers of their values."""
 
 import ipaddress
 import re
@@ -10,7 +10,7 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 def option(flag: str, *names: str, **settings: Any) -> Any:
-    """A flag, with its TENSORSIFT_* variable."""
+    """Declare a flag that can also be set by its TENSORSIFT_* environment variable."""
     variable = "TENSORSIFT_" + flag.removeprefix("--").replace("-", "_").upper()
     return click.option(flag, *names, envvar=variable, show_envvar=True, **settings)
 
@@ -38,7 +38,7 @@ def address(text: str) -> Address:
 
 
 def size(text: str) -> int:
-    """Bytes. KiB, MiB and so on are powers of 1,024, and KB, MB and so on of 1,000."""
+    """Parse a size into bytes. KiB, MiB and so on are powers of 1,024, and KB, MB and so on of 1,000."""
     match = _SIZE.fullmatch(text.strip())
     if not match:
         raise click.BadParameter(f"{text!r} is not a size, such as 512MiB or 8GiB")
@@ -48,7 +48,7 @@ def size(text: str) -> int:
 
 
 def name_filters(make: Any = option) -> Any:
-    """`--only` and `--skip`, for a command that reads tensor files."""
+    """A decorator that adds `--only` and `--skip`, for a command that reads tensor files."""
     only = make("--only", multiple=True, metavar="GLOB", help="Repeatable. Take only the tensors so named.")
     skip = make("--skip", multiple=True, metavar="GLOB", help="Repeatable. Leave out the tensors so named.")
     return lambda command: only(skip(command))

@@ -1,4 +1,4 @@
-"""Progress bars. They go to standard error, only if it is a terminal, and only once the work proves long."""
+"""Progress bars and readable sizes. A bar shows on standard error, if that is a terminal, after a delay."""
 
 from __future__ import annotations
 

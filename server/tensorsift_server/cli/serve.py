@@ -71,7 +71,7 @@ _FILE = {"type": click.Path(path_type=Path), "metavar": "FILE"}
 )
 def serve(**flags: Any) -> None:
     """Run the server."""
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Unless there is a token file to read again.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # With a token file, it gets a handler that reloads that.
     process.share_one_heap()
     settings = Settings(**flags)
     check_exposure(settings.listen, bool(settings.token_file or settings.tls_client_ca), settings.no_auth)
@@ -92,7 +92,10 @@ def serve(**flags: Any) -> None:
 
 
 def check_exposure(listen: Address, authenticates: bool, no_auth: bool) -> None:
-    """Only --no-auth opens a server to strangers. It never turns off the checks that other flags ask for."""
+    """Refuse to listen beyond loopback without authentication, unless --no-auth is given.
+
+    --no-auth never turns off the checks that other flags ask for.
+    """
     if not (listen.is_loopback or authenticates or no_auth):
         raise click.ClickException(
             f"{listen} can be reached from other machines; add --token-file or --tls-client-ca, "

@@ -1,4 +1,4 @@
-"""Saves tensors as they were at one moment, straight from the wire to a file."""
+"""Saves a consistent snapshot of tensors to a file, streaming them without holding any in memory."""
 
 import contextlib
 import datetime
@@ -19,13 +19,13 @@ from tensorsift_server.cli.progress import byte_bar
 from tensorsift_server.plan.validate import MAX_ITEMS
 
 ATTEMPTS = 20
-CALL_BYTES = 12 << 20  # Of names and shapes, which leaves room in a message for the inputs that are inline.
-TENSOR_BYTES = 512  # The most that a request or a reply spends on a tensor, apart from its name, twice.
+CALL_BYTES = 12 << 20  # One call's limit for names and shapes. The rest of a message is for inline inputs.
+TENSOR_BYTES = 512  # A tensor's largest share of a request or a reply, beside two copies of its name.
 _EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
 
 
 def batches(names: Iterable[str]) -> Iterator[list[str]]:
-    """As many names at a time as one call can read or write."""
+    """Split names into the largest batches that one call can read or write."""
     batch: list[str] = []
     room = CALL_BYTES
     for name in names:
@@ -40,7 +40,7 @@ def batches(names: Iterable[str]) -> Iterator[list[str]]:
 
 
 def save(client: ts.Client, names: Iterable[str] | None, path: Path) -> dict[str, files.Description]:
-    """Save these tensors, or with None, all of them. Gives what was saved."""
+    """Save these tensors, or with None, all of them, and return their descriptions."""
     retries, changes = Attempts(None), 0
     while changes < ATTEMPTS:
         listed = client.list() if names is None else list(map(client.stat, dict.fromkeys(names)))
@@ -63,8 +63,11 @@ def save(client: ts.Client, names: Iterable[str] | None, path: Path) -> dict[str
 def _try_save(
     client: ts.Client, listed: list[ts.Handle], path: Path, everything: bool
 ) -> dict[str, files.Description] | None:
-    """The moment is that of the first call. Any others insist on etags that were listed before it."""
-    # The widest elements go first, so that each tensor is aligned in the file.
+    """One attempt to save. Returns None if `everything` is wanted and a name is new since the listing.
+
+    The snapshot is that of the first call. Later calls require the etags of the listing, which preceded it.
+    """
+    # The widest dtypes go first, so that each tensor is aligned in the file.
     handles = {handle.name: handle for handle in sorted(listed, key=lambda handle: -handle.dtype.itemsize)}
     first, *others = batches(handles)
     with contextlib.ExitStack() as opened:
@@ -98,7 +101,7 @@ def _description(handle: ts.Handle) -> files.Description:
 def _open_snapshot(
     client: ts.Client, names: list[str], etags: dict[str, str]
 ) -> Iterator[tuple[service_pb2.RunResponse, Iterator[files.Chunk]]]:
-    """A description of these tensors' snapshot, and their bytes in order."""
+    """Start a streamed read of these tensors, and yield its header and their bytes in order."""
     request = service_pb2.RunRequest(outputs=[{"stored": name} for name in names], etags=etags, describe=True)
     messages = iter([wire.encode_header(request.SerializeToString())])
 

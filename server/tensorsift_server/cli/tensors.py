@@ -1,4 +1,4 @@
-"""`ls`, `put`, `get`, `rm` and `info`."""
+"""The commands that call a server: `ls`, `put`, `get`, `rm` and `info`."""
 
 import functools
 import math

@@ -1,1 +1,1 @@
-"""Stored tensors: names, locks and commits."""
+"""Stored tensors: their catalogue, locks, commits and derived structures."""

@@ -1,4 +1,4 @@
-"""The current version of every name. For the event loop's thread alone."""
+"""The catalogue: the in-memory map from each name to its current entry."""
 
 import itertools
 import time
@@ -13,7 +13,10 @@ from tensorsift_server.store.entry import Entry
 
 
 class Catalogue:
-    """A name that has expired is absent at once, though its entry stays until a commit deletes it."""
+    """The current entries, indexed by name and by expiry. Not thread-safe: use it from the event loop.
+
+    An expired name is absent from look-ups at once, though its entry stays until a commit deletes it.
+    """
 
     def __init__(self, host: CachingAllocator) -> None:
         self._host = host
@@ -34,13 +37,13 @@ class Catalogue:
         raise NotFound("NO_SUCH_TENSOR", f"no tensor is named {quoted(name)}")
 
     def listed(self, prefix: str = "", after: str = "") -> Iterator[Entry]:
-        """In order of name."""
+        """The unexpired entries whose names start with `prefix` and sort after `after`, in order."""
         names = self._names.irange(max(prefix, after), inclusive=(prefix > after, True))
         return filter(None, map(self.find, itertools.takewhile(lambda name: name.startswith(prefix), names)))
 
     def count(self, prefix: str) -> int:
-        """How many names `listed` would give."""
-        # No name has U+10FFFF, which is not printable.
+        """How many entries `listed(prefix)` yields."""
+        # Names are printable, so none contains U+10FFFF, the last code point.
         present = self._names.bisect_left(prefix + "\U0010ffff") - self._names.bisect_left(prefix)
         return present - sum(name.startswith(prefix) for name in self.expired())
 
@@ -48,6 +51,7 @@ class Catalogue:
         return [name for _, name in self._expiries.irange(maximum=(time.time(), ""))]
 
     def publish(self, entry: Entry) -> None:
+        """Make `entry` the current version of its name."""
         if old := self._entries.get(entry.name):
             self._forget(old)
         else:
@@ -68,6 +72,7 @@ class Catalogue:
             self._expiries.remove((old.expires, old.name))
 
     def _account(self, entry: Entry, sign: int) -> None:
+        """Add the entry's bytes to the allocators' totals of stored memory, or with -1, subtract them."""
         entry.device.memory.stored += sign * entry.stored_bytes
         entry.device.memory.retained += sign * entry.capacity
         self._host.retained += sign * entry.bookkeeping.capacity

@@ -1,4 +1,4 @@
-"""What a name points to."""
+"""The catalogue's entry for a stored tensor."""
 
 from dataclasses import dataclass, field
 from typing import cast
@@ -15,20 +15,20 @@ ENTRY_BYTES = 1024  # An entry's Python objects and its slots in the catalogue, 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """One version of a stored tensor. A patch gives the next version the same buffer."""
+    """One version of a stored tensor. After an in-place patch, the next version has the same buffer."""
 
     name: str
     #: Dense, at the start of a lease that no other name shares.
     view: View
     device: Device
     etag: str
-    #: Seconds since the epoch.
+    #: Unix seconds, or None for never.
     expires: float | None
-    #: Pays for the entry's own objects, in host memory.
+    #: The charge on the host's budget for the entry's own Python objects.
     bookkeeping: Lease
-    #: What its buffer takes of the device's budget.
+    #: The bytes of the device's budget that its buffer takes.
     capacity: int
-    #: What is wrong with its copy on disk, if that could not be loaded. The view then has only a type.
+    #: Why it could not be loaded from disk, if so. The view then has a dtype and a shape, but no bytes.
     damage: str = ""
     #: The structures computed from this version, by kind. Only the `Store` adds and removes them.
     derived: dict[str, DerivedStructure] = field(default_factory=dict, compare=False, repr=False)

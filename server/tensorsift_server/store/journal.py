@@ -1,4 +1,4 @@
-"""Where a commit is recorded before it is applied."""
+"""The journal, which records each commit before it is applied, and its in-memory implementation."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from tensorsift_server.ir.values import Patch
 from tensorsift_server.store import receipts
 from tensorsift_server.store.entry import Entry
 
-#: A part of what follows a commit's sync. If it raises, it is run again, so it must be safe to repeat.
+#: One step of applying a recorded commit. If it raises, it is run again, so it must be idempotent.
 Step: TypeAlias = Callable[[], Awaitable[None]]
 #: Yields a name's current entry, and keeps its buffer unchanged meanwhile. Raises `NotFound` if it has none.
 EntryReader: TypeAlias = Callable[[str], AbstractAsyncContextManager[Entry]]
 
 
 class Receipt(NamedTuple):
-    """What a repeat of a writing call is answered with."""
+    """The stored reply to a write, which a retry with the same request id gets."""
 
     #: A 16-byte digest of the caller and its request id.
     key: bytes
@@ -30,6 +30,8 @@ class Receipt(NamedTuple):
 
 
 class Commit(NamedTuple):
+    """Changes to the store that take effect atomically."""
+
     #: The new version of each written name.
     entries: list[Entry]
     #: For some of those names, how the new version differs from the current one. The view of such an
@@ -39,15 +41,17 @@ class Commit(NamedTuple):
     receipt: Receipt | None
     #: Changes to `Journal.notes`. None deletes one.
     notes: Mapping[str, bytes | None] = MappingProxyType({})
-    #: The committer's own last step, once the entries are published.
+    #: A step of the caller's, which runs once the entries are published.
     then: Step | None = None
 
 
 class Journal(Protocol):
-    """Its life: `settle` whatever is `staged`, `restore`, then record commits, under their names' locks.
+    """The record of commits, with their receipts and notes.
 
-    A commit that spans journals takes two phases. Each participant stages its part. The coordinator records
-    its decision as a note, in one commit with its own writes, and keeps it until all have settled.
+    First commit or abort any `prepared_txns`, then `restore`. Record each commit under its names' locks.
+
+    A commit that spans journals takes two phases. Each participant prepares its part. The coordinator records
+    its decision as a note, in one commit with its own writes, and keeps it until all have acted on it.
     """
 
     #: Whether what it records outlives the process.
@@ -67,17 +71,18 @@ class Journal(Protocol):
         """The reply that was recorded with this key in the last hour."""
 
     async def record(self, commit: Commit) -> Step:
-        """Record all of it, or raise and record nothing. It is never cancelled.
+        """Record the whole commit, or raise and record nothing. The caller must not cancel it.
 
-        The step brings the journal's own memory up to date, and must pass before those names' next commit.
-        After the reason WRITE_IN_DOUBT alone, a restart may find all of it, unless a later commit succeeds.
+        The returned step updates the journal's own memory, and must succeed before those names' next commit.
+        The one exception to "nothing" is WRITE_IN_DOUBT: a restart may then find the whole commit, unless a
+        later commit succeeds first.
         """
 
     async def prepare_txn(self, transaction: str, commit: Commit) -> None:
-        """Like `record`, but it takes effect only when settled. Its names stay locked until then."""
+        """Like `record`, but it takes effect only at `commit_txn`. Its names stay locked meanwhile."""
 
     def prepared_txns(self) -> list[str]:
-        """The transactions that are not settled, including those of an earlier process."""
+        """The transactions that are neither committed nor aborted, including those of an earlier process."""
 
     async def commit_txn(self, transaction: str) -> None:
         """Record a prepared transaction. If this raises, call it again. A repeat does nothing."""
@@ -86,13 +91,16 @@ class Journal(Protocol):
         """Discard a prepared transaction. If this raises, call it again. A repeat does nothing."""
 
     async def maintain(self) -> None:
-        """Called about once a second."""
+        """Do periodic work, such as expiring receipts. Call it about once a second."""
 
     def close(self) -> None: ...
 
 
 class MemoryJournal:
-    """Keeps only receipts. An hour of them could outgrow any budget, so they spill to a temporary file."""
+    """The `Journal` of a server without a data folder, which records no tensors.
+
+    An hour of receipts could outgrow any budget, so they are in a temporary database, which spills to a file.
+    """
 
     durable = False
 

@@ -11,14 +11,19 @@ _EXCLUSIVE = -1
 
 
 class NameLocks:
-    """First come, first served, so neither readers nor writers starve. An idle name takes no memory."""
+    """A readers-writer lock for each name.
+
+    Waiters are served in order of arrival, so neither readers nor writers starve. An unlocked name takes no
+    memory.
+    """
 
     def __init__(self) -> None:
+        #: The number of shared holders, or `_EXCLUSIVE`.
         self._holders: dict[str, int] = {}
         self._waiting: dict[str, collections.deque[tuple[bool, asyncio.Future[None]]]] = {}
 
     async def acquire(self, claims: Sequence[Claim]) -> None:
-        """Take all of `claims` or, if cancelled, none. They must be sorted, which rules out deadlock."""
+        """Acquire all of `claims` or, if cancelled, none. They must be sorted, to rule out deadlock."""
         for taken, (name, exclusive) in enumerate(claims):
             if name not in self._waiting and self._try_acquire(name, exclusive):
                 continue

@@ -1,4 +1,4 @@
-"""Lets a long download go on reading a stored buffer after its call has given up its locks."""
+"""Pins, which let a long download keep reading stored buffers after its call has released its locks."""
 
 from collections.abc import Iterable
 
@@ -6,10 +6,10 @@ from tensorsift_kernels.view import Buffer
 
 
 class Pin:
-    """While it is held, a patch goes into a copy of these buffers, and they are never remapped.
+    """Makes buffers copy-on-write until `release`: a patch goes into a copy, and they are never remapped.
 
-    A commit that has been recorded cannot fail. If it finds no memory for the copy it revokes the pin, so
-    the holder must look at `revoked` after reading, and drop what it has read if that is set.
+    A commit that has been recorded cannot fail. If it cannot make the copy it revokes the pin, so the holder
+    must check `revoked` after reading, and discard what it has read if that is set.
     """
 
     def __init__(self, pins: "Pins", buffers: Iterable[Buffer]) -> None:
@@ -28,7 +28,10 @@ class Pin:
 
 
 class Pins:
-    """For the event loop's thread alone. A pin may be taken only by a call that holds its snapshot."""
+    """The pins on each buffer. Not thread-safe: use it from the event loop.
+
+    A call may take a pin only while it holds the locks of its snapshot.
+    """
 
     def __init__(self) -> None:
         self.held: dict[Buffer, set[Pin]] = {}

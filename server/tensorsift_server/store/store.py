@@ -1,10 +1,11 @@
-"""Serialisable calls over the catalogue.
+"""The store: serialisable reads and atomic commits of named tensors.
 
-There are two sets of locks. A writing call holds *locks* on its names from its snapshot to its commit, so
-writers take turns. A pure reader holds only *gates*, which a commit closes just while it changes a buffer.
+A writing call holds *locks* on its names from its snapshot to its commit, so writers run one after another.
+A read-only call holds only shared *latches*. A commit takes a latch exclusively just while it changes a
+buffer or a derived structure in place, so readers do not wait for its sync.
 
-A commit takes effect at its sync, and its caller is told so whatever happens next. If bringing memory up to
-date then fails, the commit stays *pending*: its names refuse every call until a later try succeeds.
+A commit takes effect at its sync, and is acknowledged whatever happens next. If updating memory then fails,
+the commit stays *pending*: calls that use its names are refused until a retry succeeds.
 """
 
 from __future__ import annotations
@@ -37,9 +38,10 @@ from tensorsift_server.telemetry.trace import TRACE
 
 log = logging.getLogger(__name__)
 
-SPARE_DIVISOR = 4  # A table that must be copied to grow gets a quarter more, so appends take amortised time.
-EXPIRED_AT_ONCE = 1024
-PENDING_SECONDS = 0.25  # What callers are asked to wait. `maintain` tries a pending commit again.
+#: A tensor that must be copied to grow gets a quarter to spare, so appends take amortised constant time.
+SPARE_DIVISOR = 4
+EXPIRED_AT_ONCE = 1024  # The most expired tensors that one `maintain` deletes.
+PENDING_SECONDS = 0.25  # The retry delay in a COMMIT_PENDING error.
 
 
 def pending_error(name: str) -> Unavailable:
@@ -48,19 +50,19 @@ def pending_error(name: str) -> Unavailable:
 
 
 class Change(NamedTuple):
-    """A write, as execution leaves it."""
+    """One write of a call, computed but not yet committed."""
 
     name: str
     #: A dense view at the start of a lease of its own, or a patch of `old`.
     value: View | Patch
     device: Device
-    #: None keeps that of `old`.
+    #: None keeps the expiry of `old`.
     expiry: Expiry | None
     old: Entry | None
 
 
 class Store:
-    """For the event loop's thread alone."""
+    """Stored tensors, with their locks and commits. Not thread-safe: use it from the event loop."""
 
     def __init__(self, journal: Journal, host: CachingAllocator) -> None:
         self.catalogue = Catalogue(host)
@@ -71,13 +73,14 @@ class Store:
         self._latches = NameLocks()
         self._derived = DerivedRegistry(host)
         self._prepared: dict[str, Commit] = {}
-        #: The steps that are left of each pending commit, by its names.
+        #: The remaining steps of each pending commit, by its names.
         self._pending: dict[frozenset[str], list[Step]] = {}
 
     async def lock(self, read_write_set: ReadWriteSet) -> Callable[[], None]:
-        """Keep the buffers of these names still, until the returned function is called.
+        """Lock these names, or if none is written, latch them. Returns the function that releases them.
 
-        Entries that the holder then looks up without an await in between are one snapshot.
+        Until then, no other call changes their buffers. Entries that the holder looks up without an await in
+        between are one snapshot.
         """
         read, written = read_write_set
         locks = self._locks if written else self._latches
@@ -98,7 +101,7 @@ class Store:
             release()
 
     def pending_names(self) -> Set[str]:
-        """The names whose memory is behind their last commit."""
+        """The names whose last commit is recorded, but not yet applied in memory."""
         return frozenset().union(*self._pending)
 
     def new_entry(
@@ -107,7 +110,7 @@ class Store:
         return new_entry(self._host, name, view, device, etag, expires, damage)
 
     async def prepare(self, changes: Iterable[Change]) -> tuple[list[Entry], dict[str, Patch]]:
-        """Reserve all the memory that a commit needs. Nothing that a caller can see changes."""
+        """Reserve all the memory that a commit needs, and return its entries and patches, not yet visible."""
         entries, patches = [], {}
         for name, value, device, expiry, old in changes:
             if isinstance(value, Patch):
@@ -115,15 +118,15 @@ class Store:
                 patches[name] = value
                 value = await self._make_room(old, value)
             expires = expiry.unix_time() if expiry else old.expires if old else None
-            # Random, so that no restart can repeat one, and none tells of another caller's writes.
+            # Etags are random, so that none repeats after a restart or reveals another caller's writes.
             entries.append(self.new_entry(name, value, device, secrets.token_hex(12), expires))
         return entries, patches
 
     async def commit(self, commit: Commit) -> None:
-        """Record and apply it, under `lock`. Once it has begun, cancelling the caller does not stop it."""
+        """Record and apply a commit, under `lock`. Once begun, cancelling the caller does not stop it."""
         if commit.patches or self.journal.durable:
             await to_completion(self._commit(commit))
-        else:  # Nothing in it will wait, so it needs no task of its own.
+        else:  # It never suspends, so it cannot be cancelled and needs no task of its own.
             await self._commit(commit)
 
     async def prepare_txn(self, transaction: str, commit: Commit) -> None:
@@ -174,7 +177,7 @@ class Store:
             self.catalogue.publish(entry)
 
     async def maintain(self) -> None:
-        """Try pending commits again, and free what has expired."""
+        """Retry pending commits, maintain the journal, and delete expired tensors."""
         for pending_commit in list(self._pending.items()):
             await self._run_steps(*pending_commit)
         await self.journal.maintain()
@@ -209,7 +212,7 @@ class Store:
         return [functools.partial(self._publish, commit), *filter(None, [commit.then])]
 
     async def _run_steps(self, names: frozenset[str], steps: list[Step]) -> None:
-        """Run what follows a commit's sync. It never raises: the commit stands, or is left pending."""
+        """Apply a recorded commit. If a step raises, the commit is left pending, and nothing is raised."""
         try:
             while steps:
                 await steps[0]()
@@ -225,6 +228,7 @@ class Store:
                 log.info("a pending commit has been applied")
 
     async def _publish(self, commit: Commit) -> None:
+        """Apply the commit's patches, then make all of its entries and deletes visible at once."""
         entries = {entry.name: entry for entry in commit.entries}
         latched = in_place = sorted(
             name
@@ -253,7 +257,7 @@ class Store:
                 self.catalogue.remove(name)
 
     async def _make_room(self, old: Entry, patch: Patch) -> View:
-        """The new version's view: of the same buffer, to be patched later, or of a patched copy."""
+        """Return the new version's view: of the same buffer, to be patched later, or of a patched copy."""
         lease, nbytes = old.lease, patch.size * patch.dtype.size
         fits = nbytes <= lease.capacity
         if not fits and lease not in self.pins:
@@ -264,9 +268,10 @@ class Store:
         return await self._copy_patched(old.device, patch, 0 if fits else nbytes // SPARE_DIVISOR)
 
     async def _apply(self, entry: Entry, patch: Patch) -> Entry:
+        """Patch the entry's buffer, or a copy if it is pinned, and return the entry to publish."""
         device = entry.device
-        if entry.lease in self.pins:  # By a download that began after `prepare`.
-            with contextlib.suppress(Exception):  # Without memory or a kernel for the copy, the write wins.
+        if entry.lease in self.pins:  # A download has pinned it since `prepare`.
+            with contextlib.suppress(Exception):  # With no memory or kernel for a copy, revoke the pin.
                 return dataclasses.replace(entry, view=await self._copy_patched(device, patch, 0))
             self.pins.revoke(entry.lease)
         cx = Context(device.backend, device.memory, self._host)
@@ -282,7 +287,7 @@ class Store:
 
     @contextlib.asynccontextmanager
     async def _latch_exclusive(self, names: list[str]) -> AsyncIterator[None]:
-        """Wait for the running readers of these sorted names, and keep new ones out."""
+        """Wait for the running readers of these sorted names, and block new ones."""
         claims: list[Claim] = [(name, True) for name in names]
         await self._latches.acquire(claims)
         try:

@@ -1,4 +1,4 @@
-"""`serve --ray ADDRESS --shards N`."""
+"""The start-up of a gateway and its shards, for `serve --ray ADDRESS --shards N`."""
 
 import asyncio
 import contextlib
@@ -30,13 +30,14 @@ async def run_shards(gateway: Gateway, settings: Settings, stopping: asyncio.Eve
         settings.shards, settings.data_dir, settings.memory, not settings.no_optimise
     )
     async with contextlib.AsyncExitStack() as running:
-        with contextlib.redirect_stdout(sys.stderr):  # Ray prints there, and our first line is a promise.
+        # Ray prints to stdout, whose first line must be `listening on`.
+        with contextlib.redirect_stdout(sys.stderr):
             await running.enter_async_context(startup.restored(gateway, cluster, start))
             await startup.wait_for_shards(gateway, stopping)
         yield
 
 
 def set_up_shard() -> int:
-    """Runs in each shard's process, and gives the default budget of its machine."""
+    """Tune a shard's process, from within it, and return the default budget of its machine."""
     process.tune()
     return process.default_memory()

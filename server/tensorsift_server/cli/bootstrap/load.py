@@ -1,7 +1,7 @@
-"""`serve --load`.
+"""Loads tensor files into the store at a start, for `serve --load`.
 
-A loaded name follows its file, unless a caller has written it since. To tell which of the two has changed, a
-data folder keeps a note for each loaded name, of its tensor as the file last had it.
+A name is loaded again when its file changes, unless a caller has written the name since. To tell which side
+has changed, the journal keeps a note for each loaded name, with its tensor's checksum at the last load.
 """
 
 import contextlib
@@ -35,19 +35,19 @@ from tensorsift_server.telemetry.trace import TRACE, Trace
 
 log = logging.getLogger(__name__)
 
-#: Which side wins where a stored tensor and its file have both changed. None refuses to choose.
+#: Which side wins where a stored tensor and its file have both changed. With None, the start fails.
 Side: TypeAlias = Literal["file", "stored"] | None
 NOTE_PREFIX = "load/"
 MAX_NAMED = 10
 
 
 async def load(executor: Executor, tensors: Mapping[str, FileTensor], side: Side = None) -> None:
-    """Bring the store in step with the files. Every conflict is found before anything changes."""
+    """Update the store from the files. Every conflict is found before anything changes."""
     tensors = files.unexpired(tensors, log.warning)
     to_load, notes = await _compare(executor, tensors, side)
     stale = [name for name in to_load if executor.store.catalogue.find(name)]
     _check_room(executor, [tensors[name] for name in to_load], stale)
-    # Old versions go first. They free their memory, and a start that is cut short leaves no mix of the two.
+    # Delete old versions first, to free their memory and so that an interrupted start leaves no mixture.
     for names in batches(stale):
         request = service_pb2.RunRequest(deletes=names)
         await executor.run(_call(executor, request, [], {NOTE_PREFIX + name: None for name in names}))
@@ -67,7 +67,7 @@ async def load(executor: Executor, tensors: Mapping[str, FileTensor], side: Side
 async def _compare(
     executor: Executor, tensors: Mapping[str, FileTensor], side: Side
 ) -> tuple[list[str], dict[str, bytes | None]]:
-    """The names to load, and the new notes of those that stay as they are."""
+    """Return the names to load, and the new notes of names whose stored tensors stay as they are."""
     store = executor.store
     to_load: list[str] = []
     conflicts: list[str] = []
@@ -112,7 +112,7 @@ def _checksum(tensor: FileTensor) -> str:
 
 
 async def _stored_checksum(executor: Executor, name: str) -> str | None:
-    """None if the tensor is damaged. It is read in place, since there may be no room for a copy."""
+    """A stored tensor's checksum, or None if damaged. It is read in place, as a copy might not fit."""
     entry, host = executor.store.catalogue.get(name), executor.pool.host
     if entry.damage:
         return None
@@ -156,7 +156,7 @@ def _check_room(executor: Executor, tensors: list[FileTensor], stale: list[str])
 
 
 async def _load_tensor(executor: Executor, tensor: FileTensor, advance: Callable[[int], object]) -> None:
-    """As a caller's upload would."""
+    """Store one tensor through the executor, as a caller's upload would, with its note."""
     request, (_, expires, sharded) = service_pb2.RunRequest(), tensor.description
     write = request.writes.add(name=tensor.name, value={"value": "0"}, sharded=sharded)
     if expires:

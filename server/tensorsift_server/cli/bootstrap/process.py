@@ -1,4 +1,4 @@
-"""Settings of the server's whole process."""
+"""Process-wide tuning of the interpreter and of malloc, and the default memory budget."""
 
 import ctypes
 import gc
@@ -16,13 +16,16 @@ def default_memory() -> int:
 
 
 def share_one_heap() -> None:
-    """To be called before any thread starts. Each would keep its own freed messages, outside the budget."""
+    """Limit glibc to one malloc arena. Call it before any thread starts.
+
+    Otherwise each thread's arena would keep its own freed messages, outside the budget.
+    """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)
 
 
 def tune() -> None:
-    """To be called once everything is imported."""
+    """Tune the GIL, the garbage collector and malloc for serving. Call it once everything is imported."""
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.freeze()  # Collections would otherwise walk all of Numba.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):

@@ -1,4 +1,4 @@
-"""Assembles a server from its settings, and runs it until it is told to stop."""
+"""A server's start-up, in order, and its shutdown."""
 
 import asyncio
 import contextlib

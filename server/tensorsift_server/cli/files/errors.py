@@ -1,4 +1,4 @@
-"""Turns the failure to read or write a file into an error that names it, and says what it really is."""
+"""Errors for tensor files. They name the file and, if it is in another format, say which."""
 
 import contextlib
 import re
@@ -10,7 +10,7 @@ from tensorsift import Error, InvalidArgument
 
 SUFFIXES = (".safetensors", ".npy", ".npz")
 _CONVERT = "load it with its own library, and save its tensors as .safetensors"
-#: How a file starts, the suffix that it then should have if any, and what it is.
+#: A pattern for a file's first bytes, the suffix that such a file should have if any, and its description.
 _KINDS = (
     (rb"\Z", "", "empty; its download or copy may have failed"),
     (rb"version https://git-lfs", "", "a Git LFS pointer, not the data; run `git lfs pull`"),
@@ -31,7 +31,7 @@ _HEAD_BYTES = 512
 
 
 def identify(path: Path) -> str | None:
-    """If it is one of the things that people mistake for a tensor file of its suffix."""
+    """Describe the file, if it is of a known kind that does not match its suffix."""
     with contextlib.suppress(OSError), path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
         for start, suffix, kind in _KINDS:
@@ -51,7 +51,10 @@ def check_suffix(path: Path, is_input: bool) -> None:
 def translate_errors(
     what: object, verb: str = "read", failures: tuple[type[Exception], ...] = (Exception,)
 ) -> Iterator[None]:
-    """The readers of these formats fail in many ways on a damaged file."""
+    """Turn `failures` into an `InvalidArgument` that names `what`.
+
+    The default is every exception, since the readers of these formats fail in many ways on a damaged file.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
             yield

@@ -1,4 +1,4 @@
-"""Finds the tensors of files and folders. Whatever it leaves out, it reports."""
+"""Finds the tensors in files and folders, and reports whatever it leaves out."""
 
 import contextlib
 import fnmatch
@@ -25,17 +25,17 @@ _INDEX = re.compile(r".*\.safetensors\.index(\.\w+)?\.json", re.IGNORECASE)
 _SHARD = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})(?:\.\w+)?\.safetensors)")
 _OTHER_TENSORS = (".bin", ".ckpt", ".gguf", ".h5", ".hdf5", ".msgpack", ".onnx", ".pkl", ".pt", ".pth")
 _UNFINISHED = (".crdownload", ".incomplete", ".part")
-#: The twins that macOS leaves in archives, and the second path that Kubernetes gives each mounted file.
+#: Prefixes of macOS's AppleDouble files, and of the second path that Kubernetes gives each mounted file.
 _DUPLICATES = ("._", "..")
 
-#: Told, in a sentence, of each thing that is left out.
+#: A callback that gets a sentence about each thing that is left out.
 Report: TypeAlias = Callable[[str], object]
 
 
 def find_tensors(
     paths: Iterable[Path], only: Sequence[str] = (), skip: Sequence[str] = (), report: Report = print
 ) -> dict[str, FileTensor]:
-    """The tensors of these files, and of those in these folders at any depth, as the globs choose them."""
+    """The tensors in these files and, recursively, folders, filtered by the globs `only` and `skip`."""
     with contextlib.suppress(ValueError, OSError):  # Files stay open while their tensors are in use.
         resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
     finder = _Finder(report)
@@ -64,7 +64,7 @@ def find_tensors(
 
 
 def unexpired(tensors: Mapping[str, FileTensor], report: Report) -> dict[str, FileTensor]:
-    """All but those whose expiry has passed since they were saved."""
+    """Leave out, and report, the tensors whose saved expiry has passed."""
     live, now = {}, time.time()
     for name, tensor in tensors.items():
         if (expires := tensor.description.expires) and expires / 1e6 <= now:
@@ -90,6 +90,8 @@ def _refuse_unsupported(tensors: list[Unsupported]) -> NoReturn:
 
 
 class _Finder:
+    """Collects the tensors of paths, adding each file only once."""
+
     def __init__(self, report: Report) -> None:
         self.tensors: list[FileTensor | Unsupported] = []
         self._report = report
@@ -108,7 +110,7 @@ class _Finder:
             self._add_file(given)
 
     def _add_folder(self, top: Path, folder: Path, names: list[str]) -> int:
-        """Add the files directly in it, and give how many there are."""
+        """Add the tensor files directly in `folder`, and return how many there are."""
         is_hidden = any(part[0] == "." for part in folder.relative_to(top).parts)
         visible = set() if is_hidden else {name for name in names if name[0] != "."}
         indexes = [folder / name for name in names if name in visible and _INDEX.fullmatch(name)]
@@ -130,7 +132,7 @@ class _Finder:
         return count
 
     def _add_checkpoint(self, index: Path) -> set[Path]:
-        """Add the shards that an index names, and give them."""
+        """Add the shard files that a checkpoint's index names, and return their paths."""
         shard_of = _read_index(index)
         shards, missing = set(shard_of.values()), dict(shard_of)
         for shard in sorted(shards):
@@ -159,7 +161,7 @@ class _Finder:
 
 
 def _walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder once, links included, with the sorted names of its files."""
+    """Yield each folder once, following links, with the sorted names of its files."""
 
     def fail(error: OSError) -> None:
         raise InvalidArgument("BAD_FILE", f"cannot read the folder {error.filename}: {error.strerror}")
@@ -168,7 +170,7 @@ def _walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
     for folder, folders, names in os.walk(top, onerror=fail, followlinks=True):
         seen.add(os.path.realpath(folder))
         paths = {name: os.path.join(folder, name) for name in sorted(folders)}
-        # A hidden folder is looked into only to report what it holds.
+        # A hidden folder is entered only to report what it holds.
         folders[:] = [
             name
             for name, path in paths.items()
@@ -180,7 +182,7 @@ def _walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
 
 
 def _read_index(index: Path) -> dict[str, Path]:
-    """The shard of each tensor."""
+    """Read a checkpoint's index: the shard file of each tensor."""
     with translate_errors(index):
         content = json.loads(index.read_bytes())
     shard_of = content.get("weight_map") if isinstance(content, dict) else None
@@ -193,7 +195,7 @@ def _read_index(index: Path) -> dict[str, Path]:
 
 
 def _check_shards(folder: Path, names: set[str]) -> None:
-    """Without an index, names such as model-00001-of-00003.safetensors still show that one is missing."""
+    """Detect a missing shard without an index, from names such as model-00001-of-00003.safetensors."""
     series: dict[tuple[str, str, int, int], set[int]] = {}
     for found in filter(None, map(_SHARD.fullmatch, names)):
         series.setdefault((found[1], found[3], len(found[2]), int(found[4])), set()).add(int(found[2]))

@@ -1,4 +1,4 @@
-"""What a saved file says of its tensors besides their values. docs/storage.md specifies it."""
+"""The metadata of a saved file: checksums, expiry and sharding. docs/storage.md specifies it."""
 
 import json
 import math
@@ -10,8 +10,8 @@ import xxhash
 
 from tensorsift import InvalidArgument
 
-#: Keys of a safetensors file's metadata. In a .npz file they start the comments of members and of the whole.
-#: Either one alone means damage, so that no flipped bit can pass the file off as another program's.
+#: Keys of a safetensors file's metadata. In a .npz file they start the members' and the archive's comments.
+#: One without the other means damage, so that a flipped bit cannot turn verification off.
 RECORDS_KEY, CHECKSUM_KEY = "tensorsift.tensors", "tensorsift.checksum"
 SAFETENSORS_DTYPES = {
     "BOOL": "bool",
@@ -26,6 +26,8 @@ SAFETENSORS_DTYPES = {
 
 
 class Layout(NamedTuple):
+    """A tensor's NumPy dtype and shape."""
+
     dtype: np.dtype[np.generic]
     shape: tuple[int, ...]
 
@@ -34,7 +36,7 @@ class Layout(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     def hasher(self) -> xxhash.xxh3_128:
-        """Given the tensor's little-endian, row-major bytes, it has the tensor's checksum."""
+        """A hasher whose digest, after the tensor's little-endian, row-major bytes, is its checksum."""
         return xxhash.xxh3_128(f"{self.dtype.name} {list(self.shape)}\n".encode())
 
 
@@ -60,7 +62,7 @@ def checksum_of(records: Mapping[str, Any]) -> str:
 
 
 def check_records(records: Mapping[str, Any], checksum: str | None, names: Mapping[str, object]) -> None:
-    """For a file that has some part of this metadata."""
+    """Verify the metadata of a file that has any, against its checksum and the file's tensor names."""
     if checksum != checksum_of(records):
         raise mismatch("its metadata fails its checksum")
     if records.keys() != names.keys():

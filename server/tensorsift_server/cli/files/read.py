@@ -20,19 +20,21 @@ from tensorsift_server.cli.files.errors import translate_errors
 from tensorsift_server.cli.files.metadata import CHECKSUM_KEY, RECORDS_KEY, Description, Layout
 from tensorsift_server.errors import quoted
 
-#: A mapping takes a file descriptor, so the tensors of a file share one for as long as any is in use.
+#: A memory map takes a file descriptor, so the tensors of a file share one for as long as any is in use.
 _MAPPINGS: weakref.WeakValueDictionary[tuple[int, int], Array] = weakref.WeakValueDictionary()
 _LENGTH_BYTES = 8  # A safetensors file starts with the length of its header.
 
 
 class FileTensor(NamedTuple):
+    """A tensor in a file, whose values have not been read yet."""
+
     name: str
     path: Path
     description: Description
     #: The memory that `read` takes. It is zero where the file is mapped.
     loaded_bytes: int
     reader: Callable[[], Array]
-    #: What the file says that it is, if tensorsift saved the file.
+    #: The checksum in the file's metadata, if tensorsift saved the file.
     checksum: str | None = None
 
     def read(self) -> Array:
@@ -76,7 +78,7 @@ def _make_tensor(
 
 
 def _list_safetensors(path: Path) -> Iterator[FileTensor | Unsupported]:
-    """The library checks the header, but does not tell where each tensor is."""
+    """Parse the header here too: the library validates it, but does not expose each tensor's offset."""
     with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
         entries = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
         start = file.tell()
@@ -103,7 +105,10 @@ def _map_tensor(path: Path, layout: Layout, offset: int) -> Array:
 
 
 def _npy_layout(file: IO[bytes], size: int) -> Layout:
-    """Of a .npy file or member of this size. Later versions differ from 2.0 only in the names of fields."""
+    """Read the header of a .npy file or archive member, and check it against the file's `size`.
+
+    Format versions after 2.0 differ from it only in how the names of fields are encoded.
+    """
     is_first = np.lib.format.read_magic(file) == (1, 0)
     read_header = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
     shape, _, dtype = read_header(file)
@@ -123,7 +128,7 @@ def _list_npy(path: Path) -> Iterator[FileTensor | Unsupported]:
 
 
 def _list_npz(path: Path) -> Iterator[FileTensor | Unsupported]:
-    """The archive stays open for its tensors, since opening it reads the entry of every member."""
+    """List a .npz file. It stays open for its tensors, since each opening reads every member's entry."""
 
     def read(member: zipfile.ZipInfo) -> Array:
         with archive.open(member) as stream:

@@ -1,4 +1,4 @@
-"""Streams tensors into a file, which takes the place of an older one only once it is whole."""
+"""Streams tensors into a file, which atomically replaces any older one once it is complete."""
 
 import contextlib
 import json
@@ -36,7 +36,7 @@ def check_writable(path: Path) -> None:
 
 
 def write_tensors(path: Path, tensors: _Tensors, chunks: Iterator[Chunk]) -> None:
-    """`chunks` has their bytes in order. If `path` is a link, the file that it leads to is replaced."""
+    """Write `tensors`, whose bytes `chunks` yields in order. If `path` is a link, its target is replaced."""
     suffix, target = path.suffix.lower(), Path(os.path.realpath(path))
     if problem := _format_problem(suffix, tensors):
         raise InvalidArgument("BAD_FILE", f"cannot write {path}: {problem}")
@@ -47,7 +47,7 @@ def write_tensors(path: Path, tensors: _Tensors, chunks: Iterator[Chunk]) -> Non
         temporary = Path(folder, f"draft{suffix}")
         with temporary.open("wb") as file:
             _WRITERS[suffix](file, tensors, chunks)
-            for _ in chunks:  # Their source may have more to check, after the last byte.
+            for _ in chunks:  # Exhaust the iterator, which may have checks after the last byte.
                 raise InvalidArgument(
                     "BAD_FILE", f"cannot write {path}: more bytes came than it has room for"
                 )
@@ -67,7 +67,7 @@ def write_tensors(path: Path, tensors: _Tensors, chunks: Iterator[Chunk]) -> Non
 
 
 def _copy_access(old: Path, new: Path) -> None:
-    """A new file is private. One that replaces another gets its mode, and if allowed, its owners."""
+    """Give `new` the mode of `old` and, if allowed, its owner and group. Without `old`, make it private."""
     if not old.exists():
         return new.chmod(0o600)
     status = old.stat()
@@ -89,7 +89,7 @@ def _format_problem(suffix: str, tensors: _Tensors) -> str | None:
 
 
 def _write_values(file: IO[bytes], layout: Layout, chunks: Iterator[Chunk]) -> str:
-    """Write one tensor's bytes, and give its checksum."""
+    """Write one tensor's bytes, and return its checksum."""
     hasher, left = layout.hasher(), layout.nbytes
     while left:
         hasher.update(chunk := next(chunks))
@@ -98,8 +98,10 @@ def _write_values(file: IO[bytes], layout: Layout, chunks: Iterator[Chunk]) -> s
 
 
 def _write_safetensors(file: IO[bytes], tensors: _Tensors, chunks: Iterator[Chunk]) -> None:
-    """The library's own writer needs every tensor in memory. Checksums have one length, so the header can
-    be written first with any, and again at the end."""
+    """A streaming writer, since the library's own needs every tensor in memory.
+
+    Checksums have a fixed length, so the header is written first with placeholders, and again at the end.
+    """
     entries: dict[str, Any] = {}
     end = 0
     for name, (layout, _, _) in tensors.items():

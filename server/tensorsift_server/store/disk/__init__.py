@@ -1,1 +1,1 @@
-"""The journal behind `--data-dir`. docs/storage.md specifies its format."""
+"""The durable journal, which `--data-dir` turns on. docs/storage.md specifies its format."""

@@ -1,7 +1,8 @@
-"""Replaces a long chain of patches by one whole piece, while calls go on reading and writing the tensor.
+"""Checkpoints: a long chain of patches is replaced by one whole segment, while reads and writes continue.
 
-The copy is taken a step at a time, and so may catch parts of later patches. That is harmless: a patch holds
-final values, reaches memory only after the disk, and is applied again by every start.
+The checkpoint is fuzzy: the tensor is copied a step at a time, so the copy may include parts of later
+patches. That is harmless: a patch holds final values, reaches memory only after the disk, and is applied
+again by every start.
 """
 
 import asyncio
@@ -29,16 +30,16 @@ from tensorsift_server.store.journal import EntryReader
 
 log = logging.getLogger(__name__)
 
-#: A chain is due once it weighs twice its tensor, so that checkpoints write no more than patches weigh.
-#: At three times, its writers wait.
+#: A checkpoint is due once a chain's replay cost is twice its tensor's size, so that checkpoints write no
+#: more than the patches cost. At three times, the tensor's writers wait for it.
 DUE, OVERDUE = 2, 3
-MIN_TENSOR_BYTES = 256 << 10  # A smaller tensor counts as this, or it would be due after every patch.
+MIN_TENSOR_BYTES = 256 << 10  # A smaller tensor counts as this size, or every patch would make it due.
 MAX_RUNNING = 4
-PAUSE_SECONDS = 10.0  # After a failure.
+PAUSE_SECONDS = 10.0  # Between a failed checkpoint and the next attempt.
 
 
 class Checkpoints:
-    """For the event loop's thread alone."""
+    """Schedules and runs checkpoints in the background. Not thread-safe: use it from the event loop."""
 
     def __init__(
         self,
@@ -53,18 +54,22 @@ class Checkpoints:
         self._chains = chains
         self._running: dict[Chain, asyncio.Task[None]] = {}
         self._slots = asyncio.Semaphore(MAX_RUNNING)
-        #: When those that have failed may be tried again.
+        #: For each chain whose checkpoint has failed, the monotonic time at which it may be retried.
         self._paused: dict[Chain, float] = {}
 
     async def before_patch(self, name: str, nbytes: int) -> None:
-        """Called under the name's lock, when memory holds all of its chain: a tensor of `nbytes`."""
+        """Start a checkpoint if one is due, or wait for one that is overdue.
+
+        Call it under the name's lock, when the tensor in memory, of `nbytes`, has every patch of its chain.
+        """
         chain, unit = self._chains[name], max(nbytes, MIN_TENSOR_BYTES)
         if chain.replay_cost > OVERDUE * unit and chain in self._running:
             await asyncio.wait([self._running[chain]])
         if chain.replay_cost > DUE * unit and chain not in self._running and chain not in self._paused:
             whole = Segment(chain.id, chain.last, 0, nbytes)
             work = self._checkpoint(name, chain, whole, chain.replay_cost)
-            self._running[chain] = asyncio.create_task(work, context=contextvars.Context())  # Of no call.
+            # An empty context, so that the work is not added to the trace of the call that started it.
+            self._running[chain] = asyncio.create_task(work, context=contextvars.Context())
 
     def maintain(self) -> None:
         self._paused = {chain: until for chain, until in self._paused.items() if until > time.monotonic()}
@@ -96,7 +101,7 @@ class Checkpoints:
     async def _copy(self, name: str, chain: Chain, whole: Segment) -> Segment:
         if whole.is_inline:
             return whole.with_data([await self._read(name, chain, 0, whole.size)])
-        # Trying in vain would fill the disk for every other writer.
+        # A copy that cannot fit would fill the disk, and make other writes fail.
         await self._segment_store.run(self._segment_store.data_dir.check_room, whole.size)
         file = await self._segment_store.run(SegmentWriter, self._segment_store.data_dir, whole)
         try:
@@ -122,7 +127,7 @@ class Checkpoints:
 
 
 def _replace(db: sqlite3.Connection, whole: Segment) -> list[str | None]:
-    """Put it in place of the patch with its number, and give that one's file."""
+    """Insert a whole segment in place of the patch with the same number, and return that patch's file."""
     files = SegmentRange(whole.chain, whole.number, whole.number).delete_batch(db)
     whole.insert(db)
     return files

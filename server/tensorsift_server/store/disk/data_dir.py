@@ -1,4 +1,4 @@
-"""The data folder: its lock, its format, and every file in it but SQLite's."""
+"""The data folder: its lock, its format version, and every file in it except SQLite's."""
 
 import contextlib
 import errno
@@ -16,17 +16,17 @@ from tensorsift_server.store.disk.errors import Corruption, folder_damaged
 from tensorsift_server.store.disk.records import with_checksum, without_checksum
 
 FORMAT = 2
-#: Held back so that deletes can be recorded on a full disk. It covers copying a full log into the catalogue.
+#: Disk space that is released to record deletes on a full disk: enough to copy a full log into the database.
 RESERVE_BYTES = 8 << 20
 PAGE_BYTES = 4096
 _FORMAT_LINE = re.compile(rb"tensorsift data folder, format (\d+)\r?\n")
 _FILE_NAME = re.compile("[0-9a-f]{32}")
-#: All that a server keeps directly in its folder.
+#: The names of everything that a server keeps directly in its folder.
 _OWN_NAME = re.compile(r"format(\.new)?|catalogue\.db(-\w+)?|commits|reserve|probe|lock|tensors|shards")
 
 
 class DataDir:
-    """Locked from construction until `close`, or the end of the process. Its methods block."""
+    """A data folder, locked from construction until `close` or the end of the process. Its methods block."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -47,25 +47,24 @@ class DataDir:
         self.is_new = not self._format
 
     def begin_writing(self) -> None:
-        """Once the folder is known to be sound: make its files private, and those that SQLite will add.
+        """Make the server's files private, those that SQLite will add too. Call it after checking for damage.
 
-        The folder itself stays as it is if it holds anything else, as /tmp does.
+        The folder itself keeps its mode if it holds anything else, as /tmp does.
         """
-        if self.is_new:
-            os.close(
-                open_private(self.database_file, os.O_WRONLY | os.O_CREAT)
-            )  # Its log takes the same mode.
+        if self.is_new:  # SQLite gives its log the database's mode.
+            os.close(open_private(self.database_file, os.O_WRONLY | os.O_CREAT))
         entries = [entry for entry in self.path.iterdir() if entry.name != "lost+found"]
         own = [entry for entry in entries if _OWN_NAME.fullmatch(entry.name)]
         for path in (*own, *self._tensors.glob("*"), *[self.path] * (own == entries)):
-            with contextlib.suppress(PermissionError):  # It is another user's, as a volume's top may be.
+            with contextlib.suppress(PermissionError):  # Another user may own it, as a volume's root.
                 if (mode := stat.S_IMODE(path.stat().st_mode)) & 0o077:
                     path.chmod(mode & ~0o077)
 
     def finish_opening(self) -> None:
-        """Once the catalogue is on disk. `format` comes last, so that a first start can be cut short.
+        """Create the remaining files, once the database is on disk.
 
-        Every folder of format 1 is also one of format 2, so this rename is the whole migration.
+        `format` is written last, so that an interrupted first start leaves a folder that still counts as new.
+        Every folder of format 1 is also valid in format 2, so replacing `format` is the whole migration.
         """
         self._tensors.mkdir(0o700, exist_ok=True)
         self._commits_fd = open_private(self.commits_file, os.O_WRONLY | os.O_CREAT)
@@ -86,7 +85,7 @@ class DataDir:
                 self._lock_file.unlink()
         self._locks.close()
 
-    # The files of pieces
+    # Segment files
 
     def new_file(self) -> Path:
         return self._tensors / secrets.token_hex(16)
@@ -103,15 +102,15 @@ class DataDir:
         _sync(self._tensors)
 
     def remove(self, names: Iterable[object]) -> None:
-        """Whatever stays is an orphan, which the next start removes."""
+        """Delete segment files, ignoring failures: the next start removes any orphans."""
         for name in names:
             with contextlib.suppress(OSError, Corruption):
                 self.file(name).unlink()
 
-    # A count of commits, outside SQLite, which takes a damaged log for a short one.
+    # A count of commits, kept outside SQLite because SQLite mistakes a damaged log for a shorter one.
 
     def write_commit_count(self, count: int) -> None:
-        """After the commit's sync, and with none of its own: the count may lag, but is never ahead."""
+        """Call it after the commit's sync. The count is not synced, so it may lag, but is never ahead."""
         if self._commits_fd is not None:
             os.pwrite(self._commits_fd, with_checksum(count.to_bytes(8, "little")), 0)
 
@@ -121,20 +120,20 @@ class DataDir:
         except (FileNotFoundError, Corruption):
             return 0
 
-    # Room
+    # Disk space
 
     def check_room(self, nbytes: int) -> None:
         if shutil.disk_usage(self.path).free < nbytes:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def probe_log_growth(self) -> None:
-        """Raise what stops SQLite's log from growing. It reports a full quota as any other failure."""
+        """Raise the error, if any, that stops the log from growing. To SQLite, a quota is an I/O error."""
         probe = self.path / "probe"
         try:
             with open(probe, "wb", buffering=0, opener=open_private) as file:
                 file.seek(max(path.stat().st_size for path in self.path.glob("catalogue.db*")))
                 file.write(bytes(PAGE_BYTES))
-                file.write(bytes(PAGE_BYTES))  # The first may have been cut short.
+                file.write(bytes(PAGE_BYTES))  # The first write may have been partial, without an error.
         finally:
             probe.unlink(missing_ok=True)
 
@@ -156,7 +155,10 @@ class DataDir:
             self._reserve.unlink()
 
     def _take_locks(self) -> None:
-        """NFS shares only the locks of regular files, and a server of format 1 locks only the directory."""
+        """Lock both the directory and the file `lock`.
+
+        NFS shares only the locks of regular files, and a server of format 1 locks only the directory.
+        """
         in_use = FailedPrecondition(
             "FOLDER_IN_USE",
             f"another server is using {self.path}; stop it, or give this one a folder of its own",
@@ -168,12 +170,12 @@ class DataDir:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise in_use from None
-        if not os.path.samestat(os.fstat(descriptor), self._lock_file.stat()):  # Its holder removed it.
+        if not os.path.samestat(os.fstat(descriptor), self._lock_file.stat()):  # Its last holder unlinked it.
             raise in_use
         self._remove_lock_file = not existed
 
     def _read_format(self) -> int:
-        """Its number, or 0 if the folder is new."""
+        """The folder's format version, or 0 if the folder is new."""
         try:
             line = _FORMAT_LINE.match((self.path / "format").read_bytes())
         except FileNotFoundError:
@@ -197,7 +199,7 @@ def open_private(path: str | Path, flags: int) -> int:
 
 
 def make_folder(path: Path) -> None:
-    """For its owner alone, since it holds what tokens protect."""
+    """Create a folder durably, and private to its owner, since it holds data that tokens protect."""
     missing = [folder for folder in (path, *path.parents) if not folder.exists()]
     path.mkdir(0o700, parents=True, exist_ok=True)
     for folder in missing:

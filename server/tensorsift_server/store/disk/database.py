@@ -1,4 +1,8 @@
-"""SQLite, on a thread of its own. Edits that arrive during one sync share the next."""
+"""The data folder's SQLite database, on a thread of its own.
+
+It uses group commit: the edits that arrive during one sync share the next transaction. "The log" is SQLite's
+write-ahead log. File names and error messages call the database the catalogue.
+"""
 
 import asyncio
 import contextlib
@@ -40,19 +44,19 @@ CREATE TABLE IF NOT EXISTS notes (key PRIMARY KEY, value);
 INSERT OR IGNORE INTO state VALUES (0, 0);
 COMMIT;
 """
-KEPT_FREE_PAGES = 1024  # Of 4 KiB. Shrinking the file by less is not worth a sync.
-SHRINK_PAGES = 4096  # At a time, which keeps a write that arrives meanwhile waiting for milliseconds.
+KEPT_FREE_PAGES = 1024  # Pages of 4 KiB. Shrinking the file by less is not worth a sync.
+SHRINK_PAGES = 4096  # The most freed at a time, so that a write waits only milliseconds for it.
 
 
 class _Edit(NamedTuple):
     change: Callable[[sqlite3.Connection], Any]
-    #: Whether it may use the disk's last bytes.
+    #: Whether it frees space, and so may use the reserve on a full disk.
     frees: bool
     done: asyncio.Future[Any]
 
 
 class Database:
-    """Opening it blocks, and writes nothing to a folder that it finds damaged."""
+    """An asynchronous interface to SQLite. Construction blocks, and writes nothing to a damaged folder."""
 
     def __init__(self, data_dir: DataDir) -> None:
         self._data_dir = data_dir
@@ -60,6 +64,7 @@ class Database:
         self._writer: asyncio.Task[None] | None = None
         #: Whether the log may end with a commit that was reported as failed.
         self._in_doubt = False
+        #: Whether writes are failing, so that only the first failure is logged.
         self._failing = False
         if not data_dir.is_new:
             self._inspect()
@@ -93,22 +98,25 @@ class Database:
         return await done
 
     async def shrink(self) -> None:
-        """Give some of the file's free pages back to the system."""
+        """Return some of the database's free pages to the file system."""
 
         def vacuum(db: sqlite3.Connection) -> None:
             if db.execute("PRAGMA freelist_count").fetchone()[0] > KEPT_FREE_PAGES:
-                with contextlib.suppress(sqlite3.Error):  # Nothing depends on it.
+                with contextlib.suppress(sqlite3.Error):  # Shrinking is optional.
                     db.executescript(f"PRAGMA incremental_vacuum({SHRINK_PAGES}); PRAGMA wal_checkpoint")
 
         await self.read(vacuum)
 
     def close(self) -> None:
-        self._waiting.clear()  # Only checkpoints can be left.
+        self._waiting.clear()  # Only checkpoints can still be waiting.
         self._thread.shutdown()
         self.connection.close()
 
     def _inspect(self) -> None:
-        """A connection that can write would fold a damaged log into the catalogue, and delete it."""
+        """Check the database for damage, on a read-only connection.
+
+        A connection that can write would copy a damaged log into the database, and then delete the log.
+        """
         data_dir = self._data_dir
         if not data_dir.database_file.exists() or not data_dir.database_file.stat().st_size:
             raise Corruption(f"{data_dir.database_file.name} is missing or empty")
@@ -131,7 +139,7 @@ class Database:
                 )
 
     def _empty_log(self) -> None:
-        """Write again what the last server logged, before anything is built on it.
+        """Copy the last server's log into the database, before any new commit depends on it.
 
         That server may have died before a sync, or after one that failed. Linux then still serves the
         pages from memory, but never writes them, and a power loss would cut the log there.
@@ -156,7 +164,7 @@ class Database:
         self._writer = None
 
     def _run_batch(self, batch: list[_Edit]) -> list[Any]:
-        """Each edit's result or error. One that does not fit must not take the others with it."""
+        """Return each edit's result or error. If the batch fails, its edits are retried one at a time."""
         try:
             results = self._transact(batch)
         except Exception as failure:
@@ -195,6 +203,7 @@ class Database:
         return results
 
     def _diagnose(self, failure: Exception) -> Exception:
+        """Replace SQLite's generic write error by the system's, if the cause is a lack of space."""
         if getattr(failure, "sqlite_errorcode", None) == sqlite3.SQLITE_IOERR_WRITE:
             try:
                 self._data_dir.probe_log_growth()
@@ -203,7 +212,11 @@ class Database:
         return failure
 
     def _error(self, failure: BaseException) -> Error:
-        """After a failed sync, the commit may be on disk or not. The next one overwrites it in the log."""
+        """Log a failed write, and return the error for its caller.
+
+        After a failed sync, the commit may be on disk or not. The next commit overwrites it in the log, so an
+        empty one is tried, which removes the doubt if it succeeds.
+        """
         if not self._failing:
             log.error("cannot write to %s: %s", self._data_dir.path, failure)
         self._failing = True
@@ -216,7 +229,7 @@ class Database:
 def _connect(data_dir: DataDir, options: str) -> sqlite3.Connection:
     uri = f"{data_dir.database_file.absolute().as_uri()}?{options}"
     db = sqlite3.connect(uri, timeout=0, isolation_level=None, check_same_thread=False, uri=True)
-    db.text_factory = lambda text: text.decode(errors="replace")  # Checksums find what is damaged.
+    db.text_factory = lambda text: text.decode(errors="replace")  # Damage is left for checksums to find.
     return db
 
 

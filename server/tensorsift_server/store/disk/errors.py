@@ -1,4 +1,4 @@
-"""What goes wrong with a disk, in the words that callers and operators get."""
+"""Disk failures, and the errors that report them to callers and operators."""
 
 import errno
 import sqlite3
@@ -6,12 +6,12 @@ from pathlib import Path
 
 from tensorsift import DataLoss, Error, ResourceExhausted, Unavailable
 
-#: What the system and SQLite raise.
+#: The exceptions of file I/O and of SQLite.
 FAILURES = (OSError, sqlite3.Error)
 
 
 class Corruption(Exception):
-    """What was read is not what was written."""
+    """Stored data is missing, or differs from what was written."""
 
 
 def is_full(failure: BaseException) -> bool:
@@ -21,12 +21,12 @@ def is_full(failure: BaseException) -> bool:
 
 
 def cause(failure: BaseException) -> str:
-    """Without the path, which is no business of a caller's."""
+    """The failure's text without its path, which callers should not see."""
     return getattr(failure, "strerror", None) or str(failure)
 
 
 def refused(failure: BaseException) -> Error:
-    """For a write that certainly was not recorded."""
+    """The error for a write that certainly was not recorded."""
     if is_full(failure):
         message = "the server's disk is full, and nothing was written; delete tensors, or make room on it"
         return ResourceExhausted("DISK_FULL", message)
@@ -34,7 +34,7 @@ def refused(failure: BaseException) -> Error:
 
 
 def in_doubt(failure: BaseException) -> Error:
-    """For a write that is not applied, but that a restart may find recorded."""
+    """The error for a write that is not applied, but that a restart may find recorded."""
     return Unavailable(
         "WRITE_IN_DOUBT",
         f"the server's disk failed ({cause(failure)}), and this write may appear when the server restarts; "

@@ -1,4 +1,4 @@
-"""Commits, on disk: the files of their pieces first, then one transaction in the catalogue."""
+"""The durable journal. A commit syncs its segments' files, and is then one transaction in the database."""
 
 import contextlib
 import logging
@@ -29,14 +29,14 @@ log = logging.getLogger(__name__)
 
 
 class DiskJournal:
-    """A `Journal` in a folder. Construction blocks; the rest is for the event loop's thread alone."""
+    """A `Journal` in a data folder. Construction blocks; after that, use it only from the event loop."""
 
     durable = True
 
     def __init__(self, path: Path) -> None:
         self._chains: dict[str, Chain] = {}
         self._checkpoints: Checkpoints | None = None
-        #: Each staged commit, and the weight that it adds to each chain.
+        #: Each prepared transaction, and the replay cost that it adds to each chain.
         self._prepared: dict[str, tuple[Update, dict[str, int]]] = {}
         with _translate_open_errors(path), contextlib.ExitStack() as opened:
             self._data_dir = opened.enter_context(contextlib.closing(DataDir(path)))
@@ -48,9 +48,8 @@ class DiskJournal:
             self._receipt_filter = ReceiptFilter(db)
             for record in _records(db)[0]:
                 self._chains[record.name] = Chain(record.chain, record.last)
-            for transaction, checksummed in db.execute(
-                "SELECT id, record FROM staged ORDER BY rowid"
-            ).fetchall():
+            prepared = db.execute("SELECT id, record FROM staged ORDER BY rowid").fetchall()
+            for transaction, checksummed in prepared:
                 self._prepared[transaction] = Update.decode(str(transaction), checksummed), {}
             notes = db.execute("SELECT key, value FROM notes").fetchall()
             self._notes = {
@@ -150,11 +149,11 @@ class DiskJournal:
         if self._checkpoints:
             self._checkpoints.maintain()
         self._receipt_filter.maintain()
-        with contextlib.suppress(Error):  # The log has said why, and all of this can wait.
+        with contextlib.suppress(Error):  # All of this can wait, and a failed write is already logged.
             now = time.time()
             if await self._database.read(lambda db: receipts.has_expired(db, now)):  # A write costs a sync.
                 await self._database.write(lambda db: receipts.delete_expired(db, now), frees=True)
-            if self._commits_at_maintain == self._database.commits:  # A busy catalogue reuses its free pages.
+            if self._commits_at_maintain == self._database.commits:  # A busy database reuses its free pages.
                 await self._database.shrink()
         self._commits_at_maintain = self._database.commits
 
@@ -164,7 +163,10 @@ class DiskJournal:
         self._opened.close()
 
     async def _describe(self, commit: Commit) -> tuple[Update, list[PendingSegment]]:
-        """A patch lengthens its name's chain. Any other write starts a new one."""
+        """Return a commit's records and segments, after any overdue checkpoint.
+
+        A patch extends its name's chain. Any other write starts a new chain.
+        """
         assert self._checkpoints, "`restore` comes first"
         records, pending_segments = [], []
         for entry in commit.entries:
@@ -191,7 +193,7 @@ class DiskJournal:
         replay_costs: Mapping[str, int],
         transaction: str | None = None,
     ) -> Step:
-        """Make `update` current on disk. The step does so in memory, and drops the replaced chains."""
+        """Commit `update` on disk. The returned step updates memory, and drops the replaced chains."""
         new_chains = dict.fromkeys(update.deletes, "") | {
             record.name: record.chain for record in update.records
         }
@@ -228,7 +230,7 @@ class DiskJournal:
         return update_memory
 
     def _load(self, db: sqlite3.Connection, pool: DevicePool) -> tuple[list[recovery.Loaded], list[str]]:
-        """Every tensor, and the names that have expired."""
+        """Load every unexpired tensor. Also returns the names that have expired."""
         (records, unreadable), now = _records(db), time.time()
         live = [record for record in records if record.expires is None or record.expires > now]
         devices, loader = recovery.assign_devices(live, pool), recovery.Loader(db, self._data_dir, pool.host)
@@ -241,7 +243,7 @@ class DiskJournal:
         return loaded, [record.name for record in records if record.name not in devices]
 
     async def _sweep(self, firsts: Mapping[str, int]) -> None:
-        """Delete what commits and checkpoints left when cut short. `firsts` has each chain's start."""
+        """Delete what interrupted commits and checkpoints left. `firsts` has each live chain's start."""
 
         def leftovers(db: sqlite3.Connection) -> tuple[list[SegmentRange], set[str]]:
             chains = db.execute("SELECT chain, min(number) FROM pieces GROUP BY chain")
@@ -279,7 +281,7 @@ def _write(db: sqlite3.Connection, update: Update) -> None:
 
 
 def _records(db: sqlite3.Connection) -> tuple[list[Record], list[str]]:
-    """The sound records, and the names of the others."""
+    """The intact records, and the names of those that fail their checksum."""
     records, unreadable = [], []
     for name, checksummed in db.execute("SELECT name, record FROM tensors").fetchall():
         try:

@@ -1,4 +1,4 @@
-"""What the catalogue says of tensors and commits."""
+"""The database's records of tensors and prepared transactions: JSON, with a checksum."""
 
 from __future__ import annotations
 
@@ -15,18 +15,19 @@ CHECKSUM_BYTES = 8
 
 
 def with_checksum(data: bytes, key: bytes = b"") -> bytes:
-    """`data` after a checksum, which also covers the key that it is filed under."""
+    """`data` preceded by a checksum, which also covers the key that it is stored under."""
     return xxhash.xxh3_64_digest(key + data) + data
 
 
 def without_checksum(checksummed: object, key: bytes = b"") -> bytes:
+    """The inverse of `with_checksum`. Raises `Corruption` unless the checksum matches."""
     if not isinstance(checksummed, bytes) or with_checksum(checksummed[CHECKSUM_BYTES:], key) != checksummed:
         raise Corruption("a record in the catalogue fails its checksum")
     return checksummed[CHECKSUM_BYTES:]
 
 
 class Record(NamedTuple):
-    """One version of a tensor. Its bytes are the pieces of `chain`, from the latest whole one to `last`."""
+    """A version of a tensor. Its bytes are the segments of `chain`, from the latest whole one to `last`."""
 
     name: str
     dtype: str
@@ -50,7 +51,7 @@ class Record(NamedTuple):
 
 
 class Update(NamedTuple):
-    """A commit, apart from its pieces."""
+    """What a commit changes in the database, apart from its segments."""
 
     records: list[Record]
     deletes: list[str]

@@ -1,4 +1,4 @@
-"""Reads tensors from their pieces into the memory of devices. Everything here blocks."""
+"""Recovery at a start: reads tensors from their segments into device memory. Everything here blocks."""
 
 import contextlib
 import io
@@ -29,13 +29,15 @@ _Source = io.BytesIO | io.BufferedReader
 
 
 class Loaded(NamedTuple):
+    """The outcome of loading one tensor."""
+
     record: Record
     view: View
     device: Device
-    #: The number of its whole piece, and the weight of the chain from there.
+    #: The number of its latest whole segment, and the replay cost of the chain from there.
     first: int = 0
     replay_cost: int = 0
-    #: What is wrong with it. Its view then has no elements behind it.
+    #: Why it could not be loaded, if so. Its view then has no bytes.
     damage: str = ""
 
     def make_entry(self, host: Device) -> Entry:
@@ -44,7 +46,7 @@ class Loaded(NamedTuple):
 
 
 def assign_devices(records: Iterable[Record], pool: DevicePool) -> dict[str, Device]:
-    """Each tensor's own device if it is present and has room; otherwise the one with the most room."""
+    """Each tensor's recorded device if it is present and has room; otherwise the one with the most room."""
     records = sorted(records, key=_nbytes, reverse=True)
     room = {device: device.memory.room() for device in pool}
     room[pool.host] -= sum(entry_bytes(record.name) for record in records)
@@ -74,6 +76,8 @@ def damaged(record: Record, host: Device, damage: str) -> Loaded:
 
 
 class Loader:
+    """Replays chains of segments, and verifies every checksum. Damage is returned, not raised."""
+
     def __init__(self, db: sqlite3.Connection, data_dir: DataDir, host: Device) -> None:
         self._db, self._data_dir, self._host = db, data_dir, host
         self._step = np.empty(STEP_BYTES, np.uint8)
@@ -133,7 +137,7 @@ class Loader:
             raise Corruption(f"{where} cannot be read ({cause(failure)})") from None
 
     def _verify(self, source: _Source, segment: Segment, out: View | None, device: Device) -> None:
-        """Read all of it, and on the way copy it to the start of `out`."""
+        """Read the segment and verify its checksum. With `out`, also copy its bytes to the start of that."""
         hasher = segment.hasher()
         for start in range(0, segment.size, STEP_BYTES):
             size = min(STEP_BYTES, segment.size - start)
@@ -166,7 +170,7 @@ class Loader:
             if (last + 1) * length > view.nbytes:
                 raise Corruption("does not fit the tensor")
             source.seek(count * POSITION.itemsize + done * length)
-            if last - first < len(positions):  # They are sorted and distinct, so these rows are one run.
+            if last - first < len(positions):  # Sorted and distinct, so the rows are consecutive.
                 end = (last + 1) * length
                 for start in range(first * length, end, STEP_BYTES):
                     self._fill(source, byte_range(view, start, min(STEP_BYTES, end - start)), device)
@@ -210,7 +214,11 @@ def _nbytes(record: Record) -> int:
 
 
 def _capacity(record: Record, device: Device) -> int:
-    """A table that grew by appends was charged by the page, and must fit the same budget again."""
+    """The bytes of budget to load a tensor into.
+
+    A tensor that grew by appends was charged by the huge page, not by its size class, and must fit the same
+    budget again.
+    """
     nbytes = _nbytes(record)
     pages = nbytes + -nbytes % HUGE_PAGE_BYTES
     return (

@@ -1,4 +1,4 @@
-"""Adds pieces to the disk, and takes them off it."""
+"""Writes and deletes segments, keeping their files consistent with their rows in the database."""
 
 import asyncio
 import contextlib
@@ -23,16 +23,17 @@ FILE_THREADS = 8
 
 @dataclass(eq=False, slots=True)
 class Chain:
-    """The pieces of a name's current version."""
+    """The sequence of segments that holds a name's current version."""
 
     id: str
+    #: The number of its last segment.
     last: int
-    #: The sum of their weights, from the latest whole one.
+    #: The sum of the segments' replay costs, from the latest whole one.
     replay_cost: int = 0
 
 
 class SegmentStore:
-    """For the event loop's thread alone. It waits for the disk on other threads."""
+    """Segment I/O, which it runs on a thread pool. Not thread-safe: use it from the event loop."""
 
     def __init__(self, data_dir: DataDir, database: Database) -> None:
         self.data_dir = data_dir
@@ -42,7 +43,7 @@ class SegmentStore:
     async def run(
         self, job: Callable[..., _Result], *arguments: Any, device: Device | None = None
     ) -> _Result:
-        """Run a job that uses files, or the memory of `device`."""
+        """Run a blocking job on files or on the memory of `device`, and translate its failure."""
         try:
             return await asyncio.wrap_future(self._threads.submit(job, *arguments))
         except OSError as failure:
@@ -55,7 +56,10 @@ class SegmentStore:
     async def adding(
         self, pending_segments: Iterable[PendingSegment] = ()
     ) -> AsyncIterator[list[Segment | PendingSegment]]:
-        """The pieces, with their files synced, for the body to insert. If it fails, the files go."""
+        """Write and sync the files of these segments, and yield the segments for the block to insert.
+
+        The block may append others. If it fails, the files are deleted, unless the write is in doubt.
+        """
         segments: list[Segment | PendingSegment] = []
         try:
             for pending in pending_segments:
@@ -72,9 +76,10 @@ class SegmentStore:
     async def drop(
         self, ranges: Sequence[SegmentRange], first_batch: Sequence[list[str | None]] | None = None
     ) -> None:
-        """Delete pieces that nothing refers to, or go on from what a commit's own `delete_batch` gave.
+        """Delete unused segments and their files, a batch at a time.
 
-        Whatever a failure leaves, the next start deletes.
+        `first_batch` is the result of a `delete_batch` that the caller has already committed. Failures are
+        ignored, since the next start deletes what is left.
         """
         with contextlib.suppress(Error):
             while ranges:

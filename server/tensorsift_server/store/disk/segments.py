@@ -1,6 +1,7 @@
-"""A tensor's bytes on disk: a chain of numbered pieces, each the whole tensor or a patch of it.
+"""A tensor's bytes on disk: a chain of numbered segments, each the whole tensor or a patch of it.
 
-A piece lies in the catalogue if it is small, and so shares a sync; otherwise in a file that never changes.
+A small segment is stored inline in the database, where it shares the commit's sync. A large one has an
+immutable file. The database's table and the error messages call a segment a piece.
 """
 
 from __future__ import annotations
@@ -21,23 +22,24 @@ from tensorsift_server.ir.dtypes import bytes_of
 from tensorsift_server.ir.values import Patch
 from tensorsift_server.store.disk.data_dir import DataDir, open_private
 
-#: The catalogue writes each byte twice, and a file takes two more syncs. Whole tensors stay, and a start
-#: checks the whole catalogue, so theirs is the lower limit.
+#: The largest inline segments. The database writes each byte twice, while a file takes two more syncs. Whole
+#: tensors have the lower limit, because they last, and every start checks the entire database.
 INLINE_WHOLE_BYTES, INLINE_PATCH_BYTES = 64 << 10, 1 << 20
-STEP_BYTES = 2 << 20  # Hashed and copied while it is in the processor's cache.
-SYNC_BYTES = 32 << 20  # On ext4 a commit's sync waits for other files' writes, so few are left waiting.
-#: Loading any piece takes about as long as reading this much more.
+STEP_BYTES = 2 << 20  # Small enough to be hashed and copied while in the CPU's cache.
+#: A file is synced this often as it is written, since on ext4 a commit's sync waits for other files' writes.
+SYNC_BYTES = 32 << 20
+#: The fixed cost of loading a segment, as the bytes that could be read in that time.
 SEGMENT_OVERHEAD_BYTES = 16 << 10
 DELETED_AT_ONCE = 256
 POSITION = np.dtype("<i8")
 
 
 class Segment(NamedTuple):
-    """A row of the table `pieces`."""
+    """A whole copy of a tensor, or one patch: a row of the table `pieces`."""
 
     chain: str
     number: int
-    #: 0 for the whole tensor. A patch is the numbers of some rows of this length, then those rows.
+    #: 0 for a whole tensor. A patch holds the positions of some rows of this length, then those rows.
     row_bytes: int
     size: int
     checksum: bytes = b""
@@ -50,6 +52,7 @@ class Segment(NamedTuple):
 
     @property
     def replay_cost(self) -> int:
+        """What loading it costs a start, in bytes."""
         return self.size + SEGMENT_OVERHEAD_BYTES
 
     def hasher(self) -> xxhash.xxh3_64:
@@ -65,7 +68,7 @@ class Segment(NamedTuple):
 
 
 class PendingSegment(NamedTuple):
-    """A piece whose bytes are still in a device's memory."""
+    """A segment that is yet to be written, whose bytes are in a device's memory."""
 
     segment: Segment
     device: Device
@@ -87,7 +90,10 @@ class PendingSegment(NamedTuple):
             yield bytes_of(part) if self.device.name == "cpu" else download(self.device, part)
 
     def insert(self, db: sqlite3.Connection) -> None:
-        """On the catalogue's thread, so that only one such copy is ever outside the budget."""
+        """Insert it inline.
+
+        Its bytes are copied here, on the database's thread, so only one copy at a time is outside the budget.
+        """
         try:
             self.segment.with_data(self.parts()).insert(db)
         except DeviceError as failure:
@@ -105,7 +111,7 @@ class PendingSegment(NamedTuple):
 
 
 class SegmentWriter:
-    """A piece on its way into a new file, until `finish` or `discard`. Its methods block."""
+    """Writes one segment to a new file, until `finish` or `discard`. Its methods block."""
 
     def __init__(self, data_dir: DataDir, segment: Segment) -> None:
         self._data_dir, self._segment, self._hasher = data_dir, segment, segment.hasher()
@@ -135,14 +141,14 @@ class SegmentWriter:
 
 
 class SegmentRange(NamedTuple):
-    """The pieces of a chain from number `first` to `last`, inclusive."""
+    """The segments of a chain from number `first` to `last`, inclusive."""
 
     chain: str
     first: int = 0
     last: int = 2**63 - 1
 
     def delete_batch(self, db: sqlite3.Connection) -> list[str | None]:
-        """Delete up to `DELETED_AT_ONCE`, so that other commits wait little. Gives each one's file."""
+        """Delete up to `DELETED_AT_ONCE`, so other commits wait little, and return each one's file."""
         where = "FROM pieces WHERE chain = ? AND number BETWEEN ? AND ?"
         rows = db.execute(
             f"SELECT number, file {where} ORDER BY number LIMIT {DELETED_AT_ONCE}", self
@@ -153,7 +159,7 @@ class SegmentRange(NamedTuple):
 
 
 def byte_range(view: View, start: int, nbytes: int) -> View:
-    """Up to `nbytes` of a dense view from byte `start`. Both are multiples of the element's size."""
+    """Up to `nbytes` of a dense view from byte `start`. Both are multiples of the dtype's size."""
     size = view.dtype.size
     return view.restrided((min(nbytes, view.nbytes - start) // size,), (1,), start // size)
 
