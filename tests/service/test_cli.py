@@ -1,4 +1,4 @@
-"""The command line, and tensor files as people save and damage them."""
+"""The command line, and its handling of valid, unusual and damaged tensor files."""
 
 import gzip
 import json

@@ -1,4 +1,4 @@
-"""Stored tensors: commits, guards, expiry, and updates in place."""
+"""Stored tensors: commits, preconditions, expiry, and updates in place."""
 
 import datetime
 import time

@@ -1,16 +1,20 @@
-"""Failures in the steps between a commit's sync and its publication."""
+"""Injects failures into the steps between a commit's sync and its publication."""
 
 import inspect
 import operator
 import os
 from pathlib import Path
 
-#: As attributes of a `Store`, in the order in which a commit reaches them.
+#: Attribute paths from a `Store`, in the order in which a commit calls them.
 STEPS = ["journal._segment_store.drop", "_publish", "_apply", "catalogue.publish", "catalogue.remove"]
 
 
 def inject(root, step, when, switch):
-    """While the file `switch` exists, the step raises "before" or "after" its work, and sizes it to 1."""
+    """Make the method at the attribute path `step` raise while the file `switch` exists.
+
+    `when` is "before" or "after" the method's work. A failure sets the file's size to 1, so that a test in
+    another process can tell that it happened.
+    """
     path, _, name = step.rpartition(".")
     owner, switch = operator.attrgetter(path)(root) if path else root, Path(switch)
     original = getattr(owner, name)

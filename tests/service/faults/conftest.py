@@ -12,7 +12,7 @@ from tests.service.faults.forking import ForkedServer, ForkServer
 
 @pytest.fixture(scope="session")
 def shim(tmp_path_factory):
-    """disk.c as a library, or None where it cannot be built."""
+    """disk.c as a shared library to preload, or None where it cannot be built."""
     if sys.platform != "linux" or not shutil.which("cc"):
         return None
     library = tmp_path_factory.mktemp("shim") / "disk.so"

@@ -1,4 +1,7 @@
-"""A disk that fails on demand and loses power. disk.c traces a server's calls, and this replays them."""
+"""A simulated disk that fails on demand and loses power.
+
+disk.c traces a server's system calls, and this module replays the trace.
+"""
 
 import ctypes
 import enum
@@ -14,6 +17,8 @@ FOREVER = 1 << 60
 
 
 class Controls(ctypes.Structure):
+    """The counters and settings of disk.c, shared with the server through a mapped file."""
+
     _fields_ = tuple(
         (name, ctypes.c_int64)
         for name in (
@@ -24,7 +29,10 @@ class Controls(ctypes.Structure):
 
 
 class File:
-    """`unsynced` has (offset, bytes) for a write, and (size, None) for a truncation."""
+    """A file's synced bytes, and its changes since.
+
+    `unsynced` has (offset, bytes) for a write, and (size, None) for a truncation.
+    """
 
     def __init__(self, content=b""):
         self.synced, self.unsynced = bytearray(content), []
@@ -41,7 +49,7 @@ class File:
             return self.synced
         content = self.synced.copy()
         for offset, data in self.unsynced:
-            if rng.random() < 0.9:  # Mostly kept, or no commit would ever be found nearly whole.
+            if rng.random() < 0.9:  # Keep most writes, so that some commits survive almost whole.
                 is_torn = data and rng.random() < 0.05
                 end = (offset + rng.integers(len(data))) // SECTOR_BYTES * SECTOR_BYTES if is_torn else None
                 _change(content, offset, data[: max(0, end - offset)] if is_torn else data)
@@ -54,7 +62,7 @@ def _change(content, offset, data):
 
 
 class Disk:
-    """Holds one data folder, `path`. A folder's entries, like a file's bytes, last only once it is synced."""
+    """A disk with one data folder, `path`. Directory entries, like bytes, are durable only once synced."""
 
     def __init__(self, scratch, original=None):
         self.path = scratch.resolve() / "data"
@@ -65,7 +73,7 @@ class Disk:
         with controls.open("r+b") as file:
             self.controls = Controls.from_buffer(mmap.mmap(file.fileno(), 0))
         self.watch = [str(self.path), str(controls), str(self._trace)]
-        #: By path, a file, or None for a folder: as programs see them, and as the disk has them.
+        #: A `File` for each path, or None for a folder: as programs see them, and as synced to the disk.
         self._seen, self._synced = {}, {}
         self._position = 0
         #: The kinds of the calls that were made to fail.
@@ -75,19 +83,19 @@ class Disk:
             self._mark_all_synced()
 
     def fail(self, nth, count, error, kinds=Kind):
-        """Of the calls from now on, fail those of these kinds among `count` from the `nth`."""
+        """Skip the next `nth` system calls, then fail those of these kinds among the following `count`."""
         controls = self.controls
         controls.error, controls.fail_kinds = error, sum(1 << kind for kind in kinds)
         controls.fail_from = controls.calls + nth
         controls.fail_until = controls.fail_from + count
 
     def heal(self):
-        """Gives whether any call has failed since `fail`."""
+        """Stop failing calls, and return whether any call reached the range given to `fail`."""
         self.controls.fail_until = 0
         return self.controls.calls > self.controls.fail_from
 
     def copy_after_power_loss(self, target, rng=None):
-        """What was synced, and with `rng`, a random part of the rest."""
+        """Copy to `target` what was synced, and with `rng`, a random part of the rest."""
         self._replay()
         entries = dict(self._synced)
         for path in sorted(self._seen.keys() | entries.keys()):
@@ -105,13 +113,13 @@ class Disk:
         return target
 
     def server_ended(self):
-        """Its last entry in the trace may be cut short."""
+        """Replay and empty the trace, since a killed server may have left a partial last entry."""
         self._replay()
         self._trace.write_bytes(b"")
         self._position = 0
 
     def lose_power(self, rng=None):
-        """Once the server has ended."""
+        """Replace the folder by what a power loss would leave. The server must have ended."""
         self.copy_after_power_loss(self.path, rng)
         self._mark_all_synced()
 

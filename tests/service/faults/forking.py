@@ -21,10 +21,12 @@ from tensorsift.v1 import service_pb2_grpc
 
 
 class StartFailed(Exception):
-    """Its message is the log."""
+    """The server exited without listening. The message is its log."""
 
 
 class ForkServer:
+    """A process that has imported the server. On request it forks a server, or waits for one to exit."""
+
     def __init__(self, shim):
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(120)
@@ -45,7 +47,7 @@ class ForkServer:
 
 
 class ForkedServer:
-    """`tensorsift serve`. `storage` is its data folder, a `Disk`, or None.
+    """A `tensorsift serve` process. `storage` is its data folder, a `Disk`, or None.
 
     `injected` has the arguments of `injection.inject`, for its store.
     """
@@ -79,7 +81,7 @@ class ForkedServer:
         return self._text
 
     def kill(self):
-        """Only the signal: calls under way fail as they would in a crash. `close` comes after."""
+        """Send SIGKILL and nothing more, so calls under way fail as in a crash. Call `close` afterwards."""
         os.kill(self.pid, signal.SIGKILL)
 
     def stop(self):

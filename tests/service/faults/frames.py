@@ -1,4 +1,4 @@
-"""A bare HTTP/2 caller, which can stop inside a message or leave a reply unread, as gRPC's own cannot."""
+"""A minimal HTTP/2 client. Unlike gRPC's, it can stop inside a message or leave a reply unread."""
 
 import select
 import socket
@@ -16,7 +16,7 @@ def framed(message):
 
 
 class Connection:
-    """It never widens its windows, so the server can send it 64 KiB in all."""
+    """A connection that never widens its flow-control windows, so the server can send it only 64 KiB."""
 
     def __init__(self, address):
         host, port = address.split(":")

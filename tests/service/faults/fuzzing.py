@@ -1,4 +1,4 @@
-"""Seeded requests that are nearly right, since random bytes would all stop at the parser.
+"""A seeded generator of nearly valid requests, since the parser would reject all random bytes.
 
 A request is a valid random program with some fields changed, or with every extent changed alike, or it is
 invented from the schema. It is then wrapped for one of the RPCs, and sometimes has its bytes damaged too.
@@ -98,7 +98,7 @@ _SIMPLE_REQUESTS = {
 
 
 class _NoServer:
-    """`Builder` notes what it would store, and `Fuzzer` sends that as a request too."""
+    """A client for `Builder` that stores nothing. `Fuzzer` sends the builder's tensors as a request."""
 
     def put(self, name, array):
         return ts.Value(name)
@@ -118,7 +118,7 @@ def _is_list(message, field):
 
 
 def _submessages(message):
-    """It, and every message inside it."""
+    """The message, and every message nested in it."""
     found = [message]
     for part in found:
         for field, value in part.ListFields():
@@ -147,7 +147,7 @@ def corrupt(chooser, data):
 
 
 class Fuzzer:
-    """Iterating gives, without end, a method's name and the messages to send it."""
+    """An endless iterable of calls: a method's name, and the messages to send to it."""
 
     def __init__(self, seed):
         self.chooser, self.rng = random.Random(seed), np.random.default_rng(seed)
@@ -174,7 +174,7 @@ class Fuzzer:
             yield method, self.encode([self.mutate(_SIMPLE_REQUESTS[method]())])
 
     def extents(self):
-        """Three. Two huge ones would nearly always overflow, which is refused early."""
+        """Three extents, at most one of them huge: two would nearly always overflow, and be refused early."""
         return [self.pick(EXTENTS), *self.chooser.choices(EXTENTS[:-7], k=2)]
 
     def valid_program(self):
@@ -190,7 +190,7 @@ class Fuzzer:
         for _ in range(self.pick([1, 1, 1, 2, 3])):
             parts = _submessages(message)
             kind = self.pick(sorted({part.DESCRIPTOR.name for part in parts}))
-            if self.chance(0.3):  # Other elements make indices and offsets wrong.
+            if self.chance(0.3):  # New tensor contents make indices and offsets wrong.
                 tensors = [part for part in parts if part.DESCRIPTOR.name == "Tensor"]
                 if tensors and self.fill(self.pick(tensors)):
                     continue
@@ -243,7 +243,7 @@ class Fuzzer:
         return self.pick(TEXT) if field.type == field.TYPE_STRING else self.chance(0.7)
 
     def fill(self, tensor):
-        """Give it as many elements as its shape says. False if they are too many."""
+        """Fill the tensor with as many elements as its shape says. Returns False if they are too many."""
         count = math.prod(tensor.shape)
         if not 0 <= count <= MAX_INLINE or tensor.dtype not in DTYPE_OF:
             return False

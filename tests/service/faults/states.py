@@ -1,4 +1,4 @@
-"""What a server or a folder holds, and writers that know what it should."""
+"""Reads the state of a server or a data folder, and models the state that a writer's commits should leave."""
 
 import asyncio
 import contextlib
@@ -25,12 +25,14 @@ class Stored(NamedTuple):
 
 
 def request_of(*outputs, store=None, delete=(), etags=None):
-    """What the SDK would send, request id included, for a test to send as often as it likes."""
+    """The request that the SDK would send, request id included, so that a test can repeat it."""
     sent = next(Calls(None).run(outputs, store, delete, etags, None, None))
     return service_pb2.RunRequest.FromString(sent.request)
 
 
 def served(server):
+    """The state of a running server, read through its API."""
+
     def array(name):
         with contextlib.suppress(ts.DataLoss):
             return server.client.get(name)
@@ -46,7 +48,7 @@ def local_pool():
 
 @contextlib.contextmanager
 def local_store(folder):
-    """The server's own store, in this process. It is not restored yet."""
+    """A real `Store` on the folder, in this process. The caller must restore it."""
     with contextlib.closing(DiskJournal(folder)) as journal:
         store = Store(journal, local_pool().host.memory)
         try:
@@ -64,14 +66,14 @@ def snapshot_of(store):
 
 
 def recovered(folder):
-    """What a server would find there, without the cost of starting one."""
+    """The state that a server would recover from the folder, without the cost of starting one."""
     with local_store(folder) as store:
         asyncio.run(store.restore(local_pool()))
         return snapshot_of(store)
 
 
 def after_crashes(disk, rng):
-    """What is found after a kill, a power loss that keeps nothing unsynced, and one that keeps some."""
+    """Yield the state after a power loss that keeps nothing unsynced, one that keeps some, and a kill."""
     copy = disk.path.with_name("copy")
     yield recovered(disk.copy_after_power_loss(copy))
     yield recovered(disk.copy_after_power_loss(copy, rng))
@@ -88,7 +90,7 @@ def same_array(found, expected):
 
 
 def same_state(found, expected):
-    """An expected info of None stands for a version whose reply never came."""
+    """Whether two states match. An expected info of None, for a write without a reply, matches any."""
     return found.keys() == expected.keys() and all(
         same_array(found[name].array, array) and info in (None, found[name].info)
         for name, (info, array) in expected.items()
@@ -96,14 +98,14 @@ def same_state(found, expected):
 
 
 class Ledger:
-    """One writer's tensors. Each step changes several in one commit, and is not idempotent."""
+    """A writer and a model of its tensors. Each step changes several in one commit, and is not idempotent."""
 
     STEPS = ("update", "append", "replace", "toggle")
     WIDTH = 128
 
     def __init__(self, prefix, seed, rows=200, updated=8):
         self.prefix, self._rng, self._rows, self._updated = prefix, np.random.default_rng(seed), rows, updated
-        #: After the last acknowledged step, whose request and reply are in `last`.
+        #: The state after the last acknowledged step, whose request and reply are in `last`.
         self.state, self.last = {}, None
         #: The request that has no answer yet, and the state that it leads to.
         self.pending = self._next = None
@@ -136,7 +138,7 @@ class Ledger:
         self.pending.writes[-1].ttl.seconds = 86_400
 
     def expect(self, writes, deletes=()):
-        """`writes` has each name's value, and the array that it should then hold."""
+        """Set the pending request. `writes` has each name's value, and the array that it should then hold."""
         self.pending = request_of(store={name: value for name, (value, _) in writes.items()}, delete=deletes)
         self._next = {name: stored for name, stored in self.state.items() if name not in deletes}
         self._next |= {name: Stored(None, array) for name, (_, array) in writes.items()}
@@ -153,7 +155,7 @@ class Ledger:
         self.send(server)
 
     def check(self, found, may_have_pending=False):
-        """Gives whether the pending step is there."""
+        """Assert that `found` matches the model, and return whether it includes the pending step."""
         own = {name: stored for name, stored in found.items() if name.startswith(self.prefix)}
         if same_state(own, self.state):
             return False
@@ -164,7 +166,7 @@ class Ledger:
         return True
 
     def _sample_rows(self, rows, count):
-        """Many rows from a few, so that the request stays small: as a value, and as an array."""
+        """Draw `count` of the rows, as a `gather` that keeps the request small, and as the expected array."""
         picks = self._rng.integers(len(rows), size=count)
         return ts.gather(rows, picks), rows[picks]
 

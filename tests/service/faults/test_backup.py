@@ -18,7 +18,7 @@ from tests.service.faults.states import same_array, same_state, served
 from tests.support.arrays import DTYPES, any_bits
 from tests.support.servers import COMMAND, wait_until
 
-ROWS = 24  # Of 1 MiB: more than one message, so the server sends them from the table itself.
+ROWS = 24  # Rows of 1 MiB. They exceed one message, so the server streams them from the stored buffer.
 
 
 def command(server, *arguments, limits="true"):
@@ -40,7 +40,7 @@ def saved(path):
 
 
 def after_each(monkeypatch, owner, name, *actions):
-    """Each call of the function is followed by the next action, until none is left."""
+    """Patch a function so that each call is followed by the next action, until none is left."""
     original, left = getattr(owner, name), list(actions)
 
     def followed(*arguments):

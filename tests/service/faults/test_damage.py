@@ -72,7 +72,7 @@ def flip_at(pattern, bit=0):
 
 
 def refusal(start, folder, *flags):
-    """The error with which a server ends, having changed nothing."""
+    """Assert that a server refuses to start and changes nothing, and return its error."""
     before = contents(folder)
     with pytest.raises(StartFailed) as failure:
         start(folder, *flags)
@@ -180,7 +180,7 @@ def test_no_flipped_bit_in_the_database_goes_unseen(originals, state, tmp_path, 
 
 
 def _link_or_copy(source, target):
-    """The files of pieces never change."""
+    """Segment files are immutable, so copies of a folder can share them."""
     (os.link if "/tensors/" in source else shutil.copy)(source, target)
 
 
@@ -231,7 +231,7 @@ def test_a_lost_patch_is_noticed(folder):
 
 
 def test_a_lock_on_the_file_alone_keeps_a_server_out_before_it_reads(start, folder):
-    """As another machine's server holds it over NFS, halfway through a write."""
+    """This is what a server sees while another machine's, over NFS, is halfway through a write."""
     (folder / "catalogue.db").write_bytes(b"torn")
     with (folder / "lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

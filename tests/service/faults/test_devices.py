@@ -9,7 +9,7 @@ from tests.support.servers import wait_until
 
 
 def store_every_kind(c, rng):
-    """Every dtype, and every way in which a patch is read back."""
+    """Store every dtype, and patches that take every path through recovery."""
     for dtype in NAMES:
         x = rng.integers(2 if dtype == "bool" else 100, size=(40, 6, 5)).astype(dtype)
         table = c.put(dtype, x)
@@ -20,7 +20,7 @@ def store_every_kind(c, rng):
     c.put("from empty", np.zeros((0, 4), np.int16))
     c.put("from empty", ts.concat([c["from empty"], np.ones((2, 4), np.int16)]))
     c.put("scalar", c["scalar"], ttl=5000)
-    wide = rng.integers(1 << 30, size=(5, 600_000), dtype=np.int32)  # A row is more than one step.
+    wide = rng.integers(1 << 30, size=(5, 600_000), dtype=np.int32)  # A row is longer than STEP_BYTES.
     c.put("wide", wide)
     c.put("wide", ts.scatter(c["wide"], [0, 3], wide[1:3]))
     c.put("long", wide.reshape(-1, 600))

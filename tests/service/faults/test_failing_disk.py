@@ -1,4 +1,4 @@
-"""Each call that a commit makes to the disk fails in turn, and then the power is cut."""
+"""Each system call that a commit makes on the disk fails in turn, and then the power is cut."""
 
 import errno
 import itertools
@@ -25,7 +25,7 @@ def pytest_generate_tests(metafunc):
 
 
 def attempt(ledger, server):
-    """The reason for which the pending step failed, or None."""
+    """Send the pending step, and return its error's reason, or None if it succeeded."""
     try:
         return ledger.send(server)
     except grpc.RpcError as failure:

@@ -1,7 +1,8 @@
-"""Every release must open the folders of every earlier format. Never make an archive again: add one.
+"""Every release must open the folders of every earlier format.
 
-format-1.tar.xz has the folders of a server and of a shard, both killed, so that their logs count too.
-format-2.tar.xz has a killed server's, which had loaded three names, each [1].
+Add an archive for each new format, and never regenerate an old one.
+format-1.tar.xz has the folders of a server and of a shard, both killed, so that their logs are tested too.
+format-2.tar.xz has the folder of a killed server, which had loaded three names, each [1].
 """
 
 import asyncio
@@ -74,7 +75,7 @@ def test_a_server_opens_format_1(start, version_1):
         "checkpointed": np.arange(40, dtype=np.int16),
         "files": np.repeat(np.array([1, 2], np.uint8), [1_200_000, 1_100_000]).reshape(-1, 1000),
     }
-    if time.time() < 1798222798:  # A clock that is behind the archive's.
+    if time.time() < 1798222798:  # This machine's clock is before that tensor's expiry.
         arrays["expired"] = np.array([1])
     with start(version_1 / "server") as server:
         found, c = served(server), server.client
@@ -153,7 +154,10 @@ def test_a_shard_opens_format_1(version_1):
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_request_ids_are_filed_as_the_format_says(start, version_1, version):
-    """The archive's own are long expired. A call that is repeated across an upgrade must find its reply."""
+    """A call that is retried across an upgrade must find its reply.
+
+    The archive's own receipts have expired, so this writes one as docs/storage.md specifies.
+    """
 
     def digest(*parts):
         counted = b"".join(len(part).to_bytes(8, "big") + part for part in parts)

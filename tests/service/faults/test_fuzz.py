@@ -1,4 +1,4 @@
-"""No request, however wrong, crashes or hangs the server, or gets an error that the server did not mean."""
+"""No request, however wrong, crashes or hangs the server, or gets any error but a deliberate refusal."""
 
 import collections
 import itertools

@@ -1,8 +1,8 @@
-"""Sixteen clients race, lose replies and cancel calls. One order of their calls must explain all they saw.
+"""A check of strict serialisability, while sixteen clients race, lose replies and cancel calls.
 
-Each account has a table, and a log to which every write appends its own number. The final logs so give the
-order of each account's writes, and each read names the last write that it saw. Those facts and real time
-make a graph. It must have no cycle, and a plain model that follows it must give every answer.
+Each account has a table, and a log to which every write appends its own number. The final logs thus give
+the order of each account's writes, and each read names the last write that it saw. Those facts and real time
+make a dependency graph. It must have no cycle, and a sequential model run in its order must match each reply.
 """
 
 import graphlib
@@ -26,7 +26,11 @@ Code = grpc.StatusCode
 
 @dataclass
 class Call:
-    """Adds `rows` of the `source` account, and its own number, to each of the `targets`; or reads `seen`."""
+    """One call of the history.
+
+    A write adds `rows` of the `source` account, and its own number, to each of the `targets`. A read records
+    its results in `seen`.
+    """
 
     number: int
     began: float
@@ -34,7 +38,7 @@ class Call:
     source: int = 0
     targets: tuple = ()
     rows: tuple = ()
-    #: The version of the first target, by its last write, that an etag demanded.
+    #: The version of the first target that the call's etag required, as the number of its last write.
     guard: int | None = None
     #: "committed", "conflict", or "unknown" if the client gave up.
     outcome: str = "unknown"
@@ -67,7 +71,7 @@ def write(server, call, etags, rng):
     if draw < 0.4:
         first = server.stub.Run.future(request)
         time.sleep(rng.exponential(0.01))
-        if draw < 0.25:  # Otherwise its reply is lost: it runs on, and nobody looks.
+        if draw < 0.25:  # Otherwise the call runs on, and its reply is ignored as if lost.
             first.cancel()
         if draw < 0.1:
             return
@@ -101,7 +105,7 @@ def run_client(server, seed, numbers, count):
 
 
 def order_of(calls, logs):
-    """Raises `CycleError` if no order is possible."""
+    """The calls in a serial order that fits what they saw. Raises `CycleError` if there is none."""
     graph = graphlib.TopologicalSorter()
     following = [dict(itertools.pairwise(log[:, 0].tolist())) for log in logs]
     source_version = {number: version for log in logs for number, version in log.tolist()}
@@ -179,7 +183,7 @@ def test_one_order_explains_every_call(start, tmp_path, full, durable):
     assert all(counts.values()), counts
     print(f"{len(calls)} calls, of which writes: {counts}")
 
-    # The check can fail: a read that is moved to after the end was stale.
+    # Show that the check can fail: the first read, if moved after every write, is stale.
     stale = min((call for call in calls if call.seen), key=lambda call: call.ended)
     stale.began, stale.ended = time.monotonic(), time.monotonic() + 1
     with pytest.raises(graphlib.CycleError):

@@ -20,7 +20,7 @@ def write_until_killed(ledger, server, acknowledged):
 
 
 def check_restart(server, ledgers):
-    """Every acknowledged step is there, and no partial one. Gives how many unanswered ones are."""
+    """Assert that every acknowledged step survived and none in part. Returns how many unanswered did."""
     found = served(server)
     unanswered = sum(ledger.check(found, may_have_pending=True) for ledger in ledgers)
     for ledger in ledgers:

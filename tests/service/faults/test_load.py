@@ -10,7 +10,7 @@ from tests.service.faults.forking import StartFailed
 
 @pytest.fixture
 def restart(start, tmp_path):
-    """Saves these tensors as the file, and starts a new server on it."""
+    """A function that saves its tensors as the --load file, restarts the server, and returns a client."""
     running = []
 
     def restarted(*flags, **tensors):

@@ -61,7 +61,7 @@ def npy(chooser):
 
 
 def npz(chooser):
-    """Members are changed before they are packed, so that their checksums hold."""
+    """A .npz file whose members are mutated before they are packed, so that their CRCs still match."""
     file, methods = io.BytesIO(), [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2]
     with zipfile.ZipFile(file, "w") as archive:
         for name in dict.fromkeys(["x", *chooser.sample(TEXT, chooser.randrange(2))]):
@@ -99,7 +99,7 @@ def check_refusal(path, message):
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_loading_mutated_files(tmp_path, full, suffix):
-    """The server's own loader, in this process, which is far quicker than starting one."""
+    """Runs the server's loader in this process, which is far quicker than starting a server."""
 
     async def outcome(pool, path):
         with contextlib.closing(MemoryJournal()) as journal:

@@ -1,4 +1,4 @@
-"""Calls over networks that are slow, that break, or that lose a name."""
+"""Calls over slow links, broken connections and failing DNS."""
 
 import asyncio
 import contextlib
@@ -37,11 +37,11 @@ def succeeds(call, **options):
     return True
 
 
-# Each of these takes about 40 s of waiting, so they all run at once, behind the other tests of this file.
+# Each of these takes about 40 s of waiting, so they all run at once, in the background of the other tests.
 
 
 def slow_upload(server, name, nbytes):
-    """One message takes longer than a stalled transfer is allowed, and than the pings of small calls."""
+    """Upload so slowly that one message outlasts both the stall timeout and the keepalive of small calls."""
     with Proxy(server.address, SLOWEST) as proxy, ts.connect(proxy.address) as c:
         assert c.put(name, np.ones(nbytes, "u1")).shape == (nbytes,)
         assert proxy.bytes_up < 1.05 * nbytes, "it was sent again"
@@ -229,7 +229,7 @@ def test_a_write_that_was_never_sent_is_not_in_doubt():
 
 @pytest.fixture(scope="module")
 def replicas():
-    """On one port of three addresses. Each stores its own number, to tell them apart."""
+    """Three servers on the same port of three loopback addresses. Each stores its own number."""
     with contextlib.ExitStack() as started:
         servers = [started.enter_context(plain_server())]
         for host in ("127.0.0.2", "127.0.0.3"):

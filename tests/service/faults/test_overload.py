@@ -31,7 +31,7 @@ MIB = 1 << 20
 BUDGET = 128 * MIB
 OVERHEAD = 512 * MIB  # As docs/operations.md states it.
 LARGE = wire.MAX_MESSAGE_BYTES - 1024
-LEVEL_SECONDS = 60  # In a shorter run, memory may still be rising to its level.
+LEVEL_SECONDS = 60  # In a shorter run, memory may not have reached its steady state.
 UINT8 = tensor_pb2.DTYPE_UINT8
 
 
@@ -75,7 +75,7 @@ def shared():
 
 @pytest.fixture
 def small(shared):
-    """A server half full. The test fails if it passes its promised memory, or is left holding any."""
+    """A half-full server. The test fails if the server exceeds its documented memory, or leaks any."""
     shared.client.put("table", ts.full(BUDGET // 2, 1, "uint8"))
     Path(f"/proc/{shared.process.pid}/clear_refs").write_text("5")
     yield shared
@@ -240,7 +240,7 @@ def test_an_asyncio_upload_that_is_cut_off_learns_why(small):
 
 
 async def offer(server, call, rate, seconds):
-    """Start calls at a steady rate, whatever becomes of them. Gives their outcomes and samples of memory."""
+    """Start calls at a fixed rate (an open loop) while checking health and memory, and count outcomes."""
     reasons, resident, waits = collections.Counter(), [], []
     async with grpc.aio.insecure_channel(server.address) as channel:
 

@@ -15,7 +15,7 @@ from tests.support.servers import Server, error_of
 
 
 def with_failing_commit(start, tmp_path, step, when):
-    """A server whose last commit, an addition, an append, a replacement and a delete, met the failure."""
+    """A server whose last commit hit the failure. That commit adds, appends, replaces and deletes."""
     switch = tmp_path / "switch"
     server, ledger = start(tmp_path / "data", injected=[step, when, str(switch)]), Ledger("a/", 0)
     for kind in ("replace", "toggle", "append"):  # The append leaves room for the next.
@@ -45,7 +45,7 @@ def test_more_writes_and_a_restart_leave_just_what_was_acknowledged(start, tmp_p
             assert error_of(server.stub.Run, request).reason == "COMMIT_PENDING"
     assert c.get("other").tolist() == [1]
     switch.unlink()
-    c.get("a/table")  # The SDK waits.
+    c.get("a/table")  # The SDK retries until the commit is applied.
     ledger.check(served(server))
     request, reply = ledger.last
     assert server.stub.Run(request) == reply

@@ -1,4 +1,4 @@
-"""What a restart keeps, and what keeping it costs."""
+"""What survives a restart, and the cost of durability in disk writes, space and waiting."""
 
 import asyncio
 import contextlib
@@ -87,7 +87,7 @@ def test_an_update_writes_about_its_own_size(start, tmp_path, rng, full):
     for _ in range(updates):
         c.put("table", ts.scatter(c["table"], rng.choice(shape[0], 100, replace=False), rows))
     written = psutil.Process(server.pid).io_counters().write_chars - written
-    assert 1 < written / (updates * rows.nbytes) < 2.3  # To the log, and later from there to the catalogue.
+    assert 1 < written / (updates * rows.nbytes) < 2.3  # Once to SQLite's log, and once to the database.
     c.delete("table")
 
 
@@ -96,12 +96,12 @@ def test_checkpoints_bound_the_folder_and_an_idle_one_shrinks(start, tmp_path, r
     with start(tmp_path) as server:
         c = server.client
         c.put("table", table)
-        for number in range(150):  # 37 times the table.
+        for number in range(150):  # The patches total 37 times the table.
             at = rng.choice(len(table), 250, replace=False)
             table[at] = number
             c.put("table", ts.scatter(c["table"], at, table[at]))
             largest = max(largest, folder_bytes(tmp_path))
-        assert largest < 4.5 * table.nbytes + (5 << 20)  # The log is the rest.
+        assert largest < 4.5 * table.nbytes + (5 << 20)  # The 5 MiB are for SQLite's log.
         c.run(store={str(number): ts.full((60_000,), 1, "uint8") for number in range(300)})
         c.run(delete=map(str, range(300)))
         wait_until(lambda: (tmp_path / "catalogue.db").stat().st_size < 8 << 20)
@@ -154,7 +154,7 @@ def test_calls_go_on_during_a_checkpoint(start, disk):
         wait_until(lambda: len(list(disk.path.glob("tensors/*"))) == 2)
         assert np.array_equal(c.get("table"), table)
         c.put("table", ts.scatter(c["table"], rows, table[rows]))
-        # The chain now weighs three times its table, so its writers wait, and nobody else.
+        # The chain's replay cost is now three times the table's size, so only this table's writers wait.
         overdue = server.stub.Run.future(request_of(store={"table": ts.scatter(c["table"], [0], table[:1])}))
         c.put("other", [1])
         assert np.array_equal(c.get("table"), table)

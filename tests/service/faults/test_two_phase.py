@@ -19,7 +19,7 @@ ROWS = np.arange(40_000).reshape(-1, 4)
 
 
 async def prepare(store):
-    """Commit three tensors, then stage a patch, a replacement, a new name, a delete and a note."""
+    """Commit three tensors, then prepare a patch, a replacement, a new name, a delete and a note."""
     host = local_pool().host
     cx = Context(host.backend, host.memory, host.memory)
 
