@@ -43,10 +43,10 @@ class Record(NamedTuple):
 
     @classmethod
     def decode(cls, checksummed: object) -> Record:
-        return cls.of(json.loads(without_checksum(checksummed)))
+        return cls.from_json(json.loads(without_checksum(checksummed)))
 
     @classmethod
-    def of(cls, fields: dict[str, Any]) -> Record:
+    def from_json(cls, fields: dict[str, Any]) -> Record:
         return cls(**fields)._replace(shape=tuple(fields["shape"]))
 
 
@@ -71,7 +71,7 @@ class Update(NamedTuple):
     def decode(cls, transaction: str, checksummed: object) -> Update:
         fields = json.loads(without_checksum(checksummed, transaction.encode()))
         return cls(
-            [Record.of(record) for record in fields["records"]],
+            [Record.from_json(record) for record in fields["records"]],
             fields["deletes"],
             Receipt(*map(bytes.fromhex, fields["receipt"])) if fields["receipt"] else None,
             {key: None if text is None else bytes.fromhex(text) for key, text in fields["notes"].items()},
