@@ -103,7 +103,7 @@ class SimulatedCluster:
         self._running.push_async_callback(
             lambda: asyncio.gather(*(transport.crash() for transport in self.transports))
         )
-        await self._running.enter_async_context(startup.restored(self.gateway, settings, start))
+        await self._running.enter_async_context(startup.run_cluster(self.gateway, settings, start))
         await startup.wait_for_shards(self.gateway, asyncio.Event())
         server = Server(self.gateway, Access(None, read_only=False))
         self.address = f"127.0.0.1:{server.bind('127.0.0.1:0', None)}"

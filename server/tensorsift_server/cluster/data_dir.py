@@ -28,7 +28,7 @@ def make_shard_folder(path: Path, number: int) -> Path:
     return folder
 
 
-def check_single(journal: Journal, path: Path) -> None:
+def check_not_cluster(journal: Journal, path: Path) -> None:
     """Refuse to serve a cluster's folder without its shards."""
     if note := _read_note(journal):
         advice = (
@@ -48,7 +48,7 @@ def check_gateway(journal: Journal, path: Path, shards: int) -> None:
             f"{path} has shards, but not the gateway's catalogue of them; restore the whole folder",
         )
     if note and "shard" in note:
-        check_single(journal, path)
+        check_not_cluster(journal, path)
     if note and note["shards"] != shards:
         raise FailedPrecondition(
             "WRONG_SHARD_COUNT",

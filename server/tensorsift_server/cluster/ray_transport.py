@@ -75,7 +75,7 @@ class _ActorTransport:
 
 
 @contextlib.contextmanager
-def started(
+def start_shards(
     address: str, shards: Sequence[ShardSettings], use_gpus: bool, set_up: Callable[[], int]
 ) -> Iterator[list[Transport]]:
     """Join Ray, start an actor for each shard, and yield their transports.

@@ -25,14 +25,16 @@ async def run_shards(gateway: Gateway, settings: Settings, stopping: asyncio.Eve
     assert settings.ray
     assert settings.shards
     use_gpus = set(settings.devices) != {"cpu"}
-    start = functools.partial(ray_transport.started, settings.ray, use_gpus=use_gpus, set_up=set_up_shard)
+    start = functools.partial(
+        ray_transport.start_shards, settings.ray, use_gpus=use_gpus, set_up=set_up_shard
+    )
     cluster = startup.ClusterSettings(
         settings.shards, settings.data_dir, settings.memory, not settings.no_optimise
     )
     async with contextlib.AsyncExitStack() as running:
         # Ray prints to stdout, whose first line must be `listening on`.
         with contextlib.redirect_stdout(sys.stderr):
-            await running.enter_async_context(startup.restored(gateway, cluster, start))
+            await running.enter_async_context(startup.run_cluster(gateway, cluster, start))
             await startup.wait_for_shards(gateway, stopping)
         yield
 

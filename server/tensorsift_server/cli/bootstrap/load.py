@@ -20,7 +20,7 @@ from tensorsift_server.cli.files import FileTensor
 from tensorsift_server.cli.progress import byte_bar, readable_size
 from tensorsift_server.cli.snapshot import batches
 from tensorsift_server.cluster.gateway.executor import Gateway
-from tensorsift_server.cluster.gateway.manifest import Table
+from tensorsift_server.cluster.gateway.manifest import ShardedEntry
 from tensorsift_server.device.allocator import CachingAllocator, size_class
 from tensorsift_server.device.device import Device
 from tensorsift_server.errors import prefixed, quoted
@@ -116,7 +116,7 @@ async def _stored_checksum(executor: Executor, name: str) -> str | None:
     entry, host = executor.store.catalogue.get(name), executor.pool.host
     if entry.damage:
         return None
-    if not isinstance(entry, Table):
+    if not isinstance(entry, ShardedEntry):
         pin = executor.store.pins.take([entry.view.buffer])
         return await _checksum_of(Result(service_pb2.RunResponse(), [entry.view], entry.device, pin), host)
     call = _call(executor, service_pb2.RunRequest(outputs=[{"stored": name}]), [], {})

@@ -14,7 +14,7 @@ from tensorsift_server.cli.bootstrap import process
 from tensorsift_server.cli.bootstrap.cluster import run_shards
 from tensorsift_server.cli.bootstrap.load import load
 from tensorsift_server.cli.bootstrap.settings import Settings
-from tensorsift_server.cluster.data_dir import check_single
+from tensorsift_server.cluster.data_dir import check_not_cluster
 from tensorsift_server.cluster.gateway.executor import Gateway
 from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.execute.executor import LocalExecutor
@@ -64,7 +64,7 @@ async def run_server(settings: Settings, tls: grpc.ServerCredentials | None) -> 
             await running.enter_async_context(run_shards(executor, settings, stopping))
         else:
             if settings.data_dir:
-                check_single(journal, settings.data_dir)
+                check_not_cluster(journal, settings.data_dir)
             await store.restore(pool)
         if settings.data_dir:
             log.info("tensors are kept in %s, which has %d", settings.data_dir, len(store.catalogue))

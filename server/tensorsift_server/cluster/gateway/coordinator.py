@@ -19,7 +19,13 @@ from tensorsift.v1 import service_pb2
 from tensorsift_kernels import counters
 from tensorsift_server.cluster.expr import Constant, Expr, ShardedValue, Stored, Subprogram
 from tensorsift_server.cluster.gateway.interpreter import ShardedInterpreter
-from tensorsift_server.cluster.gateway.manifest import DEVICE, Manifest, Table, empty_part, planning_snapshot
+from tensorsift_server.cluster.gateway.manifest import (
+    DEVICE,
+    Manifest,
+    ShardedEntry,
+    empty_part,
+    planning_snapshot,
+)
 from tensorsift_server.cluster.gateway.part_map import PartMap
 from tensorsift_server.cluster.gateway.sharding import PlanSharding
 from tensorsift_server.cluster.gateway.streams import Download, collect_array, open_outputs
@@ -115,7 +121,9 @@ class Coordinator:
             values[slot] = ShardedValue(dtype, shape, 0, parts)
         for name, slot in plan.program.stored.items():
             entry = self._transaction.snapshot[name]
-            values[slot] = entry.sharded_value() if isinstance(entry, Table) else Stored(name, entry.etag)
+            values[slot] = (
+                entry.sharded_value() if isinstance(entry, ShardedEntry) else Stored(name, entry.etag)
+            )
         return values
 
     async def _compute_arrays(self, exprs: Sequence[Expr]) -> list[Array]:
@@ -195,12 +203,15 @@ class Coordinator:
         part_map, shard_txn = self._part_map, self._shard_txn
         entries, patches = await self._store.prepare(changes)
         entries = [
-            Table.of(entry, manifests[entry.name]) if entry.name in manifests else entry for entry in entries
+            ShardedEntry.of(entry, manifests[entry.name]) if entry.name in manifests else entry
+            for entry in entries
         ]
         names = [name for name in self._call.read_write_set.written if name in manifests or name in part_map]
 
         async def commit_on_shards() -> None:
-            shard_txn.commit(part_map.update(names, [entry for entry in entries if isinstance(entry, Table)]))
+            shard_txn.commit(
+                part_map.update(names, [entry for entry in entries if isinstance(entry, ShardedEntry)])
+            )
 
         async def record_decision() -> None:
             try:

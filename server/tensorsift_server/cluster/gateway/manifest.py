@@ -54,13 +54,13 @@ class Manifest(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Table(Entry):
+class ShardedEntry(Entry):
     """The catalogue entry of a sharded tensor. Its view is the manifest, but `info` describes the tensor."""
 
     manifest: Manifest = dataclasses.field(kw_only=True)
 
     @classmethod
-    def of(cls, entry: Entry, manifest: Manifest) -> Table:
+    def of(cls, entry: Entry, manifest: Manifest) -> ShardedEntry:
         """A copy of `entry` with its decoded manifest, and with the prefix on its etag."""
         fields = {field.name: getattr(entry, field.name) for field in dataclasses.fields(Entry)}
         fields["etag"] = ETAG_PREFIX + entry.etag.removeprefix(ETAG_PREFIX)
@@ -92,6 +92,6 @@ def empty_part(dtype: DType, shape: Shape) -> Constant:
 def planning_snapshot(snapshot: Mapping[str, Entry]) -> dict[str, Entry]:
     """The snapshot, with each sharded tensor's type in place of its manifest's."""
     return {
-        name: entry.planning_entry() if isinstance(entry, Table) else entry
+        name: entry.planning_entry() if isinstance(entry, ShardedEntry) else entry
         for name, entry in snapshot.items()
     }

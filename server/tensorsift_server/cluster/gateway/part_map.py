@@ -4,7 +4,7 @@ import collections
 import contextlib
 from collections.abc import AsyncIterator, Iterable
 
-from tensorsift_server.cluster.gateway.manifest import ETAG_PREFIX, Manifest, Table
+from tensorsift_server.cluster.gateway.manifest import ETAG_PREFIX, Manifest, ShardedEntry
 from tensorsift_server.store.catalogue import Catalogue
 from tensorsift_server.store.locks import NameLocks
 
@@ -30,7 +30,7 @@ class PartMap:
             if entry.damage:
                 self._parts[entry.name] = None
             elif entry.etag.startswith(ETAG_PREFIX):
-                self._catalogue.publish(table := Table.of(entry, Manifest.read(entry)))
+                self._catalogue.publish(table := ShardedEntry.of(entry, Manifest.read(entry)))
                 self._parts[entry.name] = table.manifest.parts
 
     def expected_parts(self, shard: int) -> dict[str, str | None]:
@@ -45,7 +45,7 @@ class PartMap:
         """The names that are still in the map, but no longer in the catalogue."""
         return [name for name in self._parts if not self._catalogue.find(name)]
 
-    def update(self, names: Iterable[str], tables: Iterable[Table]) -> dict[int, dict[str, str]]:
+    def update(self, names: Iterable[str], tables: Iterable[ShardedEntry]) -> dict[int, dict[str, str]]:
         """Record a commit that wrote or deleted `names`, of which `tables` are now sharded.
 
         Returns the obsolete parts, as etags by shard and name: those that no new part has replaced and that

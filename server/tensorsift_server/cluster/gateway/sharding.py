@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorsift import Error
-from tensorsift_server.cluster.gateway.manifest import Table
+from tensorsift_server.cluster.gateway.manifest import ShardedEntry
 from tensorsift_server.cluster.rules import RULES
 from tensorsift_server.cluster.rules.rule import OperandSpec, ShardingRule, no_rule_error
 from tensorsift_server.errors import quoted
@@ -26,7 +26,9 @@ class PlanSharding:
     def __init__(self, plan: Plan, snapshot: Mapping[str, Entry]) -> None:
         program = plan.program
         #: The sharded axis of each slot that is on the shards.
-        self.axes = {slot: 0 for name, slot in program.stored.items() if isinstance(snapshot[name], Table)}
+        self.axes = {
+            slot: 0 for name, slot in program.stored.items() if isinstance(snapshot[name], ShardedEntry)
+        }
         #: The rule of each node that involves the shards, by the node's position.
         self.rules: dict[int, ShardingRule] = {}
         read = {slot for step in plan.steps for slot in step.operands}.union(program.outputs)

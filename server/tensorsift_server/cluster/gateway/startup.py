@@ -32,7 +32,9 @@ class ClusterSettings(NamedTuple):
 
 
 @contextlib.asynccontextmanager
-async def restored(gateway: Gateway, settings: ClusterSettings, start: ShardStarter) -> AsyncIterator[None]:
+async def run_cluster(
+    gateway: Gateway, settings: ClusterSettings, start: ShardStarter
+) -> AsyncIterator[None]:
     """Check and load the gateway's store, then keep its shards running until the block ends."""
     store, (shards, path, memory, optimise) = gateway.store, settings
     if path:
