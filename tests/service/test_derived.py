@@ -199,6 +199,21 @@ async def test_every_kind_of_patch_keeps_a_structure_in_step(writer, inline):
 
 
 @in_event_loop
+async def test_a_tensor_that_is_pinned_during_its_commit_retains_what_its_copy_takes(writer):
+    await writer.set_rows(list(range(1000, 1100)), 1)  # The buffer now has room to spare, which a copy lacks.
+    pinned, memory = writer.entry().lease, writer.device.memory
+
+    async def pin_and_commit(commit):
+        writer.store.pins.take([pinned])
+        await writer.store.commit(commit)
+
+    await writer.set_rows([0], 2, commit=pin_and_commit)
+    entry = writer.entry()
+    assert entry.lease.capacity < pinned.capacity
+    assert memory.retained == entry.lease.capacity + entry.bookkeeping.capacity
+
+
+@in_event_loop
 async def test_a_new_expiry_keeps_a_structure_and_does_not_wait_for_readers(writer):
     writer.attach()
     async with writer.store.read("t"):

@@ -16,11 +16,11 @@ import functools
 import logging
 import secrets
 from collections.abc import AsyncIterator, Callable, Iterable, Set
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from tensorsift import Unavailable
 from tensorsift_kernels.view import View
-from tensorsift_server.device.allocator import CachingAllocator
+from tensorsift_server.device.allocator import CachingAllocator, Lease
 from tensorsift_server.device.device import Device, to_completion
 from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.errors import quoted
@@ -272,7 +272,8 @@ class Store:
         device = entry.device
         if entry.lease in self.pins:  # A download has pinned it since `prepare`.
             with contextlib.suppress(Exception):  # With no memory or kernel for a copy, revoke the pin.
-                return dataclasses.replace(entry, view=await self._copy_patched(device, patch, 0))
+                copy = await self._copy_patched(device, patch, 0)
+                return dataclasses.replace(entry, view=copy, capacity=cast(Lease, copy.buffer).capacity)
             self.pins.revoke(entry.lease)
         cx = Context(device.backend, device.memory, self._host)
         await device.run(functools.partial(patch.apply, cx, entry.view), patch.values.nbytes)
