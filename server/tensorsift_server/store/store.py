@@ -19,6 +19,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Set
 from typing import NamedTuple, cast
 
 from tensorsift import Unavailable
+from tensorsift_kernels import counters
 from tensorsift_kernels.view import View
 from tensorsift_server.device.allocator import CachingAllocator, Lease
 from tensorsift_server.device.device import Device, to_completion
@@ -264,6 +265,7 @@ class Store:
             async with self._latch_exclusive([old.name]):
                 fits = lease not in self.pins and old.device.memory.grow(lease, nbytes)
         if fits and not (patch.values.size and lease in self.pins):
+            counters.count("commit.append_in_place", patch.size > old.view.size)
             return View(lease, patch.dtype, patch.shape)
         return await self._copy_patched(old.device, patch, 0 if fits else nbytes // SPARE_DIVISOR)
 
@@ -275,6 +277,7 @@ class Store:
                 copy = await self._copy_patched(device, patch, 0)
                 return dataclasses.replace(entry, view=copy, capacity=cast(Lease, copy.buffer).capacity)
             self.pins.revoke(entry.lease)
+        counters.count("commit.in_place")
         cx = Context(device.backend, device.memory, self._host)
         await device.run(functools.partial(patch.apply, cx, entry.view), patch.values.nbytes)
         return entry

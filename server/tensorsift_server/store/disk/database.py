@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 from tensorsift import Error
+from tensorsift_kernels import counters
 from tensorsift_server.store import receipts
 from tensorsift_server.store.disk import errors
 from tensorsift_server.store.disk.data_dir import DataDir
@@ -155,6 +156,7 @@ class Database:
     async def _drain(self) -> None:
         while batch := self._waiting:
             self._waiting = []
+            counters.count("journal.shared_sync", len(batch) - 1)
             outcomes = await asyncio.wrap_future(self._thread.submit(self._run_batch, batch))
             for edit, outcome in zip(batch, outcomes, strict=True):
                 if not edit.done.cancelled():

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from tensorsift import DataLoss, Error, FailedPrecondition
+from tensorsift_kernels import counters
 from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.errors import quoted
 from tensorsift_server.ir.dtypes import NUMPY_DTYPE
@@ -94,6 +95,7 @@ class DiskJournal:
 
     async def find_receipt(self, key: bytes) -> bytes | None:
         if not self._receipt_filter.may_contain(key):
+            counters.count("journal.receipt_filtered")
             return None
         row = await self._database.read(lambda db: receipts.find(db, key))
         try:
