@@ -15,7 +15,7 @@ SESSION = re.compile(r"```pycon\n(.*?)```", re.DOTALL)
 
 
 @pytest.mark.parametrize(
-    "page", [one for one in PAGES if SESSION.search(one.read_text())], ids=lambda p: p.name
+    "page", [page for page in PAGES if SESSION.search(page.read_text())], ids=lambda p: p.name
 )
 def test_examples(c, page):
     text, names = "\n".join(SESSION.findall(page.read_text())), {"c": c, "ts": ts, "np": np}

@@ -36,7 +36,7 @@ def test_explain_gives_types_and_runs_nothing(c):
     )
     assert plan.outputs == [("f8", (None,)), ("i4", (None,)), ("f8", (1, 4)), ("f8", (3, 2))]
     assert plan.device == table.device
-    assert [one.etag for one in c.list()] == [table.etag]
+    assert [handle.etag for handle in c.list()] == [table.etag]
     with pytest.raises(ts.InvalidArgument, match="k is 5"):
         c.explain(ts.topk(table, 5))
 
@@ -137,18 +137,20 @@ def test_a_batch_of_searches_never_holds_its_scores(serve, rng):
 
 
 class InProcess:
-    """Enough of a client for `Builder`, on an executor whose arena the test can see."""
+    """Enough of a client for `Builder`, on an executor whose allocator the test can see."""
 
     def __init__(self):
         self.pool = DevicePool(["cpu"], 1 << 30)
-        self.arena = self.pool.host.memory
-        self.executor = LocalExecutor(self.pool, Store(MemoryJournal(), self.arena))
+        self.allocator = self.pool.host.memory
+        self.executor = LocalExecutor(self.pool, Store(MemoryJournal(), self.allocator))
 
     def call(self, outputs, store):
         program, fields = _program(outputs, store, (), None, None)
         request = service_pb2.RunRequest.FromString(program.request(fields))
-        call, inputs = decode.call_of(Request(self.arena, TRACE.get()), request, self.executor.engine.plans)
-        assert not decode.add_inputs(call, inputs, self.arena)
+        call, inputs = decode.call_of(
+            Request(self.allocator, TRACE.get()), request, self.executor.engine.plans
+        )
+        assert not decode.add_inputs(call, inputs, self.allocator)
         call.reply = IN_PROCESS
         return call
 
@@ -158,9 +160,9 @@ class InProcess:
 
     def peak_and_bound(self, outputs, store):
         bound = asyncio.run(self.executor.explain(self.call(outputs, store), set())).memory_bytes
-        self.arena.peak = before = self.arena.used
+        self.allocator.peak = before = self.allocator.used
         asyncio.run(self.executor.run(self.call(outputs, store)))
-        return self.arena.peak - before, bound
+        return self.allocator.peak - before, bound
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1::3], ids=str)
@@ -169,7 +171,7 @@ def test_the_memory_bound_holds_for_random_programs(rng, dtype):
     for _ in range(25):
         outputs, writes = Builder(rng, server, dtype).program(12)
         peak, bound = server.peak_and_bound(
-            [one.lazy for one in outputs], {n: one.lazy for n, one in writes.items()}
+            [value.lazy for value in outputs], {name: value.lazy for name, value in writes.items()}
         )
         assert peak <= bound
 
