@@ -20,7 +20,8 @@ def without_copy(x: View, indices: Array, axis: int, shape: Shape) -> View | Reg
         return None
     flat, (outer, extent, inner) = indices.reshape(-1), fold(x.shape, axis)
     max_runs = flat.size * inner * x.dtype.size // MIN_RUN_BYTES if x.is_dense else 0
-    if flat.size > 2 and not _has_pattern(flat[:SAMPLE].tolist(), extent, max_runs):
+    sample = flat[: min(SAMPLE, 2 * max_runs + 3)]  # Random indices exceed `max_runs` well within this.
+    if flat.size > 2 and not _has_pattern(sample.tolist(), extent, max_runs):
         return None
     if not -extent <= int(flat.min()) <= int(flat.max()) < extent:
         return None
