@@ -13,7 +13,7 @@ import pytest
 from llvmlite import binding
 
 from tensorsift_kernels.compiler.specialisation import cache_folder
-from tensorsift_kernels.cuda.runtime.discovery import DRIVER_LIBRARY, CudaUnavailable, open_gpus
+from tensorsift_kernels.cuda.discovery import DRIVER_LIBRARY, CudaUnavailable, open_gpus
 
 RUNNER = Path(__file__).parent / "runner"
 TOOLKIT = Path(sysconfig.get_path("purelib"), "nvidia", "cu13")

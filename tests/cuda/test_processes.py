@@ -8,12 +8,12 @@ import textwrap
 
 import pytest
 
-from tensorsift_kernels.cuda.runtime.discovery import DRIVER_LIBRARY
+from tensorsift_kernels.cuda.discovery import DRIVER_LIBRARY
 from tests.cuda.backends import emulated_environment
 from tests.cuda.planting import ROOT
 
 OPEN = """
-from tensorsift_kernels.cuda.runtime.discovery import CudaUnavailable, open_gpus
+from tensorsift_kernels.cuda.discovery import CudaUnavailable, open_gpus
 try:
     print(*(backend.name for backend in open_gpus()))
 except CudaUnavailable as error:
@@ -44,8 +44,7 @@ def test_no_card(tmp_path):
 
 def test_no_driver():
     script = (
-        "from tensorsift_kernels.cuda.runtime import discovery; discovery.DRIVER_LIBRARY = 'libabsent.so.1'"
-        + OPEN
+        "from tensorsift_kernels.cuda import discovery; discovery.DRIVER_LIBRARY = 'libabsent.so.1'" + OPEN
     )
     assert "install NVIDIA's driver" in output(script)
 
@@ -75,7 +74,7 @@ def test_one_card_fails_for_good_and_the_other_works(tmp_path):
     script = """
         import os, pathlib, numpy as np, pytest
         from tensorsift_kernels.backend import DeviceFault, NONZERO
-        from tensorsift_kernels.cuda.runtime.discovery import open_gpus
+        from tensorsift_kernels.cuda.discovery import open_gpus
         from tests.support.harness import Harness
 
         lost, sound = map(Harness, open_gpus())

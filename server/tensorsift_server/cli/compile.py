@@ -9,7 +9,7 @@ import click
 
 from tensorsift_kernels.compiler.pool import COMPILE_POOL, CompileError
 from tensorsift_kernels.compiler.specialisation import Specialisation, cache_folder
-from tensorsift_kernels.cuda.runtime.discovery import CudaUnavailable, open_gpus
+from tensorsift_kernels.cuda.discovery import CudaUnavailable, open_gpus
 from tensorsift_server.cli.options import option
 from tensorsift_server.cli.progress import bar
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from tensorsift import FailedPrecondition, InvalidArgument, Unavailable
 from tensorsift_kernels.compiler.pool import COMPILE_POOL
 from tensorsift_kernels.cpu.backend import CpuBackend
-from tensorsift_kernels.cuda.runtime.discovery import CudaUnavailable, open_gpus
+from tensorsift_kernels.cuda.discovery import CudaUnavailable, open_gpus
 from tensorsift_server.device.device import Device
 from tensorsift_server.errors import quoted
 
