@@ -34,7 +34,7 @@ def meets_goal(result: Figure) -> bool:
 
 
 class Record:
-    """The figures of result file, by section and name. A missing file gives an empty record."""
+    """The figures of one results file, by section and name. A missing file gives an empty record."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
