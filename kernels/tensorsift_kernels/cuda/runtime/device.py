@@ -1,6 +1,5 @@
 """One GPU, with its memory, its loaded kernels and a stream for each host thread."""
 
-import ctypes
 import re
 import struct
 import threading
@@ -111,11 +110,7 @@ class Gpu:
         packed = _Arguments(arguments, stream.tables.address)
         if packed.tables:
             stream.upload(np.array(packed.tables, np.uint64).view(np.uint8), stream.tables.address)
-        words = (ctypes.c_uint64 * len(packed.words))(*packed.words)
-        first = ctypes.addressof(words)
-        pointers = (ctypes.c_void_p * len(words))(*range(first, first + 8 * len(words), 8))
-        shape = blocks, 1, 1, THREADS, 1, 1
-        driver.call("cuLaunchKernel", function, *shape, 0, stream.handle, ctypes.addressof(pointers), 0)
+        stream.launch(function, blocks, THREADS, packed.words)
         stream.retain(*packed.views)
 
     def load(self, variant: Variant, launch: Launch) -> int:
@@ -153,7 +148,9 @@ class _Arguments:
 
     def _add(self, arguments: tuple[Any, ...]) -> None:
         for argument in arguments:
-            if isinstance(argument, View):
+            if isinstance(argument, int):  # The commonest case comes first.
+                self.words.append(argument)
+            elif isinstance(argument, View):
                 self.views.append(argument)
                 self.words.append(argument.address)
             elif isinstance(argument, tuple):
@@ -164,4 +161,4 @@ class _Arguments:
             elif isinstance(argument, float):
                 self.words += struct.unpack("Q", struct.pack("d", argument))
             else:
-                self.words.append(int(argument or 0) & _WORD_MASK)
+                self.words.append(int(argument or 0))

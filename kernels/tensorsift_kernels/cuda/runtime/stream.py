@@ -15,6 +15,7 @@ from tensorsift_kernels.view import Buffer, View
 
 STAGE_BYTES = 2 << 20  # About 100 µs of a PCIe link, which hides the cost of the calls around it.
 TABLE_BYTES = 8 << 10  # Room for one launch's list arguments: a few words for each of 32 axes.
+_MAX_PARAMETERS = 512  # The 4 KiB of parameters that every card accepts.
 # Queued work retains its buffers. Past either limit the thread waits, which returns them to the budget.
 RETAINED_BYTES, RETAINED_BUFFERS = 64 << 20, 1024
 
@@ -35,6 +36,10 @@ class Stream:
         self.handle = driver.create_stream()
         untimed = driver.api.CUevent_flags.CU_EVENT_DISABLE_TIMING
         self._idle = [driver.query("cuEventCreate", untimed) for _ in range(2)]
+        # The driver copies a launch's parameters at once, so every launch can use the same arrays.
+        self._parameters = (ctypes.c_uint64 * _MAX_PARAMETERS)()
+        first = ctypes.addressof(self._parameters)
+        self._pointers = (ctypes.c_void_p * _MAX_PARAMETERS)(*range(first, first + 8 * _MAX_PARAMETERS, 8))
         calls = [
             ("cuStreamSynchronize", self.handle),
             ("cuStreamDestroy_v2", self.handle),
@@ -44,6 +49,12 @@ class Stream:
         # The finaliser runs when the thread ends. It keeps the buffers of queued work until that has run.
         in_use = self._retained, self.tables
         weakref.finalize(self, lambda _: context.clean_up(*calls), in_use).atexit = False
+
+    def launch(self, function: int, blocks: int, threads: int, words: list[int]) -> None:
+        """Queue a kernel, with one of `words`, taken modulo 2**64, for each of its parameters."""
+        self._parameters[: len(words)] = words
+        pointers = ctypes.addressof(self._pointers)
+        driver.call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, self.handle, pointers, 0)
 
     def retain(self, *views: View) -> None:
         """Keep the memory of work that was just queued from being freed or reused until it has run."""
