@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,7 +51,7 @@ class Stream:
         in_use = self._retained, self.tables
         weakref.finalize(self, lambda _: context.clean_up(*calls), in_use).atexit = False
 
-    def launch(self, function: int, blocks: int, threads: int, words: list[int]) -> None:
+    def launch(self, function: int, blocks: int, threads: int, words: list[Any]) -> None:
         """Queue a kernel, with one of `words`, taken modulo 2**64, for each of its parameters."""
         self._parameters[: len(words)] = words
         pointers = ctypes.addressof(self._pointers)
