@@ -260,7 +260,7 @@ def test_a_shard_whose_constructor_raises_is_reported_and_started_again(nodes, t
                     os.remove(obstacle)
 
         settings = ShardSettings("", 0, None, None)
-        with ray_transport.started(address, [settings], False, set_up) as (actor,):
+        with ray_transport.start_shards(address, [settings], False, set_up) as (actor,):
             asyncio.run(attach(actor))
     """
     (obstacle := tmp_path / "obstacle").touch()
