@@ -17,7 +17,7 @@ FROM cpu-packages AS ray-packages
 COPY deploy/requirements/ray.txt /requirements/
 RUN pip install --require-hashes -r /requirements/ray.txt && mkdir /empty
 
-# The kernel stages see no other source, and their cache mount keeps the kernels that an edit has not touched.
+# The kernel stages see no other source, and their cache mount keeps a backend that an edit has not touched.
 FROM cpu-packages AS cpu-kernels
 ARG VECTOR_LEVELS=host
 COPY kernels deploy/image/bake.py /src/

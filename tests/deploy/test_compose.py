@@ -59,7 +59,7 @@ def test_a_tensor_outlives_its_container(stack, rng):
 
 
 def test_a_kernel_that_the_image_lacks_is_compiled_once(stack, tmp_path):
-    folders = stack.engine("exec", stack.container, "sh", "-c", "du -sb /opt/kernels/*/*").splitlines()
+    folders = stack.engine("exec", stack.container, "sh", "-c", "du -sb /opt/kernels/*/*/*").splitlines()
     smallest = min(map(str.split, folders), key=lambda pair: int(pair[0]))[1]
     (tmp_path / "empty").mkdir(0o755)
     hiding = {"services": {"server": {"volumes": [f"{tmp_path / 'empty'}:{smallest}:ro"]}}}

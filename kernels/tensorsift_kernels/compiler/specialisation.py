@@ -35,8 +35,8 @@ class Specialisation(NamedTuple):
     def path(self) -> Path:
         """The cache file. The path depends on the source, but not on where that is installed."""
         _, backend, module = self.module.split(".", 2)
-        stem = "-".join((f"{module}.{self.name}", *self.variant))
-        return cache_folder() / self.target / _source_digest(backend) / stem
+        stem = "-".join((self.name, *self.variant))
+        return cache_folder() / self.target / _source_digest(backend) / module / stem
 
 
 def cache_folder() -> Path:

@@ -68,7 +68,7 @@ def test_a_server_that_dies_with_a_pending_commit_has_it_after_a_restart(start, 
 def test_a_kernel_that_cannot_be_loaded_refuses_the_write_before_its_sync(start, tmp_path):
     warm = os.environ.get("TENSORSIFT_CACHE_DIR") or platformdirs.user_cache_dir("tensorsift")
     cache, table = shutil.copytree(warm, tmp_path / "cache"), np.zeros((1000, 3), "f4")
-    blocks = [path.with_name(path.name + ".draft") for path in cache.glob("*/*/ops.gather.*put_rows*")]
+    blocks = [path.with_name(path.name + ".draft") for path in cache.glob("*/*/ops.gather/*put_rows*")]
     assert blocks
     for block in blocks:  # A folder in the way stops even root from caching the kernel again.
         block.with_suffix("").unlink()
