@@ -2,7 +2,7 @@
 
 import itertools
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from numba import types
@@ -16,6 +16,7 @@ _Item = TypeVar("_Item", covariant=True)
 #: Kernels that only move elements see them as integers of the same size.
 WORDS = ("int32", "int64", "int16", "int8")
 WORD_OF_SIZE = {1: "int8", 2: "int16", 4: "int32", 8: "int64"}
+_SCALARS = {int: types.int64, float: types.float64, bool: types.boolean, type(None): types.void}
 
 
 class Ptr(Protocol, Generic[_Item]):
@@ -48,12 +49,19 @@ class Template:
         bound = dict(zip(self.choices, variant, strict=True))
         if any(chosen not in self.choices[name] for name, chosen in bound.items()):
             raise KeyError(f"{self.function.__name__} is not declared for {variant}")
-
-        def resolve(hint: Any) -> Any:
-            if typing.get_origin(hint) is Ptr:
-                name = typing.get_args(hint)[0].__name__
-                return types.CPointer(getattr(types, bound.get(name, name)))
-            return {int: types.int64, float: types.float64, bool: types.boolean, type(None): types.void}[hint]
-
-        *parameters, result = map(resolve, typing.get_type_hints(self.function).values())
+        hints = typing.get_type_hints(self.function).values()
+        *parameters, result = (self.numba_type(hint, bound) for hint in hints)
         return result(*parameters)
+
+    def numba_type(self, hint: Any, bound: Mapping[str, str]) -> Any:
+        """Translate one annotation. `bound` has the chosen type of each type variable."""
+        if typing.get_origin(hint) is Ptr:
+            name = typing.get_args(hint)[0].__name__
+            return types.CPointer(getattr(types, bound.get(name, name)))
+        return _SCALARS[hint]
+
+
+def commonest_first(kernels: Iterable[Template], target: str) -> list[Specialisation]:
+    """Every kernel's first variant, then every second one: kernels list their commonest types first."""
+    ranked = sorted(pair for kernel in kernels for pair in enumerate(kernel.specialisations(target)))
+    return [specialisation for _, specialisation in ranked]

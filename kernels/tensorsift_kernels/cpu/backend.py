@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorsift_kernels.compiler.signature import commonest_first
 from tensorsift_kernels.compiler.specialisation import Specialisation
 from tensorsift_kernels.cpu.ops.abs import absolute
 from tensorsift_kernels.cpu.ops.cast import cast
@@ -38,13 +39,7 @@ class CpuBackend(Cpu):
         self.description = f"{self.threads} threads, {self.level}"
 
     def specialisations(self) -> Sequence[Specialisation]:
-        name = target.target_name(self.level)
-        by_kernel = [kernel.specialisations(name) for kernel in KERNELS]
-        # Kernels list their commonest types first.
-        return [
-            specialisation
-            for _, specialisation in sorted(pair for listed in by_kernel for pair in enumerate(listed))
-        ]
+        return commonest_first(KERNELS, target.target_name(self.level))
 
     allocate = staticmethod(memory.allocate)
     resize = staticmethod(memory.resize)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tensorsift_kernels.compiler.signature import commonest_first
 from tensorsift_kernels.compiler.specialisation import Specialisation
 from tensorsift_kernels.cuda.ops.abs import absolute
 from tensorsift_kernels.cuda.ops.cast import cast, convert_indices
@@ -28,10 +29,7 @@ from tensorsift_kernels.cuda.runtime.kernel import KERNELS
 class CudaBackend(Gpu):
     @staticmethod
     def specialisations() -> Sequence[Specialisation]:
-        """Every kernel's first variant, then every second one: kernels list their commonest types first."""
-        by_kernel = [kernel.specialisations(numba_compat.TARGET) for kernel in KERNELS]
-        ranked = sorted(pair for listed in by_kernel for pair in enumerate(listed))
-        return [specialisation for _, specialisation in ranked]
+        return commonest_first(KERNELS, numba_compat.TARGET)
 
     copy = copy
     where = where

@@ -12,9 +12,8 @@ blocks have one dimension. Kernels trust their arguments and raise nothing, so `
 they check for zero and are slow. Shift, or use a `Divisor`.
 """
 
-import functools
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -24,7 +23,6 @@ from tensorsift_kernels.compiler.signature import Ptr, Template
 from tensorsift_kernels.cuda.runtime import numba_compat
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
 
 if TYPE_CHECKING:
     Int64s = Any
@@ -50,28 +48,14 @@ class Kernel(Template):
         """The variant for these types, in the order of the type variables."""
         return Variant(self, (variant,) if isinstance(variant, str) else variant)
 
-    def signature(self, variant: tuple[str, ...]) -> Any:
-        bound = dict(zip(self.choices, variant, strict=True))
-        if any(chosen not in self.choices[name] for name, chosen in bound.items()):
-            raise KeyError(f"{self.function.__name__} is not declared for {variant}")
-
-        def resolve(hint: Any) -> Any:
-            if typing.get_origin(hint) is Ptr:
-                name = typing.get_args(hint)[0].__name__
-                return types.CPointer(getattr(types, bound.get(name, name)))
-            if hint in _SCALARS:
-                return _SCALARS[hint]
-            fields = [resolve(field) for field in typing.get_type_hints(hint).values()]
-            return types.BaseTuple.from_types(fields, hint)
-
-        return types.void(*map(resolve, self._hints))
+    def numba_type(self, hint: Any, bound: Mapping[str, str]) -> Any:
+        if not hasattr(hint, "_fields"):  # Only a `NamedTuple` has them.
+            return super().numba_type(hint, bound)
+        fields = [self.numba_type(field, bound) for field in typing.get_type_hints(hint).values()]
+        return types.BaseTuple.from_types(fields, hint)
 
     def build(self, variant: tuple[str, ...], target: str) -> bytes:
         return numba_compat.compile_ptx(self.function, self.signature(variant)).encode()
-
-    @functools.cached_property
-    def _hints(self) -> list[Any]:
-        return list(typing.get_type_hints(self.function).values())[:-1]
 
 
 class Variant(NamedTuple):
