@@ -11,18 +11,27 @@ from numba.extending import intrinsic
 from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cpu.runtime.kernel import inline
 from tensorsift_kernels.cpu.runtime.llvm import I32, I64, Lowering, call
-from tensorsift_kernels.cpu.simd.vector import LINE_BYTES, VecType, per_line, prefetch, recast
+from tensorsift_kernels.cpu.simd.vector import LINE_BYTES, VecType, per_line, recast
 
 AHEAD_BYTES = 1 << 10
 
 
 @intrinsic
+def prefetch(_: Any, pointer: Any) -> Lowering:
+    """Start loading a cache line. Any address is safe."""
+    return _lower_prefetch(pointer, locality=3)
+
+
+@intrinsic
 def prefetch_far(_: Any, pointer: Any) -> Lowering:
     """Prefetch a line into the second-level cache, which allows more misses in flight than the first."""
+    return _lower_prefetch(pointer, locality=2)
 
+
+def _lower_prefetch(pointer: Any, locality: int) -> Lowering:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         location = builder.bitcast(args[0], cgutils.voidptr_t)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), location, I32(0), I32(2), I32(1))
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), location, I32(0), I32(locality), I32(1))
 
     return types.void(pointer), emit
 

@@ -198,17 +198,6 @@ def stack(_: Any, like: Any, count: Any) -> Lowering:
 
 
 @intrinsic
-def prefetch(_: Any, pointer: Any) -> Lowering:
-    """Start loading a cache line. Any address is safe."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        cast_pointer = builder.bitcast(args[0], cgutils.voidptr_t)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), cast_pointer, I32(0), I32(3), I32(1))
-
-    return types.void(pointer), emit
-
-
-@intrinsic
 def poll(_: Any, flag: Any) -> Lowering:
     """Read an int64 that another thread may change."""
     return types.int64(flag), lambda context, builder, _, args: builder.load_atomic(args[0], "monotonic", 8)

@@ -4,7 +4,7 @@ import numpy as np
 
 from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cpu.runtime.kernel import inline, routine
-from tensorsift_kernels.cpu.simd.prefetch import AHEAD_BYTES
+from tensorsift_kernels.cpu.simd.prefetch import AHEAD_BYTES, prefetch
 from tensorsift_kernels.cpu.simd.shuffle import permute, permute_bytes, reverse
 from tensorsift_kernels.cpu.simd.vector import (
     LINE_BYTES,
@@ -14,7 +14,6 @@ from tensorsift_kernels.cpu.simd.vector import (
     item_bytes,
     load,
     per_line,
-    prefetch,
     recast,
     stack,
     store,

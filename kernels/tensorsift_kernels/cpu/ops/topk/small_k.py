@@ -19,7 +19,7 @@ from tensorsift_kernels.cpu.ops.topk.problem import CACHED_SHAPES, Problem, Tabl
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import inline, int64s, kernel, unpack
 from tensorsift_kernels.cpu.runtime.parallel_for import Work, parallel_for, parts
-from tensorsift_kernels.cpu.simd.prefetch import gather, prefetch_far
+from tensorsift_kernels.cpu.simd.prefetch import gather, prefetch, prefetch_far
 from tensorsift_kernels.cpu.simd.scalar import min_value, zero
 from tensorsift_kernels.cpu.simd.shuffle import SQUARE, transpose_16x16
 from tensorsift_kernels.cpu.simd.vector import (
@@ -33,7 +33,6 @@ from tensorsift_kernels.cpu.simd.vector import (
     minimum,
     per_line,
     poll,
-    prefetch,
     recast,
     select,
     splat,
