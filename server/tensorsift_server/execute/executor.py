@@ -78,13 +78,8 @@ class LocalExecutor:
         return nullcontext(StreamedCall({}, functools.partial(self.run, call)))
 
     async def explain(self, call: Call, absent: set[int]) -> service_pb2.ExplainResponse:
-        transaction = Transaction(self.store, call)
-        await transaction.lock(read_only=True)
-        try:
-            snapshot = transaction.take_snapshot()
+        async with Transaction(self.store, call).read_only_snapshot() as snapshot:
             plan = await self.engine.plan(call, snapshot, absent)
-        finally:
-            transaction.unlock()
         return await self.engine.offload(self.engine.explain, call, plan, snapshot, absent)
 
     async def maintain(self) -> None:

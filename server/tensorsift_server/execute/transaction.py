@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from tensorsift import AlreadyApplied, Conflict, DataLoss, InvalidArgument, Unavailable
 from tensorsift.v1 import service_pb2
@@ -60,10 +61,17 @@ class Transaction:
         finally:
             self.unlock()
 
-    async def lock(self, read_only: bool = False) -> None:
-        """Lock the call's names, or with `read_only`, just those that it reads."""
-        names = self.call.read_write_set
-        self._unlock = await self._store.lock(ReadWriteSet(names.read, frozenset()) if read_only else names)
+    @contextlib.asynccontextmanager
+    async def read_only_snapshot(self) -> AsyncIterator[dict[str, Entry]]:
+        """Yield a snapshot for a call that will not be run. Only the names that it reads are latched."""
+        self._unlock = await self._store.lock(ReadWriteSet(self.call.read_write_set.read, frozenset()))
+        try:
+            yield self.take_snapshot()
+        finally:
+            self.unlock()
+
+    async def lock(self) -> None:
+        self._unlock = await self._store.lock(self.call.read_write_set)
 
     def unlock(self) -> None:
         self.snapshot = {}  # A replaced tensor is freed now, whoever keeps this object.

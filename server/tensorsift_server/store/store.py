@@ -101,6 +101,15 @@ class Store:
         finally:
             release()
 
+    @contextlib.asynccontextmanager
+    async def lock_exclusive(self, names: Iterable[str]) -> AsyncIterator[None]:
+        """Lock these names for writing, until the block ends."""
+        release = await self.lock(ReadWriteSet(frozenset(), frozenset(names)))
+        try:
+            yield
+        finally:
+            release()
+
     def pending_names(self) -> Set[str]:
         """The names whose last commit is recorded, but not yet applied in memory."""
         return frozenset().union(*self._pending)
@@ -184,13 +193,10 @@ class Store:
         await self.journal.maintain()
         pending = self.pending_names()
         if names := [name for name in self.catalogue.expired() if name not in pending][:EXPIRED_AT_ONCE]:
-            release = await self.lock(ReadWriteSet(frozenset(), frozenset(names)))
-            try:
+            async with self.lock_exclusive(names):
                 await self.commit(
                     Commit([], {}, [name for name in names if not self.catalogue.find(name)], None)
                 )
-            finally:
-                release()
 
     async def _commit(self, commit: Commit) -> None:
         trace = TRACE.get()

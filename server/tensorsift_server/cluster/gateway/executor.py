@@ -23,7 +23,6 @@ from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.execute.call import Call, Result
 from tensorsift_server.execute.executor import LocalExecutor, StreamedCall
 from tensorsift_server.execute.transaction import Transaction
-from tensorsift_server.plan.program import ReadWriteSet
 from tensorsift_server.store.store import Store
 
 
@@ -67,13 +66,9 @@ class Gateway:
             yield StreamedCall(sinks, functools.partial(self._run, call, shard_txn, piped))
 
     async def explain(self, call: Call, absent: set[int]) -> service_pb2.ExplainResponse:
-        transaction = Transaction(self.store, call)
-        await transaction.lock(read_only=True)
-        try:
-            snapshot, involves_shards = transaction.take_snapshot(), self._involves_shards(call)
+        async with Transaction(self.store, call).read_only_snapshot() as snapshot:
+            involves_shards = self._involves_shards(call)
             plan = await self.engine.plan(call, planning_snapshot(snapshot), absent)
-        finally:
-            transaction.unlock()
         if not involves_shards:
             return await self.engine.offload(self.engine.explain, call, plan, snapshot, absent)
 
@@ -89,13 +84,9 @@ class Gateway:
         """Maintain the store, and delete the parts of the sharded tensors that have expired."""
         await self._local.maintain()
         if names := set(self._part_map.expired()) - self.store.pending_names():
-            release = await self.store.lock(ReadWriteSet(frozenset(), frozenset(names)))
-            try:
-                async with self._part_map.latch(names, exclusive=True):
-                    still_expired = names.intersection(self._part_map.expired())
-                    self._begin_txn(math.inf).commit(self._part_map.update(still_expired, ()))
-            finally:
-                release()
+            async with self.store.lock_exclusive(names), self._part_map.latch(names, exclusive=True):
+                still_expired = names.intersection(self._part_map.expired())
+                self._begin_txn(math.inf).commit(self._part_map.update(still_expired, ()))
 
     def has_failed_device(self) -> bool:
         return self._local.has_failed_device() or any(

@@ -11,7 +11,6 @@ from tensorsift_server.errors import quoted
 from tensorsift_server.execute.call import Call, Result
 from tensorsift_server.execute.executor import LocalExecutor
 from tensorsift_server.execute.transaction import Transaction
-from tensorsift_server.plan.program import ReadWriteSet
 from tensorsift_server.store.journal import Commit
 from tensorsift_server.store.store import Store
 
@@ -92,13 +91,10 @@ class Participant:
     async def drop_parts(self, parts: Mapping[str, str]) -> None:
         """Delete each named part, if it still has the given etag."""
         await self.commit_matching(set(parts.values()))
-        release = await self.store.lock(ReadWriteSet(frozenset(), frozenset(parts)))
-        try:
+        async with self.store.lock_exclusive(parts):
             found = filter(None, map(self.store.catalogue.find, parts))
             if names := [entry.name for entry in found if entry.etag == parts[entry.name]]:
                 await self.store.commit(Commit([], {}, names, None))
-        finally:
-            release()
 
     async def _resolve(self, prepared_id: str, commit: bool) -> None:
         if prepared := self._prepared.get(prepared_id):
