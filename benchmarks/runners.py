@@ -84,9 +84,9 @@ class InProcess:
         def run() -> list[View]:
             call.inputs = literals
             call.request.release()
-            interpreter = Interpreter(call, plan, snapshot, device, host)
-            while scan := interpreter.run_stage():
-                device.backend.search(interpreter.cx.launch, *scan)
+            interpreter = Interpreter(call, plan, snapshot, device, host, None)
+            while search := interpreter.run_stage():
+                device.backend.search(interpreter.cx.launch, *search.scan)
             device.backend.synchronize()
             return [change.value for change in interpreter.outcome.changes]
 

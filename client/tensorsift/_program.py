@@ -112,7 +112,7 @@ def _encode(
     for op, roles, operands, fields, results in nodes:
         message = _to_protobuf_argument(Message(fields))
         for role, operand in zip(roles, map(_operand, operands), strict=True):
-            if role == "values":
+            if role in ("values", "bounds"):
                 message.setdefault(role, []).append(operand)
             else:
                 message[role] = operand

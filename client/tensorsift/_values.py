@@ -188,12 +188,16 @@ class Value:
         return build("reshape", {"x": self}, shape=extents)
 
     def __getitem__(self, key: Any) -> Value:
-        """Index as NumPy does. At most one subscript may be a tensor, of indices or of bools."""
+        """Index as NumPy does. At most one subscript may be a tensor, of indices or of bools.
+
+        A slice's start and stop may be lazy integer scalars.
+        """
         items = key if isinstance(key, tuple) else (key,)
         advanced = [position for position, item in enumerate(items) if not _is_basic(item)]
         if not advanced:
-            subscripts = tuple(Message([_subscript(item)]) for item in items)
-            return build("slice", {"x": self}, subscripts=subscripts)
+            bounds: list[Value] = []
+            fields = (("subscripts", tuple(Message([_subscript(item, bounds)]) for item in items)),)
+            return Value((Node("slice", ("x", *["bounds"] * len(bounds)), [self, *bounds], fields, 1), 0))
         before, after = items[: advanced[0]], items[advanced[0] + 1 :]
         # NumPy counts integers as advanced indices too, and moves their axes first unless all are adjacent.
         group = [position for position, item in enumerate(items) if position in advanced or _is_integer(item)]
@@ -234,14 +238,22 @@ def _as_key(item: Any) -> Any:
     return array.astype(np.int64) if is_literal and not array.size else array
 
 
-def _subscript(item: Any) -> tuple[str, Any]:
+def _subscript(item: Any, bounds: list[Value]) -> tuple[str, Any]:
+    """The field of a `Subscript` for one item. A slice's lazy bounds are added to `bounds`."""
     if item is None:
         return "new_axis", True
     if item is ...:
         return "ellipsis", True
     if isinstance(item, slice):
         ends = {"start": item.start, "stop": item.stop, "step": item.step}
-        return "range", Message((name, _clamp(name, end)) for name, end in ends.items() if end is not None)
+        fields = []
+        for name, end in ends.items():
+            if isinstance(end, Value) and name != "step":
+                fields.append((f"{name}_from", len(bounds)))
+                bounds.append(end)
+            elif end is not None:
+                fields.append((name, _clamp(name, end)))
+        return "range", Message(fields)
     return "index", check_integer("the index", item)
 
 

@@ -9,13 +9,14 @@ rules hold unless a method says otherwise:
 - Any nonzero byte of a bool is true. Computed bools are 0 or 1; selected elements keep their bits.
 - Nothing outside a view is written, and nothing outside a buffer is read.
 - Scratch comes from `launch.alloc`. A cancelled launch raises `Cancelled` within milliseconds.
+- A long method calls `launch.pause` when its slice is over.
 - Methods are thread-safe. Work may be queued on the calling thread's stream, in order; other threads
   see its results after `synchronize`. A buffer may be dropped while queued work still uses it.
 """
 
 import enum
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -94,6 +95,10 @@ SHORTEST_ROW, LONGEST_ROW = 2.0**-50, 2.0**60
 EXTREME, RESCALE = 2.0**400, 2.0**600
 
 
+#: Gives the rows that a search must leave out, sorted and distinct.
+SkippedRows: TypeAlias = Callable[[], NDArray[np.int64]]
+
+
 class Backend(Protocol):
     """One device's memory and kernels."""
 
@@ -112,6 +117,9 @@ class Backend(Protocol):
 
     def resize(self, buffer: Buffer, nbytes: int) -> bool:
         """Lengthen a buffer from `allocate` without copying it, or return False. Its address may change."""
+
+    def shrink(self, buffer: Buffer, nbytes: int) -> bool:
+        """Free a buffer's memory after `nbytes`, a multiple of 2 MiB, without moving it, or return False."""
 
     def upload(self, data: NDArray[np.uint8], out: View) -> None:
         """Copy host bytes to the device. `data` is free for reuse on return."""
@@ -191,12 +199,11 @@ class Backend(Protocol):
     def put_rows(self, launch: Launch, x: View, positions: View, rows: View) -> None:
         """Write `rows [m, inner]` into `x [n, inner]` at distinct `positions [m]`, all in `[0, n)`.
 
-        The call allocates nothing, and after `load_put_rows` compiles nothing, so that a commit can rely on
-        it.
+        The call allocates nothing, so that a commit can rely on it.
         """
 
-    def load_put_rows(self, launch: Launch) -> None:
-        """Load every kernel that `put_rows` can need."""
+    def load_commit_kernels(self, launch: Launch) -> None:
+        """Load every kernel that `put_rows` can need, or `gather` with indices in bounds and no fill."""
 
     def embedding_bag(
         self,
@@ -250,9 +257,13 @@ class Backend(Protocol):
         values: View,
         indices: View,
         mask: View | None = None,
+        skipped: SkippedRows | None = None,
     ) -> None:
         """`topk` of `score`, bit for bit, into `[q, k]` for any `k <= n`, never holding all the scores.
 
         The `mask` is `[q, n]`, with strides `(n, 1)`, or `(0, 1)` if the queries share it. Rows that every
         query masks out are not read.
+
+        While the launch is paused, the table and the mask may move, and rows of them may change. `skipped`
+        is called before reading on, and a row that it gives counts as masked out if it is yet to be read.
         """

@@ -1,6 +1,7 @@
 """The context of a kernel launch, and the exceptions that end one early."""
 
 import ctypes
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 from tensorsift_kernels.view import DType, Shape, View
@@ -14,6 +15,16 @@ class Allocator(Protocol):
 
     def room(self) -> int:
         """How many more bytes the budget would grant now."""
+
+
+class Worker(Protocol):
+    """A job's turn on its device. The job's own thread calls these methods."""
+
+    def switch(self) -> None:
+        """Let other jobs run, and return when it is this one's turn again."""
+
+    def idle(self) -> AbstractContextManager[None]:
+        """Let other jobs run until the block ends."""
 
 
 class Cancelled(Exception):
@@ -30,14 +41,20 @@ class BadElement(Exception):
 
 
 class Launch:
-    """One call's allocator and stop flag."""
+    """One call's allocator, and the flags that stop and pause its kernels.
 
-    __slots__ = ("alloc", "spare_cores", "stop")
+    A long job runs in *slices*. To end one, the scheduler sets `slice_over`. Kernels then return at a point
+    from which they can continue, and their caller calls `pause`.
+    """
+
+    __slots__ = ("alloc", "slice_over", "spare_cores", "stop", "worker")
 
     def __init__(self, alloc: Allocator) -> None:
         self.alloc = alloc
         self.spare_cores = 0  #: How many of the host's cores its kernels should leave to other work.
         self.stop = ctypes.c_int64(0)  #: Nonzero once cancelled. Native loops poll it by address.
+        self.slice_over = ctypes.c_int64(0)  #: Polled in the same way.
+        self.worker: Worker | None = None  #: Set by the scheduler while a job runs.
 
     def cancel(self) -> None:
         """Ask running kernels to stop. Thread-safe."""
@@ -46,3 +63,14 @@ class Launch:
     def check(self) -> None:
         if self.stop.value:
             raise Cancelled
+
+    def pause(self) -> None:
+        """If the slice is over, wait for the next one. Then `check`."""
+        if self.slice_over.value and self.worker:
+            self.worker.switch()
+        if self.stop.value:
+            raise Cancelled
+
+    def idle(self) -> AbstractContextManager[None]:
+        """Enclose a wait that does not need the device, such as for a compile."""
+        return self.worker.idle() if self.worker else nullcontext()

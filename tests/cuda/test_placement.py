@@ -35,6 +35,19 @@ def test_a_program_runs_where_most_of_its_bytes_are(server):
     assert (c.stat("table").device, c.stat("ids").device) == ("cuda:1", "cuda:0")
 
 
+def test_a_download_reads_each_tensor_where_it_is_and_keeps_its_snapshot(server):
+    c, devices = server.client, {"a": "cuda:0", "b": "cuda:1", "c": "cpu"}
+    for name, device in devices.items():
+        c.put(name, np.ones((24, 1 << 20), "u1"), device=device)
+    header = {"outputs": [{"stored": name} for name in devices]}
+    replies = server.stub.RunStream(iter([pb.RunStreamRequest(header=header)]))
+    next(replies)
+    for name in devices:
+        c.put(name, ts.scatter(c[name].reshape(-1, 64), [-1, -9], 2))
+    assert server.used_bytes() < 80 << 20
+    assert sum(reply.chunk.data.count(1) for reply in replies) == 72 << 20
+
+
 def test_an_operand_from_elsewhere_may_be_given_twice(server):
     c = server.client
     for x in (X, c.put("x", X, device="cuda:1")):

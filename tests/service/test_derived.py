@@ -17,8 +17,7 @@ from tensorsift_server.device.device import Device
 from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.dtypes import array_of
-from tensorsift_server.ir.patch import patched
-from tensorsift_server.ir.values import Patch
+from tensorsift_server.ir.patch import appended, scattered, to_patch
 from tensorsift_server.plan.program import Expiry, ReadWriteSet
 from tensorsift_server.store.disk.journal import DiskJournal
 from tensorsift_server.store.entry import Entry
@@ -54,7 +53,7 @@ class RowSums:
         if view.shape[0] > self._sums.size:
             old, self._sums = self._sums, cx.empty(INT64, view.shape[:1])
             array_of(self._sums)[: old.size] = array_of(old)
-        array_of(self._sums)[patch.positions] = array_of(view)[patch.positions].sum(1)
+        array_of(self._sums)[patch.rows.positions] = array_of(view)[patch.rows.positions].sum(1)
         self.updates += 1
         return True
 
@@ -99,15 +98,17 @@ class Writer:
         """Rows past the end are appended."""
 
         def make_patch(old):
-            shape = (max(old.view.shape[0], rows[-1] + 1), TABLE.shape[1])
-            values = self.cx.upload(np.full((len(rows), shape[1]), value))
-            return patched(self.cx, old.view, shape, np.array(rows), values, Reduce.REPLACE)
+            cx, length, width = self.cx, old.view.shape[0], TABLE.shape[1]
+            added = max(0, rows[-1] + 1 - length)
+            longer = appended(cx, old.view, (length + added, width), cx.empty(INT64, (added, width)))
+            values = cx.upload(np.full((len(rows), width), value))
+            return to_patch(cx, scattered(cx, longer, np.array(rows), values, Reduce.REPLACE), old.view)
 
         await self.write(make_patch, **options)
 
     async def reshape(self, shape, **options):
         def make_patch(old):
-            return dataclasses.replace(Patch.unchanged(self.cx, old.view), shape=shape)
+            return to_patch(self.cx, old.view.reshaped(shape), old.view)
 
         await self.write(make_patch, **options)
 
@@ -191,26 +192,10 @@ async def test_every_kind_of_patch_keeps_a_structure_in_step(writer, inline):
     assert writer.entry().lease is not first.lease
     writer.check_sums(updates=2)
 
-    pinned = writer.entry().lease
-    writer.store.pins.take([pinned])
+    parked = writer.store.latches.open_parked({"t": writer.entry().view})
     await writer.set_rows([9], 3)
-    assert writer.entry().lease is not pinned
+    assert parked.images
     writer.check_sums(updates=3)
-
-
-@in_event_loop
-async def test_a_tensor_that_is_pinned_during_its_commit_retains_what_its_copy_takes(writer):
-    await writer.set_rows(list(range(1000, 1100)), 1)  # The buffer now has room to spare, which a copy lacks.
-    pinned, memory = writer.entry().lease, writer.device.memory
-
-    async def pin_and_commit(commit):
-        writer.store.pins.take([pinned])
-        await writer.store.commit(commit)
-
-    await writer.set_rows([0], 2, commit=pin_and_commit)
-    entry = writer.entry()
-    assert entry.lease.capacity < pinned.capacity
-    assert memory.retained == entry.lease.capacity + entry.bookkeeping.capacity
 
 
 @in_event_loop
@@ -370,8 +355,8 @@ def test_a_pending_commit_drops_its_structures_and_accepts_none(tmp_path, step, 
 
 @in_event_loop
 async def test_a_commit_to_a_tensor_without_structures_runs_no_more_jobs(writer, monkeypatch):
-    jobs, run = [], writer.device.run
-    monkeypatch.setattr(writer.device, "run", lambda *arguments: jobs.append(1) or run(*arguments))
+    jobs, run = [], writer.device.run_now
+    monkeypatch.setattr(writer.device, "run_now", lambda *arguments: jobs.append(1) or run(*arguments))
     await writer.put(TABLE, "u")
     writer.attach("u")
     await writer.set_rows([0], 1)

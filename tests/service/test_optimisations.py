@@ -87,6 +87,20 @@ def read_beside_searches(server):
             server.client.run(SMALL[0])
 
 
+def update_beside(output):
+    def action(server):
+        with ThreadPoolExecutor(2) as threads:
+            reads = [threads.submit(server.client.run, output) for _ in range(2)]
+            while not all(future.done() for future in reads):
+                server.client.put("table", ts.scatter(TABLE, [1], ROWS[1]))
+
+    return action
+
+
+def shorten(server):
+    server.client.put("long", server.client.put("long", ROWS)[:50_000])
+
+
 def write_at_once(server):
     with ThreadPoolExecutor(16) as threads:
         list(threads.map(lambda n: server.client.put(f"group/{n}", [n]), range(64)))
@@ -95,21 +109,28 @@ def write_at_once(server):
 CASES = {
     "allocator.remapped": append("large", 100_000, 20_000),
     "allocator.reused": run_twice(abs(SMALL)),
+    "allocator.shrunk": shorten,
     "commit.append_in_place": append("spare", 1000, 100),
+    "commit.before_images": update_beside(TABLE),
     "commit.in_place": run(store={"small": ts.scatter(SMALL, [1], 1)}),
+    "commit.truncated": shorten,
     "gather.strided": run(ts.gather(ts.transpose(SMALL), [3, 1, 2], axis=1)),
     "job.express": run(abs(TABLE[:10_000])[0]),
     "job.inline": run(SMALL[0]),
+    "job.paused": update_beside(ts.topk(ts.score(TABLE, ROWS[:500]), 3)),
     "job.spare_core": read_beside_searches,
     "journal.receipt_filtered": run(store={"new": [1]}),
     "journal.shared_sync": write_at_once,
+    "overlay.copied": run(abs(ts.scatter(SMALL, [1], 1)[:])),
+    "overlay.read": run(ts.scatter(SMALL, [1], 1)[1]),
     "plan.cached": run_twice(SMALL[1]),
     "plan.dropped_node": run_an_unused_node,
     "plan.rebound": append("short", 10, 1),
     "program.cached": run_twice(SMALL[2]),
-    "reply.pinned": run(TABLE),
+    "reply.streamed": run(TABLE),
     "request.template": repeat_a_request,
     "scan.merged": search_at_once,
+    "scan.rescored_rows": update_beside(ts.topk(ts.score(TABLE, ROWS[:500]), 3)),
     "step.fused": run(ts.nonzero(SMALL > 0)),
     "step.overwrite": run(ts.where(SMALL > 0, abs(SMALL), 0)),
     "step.patch": run(store={"small": ts.scatter(SMALL, [0], 1)}),
@@ -125,10 +146,14 @@ def test_an_optimisation_is_used(server, counter):
 
 
 def test_every_counter_in_the_source_has_a_case():
-    """The cluster's counters have tests of their own."""
+    """The cluster's counters have tests of their own, and test_sharing.py has two more."""
     source = "".join(path.read_text() for path in Path(tensorsift_server.__file__).parent.rglob("*.py"))
     names = set(re.findall(r'"([\w.]+)"', "".join(re.findall(r"counters\.count\(.*", source))))
-    assert {name for name in names if not name.startswith("cluster.")} == set(CASES)
+    assert {name for name in names if not name.startswith("cluster.")} == {
+        *CASES,
+        "job.idle",
+        "latch.passed_commit",
+    }
 
 
 @pytest.mark.parametrize("index_dtype", ["int64", "int32"])

@@ -1,23 +1,13 @@
 """What the planner decides, seen through `explain` and through the memory that a call needs."""
 
-import asyncio
-
 import numpy as np
 import pytest
 
 import tensorsift as ts
-from tensorsift._calls import _program
 from tensorsift.v1 import service_pb2
-from tensorsift_server.device.placement import DevicePool
-from tensorsift_server.execute.executor import LocalExecutor
-from tensorsift_server.execute.reply import IN_PROCESS
-from tensorsift_server.execute.request import Request
-from tensorsift_server.rpc.codec import decode
-from tensorsift_server.store.journal import MemoryJournal
-from tensorsift_server.store.store import Store
-from tensorsift_server.telemetry.trace import TRACE
 from tests.support.arrays import DTYPES, assert_same
-from tests.support.programs import Builder
+from tests.support.in_process import InProcess
+from tests.support.programs import Builder, PatchBuilder
 
 MIB = 1 << 20
 X = np.arange(12.0).reshape(3, 4)
@@ -88,6 +78,61 @@ def test_views_and_patches_are_named(c):
     assert "patch" not in line(c, "scatter", store={"other": ts.scatter(table, [0], 1)})
 
 
+def test_explain_says_when_a_patch_is_copied(c):
+    t, rows = c.put("t", np.zeros((1000, 64), "f4")), np.ones((900, 64), "f4")
+    few = ts.scatter(t, [0, 7], 1)
+
+    def fate(value, *outputs):
+        return str(c.explain(*outputs, store={"t": value})).splitlines()[-2].partition("], ")[2]
+
+    assert fate(few) == fate(few[:-1]) == fate(t[:10], few[3]) == "patched in place"
+    assert fate(t[1:]) == "stored"
+    assert fate(ts.scatter(t, np.arange(900), rows)) == "copied by node 0 (scatter)"
+    assert fate(ts.scatter(ts.concat([t, t], 1), [0], 1)) == "copied by node 0 (concat)"
+    assert fate(ts.concat([t, rows[:400]])) == "patched in a copy, since its buffer is full"
+    unsure = ts.scatter(t, ts.nonzero(t[:, 0])[0], 1)
+    assert fate(unsure) == "patched in place, unless node 3 (scatter) copies it"
+    assert "copies the patched x" in line(c, "abs", abs(few), store={"t": few})
+    assert "copies the patched x" in line(c, "gather", ts.gather(few, np.arange(900) ** 2 % 999))
+    assert "copies" not in str(c.explain(ts.gather(few, [5, 0, 7]), few[:3], store={"t": few}))
+
+
+def chain(value, steps):
+    for step in range(steps):
+        value = ts.concat([ts.scatter(value, [step, 5], 1, reduce="add"), np.ones((8, 256), "f4")])
+    return value
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda t: ts.scatter(t, np.arange(0, 60_000, 30), 1, reduce="add"),
+        lambda t: ts.scatter(t, np.arange(1000), np.ones((1000, 256), "f4")),
+        lambda t: ts.scatter_elements(t, np.zeros((20_000, 1), int), 1, axis=1),
+        lambda t: ts.concat([t, ts.full((5000, 256), 1, "float32")]),
+        lambda t: chain(t, 100),
+        lambda t: ts.scatter(t, [5], 1),
+        lambda t: t[:-1],
+    ],
+)
+def test_the_memory_bound_of_an_update_is_near_the_truth(update):
+    server = InProcess()
+    new = update(server.put("t", ts.full((1 << 16, 256), 1, "float32")))
+    peak, bound = server.peak_and_bound([ts.gather(new, [5, -1, 3])], {"t": new})
+    assert peak <= bound <= 3 * peak + MIB
+
+
+def test_a_chain_of_patches_moves_each_row_a_few_times(monkeypatch):
+    server, moved = InProcess(), []
+    backend, table = server.pool.host.backend, server.put("t", ts.full((1 << 16, 256), 1, "float32"))
+    put_rows = backend.put_rows
+    monkeypatch.setattr(
+        backend, "put_rows", lambda *given: moved.append(given[-1].shape[0]) or put_rows(*given)
+    )
+    server.put("t", chain(table, 500))
+    assert 500 * 10 < sum(moved) < 500 * 10 * 20
+
+
 def test_large_virtual_replies_are_never_made_dense(serve):
     c = serve("--memory", "64MiB").client
     x = np.arange(12 * MIB, dtype="i4").reshape(2, -1, 256)
@@ -136,40 +181,12 @@ def test_a_batch_of_searches_never_holds_its_scores(serve, rng):
     assert_same(c.run(search)[1], np.arange(256)[:, None] + 1024 * np.arange(10))
 
 
-class InProcess:
-    """Enough of a client for `Builder`, on an executor whose allocator the test can see."""
-
-    def __init__(self):
-        self.pool = DevicePool(["cpu"], 1 << 30)
-        self.allocator = self.pool.host.memory
-        self.executor = LocalExecutor(self.pool, Store(MemoryJournal(), self.allocator))
-
-    def call(self, outputs, store):
-        program, fields = _program(outputs, store, (), None, None)
-        request = service_pb2.RunRequest.FromString(program.request(fields))
-        call, inputs = decode.call_of(
-            Request(self.allocator, TRACE.get()), request, self.executor.engine.plans
-        )
-        assert not decode.add_inputs(call, inputs, self.allocator)
-        call.reply = IN_PROCESS
-        return call
-
-    def put(self, name, array):
-        asyncio.run(self.executor.run(self.call((), {name: array})))
-        return ts.Value(name)
-
-    def peak_and_bound(self, outputs, store):
-        bound = asyncio.run(self.executor.explain(self.call(outputs, store), set())).memory_bytes
-        self.allocator.peak = before = self.allocator.used
-        asyncio.run(self.executor.run(self.call(outputs, store)))
-        return self.allocator.peak - before, bound
-
-
 @pytest.mark.parametrize("dtype", DTYPES[1::3], ids=str)
-def test_the_memory_bound_holds_for_random_programs(rng, dtype):
+@pytest.mark.parametrize("kind", [Builder, PatchBuilder], ids=["any ops", "patches"])
+def test_the_memory_bound_holds_for_random_programs(rng, kind, dtype):
     server = InProcess()
     for _ in range(25):
-        outputs, writes = Builder(rng, server, dtype).program(12)
+        outputs, writes = kind(rng, server, dtype).program(12)
         peak, bound = server.peak_and_bound(
             [value.lazy for value in outputs], {name: value.lazy for name, value in writes.items()}
         )
@@ -182,6 +199,7 @@ def test_the_memory_bound_holds_for_large_operands(rng, dtype):
     server.put("t", rng.random(200_000).astype(dtype))
     t = server.put("t", ts.reshape(ts.full((10, 200_000), ts.Value("t"), dtype), (-1, 100)))
     flat, at = ts.reshape(t, -1), ts.topk(t, 50)[1]
+    added = ts.concat([ts.scatter(t, np.arange(0, 9000, 7), 1, reduce="add"), t[:99]])
     for outputs, store in [
         (ts.topk(flat, 1_000_000), {}),
         (ts.topk(flat, 10), {}),
@@ -196,6 +214,11 @@ def test_the_memory_bound_holds_for_large_operands(rng, dtype):
         ([], {"t": ts.scatter_elements(t, at[:, :2], 1, 1, reduce="add")}),
         ([], {"t": ts.scatter(t, at[:500], 1, reduce="add")}),
         ([], {"t": ts.concat([t, t[:9000]])}),
+        ([ts.gather_nd(ts.transpose(t), at[:9000, :2]), ts.gather(t[:, 1:], at[:9], fill=0)], {}),
+        ([added[::2, :40], ts.gather(added, at[:9]), ts.embedding_bag(added, at[0], [0])], {"t": added}),
+        ([abs(added)[0], ts.transpose(added)[:30]], {"t": added[:-9]}),
+        ([], {"t": ts.scatter(t, ts.nonzero(t[:, 0] > 0.9)[0], 1)}),
+        ([], {"t": ts.scatter_elements(added, at[:, :1], 1, 1)[:1000]}),
     ]:
         peak, bound = server.peak_and_bound(outputs, store)
         assert 0 < peak <= bound

@@ -11,6 +11,17 @@ from tests.support.arrays import FLOATS, INTEGERS, assert_same, awkward, coin, m
 
 RELATIONS = [operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne]
 MAX_ELEMENTS = 20_000
+UPDATES = ["op_scatter", "op_scatter_nd", "op_scatter_elements", "op_concat", "op_reshape", "op_truncate"]
+VIEWS = ["op_slice", "op_transpose", "op_reshape"]
+READS = [
+    "op_gather",
+    "op_gather",
+    "op_gather_nd",
+    "op_gather_elements",
+    "op_embedding_bag",
+    "op_slice",
+    "op_score",
+]
 
 
 class Pair(NamedTuple):
@@ -261,7 +272,19 @@ class Builder:
             )
 
         key = [item(extent) for extent in x.array.shape[: self.pick([1, 2, 9])]] + [None] * self.chance(0.2)
-        return [Pair(self.value(x)[tuple(key)], x.array[(*key, ...)])]
+        lazy = [
+            slice(self.bound(i.start), self.bound(i.stop), i.step) if type(i) is slice else i for i in key
+        ]
+        return [Pair(self.value(x)[tuple(lazy)], x.array[(*key, ...)])]
+
+    def bound(self, end):
+        """A slice's start or stop, which is sometimes a scalar that the program computes."""
+        return ts.gather([0, end], 1) if end is not None and self.chance(0.2) else end
+
+    def op_truncate(self, x):
+        if x.array.ndim:
+            stop = self.pick([-1, -2, -5, len(x.array) * 3 // 4, 1000])
+            return [Pair(self.value(x)[: self.bound(stop)], x.array[:stop])]
 
     def op_concat(self, x):
         if (axis := self.axis(x)) is not None:
@@ -288,10 +311,9 @@ class Builder:
         self.stored["table"] = table
         version = Pair(self.client.put("table", table), table)
         self.pairs += [version, self.source(self.data(self.shape()))]
-        updates = ["op_scatter", "op_scatter_nd", "op_scatter_elements", "op_concat", "op_reshape"]
         for _ in range(steps):
             if self.chance(0.25):
-                version = (self.grow(version, updates) or [version])[0]
+                version = (self.grow(version, UPDATES) or [version])[0]
             else:
                 self.grow(
                     self.pick(self.pairs[-4:] if self.chance(0.7) else self.pairs),
@@ -300,6 +322,34 @@ class Builder:
         outputs = [self.pairs[-1], *(pair for pair in self.pairs if self.chance(0.2))]
         writes = {name: self.pick(self.pairs) for name in ("a", "b", "t1") if self.chance(0.3)}
         return outputs, writes | ({"table": version} if self.chance(0.8) else {})
+
+
+class PatchBuilder(Builder):
+    """Builds programs that make small updates to a table, and read small parts of each version."""
+
+    def shape(self):
+        return tuple(self.pick([1, 1, 2, 3]) for _ in range(self.pick([0, 1, 1, 2])))
+
+    def op_gather_by_mask(self, x):
+        if x.array.ndim:
+            mask = coin(self.rng, x.array.shape[: self.pick([1, 2])], 0.03)
+            return [Pair(self.value(x)[mask], x.array[mask])]
+
+    def updated(self, version):
+        return (self.grow(version, [*UPDATES, "op_scatter", "op_concat"]) or [version])[0]
+
+    def reads(self, version):
+        for _ in range(self.pick([0, 0, 1, 2])):
+            version = (self.grow(version, VIEWS) or [version])[0]
+        return [version] if self.chance(0.15) else self.grow(version, [*READS, "op_gather_by_mask"])
+
+    def program(self, steps):
+        self.stored["table"] = table = self.data(self.pick([(300,), (120, 7), (100, 16), (50, 6, 5)]))
+        version, outputs = Pair(self.client.put("table", table), table), []
+        for _ in range(steps):
+            outputs += self.reads(version)
+            version = self.updated(version) if self.chance(0.7) else version
+        return [*outputs, *self.reads(version)], {"table": version} if self.chance(0.7) else {}
 
 
 def assert_matches(got, pair, arithmetic):

@@ -96,6 +96,8 @@ REFUSED = [
     (COUNT[0, 2], "INDEX_OUT_OF_BOUNDS", "size 2"),
     (COUNT[0, 0, 0], "BAD_SUBSCRIPT", "at most 2"),
     (COUNT[::0], "BAD_SUBSCRIPT", "step"),
+    (COUNT[: ts.cast(1, "float32")], "BAD_DTYPE", "bounds[0] is float32"),
+    (COUNT[ts.cast([1], "int32") :], "BAD_RANK", "bounds[0] has shape [1]"),
     (COUNT[..., ...], "BAD_SUBSCRIPT", "one ellipsis"),
     (COUNT & T, "BAD_DTYPE", "x is int64"),
     (ts.concat([]), "MISSING_FIELD", "values"),

@@ -376,14 +376,18 @@ class Transpose(_message.Message):
     def __init__(self, x: _Optional[_Union[Operand, _Mapping]] = ..., axes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Range(_message.Message):
-    __slots__ = ("start", "stop", "step")
+    __slots__ = ("start", "stop", "step", "start_from", "stop_from")
     START_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
+    START_FROM_FIELD_NUMBER: _ClassVar[int]
+    STOP_FROM_FIELD_NUMBER: _ClassVar[int]
     start: int
     stop: int
     step: int
-    def __init__(self, start: _Optional[int] = ..., stop: _Optional[int] = ..., step: _Optional[int] = ...) -> None: ...
+    start_from: int
+    stop_from: int
+    def __init__(self, start: _Optional[int] = ..., stop: _Optional[int] = ..., step: _Optional[int] = ..., start_from: _Optional[int] = ..., stop_from: _Optional[int] = ...) -> None: ...
 
 class Subscript(_message.Message):
     __slots__ = ("index", "range", "new_axis", "ellipsis")
@@ -398,12 +402,14 @@ class Subscript(_message.Message):
     def __init__(self, index: _Optional[int] = ..., range: _Optional[_Union[Range, _Mapping]] = ..., new_axis: bool = ..., ellipsis: bool = ...) -> None: ...
 
 class Slice(_message.Message):
-    __slots__ = ("x", "subscripts")
+    __slots__ = ("x", "subscripts", "bounds")
     X_FIELD_NUMBER: _ClassVar[int]
     SUBSCRIPTS_FIELD_NUMBER: _ClassVar[int]
+    BOUNDS_FIELD_NUMBER: _ClassVar[int]
     x: Operand
     subscripts: _containers.RepeatedCompositeFieldContainer[Subscript]
-    def __init__(self, x: _Optional[_Union[Operand, _Mapping]] = ..., subscripts: _Optional[_Iterable[_Union[Subscript, _Mapping]]] = ...) -> None: ...
+    bounds: _containers.RepeatedCompositeFieldContainer[Operand]
+    def __init__(self, x: _Optional[_Union[Operand, _Mapping]] = ..., subscripts: _Optional[_Iterable[_Union[Subscript, _Mapping]]] = ..., bounds: _Optional[_Iterable[_Union[Operand, _Mapping]]] = ...) -> None: ...
 
 class Concat(_message.Message):
     __slots__ = ("values", "axis")

@@ -69,9 +69,10 @@ class CompilePool:
         if (code := read_cached(spec)) is not None:
             return code
         future = self._enqueue(spec, urgent=True)
-        while futures.wait([future], POLL_SECONDS).not_done:
-            if launch:
-                launch.check()
+        if launch:
+            with launch.idle():
+                while futures.wait([future], POLL_SECONDS).not_done:
+                    launch.check()
         future.result()
         if (code := read_cached(spec)) is None:
             raise CompileError(f"the source of {spec} has changed since this process started; restart it")

@@ -13,7 +13,7 @@ from tensorsift_kernels.cpu.ops.compact import cond_take, nonzero
 from tensorsift_kernels.cpu.ops.compare import compare, isclose
 from tensorsift_kernels.cpu.ops.copy import copy
 from tensorsift_kernels.cpu.ops.embedding_bag import embedding_bag
-from tensorsift_kernels.cpu.ops.gather import gather, load_put_rows, put_rows
+from tensorsift_kernels.cpu.ops.gather import gather, load_commit_kernels, put_rows
 from tensorsift_kernels.cpu.ops.gather_elements import gather_elements
 from tensorsift_kernels.cpu.ops.indices import convert_indices, flatten_coordinates
 from tensorsift_kernels.cpu.ops.masked_sum import masked_sum
@@ -43,6 +43,7 @@ class CpuBackend(Cpu):
 
     allocate = staticmethod(memory.allocate)
     resize = staticmethod(memory.resize)
+    shrink = staticmethod(memory.shrink)
 
     def upload(self, data: NDArray[np.uint8], out: View) -> None:
         memory.host_bytes(out.buffer, out.offset * out.dtype.size, out.nbytes)[:] = data
@@ -72,7 +73,7 @@ class CpuBackend(Cpu):
     scatter = scatter
     scatter_elements = scatter_elements
     put_rows = put_rows
-    load_put_rows = load_put_rows
+    load_commit_kernels = load_commit_kernels
     embedding_bag = embedding_bag
 
     topk = topk

@@ -10,7 +10,7 @@ from tensorsift_kernels.cuda.ops.compact import cond_take, nonzero
 from tensorsift_kernels.cuda.ops.compare import compare, isclose
 from tensorsift_kernels.cuda.ops.copy import copy
 from tensorsift_kernels.cuda.ops.embedding_bag import embedding_bag
-from tensorsift_kernels.cuda.ops.gather import gather, load_put_rows, put_rows
+from tensorsift_kernels.cuda.ops.gather import gather, load_commit_kernels, put_rows
 from tensorsift_kernels.cuda.ops.gather_elements import gather_elements
 from tensorsift_kernels.cuda.ops.indices import flatten_coordinates
 from tensorsift_kernels.cuda.ops.masked_sum import masked_sum
@@ -48,7 +48,7 @@ class CudaBackend(Gpu):
     scatter = scatter
     scatter_elements = scatter_elements
     put_rows = put_rows
-    load_put_rows = load_put_rows
+    load_commit_kernels = load_commit_kernels
     embedding_bag = embedding_bag
     topk = topk
     most_kept = most_kept

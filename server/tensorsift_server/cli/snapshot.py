@@ -21,16 +21,17 @@ from tensorsift_server.plan.validate import MAX_ITEMS
 ATTEMPTS = 20
 CALL_BYTES = 12 << 20  # One call's limit for names and shapes. The rest of a message is for inline inputs.
 TENSOR_BYTES = 512  # A tensor's largest share of a request or a reply, beside two copies of its name.
+SMALL_BATCH = 64  # Even a full server has room for a call with this many names.
 _EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
 
 
-def batches(names: Iterable[str]) -> Iterator[list[str]]:
-    """Split names into the largest batches that one call can read or write."""
+def batches(names: Iterable[str], most: int = MAX_ITEMS) -> Iterator[list[str]]:
+    """Split names into the largest batches that one call can read or write, of up to `most` each."""
     batch: list[str] = []
     room = CALL_BYTES
     for name in names:
         needed = TENSOR_BYTES + 2 * len(name.encode())
-        if needed > room or len(batch) == MAX_ITEMS:
+        if needed > room or len(batch) == most:
             yield batch
             batch, room = [], CALL_BYTES
         batch.append(name)
@@ -39,39 +40,57 @@ def batches(names: Iterable[str]) -> Iterator[list[str]]:
         yield batch
 
 
+def smaller_batch(error: ts.Error, size: int) -> int | None:
+    """The size of batch to try next, if a call may have been refused for the memory that its names take."""
+    is_final = error.reason == "MEMORY_FULL" and error.retry_after is None
+    return size // 2 if is_final and size > SMALL_BATCH else None
+
+
 def save(client: ts.Client, names: Iterable[str] | None, path: Path) -> dict[str, files.Description]:
     """Save these tensors, or with None, all of them, and return their descriptions."""
-    retries, changes = Attempts(None), 0
+    retries, changes, most = Attempts(None), 0, MAX_ITEMS
+    etags: dict[str, str] = {}
+    busy: set[str] = set()
     while changes < ATTEMPTS:
         listed = client.list() if names is None else list(map(client.stat, dict.fromkeys(names)))
         if not listed:
             raise click.ClickException(
                 f"the server at {client.address} has no tensors that you may read, so {path} was not written"
             )
+        busy.update(
+            handle.name for handle in listed if etags.setdefault(handle.name, handle.etag) != handle.etag
+        )
+        # The widest dtypes go first, so that each tensor is aligned in the file.
+        listed.sort(key=lambda handle: -handle.dtype.itemsize)
+        if len(list(batches((handle.name for handle in listed), most))) > 1:
+            listed.sort(key=lambda handle: handle.name not in busy)  # Only the first call's may change.
         try:
-            if (saved := _try_save(client, listed, path, names is None)) is not None:
+            if (saved := _try_save(client, listed, most, path, names is None)) is not None:
                 return saved
         except (ts.NotFound, ts.Conflict):
             pass
         except (ts.Unavailable, ts.ResourceExhausted) as error:
-            time.sleep(retries.pause_after(error))
+            if smaller := smaller_batch(error, min(most, len(listed))):
+                most = smaller
+            else:
+                time.sleep(retries.pause_after(error))
             continue
         changes += 1
     raise click.ClickException(f"the tensors changed during each of {ATTEMPTS} attempts; pause the writers")
 
 
 def _try_save(
-    client: ts.Client, listed: list[ts.Handle], path: Path, everything: bool
+    client: ts.Client, listed: list[ts.Handle], most: int, path: Path, everything: bool
 ) -> dict[str, files.Description] | None:
     """One attempt to save. Returns None if `everything` is wanted and a name is new since the listing.
 
     The snapshot is that of the first call. Later calls require the etags of the listing, which preceded it.
     """
-    # The widest dtypes go first, so that each tensor is aligned in the file.
-    handles = {handle.name: handle for handle in sorted(listed, key=lambda handle: -handle.dtype.itemsize)}
-    first, *others = batches(handles)
+    handles = {handle.name: handle for handle in listed}
+    first, *others = batches(handles, most)
     with contextlib.ExitStack() as opened:
-        header, chunks = opened.enter_context(_open_snapshot(client, first, {}))
+        first_call = opened.enter_context(contextlib.ExitStack())
+        header, chunks = first_call.enter_context(_open_snapshot(client, first, {}))
         if everything and header.tensor_count != len(handles):  # Every listed name is there, but others too.
             return None
         handles |= {info.name: ts.Handle(info) for info in header.reads}
@@ -84,6 +103,7 @@ def _try_save(
 
         def every_chunk() -> Iterator[files.Chunk]:
             yield from chunks
+            first_call.close()  # The server then has its memory back for the next.
             for batch in others:
                 with _open_snapshot(client, batch, {name: handles[name].etag for name in batch}) as (_, more):
                     yield from more

@@ -13,6 +13,9 @@ from tensorsift_server.cli import files, snapshot
 from tensorsift_server.cli.connection import showing_progress, with_client
 from tensorsift_server.cli.options import name_filters
 from tensorsift_server.cli.progress import readable_size
+from tensorsift_server.device.allocator import tight_capacity
+from tensorsift_server.plan.validate import MAX_ITEMS
+from tensorsift_server.store.entry import entry_bytes
 
 
 @click.command()
@@ -77,11 +80,34 @@ def put(
         if ttl is None and (expires := tensor.description.expires):
             options += (("expire_time", timestamp(expires)),)
         writes[key if name is None else name] = tensor.read(), options
-    for names in snapshot.batches(writes):
-        with showing_progress(client, "sending"):
-            call = client._calls.put([(key, *writes[key]) for key in names], None, device, None, None)
-            handles = client._drive(call)
+    sizes = {key if name is None else name: tensor.description.layout.nbytes for key, tensor in found.items()}
+    most, is_split = MAX_ITEMS, False
+    while names := next(snapshot.batches(writes, most), None):
+        is_split |= len(names) < len(writes)
+        try:
+            with showing_progress(client, "sending"):
+                call = client._calls.put([(key, *writes[key]) for key in names], None, device, None, None)
+                handles = client._drive(call)
+        except ts.ResourceExhausted as error:
+            smaller = snapshot.smaller_batch(error, len(names))
+            if not smaller or not _can_put_in_parts(client, {key: sizes[key] for key in writes}, is_split):
+                raise
+            if not is_split:
+                report(
+                    "the server has too little memory for one commit of so many names, so this makes several"
+                )
+            most = smaller
+            continue
         _print_table(map(_row, handles))
+        for key in names:
+            del writes[key]
+
+
+def _can_put_in_parts(client: ts.Client, sizes: dict[str, int], is_split: bool) -> bool:
+    """Whether tensors of these sizes fit, and a put that would have been one commit replaces nothing."""
+    needed = sum(tight_capacity(nbytes) + entry_bytes(name) for name, nbytes in sizes.items())
+    room = sum(device.memory_limit - device.memory_used for device in client.info().devices)
+    return needed <= room and (is_split or not any(handle.name in sizes for handle in client.list()))
 
 
 @click.command()

@@ -9,8 +9,10 @@ from __future__ import annotations
 import collections
 import functools
 import math
+import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import TypeAlias
 
 from tensorsift import ResourceExhausted
@@ -40,6 +42,19 @@ def size_class(nbytes: int) -> int:
     return nbytes + -nbytes % granule
 
 
+def tight_capacity(nbytes: int) -> int:
+    """The charge for a buffer that is to be stored, and so gains nothing from a size that can be reused."""
+    return nbytes + -nbytes % HUGE_PAGE_BYTES if nbytes > HUGE_PAGE_BYTES else size_class(nbytes)
+
+
+class FullOfTensors(ResourceExhausted):
+    """A refusal of what would fit the budget, were it not for the stored tensors."""
+
+
+class FullOfImages(ResourceExhausted):
+    """A refusal of what would fit the budget, were it not for readers' before-images."""
+
+
 class Lease:
     """A charge on an allocator's budget, usually with a buffer. Dropping it returns both."""
 
@@ -53,6 +68,12 @@ class Lease:
         self.block = block
         self.capacity = capacity
         self.address = block.address if block else 0
+
+    def split(self, nbytes: int) -> Lease:
+        """Move up to `nbytes` of the charge to a new lease, which has no buffer."""
+        nbytes = min(nbytes, self.capacity)
+        self.capacity -= nbytes
+        return Lease(self._returned, None, nbytes, self._owner)
 
     def __del__(self) -> None:
         # This may run anywhere, even while this thread holds the allocator's lock.
@@ -82,6 +103,7 @@ class CachingAllocator:
         self._lease = Lease if backend.name == "cpu" else _Uncached
         self._lock = threading.Lock()
         self._used = self._cached = 0
+        self._images = {backend.name: 0}  # The owner of every before-image.
         self._returned: _Returned = collections.deque()
         #: By capacity: idle buffers and when each came back, oldest first.
         self._idle: dict[int, collections.deque[tuple[Buffer, float]]] = collections.defaultdict(
@@ -99,14 +121,23 @@ class CachingAllocator:
         """The bytes of cached buffers, which are freed whenever an allocation needs the room."""
         return self._cached
 
+    @property
+    def images(self) -> int:
+        """The part of `used` that is before-images, or is reserved for them."""
+        return self._images[self._backend.name]
+
     def room(self) -> int:
         return self.limit - self.used
 
     def empty(self, dtype: DType, shape: Shape) -> View:
         return View(self.lease(math.prod(shape) * dtype.size), dtype, shape)
 
-    def lease(self, nbytes: int, overdraft: int = 0) -> Lease:
-        capacity, owner, name = size_class(nbytes), TRACE.get().held, self._backend.name
+    def empty_to_store(self, dtype: DType, shape: Shape) -> View:
+        """As `empty`, but charged as tightly as any tensor of that size, so that a backup fits again."""
+        return View(self.lease(math.prod(shape) * dtype.size, sized=tight_capacity), dtype, shape)
+
+    def lease(self, nbytes: int, overdraft: int = 0, sized: Callable[[int], int] = size_class) -> Lease:
+        capacity, owner, name = sized(nbytes), TRACE.get().held, self._backend.name
         with self._lock:
             if self._returned:
                 self._collect()
@@ -140,23 +171,44 @@ class CachingAllocator:
             self._take(nbytes, overdraft, owner)
         return Lease(self._returned, None, nbytes, owner)
 
+    def charge_images(self, nbytes: int, headroom: int) -> Lease:
+        """Count before-images, unless that would leave less than `headroom`."""
+        with self._lock:
+            self._collect()
+            if self._used + nbytes + headroom > self.limit and (headroom or self.images):
+                raise self._images_refusal(f"the write would add {nbytes:,} bytes")
+            self._take(nbytes, 0, None)
+            self._images[self._backend.name] += nbytes
+        return Lease(self._returned, None, nbytes, self._images)
+
     def check_possible(self, nbytes: int) -> None:
         """Refuse at once what would not fit even if every other call had ended."""
         if nbytes and self.retained + nbytes > self.limit:
             raise self._refusal(nbytes, 0, 0)
 
-    def grow(self, lease: Lease, nbytes: int) -> bool:
-        """Lengthen a lease that nothing is reading, to whole huge pages. False if that would take a copy."""
+    def can_grow(self, lease: Lease) -> bool:
+        """Whether a lease is of the kind whose pages can be remapped."""
+        return self._backend.name == "cpu" and lease.capacity >= HUGE_PAGE_BYTES
+
+    def grow(self, lease: Lease, nbytes: int) -> None:
+        """Lengthen such a lease to whole huge pages, if the system can. Nothing may be reading it."""
         assert lease.block
-        capacity = nbytes + -nbytes % HUGE_PAGE_BYTES
-        if lease.capacity < HUGE_PAGE_BYTES:
-            return False
-        extra = self.charge(capacity - lease.capacity)
-        if not self._backend.resize(lease.block, capacity):
-            return False
-        counters.count("allocator.remapped")
-        lease.address, lease.capacity, extra.capacity = lease.block.address, capacity, 0
-        return True
+        extra = self.charge((capacity := tight_capacity(nbytes)) - lease.capacity)
+        if self._backend.resize(lease.block, capacity):
+            counters.count("allocator.remapped")
+            lease.address, lease.capacity, extra.capacity = lease.block.address, capacity, 0
+
+    def shrunk_capacity(self, lease: Lease, nbytes: int) -> int:
+        """The capacity that `shrink` would leave."""
+        return max(tight_capacity(nbytes), HUGE_PAGE_BYTES) if self.can_grow(lease) else lease.capacity
+
+    def shrink(self, lease: Lease, nbytes: int) -> None:
+        """Free the whole huge pages of a lease after `nbytes`, which nothing reads any more."""
+        assert lease.block
+        capacity = self.shrunk_capacity(lease, nbytes)
+        if capacity < lease.capacity and self._backend.shrink(lease.block, capacity):
+            counters.count("allocator.shrunk")
+            lease.split(lease.capacity - capacity)
 
     def trim(self) -> None:
         """Free the buffers that have been idle for long."""
@@ -204,9 +256,27 @@ class CachingAllocator:
         sizes = f"the call needs at least {needed:,} bytes of {name}, whose budget is {self.limit:,}"
         if needed > ceiling:
             advice = "so it can never fit; ask for less, or raise the server's --memory"
-        elif self.retained + needed > ceiling:
+            return ResourceExhausted("MEMORY_FULL", f"{sizes}, {advice}")
+        if self.retained + needed > ceiling:
             advice = "and stored tensors leave too little; ask for less, delete some, or raise --memory"
-        else:
-            advice = "and other calls are using it; try again"
-            return ResourceExhausted("MEMORY_FULL", f"{sizes}, {advice}", RETRY_SECONDS)
-        return ResourceExhausted("MEMORY_FULL", f"{sizes}, {advice}")
+            return FullOfTensors("MEMORY_FULL", f"{sizes}, {advice}")
+        if self._used - self.images + nbytes <= ceiling:
+            return self._images_refusal(sizes)
+        return ResourceExhausted(
+            "MEMORY_FULL", f"{sizes}, and other calls are using it; try again", RETRY_SECONDS
+        )
+
+    def _images_refusal(self, sizes: str) -> FullOfImages:
+        cause = f"downloads and searches in progress keep {self.images:,} bytes of overwritten rows"
+        return FullOfImages("MEMORY_FULL", f"{sizes}, and {cause}; try again when they end", RETRY_SECONDS)
+
+
+class Overdrawn:
+    """An `Allocator` for the bounded scratch of work that must not fail. It may exceed the budget."""
+
+    def __init__(self, memory: CachingAllocator) -> None:
+        self._memory = memory
+        self.room = memory.room
+
+    def empty(self, dtype: DType, shape: Shape) -> View:
+        return View(self._memory.lease(math.prod(shape) * dtype.size, sys.maxsize), dtype, shape)

@@ -2,11 +2,11 @@
 
 import asyncio
 import collections
+import functools
 import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from tensorsift import Error, ResourceExhausted, Unavailable
@@ -15,6 +15,7 @@ from tensorsift_kernels.backend import Backend, DeviceError, DeviceFault
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.scheduling import usable_cores, yield_to_calls
 from tensorsift_server.device.allocator import CachingAllocator
+from tensorsift_server.device.scheduler import EXPRESS, EXPRESS_BYTES, Job, Latch, Workers, class_of
 from tensorsift_server.telemetry.trace import TRACE, Phase, Trace
 
 _Result = TypeVar("_Result")
@@ -22,12 +23,10 @@ log = logging.getLogger(__name__)
 
 #: CPU jobs with this little traffic take less time than a switch to a thread, so the event loop runs them.
 INLINE_BYTES = 512 << 10
-#: Jobs up to this size have workers of their own, so they never queue behind a long one.
-EXPRESS_BYTES = 16 << 20
 EXPRESS_WORKERS = 2
 MAX_QUEUED = 128  # In each of the two queues.
 RETRY_SECONDS = 0.05
-#: After this many tiny calls within this time, all beside long ones, the next long job leaves a core free.
+#: After this many tiny calls within this time, all beside long ones, the next slice leaves a core free.
 BUSY_CALLS, BUSY_SECONDS = 8, 0.025
 
 
@@ -48,8 +47,8 @@ class Device:
         self._tiny_call_times = collections.deque([-math.inf], BUSY_CALLS)
         # Each kernel spreads over the whole device, so more workers only add fairness between long jobs.
         self._workers = (
-            ThreadPoolExecutor(min(max(2, usable_cores()), 8), f"{self.name}-long", yield_to_calls),
-            ThreadPoolExecutor(EXPRESS_WORKERS, f"{self.name}-express"),
+            Workers(min(max(2, usable_cores()), 8), f"{self.name}-long", yield_to_calls),
+            Workers(EXPRESS_WORKERS, f"{self.name}-express"),
         )
 
     def enter(self, traffic: int) -> None:
@@ -65,34 +64,41 @@ class Device:
     def leave(self, traffic: int) -> None:
         self.queued[traffic <= EXPRESS_BYTES] -= 1
 
-    async def run(self, job: Callable[[], _Result], traffic: int, launch: Launch | None = None) -> _Result:
-        """Run `job`, and wait for the kernels that it queues.
+    async def run(
+        self,
+        work: Callable[[], _Result],
+        traffic: int,
+        launch: Launch | None = None,
+        latch: Latch | None = None,
+    ) -> _Result:
+        """Run `work` as a job, and wait for the kernels that it queues. It holds `latch` while it runs.
 
         Cancelling the caller cancels `launch`. It still waits for the job to stop, so that the caller's
         locks cover all that the job touches.
         """
         if self.runs_inline and traffic <= INLINE_BYTES:
             counters.count("job.inline")
-            return job()
+            if latch:
+                await latch.resume(EXPRESS)
+            return work()
+        workers, trace = self._workers[traffic <= EXPRESS_BYTES], TRACE.get()
         if traffic <= EXPRESS_BYTES:
             counters.count("job.express")
-        elif launch:
-            launch.spare_cores = int(time.monotonic() - self._tiny_call_times[0] < BUSY_SECONDS)
-            counters.count("job.spare_core", launch.spare_cores)
-        trace = TRACE.get()
+        before_slice = functools.partial(self._spare_a_core, launch)
+        job = Job(workers, class_of(traffic), launch, latch, self.backend.synchronize, before_slice)
         phase = trace.phase
         trace.enter("queue")
-        submitted = self._workers[traffic <= EXPRESS_BYTES].submit(self._work, job, trace, phase)
-
-        def cancel() -> None:
-            if launch:
-                launch.cancel()
-                submitted.cancel()
-
         try:
-            return await to_completion(asyncio.wrap_future(submitted), cancel)
-        except DeviceError as failure:
-            raise self.error_for(failure) from None
+            await job.start()
+            return await self._on_thread(workers, work, phase, job.cancel)
+        finally:
+            job.finish()
+
+    async def run_now(self, work: Callable[[], _Result], traffic: int) -> _Result:
+        """Run a step of a commit. It takes no worker, since the jobs that have them may be waiting for it."""
+        if self.runs_inline and traffic <= INLINE_BYTES:
+            return work()
+        return await self._on_thread(self._workers[True], work, TRACE.get().phase)
 
     def error_for(self, failure: DeviceError) -> Error:
         """The error for the call that met this failure. A fault also takes the device out of the pool."""
@@ -106,7 +112,26 @@ class Device:
 
     def close(self) -> None:
         for workers in self._workers:
-            workers.shutdown(cancel_futures=True)
+            workers.close()
+
+    def _spare_a_core(self, launch: Launch | None) -> None:
+        if launch:
+            launch.spare_cores = int(time.monotonic() - self._tiny_call_times[0] < BUSY_SECONDS)
+            counters.count("job.spare_core", launch.spare_cores)
+
+    async def _on_thread(
+        self,
+        workers: Workers,
+        work: Callable[[], _Result],
+        phase: Phase,
+        cancel: Callable[[], None] | None = None,
+    ) -> _Result:
+        with workers.thread() as thread:
+            try:
+                submitted = thread.submit(self._work, work, TRACE.get(), phase)
+                return await to_completion(asyncio.wrap_future(submitted), cancel)
+            except DeviceError as failure:
+                raise self.error_for(failure) from None
 
     def _work(self, job: Callable[[], _Result], trace: Trace, phase: Phase) -> _Result:
         TRACE.set(trace)

@@ -3,17 +3,18 @@
 import abc
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import service_pb2
-from tensorsift_kernels.view import DType, Shape, View
+from tensorsift_kernels.view import Buffer, DType, Shape, View
 from tensorsift_server.device.device import Device
 from tensorsift_server.execute.reply import IN_PROCESS, ReplyFormat
 from tensorsift_server.execute.request import Request
-from tensorsift_server.ir.values import Regions
+from tensorsift_server.ir.values import Value
 from tensorsift_server.plan.program import Expiry, Program, ReadWriteSet, Write
-from tensorsift_server.store.pins import Pin
+from tensorsift_server.store.latches import Reader
 
 #: A function that consumes the next bytes of a streamed input.
 Sink: TypeAlias = Callable[[memoryview | bytes], Awaitable[None]]
@@ -71,8 +72,15 @@ class Result(NamedTuple):
 
     #: The reply, without its outputs.
     response: service_pb2.RunResponse
-    #: Dense views in host memory or, if there is a pin, any views and regions on `device`.
-    outputs: Sequence[View | Regions | Piped]
+    #: Dense views in host memory or, if there is a reader, any values on `device`.
+    outputs: Sequence[Value | Piped]
     device: Device
-    #: Whoever reads the outputs must release it.
-    pin: Pin | None = None
+    #: Keeps the snapshot of the stored buffers that the outputs share.
+    reader: Reader | None = None
+    #: The devices of those outputs' buffers that are elsewhere.
+    remote: Mapping[Buffer, Device] = MappingProxyType({})
+
+    def close(self) -> None:
+        """Call it once the outputs have been read, or never will be."""
+        if self.reader:
+            self.reader.close()

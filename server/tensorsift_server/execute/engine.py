@@ -22,8 +22,10 @@ from tensorsift_server.ir.dtypes import NUMPY_DTYPE, array_of, is_integer
 from tensorsift_server.ir.types import Type
 from tensorsift_server.plan.cache import PlanCache
 from tensorsift_server.plan.explain import explain
+from tensorsift_server.plan.memory_bound import Memory, Storage
 from tensorsift_server.plan.steps import Plan, Source
 from tensorsift_server.store.entry import Entry
+from tensorsift_server.store.latches import Reader
 
 _Result = TypeVar("_Result")
 
@@ -31,13 +33,13 @@ _Result = TypeVar("_Result")
 class Engine:
     """Runs programs on a pool of devices. Not thread-safe: use it from the event loop.
 
-    A *snapshot* maps names to entries. The caller keeps those entries unchanged while a method runs.
+    A *snapshot* maps names to entries. While a method runs, the caller holds their locks or a `Reader`.
     """
 
     def __init__(self, pool: DevicePool, optimise: bool = True) -> None:
         self.pool = pool
         self.plans = PlanCache(optimise)
-        self._batchers = {device: ScanBatcher(device) for device in pool}
+        self._batchers = {device: ScanBatcher(device, pool.host.memory) for device in pool}
         self._offload_thread = ThreadPoolExecutor(1, "offload")
 
     async def plan(self, call: Call, snapshot: Mapping[str, Entry], absent: Container[int] = ()) -> Plan:
@@ -59,25 +61,35 @@ class Engine:
                 held[host] = held.get(host, 0) + sum(view.nbytes for view in call.inputs)
         return self.pool.place(call.device, held)
 
-    async def run(self, call: Call, snapshot: Mapping[str, Entry]) -> Outcome:
-        """Plan, place and run the call. Nothing that is stored changes."""
-        plan = await self.plan(call, snapshot)
+    def held_traffic(self, call: Call, plan: Plan, snapshot: Mapping[str, Entry]) -> int:
+        """An estimate of the most traffic of the call that a commit may have to wait for."""
+        if len(self.pool.devices) == 1:
+            return plan.held_traffic
+        return plan.held_traffic + _transfers(call, snapshot, self.place(call, plan, snapshot))
+
+    async def run(
+        self, call: Call, plan: Plan, snapshot: Mapping[str, Entry], reader: Reader | None = None
+    ) -> Outcome:
+        """Place and run the call. Nothing that is stored changes. On return, the reader is running."""
         device = self.place(call, plan, snapshot)
         trace = call.request.trace
         trace.device = device.name
         trace.enter("run")
         check_fits(*plan.largest, device)
-        transfers = 0
-        if any(entry.device is not device for entry in snapshot.values()):
-            transfers = INLINE_BYTES + sum(snapshot[name].view.nbytes for name in call.program.stored)
+        transfers = _transfers(call, snapshot, device)
         device.enter(plan.traffic + transfers)
-        interpreter = Interpreter(call, plan, snapshot, device, self.pool.host)
+        interpreter = Interpreter(call, plan, snapshot, device, self.pool.host, reader)
         launch = interpreter.cx.launch
+        if reader:
+            reader.may_park = not plan.parks_from
         try:
             for traffic in plan.stage_traffic:
-                if scan := await device.run(interpreter.run_stage, traffic + transfers, launch):
-                    await self._batchers[device].run(scan, launch)
-                    del scan  # Free its mask before the next stage.
+                overlays = INLINE_BYTES if reader and (reader.images or reader.is_parked) else 0
+                if search := await device.run(
+                    interpreter.run_stage, traffic + transfers + overlays, launch, reader
+                ):
+                    await self._batchers[device].run(search)
+                    del search  # Free its mask before the next stage.
         except BaseException:
             interpreter.abandon()
             raise
@@ -95,7 +107,13 @@ class Engine:
             slot: array_of(view) for slot, view in host_values(plan, present, self.pool.host.memory).items()
         }
         remote = [slot for name, slot in call.program.stored.items() if snapshot[name].device is not device]
-        return explain(plan, device.name, arrays, remote, size_class).response(plan, device.name)
+        patched = {name: snapshot[name] for name in plan.patched}
+        storage = {
+            name: Storage(e.lease.capacity, e.device.memory.can_grow(e.lease)) for name, e in patched.items()
+        }
+        return explain(plan, device.name, arrays, Memory(size_class, remote, storage)).response(
+            plan, device.name
+        )
 
     async def offload(self, job: Callable[..., _Result], *arguments: Any) -> _Result:
         """Run slow Python off the event loop. Jobs run one at a time, which bounds their scratch memory."""
@@ -119,6 +137,13 @@ class Engine:
             value = _const_value(view, snapshot[name].device) if slot in const_slots else None
             sources[slot] = Source(Type(view.dtype, view.shape), False, value)
         return sources
+
+
+def _transfers(call: Call, snapshot: Mapping[str, Entry], device: Device) -> int:
+    """An estimate of the traffic between devices, which never runs on the event loop."""
+    if all(entry.device is device for entry in snapshot.values()):
+        return 0
+    return INLINE_BYTES + sum(snapshot[name].view.nbytes for name in call.program.stored)
 
 
 def _const_value(view: View, device: Device) -> int | None:

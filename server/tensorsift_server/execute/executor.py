@@ -59,18 +59,20 @@ class LocalExecutor:
     async def run(self, call: Call) -> Result:
         return await Transaction(self.store, call).run(self.perform, self.pool.host)
 
-    async def perform(self, transaction: Transaction) -> Result:
-        """Compute and commit a call whose transaction has its snapshot."""
-        call = transaction.call
-        outcome = await self.engine.run(call, transaction.snapshot)
+    async def perform(self, transaction: Transaction) -> Result | None:
+        """Compute and commit a call whose transaction has its snapshot. See `Transaction.run`."""
+        call, snapshot = transaction.call, transaction.snapshot
+        plan = await self.engine.plan(call, snapshot)
+        if not transaction.may_hold(self.engine.held_traffic(call, plan, snapshot)):
+            return None
+        outcome = await self.engine.run(call, plan, snapshot, transaction.reader)
         result = transaction.make_result(outcome)
         if call.program.writes or call.program.deletes:
             try:
                 call.request.trace.enter("commit")
                 await transaction.commit(*await self.store.prepare(outcome.changes), result.response)
             except BaseException:
-                if result.pin:
-                    result.pin.release()
+                result.close()
                 raise
         return result
 

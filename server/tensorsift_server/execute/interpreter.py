@@ -2,41 +2,49 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tensorsift import Error, InvalidArgument, ResourceExhausted
 from tensorsift_kernels import counters
-from tensorsift_kernels.view import View
+from tensorsift_kernels.view import Buffer, View
 from tensorsift_server.device.allocator import CachingAllocator, Lease, size_class
 from tensorsift_server.device.device import Device
+from tensorsift_server.device.scheduler import EXPRESS_BYTES
 from tensorsift_server.errors import prefixed
 from tensorsift_server.execute.call import Call
+from tensorsift_server.execute.search import Search, search_together
 from tensorsift_server.execute.transfer import copy_between
-from tensorsift_server.ir.context import Context, Results, Scan
+from tensorsift_server.ir.context import NO_IMAGES, Context, Results
 from tensorsift_server.ir.dtypes import array_of, bytes_of
 from tensorsift_server.ir.literals import fit_into
 from tensorsift_server.ir.op import Role
+from tensorsift_server.ir.overlay import Overlay
+from tensorsift_server.ir.patch import PatchSize, to_patch
+from tensorsift_server.ir.selection import Selection
 from tensorsift_server.ir.types import Type, is_known, max_bytes
-from tensorsift_server.ir.values import Fused, Patch, Regions, Value, as_view
+from tensorsift_server.ir.values import Fused, Regions, Value, as_view, layout_of
+from tensorsift_server.plan import parking
 from tensorsift_server.plan.inference import infer_types
 from tensorsift_server.plan.program import Node, Write
 from tensorsift_server.plan.steps import Method, Plan, Step
 from tensorsift_server.store.entry import Entry
+from tensorsift_server.store.latches import Reader
 from tensorsift_server.store.store import Change
 
 
 class Outcome(NamedTuple):
     """What running a plan produces."""
 
-    outputs: list[View | Regions]
+    outputs: list[Value]
     #: The writes, which are not committed yet.
     changes: list[Change]
     device: Device
     #: Whether the outputs are dense copies in host memory. Otherwise they are on `device`, and may share
     #: buffers with stored tensors.
     is_detached: bool
+    #: The devices of those outputs' buffers that are not on `device`.
+    remote: dict[Buffer, Device]
 
 
 def host_values(plan: Plan, inputs: Mapping[int, View], host: CachingAllocator) -> dict[int, View]:
@@ -71,17 +79,25 @@ class Interpreter:
     outcome: Outcome
 
     def __init__(
-        self, call: Call, plan: Plan, snapshot: Mapping[str, Entry], device: Device, host: Device
+        self,
+        call: Call,
+        plan: Plan,
+        snapshot: Mapping[str, Entry],
+        device: Device,
+        host: Device,
+        reader: Reader | None,
     ) -> None:
-        self.cx = Context(device.backend, device.memory, host.memory)
+        """Without a `reader`, the caller's locks keep the snapshot unchanged."""
+        self.cx = Context(device.backend, device.memory, host.memory, reader.images if reader else NO_IMAGES)
+        self._reader = reader
         self._call, self._plan, self._snapshot, self._device, self._host = call, plan, snapshot, device, host
         #: By slot: the values on the device, and those still on the host or on another device.
         self._values: dict[int, Any] = {}
         self._remote: dict[int, tuple[View, Device]] = {}
         self._stages = self._run_stages()
 
-    def run_stage(self) -> Scan | None:
-        """Run to the end, or to a batched search. The caller runs that scan before the next stage."""
+    def run_stage(self) -> Search | None:
+        """Run to the end, or to a batched search. The caller runs that before the next stage."""
         return next(self._stages, None)
 
     def abandon(self) -> None:
@@ -90,12 +106,20 @@ class Interpreter:
         self._values.clear()
         self._remote.clear()
 
-    def _run_stages(self) -> Generator[Scan, None, None]:
+    def _run_stages(self) -> Generator[Search, None, None]:
+        self._allow_parking(False)
         self._bind_sources()
-        for step in self._plan.steps:
+        plan, is_sliced = self._plan, self._plan.traffic > EXPRESS_BYTES or bool(self._remote)
+        stored = frozenset(plan.program.stored.values())
+        for number, step in enumerate(plan.steps):
+            may_park = number >= plan.parks_from
+            if is_sliced:
+                self._allow_parking(may_park)
+                self.cx.launch.pause()
+                self._allow_parking(may_park and not parking.aliases(plan, step.operands, stored))
             try:
                 if step.method is Method.SEARCH:
-                    yield from self._search(step)
+                    yield from self._search(step, may_park)
                 else:
                     self._assign(step, self._evaluate(step))
             except Error as error:
@@ -103,9 +127,15 @@ class Interpreter:
             for slot in step.frees:
                 self._values.pop(slot, None)
                 self._remote.pop(slot, None)
+        self._allow_parking(False)
         self.outcome = self._collect()
         self._values.clear()
         self._remote.clear()
+
+    def _allow_parking(self, may_park: bool) -> None:
+        """Say whether commits may apply during the next pause: not while a kernel is reading stored rows."""
+        if self._reader:
+            self._reader.may_park = may_park
 
     def _bind_sources(self) -> None:
         inputs, self._call.inputs = self._call.inputs, []
@@ -129,18 +159,12 @@ class Interpreter:
         first: Any = step.operands[0]
         if method is Method.PATCH and op.as_patch:
             self._load(step, operands, 1)
-            if patch := op.as_patch(message, cx, types[0], self._on_device(first), *operands[1:]):
+            x, size = self._on_device(first), op.patch_size(message, types, *operands)
+            if size and PatchSize.of(x).plus(size).is_worthwhile(x):
                 counters.count("step.patch")
-                return patch
-            method = step.fallback
-        if method is Method.VIEW and op.as_view:
-            others = [
-                operands[at] if slot is None or at in step.numbers else self._on_host(slot)
-                for at, slot in enumerate(step.operands[1:], 1)
-            ]
-            if view := op.as_view(message, types[0], as_view(cx, self._on_device(first)), *others):
-                counters.count("step.view" if type(view) is View else "step.regions")
-                return view
+                return op.as_patch(message, cx, types[0], x, *operands[1:])
+        if method is Method.VIEW and (view := self._view(step, operands, types[0])):
+            return view
         self._load(step, operands, 0)
         if method is Method.FUSED:
             counters.count("step.fused")
@@ -153,7 +177,28 @@ class Interpreter:
                 break
         return op.run(message, cx, Results(types, step.wanted, reusable), *operands)
 
-    def _search(self, step: Step) -> Iterator[Scan]:
+    def _view(self, step: Step, operands: list[Any], result: Type) -> Value | None:
+        """The step's result with no data moved, if its operands allow that."""
+        op, first = step.node.op, step.operands[0]
+        assert op.as_view
+        assert first is not None
+        others = [
+            operands[at] if slot is None or at in step.numbers else self._on_host(slot)
+            for at, slot in enumerate(step.operands[1:], 1)
+        ]
+        x = self._on_device(first)
+        if type(x) is Regions:
+            x = x.dense(self.cx)
+        view: View | Regions | None = op.as_view(step.node.message, result, layout_of(x), *others)
+        if type(view) is View:
+            counters.count("step.view")
+            return x.viewed(view) if type(x) is Overlay else view
+        if view and type(x) is View:
+            counters.count("step.regions")
+            return view
+        return None
+
+    def _search(self, step: Step, may_park: bool) -> Iterator[Search]:
         fusion, message, cx = step.node.op.fusion, step.node.message, self.cx
         assert fusion
         assert fusion.search
@@ -162,10 +207,14 @@ class Interpreter:
         results = Results(types, step.wanted, None)
         scan = fusion.search.prepare(message, cx, results, *operands)
         counters.count("step.search")
+        if may_park and self._reader and any(scan.queries.buffer is e.lease for e in self._snapshot.values()):
+            scan = scan._replace(queries=cx.copy(scan.queries))
+        self._allow_parking(may_park)
         if step.is_batched:
-            yield scan
+            yield Search(scan, self._reader)
         elif scan.values.size:
-            cx.backend.search(cx.launch, *scan)
+            search_together(cx, [Search(scan, self._reader)])
+        self._allow_parking(False)
         self._assign(step, fusion.search.finish(message, cx, results, scan))
 
     def _begin(self, step: Step) -> tuple[list[Any], tuple[Type, ...]]:
@@ -197,14 +246,30 @@ class Interpreter:
         return operands, types
 
     def _load(self, step: Step, operands: list[Any], start: int) -> None:
-        """Replace the operands from `start` onwards with views on the device."""
+        """Replace the operands from `start` onwards with what the op takes: for most, views on the device."""
+        cx, node = self.cx, step.node
         for at in range(start, len(operands)):
             slot, kind = step.operands[at], type(operands[at])
-            if slot is None or step.node.roles[at] is Role.SHAPE:
+            if slot is None or node.roles[at] is Role.SHAPE:
                 continue
+            if kind is Fused and cx.images:
+                operands[at] = self._with_images(step, operands[at])
             # The slot may have been copied to the device since `_begin` listed it.
-            if kind in (Regions, Patch) or (kind is View and operands[at] is not self._values.get(slot)):
-                operands[at] = as_view(self.cx, self._on_device(slot))
+            elif kind in (Regions, Overlay) or (
+                kind is View and (cx.images or operands[at] is not self._values.get(slot))
+            ):
+                value = self._on_device(slot)
+                is_read_later = step.method is Method.FUSED and type(value) is View
+                is_read_in_part = node.op.reads_part and not at and type(value) is not Regions
+                operands[at] = value if is_read_later or is_read_in_part else as_view(cx, value)
+
+    def _with_images(self, step: Step, fused: Fused) -> Fused:
+        """Copy the changed operands of a fused op, apart from a dense table, which a scan overlays itself."""
+        operands = fused.operands.copy()
+        for at, operand in enumerate(operands):
+            if type(operand) is View and (at or step.method is not Method.SEARCH or not operand.is_dense):
+                operands[at] = as_view(self.cx, operand)
+        return fused._replace(operands=operands)
 
     def _assign(self, step: Step, results: Any) -> None:
         if step.node.op.results == 1:
@@ -228,13 +293,14 @@ class Interpreter:
         changes = [self._make_change(write, owned) for write in program.writes]
         values = [self._values.get(slot) or self._remote[slot][0] for slot in program.outputs]
         reply_bytes = reply.size(values, program, self._call.describe)
-        outputs: list[View | Regions]
-        if is_detached := reply_bytes <= reply.max_bytes:
-            outputs = [self._detach(slot, owned) for slot in program.outputs]
+        remote = {}
+        # Whole stored tensors are streamed however small they are, so that a backup needs no room for copies.
+        is_download = reply.is_streamed and program.outputs and not program.nodes and not self._plan.on_host
+        if is_detached := reply_bytes <= reply.max_bytes and not is_download:
+            values = [self._detach(slot, owned) for slot in program.outputs]
         elif reply.is_streamed:
-            counters.count("reply.pinned")
-            values = [self._on_device(slot) for slot in program.outputs]
-            outputs = [as_view(self.cx, value) if isinstance(value, Patch) else value for value in values]
+            counters.count("reply.streamed")
+            remote = {view.buffer: device for view, device in self._remote.values()}
         else:
             raise InvalidArgument(
                 "REPLY_TOO_LARGE",
@@ -243,7 +309,7 @@ class Interpreter:
             )
         if memory := reply.memory(reply_bytes, values):  # After the commit it would be too late to refuse.
             self._call.request.charge(memory)
-        return Outcome(outputs, changes, self._device, is_detached)
+        return Outcome(values, changes, self._device, is_detached, remote)
 
     def _make_change(self, write: Write, owned: set[object]) -> Change:
         """Make a write's value a patch, or give it a buffer that is not among those already `owned`."""
@@ -252,11 +318,11 @@ class Interpreter:
         stays = old is not None and not self._call.device and not old.device.fault
         target = old.device if old and stays else self._device
         value: Value = self._on_device(write.slot)
-        if old and write.name in self._plan.patched:
-            if isinstance(value, View) and value.buffer is old.lease:
-                value = dataclasses.replace(Patch.unchanged(cx, old.view), shape=value.shape)
-            if isinstance(value, Patch) and value.base.buffer is old.lease:
-                return Change(write.name, value, old.device, self._call.expiry_of(write), old)
+        if old and write.name in self._plan.patched and layout_of(value).buffer is old.lease:
+            assert not isinstance(value, Regions)
+            return Change(
+                write.name, to_patch(cx, value, old.view), old.device, self._call.expiry_of(write), old
+            )
         view = as_view(cx, value)
         if target is not self._device:
             view = copy_between(cx, cx.dense(view), self._device, target, self._host)
@@ -280,6 +346,8 @@ class Interpreter:
             return view
         copy = self._host.memory.empty(view.dtype, view.shape)
         bytes_of(copy)[:] = bytes_of(view)
+        if images := cx.images.get(view.buffer):
+            images.restore(Selection(view), bytes_of(copy))
         return copy
 
 

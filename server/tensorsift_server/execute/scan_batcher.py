@@ -1,34 +1,37 @@
 """Batches the searches that queue up on one table into one scan.
 
 A scan for one query is bound by memory bandwidth, so further queries cost little. A search that finds its
-table idle starts at once. A score's bits do not depend on the batch, and the answer for k is a prefix of
-that for any larger k, so each caller gets exactly what it would have got alone.
+table idle starts at once. Searches of different versions of a table share a scan too.
 """
 
 import asyncio
 import functools
-import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 from tensorsift import ResourceExhausted
-from tensorsift_kernels import counters
-from tensorsift_kernels.launch import Cancelled, Launch
-from tensorsift_kernels.view import INT64, View
+from tensorsift_server.device.allocator import CachingAllocator
 from tensorsift_server.device.device import INLINE_BYTES, Device, to_completion
-from tensorsift_server.ir.context import Scan
+from tensorsift_server.device.scheduler import SLICE, class_of
+from tensorsift_server.execute.search import Search, search_together
+from tensorsift_server.ir.context import Context, Scan
+from tensorsift_server.store.latches import ReaderGroup
 from tensorsift_server.telemetry.trace import TRACE, Trace
 
 MAX_QUERIES = 128  # Beyond this a scan is bound by arithmetic, and merging only adds latency.
 MAX_K = 1024
+#: Tables share a scan if their lengths differ by less than one part in this many. Each scores its rest alone.
+LENGTH_PARTS = 64
 
 
 @dataclass(eq=False)
 class _Batch:
     """Scans that will run as one."""
 
-    launch: Launch
-    scans: list[Scan] = field(default_factory=list)
+    #: The length of the first search's table.
+    length: int
+    searches: list[Search] = field(default_factory=list)
     traces: list[Trace] = field(default_factory=list)
     queries: int = 0
     started: bool = False
@@ -36,47 +39,61 @@ class _Batch:
     abandoned: int = 0
     task: asyncio.Task[None] = field(init=False)
 
+    def admits(self, scan: Scan) -> bool:
+        spread = abs(scan.table.shape[0] - self.length)
+        is_alike = not spread or spread * LENGTH_PARTS < self.length - 2 * MAX_K
+        return is_alike and not self.started and self.queries + scan.queries.shape[0] <= MAX_QUERIES
+
 
 class ScanBatcher:
     """Runs the scans of one device. Not thread-safe: use it from the event loop."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, device: Device, host: CachingAllocator) -> None:
+        self._device, self._host = device, host
         #: For each kind of scan, the batch that was opened last and has not finished.
         self._latest: dict[Hashable, _Batch] = {}
 
-    async def run(self, scan: Scan, launch: Launch) -> None:
+    async def run(self, search: Search) -> None:
         """Fill the scan's outputs, in a batch with other callers' scans if that is possible."""
-        count, k = scan.values.shape
+        scan = search.scan
+        (count, k), table, mask = scan.values.shape, scan.table, scan.mask
         if not count * k:
             return
-        own_masks = scan.mask is not None and count > 1 and scan.mask.strides[0] != 0
-        if count > MAX_QUERIES // 2 or k > MAX_K or own_masks or scan.table.nbytes <= INLINE_BYTES:
-            return await self._search([scan], launch)
+        own_masks = mask is not None and count > 1 and mask.strides[0] != 0
+        if count > MAX_QUERIES // 2 or k > MAX_K or own_masks or table.nbytes <= INLINE_BYTES:
+            return await self._search([search])
         # Scans merge only under one mask: a sparse mask is fast because it skips rows.
-        key = (_identity(scan.table), scan.mask and scan.mask.address, scan.metric, scan.largest)
+        key: Any = (
+            table.buffer,
+            table.shape[1],
+            mask and (mask.buffer, mask.offset),
+            scan.metric,
+            scan.largest,
+        )
         batch = self._latest.get(key)
-        if batch is None or batch.started or batch.queries + count > MAX_QUERIES:
-            ahead, batch = batch.task if batch else None, _Batch(Launch(self._device.memory))
+        if batch is None or not batch.admits(scan):
+            ahead, batch = batch.task if batch else None, _Batch(table.shape[0])
             batch.task = asyncio.create_task(self._run_after(key, batch, ahead))
             self._latest[key] = batch
-        batch.scans.append(scan)
+        batch.searches.append(search)
         batch.queries += count
         batch.traces.append(trace := TRACE.get())
         trace.enter("queue")
+        if search.reader:  # The scans ahead must be able to pass a commit that waits for this call.
+            search.reader.suspend(max(SLICE + 1, class_of(table.nbytes * count)))
         try:
             await asyncio.shield(batch.task)
         except asyncio.CancelledError:
-            if batch.started:  # The scan reads this caller's snapshot, so the locks must outlast it.
+            if batch.started:  # The scan reads this caller's snapshot, which must outlast it.
                 batch.abandoned += 1
-                if batch.abandoned == len(batch.scans):
-                    batch.launch.cancel()
+                if batch.abandoned == len(batch.searches):
+                    batch.task.cancel()
                 await to_completion(asyncio.wait([batch.task]))
             else:
-                batch.scans = [other for other in batch.scans if other is not scan]
+                batch.searches = [other for other in batch.searches if other is not search]
             raise
         except ResourceExhausted:
-            await self._search([scan], launch)
+            await self._search([search])
 
     async def _run_after(self, key: Hashable, batch: _Batch, ahead: asyncio.Task[None] | None) -> None:
         try:
@@ -85,37 +102,19 @@ class ScanBatcher:
             batch.started = True
             for trace in batch.traces:
                 trace.enter("run")
-            if batch.scans:
-                await self._search(batch.scans, batch.launch)
-        except Cancelled:
-            pass
+            if batch.searches:
+                await self._search(batch.searches)
         finally:
-            batch.scans = []
+            batch.searches = []
             if self._latest.get(key) is batch:
                 del self._latest[key]
 
-    async def _search(self, scans: list[Scan], launch: Launch) -> None:
-        traffic = scans[0].table.nbytes * sum(scan.queries.shape[0] for scan in scans)
-        await self._device.run(functools.partial(self._search_together, scans, launch), traffic, launch)
-
-    def _search_together(self, scans: list[Scan], launch: Launch) -> None:
-        backend, empty, first = self._device.backend, launch.alloc.empty, scans[0]
-        if len(scans) == 1:
-            return backend.search(launch, *first)
-        counters.count("scan.merged", len(scans))
-        counts = [scan.queries.shape[0] for scan in scans]
-        *starts, total = itertools.accumulate(counts, initial=0)
-        queries = empty(first.queries.dtype, (total, first.queries.shape[1]))
-        for scan, start, count in zip(scans, starts, counts, strict=True):
-            backend.copy(launch, scan.queries, queries.sliced(0, start, count))
-        shape = (total, max(scan.values.shape[1] for scan in scans))
-        values, indices = empty(first.values.dtype, shape), empty(INT64, shape)
-        mask = first.mask and first.mask.sliced(0, 0, 1).broadcast_to((total, first.table.shape[0]))
-        backend.search(launch, first.table, queries, first.metric, first.largest, values, indices, mask)
-        for scan, start, count in zip(scans, starts, counts, strict=True):
-            for merged, own in ((values, scan.values), (indices, scan.indices)):
-                backend.copy(launch, merged.sliced(0, start, count).sliced(1, 0, own.shape[1]), own)
-
-
-def _identity(view: View) -> tuple[Hashable, ...]:
-    return view.address, view.dtype, view.shape
+    async def _search(self, searches: list[Search]) -> None:
+        device, readers = self._device, [search.reader for search in searches if search.reader]
+        traffic = searches[0].scan.table.nbytes * sum(search.scan.queries.shape[0] for search in searches)
+        if any(reader.images for reader in readers):
+            traffic += INLINE_BYTES
+        cx = Context(device.backend, device.memory, self._host)
+        await device.run(
+            functools.partial(search_together, cx, searches), traffic, cx.launch, ReaderGroup(readers)
+        )

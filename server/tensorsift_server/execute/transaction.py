@@ -8,15 +8,17 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 from tensorsift import AlreadyApplied, Conflict, DataLoss, InvalidArgument, Unavailable
 from tensorsift.v1 import service_pb2
-from tensorsift_kernels.view import Buffer, View
+from tensorsift_kernels.view import View
 from tensorsift_server.device.device import Device
+from tensorsift_server.device.scheduler import EXPRESS, EXPRESS_BYTES, class_of
 from tensorsift_server.errors import quoted
 from tensorsift_server.execute.call import Call, Result
 from tensorsift_server.execute.interpreter import Outcome
-from tensorsift_server.ir.values import Patch, Regions
-from tensorsift_server.plan.program import ReadWriteSet
+from tensorsift_server.ir.patch import Patch
+from tensorsift_server.ir.values import layout_of
 from tensorsift_server.store.entry import Entry
 from tensorsift_server.store.journal import Commit, Receipt, Step
+from tensorsift_server.store.latches import Reader
 from tensorsift_server.store.store import Store
 
 _DIGEST_BYTES = 16
@@ -29,49 +31,71 @@ class Transaction:
     steps around a function that computes the result and commits.
     """
 
-    __slots__ = ("_receipt_key", "_store", "_unlock", "call", "snapshot")
+    __slots__ = ("_job_class", "_receipt_key", "_store", "_unlock", "call", "reader", "snapshot")
 
     def __init__(self, store: Store, call: Call) -> None:
         self.call = call
         #: The entries that the call reads or replaces.
         self.snapshot: dict[str, Entry] = {}
-        self._store = store
+        #: Keeps the snapshot of a call that only reads, in place of locks.
+        self.reader: Reader | None = None
+        self._store, self._job_class = store, EXPRESS
         self._receipt_key = (
             _digest(call.request.grant.caller, call.request_id.encode()) if call.has_receipt else b""
         )
 
-    async def run(self, perform: Callable[[Transaction], Awaitable[Result]], host: Device) -> Result:
-        """Await `perform` on a snapshot, under the locks. A retry gets its recorded reply instead."""
+    async def run(self, perform: Callable[[Transaction], Awaitable[Result | None]], host: Device) -> Result:
+        """Await `perform` on a snapshot, under the locks. A retry gets its recorded reply instead.
+
+        `perform` gives None if `may_hold` told it to, and is then awaited again on a later snapshot.
+        """
         call, store, trace = self.call, self._store, self.call.request.trace
-        trace.enter("locks")
-        await self.lock()
-        try:
-            trace.enter("plan")
-            # A retry locks the same names as its original, so the original has finished by now.
-            if self._receipt_key and (receipt := await store.journal.find_receipt(self._receipt_key)):
-                return Result(self._recorded_reply(receipt), [], host)
-            snapshot = self.take_snapshot()
-            count = store.catalogue.count(call.request.grant.prefix) if call.describe else 0
-            result = await perform(self)
-            if call.describe:
-                result.response.reads.extend(snapshot[name].info() for name in call.program.stored)
-                result.response.tensor_count = count
-            trace.enter("send")
-            return result
-        finally:
-            self.unlock()
+        while True:
+            trace.enter("locks")
+            await self.lock()
+            try:
+                trace.enter("plan")
+                # A retry locks the same names as its original, so the original has finished by now.
+                if self._receipt_key and (receipt := await store.journal.find_receipt(self._receipt_key)):
+                    return Result(self._recorded_reply(receipt), [], host)
+                snapshot = self.take_snapshot()
+                count = store.catalogue.count(call.request.grant.prefix) if call.describe else 0
+                if result := await perform(self):
+                    if call.describe:
+                        result.response.reads.extend(snapshot[name].info() for name in call.program.stored)
+                        result.response.tensor_count = count
+                    trace.enter("send")
+                    return result
+                del snapshot
+            finally:
+                self.unlock()
+
+    def may_hold(self, traffic: int) -> bool:
+        """Whether the call may hold commits up for this much work, or must first let a waiting one apply."""
+        if traffic <= EXPRESS_BYTES or not self.reader:
+            return True
+        self._job_class = class_of(traffic)
+        return self._store.latches.may_continue(self.reader, self._job_class)
 
     @contextlib.asynccontextmanager
     async def read_only_snapshot(self) -> AsyncIterator[dict[str, Entry]]:
-        """Yield a snapshot for a call that will not be run. Only the names that it reads are latched."""
-        self._unlock = await self._store.lock(ReadWriteSet(self.call.read_write_set.read, frozenset()))
+        """Yield a snapshot for a call that will not be run. It takes no locks."""
+        await self._open_reader(self.call.read_write_set.read)
         try:
             yield self.take_snapshot()
         finally:
             self.unlock()
 
     async def lock(self) -> None:
-        self._unlock = await self._store.lock(self.call.read_write_set)
+        read, written = read_write_set = self.call.read_write_set
+        if written:
+            self._unlock = await self._store.lock(read_write_set)
+        else:
+            await self._open_reader(read)
+
+    async def _open_reader(self, names: frozenset[str]) -> None:
+        self.reader = await self._store.open_reader(names, self._job_class)
+        self._unlock = self.reader.close
 
     def unlock(self) -> None:
         self.snapshot = {}  # A replaced tensor is freed now, whoever keeps this object.
@@ -94,15 +118,23 @@ class Transaction:
                     raise Conflict("NAME_EXISTS", f"a tensor is already named {quoted(write.name)}")
                 snapshot[write.name] = entry
         self.snapshot = snapshot
+        if self.reader:
+            self.reader.views = {name: entry.view for name, entry in snapshot.items()}
         return snapshot
 
     def make_result(self, outcome: Outcome) -> Result:
-        """Wrap the engine's outputs. Any that may share a stored buffer are pinned, to outlive the locks."""
+        """Wrap the engine's outputs. Any that share stored buffers get a reader, to outlive the locks."""
         response = service_pb2.RunResponse(device=outcome.device.name)
         for name in self.call.program.stored:
             response.etags[name] = self.snapshot[name].etag
-        pin = None if outcome.is_detached else self._store.pins.take(map(_buffer_of, outcome.outputs))
-        return Result(response, outcome.outputs, outcome.device, pin)
+        if outcome.is_detached:
+            return Result(response, outcome.outputs, outcome.device)
+        buffers = {layout_of(output).buffer for output in outcome.outputs}
+        views = [(name, entry.view) for name, entry in self.snapshot.items()]
+        views += [(change.name, change.value) for change in outcome.changes if isinstance(change.value, View)]
+        shared = {name: view for name, view in views if view.buffer in buffers}
+        reader = self._store.latches.open_parked(shared, self.reader)
+        return Result(response, outcome.outputs, outcome.device, reader, outcome.remote)
 
     async def commit(
         self,
@@ -146,10 +178,6 @@ class Transaction:
                 "ALREADY_APPLIED", "this call's writes were committed before, and its outputs were not kept"
             )
         return service_pb2.RunResponse.FromString(receipt[_DIGEST_BYTES:])
-
-
-def _buffer_of(output: View | Regions) -> Buffer:
-    return (output if isinstance(output, View) else output.source).buffer
 
 
 def _fingerprint(call: Call) -> bytes:

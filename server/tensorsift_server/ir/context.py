@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +12,11 @@ from tensorsift._shared.dtypes import Array
 from tensorsift._shared.wire import flat_bytes
 from tensorsift_kernels.backend import Backend, Metric
 from tensorsift_kernels.launch import Allocator, Launch
-from tensorsift_kernels.view import INT64, DType, Shape, View
+from tensorsift_kernels.view import INT64, Buffer, DType, Shape, View
+from tensorsift_server.ir.before_images import BeforeImages
 from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY, NUMPY_DTYPE, array_of, bytes_of
+
+NO_IMAGES: Mapping[Buffer, BeforeImages] = MappingProxyType({})
 
 
 class Scan(NamedTuple):
@@ -40,13 +45,21 @@ class Results(NamedTuple):
 class Context:
     """The device on which one call runs: its backend, allocators and stop flag, with helpers for ops."""
 
-    __slots__ = ("backend", "empty", "host", "launch")
+    __slots__ = ("backend", "empty", "host", "images", "launch")
 
-    def __init__(self, backend: Backend, alloc: Allocator, host: Allocator) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        alloc: Allocator,
+        host: Allocator,
+        images: Mapping[Buffer, BeforeImages] = NO_IMAGES,
+    ) -> None:
         self.backend = backend
         self.launch = Launch(alloc)
         self.empty = alloc.empty
         self.host = host
+        #: For each stored buffer that has changed since the call's snapshot. `as_view` puts them back.
+        self.images = images
 
     def output(self, results: Results) -> View:
         """Memory for an op's only result."""

@@ -97,14 +97,24 @@ class Op:
     #: `(op, context, results, *operands) -> View`, or a tuple of them.
     run: Callable[..., Any]
     results: int = 1
+    #: Operands that may be absent, or if repeated, empty.
     optional: tuple[str, ...] = ()
     #: `(op, result's type, first operand, *others) -> View | Regions | None`, moving no data.
     #: It is tried when the other operands are on the host, and gets them as arrays.
     as_view: Callable[..., Any] | None = None
     always_view: bool = False
-    #: `(op, context, result's type, first operand, *others) -> Patch | None`. It is tried when the first
-    #: operand is a stored tensor or a patch of one, and the result will be stored under the same name.
+    #: `(op, *operands) -> bool`: whether its view of a dense tensor is always that tensor's first elements,
+    #: in order. Such an op can be part of a patch. Of a shape it may use only the rank.
+    keeps_prefix: Callable[..., Any] = _nothing
+    #: `(op, context, result's type, first operand, *others) -> Overlay`. It is tried when the first operand
+    #: is a stored tensor or a patch of one, and the result is stored under that name or only read in part.
     as_patch: Callable[..., Any] | None = None
+    #: `(op, result types, *operands) -> PatchSize | None`: a bound on what `as_patch` writes, or None if
+    #: these operands rule a patch out.
+    patch_size: Callable[..., Any] = _nothing
+    #: `(op, result types, *operands) -> int`: a bound on the elements of the first operand that it reads, if
+    #: that is what it costs. `run` may then get that operand as an `Overlay`, or as a changed buffer's view.
+    reads_part: Callable[..., int] | None = None
     #: Operands that may become `Results.reusable`, in order of preference.
     may_overwrite: tuple[str, ...] = ()
     fusion: Fusion | None = None
@@ -117,8 +127,6 @@ class Op:
 
     #: The bytes read and written, given dense operands. The default is the size of the operands and results.
     traffic: Callable[..., int] | None = None
-    #: The size of the updates that `as_patch` takes.
-    patch_bytes: Callable[..., int] = _nothing
     #: A bound on its kernels' scratch.
     scratch: Callable[..., int] = _nothing
 
@@ -126,7 +134,7 @@ class Op:
 def view_op(name: str, roles: dict[str, Role], infer: Any, as_view: Any, **traits: Any) -> Op:
     """The entry of an op whose `as_view` always succeeds."""
 
-    def run(op: object, cx: Context, results: Results, x: View) -> View:
-        return cx.copy(as_view(op, results.types[0], x))
+    def run(op: object, cx: Context, results: Results, x: View, *numbers: int) -> View:
+        return cx.copy(as_view(op, results.types[0], x, *numbers))
 
     return Op(name, roles, infer, run, as_view=as_view, always_view=True, **traits)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from tensorsift._shared.dtypes import Array
 from tensorsift_kernels.view import DType, Shape, View
 from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.overlay import Overlay
+from tensorsift_server.ir.selection import expand
 
 COPY_RUN_BYTES = 1 << 20  # Runs this long are copied one by one; shorter ones share one gather.
 
@@ -48,77 +47,35 @@ class Regions:
 
     def dense(self, cx: Context) -> View:
         if self._dense is None:
-            (outer, _, inner), (firsts, counts) = self.source.shape, self.runs.T
-            out, starts = cx.empty(self.dtype, (outer, int(counts.sum()), inner)), counts.cumsum() - counts
-            if out.nbytes >= COPY_RUN_BYTES * len(counts):
-                for first, start, count in zip(
-                    firsts.tolist(), starts.tolist(), counts.tolist(), strict=True
-                ):
-                    cx.backend.copy(
-                        cx.launch, self.source.sliced(1, first, count), out.sliced(1, start, count)
-                    )
-            else:
-                positions = np.repeat(firsts - starts, counts) + np.arange(out.shape[1])
-                cx.backend.gather(cx.launch, self.source, cx.upload(positions), out)
-            self._dense = out.reshaped(self.shape)
+            self._dense = self._gathered(cx).reshaped(self.shape)
         return self._dense
 
-
-@dataclass(eq=False)
-class Patch:
-    """A dense `base` with some rows replaced or appended, in `shape`.
-
-    A row is `values.shape[1]` consecutive elements of the flattened tensor, whatever its axes are.
-    """
-
-    base: View
-    shape: Shape
-    #: Sorted, distinct row numbers, on the host. They include every row past the end of `base`.
-    positions: Array
-    #: The same, on the device.
-    device_positions: View
-    #: The final contents of those rows, `[count, row length]`, in a buffer that only patches hold.
-    values: View
-    _dense: View | None = None
-
-    @classmethod
-    def unchanged(cls, cx: Context, base: View) -> Patch:
-        """A patch with no rows."""
-        nowhere = np.empty(0, np.int64)
-        return cls(base, base.shape, nowhere, cx.upload(nowhere), cx.empty(base.dtype, (0, base.size or 1)))
-
-    @property
-    def dtype(self) -> DType:
-        return self.base.dtype
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def apply(self, cx: Context, out: View) -> None:
-        """Write the rows into the dense `out`, which already holds the base. This allocates nothing."""
-        if self.values.size:
-            length = self.values.shape[1]
-            cx.backend.put_rows(
-                cx.launch, out.reshaped((out.size // length, length)), self.device_positions, self.values
-            )
-
-    def write(self, cx: Context, out: View) -> None:
-        """Write the whole patched tensor into the dense `out`."""
-        count = self.base.size
-        cx.backend.copy(cx.launch, self.base.reshaped((count,)), out.restrided((count,), (1,)))
-        self.apply(cx, out)
-
-    def dense(self, cx: Context) -> View:
-        if self._dense is None:
-            self._dense = cx.empty(self.dtype, self.shape)
-            self.write(cx, self._dense)
-        return self._dense
+    def _gathered(self, cx: Context) -> View:
+        (outer, _, inner), (firsts, counts) = self.source.shape, self.runs.T
+        if self.source.buffer in cx.images:
+            return Overlay.of(self.source).take(cx, 1, 2, expand(firsts, counts)[1])
+        out, starts = cx.empty(self.dtype, (outer, int(counts.sum()), inner)), counts.cumsum() - counts
+        if out.nbytes >= COPY_RUN_BYTES * len(counts):
+            for first, start, count in zip(firsts.tolist(), starts.tolist(), counts.tolist(), strict=True):
+                cx.backend.copy(cx.launch, self.source.sliced(1, first, count), out.sliced(1, start, count))
+        else:
+            cx.backend.gather(cx.launch, self.source, cx.upload(expand(firsts, counts)[1]), out)
+        return out
 
 
-Value: TypeAlias = View | Regions | Patch
+Value: TypeAlias = View | Regions | Overlay
 
 
 def as_view(cx: Context, value: Value) -> View:
-    """The value as a view. Regions and patches are materialised once, and keep the copy."""
-    return value if isinstance(value, View) else value.dense(cx)
+    """The value as a view that kernels can read. Regions and overlays are copied once, and keep the copy.
+
+    A view of a buffer that has changed since the call's snapshot is copied too, with its before-images.
+    """
+    if not isinstance(value, View):
+        return value.dense(cx)
+    return Overlay.of(value).dense(cx) if cx.images and value.buffer in cx.images else value
+
+
+def layout_of(value: Value) -> View:
+    """A view of the buffer that the value reads."""
+    return value if isinstance(value, View) else value.view if isinstance(value, Overlay) else value.source

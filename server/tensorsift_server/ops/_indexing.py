@@ -13,13 +13,16 @@ from tensorsift_kernels.view import INT64, Shape, View
 from tensorsift_server.ir import checks
 from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.op import Op, Role
+from tensorsift_server.ir.patch import PatchSize
 from tensorsift_server.ir.types import (
     Extents,
     Type,
     Typed,
+    bound,
     check_shape,
     max_bytes,
     max_elements,
+    product,
     shapes_differ,
 )
 
@@ -69,8 +72,19 @@ def elements_shape(x: Typed, indices: Typed, axis: int) -> Extents:
     return indices.shape
 
 
-def scatter_op(name: str, gathered: Callable[..., Extents], run: Any, as_patch: Any, **traits: Any) -> Op:
-    """The registry's entry for a scatter. `gathered(op, x, indices)` gives the matching gather's shape."""
+def scatter_op(
+    name: str,
+    gathered: Callable[..., Extents],
+    row: Callable[..., Extents],
+    run: Any,
+    as_patch: Any,
+    **traits: Any,
+) -> Op:
+    """The registry's entry for a scatter.
+
+    Given `(op, x, indices)`, `gathered` gives the matching gather's shape, and `row` that of each run of
+    consecutive elements that an index writes.
+    """
 
     def infer(op: object, x: Typed, indices: Typed, updates: Typed) -> Type:
         broadcast = Type(checks.same_dtype("x", x, "updates", updates), gathered(op, x, indices))
@@ -78,11 +92,12 @@ def scatter_op(name: str, gathered: Callable[..., Extents], run: Any, as_patch: 
         checks.require_broadcast_to("updates", updates.shape, broadcast.shape)
         return Type(x.dtype, x.shape)
 
-    def patch_bytes(op: object, results: object, x: Typed, indices: Typed, updates: Typed) -> int:
-        return max_bytes(Type(x.dtype, gathered(op, x, indices))) + max_bytes(indices)
+    def patch_size(op: object, results: object, x: Typed, indices: Typed, updates: Typed) -> PatchSize | None:
+        elements = max_elements(Type(x.dtype, gathered(op, x, indices)))
+        return PatchSize(elements, bound(product(row(op, x, indices)))) if max_elements(x) else None
 
-    def traffic(op: object, results: object, x: Typed, *others: Typed) -> int:
-        return 2 * max_bytes(x) + patch_bytes(op, results, x, *others)
+    def traffic(op: object, results: object, x: Typed, indices: Typed, updates: Typed) -> int:
+        return 2 * max_bytes(x) + max_bytes(Type(x.dtype, gathered(op, x, indices))) + max_bytes(indices)
 
     def scratch(op: object, results: object, x: Typed, indices: Typed, updates: Typed) -> int:
         """Dense updates, float32 totals for 16-bit floats, and scratch for grouping duplicate indices."""
@@ -99,7 +114,7 @@ def scatter_op(name: str, gathered: Callable[..., Extents], run: Any, as_patch: 
         as_patch=as_patch,
         may_overwrite=("x",),
         traffic=traffic,
-        patch_bytes=patch_bytes,
+        patch_size=patch_size,
         scratch=scratch,
         **traits,
     )
@@ -108,6 +123,18 @@ def scatter_op(name: str, gathered: Callable[..., Extents], run: Any, as_patch: 
 def sparse_traffic(_: object, results: Sequence[Typed], x: Typed, indices: Typed, *others: object) -> int:
     """The traffic of a gather, which reads no more of `x` than it writes."""
     return 2 * max_bytes(results[0]) + max_bytes(indices)
+
+
+def result_elements(_: object, results: Sequence[Typed], *operands: object) -> int:
+    """The elements that a gather reads."""
+    return max_elements(results[0])
+
+
+def element_positions(cx: Context, shape: Shape, indices: View, axis: int) -> Array:
+    """The row-major position in `shape` of each element that `gather_elements` reads, on the host."""
+    coordinates = list(np.indices(indices.shape, sparse=True))
+    coordinates[axis] = host_positions(cx, indices, shape, axis)
+    return np.asarray(np.ravel_multi_index(coordinates, shape)).reshape(-1)
 
 
 def writable_copy(cx: Context, results: Results, x: View) -> View:

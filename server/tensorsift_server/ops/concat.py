@@ -4,17 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from tensorsift import InvalidArgument
 from tensorsift.v1 import ops_pb2 as pb
-from tensorsift_kernels.backend import Reduce
 from tensorsift_kernels.view import View
 from tensorsift_server.ir import checks, patch
 from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.op import Op, Role, Sharding
-from tensorsift_server.ir.types import Symbol, Type, Typed, bound, is_known, max_bytes, shapes_differ
-from tensorsift_server.ir.values import Patch
+from tensorsift_server.ir.overlay import Overlay
+from tensorsift_server.ir.types import Symbol, Type, Typed, bound, is_known, product, shapes_differ
 
 
 def infer(op: pb.Concat, *values: Typed) -> Type:
@@ -42,15 +39,11 @@ def run(op: pb.Concat, cx: Context, results: Results, *values: View) -> View:
     return out
 
 
-def as_patch(op: pb.Concat, cx: Context, out: Any, x: View | Patch, *rest: View) -> Patch | None:
+def as_patch(op: pb.Concat, cx: Context, out: Any, x: View | Overlay, *rest: View) -> Overlay:
     shape = out.shape
-    first, length = x.shape[0], math.prod(shape[1:])
-    if op.axis % len(shape) or not length or not patch.worth_patching(x, shape[0] - first, length):
-        return None
-    added = cx.empty(x.dtype, (shape[0] - first, *shape[1:]))
+    added = cx.empty(x.dtype, (shape[0] - x.shape[0], *shape[1:]))
     _join(cx, rest, 0, added)
-    rows = np.arange(first, shape[0])
-    return patch.patched(cx, x, shape, rows, added.reshaped((len(rows), length)), Reduce.REPLACE)
+    return patch.appended(cx, x, shape, added.reshaped((added.shape[0], math.prod(shape[1:]))))
 
 
 def _join(cx: Context, values: Sequence[View], axis: int, out: View) -> None:
@@ -61,8 +54,11 @@ def _join(cx: Context, values: Sequence[View], axis: int, out: View) -> None:
         start += value.shape[axis]
 
 
-def patch_bytes(op: pb.Concat, results: Sequence[Typed], x: Typed, *rest: Typed) -> int:
-    return sum(map(max_bytes, rest)) if op.axis % len(x.shape) == 0 else max_bytes(results[0])
+def patch_size(op: pb.Concat, results: Sequence[Typed], x: Typed, *rest: Typed) -> patch.PatchSize | None:
+    length = bound(product(results[0].shape[1:]))
+    if op.axis % len(x.shape) or not length:
+        return None
+    return patch.PatchSize(length * sum(bound(value.shape[0]) for value in rest), length)
 
 
 CONCAT = Op(
@@ -71,6 +67,6 @@ CONCAT = Op(
     infer,
     run,
     as_patch=as_patch,
-    patch_bytes=patch_bytes,
+    patch_size=patch_size,
     sharding=Sharding.CONCAT,
 )

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from tensorsift import InvalidArgument
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.backend import Pooling
@@ -10,7 +12,9 @@ from tensorsift_kernels.view import FLOAT32, FLOAT64, View
 from tensorsift_server.ir import checks
 from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.op import Op, Role, Sharding
+from tensorsift_server.ir.overlay import Overlay, in_place
 from tensorsift_server.ir.types import Type, Typed, bound, max_bytes, max_elements, shapes_differ
+from tensorsift_server.ir.values import as_view
 from tensorsift_server.ops import _indexing
 
 _POOLINGS = {
@@ -19,6 +23,7 @@ _POOLINGS = {
     pb.POOLING_MEAN: Pooling.MEAN,
     pb.POOLING_MAX: Pooling.MAX,
 }
+_SKIPPED = -1
 
 
 def infer(op: pb.EmbeddingBag, table: Typed, indices: Typed, offsets: Typed, weights: Typed | None) -> Type:
@@ -43,7 +48,7 @@ def run(
     op: pb.EmbeddingBag,
     cx: Context,
     results: Results,
-    table: View,
+    table: View | Overlay,
     indices: View,
     offsets: View,
     weights: View | None,
@@ -51,9 +56,15 @@ def run(
     out = cx.output(results)
     if weights is not None:
         weights = cx.cast(weights, FLOAT64 if table.dtype == FLOAT64 else FLOAT32)
-    operands = cx.dense(table), cx.indices(indices), cx.indices(offsets), weights
+    positions, padding = cx.indices(indices), padding_of(op)
+    if overlay := in_place(cx, table, rows_read(op, results.types, table, indices)):
+        rows, positions = _take_rows(cx, overlay, positions, padding)
+        padding = _SKIPPED
+    else:
+        rows = cx.dense(as_view(cx, table))
+    operands = rows, positions, cx.indices(offsets), weights
     try:
-        cx.backend.embedding_bag(cx.launch, *operands, _POOLINGS[op.mode], out, padding_of(op))
+        cx.backend.embedding_bag(cx.launch, *operands, _POOLINGS[op.mode], out, padding)
     except BadElement as bad:
         if bad.operand != "offsets":
             raise bad_index(cx, indices, bad.position, table.shape[0]) from None
@@ -63,6 +74,20 @@ def run(
             f"never decrease, and be at most {indices.size}, the number of indices",
         ) from None
     return out
+
+
+def _take_rows(cx: Context, table: Overlay, indices: View, padding: int | None) -> tuple[View, View]:
+    """A row for each index, and the indices into those rows. Padding and bad indices stay what they are."""
+    given = cx.download(indices)
+    is_row = (given >= 0) & (given < table.shape[0])
+    renumbered = np.where(is_row, np.arange(len(given)), len(given))
+    if padding is not None:
+        renumbered[given == padding] = _SKIPPED
+    return table.take(cx, 0, 1, np.where(is_row, given, 0)), cx.upload(renumbered)
+
+
+def rows_read(op: pb.EmbeddingBag, results: object, table: Typed, indices: Typed, *_: object) -> int:
+    return max_elements(indices) * bound(table.shape[1])
 
 
 def padding_of(op: pb.EmbeddingBag) -> int | None:
@@ -94,6 +119,7 @@ EMBEDDING_BAG = Op(
     infer,
     run,
     optional=("weights",),
+    reads_part=rows_read,
     traffic=traffic,
     scratch=scratch,
     sharding=Sharding.EMBEDDING_BAG,

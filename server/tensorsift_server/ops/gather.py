@@ -1,5 +1,6 @@
 """`gather`: the slices of a tensor at indices along one axis, or where a mask holds."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +10,12 @@ from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels import counters
 from tensorsift_kernels.backend import NONZERO
 from tensorsift_kernels.launch import BadElement
-from tensorsift_kernels.view import BOOL, View, fold
-from tensorsift_server.ir import checks
+from tensorsift_kernels.view import BOOL, Shape, View
+from tensorsift_server.ir import checks, values
 from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.op import Op, Role, Sharding
+from tensorsift_server.ir.overlay import Overlay, in_place
 from tensorsift_server.ir.types import Extents, Symbol, Type, Typed, max_elements, shapes_differ
-from tensorsift_server.ir.values import Regions
 from tensorsift_server.ops import _gather_views, _indexing
 
 #: A strided `x` this many times larger than the result is read element by element, not made dense first.
@@ -51,38 +52,64 @@ def _masked_shape(op: pb.Gather, x: Typed, mask: Typed, axis: int) -> Extents:
 
 def as_view(
     op: pb.Gather, out: Any, x: View, indices: Array, axis: int | None, fill: object
-) -> View | Regions | None:
+) -> View | values.Regions | None:
     if indices.dtype == bool:
         return None
     return _gather_views.without_copy(x, indices, _axis(op, axis) % x.rank, out.shape)
 
 
 def run(
-    op: pb.Gather, cx: Context, results: Results, x: View, indices: View, axis: int | None, fill: View | None
+    op: pb.Gather,
+    cx: Context,
+    results: Results,
+    source: View | Overlay,
+    indices: View,
+    axis: int | None,
+    fill: View | None,
 ) -> View:
-    axis = _axis(op, axis) % x.rank
+    axis = _axis(op, axis) % len(source.shape)
+    end = axis + 1
     if is_mask(op, indices):
-        x = cx.reshaped(x, (*x.shape[:axis], indices.size, *x.shape[axis + indices.rank :]))
+        end = axis + indices.rank
         found = cx.backend.nonzero(cx.launch, cx.dense(indices).reshaped((indices.size,)), NONZERO)
         indices = found.reshaped((found.size,))
-    count, out = indices.size, cx.empty(x.dtype, _indexing.slices_shape(x, indices, axis))  # type: ignore[arg-type]
-    outer, extent, inner = fold(x.shape, axis)
-    positions = cx.indices(indices).reshaped((count,))
+    before, after = source.shape[:axis], source.shape[end:]
+    outer, extent, inner = math.prod(before), math.prod(source.shape[axis:end]), math.prod(after)
+    count, merged, shape = indices.size, (*before, extent, *after), (*before, *indices.shape, *after)
+    if overlay := in_place(cx, source, outer * count * inner, fill is None and end == axis + 1):
+        return _take(cx, overlay, range(axis, end), indices, fill, merged).reshaped(shape)
+    x = values.as_view(cx, source)
+    if end > axis + 1:
+        x = cx.reshaped(x, merged)
+    out, positions = cx.empty(x.dtype, shape), cx.indices(indices).reshaped((count,))
     sparse = not x.is_dense and fill is None and 0 < out.size * SPARSE_RATIO < x.size
     try:
         if sparse:
             counters.count("gather.strided")
-            shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+            shape = (*before, count, *after)
             broadcast = positions.restrided(shape, tuple(int(other == axis) for other in range(x.rank)))
             cx.backend.gather_elements(cx.launch, x, broadcast, axis, out.reshaped(shape))
         else:
             if not out.size:
                 outer = inner = 0  # The indices are still checked.
-            source = (cx.dense(x) if out.size else cx.empty(x.dtype, (0,))).reshaped((outer, extent, inner))
-            cx.backend.gather(cx.launch, source, positions, out.reshaped((outer, count, inner)), fill)
+            table = (cx.dense(x) if out.size else cx.empty(x.dtype, (0,))).reshaped((outer, extent, inner))
+            cx.backend.gather(cx.launch, table, positions, out.reshaped((outer, count, inner)), fill)
     except BadElement as bad:
         position = bad.position // inner if sparse else bad.position
         raise _indexing.out_of_bounds(cx, indices, position, x.shape, axis) from None
+    return out
+
+
+def _take(cx: Context, x: Overlay, axes: range, indices: View, fill: View | None, merged: Shape) -> View:
+    """Gather along `axes`, as `[..., count, ...]`. `merged` is the shape of `x` with those as one axis."""
+    if fill is None:
+        positions = _indexing.host_positions(cx, indices, merged, axes.start)
+        return x.take(cx, axes.start, axes.stop, positions.reshape(-1))
+    given, extent = cx.download(cx.indices(indices)).reshape(-1), merged[axes.start]
+    out = x.take(cx, axes.start, axes.stop, given % extent)
+    in_bounds = cx.upload((given >= -extent) & (given < extent))
+    chosen = in_bounds.restrided(out.shape, tuple(int(axis == axes.start) for axis in range(out.rank)))
+    cx.backend.where(cx.launch, chosen, out, fill.broadcast_to(out.shape), out)
     return out
 
 
@@ -102,6 +129,7 @@ GATHER = Op(
     run,
     optional=("axis_from", "fill"),
     as_view=as_view,
+    reads_part=_indexing.result_elements,
     traffic=_indexing.sparse_traffic,
     scratch=scratch,
     sharding=Sharding.GATHER,

@@ -5,7 +5,9 @@ from tensorsift_kernels.launch import BadElement
 from tensorsift_kernels.view import INT64, View
 from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.op import Op, Role
+from tensorsift_server.ir.overlay import Overlay, in_place
 from tensorsift_server.ir.types import Type, Typed
+from tensorsift_server.ir.values import as_view
 from tensorsift_server.ops import _indexing
 
 
@@ -13,17 +15,27 @@ def infer(op: pb.GatherElements, x: Typed, indices: Typed) -> Type:
     return Type(x.dtype, _indexing.elements_shape(x, indices, op.axis))
 
 
-def run(op: pb.GatherElements, cx: Context, results: Results, x: View, indices: View) -> View:
-    axis, out = op.axis % x.rank, cx.output(results)
+def run(op: pb.GatherElements, cx: Context, results: Results, source: View | Overlay, indices: View) -> View:
+    axis = op.axis % indices.rank
+    if not indices.size:
+        return cx.output(results)
+    if overlay := in_place(cx, source, indices.size, reads_strides=True):
+        positions = _indexing.element_positions(cx, source.shape, indices, axis)
+        return overlay.take(cx, 0, indices.rank, positions).reshaped(indices.shape)
+    x, out = as_view(cx, source), cx.output(results)
     wide = indices if indices.dtype == INT64 else cx.indices(indices)
     try:
-        if out.size:
-            cx.backend.gather_elements(cx.launch, _indexing.cropped(x, indices, axis), wide, axis, out)
+        cx.backend.gather_elements(cx.launch, _indexing.cropped(x, indices, axis), wide, axis, out)
     except BadElement as bad:
         raise _indexing.out_of_bounds(cx, indices, bad.position, x.shape, axis) from None
     return out
 
 
 GATHER_ELEMENTS = Op(
-    "gather_elements", {"x": Role.DATA, "indices": Role.INDICES}, infer, run, traffic=_indexing.sparse_traffic
+    "gather_elements",
+    {"x": Role.DATA, "indices": Role.INDICES},
+    infer,
+    run,
+    reads_part=_indexing.result_elements,
+    traffic=_indexing.sparse_traffic,
 )

@@ -9,7 +9,6 @@ from tensorsift_kernels.view import View
 from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.op import Op, Role, Sharding
 from tensorsift_server.ir.types import Extent, Symbol, Type, Typed, check_shape, differ, product
-from tensorsift_server.ir.values import Patch
 
 
 def infer(op: pb.Reshape, x: Typed) -> Type:
@@ -36,12 +35,6 @@ def as_view(op: pb.Reshape, out: Any, x: View) -> View | None:
     return None if x.strides_for(out.shape) is None else x.reshaped(out.shape)
 
 
-def as_patch(op: pb.Reshape, cx: Context, out: Any, x: View | Patch) -> Patch | None:
-    if isinstance(x, Patch):
-        return Patch(x.base, out.shape, x.positions, x.device_positions, x.values)
-    return None
-
-
 def run(op: pb.Reshape, cx: Context, results: Results, x: View) -> View:
     return cx.copy(x).reshaped(results.types[0].shape)
 
@@ -52,7 +45,7 @@ RESHAPE = Op(
     infer,
     run,
     as_view=as_view,
-    as_patch=as_patch,
+    keeps_prefix=lambda *_: True,
     traffic=lambda *_: 0,
     sharding=Sharding.RESHAPE,
 )

@@ -11,13 +11,17 @@ from tensorsift_kernels.view import View, fold
 from tensorsift_server.ir import patch
 from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.op import Sharding
+from tensorsift_server.ir.overlay import Overlay
 from tensorsift_server.ir.types import Typed
-from tensorsift_server.ir.values import Patch
 from tensorsift_server.ops import _indexing
 
 
 def gathered(op: pb.Scatter, x: Typed, indices: Typed) -> Any:
     return _indexing.slices_shape(x, indices, op.axis)
+
+
+def row(op: pb.Scatter, x: Typed, indices: Typed) -> Any:
+    return x.shape[op.axis % len(x.shape) + 1 :]
 
 
 def run(op: pb.Scatter, cx: Context, results: Results, x: View, indices: View, updates: View) -> View:
@@ -37,16 +41,14 @@ def run(op: pb.Scatter, cx: Context, results: Results, x: View, indices: View, u
 
 
 def as_patch(
-    op: pb.Scatter, cx: Context, out: Any, x: View | Patch, indices: View, updates: View
-) -> Patch | None:
+    op: pb.Scatter, cx: Context, out: Any, x: View | Overlay, indices: View, updates: View
+) -> Overlay:
     axis = op.axis % len(x.shape)
     outer, extent, inner = fold(x.shape, axis)
-    if not x.size * indices.size or not patch.worth_patching(x, outer * indices.size, inner):
-        return None
     positions = _indexing.host_positions(cx, indices, x.shape, axis).reshape(-1)
     rows = (np.arange(outer)[:, None] * extent + positions).reshape(-1)
     values = cx.dense(updates.broadcast_to(gathered(op, x, indices))).reshaped((len(rows), inner))
-    return patch.patched(cx, x, x.shape, rows, values, Reduce(op.reduce))
+    return patch.scattered(cx, x, rows, values, Reduce(op.reduce))
 
 
-SCATTER = _indexing.scatter_op("scatter", gathered, run, as_patch, sharding=Sharding.SCATTER)
+SCATTER = _indexing.scatter_op("scatter", gathered, row, run, as_patch, sharding=Sharding.SCATTER)

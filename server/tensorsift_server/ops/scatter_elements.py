@@ -2,16 +2,14 @@
 
 from typing import Any
 
-import numpy as np
-
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.backend import Reduce
 from tensorsift_kernels.launch import BadElement
 from tensorsift_kernels.view import View
 from tensorsift_server.ir import patch
 from tensorsift_server.ir.context import Context, Results
+from tensorsift_server.ir.overlay import Overlay
 from tensorsift_server.ir.types import Typed
-from tensorsift_server.ir.values import Patch
 from tensorsift_server.ops import _indexing
 
 
@@ -33,16 +31,13 @@ def run(op: pb.ScatterElements, cx: Context, results: Results, x: View, indices:
 
 
 def as_patch(
-    op: pb.ScatterElements, cx: Context, out: Any, x: View | Patch, indices: View, updates: View
-) -> Patch | None:
-    if not indices.size or not patch.worth_patching(x, indices.size, 1):
-        return None
-    axis = op.axis % indices.rank
-    coordinates = list(np.indices(indices.shape, sparse=True))
-    coordinates[axis] = _indexing.host_positions(cx, indices, x.shape, axis)
-    rows = np.ravel_multi_index(coordinates, x.shape).reshape(-1)
+    op: pb.ScatterElements, cx: Context, out: Any, x: View | Overlay, indices: View, updates: View
+) -> Overlay:
+    if not indices.size:
+        return Overlay.of(x)
+    rows = _indexing.element_positions(cx, x.shape, indices, op.axis % indices.rank)
     values = cx.dense(updates.broadcast_to(indices.shape)).reshaped((indices.size, 1))
-    return patch.patched(cx, x, x.shape, rows, values, Reduce(op.reduce))
+    return patch.scattered(cx, x, rows, values, Reduce(op.reduce))
 
 
-SCATTER_ELEMENTS = _indexing.scatter_op("scatter_elements", gathered, run, as_patch)
+SCATTER_ELEMENTS = _indexing.scatter_op("scatter_elements", gathered, lambda *_: (), run, as_patch)

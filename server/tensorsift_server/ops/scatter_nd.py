@@ -8,13 +8,17 @@ from tensorsift_kernels.backend import Reduce
 from tensorsift_kernels.view import View
 from tensorsift_server.ir import patch
 from tensorsift_server.ir.context import Context, Results
+from tensorsift_server.ir.overlay import Overlay
 from tensorsift_server.ir.types import Typed
-from tensorsift_server.ir.values import Patch
 from tensorsift_server.ops import _indexing
 
 
 def gathered(op: pb.ScatterNd, x: Typed, indices: Typed) -> Any:
     return _indexing.coordinates_shape(x, indices, 0)
+
+
+def row(op: pb.ScatterNd, x: Typed, indices: Any) -> Any:
+    return x.shape[indices.shape[-1] :]
 
 
 def run(op: pb.ScatterNd, cx: Context, results: Results, x: View, indices: View, updates: View) -> View:
@@ -29,14 +33,12 @@ def run(op: pb.ScatterNd, cx: Context, results: Results, x: View, indices: View,
 
 
 def as_patch(
-    op: pb.ScatterNd, cx: Context, out: Any, x: View | Patch, indices: View, updates: View
-) -> Patch | None:
+    op: pb.ScatterNd, cx: Context, out: Any, x: View | Overlay, indices: View, updates: View
+) -> Overlay:
     count, inner = math.prod(indices.shape[:-1]), math.prod(x.shape[indices.shape[-1] :])
-    if not x.size or not patch.worth_patching(x, count, inner):
-        return None
     positions, _ = _indexing.flat_positions(cx, x.shape, indices, 0)
     values = cx.dense(updates.broadcast_to(gathered(op, x, indices))).reshaped((count, inner))
-    return patch.patched(cx, x, x.shape, cx.download(positions), values, Reduce(op.reduce))
+    return patch.scattered(cx, x, cx.download(positions), values, Reduce(op.reduce))
 
 
-SCATTER_ND = _indexing.scatter_op("scatter_nd", gathered, run, as_patch)
+SCATTER_ND = _indexing.scatter_op("scatter_nd", gathered, row, run, as_patch)

@@ -1,6 +1,6 @@
 """Describes the choices that a plan records, for the `Explain` method."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tensorsift._shared.dtypes import Array
@@ -9,8 +9,11 @@ from tensorsift_server.errors import quoted
 from tensorsift_server.ir.dtypes import CODE
 from tensorsift_server.ir.types import MAX_BYTES, describe
 from tensorsift_server.plan.layouts import Layouts, Resolved
-from tensorsift_server.plan.memory_bound import memory_bound
+from tensorsift_server.plan.memory_bound import Memory, memory_bound
+from tensorsift_server.plan.program import Write
 from tensorsift_server.plan.steps import Method, Plan, Step
+
+PATCHED = "patched in place"
 
 
 class Report(NamedTuple):
@@ -28,18 +31,44 @@ class Report(NamedTuple):
         return response
 
 
-def explain(
-    plan: Plan, device: str, arrays: Mapping[int, Array], remote: list[int], size_class: Callable[[int], int]
-) -> Report:
-    """Describe the plan on one device. `Layouts` and `memory_bound` document the last three arguments."""
+def explain(plan: Plan, device: str, arrays: Mapping[int, Array], memory: Memory) -> Report:
+    """Describe the plan on one device. `arrays` has the values of the host slots whose data came with it."""
     layouts = Layouts(plan, arrays)
     placements = [
-        f"on {device}{_choice(step, resolved)}"
+        f"on {device}{_choice(step, resolved)}{describe_copies(step, resolved)}"
         for step, resolved in zip(plan.steps, layouts.steps, strict=True)
     ]
-    peak = memory_bound(plan, layouts, remote, size_class)
-    lines = describe_plan(plan, placements, [""] * len(plan.program.writes))
+    writes = []
+    for write in plan.program.writes:
+        how = describe_write(plan, layouts, write)
+        if write.name in plan.patched and plan.program.stored[write.name] in memory.remote:
+            how = "copied to that device"
+        elif how == PATCHED and memory.outgrows(plan, write):
+            how = "patched in a copy, since its buffer is full"
+        writes.append(how)
+    peak = memory_bound(plan, layouts, memory)
+    lines = describe_plan(plan, placements, writes)
     return Report(peak, "\n".join([*lines, f"memory: at most {peak:,} bytes on {device}"]))
+
+
+def describe_write(plan: Plan, layouts: Layouts, write: Write) -> str:
+    if write.name not in plan.patched:
+        return "stored"
+    if not (copier := layouts.copied_by.get(write.slot)):
+        return PATCHED
+    is_certain = copier.node.outputs[0] not in layouts.patches
+    return f"copied by {copier.node}" if is_certain else f"{PATCHED}, unless {copier.node} copies it"
+
+
+def describe_copies(step: Step, resolved: Resolved) -> str:
+    """Whether the step copies a tensor that was to be patched, or that has been."""
+    if step.method is Method.PATCH and resolved.method is not Method.PATCH:
+        return (
+            ", patch, or a copy if that costs less"
+            if resolved.adds
+            else ", a copy, which costs less than a patch"
+        )
+    return "".join(f", copies the patched {step.node.fields[at]}" for at in resolved.copies)
 
 
 def describe_plan(plan: Plan, step_suffixes: list[str], write_suffixes: list[str]) -> list[str]:
@@ -51,8 +80,7 @@ def describe_plan(plan: Plan, step_suffixes: list[str], write_suffixes: list[str
         nodes[step.node.position] = f"{step.node}: {types} {suffix}"
     lines = [nodes[position] for position in sorted(nodes)]
     for write, suffix in zip(plan.program.writes, write_suffixes, strict=True):
-        how = "patched in place" if write.name in plan.patched else "stored"
-        lines.append(f"{quoted(write.name)}: {describe(plan.types[write.slot])}, {how}{suffix}")
+        lines.append(f"{quoted(write.name)}: {describe(plan.types[write.slot])}, {suffix}")
     return lines + [f"{quoted(name)}: deleted" for name in plan.program.deletes]
 
 

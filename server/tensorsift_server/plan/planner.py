@@ -19,7 +19,7 @@ def make_plan(program: Program, sources: Mapping[int, Source], optimise: bool = 
         _drop_unused(plan, kept)
         _fuse(plan, kept)
         _choose_views(plan)
-        _choose_patches(plan)
+        _choose_patches(plan, kept)
     else:
         for step in plan.steps:
             step.wanted = (True,) * len(step.types)
@@ -99,23 +99,31 @@ def _choose_views(plan: Plan) -> None:
             step.method = Method.VIEW
 
 
-def _choose_patches(plan: Plan) -> None:
-    """A write is a patch if it leads back to the same stored name through ops that can patch."""
-    producers = {step.node.outputs[0]: step for step in plan.steps if step.node.op.as_patch}
-    for write in plan.program.writes:
-        if write.name in plan.program.stored:
-            chain: list[Step] = []
-            slot: int | None = write.slot
+def _choose_patches(plan: Plan, kept: list[int]) -> None:
+    """Patch a stored tensor where the result is stored under its name, or is only read in part."""
+    program = plan.program
+    #: For each slot that can be a patch, the stored slot that it derives from, and the step that makes it.
+    origins: dict[int | None, int] = {slot: slot for slot in program.stored.values()}
+    producers: dict[int | None, Step] = {}
+    for step in plan.steps:
+        op, first = step.node.op, step.operands[0]
+        if first in origins and (op.as_patch or op.keeps_prefix(step.node.message, *step.given)):
+            origins[step.node.outputs[0]], producers[step.node.outputs[0]] = origins[first], step
+    for write in program.writes:
+        slot: int | None = write.slot
+        if write.name in program.stored and origins.get(slot) == program.stored[write.name]:
+            plan.patched.append(write.name)
             while slot in producers:
-                chain.append(producers[slot])
-                slot = chain[-1].operands[0]
-            if slot == plan.program.stored[write.name]:
-                plan.patched.append(write.name)
-                while chain and chain[-1].method is Method.VIEW:  # Before the first patch, views stay views.
-                    chain.pop()
-                for step in chain:
-                    if step.method is not Method.PATCH:
-                        step.method, step.fallback = Method.PATCH, step.method
+                step = producers.pop(slot)
+                step.is_prefix, slot = not step.node.op.as_patch, step.operands[0]
+                step.method = Method.VIEW if step.is_prefix else Method.PATCH
+    read_whole: set[int | None] = set(kept)
+    for step in reversed(plan.steps):
+        op, out = step.node.op, step.node.outputs[0]
+        if out in producers and op.as_patch and out not in read_whole:
+            step.method = Method.PATCH
+        reads_part = op.reads_part or step.method in (Method.PATCH, Method.VIEW)
+        read_whole.update(step.operands[1:] if reads_part else step.operands)
 
 
 def _free_after_last_use(plan: Plan, kept: list[int]) -> dict[int, int]:

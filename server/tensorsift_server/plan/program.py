@@ -108,7 +108,7 @@ class Program:
         self._read_write_set = ReadWriteSet(frozenset(self.stored), _distinct(self.writes, self.deletes))
         #: The names whose new value is computed from their old one.
         self.updated = self._updated_names()
-        #: The slots that give some op its k or axis. A plan depends on their values, if they are sources.
+        #: The slots that give some op its k, axis or bound. A plan depends on those that are sources.
         self.const_slots = {
             slot
             for node in self.nodes
@@ -204,11 +204,10 @@ class Program:
     def _operands(self, op: Op, message: Any) -> Iterable[tuple[str, Role, int | None]]:
         for field, role in op.roles.items():
             given = getattr(message, field)
-            if field in op.optional and not message.HasField(field):
-                yield field, role, None
-            elif isinstance(given, ops_pb2.Operand):
-                yield field, role, self._slot(given, field)
-            elif not given:
+            if isinstance(given, ops_pb2.Operand):
+                is_absent = field in op.optional and not message.HasField(field)
+                yield field, role, None if is_absent else self._slot(given, field)
+            elif not given and field not in op.optional:
                 raise InvalidArgument("MISSING_FIELD", f"{field} is empty; give it at least one operand")
             else:
                 for at, operand in enumerate(given):

@@ -14,7 +14,7 @@ class Source(NamedTuple):
 
     type: Type
     literal: bool = False
-    #: The value of an integer scalar that is some op's k or axis.
+    #: The value of an integer scalar that is some op's k, axis or bound.
     const_value: int | None = None
 
 
@@ -41,7 +41,7 @@ class Method(enum.Enum):
     SEARCH = enum.auto()
     #: The op's `as_view`. If the operands' strides or values allow no view, it falls back to KERNEL.
     VIEW = enum.auto()
-    #: The op's `as_patch`. If a patch would cost more than a copy, it falls back to `Step.fallback`.
+    #: The op's `as_patch`. If a patch would cost more than a copy, it falls back to KERNEL.
     PATCH = enum.auto()
 
 
@@ -62,12 +62,13 @@ class Step:
     #: Whether anything reads each result.
     wanted: tuple[bool, ...] = ()
     method: Method = Method.KERNEL
-    fallback: Method = Method.KERNEL
     #: The two ends of a fusion: the reader of a FUSED step, and the node that is fused into this step.
     fused_into: Node | None = None
     fused_from: Node | None = None
     #: Whether it is a SEARCH of a stored table. Such a scan may be shared with other calls.
     is_batched: bool = False
+    #: Whether it is a VIEW of the first elements of a tensor that is being patched.
+    is_prefix: bool = False
     #: Positions of the operands that it may overwrite, if they are dense and have the result's shape.
     overwritable: list[int] = field(default_factory=list)
     #: Slots that nothing reads after this step.
@@ -93,11 +94,15 @@ class Plan:
     dropped: list[Step] = field(default_factory=list)
     #: For each slot, the slots whose buffers it may alias.
     roots: dict[int, frozenset[int]] = field(default_factory=dict)
-    #: Names whose writes are expected to be patches, or to change no element.
+    #: Names whose writes are expected to be patches, or only to shorten or reshape the tensor.
     patched: list[str] = field(default_factory=list)
     #: An estimate of the bytes that running it moves.
     traffic: int = 0
     #: The same for each *stage*: the work before, between and after the batched scans.
     stage_traffic: list[int] = field(default_factory=list)
+    #: The first step from which all that is left can overlay before-images, so that commits need not wait.
+    parks_from: int = 0
+    #: An estimate of the most traffic that a commit may have to wait for.
+    held_traffic: int = 0
     #: The size of the largest result whose shape is known, virtual or not, and its node.
     largest: tuple[int, Node | None] = (0, None)

@@ -1,25 +1,27 @@
 """Estimates the bytes that a plan moves, which decides the threads that run it."""
 
+from tensorsift._shared.wire import MAX_MESSAGE_BYTES
 from tensorsift_server.ir.op import Role
-from tensorsift_server.ir.patch import POSITION_BYTES
+from tensorsift_server.ir.overlay import POSITION_BYTES, SPARSE_RATIO
 from tensorsift_server.ir.types import Type, is_known, max_bytes
+from tensorsift_server.plan import parking
 from tensorsift_server.plan.steps import Method, Plan, Step
 
 STEP_BYTES = 2 << 10  # The traffic that takes as long as one step's Python.
+PATCH_COPIES = 4  # How often a patch's values are read or written as it is made.
 
 
 def estimate(plan: Plan) -> None:
-    """Set the plan's `traffic`, `stage_traffic` and `largest`."""
+    """Set the plan's estimates, and `parks_from`, which depends on its sizes too."""
     program, stored = plan.program, set(plan.program.stored.values())
-    patches = {step.node.outputs[0] for step in plan.steps if step.method is Method.PATCH}
     scanned = {step.fused_from.position for step in plan.steps if step.is_batched and step.fused_from}
     stages = [sum(STEP_BYTES + max_bytes(plan.types[slot]) for slot in plan.on_host)]
     # The work of a virtual result is done when it is read, which may be in any later stage.
-    deferred = scans = 0
-    plan.largest = 0, None
-    for step in plan.steps:
+    deferred = scans = held_stages = held_scans = held_step = 0
+    plan.largest, plan.parks_from = (0, None), max(parking.whole_reads(plan, stored), default=-1) + 1
+    for number, step in enumerate(plan.steps):
         sizes = _operand_bytes(step)
-        cost = _step_traffic(step, sizes, stored, patches)
+        cost = _step_traffic(step, sizes, stored)
         if step.node.position in scanned:
             scans, cost = scans + cost, sum(sizes[1:])
         elif step.is_batched:
@@ -27,15 +29,26 @@ def estimate(plan: Plan) -> None:
         elif step.method is not Method.KERNEL:
             deferred += cost
         stages[-1] += STEP_BYTES + cost
+        if number < plan.parks_from:
+            held_stages = len(stages)
+            if step.is_batched:  # It may wait for other calls' scans, so it is never express.
+                held_scans = max(scans, MAX_MESSAGE_BYTES)
+        elif step.node.op.reads_part and parking.aliases(plan, step.operands, stored):
+            held_step = max(held_step, cost)
         if step.is_batched:
             stages.append(deferred + sum(map(max_bytes, step.types)))
         if step.method not in (Method.FUSED, Method.PATCH):
             for result in step.types:
                 if is_known(result.shape) and (nbytes := max_bytes(result)) > plan.largest[0]:
                     plan.largest = nbytes, step.node
-    copied = [*program.outputs, *(write.slot for write in program.writes if write.name not in plan.patched)]
-    stages[-1] += sum(STEP_BYTES + max_bytes(plan.types[slot]) for slot in copied)
+    # A longer reply is streamed, and a write that is a patch was counted with its steps.
+    replied = min(sum(max_bytes(plan.types[slot]) for slot in program.outputs), MAX_MESSAGE_BYTES)
+    written = sum(
+        max_bytes(plan.types[write.slot]) for write in program.writes if write.name not in plan.patched
+    )
+    stages[-1] += replied + written + STEP_BYTES * (len(program.outputs) + len(program.writes))
     plan.traffic, plan.stage_traffic = sum(stages) + scans, stages
+    plan.held_traffic = max(sum(stages[:held_stages]) + held_scans, held_step)
 
 
 def _operand_bytes(step: Step) -> list[int]:
@@ -45,13 +58,20 @@ def _operand_bytes(step: Step) -> list[int]:
     ]
 
 
-def _step_traffic(step: Step, sizes: list[int], stored: set[int], patches: set[int]) -> int:
-    op, arguments, first = step.node.op, (step.node.message, step.types, *step.given), step.operands[0]
-    if step.method is Method.PATCH:
-        return op.patch_bytes(*arguments) * POSITION_BYTES // 16 + sum(sizes[1:])
-    if step.method is Method.VIEW and op.always_view and first not in patches:
+def _step_traffic(step: Step, sizes: list[int], stored: set[int]) -> int:
+    op, arguments = step.node.op, (step.node.message, step.types, *step.given)
+    if step.method is Method.PATCH and (size := op.patch_size(*arguments)):
+        return int(
+            PATCH_COPIES * size.elements * step.types[0].dtype.size
+            + size.rows * POSITION_BYTES
+            + sum(sizes[1:])
+        )
+    if step.method is Method.VIEW and (op.always_view or step.is_prefix):
         return 0
     if not op.traffic:
         return sum(sizes) + sum(map(max_bytes, step.types))
-    # Only a stored tensor is surely dense. Any other may have to be copied first.
-    return op.traffic(*arguments) + (0 if first in stored else sum(sizes))
+    traffic = op.traffic(*arguments)
+    if step.operands[0] in stored:  # Any other tensor may have to be copied first.
+        return traffic
+    # An op that reads part of a tensor copies it only if that part is large.
+    return traffic + sum(sizes[1:]) + (min(sizes[0], SPARSE_RATIO * traffic) if op.reads_part else sizes[0])

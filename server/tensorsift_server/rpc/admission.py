@@ -22,7 +22,7 @@ from typing import Protocol
 
 from tensorsift import DeadlineExceeded, Error, ResourceExhausted
 from tensorsift._shared.wire import MAX_MESSAGE_BYTES
-from tensorsift_server.device.allocator import CachingAllocator, Lease
+from tensorsift_server.device.allocator import CachingAllocator, FullOfImages, Lease
 from tensorsift_server.device.resident_memory import ResidentMemory
 from tensorsift_server.rpc.connections import Meter
 
@@ -93,8 +93,12 @@ class Admission:
         self.calls -= 1
 
     def record_failure(self, error: Error) -> None:
-        """A call that was refused for memory shortens the stall timeout until the next tick."""
-        self._short_of_memory |= error.reason == "MEMORY_FULL" and error.retry_after is not None
+        """A call that was refused for memory shortens the stall timeout until the next tick.
+
+        Not so if it was refused for before-images: writers then give way to the download.
+        """
+        if not isinstance(error, FullOfImages):
+            self._short_of_memory |= error.reason == "MEMORY_FULL" and error.retry_after is not None
 
     def try_acquire_permit(self) -> bool:
         if self._free_permits:

@@ -16,9 +16,9 @@ from tensorsift._shared import wire
 from tensorsift._shared.status import to_status
 from tensorsift.v1 import service_pb2
 from tensorsift_kernels.compiler.pool import CompileError
+from tensorsift_server.device.allocator import RETRY_SECONDS, FullOfTensors
 from tensorsift_server.execute.request import Request
 from tensorsift_server.rpc.admission import Admission
-from tensorsift_server.rpc.auth import Access
 from tensorsift_server.rpc.call_log import CallLog
 from tensorsift_server.rpc.codec.encode import CALL_BYTES, MESSAGE_COPIES
 from tensorsift_server.rpc.context import RpcContext
@@ -48,7 +48,7 @@ class Routes(grpc.GenericRpcHandler):
     """
 
     def __init__(self, service: Service, health: Health, admission: Admission, call_log: CallLog) -> None:
-        handler = functools.partial(_handler, admission, service.access, call_log)
+        handler = functools.partial(_handler, admission, service, call_log)
         self._routes = {f"/{HEALTH_SERVICE}/{name}": route for name, route in health.handlers().items()}
         self._routes[f"/{REFLECTION_SERVICE}/ServerReflectionInfo"] = grpc.stream_stream_rpc_method_handler(
             handler("ServerReflectionInfo", reflect)
@@ -70,11 +70,11 @@ def _unary(method: Callable[[bytes, Request], Awaitable[bytes]]) -> _Method:
     return lambda raw, request, _: method(raw, request)
 
 
-def _handler(admission: Admission, access: Access, call_log: CallLog, name: str, method: _Method) -> Any:
+def _handler(admission: Admission, service: Service, call_log: CallLog, name: str, method: _Method) -> Any:
     """Wrap a method in authentication, admission, error reporting and logging."""
 
     async def serve(rpc: RpcContext, trace: Trace) -> bytes | None:
-        grant, reply = access.authenticate(rpc.authorization), None
+        grant, reply = service.access.authenticate(rpc.authorization), None
         request = Request(admission.host, trace, grant, rpc.deadline())
         admission.enter()
         try:
@@ -90,6 +90,9 @@ def _handler(admission: Admission, access: Access, call_log: CallLog, name: str,
             rpc.finish(request, len(reply or b""))
 
     def report(error: Error, trace: Trace, rpc: RpcContext) -> Any:
+        if isinstance(error, FullOfTensors) and service.executor.store.is_freeing_expired():
+            message = "the call needs the memory of expired tensors, which is being freed; try again"
+            error = ResourceExhausted(error.reason, message, RETRY_SECONDS)
         admission.record_failure(error)
         call_log.finish(trace, error, rpc.peer)
         return to_status(error)

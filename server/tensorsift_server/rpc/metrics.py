@@ -116,8 +116,13 @@ class Metrics(Collector):
         calls = GaugeMetricFamily("tensorsift_device_calls", "Calls running or queued.", labels=["device"])
         up = GaugeMetricFamily("tensorsift_device_up", "0 once it has failed.", labels=["device"])
         for device in self._server.executor.pool:
-            memory, stored = device.memory, device.memory.stored
-            uses = {"stored": stored, "working": max(0, memory.used - stored), "pooled": memory.cached}
+            memory, stored, images = device.memory, device.memory.stored, device.memory.images
+            uses = {
+                "stored": stored,
+                "working": max(0, memory.used - stored - images),
+                "images": images,
+                "pooled": memory.cached,
+            }
             for use, nbytes in uses.items():
                 used.add_metric([device.name, use], nbytes)
             limit.add_metric([device.name], memory.limit)

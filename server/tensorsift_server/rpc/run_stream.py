@@ -49,5 +49,4 @@ async def _send(service: Service, result: Result, request: Request, rpc: RpcCont
             service.access.authenticate(rpc.authorization)  # Withdrawing a token ends its downloads.
             await write(wire.encode_chunk(position, *parts))
     finally:
-        if result.pin:
-            result.pin.release()
+        result.close()

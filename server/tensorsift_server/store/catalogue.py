@@ -47,6 +47,13 @@ class Catalogue:
         present = self._names.bisect_left(prefix + "\U0010ffff") - self._names.bisect_left(prefix)
         return present - sum(name.startswith(prefix) for name in self.expired())
 
+    def is_expired(self, name: str) -> bool:
+        """Whether the name has an entry that is yet to be deleted."""
+        return name in self._entries and not self.find(name)
+
+    def has_expired(self) -> bool:
+        return bool(self._expiries) and self._expiries[0][0] <= time.time()
+
     def expired(self) -> list[str]:
         return [name for _, name in self._expiries.irange(maximum=(time.time(), ""))]
 

@@ -10,7 +10,7 @@ from typing import Protocol
 from tensorsift_kernels.view import View
 from tensorsift_server.device.allocator import Lease
 from tensorsift_server.ir.context import Context
-from tensorsift_server.ir.values import Patch
+from tensorsift_server.ir.patch import Patch
 
 
 class DerivedStructure(Protocol):

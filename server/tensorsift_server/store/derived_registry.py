@@ -10,7 +10,7 @@ from tensorsift_server.device.allocator import CachingAllocator
 from tensorsift_server.device.device import Device
 from tensorsift_server.errors import quoted
 from tensorsift_server.ir.context import Context
-from tensorsift_server.ir.values import Patch
+from tensorsift_server.ir.patch import Patch
 from tensorsift_server.store.derived import DerivedStructure
 from tensorsift_server.store.entry import Entry
 
@@ -45,7 +45,7 @@ class DerivedRegistry:
             is_current = False
             with contextlib.suppress(Exception):  # The device logs its own failures.
                 job = functools.partial(self._try_update, structure, entry, patch)
-                is_current = await entry.device.run(job, patch.values.nbytes)
+                is_current = await entry.device.run_now(job, patch.rows.values.nbytes)
             if not is_current:
                 entry.derived.pop(kind, None)
         if not entry.derived:
@@ -87,11 +87,11 @@ class DerivedRegistry:
         try:
             return structure.update(Context(device.backend, device.memory, self._host), entry.view, patch)
         except DeviceError:
-            raise  # `Device.run` decides whether the device has failed.
+            raise  # The `Device` decides whether it has failed.
         except Exception as failure:
             log.warning("dropped the %s of %s: %s", structure.kind, quoted(entry.name), repr(failure))
             return False
 
 
 def _is_no_op(patch: Patch) -> bool:
-    return not patch.values.size and patch.shape == patch.base.shape
+    return not patch.rows.values.size and patch.shape == patch.base.shape

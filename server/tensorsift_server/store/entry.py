@@ -26,7 +26,7 @@ class Entry:
     expires: float | None
     #: The charge on the host's budget for the entry's own Python objects.
     bookkeeping: Lease
-    #: The bytes of the device's budget that its buffer takes.
+    #: The bytes of the device's budget that its buffer takes, once any rows that were cut off are freed.
     capacity: int
     #: Why it could not be loaded from disk, if so. The view then has a dtype and a shape, but no bytes.
     damage: str = ""

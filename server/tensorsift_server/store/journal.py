@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from tensorsift import ResourceExhausted
 from tensorsift_server.device.placement import DevicePool
-from tensorsift_server.ir.values import Patch
+from tensorsift_server.ir.patch import Patch
 from tensorsift_server.store import receipts
 from tensorsift_server.store.entry import Entry
 
@@ -90,6 +90,12 @@ class Journal(Protocol):
     async def abort_txn(self, transaction: str) -> None:
         """Discard a prepared transaction. If this raises, call it again. A repeat does nothing."""
 
+    def compact(self, name: str, nbytes: int) -> bool:
+        """Begin to free the space of a tensor that was shortened to `nbytes`. No writer may be using it.
+
+        Returns False if it is to be asked again later.
+        """
+
     async def maintain(self) -> None:
         """Do periodic work, such as expiring receipts. Call it about once a second."""
 
@@ -145,6 +151,9 @@ class MemoryJournal:
 
     async def abort_txn(self, transaction: str) -> None:
         self._prepared.pop(transaction, None)
+
+    def compact(self, name: str, nbytes: int) -> bool:
+        return True
 
     async def maintain(self) -> None:
         while receipts.delete_expired(self._db, time.monotonic()) == receipts.EXPIRED_AT_ONCE:

@@ -44,9 +44,8 @@ class NameLocks:
                 del self._holders[name]
                 self._wake(name)
 
-    def is_exclusive(self, name: str) -> bool:
-        """Whether some task holds the name exclusively."""
-        return self._holders.get(name) == _EXCLUSIVE
+    def is_locked(self, name: str) -> bool:
+        return name in self._holders
 
     def _try_acquire(self, name: str, exclusive: bool) -> bool:
         holders = self._holders.get(name, 0)

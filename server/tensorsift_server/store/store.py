@@ -1,8 +1,8 @@
 """The store: serialisable reads and atomic commits of named tensors.
 
 A writing call holds *locks* on its names from its snapshot to its commit, so writers run one after another.
-A read-only call holds only shared *latches*. A commit takes a latch exclusively just while it changes a
-buffer or a derived structure in place, so readers do not wait for its sync.
+A read-only call is only a `Reader`. A commit takes a name's *latch* just while it changes a buffer or a
+derived structure in place, so readers do not wait for its sync. It first saves before-images for parked ones.
 
 A commit takes effect at its sync, and is acknowledged whatever happens next. If updating memory then fails,
 the commit stays *pending*: calls that use its names are refused until a retry succeeds.
@@ -10,38 +10,44 @@ the commit stays *pending*: calls that use its names are refused until a retry s
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import dataclasses
 import functools
 import logging
+import math
 import secrets
+import time
 from collections.abc import AsyncIterator, Callable, Iterable, Set
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from tensorsift import Unavailable
 from tensorsift_kernels import counters
 from tensorsift_kernels.view import View
-from tensorsift_server.device.allocator import CachingAllocator, Lease
+from tensorsift_server.device.allocator import CachingAllocator, size_class
 from tensorsift_server.device.device import Device, to_completion
 from tensorsift_server.device.placement import DevicePool
+from tensorsift_server.device.scheduler import EXPRESS
 from tensorsift_server.errors import quoted
 from tensorsift_server.ir.context import Context
-from tensorsift_server.ir.values import Patch
+from tensorsift_server.ir.patch import Patch
 from tensorsift_server.plan.program import Expiry, ReadWriteSet
 from tensorsift_server.store.catalogue import Catalogue
 from tensorsift_server.store.derived import DerivedStructure
 from tensorsift_server.store.derived_registry import DerivedRegistry
 from tensorsift_server.store.entry import Entry, new_entry
+from tensorsift_server.store.images import ImageSaver
 from tensorsift_server.store.journal import Commit, Journal, Step
-from tensorsift_server.store.locks import Claim, NameLocks
-from tensorsift_server.store.pins import Pins
+from tensorsift_server.store.latches import Latches, Reader
+from tensorsift_server.store.locks import NameLocks
 from tensorsift_server.telemetry.trace import TRACE
 
 log = logging.getLogger(__name__)
 
 #: A tensor that must be copied to grow gets a quarter to spare, so appends take amortised constant time.
 SPARE_DIVISOR = 4
-EXPIRED_AT_ONCE = 1024  # The most expired tensors that one `maintain` deletes.
+EXPIRED_AT_ONCE = 1024  # The most expired tensors in one commit, which other calls wait for.
+FREEING_SECONDS = 2.0  # How long after that commit their memory may still be returning, from shards too.
 PENDING_SECONDS = 0.25  # The retry delay in a COMMIT_PENDING error.
 
 
@@ -68,38 +74,45 @@ class Store:
     def __init__(self, journal: Journal, host: CachingAllocator) -> None:
         self.catalogue = Catalogue(host)
         self.journal = journal
-        self.pins = Pins()
+        self.latches = Latches()
         self._host = host
         self._locks = NameLocks()
-        self._latches = NameLocks()
+        self._images = ImageSaver(self.latches, host)
+        #: The names that have been shortened, and may have memory or disk space to give back.
+        self._shortened: set[str] = set()
+        self._deleted_expired_at = -math.inf
         self._derived = DerivedRegistry(host)
         self._prepared: dict[str, Commit] = {}
         #: The remaining steps of each pending commit, by its names.
         self._pending: dict[frozenset[str], list[Step]] = {}
 
     async def lock(self, read_write_set: ReadWriteSet) -> Callable[[], None]:
-        """Lock these names, or if none is written, latch them. Returns the function that releases them.
+        """Lock a writing call's names, and return the function that releases them.
 
-        Until then, no other call changes their buffers. Entries that the holder looks up without an await in
-        between are one snapshot.
+        Until then, no other call changes them.
         """
         read, written = read_write_set
-        locks = self._locks if written else self._latches
         claims = [(name, name in written) for name in sorted(read | written)]
-        await locks.acquire(claims)
-        if self._pending and (pending := self.pending_names() & (read | written)):
-            locks.release(claims)
-            raise pending_error(min(pending))
-        return functools.partial(locks.release, claims)
+        await self._locks.acquire(claims)
+        release = functools.partial(self._locks.release, claims)
+        if self._pending:
+            self._refuse_pending(read | written, release)
+        return release
+
+    async def open_reader(self, names: Set[str], job_class: int = EXPRESS) -> Reader:
+        """A running reader of these names, which the caller must close."""
+        reader = await self.latches.open(names, job_class)
+        if self._pending:
+            self._refuse_pending(names, reader.close)
+        return reader
 
     @contextlib.asynccontextmanager
     async def read(self, name: str) -> AsyncIterator[Entry]:
         """Yield the name's current entry, whose buffer does not change until the block ends."""
-        release = await self.lock(ReadWriteSet(frozenset([name]), frozenset()))
-        try:
-            yield self.catalogue.get(name)
-        finally:
-            release()
+        with contextlib.closing(await self.open_reader({name})) as reader:
+            entry = self.catalogue.get(name)
+            reader.views = {name: entry.view}
+            yield entry
 
     @contextlib.asynccontextmanager
     async def lock_exclusive(self, names: Iterable[str]) -> AsyncIterator[None]:
@@ -127,9 +140,16 @@ class Store:
                 assert old
                 patches[name] = value
                 value = await self._make_room(old, value)
+                if value.buffer is old.lease:
+                    self._images.reserve(name, patches[name])
             expires = expiry.unix_time() if expiry else old.expires if old else None
             # Etags are random, so that none repeats after a restart or reveals another caller's writes.
-            entries.append(self.new_entry(name, value, device, secrets.token_hex(12), expires))
+            entry = self.new_entry(name, value, device, secrets.token_hex(12), expires)
+            if old and value.buffer is old.lease and (value.size < old.view.size or name in self._shortened):
+                entry = dataclasses.replace(
+                    entry, capacity=device.memory.shrunk_capacity(old.lease, value.nbytes)
+                )
+            entries.append(entry)
         return entries, patches
 
     async def commit(self, commit: Commit) -> None:
@@ -165,10 +185,10 @@ class Store:
         """Give `entry` a structure that was computed from it, in place of any other of that kind.
 
         Returns False, and does nothing, unless the entry is still its name's current version and no commit
-        has begun to change its buffer. The builder needs a lock or a pin only while it reads the tensor.
+        has begun to change its buffer. The builder needs a lock or a reader only while it reads the tensor.
         """
         name = entry.name
-        is_changing = self._latches.is_exclusive(name) or name in self.pending_names()
+        is_changing = self.latches.is_exclusive(name) or name in self.pending_names()
         if is_changing or self.catalogue.find(name) is not entry:
             return False
         self._derived.attach(entry, structure)
@@ -187,16 +207,36 @@ class Store:
             self.catalogue.publish(entry)
 
     async def maintain(self) -> None:
-        """Retry pending commits, maintain the journal, and delete expired tensors."""
+        """Retry pending commits, maintain the journal, and free what is expired or was cut off."""
         for pending_commit in list(self._pending.items()):
             await self._run_steps(*pending_commit)
         await self.journal.maintain()
+        for name in self._idle(self._shortened):
+            entry = self.catalogue.find(name)
+            if not entry or (self.journal.compact(name, entry.stored_bytes) & self._shrink(entry)):
+                self._shortened.remove(name)
+        expired = self.catalogue.expired()
+        for first in range(0, len(expired), EXPIRED_AT_ONCE):
+            names = self._idle(expired[first : first + EXPIRED_AT_ONCE])
+            if names := [name for name in names if self.catalogue.is_expired(name)]:
+                async with self.lock_exclusive(names):
+                    await self.commit(Commit([], {}, names, None))
+                self._deleted_expired_at = time.monotonic()
+            await asyncio.sleep(0)
+
+    def is_freeing_expired(self) -> bool:
+        """Whether expired tensors may still hold memory, which they are about to give back."""
+        return self.catalogue.has_expired() or time.monotonic() < self._deleted_expired_at + FREEING_SECONDS
+
+    def _idle(self, names: Iterable[str]) -> list[str]:
+        """Those of the names that no writer is using, and that have no pending commit."""
         pending = self.pending_names()
-        if names := [name for name in self.catalogue.expired() if name not in pending][:EXPIRED_AT_ONCE]:
-            async with self.lock_exclusive(names):
-                await self.commit(
-                    Commit([], {}, [name for name in names if not self.catalogue.find(name)], None)
-                )
+        return [name for name in names if not self._locks.is_locked(name) and name not in pending]
+
+    def _refuse_pending(self, names: Set[str], release: Callable[[], None]) -> None:
+        if pending := self.pending_names() & names:
+            release()
+            raise pending_error(min(pending))
 
     async def _commit(self, commit: Commit) -> None:
         trace = TRACE.get()
@@ -236,57 +276,62 @@ class Store:
 
     async def _publish(self, commit: Commit) -> None:
         """Apply the commit's patches, then make all of its entries and deletes visible at once."""
-        entries = {entry.name: entry for entry in commit.entries}
-        latched = in_place = sorted(
-            name
-            for name, patch in commit.patches.items()
-            if patch.values.size and entries[name].view.buffer is patch.base.buffer
-        )
+        entries, patches = {entry.name: entry for entry in commit.entries}, commit.patches
+        in_place = [name for name, patch in patches.items() if entries[name].view.buffer is patch.base.buffer]
+        # Rows that are added past the end of every reader's snapshot need no latch.
+        overwriting = {name for name in in_place if self._images.overwritten(name, patches[name])}
         derived = self._derived
-        if derived.owners:  # Structures change in place, even where the tensor was copied.
-            latched = sorted(derived.names_to_update(commit.patches).union(in_place))
-        async with self._latch_exclusive(latched):
+        # Structures change in place, even where the tensor was copied.
+        latched = derived.names_to_update(patches) | overwriting if derived.owners else overwriting
+        async with self.latches.exclusive(latched) if latched else contextlib.nullcontext():
             for name in in_place:
                 try:
-                    entries[name] = await self._apply(entries[name], commit.patches[name])
+                    await self._apply(entries[name], patches[name], name in overwriting)
                 except Exception:
                     if not entries[name].device.fault:  # A failed device's tensors are never read again.
                         raise
             if derived.owners:
-                for name in latched:
-                    await derived.update(entries[name], commit.patches[name])
+                for name in sorted(latched):
+                    await derived.update(entries[name], patches[name])
                 # Nothing awaits from here on, so no structure can be attached to a replaced version.
-                derived.hand_over(entries.values(), commit.patches)
+                derived.hand_over(entries.values(), patches)
                 derived.drop(commit.deletes)
             for entry in entries.values():
                 self.catalogue.publish(entry)
             for name in commit.deletes:
                 self.catalogue.remove(name)
+        for name, patch in patches.items():
+            if patch.size < patch.base.size:
+                counters.count("commit.truncated")
+                self._shortened.add(name)
+                self._shrink(entries[name])
 
     async def _make_room(self, old: Entry, patch: Patch) -> View:
         """Return the new version's view: of the same buffer, to be patched later, or of a patched copy."""
-        lease, nbytes = old.lease, patch.size * patch.dtype.size
-        fits = nbytes <= lease.capacity
-        if not fits and lease not in self.pins:
-            async with self._latch_exclusive([old.name]):
-                fits = lease not in self.pins and old.device.memory.grow(lease, nbytes)
-        if fits and not (patch.values.size and lease in self.pins):
-            counters.count("commit.append_in_place", patch.size > old.view.size)
-            return View(lease, patch.dtype, patch.shape)
-        return await self._copy_patched(old.device, patch, 0 if fits else nbytes // SPARE_DIVISOR)
+        lease, memory, nbytes = old.lease, old.device.memory, patch.size * patch.dtype.size
+        if nbytes > lease.capacity:
+            if memory.can_grow(lease):
+                async with self.latches.exclusive([old.name]):  # The buffer may move.
+                    memory.grow(lease, nbytes)
+            if nbytes > lease.capacity:
+                return await self._copy_patched(old.device, patch, nbytes // SPARE_DIVISOR)
+        # A buffer that cannot shrink is left for a new one once half of it is unused.
+        if nbytes < old.view.nbytes and 2 * size_class(nbytes) < min(
+            memory.shrunk_capacity(lease, nbytes), memory.room()
+        ):
+            return await self._copy_patched(old.device, patch, 0)
+        counters.count("commit.append_in_place", patch.size > old.view.size)
+        return View(lease, patch.dtype, patch.shape)
 
-    async def _apply(self, entry: Entry, patch: Patch) -> Entry:
-        """Patch the entry's buffer, or a copy if it is pinned, and return the entry to publish."""
-        device = entry.device
-        if entry.lease in self.pins:  # A download has pinned it since `prepare`.
-            with contextlib.suppress(Exception):  # With no memory or kernel for a copy, revoke the pin.
-                copy = await self._copy_patched(device, patch, 0)
-                return dataclasses.replace(entry, view=copy, capacity=cast(Lease, copy.buffer).capacity)
-            self.pins.revoke(entry.lease)
-        counters.count("commit.in_place")
-        cx = Context(device.backend, device.memory, self._host)
-        await device.run(functools.partial(patch.apply, cx, entry.view), patch.values.nbytes)
-        return entry
+    async def _apply(self, entry: Entry, patch: Patch, overwrites: bool) -> None:
+        """Patch the entry's buffer."""
+        device, values = entry.device, patch.rows.values
+        if overwrites:
+            await self._images.save(entry.name, patch, device)
+        if values.size:
+            counters.count("commit.in_place")
+            cx = Context(device.backend, device.memory, self._host)
+            await device.run_now(functools.partial(patch.rows.apply, cx, entry.view), values.nbytes)
 
     async def _copy_patched(self, device: Device, patch: Patch, spare: int) -> View:
         nbytes = patch.size * patch.dtype.size
@@ -295,15 +340,14 @@ class Store:
         await device.run(functools.partial(patch.write, cx, view), 2 * nbytes, cx.launch)
         return view
 
-    @contextlib.asynccontextmanager
-    async def _latch_exclusive(self, names: list[str]) -> AsyncIterator[None]:
-        """Wait for the running readers of these sorted names, and block new ones."""
-        claims: list[Claim] = [(name, True) for name in names]
-        await self._latches.acquire(claims)
-        try:
-            yield
-        finally:
-            self._latches.release(claims)
+    def _shrink(self, entry: Entry) -> bool:
+        """Free the memory past the end of a shortened tensor, unless a reader still has those rows."""
+        readers = self.latches.readers_of(entry.name, entry.lease)
+        if any(reader.views[entry.name].size > entry.view.size for reader in readers):
+            return False
+        if entry.capacity < entry.lease.capacity:
+            entry.device.memory.shrink(entry.lease, entry.view.nbytes)
+        return True
 
 
 def _names_of(commit: Commit) -> frozenset[str]:

@@ -8,7 +8,7 @@ import pytest
 import tensorsift as ts
 from tests.support import reference
 from tests.support.arrays import DTYPES, FLOATS, assert_same, awkward, edge_values
-from tests.support.programs import RELATIONS, Builder, assert_matches
+from tests.support.programs import RELATIONS, Builder, PatchBuilder, assert_matches
 
 
 @pytest.fixture(scope="module")
@@ -37,11 +37,12 @@ def test_each_op(c, rng, rounds, dtype, arithmetic):
 
 @pytest.mark.parametrize("arithmetic", [False, True], ids=["any bits", "whole numbers"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_programs(c, unoptimised, rng, rounds, dtype, arithmetic):
-    for seed in rng.integers(1 << 32, size=rounds):
+@pytest.mark.parametrize("kind", [Builder, PatchBuilder], ids=["any ops", "patches"])
+def test_programs(c, unoptimised, rng, rounds, kind, dtype, arithmetic):
+    for seed in rng.integers(1 << 32, size=rounds if kind is Builder else rounds // 3):
         results = []
         for client in (c, unoptimised):
-            builder = Builder(np.random.default_rng(seed), client, dtype, arithmetic)
+            builder = kind(np.random.default_rng(seed), client, dtype, arithmetic)
             outputs, writes = builder.program(12)
             lazy, store = [pair.lazy for pair in outputs], {name: pair.lazy for name, pair in writes.items()}
             promised = client.explain(lazy, store=store).outputs

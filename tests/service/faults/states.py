@@ -100,7 +100,7 @@ def same_state(found, expected):
 class Ledger:
     """A writer and a model of its tensors. Each step changes several in one commit, and is not idempotent."""
 
-    STEPS = ("update", "append", "replace", "toggle")
+    STEPS = ("update", "append", "shorten", "replace", "toggle")
     WIDTH = 128
 
     def __init__(self, prefix, seed, rows=200, updated=8):
@@ -111,7 +111,7 @@ class Ledger:
         self.pending = self._next = None
 
     def propose(self, client, step=None):
-        step = step or self._rng.choice(self.STEPS, p=[0.75, 0.12, 0.03, 0.1])
+        step = step or self._rng.choice(self.STEPS, p=[0.65, 0.12, 0.1, 0.03, 0.1])
         table, log, total, extra = (self.prefix + name for name in ("table", "log", "total", "extra"))
         old = {name: stored.array for name, stored in self.state.items()}
         rows, mark = self._numbers((4, self.WIDTH)), self._numbers((1,))
@@ -129,6 +129,10 @@ class Ledger:
         elif old and step == "append":
             value, array = self._sample_rows(rows, count)
             writes[table] = ts.concat([client[table], value]), np.concatenate([old[table], array])
+        elif old and step == "shorten":
+            kept, new = max(len(old[table]) - 2 * count, self._updated), old[table].copy()
+            new[[0, kept - 1, -1]] = mark
+            writes[table] = ts.scatter(client[table], [0, kept - 1, -1], mark)[:kept], new[:kept]
         elif step == "toggle" and extra in old:
             deletes = [extra]
         elif step == "toggle":

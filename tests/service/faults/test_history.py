@@ -3,6 +3,9 @@
 Each account has a table, and a log to which every write appends its own number. The final logs thus give
 the order of each account's writes, and each read names the last write that it saw. Those facts and real time
 make a dependency graph. It must have no cycle, and a sequential model run in its order must match each reply.
+
+Two accounts also have a large table of vectors, which their writes patch, lengthen and shorten. Slow
+downloads and long searches read those while others commit, and must equal the version that their log names.
 """
 
 import graphlib
@@ -18,9 +21,16 @@ import pytest
 
 import tensorsift as ts
 from tensorsift._replies import inline_array
+from tensorsift.v1 import service_pb2
 from tests.service.faults.states import request_of
+from tests.support.arrays import assert_same
+from tests.support.metrics import scrape, total
 
 CLIENTS, ACCOUNTS, SHAPE = 16, 6, (48, 16)
+#: The accounts with vectors, and their shape. All rows are zero at first, and writes touch only `WRITTEN`.
+LARGE, VECTORS = range(2), (150_000, 32)
+WRITTEN = np.arange(7, VECTORS[0] - 100, 1500)
+QUERIES, K = np.random.default_rng(0).integers(-9, 10, (300, VECTORS[1])).astype("f4"), 5
 Code = grpc.StatusCode
 
 
@@ -44,6 +54,54 @@ class Call:
     outcome: str = "unknown"
     #: By account: the number of its last write, and its table.
     seen: dict = field(default_factory=dict)
+    #: What it read of that one account's vectors: "download" or "search", and the arrays.
+    vectors: tuple = ()
+
+
+def vector_update(number):
+    """The rows that a write sets, their values, the length that it cuts to, and the rows that it adds."""
+    rng = np.random.default_rng(number)
+    rows = rng.integers(-9, 10, (12, VECTORS[1])).astype("f4")
+    return rng.choice(WRITTEN, 4, replace=False), rows[:4], VECTORS[0] - int(rng.integers(8)), rows[4:]
+
+
+def nonzero_rows(vectors):
+    """A short form of the vectors: their length, the numbers of the rows that are not zero, and those."""
+    (at,) = vectors.any(axis=1).nonzero()
+    return np.array(len(vectors)), at, vectors[at]
+
+
+def download(server, call, account):
+    c = server.client
+    header = request_of(c[f"log/{account}"][-1, 0], c[f"table/{account}"], c[f"vectors/{account}"])
+    replies, data = server.stub.RunStream(iter([service_pb2.RunStreamRequest(header=header)])), [[], [], []]
+    outputs = next(replies).header.outputs
+    for reply in replies:
+        data[reply.chunk.tensor].append(reply.chunk.data)
+        time.sleep(0.01)
+    last, table, vectors = (
+        np.frombuffer(b"".join(parts), dtype).reshape(output.shape)
+        for parts, dtype, output in zip(data, ("i8", "i8", "f4"), outputs, strict=True)
+    )
+    call.seen, call.vectors = {account: (int(last), table)}, ("download", nonzero_rows(vectors))
+    call.ended = time.monotonic()
+
+
+def search(server, call, account):
+    c = server.client
+    best, at = ts.topk(ts.score(c[f"vectors/{account}"], QUERIES), K)
+    *found, last, table = c.run(
+        best, at, c[f"vectors/{account}"][at], c[f"log/{account}"][-1, 0], c[f"table/{account}"]
+    )
+    call.seen, call.vectors, call.ended = {account: (int(last), table)}, ("search", found), time.monotonic()
+
+
+def expected_search(vectors):
+    """Of the rows that no write touches, which are all zero, only the first K can win."""
+    rows = np.unique(np.r_[:K, WRITTEN, VECTORS[0] - 8 : len(vectors)])
+    scores = QUERIES @ vectors[rows].T
+    order = np.argsort(-scores, kind="stable")[:, :K]
+    return np.take_along_axis(scores, order, 1), rows[order], vectors[rows[order]]
 
 
 def read(server, call, accounts):
@@ -67,6 +125,11 @@ def write(server, call, etags, rng):
             table, rows, np.full((len(rows), SHAPE[1]), call.number), reduce="add"
         )
         store[f"log/{target}"] = ts.concat([c[f"log/{target}"], entry])
+        if target in LARGE:
+            at, values, length, added = vector_update(call.number)
+            store[f"vectors/{target}"] = ts.concat(
+                [ts.scatter(c[f"vectors/{target}"], at, values)[:length], added]
+            )
     request, draw = request_of(store=store, etags=etags), rng.random()
     if draw < 0.4:
         first = server.stub.Run.future(request)
@@ -89,6 +152,9 @@ def run_client(server, seed, numbers, count):
     rng, calls = np.random.default_rng(seed), []
     for _ in range(count):
         accounts, kind, etags, guard = rng.permutation(ACCOUNTS).tolist(), rng.random(), {}, None
+        if rng.random() < 0.15:
+            calls.append(Call(next(numbers), time.monotonic()))
+            (download if rng.random() < 0.5 else search)(server, calls[-1], accounts[0] % len(LARGE))
         if kind < 0.5:
             calls.append(Call(next(numbers), time.monotonic()))
             name = f"log/{accounts[0]}"
@@ -139,11 +205,18 @@ def order_of(calls, logs):
 
 def check(calls, logs, final_tables):
     tables, model_logs = np.ones((ACCOUNTS, *SHAPE), np.int64), [[[0, 0]] for _ in logs]
+    vectors, lengths = np.zeros((len(LARGE), VECTORS[0] + 8, VECTORS[1]), "f4"), [VECTORS[0]] * len(LARGE)
     committed = {number for log in logs for number in log[:, 0].tolist()}
     for call in order_of(calls, logs):
         for account, (version, table) in call.seen.items():
             assert version == model_logs[account][-1][0], call
             assert np.array_equal(table, tables[account]), call
+            if call.vectors:
+                expect = nonzero_rows if call.vectors[0] == "download" else expected_search
+                for got, want in zip(
+                    call.vectors[1], expect(vectors[account, : lengths[account]]), strict=True
+                ):
+                    assert_same(got + 0, want + 0)  # Adding zero makes both zeros positive.
         assert call.outcome == "unknown" or (call.number in committed) == (call.outcome == "committed"), call
         if call.number in committed:
             assert call.guard in (None, model_logs[call.targets[0]][-1][0]), call
@@ -154,6 +227,10 @@ def check(calls, logs, final_tables):
             for target in call.targets:
                 tables[target, list(call.rows)] += added
                 model_logs[target].append([call.number, version])
+                if target in LARGE:
+                    at, values, length, more = vector_update(call.number)
+                    vectors[target, at], vectors[target, length : length + len(more)] = values, more
+                    lengths[target] = length + len(more)
     assert model_logs == [log.tolist() for log in logs]
     assert np.array_equal(tables, final_tables)
 
@@ -162,7 +239,8 @@ def check(calls, logs, final_tables):
 @pytest.mark.parametrize("durable", [True, False], ids=["on-disk", "in-memory"])
 def test_one_order_explains_every_call(start, tmp_path, full, durable):
     folder, numbers = tmp_path / "data" if durable else None, itertools.count(1)
-    server = start(folder)
+    server = start(folder, "--metrics-listen", "127.0.0.1:0")
+    server.client.run(store={f"vectors/{account}": ts.full(VECTORS, 0, "float32") for account in LARGE})
     for account in range(ACCOUNTS):
         server.client.run(store={f"log/{account}": [[0, 0]], f"table/{account}": np.ones(SHAPE, np.int64)})
     with ThreadPoolExecutor(CLIENTS) as threads:
@@ -170,6 +248,8 @@ def test_one_order_explains_every_call(start, tmp_path, full, durable):
             threads.submit(run_client, server, seed, numbers, 300 if full else 20) for seed in range(CLIENTS)
         ]
         calls = [call for client in clients for call in client.result()]
+    for counter in "commit.before_images", "job.paused", "scan.rescored_rows":
+        assert total(scrape(server), "tensorsift_optimisations_total", name=counter), counter
     if durable:
         server.close()
         server = start(folder)
@@ -183,7 +263,17 @@ def test_one_order_explains_every_call(start, tmp_path, full, durable):
     assert all(counts.values()), counts
     print(f"{len(calls)} calls, of which writes: {counts}")
 
-    # Show that the check can fail: the first read, if moved after every write, is stale.
+    # Show that the check can fail: an early long read does not fit a late one's vectors.
+    for kind in "download", "search":
+        first, *_, last = (
+            call for call in order_of(calls, logs) if 0 in call.seen and call.vectors[:1] == (kind,)
+        )
+        kept, first.vectors = first.vectors, last.vectors
+        with pytest.raises(AssertionError):
+            check(calls, logs, tables)
+        first.vectors = kept
+
+    # And the first read, if moved after every write, is stale.
     stale = min((call for call in calls if call.seen), key=lambda call: call.ended)
     stale.began, stale.ended = time.monotonic(), time.monotonic() + 1
     with pytest.raises(graphlib.CycleError):

@@ -106,7 +106,7 @@ def stalled():
         began = time.monotonic()
         connection.pump()
         wait_until(lambda: server.used_bytes() > 26 * MIB, 10)
-        server.client.put("table", ts.scatter(table, [0], 2))  # A download has it pinned, so this copies.
+        server.client.put("table", ts.full(20 * MIB, 2, "uint8"))  # A download keeps the old one.
         assert server.used_bytes() > 46 * MIB
         yield server, connection, streams, began
 

@@ -9,9 +9,12 @@ import psutil
 import pytest
 
 import tensorsift as ts
+from tensorsift_server.store.disk.journal import DiskJournal
 from tensorsift_server.store.journal import Commit, Receipt
 from tensorsift_server.store.receipts import RECEIPT_SECONDS
-from tests.service.faults.states import local_pool, local_store, request_of, served
+from tests.service.faults.states import local_pool, local_store, recovered, request_of, served
+from tests.support.arrays import assert_same
+from tests.support.in_process import InProcess
 from tests.support.servers import error_of, wait_until
 
 
@@ -106,6 +109,48 @@ def test_checkpoints_bound_the_folder_and_an_idle_one_shrinks(start, tmp_path, r
         c.run(delete=map(str, range(300)))
         wait_until(lambda: (tmp_path / "catalogue.db").stat().st_size < 8 << 20)
     assert np.array_equal(start(tmp_path).client.get("table"), table)
+
+
+def test_a_shortened_table_restarts_as_it_was_and_frees_its_space(start, tmp_path):
+    table = np.arange(3 << 20, dtype="i4").reshape(-1, 256)
+    with start(tmp_path) as server:
+        c = server.client
+        t = c.put("t", table)
+        c.put("t", ts.concat([ts.scatter(t, [3, 9000, 11_000], -1), table[:2000]]))
+        c.put("t", ts.concat([t.reshape(-1)[: 9000 * 256 + 5], ts.full(7, -2, "int32")]))  # It cuts a row.
+    table[[3, 9000]] = -1
+    expected = np.concatenate([table.reshape(-1)[: 9000 * 256 + 5], np.full(7, -2, "i4")])
+    with start(tmp_path) as server:
+        c = server.client
+        assert np.array_equal(c.get("t"), expected)
+        c.put("t", c["t"][:400_000])
+        wait_until(lambda: folder_bytes(tmp_path / "tensors") == 1_600_000)
+    assert np.array_equal(start(tmp_path).client.get("t"), expected[:400_000])
+
+
+def test_a_table_that_is_shortened_during_its_checkpoint_restarts_as_it_was(tmp_path):
+    table = np.arange(2 << 20, dtype="i4").reshape(-1, 1024)
+
+    async def run(local, t):
+        await local.store.restore(local.pool)
+        await local.run(store={"t": table})
+        checkpoints = local.store.journal._checkpoints
+        read = checkpoints._read
+
+        async def shorten_and_read(*arguments):
+            await local.run(store={"t": t[:600]})
+            return await read(*arguments)
+
+        checkpoints._read = shorten_and_read
+        for _ in range(4):  # The last starts a checkpoint, which reads 2 MiB at a time.
+            await local.run(store={"t": ts.scatter(t, np.arange(700), t[:700])})
+        (running,) = checkpoints._running.values()
+        await running
+        await local.run(store={"t": ts.concat([t, -table[:300]])})
+
+    with contextlib.closing(DiskJournal(tmp_path)) as journal:
+        asyncio.run(run(InProcess(journal=journal), ts.Value("t")))
+    assert_same(recovered(tmp_path)["t"].array, np.concatenate([table[:600], -table[:300]]))
 
 
 def test_a_table_that_grew_to_fill_the_budget_fits_it_again(start, tmp_path):

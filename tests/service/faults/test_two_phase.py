@@ -9,7 +9,7 @@ import pytest
 import tensorsift as ts
 from tensorsift_kernels.backend import Reduce
 from tensorsift_server.ir.context import Context
-from tensorsift_server.ir.patch import patched
+from tensorsift_server.ir.patch import scattered, to_patch
 from tensorsift_server.store.journal import Commit, MemoryJournal, Receipt
 from tensorsift_server.store.store import Change, Store
 from tests.service.faults.states import local_pool, local_store, recovered, same_state, snapshot_of
@@ -30,7 +30,9 @@ async def prepare(store):
     first = await store.prepare(whole(name, ROWS) for name in ("patched", "replaced", "deleted"))
     await store.commit(Commit(*first, [], None, {"old": b"1"}))
     old = store.catalogue.get("patched")
-    patch = patched(cx, old.view, ROWS.shape, np.array([2]), cx.upload(-ROWS[:1]), Reduce.REPLACE)
+    patch = to_patch(
+        cx, scattered(cx, old.view, np.array([2]), cx.upload(-ROWS[:1]), Reduce.REPLACE), old.view
+    )
     changes = [Change("patched", patch, host, None, old), whole("replaced", ROWS + 1), whole("new", ROWS[0])]
     commit = Commit(*await store.prepare(changes), ["deleted"], RECEIPT, {"old": None, "new": b"\xff"})
     before = snapshot_of(store)

@@ -171,8 +171,9 @@ def _put_rows(work: Work, x: Bytes, positions: Indices, m: int, rows: Bytes, row
             copy_run(x + positions[row] * row_bytes, rows + row * row_bytes, row_bytes, False)
 
 
-def load_put_rows(cpu: Cpu, launch: Launch) -> None:
-    cpu.load(_put_rows, launch)
+def load_commit_kernels(cpu: Cpu, launch: Launch) -> None:
+    for needed in _put_rows, _gather, _gather_long:
+        cpu.load(needed, launch)
 
 
 def put_rows(cpu: Cpu, launch: Launch, x: View, positions: View, rows: View) -> None:

@@ -2,7 +2,8 @@
 
 The unit of work is a *split*, a range of the table's rows, and a batch of queries. A thread lists a chunk of
 the rows that the mask keeps, scores it into a buffer that fits in the cache, and offers the scores to each
-query's candidate list.
+query's candidate list. A unit can take far longer than a slice, so each has a *cursor*: the row from which it
+continues after a pause.
 """
 
 import ctypes
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorsift_kernels import counters
-from tensorsift_kernels.backend import Metric
+from tensorsift_kernels.backend import Metric, SkippedRows
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, Ptr, T
 from tensorsift_kernels.cpu.ops.score.common import PASS_QUERIES, Scoring
 from tensorsift_kernels.cpu.ops.score.dispatch import chunk_rows, scan_traffic, score_rows, scoring_for
@@ -39,7 +40,7 @@ from tensorsift_kernels.cpu.ops.topk.merge import finish, finish_splits, finish_
 from tensorsift_kernels.cpu.ops.topk.problem import RESULT_BYTES, split_count
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import inline, int64s, invoke, kernel, unpack
-from tensorsift_kernels.cpu.runtime.parallel_for import Work, parallel_for, parts, thread_count
+from tensorsift_kernels.cpu.runtime.parallel_for import Work, parts, run_slice, thread_count
 from tensorsift_kernels.cpu.simd.floats import float_type
 from tensorsift_kernels.cpu.simd.prefetch import gather
 from tensorsift_kernels.cpu.simd.scalar import null
@@ -64,6 +65,7 @@ BATCH = 256  # The most queries in a unit. They and their lists stay in the seco
 # A row is scored for a whole batch if any query's mask keeps it, so batches with per-query masks are small.
 PER_QUERY_MASK_BATCH = 2 * MAX_TILE_QUERIES
 _SPARSE = 4  # Up to this many rows of a tile are listed faster one by one.
+_NOT_BEGUN, _FINISHED = -1, (1 << 63) - 1  # Cursors.
 
 
 class ScanParams(NamedTuple):
@@ -81,6 +83,13 @@ class Masks(NamedTuple):
     first: Ptr[np.int8]
     size: int
     pitch: int
+
+
+class Skipped(NamedTuple):
+    """The sorted rows that no list admits."""
+
+    rows: Ptr[np.int64]
+    size: int
 
 
 class Scored(NamedTuple):
@@ -103,6 +112,7 @@ def search(
     values: View,
     indices: View,
     mask: View | None = None,
+    skipped: SkippedRows | None = None,
 ) -> None:
     if not values.size:
         return
@@ -133,9 +143,14 @@ def search(
         sizes = sizes._replace(columns=min(round_size, q - first))
         tables = (order, int64s(sizes), stop)
         query_data = queries.address + first * d * size
-        kept = None if mask is None else mask.address + first * mask_pitch
-        args = table, query_data, kept, scoring, scorer, params, *tables, lists
-        parallel_for(cpu, launch, scan, args, splits * -(-sizes.columns // batch), traffic, scratch=scratch)
+        kept = mask and mask.sliced(0, first, 1)
+        args = table, query_data, kept, scoring, scorer, params, *tables, ctypes.byref(launch.slice_over)
+        cursors = int64s([_NOT_BEGUN] * (splits * -(-sizes.columns // batch)))
+        while unfinished := [unit for unit, cursor in enumerate(cursors) if cursor != _FINISHED]:
+            launch.pause()
+            rows = skipped() if skipped else ()
+            progress = lists, cursors, rows.ctypes.data if len(rows) else None, len(rows)  # type: ignore[union-attr]
+            run_slice(cpu, launch, scan, (*args, *progress), len(cursors), traffic, 1, scratch, unfinished[0])
         out = (values.address + first * k * size, indices.address + first * k * WORD_BYTES)
         finish_splits(cpu, launch, finisher, (None, *out, *tables), sizes, lists, scratch)
 
@@ -152,7 +167,11 @@ def _scan(
     order_table: Ptr[np.int64],
     sizes_table: Ptr[np.int64],
     stop: Ptr[np.int64],
+    slice_over: Ptr[np.int64],
     split_lists: Ptr[np.int64],
+    cursors: Ptr[np.int64],
+    skipped_rows: Ptr[np.int64],
+    skipped_count: int,
     scratch: Ptr[np.int64],
 ) -> None:
     """Fill `split_lists` from the scores that `scorer`, a loaded `score_rows`, gives.
@@ -163,14 +182,14 @@ def _scan(
     order, sizes = unpack(order_table, Order), unpack(sizes_table, Sizes)
     listed = scratch if address(mask) else null(scratch)
     scores = recast(scratch + scoring.chunk + TILE, queries)
-    earlier, earlier_batch = split_lists, -1
+    earlier, earlier_batch, skipped = split_lists, -1, Skipped(skipped_rows, skipped_count)
     for first_unit, last_unit in parts(work):
         for unit in range(first_unit, last_unit):
             batch, split = divmod(unit, sizes.splits)
             first = batch * params.batch
             width = min(params.batch, sizes.columns - first)
             lists = split_lists + (split * sizes.columns + first) * sizes.list_words
-            for query in range(width):
+            for query in range(width if cursors[unit] == _NOT_BEGUN else 0):
                 best = candidates_at(lists + query * sizes.list_words, sizes, queries, stop)
                 clear(best)
                 if batch == earlier_batch:
@@ -178,7 +197,7 @@ def _scan(
                         best, candidates_at(earlier + query * sizes.list_words, sizes, queries, stop)
                     )
             earlier, earlier_batch = lists, batch
-            start, end = split * params.span, min((split + 1) * params.span, sizes.n)
+            start, end = max(cursors[unit], split * params.span), min((split + 1) * params.span, sizes.n)
             while start < end and not poll(stop):
                 count = min(scoring.chunk, end - start)
                 rows, after = table + start * params.row_bytes, start + count
@@ -200,10 +219,14 @@ def _scan(
                         )
                         _offer(
                             scored,
+                            skipped,
                             order,
                             candidates_at(lists + query * sizes.list_words, sizes, queries, stop),
                         )
                 start = after
+                if poll(slice_over):
+                    break
+            cursors[unit] = start if start < end else _FINISHED
 
 
 @inline
@@ -230,7 +253,7 @@ def _list_rows(
 
 
 @inline
-def _offer(scored: Scored, order: Order, best: Candidates) -> None:
+def _offer(scored: Scored, skipped: Skipped, order: Order, best: Candidates) -> None:
     """Add a chunk's scores that pass the threshold and the mask to `best`."""
     least = min_admitted(best)
     for start in range(0, scored.size, TILE):
@@ -244,6 +267,24 @@ def _offer(scored: Scored, order: Order, best: Candidates) -> None:
                 rows = load(scored.listed + at, LANES)
             if address(scored.mask):
                 bits &= to_bits(gather(scored.mask, scored.listed + at, LANES) != 0)
+            if skipped.size:
+                bits = _without_skipped(bits, scored, at, skipped)
             append(best, keys, rows, bits)
         prune_if_full(best)
         least = min_admitted(best)
+
+
+@inline
+def _without_skipped(bits: int, scored: Scored, at: int, skipped: Skipped) -> int:
+    """Clear the bits of the skipped rows, among the chunk's rows from `at`. Few bits are ever set."""
+    left = bits
+    while left:
+        lane, left = lowest_bit(left), left & left - 1
+        row = scored.listed[at + lane] if address(scored.listed) else scored.first + at + lane
+        low, high = 0, skipped.size - 1
+        while low < high:
+            middle = (low + high) >> 1
+            low, high = (middle + 1, high) if skipped.rows[middle] < row else (low, middle)
+        if skipped.rows[low] == row:
+            bits ^= 1 << lane
+    return bits

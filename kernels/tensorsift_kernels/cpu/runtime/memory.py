@@ -52,6 +52,12 @@ class MappedBuffer:
             counters.count("cpu.resize.remap")
         return True
 
+    def shrink(self, nbytes: int) -> bool:
+        """Free the pages but keep their addresses, so that growing again needs no remap."""
+        if nbytes < len(self._mapping):
+            self._mapping.madvise(mmap.MADV_DONTNEED, nbytes)
+        return True
+
 
 def allocate(nbytes: int) -> Buffer:
     return MappedBuffer(nbytes) if nbytes >= MAP_BYTES else HeapBuffer(nbytes)
@@ -59,6 +65,10 @@ def allocate(nbytes: int) -> Buffer:
 
 def resize(buffer: Buffer, nbytes: int) -> bool:
     return isinstance(buffer, MappedBuffer) and buffer.resize(nbytes)
+
+
+def shrink(buffer: Buffer, nbytes: int) -> bool:
+    return isinstance(buffer, MappedBuffer) and buffer.shrink(nbytes)
 
 
 def host_bytes(buffer: Buffer, start: int, nbytes: int) -> NDArray[np.uint8]:

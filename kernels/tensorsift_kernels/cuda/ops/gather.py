@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
-from tensorsift_kernels.cuda.ops.gather_elements import gather_items
+from tensorsift_kernels.cuda.ops.gather_elements import gather_items, gather_items_kernel
 from tensorsift_kernels.cuda.ops.indices import FirstBad, Indices, check_indices, element_check, resolve
 from tensorsift_kernels.cuda.primitives.dtypes import word_type
 from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, fast_divmod
@@ -81,9 +81,10 @@ def gather(gpu: Gpu, launch: Launch, x: View, indices: View, out: View, fill: Vi
             gpu.run(launch, _gather_rows[word_type(x)], blocks, x, indices, out, rows, fill, first_bad)
 
 
-def load_put_rows(gpu: Gpu, launch: Launch) -> None:
+def load_commit_kernels(gpu: Gpu, launch: Launch) -> None:
     for word in WORDS:
-        gpu.load(_put_rows[word], launch)
+        for needed in _put_rows, _gather_rows, gather_items_kernel:
+            gpu.load(needed[word], launch)
 
 
 def put_rows(gpu: Gpu, launch: Launch, x: View, positions: View, rows: View) -> None:

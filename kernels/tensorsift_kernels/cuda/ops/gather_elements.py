@@ -41,12 +41,18 @@ def gather_items(
     layout = chunk_layout(lines, indices, out, item_bytes=x.dtype.size)
     along = x.shape[axis], x.strides[axis]
     gpu.run(
-        launch, _gather_items[word_type(x)], gpu.blocks_for(layout.chunks), *views, layout, *along, *if_bad
+        launch,
+        gather_items_kernel[word_type(x)],
+        gpu.blocks_for(layout.chunks),
+        *views,
+        layout,
+        *along,
+        *if_bad,
     )
 
 
 @kernel(T=WORDS)
-def _gather_items(
+def gather_items_kernel(
     x: Ptr[T],
     indices: Indices,
     out: Ptr[T],

@@ -4,14 +4,19 @@ The table is scored a *slab* of rows at a time, for a batch of queries. Each sla
 with the best of the earlier slabs.
 """
 
-from tensorsift_kernels.backend import Metric
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorsift_kernels.backend import Metric, Relation, SkippedRows
+from tensorsift_kernels.cuda.ops.compare import compare
+from tensorsift_kernels.cuda.ops.gather import put_rows
 from tensorsift_kernels.cuda.ops.score.dispatch import TILE_ROWS, score
 from tensorsift_kernels.cuda.ops.topk.dispatch import TopK
 from tensorsift_kernels.cuda.ops.topk.keys import key_order
 from tensorsift_kernels.cuda.ops.topk.packed_keys import variant_for
 from tensorsift_kernels.cuda.runtime.device import Gpu
 from tensorsift_kernels.launch import Launch
-from tensorsift_kernels.view import View
+from tensorsift_kernels.view import BOOL, INT64, Shape, View
 
 # A search's slab has at least this many rows, and this many for each of k, so that most of the sorting that
 # follows it is not spent on the best of earlier slabs.
@@ -28,6 +33,7 @@ def search(
     values: View,
     indices: View,
     mask: View | None = None,
+    skipped: SkippedRows | None = None,
 ) -> None:
     if not values.size:
         return
@@ -42,13 +48,36 @@ def search(
         for first in range(0, q, batch):
             batch_queries = queries.sliced(0, first, count := min(batch, q - first))
             for start in range(0, n, slab):
+                launch.pause()
                 rows = table.sliced(0, start, length := min(slab, n - start))
                 scores = scratch.sliced(0, 0, count * length).reshaped((count, length))
                 kept = mask and mask.sliced(0, first, count).sliced(1, start, length)
+                if skipped and len(gone := _within(skipped(), start, length)):
+                    kept = _without(gpu, launch, kept, gone, scores.shape)
                 score(gpu, launch, rows, batch_queries, metric, scores, kept)
                 selector.add_slab(_with_inner_axis(scores), kept and _with_inner_axis(kept), start)
+                if skipped and len(gone):
+                    gpu.synchronize()  # Frees the slab's own mask.
             best, positions = (_with_inner_axis(out.sliced(0, first, count)) for out in (values, indices))
             selector.write(best, positions, None)
+
+
+def _within(rows: NDArray[np.int64], start: int, length: int) -> NDArray[np.int64]:
+    """Those of the sorted `rows` that a slab has, counted from its start."""
+    return rows[rows.searchsorted(start) : rows.searchsorted(start + length)] - start
+
+
+def _without(gpu: Gpu, launch: Launch, mask: View | None, rows: NDArray[np.int64], shape: Shape) -> View:
+    """A slab's mask, of that shape, with these rows dropped for every query."""
+    empty = launch.alloc.empty
+    positions, line = empty(INT64, rows.shape), gpu.fill_bytes(empty(BOOL, (shape[1], 1)), 1)
+    gpu.upload(rows.view(np.uint8), positions)
+    put_rows(gpu, launch, line, positions, gpu.fill_bytes(empty(BOOL, (len(rows), 1))))
+    unskipped = line.reshaped(shape[1:]).broadcast_to(shape)
+    if mask is None:
+        return unskipped
+    compare(gpu, launch, Relation.AND, mask, unskipped, both := empty(BOOL, shape))
+    return both
 
 
 def _with_inner_axis(view: View) -> View:

@@ -57,6 +57,9 @@ class Gpu:
     def resize(self, buffer: Buffer, nbytes: int) -> bool:
         return False
 
+    def shrink(self, buffer: Buffer, nbytes: int) -> bool:
+        return False
+
     def upload(self, data: NDArray[np.uint8], out: View) -> None:
         stream = self._stream()
         stream.upload(data, out.address)

@@ -21,7 +21,7 @@ from tensorsift_server.cli.progress import byte_bar, readable_size
 from tensorsift_server.cli.snapshot import batches
 from tensorsift_server.cluster.gateway.executor import Gateway
 from tensorsift_server.cluster.gateway.manifest import ShardedEntry
-from tensorsift_server.device.allocator import CachingAllocator, size_class
+from tensorsift_server.device.allocator import CachingAllocator, tight_capacity
 from tensorsift_server.device.device import Device
 from tensorsift_server.errors import prefixed, quoted
 from tensorsift_server.execute.call import Call, Result
@@ -117,8 +117,8 @@ async def _stored_checksum(executor: Executor, name: str) -> str | None:
     if entry.damage:
         return None
     if not isinstance(entry, ShardedEntry):
-        pin = executor.store.pins.take([entry.view.buffer])
-        return await _checksum_of(Result(service_pb2.RunResponse(), [entry.view], entry.device, pin), host)
+        reader = executor.store.latches.open_parked({name: entry.view})
+        return await _checksum_of(Result(service_pb2.RunResponse(), [entry.view], entry.device, reader), host)
     call = _call(executor, service_pb2.RunRequest(outputs=[{"stored": name}]), [], {})
     with contextlib.suppress(DataLoss), executor.open_stream(call, set()) as stream:
         return await _checksum_of(await stream.run(), host)
@@ -134,15 +134,14 @@ async def _checksum_of(result: Result, host: Device) -> str:
                 hasher.update(part.data)
         return hasher.hexdigest()
     finally:
-        if result.pin:
-            result.pin.release()
+        result.close()
 
 
 def _check_room(executor: Executor, tensors: list[FileTensor], stale: list[str]) -> None:
     pool, has_shards = executor.pool, isinstance(executor, Gateway)
     devices = [pool.host] if pool.host in pool.devices else pool.devices
     local = [tensor.description for tensor in tensors if not (has_shards and tensor.description.sharded)]
-    needed = sum(size_class(tensor.layout.nbytes) for tensor in local)
+    needed = sum(tight_capacity(tensor.layout.nbytes) for tensor in local)
     freed = [entry for entry in map(executor.store.catalogue.get, stale) if entry.device in devices]
     kept = sum(device.memory.retained for device in devices) - sum(entry.capacity for entry in freed)
     if local and needed + kept > (budget := sum(device.memory.limit for device in devices)):
@@ -177,7 +176,7 @@ def _read(tensor: FileTensor, host: CachingAllocator, advance: Callable[[int], o
     _charge = host.charge(tensor.loaded_bytes)
     array = tensor.read()
     check_shape(declared := Type(DTYPE_OF_NUMPY[DTYPE_OF[code_of(array.dtype)]], array.shape))
-    view = host.empty(declared.dtype, array.shape)
+    view = host.empty_to_store(declared.dtype, array.shape)
     rest = bytes_of(view)
     for part in wire.pieces(array):
         rest[: len(part)] = part

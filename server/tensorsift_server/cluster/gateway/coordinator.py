@@ -26,12 +26,14 @@ from tensorsift_server.cluster.gateway.manifest import (
     empty_part,
     planning_snapshot,
 )
+from tensorsift_server.cluster.gateway.parked_calls import ParkedCalls, first_parked_step
 from tensorsift_server.cluster.gateway.part_map import PartMap
 from tensorsift_server.cluster.gateway.sharding import PlanSharding
 from tensorsift_server.cluster.gateway.streams import Download, collect_array, open_outputs
 from tensorsift_server.cluster.gateway.transaction import ShardTransaction
 from tensorsift_server.cluster.protocol import UploadedPart, input_names
 from tensorsift_server.device.device import to_completion
+from tensorsift_server.device.scheduler import EXPRESS_BYTES
 from tensorsift_server.execute.call import Call, Result
 from tensorsift_server.execute.executor import LocalExecutor
 from tensorsift_server.execute.interpreter import host_values
@@ -41,10 +43,13 @@ from tensorsift_server.execute.transfer import chunks, copied_to_host
 from tensorsift_server.ir.dtypes import array_of
 from tensorsift_server.plan.steps import Plan
 from tensorsift_server.store.journal import Commit
+from tensorsift_server.store.latches import Reader
 from tensorsift_server.store.store import Change
 
 #: The pause between attempts to sync the journal while a decision is in doubt.
 RETRY_SECONDS = 1.0
+#: A call that waits for shards holds commits up as if it were this many times longer, and is never express.
+SHARD_SLOWDOWN = 4
 
 
 class Coordinator:
@@ -54,22 +59,47 @@ class Coordinator:
     """
 
     def __init__(
-        self, local: LocalExecutor, part_map: PartMap, transaction: Transaction, shard_txn: ShardTransaction
+        self,
+        local: LocalExecutor,
+        part_map: PartMap,
+        parked: ParkedCalls,
+        transaction: Transaction,
+        shard_txn: ShardTransaction,
     ) -> None:
         self._engine, self._store, self._host = local.engine, local.store, local.pool.host
-        self._part_map = part_map
+        self._part_map, self._parked = part_map, parked
         self._transaction, self._shard_txn = transaction, shard_txn
         self._call = transaction.call
+        #: The call's reader, once commits may pass it. It then runs only for work on the gateway.
+        self._parked_reader: Reader | None = None
 
-    async def run(self, piped: set[int]) -> Result:
-        """Compute the call and commit it. `piped` has the inputs that are already on the shards."""
-        call, program, snapshot = self._call, self._call.program, self._transaction.snapshot
-        plan = await self._engine.plan(call, planning_snapshot(snapshot))
-        sharding = PlanSharding(plan, snapshot)
+    async def run(self, piped: set[int]) -> Result | None:
+        """Compute the call and commit it, as in `Transaction.run`. `piped` has the inputs on the shards."""
+        transaction = self._transaction
+        plan = await self._engine.plan(self._call, planning_snapshot(transaction.snapshot))
+        sharding = PlanSharding(plan, transaction.snapshot)
+        is_long_read = transaction.reader and plan.traffic > EXPRESS_BYTES
+        parks_from = first_parked_step(plan, sharding) if is_long_read else None
+        held = plan.traffic if parks_from is None or plan.parks_from < parks_from else plan.held_traffic
+        if not transaction.may_hold(max(SHARD_SLOWDOWN * held, EXPRESS_BYTES + 1)):
+            return None
+        if parks_from is None:
+            return await self._run(plan, sharding, piped, None)
+        with self._parked.reading(self._shard_txn, transaction.snapshot):
+            return await self._run(plan, sharding, piped, parks_from)
+
+    async def _run(
+        self, plan: Plan, sharding: PlanSharding, piped: set[int], parks_from: int | None
+    ) -> Result:
+        call, program, literals = self._call, plan.program, _literal_slots(self._call)
         interpreter = ShardedInterpreter(
             self._take_sources(plan, piped), self._shard_txn, self._host, self._compute_arrays
         )
-        await interpreter.run(plan, sharding, _literal_slots(call))
+        await interpreter.run(plan.steps[:parks_from], sharding, literals)
+        if parks_from is not None and (reader := self._transaction.reader):
+            self._parked_reader = reader
+            reader.park()
+            await interpreter.run(plan.steps[parks_from:], sharding, literals)
         outputs = await open_outputs(
             call, self._shard_txn, [interpreter.values[slot] for slot in program.outputs]
         )
@@ -95,8 +125,7 @@ class Coordinator:
                 await self._decide(self._all_changes(local_changes, manifests), manifests, result.response)
                 await self._shard_txn.wait_for_commits()
         except BaseException:
-            if result.pin:
-                result.pin.release()
+            result.close()
             raise
         return result
 
@@ -129,7 +158,7 @@ class Coordinator:
     async def _compute_arrays(self, exprs: Sequence[Expr]) -> list[Array]:
         """Compute expressions on the gateway, as arrays in host memory that share no stored buffer."""
         result, _ = await self._run_locally(Subprogram(exprs, {}), IN_PROCESS)
-        if not result.pin:
+        if not result.reader:
             return [array_of(output) for output in result.outputs]  # type: ignore[arg-type]
         try:
             arrays = []
@@ -138,7 +167,7 @@ class Coordinator:
                 arrays.append(await collect_array(self._host.memory, output, batches))
             return arrays
         finally:
-            result.pin.release()
+            result.close()
 
     async def _run_locally(self, subprogram: Subprogram, reply: ReplyFormat) -> tuple[Result, list[Change]]:
         """Run a subprogram on the gateway's engine. Its changes are returned, not committed."""
@@ -151,11 +180,14 @@ class Coordinator:
         call = Call(self._call.request, program, inputs, literals, self._call.device, reply)
         names = call.read_write_set.read | call.read_write_set.written
         try:
+            used = {name: snapshot[name] for name in names if name in snapshot}
             outcome = await self._engine.run(
-                call, {name: snapshot[name] for name in names if name in snapshot}
+                call, await self._engine.plan(call, used), used, self._parked_reader
             )
         except Error as error:
             raise subprogram.relocate(error) from None
+        if self._parked_reader:
+            self._parked_reader.park()
         return self._transaction.make_result(outcome), outcome.changes
 
     # Committing
@@ -198,7 +230,7 @@ class Coordinator:
     ) -> None:
         """Phase two: commit the manifests with the gateway's own tensors, then tell the shards to commit.
 
-        It first waits for the running readers of the sharded tensors, since a shard keeps only one version.
+        It first waits for the running readers of the sharded tensors, and has parked ones' versions retained.
         """
         part_map, shard_txn = self._part_map, self._shard_txn
         entries, patches = await self._store.prepare(changes)
@@ -222,7 +254,9 @@ class Coordinator:
                 raise
             shard_txn.is_decision_recorded = True
 
-        async with part_map.latch(names, exclusive=True):
+        # The commit needs the patches' latches too, and must not wait for them while it holds others.
+        async with self._store.latches.exclusive([*names, *patches] if names else ()):
+            await self._parked.retain({name: manifests.get(name) for name in names})
             await to_completion(record_decision())
 
     async def _resolve_in_doubt(self) -> None:

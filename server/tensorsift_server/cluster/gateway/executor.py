@@ -13,6 +13,7 @@ from tensorsift_kernels import counters
 from tensorsift_server.cluster.gateway.coordinator import Coordinator
 from tensorsift_server.cluster.gateway.explain import explain
 from tensorsift_server.cluster.gateway.manifest import DEVICE, planning_snapshot
+from tensorsift_server.cluster.gateway.parked_calls import ParkedCalls
 from tensorsift_server.cluster.gateway.part_map import PartMap
 from tensorsift_server.cluster.gateway.shard_client import ShardClient
 from tensorsift_server.cluster.gateway.sharding import PlanSharding
@@ -36,7 +37,7 @@ class Gateway:
         self._local = LocalExecutor(pool, store, optimise)
         self.pool, self.store, self.engine = pool, store, self._local.engine
         self.shard_clients: list[ShardClient] = []
-        self._part_map = PartMap(store.catalogue)
+        self._part_map, self._parked = PartMap(store.catalogue), ParkedCalls()
 
     def connect(self, transports: Sequence[Transport]) -> None:
         """Start a client for each shard. Call it after the store has been restored."""
@@ -84,8 +85,9 @@ class Gateway:
         """Maintain the store, and delete the parts of the sharded tensors that have expired."""
         await self._local.maintain()
         if names := set(self._part_map.expired()) - self.store.pending_names():
-            async with self.store.lock_exclusive(names), self._part_map.latch(names, exclusive=True):
+            async with self.store.lock_exclusive(names), self.store.latches.exclusive(names):
                 still_expired = names.intersection(self._part_map.expired())
+                await self._parked.retain(dict.fromkeys(still_expired))
                 self._begin_txn(math.inf).commit(self._part_map.update(still_expired, ()))
 
     def has_failed_device(self) -> bool:
@@ -106,16 +108,13 @@ class Gateway:
         )
 
     async def _run(self, call: Call, shard_txn: ShardTransaction, piped: set[int]) -> Result:
-        read, written = call.read_write_set
-        latched = () if written else read  # A writer's locks already exclude other writers of what it reads.
-        async with self._part_map.latch(latched, exclusive=False):
-            perform = functools.partial(self._perform, shard_txn, piped)
-            return await Transaction(self.store, call).run(perform, self.pool.host)
+        perform = functools.partial(self._perform, shard_txn, piped)
+        return await Transaction(self.store, call).run(perform, self.pool.host)
 
     async def _perform(
         self, shard_txn: ShardTransaction, piped: set[int], transaction: Transaction
-    ) -> Result:
+    ) -> Result | None:
         if not self._involves_shards(transaction.call):
             counters.count("cluster.local_call")
             return await self._local.perform(transaction)
-        return await Coordinator(self._local, self._part_map, transaction, shard_txn).run(piped)
+        return await Coordinator(self._local, self._part_map, self._parked, transaction, shard_txn).run(piped)

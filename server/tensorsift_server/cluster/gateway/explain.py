@@ -7,7 +7,8 @@ from tensorsift_server.cluster.protocol import SHARD_CHUNK_BYTES
 from tensorsift_server.cluster.rules.rule import POSITION_BYTES
 from tensorsift_server.ir.op import Sharding
 from tensorsift_server.ir.types import Type, bound, max_bytes, max_elements
-from tensorsift_server.plan.explain import Report, describe_plan
+from tensorsift_server.plan.explain import Report, describe_copies, describe_plan, describe_write
+from tensorsift_server.plan.layouts import Layouts
 from tensorsift_server.plan.steps import Plan, Step
 
 #: A value on the gateway may be held three times: whole, as the shards' parts, and as a subprogram's input.
@@ -30,10 +31,17 @@ def explain(plan: Plan, sharding: PlanSharding, shards: int, piped: Container[in
     on_shards = [
         write.slot in axes or (write.sharded and plan.types[write.slot].shape) for write in program.writes
     ]
+    layouts = Layouts(plan, {})
     text = describe_plan(
         plan,
-        [_describe_location(step, sharding) for step in plan.steps],
-        [" on the shards" if is_sharded else " on the gateway" for is_sharded in on_shards],
+        [
+            _describe_location(step, sharding) + describe_copies(step, resolved)
+            for step, resolved in zip(plan.steps, layouts.steps, strict=True)
+        ],
+        [
+            f"{describe_write(plan, layouts, write)} on the {'shards' if is_sharded else 'gateway'}"
+            for write, is_sharded in zip(program.writes, on_shards, strict=True)
+        ],
     )
     return Report(
         memory, "\n".join([*text, f"memory: at most {memory:,} bytes on the gateway of {shards} shards"])

@@ -19,7 +19,7 @@ from tensorsift_server.errors import site_of
 from tensorsift_server.ir.types import Type
 from tensorsift_server.plan.inference import infer_types
 from tensorsift_server.plan.program import Write
-from tensorsift_server.plan.steps import Plan, Step
+from tensorsift_server.plan.steps import Step
 
 
 class ShardedInterpreter:
@@ -40,9 +40,9 @@ class ShardedInterpreter:
         self.values = dict(sources)
         self._shard_txn, self._host, self._compute = shard_txn, host, compute
 
-    async def run(self, plan: Plan, sharding: PlanSharding, literals: set[int]) -> None:
-        """Interpret the plan's steps in order. `literals` has the slots that are literals."""
-        for step in plan.steps:
+    async def run(self, steps: Sequence[Step], sharding: PlanSharding, literals: set[int]) -> None:
+        """Interpret steps of the plan, in order. `literals` has the slots that are literals."""
+        for step in steps:
             node, rule = step.node, sharding.rules.get(step.node.position)
             if rule:
                 await self._materialise(step.operands)

@@ -1,16 +1,14 @@
 """The gateway's record of which parts the shards should hold."""
 
 import collections
-import contextlib
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import Iterable
 
 from tensorsift_server.cluster.gateway.manifest import ETAG_PREFIX, Manifest, ShardedEntry
 from tensorsift_server.store.catalogue import Catalogue
-from tensorsift_server.store.locks import NameLocks
 
 
 class PartMap:
-    """The etags of every sharded tensor's parts, and the latches that guard them.
+    """The etags of every sharded tensor's parts. Change it only under the latches of their names.
 
     The map follows the catalogue, except that an expired tensor stays until the shards are told to delete it.
     """
@@ -19,7 +17,6 @@ class PartMap:
         self._catalogue = catalogue
         #: The parts' etags by name, or None for a damaged entry, whose parts are kept in case it is repaired.
         self._parts: dict[str, tuple[str, ...] | None] = {}
-        self._latches = NameLocks()
 
     def __contains__(self, name: str) -> bool:
         return name in self._parts
@@ -60,17 +57,3 @@ class PartMap:
                 if etag and not (new_parts and new_parts[shard]):
                     obsolete[shard][name] = etag
         return obsolete
-
-    @contextlib.asynccontextmanager
-    async def latch(self, names: Iterable[str], exclusive: bool) -> AsyncIterator[None]:
-        """Hold the latches of these names: shared to read their parts, and exclusive to commit new ones.
-
-        Readers need them because a shard keeps only one version of a part. Take them before the store's
-        latches.
-        """
-        claims = [(name, exclusive) for name in sorted(names)]
-        await self._latches.acquire(claims)
-        try:
-            yield
-        finally:
-            self._latches.release(claims)

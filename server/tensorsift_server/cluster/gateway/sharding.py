@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensorsift import Error
+from tensorsift import Error, Unimplemented
 from tensorsift_server.cluster.gateway.manifest import ShardedEntry
 from tensorsift_server.cluster.rules import RULES
 from tensorsift_server.cluster.rules.rule import OperandSpec, ShardingRule, no_rule_error
+from tensorsift_server.cluster.rules.views import TRUNCATE
 from tensorsift_server.errors import quoted
 from tensorsift_server.ir.op import Role, Sharding
 from tensorsift_server.plan.program import Node
@@ -24,13 +25,20 @@ class PlanSharding:
     """
 
     def __init__(self, plan: Plan, snapshot: Mapping[str, Entry]) -> None:
-        program = plan.program
         #: The sharded axis of each slot that is on the shards.
+        self.axes: dict[int, int] = {}
+        #: The rule of each node that involves the shards, by the node's position.
+        self.rules: dict[int, ShardingRule] = {}
+        try:
+            self._propagate(plan, snapshot, truncates=True)
+        except Unimplemented:  # Some use of a table's first rows may need them on the gateway.
+            self._propagate(plan, snapshot, truncates=False)
+
+    def _propagate(self, plan: Plan, snapshot: Mapping[str, Entry], truncates: bool) -> None:
+        program, self.rules = plan.program, {}
         self.axes = {
             slot: 0 for name, slot in program.stored.items() if isinstance(snapshot[name], ShardedEntry)
         }
-        #: The rule of each node that involves the shards, by the node's position.
-        self.rules: dict[int, ShardingRule] = {}
         read = {slot for step in plan.steps for slot in step.operands}.union(program.outputs)
         stored_unsharded = {write.slot for write in program.writes if not write.sharded}
         only_stored_sharded = {write.slot for write in program.writes} - read - stored_unsharded
@@ -40,18 +48,19 @@ class PlanSharding:
             )
             if (is_sharded_fill and step.types[0].shape) or any(slot in self.axes for slot in step.operands):
                 try:
-                    self._assign_rule(step)
+                    self._assign_rule(step, truncates)
                 except Error as error:
                     raise step.node.locate(error) from None
         for write in program.writes:
             check_storable(write.name, self.axes.get(write.slot))
 
-    def _assign_rule(self, step: Step) -> None:
+    def _assign_rule(self, step: Step, truncates: bool) -> None:
         node = step.node
         if node.op.sharding is None:
             raise no_rule_error(node.op.name, "use it on what you select from the sharded tensor")
-        rule = self.rules[node.position] = RULES[node.op.sharding]
         axes = [None if slot is None else self.axes.get(slot) for slot in step.operands]
+        is_truncation = truncates and step.is_prefix and node.op.sharding is Sharding.SLICE and axes[0] == 0
+        rule = self.rules[node.position] = TRUNCATE if is_truncation else RULES[node.op.sharding]
         axis = rule.infer_axis(node.message, step.types[0].shape, *operand_specs(node, step.given, axes))
         if axis is not None:
             self.axes.update(dict.fromkeys(node.outputs, axis))

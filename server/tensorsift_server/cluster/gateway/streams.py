@@ -39,7 +39,7 @@ class Download(Piped):
 
     @classmethod
     async def open(cls, shard_txn: ShardTransaction, x: ShardedValue) -> "Download":
-        """Start computing `x` on its shards. They pin what it reads, so later writes do not change it."""
+        """Start computing `x` on its shards. They keep its snapshot, so later writes do not change it."""
         readers = await shard_txn.open_readers(
             {shard: [x.parts[shard]] for shard in shard_txn.partitioning.shards_holding(x.extent)}
         )

@@ -32,7 +32,7 @@ _TXN_IDS = itertools.count()
 class ShardTransaction:
     """Coordinator state for one call's messages to the shards, including its two-phase commit.
 
-    Shards keep the call's uploads, downloads and prepared writes under its transaction id, until `close`.
+    Shards keep the call's transfers, snapshot and prepared writes under its transaction id, until `close`.
     """
 
     def __init__(self, clients: Sequence[ShardClient], host: CachingAllocator, deadline: float) -> None:
@@ -46,6 +46,9 @@ class ShardTransaction:
         self._with_state: set[int] = set()
         #: The shards that were asked to prepare.
         self._participants: set[int] = set()
+        #: By shard: the request to retain the call's versions, and whether that has failed.
+        self._retaining: dict[int, asyncio.Task[None]] = {}
+        self._overtaken: set[int] = set()
         self._decided: asyncio.Future[None] | None = None
         self._commits: dict[int, asyncio.Task[None]] = {}
         #: Whether the gateway's journal has the decision to commit. Nothing may then be aborted.
@@ -57,6 +60,8 @@ class ShardTransaction:
         client, in_flight = self._clients[shard], self._in_flight[shard]
         if not client.session:
             raise client.unavailable()
+        if shard in self._overtaken:
+            raise self._snapshot_lost(shard)
         session = self._sessions.setdefault(shard, client.session)
         task = client.spawn(client.send(session, method, self._txn_id, *arguments))
         in_flight.add(task)
@@ -73,7 +78,9 @@ class ShardTransaction:
         stateless = set(outputs) - self._with_state
         replies = await self._call_shards("run", programs)
         # A reply that fits in one chunk leaves no state on its shard.
-        if finished := {shard for shard in stateless if not replies[shard].cursor}:
+        if finished := {
+            shard for shard in stateless.difference(self._retaining) if not replies[shard].cursor
+        }:
             counters.count("cluster.reply.single_message", len(finished))
             self._with_state -= finished
         return {shard: ReplyReader(self, shard, reply) for shard, reply in replies.items()}
@@ -82,6 +89,21 @@ class ShardTransaction:
         """Compute each shard's expressions on that shard, and return the arrays by shard."""
         readers = await self.open_readers(outputs)
         return await _await_all({shard: reader.read_arrays() for shard, reader in readers.items()})
+
+    def retain(self, shard: int, etags: Mapping[str, str]) -> asyncio.Task[None]:
+        """Have a shard keep these versions until `close`. If it does not, the call can no longer use it."""
+
+        async def confirm(reply: asyncio.Task[None] | None) -> None:
+            with contextlib.suppress(Error):
+                if reply:
+                    return await self._clients[shard].await_reply(reply, time.monotonic() + APPLY_SECONDS)
+            self._overtaken.add(shard)
+
+        if shard not in self._retaining:
+            counters.count("cluster.snapshot.retained")
+            reply = self.post(shard, "retain", etags) if self._clients[shard].session else None
+            self._retaining[shard] = self._clients[shard].spawn(confirm(reply))
+        return self._retaining[shard]
 
     async def prepare(self, writes: Mapping[int, Mapping[str, Expr]]) -> dict[int, dict[str, str]]:
         """Have each shard make its writes durable but not visible. Return their etags, by shard and name."""
@@ -130,6 +152,8 @@ class ShardTransaction:
             try:
                 return await self.await_reply(shard, task)
             except Error as error:
+                if shard in self._overtaken:
+                    raise self._snapshot_lost(shard) from None
                 caveat = ", which counts only its own rows" if isinstance(error, InvalidArgument) else ""
                 raise programs[shard].relocate(error, f" on shard {shard}{caveat}") from None
 
@@ -157,6 +181,12 @@ class ShardTransaction:
             await client.send(session, "release", self._txn_id)
         except Error as error:
             client.end_session(session, error)
+
+    @staticmethod
+    def _snapshot_lost(shard: int) -> Unavailable:
+        return Unavailable(
+            "SHARD_UNAVAILABLE", f"shard {shard} could not keep this call's snapshot; try again"
+        )
 
     def _mark_decided(self) -> None:
         if self._decided and not self._decided.done():

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tensorsift import Conflict, DataLoss
 from tensorsift_server.device.placement import DevicePool
@@ -11,8 +12,17 @@ from tensorsift_server.errors import quoted
 from tensorsift_server.execute.call import Call, Result
 from tensorsift_server.execute.executor import LocalExecutor
 from tensorsift_server.execute.transaction import Transaction
+from tensorsift_server.store.entry import Entry
 from tensorsift_server.store.journal import Commit
+from tensorsift_server.store.latches import Reader
 from tensorsift_server.store.store import Store
+
+
+class Retained(NamedTuple):
+    """Versions that a call of the gateway may still ask for, and the parked reader that keeps them."""
+
+    snapshot: dict[str, Entry]
+    reader: Reader
 
 
 @dataclass
@@ -37,10 +47,36 @@ class Participant:
         self.store, self.engine = store, self._local.engine
         self._prepared: dict[str, _PreparedTxn] = {}
 
-    async def run(self, call: Call) -> Result:
-        """Run a call that only reads."""
+    async def retain(self, etags: Mapping[str, str]) -> Retained:
+        """Keep these versions readable through later commits, until their reader is closed."""
+        await self.commit_matching(set(etags.values()))
+        reader = await self.store.open_reader(frozenset(etags))
+        found = filter(None, map(self.store.catalogue.find, etags))
+        snapshot = {
+            entry.name: entry for entry in found if entry.etag == etags[entry.name] and not entry.damage
+        }
+        reader.views = {name: entry.view for name, entry in snapshot.items()}
+        reader.park()
+        return Retained(snapshot, reader)
+
+    async def run(self, call: Call, retained: Callable[[], Retained | None]) -> Result:
+        """Run a call that only reads. If a commit has replaced its versions, `retained` gives them."""
         with self._stale_etag_as_data_loss(call):
-            return await self._local.run(call)
+            try:
+                return await self._local.run(call)
+            except Conflict:
+                kept = retained()
+                if not kept or not kept.snapshot.keys() >= call.etags.keys():
+                    raise
+        transaction, snapshot = (
+            Transaction(self.store, call),
+            {name: kept.snapshot[name] for name in call.etags},
+        )
+        views = {name: entry.view for name, entry in snapshot.items()}
+        with contextlib.closing(self.store.latches.open_parked(views, kept.reader)) as reader:
+            transaction.snapshot, transaction.reader = snapshot, reader
+            plan = await self.engine.plan(call, snapshot)
+            return transaction.make_result(await self.engine.run(call, plan, snapshot, reader))
 
     async def prepare(self, call: Call, on_prepare: Callable[[str], None]) -> dict[str, str]:
         """Make the call's writes durable but not visible, and return their etags by name.
@@ -53,7 +89,7 @@ class Participant:
         try:
             with self._stale_etag_as_data_loss(call):
                 snapshot = transaction.take_snapshot()
-            outcome = await self.engine.run(call, snapshot)
+            outcome = await self.engine.run(call, await self.engine.plan(call, snapshot), snapshot)
             entries, patches = await self.store.prepare(outcome.changes)
         except BaseException:
             transaction.unlock()

@@ -4,8 +4,8 @@ Each message is a method of `Shard`, whose name it has without the underscore:
 
 - `attach` starts a session. Every other message is refused unless it names the current session.
 - `watch` and `status` report on the shard.
-- `begin_upload`, `upload_chunk`, `run`, `read_chunk` and `prepare` keep state under a transaction id.
-- `commit` applies the writes prepared under that id. `release` aborts any others, and frees the state.
+- `begin_upload`, `upload_chunk`, `retain`, `run`, `read_chunk` and `prepare` keep a transaction's state.
+- `commit` applies the writes prepared under its id. `release` aborts any others, and frees the state.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ from tensorsift_server.cluster.protocol import (
     UploadedPart,
     input_names,
 )
-from tensorsift_server.cluster.shard.participant import Participant
+from tensorsift_server.cluster.shard.participant import Participant, Retained
 from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.execute.call import Call, Result
 from tensorsift_server.execute.request import Request
@@ -57,17 +57,21 @@ class _TxnState:
     uploads: dict[int, tuple[View, Array]] = field(default_factory=dict)
     #: By cursor: a result, and the chunks of it that are still to be read.
     downloads: dict[int, tuple[Result, AsyncIterator[bytes]]] = field(default_factory=dict)
+    retained: Retained | None = None
     prepared_ids: list[str] = field(default_factory=list)
     trace: Trace = field(default_factory=lambda: Trace("shard"), compare=False)
 
     async def stop(self) -> None:
-        """Cancel the running messages, and free the uploads and downloads. Prepared writes are kept."""
+        """Cancel the running messages, and free all but the prepared writes."""
         for task in self.running:
             task.cancel()
         await asyncio.gather(*self.running, return_exceptions=True)
         self.uploads.clear()
         while self.downloads:
-            _unpin(self.downloads.popitem()[1][0])
+            self.downloads.popitem()[1][0].close()
+        if self.retained:
+            self.retained.reader.close()
+            self.retained = None
 
 
 class Shard:
@@ -216,7 +220,7 @@ class Shard:
     # Uploads, calls and downloads
 
     async def _begin_upload(self, txn: _TxnState, position: int, dtype: DType, shape: Shape) -> None:
-        view = self._pool.host.memory.empty(dtype, shape)
+        view = self._pool.host.memory.empty_to_store(dtype, shape)
         txn.uploads[position] = view, bytes_of(view)
 
     async def _upload_chunk(self, txn: _TxnState, position: int, chunk: Array) -> None:
@@ -229,8 +233,11 @@ class Shard:
             await self._make_call(txn, shard_call), txn.prepared_ids.append
         )
 
+    async def _retain(self, txn: _TxnState, etags: Mapping[str, str]) -> None:
+        txn.retained = await self._participant.retain(etags)
+
     async def _run(self, txn: _TxnState, shard_call: ShardCall) -> ShardReply:
-        result = await self._participant.run(await self._make_call(txn, shard_call))
+        result = await self._participant.run(await self._make_call(txn, shard_call), lambda: txn.retained)
         cursor = next(self._cursors)
         txn.downloads[cursor] = result, self._reply_chunks(result)
         chunk = await self._read_chunk(txn, cursor)
@@ -242,7 +249,7 @@ class Shard:
         chunk = await anext(reply_chunks)
         if len(chunk) < SHARD_CHUNK_BYTES:
             del txn.downloads[cursor]
-            _unpin(result)
+            result.close()
         return chunk
 
     async def _reply_chunks(self, result: Result) -> AsyncIterator[bytes]:
@@ -269,11 +276,6 @@ class Shard:
         ]
         request = Request(self._pool.host.memory, txn.trace)
         return Call(request, program, inputs, shard_call.literals, etags=shard_call.etags)
-
-
-def _unpin(result: Result) -> None:
-    if result.pin:
-        result.pin.release()
 
 
 def _session_ended() -> Unavailable:

@@ -8,7 +8,7 @@ import xxhash
 from tensorsift import InvalidArgument
 from tensorsift._shared import wire
 from tensorsift.v1 import service_pb2
-from tensorsift_server.device.allocator import CachingAllocator, size_class
+from tensorsift_server.device.allocator import CachingAllocator, tight_capacity
 from tensorsift_server.execute.call import Call, Sink
 from tensorsift_server.ir.dtypes import bytes_of
 from tensorsift_server.plan.validate import reject_unknown_fields
@@ -39,10 +39,10 @@ class Upload:
         self._digests = call.digests
         self._hashers = {position: xxhash.xxh3_128() for position in streamed if call.has_receipt}
         held = streamed.difference(sinks)
-        host.check_possible(sum(size_class(call.inputs[position].nbytes) for position in held))
+        host.check_possible(sum(tight_capacity(call.inputs[position].nbytes) for position in held))
         for position in held:
             declared = call.inputs[position]
-            call.inputs[position] = view = host.empty(declared.dtype, declared.shape)
+            call.inputs[position] = view = host.empty_to_store(declared.dtype, declared.shape)
             self._buffers[position] = bytes_of(view).data
 
     async def feed(self, raw: bytes) -> None:

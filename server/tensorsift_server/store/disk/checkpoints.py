@@ -2,7 +2,8 @@
 
 The checkpoint is fuzzy: the tensor is copied a step at a time, so the copy may include parts of later
 patches. That is harmless: a patch holds final values, reaches memory only after the disk, and is applied
-again by every start.
+again by every start. If the tensor is shortened meanwhile, zeros stand for the bytes that it lost: they lie
+past its end, or a later patch writes them.
 """
 
 import asyncio
@@ -12,6 +13,8 @@ import logging
 import sqlite3
 import time
 from collections.abc import Mapping
+
+import numpy as np
 
 from tensorsift import Error, NotFound, Unavailable
 from tensorsift._shared.dtypes import Array
@@ -62,14 +65,21 @@ class Checkpoints:
 
         Call it under the name's lock, when the tensor in memory, of `nbytes`, has every patch of its chain.
         """
-        chain, unit = self._chains[name], max(nbytes, MIN_TENSOR_BYTES)
-        if chain.replay_cost > OVERDUE * unit and chain in self._running:
+        chain = self._chains[name]
+        if chain.replay_cost > OVERDUE * max(nbytes, MIN_TENSOR_BYTES) and chain in self._running:
             await asyncio.wait([self._running[chain]])
-        if chain.replay_cost > DUE * unit and chain not in self._running and chain not in self._paused:
-            whole = Segment(chain.id, chain.last, 0, nbytes)
-            work = self._checkpoint(name, chain, whole, chain.replay_cost)
+        self.start_if_due(name, nbytes)
+
+    def start_if_due(self, name: str, nbytes: int) -> bool:
+        """As `before_patch`, without waiting. Returns False if one is due and cannot start yet."""
+        chain = self._chains[name]
+        if chain.replay_cost > DUE * max(nbytes, MIN_TENSOR_BYTES):
+            if chain in self._running or chain in self._paused:
+                return False
+            work = self._checkpoint(name, chain, Segment(chain.id, chain.last, 0, nbytes), chain.replay_cost)
             # An empty context, so that the work is not added to the trace of the call that started it.
             self._running[chain] = asyncio.create_task(work, context=contextvars.Context())
+        return True
 
     def maintain(self) -> None:
         self._paused = {chain: until for chain, until in self._paused.items() if until > time.monotonic()}
@@ -121,9 +131,9 @@ class Checkpoints:
             device = entry.device
             if device.fault:  # Its memory may lack a patch.
                 raise Unavailable("DEVICE_LOST", f"{device.name} has failed")
-            return await self._segment_store.run(
-                download, device, byte_range(entry.view, start, nbytes), device=device
-            )
+            left = byte_range(entry.view, min(start, entry.view.nbytes), nbytes)
+            part = await self._segment_store.run(download, device, left, device=device)
+            return part if len(part) == nbytes else np.pad(part, (0, nbytes - len(part)))
 
 
 def _replace(db: sqlite3.Connection, whole: Segment) -> list[str | None]:

@@ -147,6 +147,10 @@ class DiskJournal:
         await self._segment_store.drop(added, await self._database.write(change, frees=True))
         self._prepared.pop(transaction, None)
 
+    def compact(self, name: str, nbytes: int) -> bool:
+        assert self._checkpoints
+        return self._checkpoints.start_if_due(name, nbytes)
+
     async def maintain(self) -> None:
         if self._checkpoints:
             self._checkpoints.maintain()
@@ -175,7 +179,7 @@ class DiskJournal:
             view, device = entry.view, entry.device
             if patch := commit.patches.get(entry.name):
                 chain, last = self._chains[entry.name].id, self._chains[entry.name].last
-                if patch.values.size:
+                if patch.rows.values.size:
                     await self._checkpoints.before_patch(entry.name, patch.base.nbytes)
                     last += 1
                     pending_segments.append(PendingSegment.of_patch(chain, last, device, patch))

@@ -12,9 +12,8 @@ import numpy as np
 from tensorsift import ResourceExhausted
 from tensorsift._shared.dtypes import Array
 from tensorsift_kernels.backend import DeviceError
-from tensorsift_kernels.cpu.runtime.memory import HUGE_PAGE_BYTES
 from tensorsift_kernels.view import View
-from tensorsift_server.device.allocator import size_class
+from tensorsift_server.device.allocator import tight_capacity
 from tensorsift_server.device.device import Device
 from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.ir.context import Context
@@ -52,13 +51,13 @@ def assign_devices(records: Iterable[Record], pool: DevicePool) -> dict[str, Dev
     room[pool.host] -= sum(entry_bytes(record.name) for record in records)
     by_name, devices = {device.name: device for device in pool.devices}, {}
     for record in records:
-        if (own := by_name.get(record.device)) and _capacity(record, own) <= room[own]:
+        if (own := by_name.get(record.device)) and _capacity(record) <= room[own]:
             devices[record.name] = own
-            room[own] -= _capacity(record, own)
+            room[own] -= _capacity(record)
     for record in records:
         if record.name not in devices:
             devices[record.name] = other = max(pool.devices, key=room.__getitem__)
-            room[other] -= _capacity(record, other)
+            room[other] -= _capacity(record)
     for device, left in room.items():
         if left < 0:
             advice = "raise --memory" if device is pool.host else "add a device, such as --device cpu"
@@ -76,14 +75,20 @@ def damaged(record: Record, host: Device, damage: str) -> Loaded:
 
 
 class Loader:
-    """Replays chains of segments, and verifies every checksum. Damage is returned, not raised."""
+    """Replays chains of segments, and verifies every checksum. Damage is returned, not raised.
+
+    Bytes past the end of the tensor are from before it was shortened, and are left out.
+    """
 
     def __init__(self, db: sqlite3.Connection, data_dir: DataDir, host: Device) -> None:
         self._db, self._data_dir, self._host = db, data_dir, host
         self._step = np.empty(STEP_BYTES, np.uint8)
 
     def load(self, record: Record, device: Device) -> Loaded:
-        view, replay_cost = _allocate(record, device), 0
+        view, replay_cost = (
+            device.memory.empty_to_store(DTYPE_OF_NUMPY[np.dtype(record.dtype)], record.shape),
+            0,
+        )
         try:
             first = self._latest_whole(record)
             segments = self._db.execute(
@@ -127,7 +132,7 @@ class Loader:
                 if segment.row_bytes:
                     self._verify(source, segment, None, device)
                     self._patch(source, segment, view, device)
-                elif segment.size > view.nbytes or segment.size % view.dtype.size:
+                elif segment.size % view.dtype.size:
                     raise Corruption("does not fit the tensor")
                 else:
                     self._verify(source, segment, view, device)
@@ -138,15 +143,15 @@ class Loader:
 
     def _verify(self, source: _Source, segment: Segment, out: View | None, device: Device) -> None:
         """Read the segment and verify its checksum. With `out`, also copy its bytes to the start of that."""
-        hasher = segment.hasher()
-        for start in range(0, segment.size, STEP_BYTES):
-            size = min(STEP_BYTES, segment.size - start)
-            part = (
-                self._fill(source, byte_range(out, start, size), device)
-                if out
-                else _read_into(source, self._step[:size])
-            )
-            hasher.update(part.data)
+        hasher, kept = segment.hasher(), 0
+        if out:
+            kept = min(segment.size, out.nbytes)
+            for start in range(0, kept, STEP_BYTES):
+                hasher.update(
+                    self._fill(source, byte_range(out, start, min(STEP_BYTES, kept - start)), device).data
+                )
+        for start in range(kept, segment.size, STEP_BYTES):
+            hasher.update(_read_into(source, self._step[: min(STEP_BYTES, segment.size - start)]).data)
         if hasher.digest() != segment.checksum:
             raise Corruption("fails its checksum")
 
@@ -166,17 +171,22 @@ class Loader:
         for done in range(0, count, at_once):
             source.seek(done * POSITION.itemsize)
             positions = np.frombuffer(source.read(min(at_once, count - done) * POSITION.itemsize), POSITION)
-            first, last = int(positions[0]), int(positions[-1])
-            if (last + 1) * length > view.nbytes:
-                raise Corruption("does not fit the tensor")
             source.seek(count * POSITION.itemsize + done * length)
-            if last - first < len(positions):  # Sorted and distinct, so the rows are consecutive.
-                end = (last + 1) * length
-                for start in range(first * length, end, STEP_BYTES):
-                    self._fill(source, byte_range(view, start, min(STEP_BYTES, end - start)), device)
-            else:
-                rows = _read_into(source, self._step[: len(positions) * length]).reshape(-1, length)
-                self._put_rows(byte_range(view, 0, (last + 1) * length), positions, rows, device)
+            whole, begun = positions.searchsorted([view.nbytes // length, -(-view.nbytes // length)]).tolist()
+            if whole and positions[whole - 1] - positions[0] >= whole:
+                rows = _read_into(source, self._step[: whole * length]).reshape(-1, length)
+                end = (int(positions[whole - 1]) + 1) * length
+                self._put_rows(byte_range(view, 0, end), positions[:whole], rows, device)
+            elif whole:  # Sorted and distinct, so the rows are consecutive.
+                self._fill_range(source, view, int(positions[0]) * length, whole * length, device)
+            if begun > whole:
+                self._fill_range(
+                    source, view, view.nbytes - view.nbytes % length, view.nbytes % length, device
+                )
+
+    def _fill_range(self, source: _Source, view: View, first: int, nbytes: int, device: Device) -> None:
+        for start in range(first, first + nbytes, STEP_BYTES):
+            self._fill(source, byte_range(view, start, min(STEP_BYTES, first + nbytes - start)), device)
 
     def _put_rows(self, out: View, positions: Array, rows: Array, device: Device) -> None:
         if device is self._host:  # With NumPy, so that no start waits for a compile.
@@ -213,26 +223,5 @@ def _nbytes(record: Record) -> int:
     return math.prod(record.shape) * np.dtype(record.dtype).itemsize
 
 
-def _capacity(record: Record, device: Device) -> int:
-    """The bytes of budget to load a tensor into.
-
-    A tensor that grew by appends was charged by the huge page, not by its size class, and must fit the same
-    budget again.
-    """
-    nbytes = _nbytes(record)
-    pages = nbytes + -nbytes % HUGE_PAGE_BYTES
-    return (
-        min(pages, size_class(nbytes))
-        if device.name == "cpu" and nbytes > HUGE_PAGE_BYTES
-        else size_class(nbytes)
-    )
-
-
-def _allocate(record: Record, device: Device) -> View:
-    dtype, nbytes = DTYPE_OF_NUMPY[np.dtype(record.dtype)], _nbytes(record)
-    if _capacity(record, device) < size_class(nbytes):
-        lease = device.memory.lease(HUGE_PAGE_BYTES)
-        if device.memory.grow(lease, nbytes):
-            return View(lease, dtype, record.shape)
-        del lease
-    return device.memory.empty(dtype, record.shape)
+def _capacity(record: Record) -> int:
+    return tight_capacity(_nbytes(record))

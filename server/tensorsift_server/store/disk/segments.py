@@ -19,7 +19,7 @@ from tensorsift_kernels.backend import DeviceError
 from tensorsift_kernels.view import View
 from tensorsift_server.device.device import Device
 from tensorsift_server.ir.dtypes import bytes_of
-from tensorsift_server.ir.values import Patch
+from tensorsift_server.ir.patch import Patch
 from tensorsift_server.store.disk.data_dir import DataDir, open_private
 
 #: The largest inline segments. The database writes each byte twice, while a file takes two more syncs. Whole
@@ -77,10 +77,10 @@ class PendingSegment(NamedTuple):
 
     @classmethod
     def of_patch(cls, chain: str, number: int, device: Device, patch: Patch) -> PendingSegment:
-        values = patch.values
-        size = values.nbytes + len(patch.positions) * POSITION.itemsize
+        positions, _, values = patch.rows
+        size = values.nbytes + len(positions) * POSITION.itemsize
         segment = Segment(chain, number, values.shape[1] * values.dtype.size, size)
-        return cls(segment, device, values, patch.positions)
+        return cls(segment, device, values, positions)
 
     def parts(self) -> Iterator[Array]:
         if self.positions is not None:
