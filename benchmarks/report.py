@@ -56,6 +56,7 @@ def publish(record: Record) -> None:
         "search": (_searches, [search for search in searches if "peer" in search]),
         "throughput": (_measures, [search for search in searches if "peer" not in search]),
         "updates": (_updates, _figures(record, "updates")),
+        "load": (_load, _figures(record, "mixed", "load")),
         "sweep": (_sweep, cases),
         "worst": (_worst, cases),
         "scaling": (_scaling, _figures(record, "scaling")),
@@ -135,6 +136,14 @@ def _searches(searches: list[Figure]) -> str:
 def _updates(writes: list[Figure]) -> str:
     rows = ([write[key] for key in ("name", "large_ms", "small_ms", "value")] for write in writes)
     return _table(["Write", "1 GiB, ms", "10 MiB, ms", "Ratio"], rows)
+
+
+def _load(calls: list[Figure]) -> str:
+    rows = (
+        [call["name"], f"{call['calls']:,}", call["median_ms"], call["value"], call["slowest_ms"]]
+        for call in calls
+    )
+    return _table(["Call", "Count", "Median ms", "p99 ms", "Slowest ms"], rows)
 
 
 def _scaling(figures: list[Figure]) -> str:

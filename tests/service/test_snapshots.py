@@ -191,7 +191,7 @@ def test_searches_equal_their_snapshots_while_commits_pass_them(
     local, backend, rng, monkeypatch, queries, mask
 ):
     """Scores are whole numbers with many ties, and each commit rewrites some of the best rows."""
-    monkeypatch.setattr(scheduler, "SLICE_SECONDS", 0)
+    monkeypatch.setattr(scheduler, "SHORT_SLICE_SECONDS", 0)
     length = 2500 if backend == "ptx" else 140_000 if queries == 2 else 30_000
     shape = (length, 56 if backend == "ptx" and queries == 2 else 32)
     table, live = rng.integers(-3, 4, shape).astype("f4"), rng.random(length) < 0.5

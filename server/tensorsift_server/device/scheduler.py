@@ -13,7 +13,6 @@ import contextlib
 import heapq
 import itertools
 import math
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
@@ -23,7 +22,9 @@ from tensorsift_kernels.launch import Launch
 
 #: Jobs up to this size have workers of their own, and are not sliced.
 EXPRESS_BYTES = 16 << 20
-SLICE_SECONDS = 0.01
+#: How long a slice lasts if another job is waiting, and if a commit is. The writers of one name commit one by
+#: one, so the second limits their rate.
+SLICE_SECONDS, SHORT_SLICE_SECONDS = 0.01, 0.004
 #: The classes of express jobs, of one slice of a long job, and of a wait of unknown length. Long jobs'
 #: classes lie between the last two.
 EXPRESS, SLICE, UNBOUNDED = 0, 1, 1 << 10
@@ -134,8 +135,8 @@ class Job:
         self._workers, self._launch, self._latch = workers, launch, latch
         self._synchronize, self._before_slice = synchronize, before_slice
         self._loop = asyncio.get_running_loop()
-        #: When the running slice began, and the timer that will end it.
-        self._began = math.inf
+        #: When the running slice began and is to end, and the timer that will end it.
+        self._began = self._ends = math.inf
         self._timer: asyncio.TimerHandle | None = None
         self._paused: asyncio.Task[None] | None = None
 
@@ -168,11 +169,15 @@ class Job:
     def review(self) -> None:
         """Arrange for the slice to end on time, if anything is waiting for that."""
         launch, latch = self._launch, self._latch
-        if not launch or self._timer or self._began == math.inf:
+        if not launch or self._began == math.inf:
             return
-        if self._workers.is_contended(self) or (latch and latch.is_wanted):
-            left = self._began + SLICE_SECONDS - time.monotonic()
-            self._timer = self._loop.call_later(left, setattr, launch.slice_over, "value", 1)
+        is_wanted = latch and latch.is_wanted
+        if is_wanted or self._workers.is_contended(self):
+            end = self._began + (SHORT_SLICE_SECONDS if is_wanted else SLICE_SECONDS)
+            if end < self._ends:
+                if self._timer:
+                    self._timer.cancel()
+                self._ends, self._timer = end, self._loop.call_at(end, setattr, launch.slice_over, "value", 1)
 
     def switch(self) -> None:
         self._synchronize()
@@ -230,12 +235,12 @@ class Job:
         if latch:
             await latch.resume(SLICE)
         self._before_slice()
-        self._began = time.monotonic()
+        self._began = self._loop.time()
         for job in workers.running:
             job.review()
 
     def _end_slice(self) -> None:
-        self._began = math.inf
+        self._began = self._ends = math.inf
         if self._timer:
             self._timer.cancel()
             self._timer = None

@@ -19,6 +19,8 @@ from tensorsift_server.cli.files import metadata
 from tensorsift_server.cli.files.errors import check_suffix, translate_errors
 from tensorsift_server.cli.files.metadata import CHECKSUM_KEY, RECORDS_KEY, Description, Layout
 
+#: A file is synced this often as it is written. One long sync would stall the commits of a server on that disk.
+SYNC_BYTES = 8 << 20
 _SAFETENSORS_LABELS = {name: label for label, name in metadata.SAFETENSORS_DTYPES.items()}
 
 #: The next bytes of one tensor.
@@ -46,7 +48,7 @@ def write_tensors(path: Path, tensors: _Tensors, chunks: Iterator[Chunk]) -> Non
     ):
         temporary = Path(folder, f"draft{suffix}")
         with temporary.open("wb") as file:
-            _WRITERS[suffix](file, tensors, chunks)
+            _WRITERS[suffix](file, tensors, _synced_in_steps(file, chunks))
             for _ in chunks:  # Exhaust the iterator, which may have checks after the last byte.
                 raise InvalidArgument(
                     "BAD_FILE", f"cannot write {path}: more bytes came than it has room for"
@@ -64,6 +66,16 @@ def write_tensors(path: Path, tensors: _Tensors, chunks: Iterator[Chunk]) -> Non
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+
+
+def _synced_in_steps(file: IO[bytes], chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    unsynced = 0
+    for chunk in chunks:
+        if unsynced >= SYNC_BYTES:
+            os.fsync(file)
+            unsynced = 0
+        unsynced += len(chunk)
+        yield chunk
 
 
 def _copy_access(old: Path, new: Path) -> None:
