@@ -52,7 +52,9 @@ def _search(c: ts.Client, rng: np.random.Generator, _: Path) -> None:
 def _back_up(c: ts.Client, _: np.random.Generator, folder: Path) -> None:
     """Each is a new file, on the data folder's disk. Freeing an old one would time the file system."""
     command = [sys.executable, "-m", "tensorsift_server", "get", "--all", "--server", c.address]
-    subprocess.run([*command, "-o", folder / f"{time.time_ns()}.safetensors"], check=True, capture_output=True)
+    subprocess.run(
+        [*command, "-o", folder / f"{time.time_ns()}.safetensors"], check=True, capture_output=True
+    )
 
 
 def _update(c: ts.Client, rng: np.random.Generator, _: Path) -> None:
@@ -119,6 +121,9 @@ class _AlwaysWanted:
 
     def suspend(self, job_class: int) -> None:
         pass
+
+    def try_resume(self, job_class: int) -> bool:
+        return False
 
     async def resume(self, job_class: int) -> None:
         pass

@@ -82,7 +82,7 @@ def test_streaming_kernels_access_16_bytes(ptx):
         assert re.search("st" + wide, text), name
     for name, text in variants(ptx, "compact._compact"):
         assert re.search("ld" + wide, text), name
-    for name, text in variants(ptx, "gather_elements._gather_items"):
+    for name, text in variants(ptx, "gather_elements.gather_items_kernel"):
         assert re.search("st" + wide, text), name
 
 

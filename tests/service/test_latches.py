@@ -3,15 +3,17 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import threading
 
 import pytest
 
 from tensorsift_kernels.cpu.backend import CpuBackend
-from tensorsift_kernels.launch import Cancelled, Launch
+from tensorsift_kernels.launch import Launch
 from tensorsift_server.device import device as devices
 from tensorsift_server.device.scheduler import EXPRESS, EXPRESS_BYTES, SLICE, class_of
 from tensorsift_server.store.latches import Latches
+from tests.support.servers import wait_until
 
 LONG, LONGER = SLICE + 1, SLICE + 2
 
@@ -110,6 +112,7 @@ class Spinner:
 
     def _spin(self):
         self.started.set()
+        _scratch = self.launch.alloc.lease(100)
         while not self.end.wait(0.001):
             self.launch.pause()
 
@@ -136,7 +139,7 @@ async def test_a_job_passes_longer_ones_but_not_those_of_its_own_class(device):
 
 
 @in_event_loop
-async def test_a_paused_job_can_be_cancelled_and_gives_back_its_worker(device):
+async def test_a_paused_job_can_be_cancelled_and_gives_back_its_worker_and_memory(device):
     paused, release = Spinner(device, 1 << 40), threading.Event()
     await asyncio.to_thread(paused.started.wait, 30)
     started = threading.Barrier(3)
@@ -148,8 +151,12 @@ async def test_a_paused_job_can_be_cancelled_and_gives_back_its_worker(device):
     paused.task.cancel()
     with pytest.raises(asyncio.CancelledError):
         await paused.task
-    with pytest.raises(Cancelled):
-        paused.launch.check()
+    del paused
+    gc.disable()  # Its memory must not wait for a collection.
+    try:
+        await asyncio.to_thread(wait_until, lambda: not device.memory.used, 10)
+    finally:
+        gc.enable()
     release.set()
     await asyncio.gather(*hogs)
     both = threading.Barrier(2)

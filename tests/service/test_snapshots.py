@@ -11,7 +11,7 @@ import pytest
 
 import tensorsift as ts
 from tensorsift_kernels import counters
-from tensorsift_server.device import scheduler
+from tensorsift_server.device import device, scheduler
 from tensorsift_server.execute.transaction import Transaction
 from tests.support import reference
 from tests.support.arrays import DTYPES, assert_same
@@ -192,8 +192,12 @@ def test_searches_equal_their_snapshots_while_commits_pass_them(
 ):
     """Scores are whole numbers with many ties, and each commit rewrites some of the best rows."""
     monkeypatch.setattr(scheduler, "SHORT_SLICE_SECONDS", 0)
+    if backend != "cpu":  # Make small scans long jobs, of several slabs.
+        local.pool.devices[0].backend.slab_bytes = 1
+        for module in scheduler, device:
+            monkeypatch.setattr(module, "EXPRESS_BYTES", MIB // 4)
     length = 2500 if backend == "ptx" else 140_000 if queries == 2 else 30_000
-    shape = (length, 56 if backend == "ptx" and queries == 2 else 32)
+    shape = (length, 56 if backend == "ptx" and queries == 2 else 8 if backend == "ptx" else 32)
     table, live = rng.integers(-3, 4, shape).astype("f4"), rng.random(length) < 0.5
     versions = [(table, live)]
     asyncio.run(local.run(store={"t": table, "live": live, "version": [0]}))

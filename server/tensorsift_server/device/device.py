@@ -7,7 +7,7 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tensorsift import Error, ResourceExhausted, Unavailable
 from tensorsift_kernels import counters
@@ -81,24 +81,22 @@ class Device:
             if latch:
                 await latch.resume(EXPRESS)
             return work()
-        workers, trace = self._workers[traffic <= EXPRESS_BYTES], TRACE.get()
         if traffic <= EXPRESS_BYTES:
             counters.count("job.express")
+        workers, trace = self._workers[traffic <= EXPRESS_BYTES], TRACE.get()
+        work = functools.partial(self._work, work, trace, trace.phase)
         before_slice = functools.partial(self._spare_a_core, launch)
-        job = Job(workers, class_of(traffic), launch, latch, self.backend.synchronize, before_slice)
-        phase = trace.phase
         trace.enter("queue")
-        try:
-            await job.start()
-            return await self._on_thread(workers, work, phase, job.cancel)
-        finally:
-            job.finish()
+        job = Job(workers, work, class_of(traffic), launch, latch, self.backend.synchronize, before_slice)
+        return await self._run_job(job)  # type: ignore[no-any-return]
 
     async def run_now(self, work: Callable[[], _Result], traffic: int) -> _Result:
         """Run a step of a commit. It takes no worker, since the jobs that have them may be waiting for it."""
         if self.runs_inline and traffic <= INLINE_BYTES:
             return work()
-        return await self._on_thread(self._workers[True], work, TRACE.get().phase)
+        trace = TRACE.get()
+        job = Job(self._workers[True], functools.partial(self._work, work, trace, trace.phase), EXPRESS)
+        return await self._run_job(job, needs_worker=False)  # type: ignore[no-any-return]
 
     def error_for(self, failure: DeviceError) -> Error:
         """The error for the call that met this failure. A fault also takes the device out of the pool."""
@@ -119,19 +117,13 @@ class Device:
             launch.spare_cores = int(time.monotonic() - self._tiny_call_times[0] < BUSY_SECONDS)
             counters.count("job.spare_core", launch.spare_cores)
 
-    async def _on_thread(
-        self,
-        workers: Workers,
-        work: Callable[[], _Result],
-        phase: Phase,
-        cancel: Callable[[], None] | None = None,
-    ) -> _Result:
-        with workers.thread() as thread:
-            try:
-                submitted = thread.submit(self._work, work, TRACE.get(), phase)
-                return await to_completion(asyncio.wrap_future(submitted), cancel)
-            except DeviceError as failure:
-                raise self.error_for(failure) from None
+    async def _run_job(self, job: Job, needs_worker: bool = True) -> Any:
+        try:
+            return await to_completion(await job.submit(needs_worker), job.cancel)
+        except DeviceError as failure:
+            raise self.error_for(failure) from None
+        finally:
+            job.close()
 
     def _work(self, job: Callable[[], _Result], trace: Trace, phase: Phase) -> _Result:
         TRACE.set(trace)

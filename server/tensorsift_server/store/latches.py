@@ -12,6 +12,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import enum
+import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -63,6 +64,9 @@ class Reader:
         elif job_class > self.job_class:
             self._latches.raise_class(self, job_class)
 
+    def try_resume(self, job_class: int) -> bool:
+        return self._latches.try_resume([self], job_class)
+
     async def resume(self, job_class: int) -> None:
         if self.state is _State.PARKED or job_class > self.job_class:
             await self._latches.resume([self], job_class)
@@ -94,6 +98,9 @@ class ReaderGroup:
     def suspend(self, job_class: int) -> None:
         for reader in self._readers:
             reader.suspend(job_class)
+
+    def try_resume(self, job_class: int) -> bool:
+        return not self._readers or self._readers[0]._latches.try_resume(self._readers, job_class)
 
     async def resume(self, job_class: int) -> None:
         if self._readers:
@@ -130,6 +137,8 @@ class Latches:
         self.readers: set[Reader] = set()
         self._commits: list[_Commit] = []
         self._waiters: list[_Waiter] = []
+        #: Keeps `try_resume` from running a reader that a new commit has just found parked.
+        self._lock = threading.Lock()
 
     async def open(self, names: Set[str], job_class: int = EXPRESS) -> Reader:
         """A running reader. Entries that its call looks up without an await in between are one snapshot."""
@@ -167,7 +176,7 @@ class Latches:
         return True
 
     def is_wanted(self, reader: Reader) -> bool:
-        return any(reader in commit.blockers for commit in self._commits)
+        return any(reader in commit.blockers for commit in self._commits.copy())
 
     def is_exclusive(self, name: str) -> bool:
         return any(name in commit.names and not commit.blockers for commit in self._commits)
@@ -182,6 +191,16 @@ class Latches:
             commit.blockers.discard(reader)
             if not commit.blockers:
                 commit.granted.set()
+
+    def try_resume(self, readers: Sequence[Reader], job_class: int) -> bool:
+        """Let these readers run, if there is no commit to consider. Any thread may call this."""
+        with self._lock:
+            if self._commits:
+                return False
+            for reader in readers:
+                reader.job_class = job_class if reader.is_parked else max(job_class, reader.job_class)
+                reader.state = _State.RUNNING
+        return True
 
     async def resume(self, readers: Sequence[Reader], job_class: int) -> None:
         """Let these readers run together. Parked ones wait for the commits that they may not pass."""
@@ -212,8 +231,9 @@ class Latches:
         wanted = frozenset(names)
         commit = next((commit for commit in self._commits if wanted and wanted <= commit.names), None)
         if not commit:
-            blockers = {r for r in self.readers if not r.is_parked and not wanted.isdisjoint(r.names)}
-            self._commits.append(commit := _Commit(wanted, blockers))
+            with self._lock:
+                blockers = {r for r in self.readers if not r.is_parked and not wanted.isdisjoint(r.names)}
+                self._commits.append(commit := _Commit(wanted, blockers))
         commit.holders += 1
         try:
             if commit.blockers:

@@ -19,7 +19,7 @@ from tensorsift_server.cli.files import metadata
 from tensorsift_server.cli.files.errors import check_suffix, translate_errors
 from tensorsift_server.cli.files.metadata import CHECKSUM_KEY, RECORDS_KEY, Description, Layout
 
-#: A file is synced this often as it is written. One long sync would stall the commits of a server on that disk.
+#: A file is synced this often as it is written. One long sync would stall a server's commits to that disk.
 SYNC_BYTES = 8 << 20
 _SAFETENSORS_LABELS = {name: label for label, name in metadata.SAFETENSORS_DTYPES.items()}
 
