@@ -1,6 +1,8 @@
 """Computes an upper bound on the device memory that a plan needs."""
 
+import collections
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorsift._shared.wire import MAX_MESSAGE_BYTES
@@ -53,12 +55,13 @@ def memory_bound(plan: Plan, layouts: Layouts, memory: Memory) -> int:
     return simulation.peak
 
 
-class _Allocation(NamedTuple):
+@dataclass(eq=False)
+class _Allocation:
     nbytes: int
-    #: The live slots that may use it.
-    users: set[int]
     #: Whether it is a patch's layers. The next patch of a chain counts them again as its own.
     is_layers: bool
+    #: How many live slots may use it.
+    users: int = 1
 
 
 class _Simulation:
@@ -67,14 +70,17 @@ class _Simulation:
     def __init__(self, plan: Plan, layouts: Layouts, memory: Memory) -> None:
         self.peak = 0
         self._plan, self._layouts, self._memory, self._size_class = plan, layouts, memory, memory.size_class
-        self._live: list[_Allocation] = []
+        #: The allocations that each live slot may use, and the size of them all.
+        self._live: dict[int | None, set[_Allocation]] = collections.defaultdict(set)
+        self._total = 0
         #: By slot: the temporaries of a fused step, which its reader allocates.
         self._fused_temporaries: dict[int, int] = {}
 
     def allocate(self, slot: int, nbytes: int | None = None, is_layers: bool = False) -> None:
         """Add an allocation for a slot: by default, a dense tensor of its type."""
         nbytes = self._size_class(max_bytes(self._plan.types[slot])) if nbytes is None else nbytes
-        self._live.append(_Allocation(nbytes, {slot}, is_layers))
+        self._live[slot].add(_Allocation(nbytes, is_layers))
+        self._total += nbytes
         self._update_peak(0)
 
     def run(self, step: Step, resolved: Resolved) -> None:
@@ -98,9 +104,9 @@ class _Simulation:
                 for slot in step.node.outputs:
                     self.allocate(slot)
             self._update_peak(self._temporaries(step, resolved))
-        for allocation in self._live:
-            allocation.users.difference_update(step.frees)
-        self._live = [allocation for allocation in self._live if allocation.users]
+        for allocation in [allocation for slot in step.frees for allocation in self._live.pop(slot, ())]:
+            allocation.users -= 1
+            self._total -= 0 if allocation.users else allocation.nbytes
 
     def finish(self) -> None:
         """Add what outputs and writes need: copies, where they would share a buffer or are not dense."""
@@ -197,9 +203,10 @@ class _Simulation:
         return total
 
     def _alias(self, slot: int, others: list[int | None], with_layers: bool = True) -> None:
-        for _, users, is_layers in self._live:
-            if (with_layers or not is_layers) and not users.isdisjoint(others):
-                users.add(slot)
+        for allocation in set().union(*(self._live[other] for other in others)) - self._live[slot]:
+            if with_layers or not allocation.is_layers:
+                allocation.users += 1
+                self._live[slot].add(allocation)
 
     def _update_peak(self, temporaries: int) -> None:
-        self.peak = max(self.peak, temporaries + sum(allocation.nbytes for allocation in self._live))
+        self.peak = max(self.peak, temporaries + self._total)
