@@ -3,6 +3,7 @@
 Add an archive for each new format, and never regenerate an old one.
 format-1.tar.xz has the folders of a server and of a shard, both killed, so that their logs are tested too.
 format-2.tar.xz has the folder of a killed server, which had loaded three names, each [1].
+format-3.tar.xz has the folder of a killed server, whose tensors are shorter than their segments.
 """
 
 import asyncio
@@ -132,6 +133,19 @@ def test_a_server_opens_format_2(start, tmp_path):
     arrays = {"follows": np.array([3]), "written": np.array([1, 2]), "file": np.ones(1_100_000, "u1")}
     assert same_state(found, with_any_etags(arrays))
     assert found["written"].info.etag == "d55f6bd95a0bf25265e788f4"
+
+
+def test_a_server_opens_format_3(start, tmp_path):
+    rows = np.arange(40, dtype="i2").reshape(10, 4)
+    rows[[1, 6, 9]] = -1
+    arrays = {
+        "shortened": rows[:5],
+        "cut in a row": rows.reshape(-1)[:26],
+        "regrown": np.concatenate([rows[:3], np.full((2, 4), 7, "i2")]),
+        "emptied": rows[:0],
+        "file": np.ones(200_000, "u1"),
+    }
+    assert same_state(served(start(unpacked(3, tmp_path) / "server")), with_any_etags(arrays))
 
 
 def test_a_shard_opens_format_1(version_1):

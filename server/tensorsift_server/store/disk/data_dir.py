@@ -15,7 +15,7 @@ from tensorsift import FailedPrecondition
 from tensorsift_server.store.disk.errors import Corruption, folder_damaged
 from tensorsift_server.store.disk.records import with_checksum, without_checksum
 
-FORMAT = 2
+FORMAT = 3
 #: Disk space that is released to record deletes on a full disk: enough to copy a full log into the database.
 RESERVE_BYTES = 8 << 20
 PAGE_BYTES = 4096
@@ -64,7 +64,7 @@ class DataDir:
         """Create the remaining files, once the database is on disk.
 
         `format` is written last, so that an interrupted first start leaves a folder that still counts as new.
-        Every folder of format 1 is also valid in format 2, so replacing `format` is the whole migration.
+        A folder of any earlier format is valid in this one, so replacing `format` is the whole migration.
         """
         self._tensors.mkdir(0o700, exist_ok=True)
         self._commits_fd = open_private(self.commits_file, os.O_WRONLY | os.O_CREAT)
