@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import functools
 import threading
 
 import numpy as np
@@ -23,6 +22,7 @@ from tensorsift_server.store.disk.journal import DiskJournal
 from tensorsift_server.store.entry import Entry
 from tensorsift_server.store.journal import Commit, MemoryJournal
 from tensorsift_server.store.store import Change, Store
+from tests.support.in_process import in_event_loop
 from tests.support.injection import STEPS, inject
 from tests.support.servers import wait_until
 
@@ -135,14 +135,6 @@ def writer(request, tmp_path):
     with open_writer(tmp_path / "data" if request.param == "on-disk" else None) as opened:
         asyncio.run(opened.put(TABLE))
         yield opened
-
-
-def in_event_loop(test):
-    @functools.wraps(test)
-    def run(**arguments):
-        asyncio.run(asyncio.wait_for(test(**arguments), 200))
-
-    return run
 
 
 def raising(error_type, *arguments):

@@ -13,17 +13,10 @@ from tensorsift_kernels.launch import Launch
 from tensorsift_server.device import device as devices
 from tensorsift_server.device.scheduler import EXPRESS, EXPRESS_BYTES, SLICE, class_of
 from tensorsift_server.store.latches import Latches
+from tests.support.in_process import in_event_loop
 from tests.support.servers import wait_until
 
 LONG, LONGER = SLICE + 1, SLICE + 2
-
-
-def in_event_loop(test):
-    @functools.wraps(test)
-    def run(**arguments):
-        asyncio.run(asyncio.wait_for(test(**arguments), 60))
-
-    return run
 
 
 async def settled(work):

@@ -177,6 +177,30 @@ def test_rows_that_were_cut_off_are_freed_when_their_readers_end():
         asyncio.run(run())
 
 
+BATCH, SMALL = np.ones((1000, 64), "f4"), ts.Value("small")
+
+
+@pytest.mark.parametrize(
+    ("output", "holds"),
+    [
+        (T, False),
+        (T[ts.topk(ts.score(T, BATCH), 3, mask=SMALL[0, 0] > 0)[1]], False),
+        (ts.topk(ts.score(T[:, :48], BATCH[:, :48]), 3)[1], True),
+        (ts.topk(ts.score(SMALL, BATCH), 1, axis=0)[1], True),
+        (ts.gather(T, np.arange(50_000) ** 2 % 999), True),
+        (ts.nonzero(T > 0), True),
+    ],
+)
+def test_a_call_that_would_hold_a_commit_up_says_so_before_it_starts(output, holds):
+    """Otherwise it could pass a waiting commit, and a stream of such calls would starve it."""
+    local = InProcess()
+    local.put("t", ts.full((100_000, 64), 1, "float32"))
+    local.put("small", T[:1000])
+    snapshot = {entry.name: entry for entry in local.store.catalogue.listed()}
+    plan = asyncio.run(local.executor.engine.plan(local.call([output]), snapshot))
+    assert (plan.held_traffic > scheduler.EXPRESS_BYTES) == holds
+
+
 MASKS = {
     "no mask": lambda live, queries: None,
     "stored mask": lambda live, queries: live,

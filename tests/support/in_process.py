@@ -1,6 +1,7 @@
 """An executor in the test's own process, whose allocator, latches and results the test can reach."""
 
 import asyncio
+import functools
 
 import numpy as np
 
@@ -20,6 +21,14 @@ from tensorsift_server.telemetry.trace import TRACE
 
 #: Streams every reply, however small.
 STREAMED = IN_PROCESS._replace(max_bytes=0)
+
+
+def in_event_loop(test):
+    @functools.wraps(test)
+    def run(**arguments):
+        asyncio.run(asyncio.wait_for(test(**arguments), 200))
+
+    return run
 
 
 class InProcess:

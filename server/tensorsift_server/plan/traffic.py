@@ -3,7 +3,7 @@
 from tensorsift._shared.wire import MAX_MESSAGE_BYTES
 from tensorsift_server.ir.op import Role
 from tensorsift_server.ir.overlay import POSITION_BYTES, SPARSE_RATIO
-from tensorsift_server.ir.types import Type, is_known, max_bytes
+from tensorsift_server.ir.types import Type, is_known, max_bytes, max_elements
 from tensorsift_server.plan import parking
 from tensorsift_server.plan.steps import Method, Plan, Step
 
@@ -18,10 +18,15 @@ def estimate(plan: Plan) -> None:
     stages = [sum(STEP_BYTES + max_bytes(plan.types[slot]) for slot in plan.on_host)]
     # The work of a virtual result is done when it is read, which may be in any later stage.
     deferred = scans = held_stages = held_scans = held_step = 0
+    overlays: set[int | None] = set()
     plan.largest, plan.parks_from = (0, None), max(parking.whole_reads(plan, stored), default=-1) + 1
     for number, step in enumerate(plan.steps):
         sizes = _operand_bytes(step)
         cost = _step_traffic(step, sizes, stored)
+        if step.method is Method.PATCH or (step.method is Method.VIEW and step.operands[0] in overlays):
+            overlays.add(step.node.outputs[0])
+            if step.method is Method.VIEW and not step.is_prefix:  # At worst it is read element by element.
+                cost += min(sizes[0], POSITION_BYTES * max_elements(step.types[0]))
         if step.node.position in scanned:
             scans, cost = scans + cost, sum(sizes[1:])
         elif step.is_batched:
@@ -33,8 +38,10 @@ def estimate(plan: Plan) -> None:
             held_stages = len(stages)
             if step.is_batched:  # It may wait for other calls' scans, so it is never express.
                 held_scans = max(scans, MAX_MESSAGE_BYTES)
-        elif step.node.op.reads_part and parking.aliases(plan, step.operands, stored):
-            held_step = max(held_step, cost)
+        elif step.method is not Method.SEARCH and parking.aliases(plan, step.operands, stored):
+            # No commit applies during such a step. A fused one is held only for a copy of a strided operand.
+            is_copy = step.method is Method.FUSED and step.operands[0] not in stored
+            held_step = max(held_step, sizes[0] if is_copy else cost)
         if step.is_batched:
             stages.append(deferred + sum(map(max_bytes, step.types)))
         if step.method not in (Method.FUSED, Method.PATCH):

@@ -33,7 +33,7 @@ class _State(enum.Enum):
 class Reader:
     """One call's snapshot of some names, until `close`. It is the `Latch` of the call's jobs."""
 
-    __slots__ = ("_latches", "images", "job_class", "may_park", "names", "on_wanted", "state", "views")
+    __slots__ = ("images", "job_class", "latches", "may_park", "names", "on_wanted", "state", "views")
 
     def __init__(self, latches: Latches, names: Set[str]) -> None:
         self.names = names
@@ -45,7 +45,7 @@ class Reader:
         self.may_park = False
         self.state, self.job_class = _State.PARKED, EXPRESS
         self.on_wanted: Callable[[], None] | None = None
-        self._latches = latches
+        self.latches = latches
 
     @property
     def is_parked(self) -> bool:
@@ -53,7 +53,7 @@ class Reader:
 
     @property
     def is_wanted(self) -> bool:
-        return self._latches.is_wanted(self)
+        return self.latches.is_wanted(self)
 
     def notify(self, on_wanted: Callable[[], None] | None) -> None:
         self.on_wanted = on_wanted
@@ -62,21 +62,21 @@ class Reader:
         if self.may_park:
             self.park()
         elif job_class > self.job_class:
-            self._latches.raise_class(self, job_class)
+            self.latches.raise_class(self, job_class)
 
     def try_resume(self, job_class: int) -> bool:
-        return self._latches.try_resume([self], job_class)
+        return self.latches.try_resume([self], job_class)
 
     async def resume(self, job_class: int) -> None:
         if self.state is _State.PARKED or job_class > self.job_class:
-            await self._latches.resume([self], job_class)
+            await self.latches.resume([self], job_class)
 
     def park(self) -> None:
-        self._latches.park(self)
+        self.latches.park(self)
 
     def close(self) -> None:
-        self._latches.park(self)
-        self._latches.readers.discard(self)
+        self.latches.park(self)
+        self.latches.readers.discard(self)
         self.views = {}
         self.images.clear()
 
@@ -100,11 +100,11 @@ class ReaderGroup:
             reader.suspend(job_class)
 
     def try_resume(self, job_class: int) -> bool:
-        return not self._readers or self._readers[0]._latches.try_resume(self._readers, job_class)
+        return not self._readers or self._readers[0].latches.try_resume(self._readers, job_class)
 
     async def resume(self, job_class: int) -> None:
         if self._readers:
-            await self._readers[0]._latches.resume(self._readers, job_class)
+            await self._readers[0].latches.resume(self._readers, job_class)
 
 
 @dataclass(eq=False)
