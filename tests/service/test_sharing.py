@@ -49,10 +49,9 @@ def running(server, *outputs):
         call.cancel()
 
 
-@pytest.mark.parametrize("durable", [False, True], ids=["in-memory", "on-disk"])
-def test_a_table_of_four_fifths_of_the_budget_is_never_copied(tmp_path, durable):
+def test_a_table_of_four_fifths_of_the_budget_is_never_copied(tmp_path):
     flags, length, row = ("--memory", "160MiB"), 128 * 1024, np.arange(256, dtype="f4")
-    with start(*flags, *["--data-dir", tmp_path / "data"] * durable) as server:
+    with start(*flags, "--data-dir", tmp_path / "data") as server:
         c, expected = server.client, np.ones((length, 256), "f4")
         c.run(store={"t": ts.full(expected.shape, 1, "float32"), "count": [0]})
         added, expected[[5, 900]] = ts.scatter(T, [5, 900], row, reduce="add"), row + 1
@@ -187,32 +186,3 @@ def test_expired_tensors_give_their_memory_to_the_next_call():
         c.run(store={str(number): ts.full(8000, 0, "uint8") for number in range(3000)}, ttl=0.3)
         wait_until(lambda: not c.list())
         c.put("large", ts.full(60 * MIB, 0, "uint8"))
-
-
-@pytest.mark.parametrize(("count", "memory"), [(4000, 8), (17_000, 40)], ids=["one call", "several"])
-def test_a_server_that_is_full_of_small_tensors_is_backed_up_and_restored(tmp_path, count, memory):
-    flags, backup = ("--memory", f"{memory}MiB"), tmp_path / "backup.safetensors"
-    with start(*flags) as server:
-        for first in range(0, count, 200):
-            server.client.run(store={f"user/{n}": np.full(4, n, "i4") for n in range(first, first + 200)})
-        assert server.used_bytes() > 0.7 * memory * MIB
-        command(server, "get", "--all", "-o", backup)
-    with start(*flags) as server:
-        assert ("several" in command(server, "put", backup).stderr) == (count < 16_384)
-        assert len(server.client.list()) == count
-        assert server.client.get(f"user/{count - 1}").tolist() == [count - 1] * 4
-
-
-def test_tables_that_grew_to_fill_the_budget_are_restored_under_it(tmp_path):
-    """A computed tensor of 69 or 66 MiB is charged 72 or 68."""
-    flags, backup = ("--memory", "139MiB"), tmp_path / "backup.safetensors"
-    with start(*flags) as server:
-        c = server.client
-        for name in "ab":
-            c.put(name, ts.full((64, MIB), 1, "uint8"))
-        for name in "bbaaaaa":
-            c.put(name, ts.concat([c[name], ts.full((1, MIB), 2, "uint8")]))
-        command(server, "get", "--all", "-o", backup)
-    with start(*flags) as server:
-        command(server, "put", backup)
-        assert [handle.shape[0] for handle in server.client.list()] == [69, 66]

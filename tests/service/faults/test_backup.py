@@ -230,3 +230,45 @@ def test_a_failure_leaves_the_older_backup(start, tmp_path, monkeypatch):
     with pytest.raises(ts.Unavailable):
         snapshot.save(server.client, None, path)
     assert (os.listdir(tmp_path), path.read_text()) == ([path.name], "older")
+
+
+def restored(start, server, path, flags):
+    """A new server with the same flags and a backup of `server`, and what `put` said."""
+    assert not command(server, "get", "--all", "-o", path).stderr
+    done = command(new := start(None, *flags), "put", path)
+    assert done.returncode == 0, done.stderr
+    return new.client, done.stderr
+
+
+def test_a_server_that_is_full_of_small_tensors_is_backed_up_and_restored(start, tmp_path, full):
+    count, memory = (17_000, 40) if full else (4000, 8)
+    server = start(None, *(flags := ("--memory", f"{memory}MiB")))
+    for first in range(0, count, 200):
+        server.client.run(store={f"user/{n}": np.full(4, n, "i4") for n in range(first, first + 200)})
+    assert server.client.info().devices[0].memory_used > 0.7 * (memory << 20)
+    c, said = restored(start, server, tmp_path / "backup.safetensors", flags)
+    assert ("several" in said) == (count < 16_384)
+    assert len(c.list()) == count
+    assert c.get(f"user/{count - 1}").tolist() == [count - 1] * 4
+
+
+def test_a_put_that_replaces_names_is_never_split_for_memory(start, tmp_path):
+    server = start(None, "--memory", "8MiB")
+    server.client.put("3999", [7])
+    safetensors.numpy.save_file(
+        {str(n): np.zeros(1) for n in range(4000)}, path := tmp_path / "many.safetensors"
+    )
+    assert "budget" in command(server, "put", path).stderr
+    assert [(handle.name, handle.dtype) for handle in server.client.list()] == [("3999", np.int64)]
+
+
+def test_tables_that_grew_to_fill_the_budget_are_restored_under_it(start, tmp_path):
+    """A computed tensor of 69 or 66 MiB is charged 72 or 68."""
+    server = start(None, *(flags := ("--memory", "139MiB")))
+    c = server.client
+    for name in "ab":
+        c.put(name, ts.full((64, 1 << 20), 1, "uint8"))
+    for name in "bbaaaaa":
+        c.put(name, ts.concat([c[name], ts.full((1, 1 << 20), 2, "uint8")]))
+    c, _ = restored(start, server, tmp_path / "backup.safetensors", flags)
+    assert [handle.shape[0] for handle in c.list()] == [69, 66]
