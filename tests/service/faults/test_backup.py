@@ -232,7 +232,16 @@ def test_a_failure_leaves_the_older_backup(start, tmp_path, monkeypatch):
     assert (os.listdir(tmp_path), path.read_text()) == ([path.name], "older")
 
 
-def restored(start, server, path, flags):
+def test_a_backup_of_several_calls_reads_a_busy_tensor_in_its_first(start, tmp_path, monkeypatch):
+    c = start(None).client
+    c.run(store={"a": [1], "b": [2], "z": [0]})
+    monkeypatch.setattr(snapshot, "MAX_ITEMS", 1)
+    after_each(monkeypatch, c, "list", *[lambda: c.put("z", ts.scatter(c["z"], [0], 1, reduce="add"))] * 99)
+    snapshot.save(c, None, path := tmp_path / "backup.safetensors")
+    assert {name: array.tolist() for name, array in saved(path).items()} == {"a": [1], "b": [2], "z": [2]}
+
+
+def restored_elsewhere(start, server, path, flags):
     """A new server with the same flags and a backup of `server`, and what `put` said."""
     assert not command(server, "get", "--all", "-o", path).stderr
     done = command(new := start(None, *flags), "put", path)
@@ -246,7 +255,7 @@ def test_a_server_that_is_full_of_small_tensors_is_backed_up_and_restored(start,
     for first in range(0, count, 200):
         server.client.run(store={f"user/{n}": np.full(4, n, "i4") for n in range(first, first + 200)})
     assert server.client.info().devices[0].memory_used > 0.7 * (memory << 20)
-    c, said = restored(start, server, tmp_path / "backup.safetensors", flags)
+    c, said = restored_elsewhere(start, server, tmp_path / "backup.safetensors", flags)
     assert ("several" in said) == (count < 16_384)
     assert len(c.list()) == count
     assert c.get(f"user/{count - 1}").tolist() == [count - 1] * 4
@@ -270,5 +279,5 @@ def test_tables_that_grew_to_fill_the_budget_are_restored_under_it(start, tmp_pa
         c.put(name, ts.full((64, 1 << 20), 1, "uint8"))
     for name in "bbaaaaa":
         c.put(name, ts.concat([c[name], ts.full((1, 1 << 20), 2, "uint8")]))
-    c, _ = restored(start, server, tmp_path / "backup.safetensors", flags)
+    c, _ = restored_elsewhere(start, server, tmp_path / "backup.safetensors", flags)
     assert [handle.shape[0] for handle in c.list()] == [69, 66]
