@@ -80,7 +80,6 @@ def put(
         if ttl is None and (expires := tensor.description.expires):
             options += (("expire_time", timestamp(expires)),)
         writes[key if name is None else name] = tensor.read(), options
-    sizes = {key if name is None else name: tensor.description.layout.nbytes for key, tensor in found.items()}
     most, is_split = MAX_ITEMS, False
     while names := next(snapshot.batches(writes, most), None):
         is_split |= len(names) < len(writes)
@@ -90,7 +89,8 @@ def put(
                 handles = client._drive(call)
         except ts.ResourceExhausted as error:
             smaller = snapshot.smaller_batch(error, len(names))
-            if not smaller or not _can_put_in_parts(client, {key: sizes[key] for key in writes}, is_split):
+            sizes = {key: array.nbytes for key, (array, _) in writes.items()}
+            if not smaller or not _can_put_in_parts(client, sizes, is_split):
                 raise
             if not is_split:
                 report(

@@ -20,11 +20,11 @@ from tensorsift_server.ir.before_images import BeforeImages, ImageBlock
 from tensorsift_server.ir.context import NO_IMAGES, Context, Scan
 from tensorsift_server.ir.overlay import Overlay
 from tensorsift_server.ir.selection import expand
+from tensorsift_server.ops.topk import NO_INDEX
 from tensorsift_server.store.latches import Reader
 
 RESCORED_BYTES = 1 << 20  # The rows that were left out are scored this much at a time, or k rows if more.
 MERGED_AT_ONCE = 16 << 10  # Results sorted at a time, which bounds NumPy's temporaries.
-_NO_INDEX = np.iinfo(np.int64).max
 
 
 class Search(NamedTuple):
@@ -69,6 +69,11 @@ def _joined(cx: Context, scans: Sequence[Scan]) -> Scan:
     return first._replace(queries=queries, values=values, indices=indices, mask=mask)
 
 
+def _distinct_lines(mask: View) -> View:
+    """A scan's mask as a dense view: a line for each query, or the one that they share."""
+    return mask if mask.is_dense else mask.sliced(0, 0, 1)
+
+
 class _ChangedRows:
     """The `SkippedRows` of a scan: those whose elements or mask have before-images for any of its readers."""
 
@@ -78,7 +83,7 @@ class _ChangedRows:
         #: Dense views, each with the number of its elements that belong to one row at a time.
         self._operands = [(scan.table, scan.table.shape[1])]
         if scan.mask:
-            self._operands.append((scan.mask if scan.mask.is_dense else scan.mask.sliced(0, 0, 1), 1))
+            self._operands.append((_distinct_lines(scan.mask), 1))
         self._blocks_seen: dict[BeforeImages, int] = {}
 
     def __call__(self) -> Array:
@@ -113,7 +118,7 @@ def _add_rows(cx: Context, search: Search, rows: Array) -> None:
     values, indices = cx.download(scan.values), cx.download(scan.indices)
     # A row that changed after the scan had read it would otherwise appear twice.
     is_repeat = rows.take(rows.searchsorted(indices), mode="clip") == indices
-    values[is_repeat], indices[is_repeat] = -np.inf if scan.largest else np.inf, _NO_INDEX
+    values[is_repeat], indices[is_repeat] = -np.inf if scan.largest else np.inf, NO_INDEX
     at_once = max(k, RESCORED_BYTES // (table.shape[1] * table.dtype.size + (count if scan.mask else 0)))
     for first in range(0, len(rows), at_once):
         block = rows[first : first + at_once]
@@ -121,7 +126,7 @@ def _add_rows(cx: Context, search: Search, rows: Array) -> None:
         part = part._replace(values=cx.empty(scan.values.dtype, shape), indices=cx.empty(INT64, shape))
         cx.backend.search(cx.launch, *part)
         found = cx.download(part.indices)
-        found = np.where(found == _NO_INDEX, found, block.take(found, mode="clip"))
+        found = np.where(found == NO_INDEX, found, block.take(found, mode="clip"))
         _merge(values, indices, cx.download(part.values), found, scan.largest)
     cx.backend.upload(flat_bytes(values), scan.values)
     cx.backend.upload(flat_bytes(indices), scan.indices)
@@ -136,8 +141,9 @@ def _snapshot_rows(cx: Context, search: Search, rows: Array) -> Scan:
         reader.may_park = False
     table, mask = Overlay.of(scan.table).take(own, 0, 1, rows), scan.mask
     if mask:
-        lines: View = mask if mask.is_dense else mask.sliced(0, 0, 1)
-        mask = Overlay.of(lines).take(own, 1, 2, rows).broadcast_to((mask.shape[0], len(rows)))
+        mask = (
+            Overlay.of(_distinct_lines(mask)).take(own, 1, 2, rows).broadcast_to((mask.shape[0], len(rows)))
+        )
     if reader:
         reader.may_park = may_park
     return scan._replace(table=table, mask=mask)

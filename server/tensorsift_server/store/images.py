@@ -89,10 +89,8 @@ def _save(cx: Context, patch: Patch, versions: Iterable[BeforeImages], reserved:
 def _download_rows(cx: Context, x: View, positions: Array, length: int) -> Array:
     """Rows of the buffer of `x`. They may lie past its end, where a truncation left them."""
     table = View(x.buffer, x.dtype, (1, int(positions[-1]) + 1, length))
-    rows, at_once = (
-        np.empty((len(positions), length), f"u{x.dtype.size}"),
-        max(1, STEP_BYTES // (length * x.dtype.size + 8)),
-    )
+    rows = np.empty((len(positions), length), f"u{x.dtype.size}")
+    at_once = max(1, STEP_BYTES // (length * x.dtype.size + 8))
     for first in range(0, len(positions), at_once):
         step = positions[first : first + at_once]
         if step[-1] - step[0] < len(step):  # They are consecutive.

@@ -23,9 +23,6 @@ from tensorsift_server.ir.dtypes import NUMPY_DTYPE, integer_range
 from tensorsift_server.ir.types import Extents
 from tensorsift_server.ops import topk
 
-#: The int64 index with which `topk` pads a row that has too few elements under its mask.
-_NO_INDEX = np.iinfo(np.int64).max
-
 
 def _topk_axis(
     op: pb.TopK, shape: Extents, x: OperandSpec, k: object, axis: int | None, mask: OperandSpec | None
@@ -47,7 +44,7 @@ async def _topk(
     parts = await align_operands(context, x.shape, sharded_axis, x, mask)
 
     def apply_topk(k: int, index_dtype: Any, x: Expr, mask: Expr | None) -> list[Expr]:
-        message = pb.TopK(k=min(k, _NO_INDEX), axis=axis, smallest=op.smallest, index_dtype=index_dtype)
+        message = pb.TopK(k=min(k, topk.NO_INDEX), axis=axis, smallest=op.smallest, index_dtype=index_dtype)
         return context.apply("topk", message, x, None, None, mask)
 
     if axis != sharded_axis:
@@ -70,12 +67,12 @@ async def _topk(
     values, rows = await context.run_on_host(
         lambda: _sort_by_row(context, candidates, axis), count * POSITION_BYTES
     )
-    is_candidate = None if mask is None else Constant(rows != _NO_INDEX)
+    is_candidate = None if mask is None else Constant(rows != topk.NO_INDEX)
     best, positions = await context.compute(apply_topk(k, None, Constant(values), is_candidate))
     indices = context.empty(context.types[1].dtype, best.shape)
 
     def renumber() -> None:
-        padding = positions == _NO_INDEX
+        padding = positions == topk.NO_INDEX
         chosen = np.take_along_axis(rows, np.where(padding, 0, positions), axis)
         indices[...] = np.where(padding, np.iinfo(indices.dtype).max, chosen)
 
@@ -88,7 +85,7 @@ def _sort_by_row(context: RuleContext, candidates: dict[int, list[Array]], axis:
     values = np.concatenate([values for values, _ in candidates.values()], axis)
     rows = np.concatenate(
         [
-            np.where(local == _NO_INDEX, local, context.partitioning.global_rows(shard, local))
+            np.where(local == topk.NO_INDEX, local, context.partitioning.global_rows(shard, local))
             for shard, (_, local) in candidates.items()
         ],
         axis,

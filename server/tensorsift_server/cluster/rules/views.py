@@ -77,9 +77,8 @@ async def _truncate(op: pb.Slice, context: RuleContext, x: ShardedValue, *bounds
 
 def _subscript(item: slicing.Item) -> pb.Subscript:
     if isinstance(item, slice):
-        start, stop = (
-            end and min(end, MAX_BYTES) for end in (item.start, item.stop)
-        )  # A bound may be a uint64.
+        # A bound may be a uint64.
+        start, stop = (end and min(end, MAX_BYTES) for end in (item.start, item.stop))
         return pb.Subscript(range=pb.Range(start=start, stop=stop, step=item.step))
     return pb.Subscript(new_axis=True) if item is None else pb.Subscript(index=item)
 

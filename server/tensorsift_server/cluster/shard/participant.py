@@ -68,10 +68,8 @@ class Participant:
                 kept = retained()
                 if not kept or not kept.snapshot.keys() >= call.etags.keys():
                     raise
-        transaction, snapshot = (
-            Transaction(self.store, call),
-            {name: kept.snapshot[name] for name in call.etags},
-        )
+        transaction = Transaction(self.store, call)
+        snapshot = {name: kept.snapshot[name] for name in call.etags}
         views = {name: entry.view for name, entry in snapshot.items()}
         with contextlib.closing(self.store.latches.open_parked(views, kept.reader)) as reader:
             transaction.snapshot, transaction.reader = snapshot, reader

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from tensorsift import ResourceExhausted
 from tensorsift._shared.dtypes import Array
@@ -85,10 +86,8 @@ class Loader:
         self._step = np.empty(STEP_BYTES, np.uint8)
 
     def load(self, record: Record, device: Device) -> Loaded:
-        view, replay_cost = (
-            device.memory.empty_to_store(DTYPE_OF_NUMPY[np.dtype(record.dtype)], record.shape),
-            0,
-        )
+        dtype, replay_cost = DTYPE_OF_NUMPY[np.dtype(record.dtype)], 0
+        view = device.memory.empty_to_store(dtype, record.shape)
         try:
             first = self._latest_whole(record)
             segments = self._db.execute(
@@ -146,10 +145,7 @@ class Loader:
         hasher, kept = segment.hasher(), 0
         if out:
             kept = min(segment.size, out.nbytes)
-            for start in range(0, kept, STEP_BYTES):
-                hasher.update(
-                    self._fill(source, byte_range(out, start, min(STEP_BYTES, kept - start)), device).data
-                )
+            self._fill_range(source, out, 0, kept, device, hasher)
         for start in range(kept, segment.size, STEP_BYTES):
             hasher.update(_read_into(source, self._step[: min(STEP_BYTES, segment.size - start)]).data)
         if hasher.digest() != segment.checksum:
@@ -184,9 +180,21 @@ class Loader:
                     source, view, view.nbytes - view.nbytes % length, view.nbytes % length, device
                 )
 
-    def _fill_range(self, source: _Source, view: View, first: int, nbytes: int, device: Device) -> None:
+    def _fill_range(
+        self,
+        source: _Source,
+        view: View,
+        first: int,
+        nbytes: int,
+        device: Device,
+        hasher: xxhash.xxh3_64 | None = None,
+    ) -> None:
         for start in range(first, first + nbytes, STEP_BYTES):
-            self._fill(source, byte_range(view, start, min(STEP_BYTES, first + nbytes - start)), device)
+            part = self._fill(
+                source, byte_range(view, start, min(STEP_BYTES, first + nbytes - start)), device
+            )
+            if hasher is not None:
+                hasher.update(part.data)
 
     def _put_rows(self, out: View, positions: Array, rows: Array, device: Device) -> None:
         if device is self._host:  # With NumPy, so that no start waits for a compile.
