@@ -56,7 +56,7 @@ examples: $(VENV)/.test $(VENV)/.peers kernels
 	$(PYTEST) tests/examples
 
 # For example: make bench ARGS="sweep --only topk", or ARGS=--record.
-bench: $(VENV)/.peers .venv-kserve/.base kernels
+bench: $(VENV)/.peers .venv-kserve/.base build/redis/.base kernels
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-gpu: $(VENV)/.peers $(VENV)/.cuda
@@ -114,6 +114,11 @@ $(VENV)/.cuda $(VENV)/.ray: $(VENV)/.%: $(VENV)/.base
 	$(PYTHON) -m venv .venv-kserve
 	.venv-kserve/bin/pip install --quiet --disable-pip-version-check "kserve==0.21.*"
 	touch $@
+
+# A peer of the look-up benchmark, from conda-forge. To use another, set REDIS_SERVER to its path.
+build/redis/.base:
+	$(if $(REDIS_SERVER),mkdir -p $(@D),micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge redis-server)
+	$(if $(REDIS_SERVER),,touch $@)
 
 # The images' dependencies. Versions stay as they are, unless UPGRADE=--upgrade.
 lock: $(VENV)/.deploy

@@ -44,7 +44,10 @@ x-ray-node: &ray-node
 services:
   server:
     <<: [*server, *cpu-image]
-    volumes: ["data:/var/lib/tensorsift"]
+    environment:
+      TENSORSIFT_METRICS_LISTEN: 0.0.0.0:9464
+      TENSORSIFT_SOCKET: /run/tensorsift/socket
+    volumes: ["data:/var/lib/tensorsift", "socket:/run/tensorsift"]
     ports:
       - 127.0.0.1:${TENSORSIFT_PORT:-50051}:50051
       - 127.0.0.1:${TENSORSIFT_METRICS_PORT:-9464}:9464
@@ -97,7 +100,10 @@ services:
     profiles: [demo]
     image: ${TENSORSIFT_IMAGE:-tensorsift:cpu} # The server's image, which is built first.
     pull_policy: never
-    command: [demo, --server, "server:50051"]
+    # A sidecar: it runs as the server's user, shares its socket, and needs no network.
+    command: [demo, --server, "local:/run/tensorsift/socket"]
+    volumes: ["socket:/run/tensorsift"]
+    network_mode: none
     healthcheck: {disable: true}
     depends_on:
       server: {condition: service_healthy}
@@ -138,3 +144,4 @@ volumes:
   gpu-data:
   prometheus:
   ray-token:
+  socket:

@@ -14,7 +14,7 @@ from benchmarks.record import LAST_RUN, RECORDED, Figure, Record, Trial, meets_g
 from benchmarks.timing import other_cpu_seconds
 
 #: Each section is a module with `trials()`, or with `measure()` if it cannot be run in parts.
-SECTIONS = ("workloads", "search", "updates", "mixed", "sweep", "scaling", "wire")
+SECTIONS = ("lookups", "workloads", "search", "updates", "mixed", "sweep", "scaling", "wire")
 ON_REQUEST = ("gpu",)
 DISTURBED_CORES = 0.25  # If other processes use more than this during a trial, its figures are marked.
 
@@ -82,6 +82,7 @@ def _run_trial(measure: Callable[[], list[Figure]]) -> list[Figure]:
 
 def _format_result(section: str, result: Figure, recorded: Record) -> str:
     notes = [f"{key[:-3]} {report.number(value)} ms" for key, value in result.items() if key.endswith("_ms")]
+    notes += [f"{key} {report.number(value)}/s" for key, value in result.items() if key.endswith("rate")]
     if "peer" in result:
         notes.insert(0, result["peer"])
     if old := recorded.find(section, result["name"]):

@@ -12,7 +12,7 @@ from benchmarks.record import ROOT, Figure, Record, figure, meets_goal
 
 PAGE = ROOT / "docs" / "performance.md"
 CHART = PAGE.with_suffix(".svg")
-KERNEL_GOAL, CALL_GOAL = 5, 3  # For the geometric means of the headline workloads.
+KERNEL_GOAL, CALL_GOAL, FETCH_GOAL = 5, 3, 4  # For the geometric means of the headline workloads.
 LARGE_PEER_MS = 10  # A sweep case whose peer takes this long is large enough to hide fixed costs.
 WORST_SHOWN = 8
 #: A generated block of the page, from `<!-- name -->` to `<!-- end -->`.
@@ -49,6 +49,8 @@ def publish(record: Record) -> None:
         _figures(record, "sweep"),
     )
     blocks = {
+        "redis": (_lookups, _figures(record, "lookups", "redis")),
+        "paths": (_paths, _figures(record, "lookups", "paths")),
         "means": (_measures, _means(headline)),
         "headline": (_workloads, headline),
         "others": (_workloads, _figures(record, "workloads", "others")),
@@ -80,7 +82,8 @@ def _means(workloads: list[Figure]) -> list[Figure]:
     timings = (
         ("Kernel in process", "kernel_ms", KERNEL_GOAL),
         ("Whole call, results left on the server", "call_ms", CALL_GOAL),
-        ("Whole call, results fetched", "fetched_ms", None),
+        ("Whole call, results fetched on the local socket", "fetched_ms", FETCH_GOAL),
+        ("Whole call, results fetched over TCP", "tcp_ms", None),
     )
     return [
         figure(
@@ -107,14 +110,37 @@ def _measures(figures: list[Figure]) -> str:
     return _table(["Measure", "Result"], rows)
 
 
+def _lookups(jobs: list[Figure]) -> str:
+    rows = (
+        [*(job[key] for key in ("name", "rate", "peer_rate", "value")), job["rate"] / job["pooled_rate"]]
+        for job in jobs
+    )
+    return _table(["Callers", "Calls a second", "Redis at its best", "×", "× Redis with a pool"], rows)
+
+
+def _paths(calls: list[Figure]) -> str:
+    rows = ([call[key] for key in ("name", "unary", "value", "local")] for call in calls)
+    return _table(["Call", "`Run`, µs", "`Pipeline`, µs", "Local socket, µs"], rows)
+
+
 def _workloads(workloads: list[Figure]) -> str:
-    headings = "Workload", "Peer", "Peer ms", "Kernel ms", "Of copy limit", "Kernel ×", "Call ×", "Fetched ×"
+    headings = (
+        "Workload",
+        "Peer",
+        "Peer ms",
+        "Kernel ms",
+        "Of copy limit",
+        "Kernel ×",
+        "Call ×",
+        "Fetched ×",
+        "Over TCP ×",
+    )
     rows = (
         [
             *(workload[key] for key in ("name", "peer", "peer_ms", "kernel_ms")),
             f"{workload['copy_ms'] / workload['kernel_ms']:.0%}",
             workload["value"],
-            *(workload["peer_ms"] / workload[key] for key in ("call_ms", "fetched_ms")),
+            *(workload["peer_ms"] / workload[key] for key in ("call_ms", "fetched_ms", "tcp_ms")),
         ]
         for workload in workloads
     )

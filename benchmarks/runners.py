@@ -74,7 +74,7 @@ class InProcess:
         program, fields = _program((), case.results(), (), None, None)
         message = service_pb2.RunRequest.FromString(program.request(fields))
         call, listed = decode.call_of(Request(host.memory, TRACE.get()), message, self._engine.plans)
-        decode.add_inputs(call, listed, host.memory)
+        decode.add_inputs(call, map(decode.read_input, listed), host.memory)
         snapshot = {
             name: self._store.new_entry(name, self._view(array), device, "", None)
             for name, array in case.stored().items()
@@ -111,25 +111,30 @@ def in_process() -> InProcess:
 
 @functools.cache
 def server() -> ts.Client:
-    """A memory-only server on loopback, which ends with this process."""
+    """A memory-only server, which ends with this process. The client uses its local socket."""
     return ts.local("--device", "cpu", "--memory", f"{MEMORY_BYTES >> 20}MiB")
 
 
 @contextlib.contextmanager
 def remote(case: Case) -> Iterator[Contenders]:
-    """Whole calls on stored inputs: "call" leaves the results on the server, and "fetched" returns them."""
-    c = server()
+    """Whole calls on stored inputs: "call" leaves the results on the server, and "fetched" returns them.
+
+    Both use the local socket. "tcp" fetches over loopback.
+    """
+    c, tcp = server(), ts.connect(server().address)
     for name, array in case.stored().items():
         c.put(name, array)
     calls = {
         "call": lambda: c.run(store=case.results()),
         "fetched": lambda: c.run(list(case.results().values())),
+        "tcp": lambda: tcp.run(list(case.results().values())),
     }
     calls["call"]()
-    fetched = calls["fetched"]()
-    case.verify(fetched)
+    case.verify(calls["tcp"]())
+    case.verify(fetched := calls["fetched"]())
     for name, result in zip(case.results(), fetched, strict=True):
         assert np.array_equal(flat_bytes(c.get(name)), flat_bytes(result)), "the stored result differs"
     del fetched
-    yield calls
+    with tcp:
+        yield calls
     c.run(delete=[*case.stored(), *case.results()])

@@ -50,6 +50,26 @@ def race(
     return {name: statistics.median(samples[name][1:]) for name in running}
 
 
+def timer(call: Callable[[], object], calls: int) -> Callable[[], float]:
+    """A function that gives the median seconds of this many calls."""
+
+    def median_seconds() -> float:
+        seconds = []
+        for _ in range(calls):
+            began = time.perf_counter()
+            call()
+            seconds.append(time.perf_counter() - began)
+        return statistics.median(seconds)
+
+    return median_seconds
+
+
+def interleaved(rounds: int, *timers: Callable[[], float]) -> list[float]:
+    """Each timer's median over `rounds` interleaved rounds, after a round to warm up."""
+    taken = [[measure_once() for measure_once in timers] for _ in range(rounds + 1)][1:]
+    return [statistics.median(column) for column in zip(*taken, strict=True)]
+
+
 def fastest(times: Mapping[str, float], among: Contenders) -> tuple[str, float]:
     return min(((name, times[name]) for name in among if name in times), key=lambda pair: pair[1])
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import socket
-import statistics
 import subprocess
 import sys
 import time
@@ -17,6 +16,7 @@ import pyarrow as pa
 from pyarrow import flight
 
 import tensorsift as ts
+from benchmarks.timing import interleaved, timer
 from benchmarks.wire_peers.servers import BULK_BYTES
 from tests.support.network import Proxy
 from tests.support.servers import Server, wait_until
@@ -45,24 +45,6 @@ LONG_JOB = """if True:
 
 def figure(name: str, value: float, unit: str, better: str, goal: float | None = None) -> dict:
     return {"name": name, "value": value, "unit": unit, "goal": goal, "better": better}
-
-
-def timer(call: Callable[[], object], calls: int) -> Callable[[], float]:
-    def median_seconds() -> float:
-        seconds = []
-        for _ in range(calls):
-            began = time.perf_counter()
-            call()
-            seconds.append(time.perf_counter() - began)
-        return statistics.median(seconds)
-
-    return median_seconds
-
-
-def interleaved(rounds: int, *timers: Callable[[], float]) -> list[float]:
-    """Each timer's median over `rounds` interleaved rounds, after a round to warm up."""
-    taken = [[measure_once() for measure_once in timers] for _ in range(rounds + 1)][1:]
-    return [statistics.median(column) for column in zip(*taken, strict=True)]
 
 
 @contextlib.contextmanager

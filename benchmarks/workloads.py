@@ -165,9 +165,10 @@ def measure(workload: Workload, group: str) -> list[Figure]:
     kernel, traffic = in_process().checked(case)
     copies = in_process().copies(traffic)
     with remote(case) as calls:
-        times = race({"kernel": kernel, "call": calls["call"], **copies}, case.peers, SECONDS)
+        ours = {"kernel": kernel, "call": calls["call"], "fetched": calls["fetched"]}
+        times = race(ours | copies, case.peers, SECONDS)
         # A download churns the caches and the allocator, which would slow the peer that comes next.
-        times |= race({"fetched": calls["fetched"]}, {}, 0)
+        times |= race({"tcp": calls["tcp"]}, {}, 0)
     (peer, peer_ms), (_, copy_ms) = fastest(times, case.peers), fastest(times, copies)
     goal = AT_THE_LIMIT * peer_ms / copy_ms if workload.goal is None else workload.goal
     details = {f"{name}_ms": times[name] for name in ("kernel", *calls)}

@@ -42,7 +42,9 @@ RUN pip install --no-deps --no-build-isolation --root /product . \
     && pip install --no-deps --no-build-isolation . && pip check
 
 FROM base AS runtime
-RUN useradd --uid 10001 --user-group --create-home --home-dir /var/lib/tensorsift --skel /dev/null tensorsift
+# A volume that is mounted on /run/tensorsift, for the local socket, takes that folder's owner.
+RUN useradd --uid 10001 --user-group --create-home --home-dir /var/lib/tensorsift --skel /dev/null tensorsift \
+    && install -d -o 10001 -g 10001 /run/tensorsift
 COPY deploy/image/entrypoint.sh deploy/image/health.py /opt/
 COPY --from=cpu-kernels /opt/kernels /opt/kernels
 ENV TENSORSIFT_LISTEN=0.0.0.0:50051 \

@@ -1,57 +1,42 @@
 """The logic of each client method, without I/O, shared by the blocking and asyncio clients.
 
-A call is a generator that yields actions: `Unary`, `Stream` or `Pause`. A client performs each action, and
-resumes the generator with the reply, or throws the error into it.
+A call is a generator that yields `Action`s. A client performs each, and resumes the generator
+with the reply, or throws the error into it.
 """
 
 from __future__ import annotations
 
 import math
 import os
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
+from tensorsift._actions import Action, Pause, Pipelined, Reply, Stream, Unary
 from tensorsift._arguments import Ttl, bad_argument, check_name, check_text, check_timeout, ttl_seconds
-from tensorsift._errors import Error
-from tensorsift._program import INLINE_BYTES, Program
+from tensorsift._errors import Error, NotPipelined, NotStarted
+from tensorsift._program import BULK_BYTES, INLINE_BYTES, Program
 from tensorsift._replies import Download, inline_array
 from tensorsift._reports import DeviceInfo, Explanation, ServerInfo
 from tensorsift._retries import Attempts
 from tensorsift._shared import wire
 from tensorsift._shared.dtypes import DTYPE_OF, Array
+from tensorsift._shared.status import ReplyTooLarge
 from tensorsift._values import Fields, Handle, Message, Source, Value, as_source
 from tensorsift.v1 import service_pb2
 
 MAX_REMEMBERED_PROGRAMS = 1024
+LARGE_REPLY_BYTES = 128 << 10  # From this size, a reply is faster through shared memory.
+MAX_SPARE_BYTES = 16 << 20
+#: The most that one call moves through shared memory. Larger inputs would take their memory a third time, and
+#: larger outputs would get fresh pages each time. Both travel in chunks.
+SHARED_INPUT_BYTES, SHARED_OUTPUT_BYTES = 64 << 20, 512 << 20
+_NO_FIELDS: dict[str, Any] = {}
 _SEQUENCES = (tuple, list)
 
 
-class Unary(NamedTuple):
-    """An action: make a unary RPC, and resume the call with the reply's bytes."""
-
-    method: str
-    request: bytes
-    timeout: float | None
-    is_write: bool = False
-
-
-class Stream(NamedTuple):
-    """An action: make a RunStream RPC that sends `messages`, and pass each reply message to `feed`."""
-
-    messages: Iterator[bytes]
-    feed: Callable[[bytes], None]
-    timeout: float | None
-    is_write: bool
-
-
-class Pause(NamedTuple):
-    """An action: sleep before a retry."""
-
-    seconds: float
-
-
 _Result = TypeVar("_Result")
-Call: TypeAlias = Generator[Unary | Stream | Pause, Any, _Result]
+Call: TypeAlias = Generator[Action, Any, _Result]
 
 
 def write_options(ttl: Ttl, overwrite: bool, sharded: bool = False) -> Fields:
@@ -71,11 +56,12 @@ def timestamp(microseconds: int) -> Message:
 class Calls:
     """Creates the generator for each method of one client."""
 
-    def __init__(self, timeout: float | None) -> None:
-        self._timeout = timeout
-        #: Hashes of the programs whose last reply was large. These are streamed from the first attempt, since
-        #: a unary call that is refused as REPLY_TOO_LARGE makes the program run twice.
-        self._large_replies: set[int] = set()
+    def __init__(self, timeout: float | None, is_local: bool = False) -> None:
+        """`is_local` says that every call goes to a local socket, and so can use shared memory."""
+        self._timeout, self._is_local = timeout, is_local
+        #: The room to allow for the next reply of each program whose replies are large, by a hash of the
+        #: program and its inputs' size. A call that is refused as REPLY_TOO_LARGE may run twice.
+        self._reply_bytes: dict[int, int] = {}
         #: Called with the bytes transferred and the total, after each chunk of an upload or a download.
         self.progress: Callable[[int, int], None] | None = None
 
@@ -92,8 +78,40 @@ class Calls:
         request_id: str | None = None,
     ) -> Call[Any]:
         program, fields = _program(outputs, store, delete, etags, device, ttl, overwrite, request_id)
-        _, arrays = yield from self._run(program, fields, timeout)
+        _, arrays = yield from self._run(program, fields, self.attempts(timeout, fields.get("request_id")))
         return _unflatten(outputs[0] if len(outputs) == 1 else outputs, iter(arrays)) if outputs else None
+
+    def small_read(self, outputs: tuple[Any, ...], timeout: float | None) -> Pipelined | None:
+        """The first attempt of a `run` that has no options, if its inputs and past replies are small.
+
+        A client performs it with no generator, and passes the outcome to one of the next two methods.
+        """
+        program = Program(_flatten(outputs, []), ())
+        timeout = self._timeout if timeout is None else check_timeout(timeout)
+        if (
+            program.input_bytes > BULK_BYTES
+            or not outputs
+            or (timeout is not None and not 0 < timeout < math.inf)
+        ):
+            return None
+        if self._reply_bytes and _size_key(program) in self._reply_bytes:
+            return None
+        return Pipelined(program, _NO_FIELDS, timeout, False, 0, False)
+
+    def finish_read(self, outputs: tuple[Any, ...], action: Pipelined, arrays: list[Array]) -> Any:
+        if len(arrays) == 1 and isinstance(outputs[0], Value) and arrays[0].nbytes <= LARGE_REPLY_BYTES:
+            return arrays[0] if len(outputs) == 1 else _unflatten(outputs, iter(arrays))
+        if sum([array.nbytes for array in arrays]) > LARGE_REPLY_BYTES:
+            self._record_reply_size(_size_key(action.program), arrays)
+        return _unflatten(outputs[0] if len(outputs) == 1 else outputs, iter(arrays))
+
+    def retry_read(
+        self, outputs: tuple[Any, ...], action: Pipelined, error: Error, began: float
+    ) -> Call[Any]:
+        """The rest of a call whose `small_read`, begun at that monotonic time, has failed."""
+        timeout = None if action.timeout is None else action.timeout - (time.monotonic() - began)
+        _, arrays = yield from self._run(action.program, {}, Attempts(timeout), error)
+        return _unflatten(outputs[0] if len(outputs) == 1 else outputs, iter(arrays))
 
     def put(
         self,
@@ -105,7 +123,8 @@ class Calls:
     ) -> Call[list[Handle]]:
         """Commit `writes` together. Each is a name, a value and the result of `write_options`."""
         program = Program((), [_make_write(*write) for write in writes])
-        response, _ = yield from self._run(program, _request_fields(True, etags, device, request_id), timeout)
+        fields = _request_fields(True, etags, device, request_id)
+        response, _ = yield from self._run(program, fields, self.attempts(timeout, fields["request_id"]))
         return [Handle(info) for info in response.writes]
 
     def explain(
@@ -159,30 +178,54 @@ class Calls:
         return Attempts(self._timeout if timeout is None else check_timeout(timeout), request_id)
 
     def _run(
-        self, program: Program, fields: dict[str, Any], timeout: float | None
-    ) -> Call[tuple[service_pb2.RunResponse, list[Array]]]:
-        """Run a program, with retries: by RunStream if its inputs or its reply are large, or else by Run."""
-        attempts, is_write = self.attempts(timeout, fields.get("request_id")), "request_id" in fields
-        request, program_hash = program.request(fields), hash(program.structure)
-        streamed = program.input_bytes > INLINE_BYTES or program_hash in self._large_replies
+        self, program: Program, fields: dict[str, Any], attempts: Attempts, failure: Error | None = None
+    ) -> Call[Reply]:
+        """Run a program, with retries: on a pipeline if it fits, or else by RunStream or Run.
+
+        `failure` is that of a pipelined attempt that has already been made.
+        """
+        key, is_write = _size_key(program), "request_id" in fields
+        reply_bytes, is_resent = self._reply_bytes.get(key, 0), False
+        if self._is_local and not self.progress:
+            may_pipeline, max_reply = program.input_bytes <= SHARED_INPUT_BYTES, SHARED_OUTPUT_BYTES
+        else:
+            may_pipeline, max_reply = program.input_bytes <= BULK_BYTES, wire.MAX_PIPELINED_BYTES
         while True:
-            time_left, download = attempts.time_left(), Download(self.progress) if streamed else None
+            time_left, download = None if failure else attempts.time_left(), None
             try:
-                if download:
-                    yield Stream(self._upload(request, program), download.feed, time_left, is_write)
-                    response, arrays = download.finish()
-                    self._record_reply_size(program_hash, sum(array.nbytes for array in arrays))
-                    return response, arrays
-                raw = yield Unary("Run", request, time_left, is_write)
-                if len(raw) > INLINE_BYTES:
-                    self._record_reply_size(program_hash, len(raw))
-                response = service_pb2.RunResponse.FromString(raw)
-                return response, [inline_array(tensor) for tensor in response.outputs]
+                if failure:
+                    raise failure
+                if may_pipeline and reply_bytes <= max_reply:
+                    reply: Reply = yield Pipelined(
+                        program, fields, time_left, is_write, reply_bytes, is_resent
+                    )
+                elif max(program.input_bytes, reply_bytes) > INLINE_BYTES:
+                    download = Download(self.progress)
+                    yield Stream(
+                        self._upload(program.request(fields), program), download.feed, time_left, is_write
+                    )
+                    reply = download.finish()
+                else:
+                    raw = yield Unary("Run", program.request(fields), time_left, is_write)
+                    response = service_pb2.RunResponse.FromString(raw)
+                    reply = response, [inline_array(tensor) for tensor in response.outputs]
             except Error as error:
-                if error.reason == "REPLY_TOO_LARGE" and not streamed:
-                    streamed = True
+                failure = None
+                if isinstance(error, NotPipelined):
+                    may_pipeline = False
+                elif error.reason == "REPLY_TOO_LARGE" and not download:
+                    needed = error.output_bytes if isinstance(error, ReplyTooLarge) else 0
+                    may_pipeline &= self._is_local and needed > reply_bytes
+                    reply_bytes = needed if may_pipeline else max(needed, INLINE_BYTES + 1)
+                elif isinstance(error, NotStarted) and not is_resent:
+                    is_resent = True
                 else:
                     yield Pause(attempts.pause_after(error, bool(download and download.has_begun)))
+                error.__traceback__ = None  # Its frames form a cycle, which would keep the call's results.
+            else:
+                if reply_bytes or sum([array.nbytes for array in reply[1]]) > LARGE_REPLY_BYTES:
+                    self._record_reply_size(key, reply[1])
+                return reply
 
     def _upload(self, request: bytes, program: Program) -> Iterator[bytes]:
         yield wire.encode_header(request)
@@ -193,10 +236,21 @@ class Calls:
             if self.progress:
                 self.progress(min(sent, program.input_bytes), program.input_bytes)
 
-    def _record_reply_size(self, program_hash: int, reply_bytes: int) -> None:
-        if len(self._large_replies) >= MAX_REMEMBERED_PROGRAMS:
-            self._large_replies.clear()
-        (self._large_replies.add if reply_bytes > INLINE_BYTES else self._large_replies.discard)(program_hash)
+    def _record_reply_size(self, key: int, arrays: list[Array]) -> None:
+        """Allow an eighth more next time. Pages that go unused cost little, so their number falls slowly."""
+        nbytes = sum(wire.whole_pages(array.nbytes) for array in arrays)
+        nbytes += min(nbytes // 8, MAX_SPARE_BYTES)
+        earlier = self._reply_bytes.pop(key, 0)
+        if self._is_local and earlier <= SHARED_OUTPUT_BYTES:
+            nbytes = max(nbytes, earlier - earlier // 8)
+        if len(self._reply_bytes) >= MAX_REMEMBERED_PROGRAMS:
+            self._reply_bytes.clear()
+        if nbytes > LARGE_REPLY_BYTES:
+            self._reply_bytes[key] = nbytes
+
+
+def _size_key(program: Program) -> int:
+    return hash((program.structure, program.input_bytes.bit_length()))
 
 
 def _call_unary(method: str, request: bytes, attempts: Attempts) -> Call[bytes]:

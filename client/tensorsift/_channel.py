@@ -9,11 +9,13 @@ import grpc
 
 from tensorsift._arguments import bad_argument, check_name, check_timeout
 from tensorsift._calls import Calls
-from tensorsift._connections import ConnectionPool
 from tensorsift._errors import FailedPrecondition, InvalidArgument
+from tensorsift._transport.local_socket import PREFIX, is_local
+from tensorsift._transport.pool import ConnectionPool
 from tensorsift._values import Value
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+NO_NAMES: tuple[str, ...] = ()
 _File: TypeAlias = str | os.PathLike[str]
 Tls: TypeAlias = bool | _File | tuple[_File, _File, _File] | grpc.ChannelCredentials | None
 
@@ -29,8 +31,9 @@ class _Pems(NamedTuple):
 class BaseClient:
     """A client's settings and connection pools. Subclasses add the methods that do I/O."""
 
-    #: The module that makes channels: `grpc` or `grpc.aio`.
-    _api: Any
+    #: The classes of its connections.
+    _grpc_connection: Any
+    _local_connection: Any
 
     def __init__(
         self, address: str | Sequence[str], token: str | None, tls: Tls | _Pems, timeout: float | None
@@ -38,12 +41,14 @@ class BaseClient:
         if token and not (isinstance(token, str) and token.isascii() and token.isprintable()):
             raise InvalidArgument("BAD_TOKEN", "a token is printable ASCII text; look for a stray line break")
         self._addresses = _check_addresses(address)
-        #: The server's HOST:PORT, or the first replica's.
+        #: The server's address, or the first replica's.
         self.address = self._addresses[0]
         self._token, self._tls, self._timeout = token, _read_tls(tls), check_timeout(timeout)
-        self._metadata = (("authorization", f"Bearer {token}"),) if token else None
-        self._calls = Calls(self._timeout)
+        self._is_local = all(map(is_local, self._addresses))
+        self._calls = Calls(self._timeout, self._is_local)
         self._pools: dict[Hashable, ConnectionPool] = {}
+        #: The last pipeline used, if there is one server. Small reads go straight to it while it is open.
+        self._direct: Any = None
         self._closed = False
 
     def __getitem__(self, name: str) -> Value:
@@ -63,17 +68,31 @@ class BaseClient:
         return self._addresses, self._token, self._tls, self._timeout
 
     def _connection_pool(self, owner: Hashable) -> ConnectionPool:
-        """The connection pool of a process or an event loop. A gRPC channel works only where it was made."""
+        """The connection pool of a process or an event loop. A connection works only where it was made."""
         if self._closed:
             raise closed_error()
         if not (pool := self._pools.get(owner)):
             tls = grpc.ssl_channel_credentials(*self._tls) if isinstance(self._tls, _Pems) else self._tls
-            pool = self._pools.setdefault(owner, ConnectionPool(self._api, self._addresses, tls))
+            authorization = f"Bearer {self._token}" if self._token else ""
+            over_grpc, locally = self._grpc_connection, self._local_connection
+
+            def connect(address: str, is_bulk: bool) -> Any:
+                if is_local(address):
+                    return locally(address, is_bulk, authorization)
+                return over_grpc(address, is_bulk, authorization, tls)
+
+            pool = self._pools.setdefault(owner, ConnectionPool(self._addresses, connect, not self._is_local))
         return pool
 
+    def _pipeline_of(self, connection: Any) -> Any:
+        pipeline = connection.pipeline()
+        if len(self._addresses) == 1 and not self._closed:
+            self._direct = pipeline
+        return pipeline
+
     def _detach(self, owner: Hashable) -> list[Any]:
-        """Mark the client as closed, and return this owner's channels for the caller to close."""
-        self._closed = True
+        """Mark the client as closed, and return this owner's connections for the caller to close."""
+        self._closed, self._direct = True, None
         pool = self._pools.pop(owner, None)
         return pool.detach() if pool else []
 
@@ -85,10 +104,17 @@ def closed_error() -> FailedPrecondition:
 def _check_addresses(address: Any) -> tuple[str, ...]:
     addresses = tuple(address) if isinstance(address, list | tuple) else (address,)
     if not addresses or not all(isinstance(item, str) and item.isprintable() and item for item in addresses):
-        raise bad_argument("the address", address, "HOST:PORT, or a list of them")
+        raise bad_argument("the address", address, "HOST:PORT or local:PATH, or a list of them")
     if url := next((item for item in addresses if item.startswith(("http://", "https://", "grpc://"))), None):
         raise bad_argument("the address", url, "HOST:PORT alone, with tls= if it speaks TLS")
-    return tuple(dict.fromkeys(addresses))
+    if PREFIX in addresses:
+        raise bad_argument("the address", PREFIX, "local:PATH, with the path of the server's --socket")
+    return tuple(dict.fromkeys(map(_absolute, addresses)))
+
+
+def _absolute(address: str) -> str:
+    """The address, with a socket's path made independent of the working directory."""
+    return PREFIX + str(Path(address.removeprefix(PREFIX)).absolute()) if is_local(address) else address
 
 
 def _read_tls(tls: Any) -> _Pems | grpc.ChannelCredentials | None:

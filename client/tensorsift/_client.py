@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,15 +11,18 @@ from typing import Any, Self, TypeVar, overload
 
 import grpc
 
+from tensorsift._actions import Action, Pause, Pipelined, Unary
 from tensorsift._arguments import Ttl, check_name
-from tensorsift._calls import Call, Pause, Stream, Unary, write_options
-from tensorsift._channel import DEFAULT_ADDRESS, BaseClient, Tls, closed_error
-from tensorsift._connections import BULK_BYTES, Connection
+from tensorsift._calls import Call, write_options
+from tensorsift._channel import DEFAULT_ADDRESS, NO_NAMES, BaseClient, Tls, closed_error
 from tensorsift._errors import Error, InvalidArgument, NotFound
 from tensorsift._forks import FORK_GUARD
+from tensorsift._program import BULK_BYTES
 from tensorsift._reports import Explanation, ServerInfo
 from tensorsift._shared.dtypes import Array
 from tensorsift._shared.status import from_rpc
+from tensorsift._transport.grpc_blocking import BlockingGrpc
+from tensorsift._transport.local_blocking import BlockingLocal
 from tensorsift._values import Handle, Operand, Value
 
 _Result = TypeVar("_Result")
@@ -34,8 +38,8 @@ def connect(
     """Create a client of the server at `address`. The client connects on first use, and reconnects as needed.
 
     Args:
-        address: HOST:PORT, or a list of read-only replicas. Reads take turns among the replicas, and writes
-            go to the first.
+        address: HOST:PORT, `local:PATH` for the socket of a server on this machine, or a list of read-only
+            replicas. Reads take turns among the replicas, and writes go to the first.
         token: A bearer token, sent with every call.
         tls: True to trust the system's certificate authorities, or the path of a PEM file of authorities.
             For mutual TLS, the paths (authorities, key, certificate), or `grpc.ssl_channel_credentials(...)`.
@@ -52,7 +56,7 @@ class Client(BaseClient):
     `Error`.
     """
 
-    _api = grpc
+    _grpc_connection, _local_connection = BlockingGrpc, BlockingLocal
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Client, self._settings()
@@ -73,7 +77,7 @@ class Client(BaseClient):
         self,
         *outputs: Any,
         store: Mapping[str, Operand] | None = None,
-        delete: Iterable[str] = (),
+        delete: Iterable[str] = NO_NAMES,
         etags: Mapping[str, str] | None = None,
         ttl: Ttl = None,
         overwrite: bool = True,
@@ -100,7 +104,22 @@ class Client(BaseClient):
         >>> c.get("best")
         array([2., 1.])
         """
-        call = self._calls.run(outputs, store, delete, etags, device, timeout, ttl, overwrite, request_id)
+        pipeline = self._direct
+        is_plain = store is None and etags is None and delete is NO_NAMES and device is None
+        is_plain = is_plain and ttl is None and overwrite and request_id is None
+        if (
+            is_plain
+            and pipeline
+            and pipeline.is_open
+            and (action := self._calls.small_read(outputs, timeout))
+        ):
+            began = time.monotonic()
+            try:
+                return self._calls.finish_read(outputs, action, (pipeline.call(action))[1])
+            except Error as error:
+                call = self._calls.retry_read(outputs, action, error, began)
+        else:
+            call = self._calls.run(outputs, store, delete, etags, device, timeout, ttl, overwrite, request_id)
         return self._drive(call)
 
     def put(
@@ -179,8 +198,8 @@ class Client(BaseClient):
 
     def close(self) -> None:
         """Close the connections. Later calls raise `FailedPrecondition`."""
-        for channel in self._detach(os.getpid()):
-            channel.close()
+        for connection in self._detach(os.getpid()):
+            connection.close()
 
     def __enter__(self) -> Self:
         return self
@@ -202,19 +221,21 @@ class Client(BaseClient):
             except Error as error:
                 resume, outcome = call.throw, error
 
-    def _perform(self, action: Unary | Stream | Pause) -> Any:
+    def _perform(self, action: Action) -> Any:
+        if isinstance(action, Pipelined):
+            with Attempt(self, False, action.is_write) as connection:
+                return self._pipeline_of(connection).call(action)
         if isinstance(action, Pause):
             return time.sleep(action.seconds)
         if isinstance(action, Unary):
             with Attempt(self, len(action.request) > BULK_BYTES, action.is_write) as connection:
-                return connection.unary[action.method](action.request, action.timeout, self._metadata)
-        with Attempt(self, True, action.is_write) as connection:
-            replies = connection.stream(action.messages, action.timeout, self._metadata)
-            try:
-                for reply in replies:
-                    action.feed(reply)
-            finally:
-                replies.cancel()
+                return connection.unary(action)
+        with (
+            Attempt(self, True, action.is_write) as connection,
+            contextlib.closing(connection.stream(action.messages, action.timeout)) as replies,
+        ):
+            for reply in replies:
+                action.feed(reply)
 
 
 class Attempt:
@@ -224,19 +245,22 @@ class Attempt:
 
     def __init__(self, client: Client, is_bulk: bool, is_write: bool) -> None:
         self._client, self._pool = client, client._connection_pool(os.getpid())
-        self._connection, self._started = self._pool.acquire(self, is_bulk, is_write), time.monotonic()
+        self._connection: BlockingGrpc | BlockingLocal = self._pool.acquire(self, is_bulk, is_write)
+        self._started = time.monotonic()
 
-    def __enter__(self) -> Connection:
+    def __enter__(self) -> BlockingGrpc | BlockingLocal:
         return self._connection
 
     def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
-        error = from_rpc(failure, self._connection.address) if isinstance(failure, grpc.RpcError) else None
+        error = failure if isinstance(failure, Error) else None
+        if isinstance(failure, grpc.RpcError):
+            error = from_rpc(failure, self._connection.address)
         try:
-            if channel := self._pool.release(self._connection, self._started, error):
-                channel.close()
+            if self._pool.release(self._connection, self._started, error):
+                self._connection.close()
         finally:
             FORK_GUARD.leave(self)
-        if error:
+        if error and error is not failure:
             raise error from failure
-        if isinstance(failure, ValueError) and self._client._closed:  # Another thread closed the channel.
+        if isinstance(failure, ValueError) and not error and self._client._closed:  # The channel was closed.
             raise closed_error() from None

@@ -109,6 +109,14 @@ class Unreachable(Unavailable):
     """No connection could be made, so the call was never sent."""
 
 
+class NotStarted(Unavailable):
+    """A pipeline did not start the call, which can be sent again at once."""
+
+
+class NotPipelined(FailedPrecondition):
+    """No pipeline can take the call, so it needs an RPC of its own."""
+
+
 def may_have_committed(error: Error) -> bool:
     """Whether a write that failed with `error` may have been committed.
 

@@ -1,14 +1,17 @@
 """Fork safety: a forked child can use gRPC where that is possible, and otherwise gets a clear error.
 
 gRPC survives a fork only while no thread is inside it. So a fork waits briefly for calls to end, and blocks
-new ones meanwhile. Waiting cannot help while an asyncio client is in use, since the polling thread of
-grpc.aio never leaves gRPC.
+new ones meanwhile. It then ends the idle pipelines, which reopen by themselves. Waiting cannot help while an
+asyncio client is in use, since the polling thread of grpc.aio never leaves gRPC.
 """
 
+import atexit
 import os
 import threading
 import time
 import warnings
+import weakref
+from typing import Protocol
 
 from tensorsift._errors import FailedPrecondition
 
@@ -21,12 +24,26 @@ _ADVICE = (
 )
 
 
+class _Stream(Protocol):
+    """A pipeline over gRPC, whose calls need not enter the guard."""
+
+    is_open: bool
+
+    @property
+    def is_awaited(self) -> bool: ...
+
+    def stop(self) -> None:
+        """End the stream, so that nothing of it is left in gRPC."""
+
+
 class _ForkGuard:
     """Tracks the RPCs in flight, for the hooks that run before and after a fork."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._in_flight: set[object] = set()
+        self._streams: weakref.WeakSet[_Stream] = weakref.WeakSet()
+        self._streams_lock = threading.RLock()
         self._last_end = 0.0
         #: Why this process cannot use gRPC, and why the child that is being forked will not.
         self._unusable_reason = self._child_unusable_reason = ""
@@ -44,21 +61,51 @@ class _ForkGuard:
         self._last_end = time.monotonic()
         self._in_flight.discard(rpc)
 
+    def open_stream(self, stream: _Stream) -> None:
+        """Record a stream, which stays inside gRPC between calls."""
+        with self._streams_lock:
+            self._streams.add(stream)
+
+    def close_stream(self, stream: _Stream) -> None:
+        self._last_end = time.monotonic()
+        with self._streams_lock:
+            self._streams.discard(stream)
+
+    def stop_streams(self) -> None:
+        for stream in self._open_streams():
+            stream.stop()
+
     def before_fork(self) -> None:
         self._lock.acquire()
-        if any(_POLLER_THREAD_NAME in thread.name for thread in threading.enumerate()):
-            self._child_unusable_reason = "while an asyncio client was in use"
-            if self._in_flight:
-                time.sleep(SETTLE_SECONDS)  # gRPC can finish short calls without the event loop.
-                message = f"gRPC may crash a child that is forked during an asyncio call; {_ADVICE}"
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
-            return
-        deadline = time.monotonic() + DRAIN_SECONDS
+        has_poller = any(_POLLER_THREAD_NAME in thread.name for thread in threading.enumerate())
+        deadline = time.monotonic() + (0 if has_poller else DRAIN_SECONDS)
+        self._stop_idle_streams()
         while (now := time.monotonic()) < deadline and (
-            self._in_flight or now < self._last_end + SETTLE_SECONDS
+            self._in_flight or self._streams or now < self._last_end + SETTLE_SECONDS
         ):
             time.sleep(0.002)
-        self._child_unusable_reason = "while another thread was in a long call" if self._in_flight else ""
+            self._stop_idle_streams()
+        if not has_poller:
+            self._child_unusable_reason = "while another thread was in a long call" if self._is_busy() else ""
+            return
+        self._child_unusable_reason = "while an asyncio client was in use"
+        if self._is_busy():
+            time.sleep(SETTLE_SECONDS)  # gRPC can finish short calls without the event loop.
+            message = f"gRPC may crash a child that is forked during an asyncio call; {_ADVICE}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def _stop_idle_streams(self) -> None:
+        for stream in self._open_streams():
+            stream.is_open = False  # The next call then enters the guard.
+            if not stream.is_awaited:
+                stream.stop()
+
+    def _open_streams(self) -> list[_Stream]:
+        with self._streams_lock:
+            return list(self._streams)
+
+    def _is_busy(self) -> bool:
+        return bool(self._in_flight) or any(stream.is_awaited for stream in self._open_streams())
 
     def in_parent(self) -> None:
         self._lock.release()
@@ -66,10 +113,14 @@ class _ForkGuard:
     def in_child(self) -> None:
         self._unusable_reason = self._unusable_reason or self._child_unusable_reason
         self._in_flight.clear()
+        self._streams_lock = threading.RLock()
+        while self._streams:
+            self._streams.pop().is_open = False
         self._lock.release()
 
 
 FORK_GUARD = _ForkGuard()
+atexit.register(FORK_GUARD.stop_streams)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=FORK_GUARD.before_fork,

@@ -87,6 +87,8 @@ def gather(x: Operand, indices: Operand, axis: Operand = 0, *, fill: "Operand | 
     >>> c.run(ts.gather([10, 20, 30], [-1, 0, 7], fill=0))
     array([30, 10,  0])
     """
+    if fill is None and type(axis) is int and not axis:  # A look-up, for which every microsecond counts.
+        return Value((Node("gather", ("x", "indices"), (x, indices), (("axis", 0),), 1), 0))
     operands = {"x": x, "indices": indices}
     if fill is not None:
         operands["fill"] = fill

@@ -1,7 +1,7 @@
 """Encodes lazy values as a `RunRequest`."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from tensorsift._shared import wire
@@ -9,6 +9,7 @@ from tensorsift._values import Fields, Input, Message, Node, Source
 from tensorsift.v1 import service_pb2
 
 INLINE_BYTES = 1 << 20  # Beyond this, chunks are faster than one message, and take less memory.
+BULK_BYTES = 64 << 10  # Over a network, a larger request would delay the small calls behind it.
 
 #: An operand: a stored tensor's name, or the number of an input (from -1 down) or a result (from 0 up).
 _Reference = str | int
@@ -23,71 +24,90 @@ class Program:
 
     def __init__(self, outputs: Sequence[Source], writes: Sequence[tuple[Fields, Source]]) -> None:
         self.inputs: list[Input] = []
+        self.input_bytes = self._results = 0
         self._input_numbers: dict[int, int] = {}
         self._first_results: dict[Node, int] = {}
-        nodes = tuple(self._topological_order([*outputs, *(source for _, source in writes)]))
-        self.structure: bytes = _encode(
-            nodes,
-            tuple(map(self._reference, outputs)),
-            tuple((fields, self._reference(source)) for fields, source in writes),
+        self._nodes: list[tuple[Any, ...]] = []
+        #: For each input, what a prepared program fixes: all but its first extent, if its length gives that.
+        self._input_types: list[Hashable] = []
+        if writes or len(outputs) > 1:  # The nodes' inputs are numbered first.
+            self._references(
+                [root for root in (*outputs, *(source for _, source in writes)) if isinstance(root, tuple)]
+            )
+        returned = self._references(outputs)
+        written = (
+            tuple([(fields, *self._references([source])) for fields, source in writes]) if writes else ()
         )
-        self.input_bytes = sum([source.array.nbytes for source in self.inputs])
+        self.structure: bytes = _encode(tuple(self._nodes), returned, written)
+        #: The same for all the calls that can share a prepared program.
+        self.key: Hashable = self.structure, *self._input_types
 
-    def request(self, fields: dict[str, Any]) -> bytes:
+    def request(self, fields: dict[str, Any], inline_bytes: int = INLINE_BYTES) -> bytes:
         """Serialise the `RunRequest`, with these other fields.
 
-        Inputs are inline while they fit in a total of `INLINE_BYTES`. The rest are marked as streamed.
+        Inputs are inline while they fit in a total of `inline_bytes`. The rest are marked as streamed, and
+        `streamed` then has their positions.
         """
-        parts, inline_bytes_left = [self.structure], INLINE_BYTES
-        self._streamed = []
+        parts = [self.structure]
+        self.streamed = []
         for position, source in enumerate(self.inputs):
             array = source.array
-            streamed = array.nbytes > inline_bytes_left
+            streamed = array.nbytes > inline_bytes
             parts.append(
                 _input_head(position, source.literal, source.code, array.shape, array.nbytes, streamed)
             )
             if streamed:
-                self._streamed.append(position)
+                self.streamed.append(position)
             else:
-                parts.append((array if array.dtype.isnative else array.byteswap()).tobytes())
-                inline_bytes_left -= array.nbytes
+                parts.append(source.to_bytes())
+                inline_bytes -= array.nbytes
         if fields:
             parts.append(service_pb2.RunRequest(**fields).SerializeToString())
         return b"".join(parts)
 
     def chunks(self) -> Iterator[bytes]:
         """The chunk messages of the inputs that `request` marked as streamed."""
-        for position in self._streamed:
+        for position in self.streamed:
             for data in wire.pieces(self.inputs[position].array):
                 yield wire.encode_chunk(position, data)
 
-    def _topological_order(self, roots: Iterable[Source]) -> Iterator[tuple[Any, ...]]:
-        """Yield each node after those that it reads, without recursion: a chain can be thousands long."""
-        done, results = self._first_results, 0
-        stack = [root[0] for root in roots if isinstance(root, tuple)][::-1]
-        while stack:
-            node = stack[-1]
-            if node in done:
-                stack.pop()
-            elif unvisited := [
-                source[0] for source in node.operands if isinstance(source, tuple) and source[0] not in done
-            ]:
-                stack += reversed(unvisited)
+    def _references(self, sources: Sequence[Source]) -> tuple[_Reference, ...]:
+        """Add these sources to the program, if they are new, and return how operands refer to them."""
+        references: list[_Reference] = []
+        for source in sources:
+            if isinstance(source, str):
+                references.append(source)
+            elif isinstance(source, tuple):
+                if source[0] not in self._first_results:
+                    self._add_nodes(source[0])
+                references.append(self._first_results[source[0]] + source[1])
             else:
-                operands = tuple(map(self._reference, node.operands))
-                yield node.op, node.roles, operands, node.fields, node.results
-                done[stack.pop()] = results
-                results += node.results
+                array = source.array
+                if (number := self._input_numbers.get(id(array))) is None:  # Sent once, however many read it.
+                    number = self._input_numbers[id(array)] = ~len(self.inputs)
+                    self.inputs.append(source)
+                    self.input_bytes += array.nbytes
+                    row = array.shape[1:]
+                    self._input_types.append(
+                        (source.code, source.literal, array.ndim, array.shape if 0 in row else row)
+                    )
+                references.append(number)
+        return tuple(references)
 
-    def _reference(self, source: Source) -> _Reference:
-        if isinstance(source, tuple):
-            return self._first_results[source[0]] + source[1]
-        if isinstance(source, str):
-            return source
-        if (key := id(source.array)) not in self._input_numbers:  # Sent once, however many ops read it.
-            self._input_numbers[key] = ~len(self.inputs)
-            self.inputs.append(source)
-        return self._input_numbers[key]
+    def _add_nodes(self, last: Node) -> None:
+        """Add a node after those that it reads, without recursion: a chain can be thousands long."""
+        stack, done = [last], self._first_results
+        while stack:
+            node, depth = stack[-1], len(stack)
+            for source in node.operands[::-1]:
+                if isinstance(source, tuple) and source[0] not in done:
+                    stack.append(source[0])
+            if len(stack) == depth and stack.pop() not in done:
+                self._nodes.append(
+                    (node.op, node.roles, self._references(node.operands), node.fields, node.results)
+                )
+                done[node] = self._results
+                self._results += node.results
 
 
 @functools.lru_cache(maxsize=1024)

@@ -49,7 +49,7 @@ class Node:
     def __init__(self, op: str, roles: tuple[str, ...], operands: Any, fields: Fields, results: int) -> None:
         self.op = op
         self.roles = roles
-        self.operands = [as_source(operand) for operand in operands]
+        self.operands = list(map(as_source, operands))
         self.fields = fields
         self.results = results
 
@@ -61,9 +61,15 @@ class Input:
 
     def __init__(self, operand: Any) -> None:
         self.array: Array
-        is_plain = type(operand) is np.ndarray and operand.dtype in CODE_OF
-        self.array, self.literal = (operand, False) if is_plain else to_array(operand)
-        self.code = CODE_OF.get(self.array.dtype) or code_of(self.array.dtype)
+        if type(operand) is np.ndarray and (code := CODE_OF.get(operand.dtype)):
+            self.array, self.literal, self.code = operand, False, code
+        else:
+            self.array, self.literal = to_array(operand)
+            self.code = code_of(self.array.dtype)
+
+    def to_bytes(self) -> bytes:
+        """Its elements, little-endian and in row-major order."""
+        return (self.array if self.array.dtype.isnative else self.array.byteswap()).tobytes()
 
 
 #: Where a value comes from: a stored tensor's name, an input, or a node and the index of one of its results.

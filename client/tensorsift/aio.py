@@ -11,15 +11,18 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import grpc
 
+from tensorsift._actions import Action, Pause, Pipelined, Stream, Unary
 from tensorsift._arguments import Ttl, check_name
-from tensorsift._calls import Call, Pause, Stream, Unary, write_options
-from tensorsift._channel import DEFAULT_ADDRESS, BaseClient, Tls, closed_error
-from tensorsift._connections import BULK_BYTES, Connection
+from tensorsift._calls import Call, write_options
+from tensorsift._channel import DEFAULT_ADDRESS, NO_NAMES, BaseClient, Tls, closed_error
 from tensorsift._errors import Error, Misuse
 from tensorsift._forks import FORK_GUARD
+from tensorsift._program import BULK_BYTES
 from tensorsift._reports import Explanation, ServerInfo
 from tensorsift._shared.dtypes import Array
 from tensorsift._shared.status import from_rpc
+from tensorsift._transport.grpc_async import AsyncGrpc
+from tensorsift._transport.local_async import AsyncLocal
 from tensorsift._values import Handle, Operand
 
 __all__ = ["Client", "connect"]
@@ -52,7 +55,7 @@ class Client(BaseClient):
     `tensorsift.Client` documents the methods. `name in client` cannot be awaited, so use `stat` instead.
     """
 
-    _api = grpc.aio
+    _grpc_connection, _local_connection = AsyncGrpc, AsyncLocal
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Client, self._settings()
@@ -66,7 +69,7 @@ class Client(BaseClient):
         self,
         *outputs: Any,
         store: Mapping[str, Operand] | None = None,
-        delete: Iterable[str] = (),
+        delete: Iterable[str] = NO_NAMES,
         etags: Mapping[str, str] | None = None,
         ttl: Ttl = None,
         overwrite: bool = True,
@@ -74,7 +77,23 @@ class Client(BaseClient):
         request_id: str | None = None,
         timeout: float | None = None,
     ) -> Any:
-        call = self._calls.run(outputs, store, delete, etags, device, timeout, ttl, overwrite, request_id)
+        pipeline = self._direct
+        is_plain = store is None and etags is None and delete is NO_NAMES and device is None
+        is_plain = is_plain and ttl is None and overwrite and request_id is None
+        if (
+            is_plain
+            and pipeline
+            and pipeline.is_open
+            and pipeline.loop is asyncio.get_running_loop()
+            and (action := self._calls.small_read(outputs, timeout))
+        ):
+            began = time.monotonic()
+            try:
+                return self._calls.finish_read(outputs, action, (await pipeline.call(action))[1])
+            except Error as error:
+                call = self._calls.retry_read(outputs, action, error, began)
+        else:
+            call = self._calls.run(outputs, store, delete, etags, device, timeout, ttl, overwrite, request_id)
         return await self._drive(call)
 
     async def put(
@@ -127,8 +146,8 @@ class Client(BaseClient):
         return await self._drive(self._calls.info(timeout))
 
     async def close(self) -> None:
-        for channel in self._detach((os.getpid(), asyncio.get_running_loop())):
-            await channel.close()
+        for connection in self._detach((os.getpid(), asyncio.get_running_loop())):
+            await connection.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -154,18 +173,24 @@ class Client(BaseClient):
             except Error as error:
                 resume, outcome = call.throw, error
 
-    async def _perform(self, action: Unary | Stream | Pause) -> Any:
+    async def _perform(self, action: Action) -> Any:
         if isinstance(action, Pause):
             return await asyncio.sleep(action.seconds)
         pool = self._connection_pool((os.getpid(), asyncio.get_running_loop()))
         error, attempt = None, object()
-        is_bulk = isinstance(action, Stream) or len(action.request) > BULK_BYTES
+        is_bulk = isinstance(action, Stream) or (
+            isinstance(action, Unary) and len(action.request) > BULK_BYTES
+        )
         connection, started = pool.acquire(attempt, is_bulk, action.is_write), time.monotonic()
         try:
-            if isinstance(action, Stream):
-                return await self._stream(connection, action)
-            method = connection.unary[action.method]
-            return await method(action.request, timeout=action.timeout, metadata=self._metadata)
+            if isinstance(action, Pipelined):
+                return await self._pipeline_of(connection).call(action)
+            return await (
+                connection.stream(action) if isinstance(action, Stream) else connection.unary(action)
+            )
+        except Error as failure:
+            error = failure
+            raise
         except grpc.RpcError as failure:
             raise (error := from_rpc(failure, connection.address)) from failure
         except asyncio.CancelledError:
@@ -175,25 +200,5 @@ class Client(BaseClient):
             raise
         finally:
             FORK_GUARD.leave(attempt)
-            if channel := pool.release(connection, started, error):
-                await channel.close()
-
-    async def _stream(self, connection: Connection, action: Stream) -> None:
-        stream = connection.stream(timeout=action.timeout, metadata=self._metadata)
-        # A write fails once the server has ended the call, and gRPC then replaces the server's status with
-        # INTERNAL. So ask for the status beforehand.
-        status = asyncio.gather(stream.code(), stream.trailing_metadata(), stream.details())
-        try:
-            try:
-                for message in action.messages:
-                    await stream.write(message)
-                await stream.done_writing()
-            except (asyncio.InvalidStateError, grpc.RpcError, grpc.aio.InternalError):
-                code, trailers, details = await status
-                if code is grpc.StatusCode.INTERNAL and not trailers:  # The write's failure arrived first.
-                    code, details = grpc.StatusCode.UNAVAILABLE, "the server ended the upload early"
-                raise grpc.aio.AioRpcError(code, grpc.aio.Metadata(), trailers, details) from None
-            async for reply in stream:
-                action.feed(reply)
-        finally:
-            stream.cancel()
+            if pool.release(connection, started, error):
+                await connection.close()

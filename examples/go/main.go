@@ -1,4 +1,4 @@
-// Uploads a table, runs a filtered search on it, and reads a typed error.
+// Uploads a table, runs a filtered search on it, looks up rows on a pipeline, and reads a typed error.
 // docs/wire-api.md has the commands that build it.
 package main
 
@@ -100,6 +100,67 @@ func search(ctx context.Context, client pb.TensorServiceClient, query []float64)
 	return nil
 }
 
+// lookUp prints the years of each list of ids. It sends the program once, and every call before any reply.
+func lookUp(ctx context.Context, client pb.TensorServiceClient, lists ...[]int64) error {
+	stream, err := client.Pipeline(ctx)
+	if err != nil {
+		return err
+	}
+	batch := &pb.PipelineRequest{}
+	for tag, ids := range lists {
+		var data []byte
+		for _, id := range ids {
+			data = binary.LittleEndian.AppendUint64(data, uint64(id))
+		}
+		call := &pb.PipelineCall{Tag: uint64(tag), Program: 1, TimeoutMicros: 1_000_000}
+		if tag == 0 {
+			tensor := &pb.Tensor{Dtype: pb.DType_DTYPE_INT64, Shape: []int64{int64(len(ids))}, Data: data}
+			gather := &pb.Gather{X: stored(year), Indices: value("ids")}
+			call.Request = &pb.RunRequest{
+				Inputs:  []*pb.Input{{Name: "ids", Tensor: tensor}},
+				Nodes:   []*pb.Node{{Op: &pb.Op{Kind: &pb.Op_Gather{Gather: gather}}, Outputs: []string{"years"}}},
+				Outputs: []*pb.Operand{value("years")},
+			}
+		} else {
+			call.Inputs = [][]byte{data}
+		}
+		batch.Calls = append(batch.Calls, call)
+	}
+	if err := stream.Send(batch); err != nil && err != io.EOF {
+		return err
+	}
+	if err := stream.CloseSend(); err != nil {
+		return err
+	}
+	replies := make([]*pb.PipelineReply, len(lists)) // They come in any order.
+	for {
+		message, err := stream.Recv()
+		if err == io.EOF {
+			break
+		} else if err != nil {
+			return err
+		}
+		for _, reply := range message.Replies {
+			replies[reply.Tag] = reply
+		}
+	}
+	for tag, reply := range replies {
+		if reply == nil {
+			return fmt.Errorf("the server is stopping, and did not start call %d", tag)
+		} else if failure := reply.GetError(); failure != nil {
+			fmt.Printf("ids %v: %s\n", lists[tag], failure.Reason)
+			continue
+		}
+		years := make([]int32, len(lists[tag]))
+		data := bytes.NewReader(reply.GetResponse().Outputs[0].Data)
+		if err := binary.Read(data, binary.LittleEndian, years); err != nil {
+			return err
+		}
+		fmt.Printf("ids %v have years %v\n", lists[tag], years)
+	}
+	return nil
+}
+
 // reason is the stable name of an error's cause, or "" if the error is gRPC's own.
 func reason(err error) string {
 	for _, detail := range status.Convert(err).Details() {
@@ -133,6 +194,9 @@ func main() {
 		log.Fatal(err)
 	}
 	if err := search(ctx, client, []float64{90_000.25, 0, 0, 0}); err != nil {
+		log.Fatal(err)
+	}
+	if err := lookUp(ctx, client, []int64{7}, []int64{24, 25, rows - 1}, []int64{rows}); err != nil {
 		log.Fatal(err)
 	}
 

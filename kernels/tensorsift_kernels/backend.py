@@ -22,7 +22,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorsift_kernels.compiler.specialisation import Specialisation
-from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.launch import Empty, Launch
 from tensorsift_kernels.view import Buffer, Shape, View
 
 
@@ -168,11 +168,19 @@ class Backend(Protocol):
 
     # Compaction. The size of the result depends on data, so these methods allocate it.
 
-    def cond_take(self, launch: Launch, x: View, tested: View, test: KeyRange) -> tuple[View, View]:
-        """The elements of `x` whose counterpart in `tested` passes, and their flat indices."""
+    def cond_take(
+        self, launch: Launch, x: View, tested: View, test: KeyRange, empty: Empty | None = None
+    ) -> tuple[View, View]:
+        """The elements of `x` whose counterpart in `tested` passes, and their flat indices.
 
-    def nonzero(self, launch: Launch, x: View, test: KeyRange) -> View:
-        """The coordinates `[rank, count]` of the elements that pass. `x` has rank 1 or more."""
+        A backend that counts them first allocates both with `empty`, if given, and never reads them back.
+        """
+
+    def nonzero(self, launch: Launch, x: View, test: KeyRange, empty: Empty | None = None) -> View:
+        """The coordinates `[rank, count]` of the elements that pass, allocated as for `cond_take`.
+
+        `x` has rank 1 or more.
+        """
 
     # Indexing
 

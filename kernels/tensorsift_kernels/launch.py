@@ -1,10 +1,14 @@
 """The context of a kernel launch, and the exceptions that end one early."""
 
 import ctypes
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from tensorsift_kernels.view import DType, Shape, View
+
+#: An allocator's `empty`.
+Empty: TypeAlias = Callable[[DType, Shape], View]
 
 
 class Allocator(Protocol):

@@ -57,7 +57,12 @@ def test_the_go_client(stack, tmp_path):
         "GOCACHE": str(TOOLS / "go-cache"),
     }
     *rows, error = run("go", "run", ".", "-server", stack.address, cwd=folder, env=env).splitlines()
-    assert rows == NEAREST
+    assert rows[:3] == NEAREST
+    assert rows[3:] == [
+        "ids [7] have years [2007]",
+        "ids [24 25 99999] have years [2024 2000 2024]",
+        "ids [100000]: INDEX_OUT_OF_BOUNDS",
+    ]
     assert error.startswith("InvalidArgument INDEX_OUT_OF_BOUNDS: ")
 
 

@@ -55,7 +55,7 @@ def test_a_tensor_outlives_its_container(stack, rng):
         np.testing.assert_array_equal(c.get("kept"), x)
         c.delete("kept")
     scraped = fetch(stack.metrics, "/metrics")
-    assert 'tensorsift_call_seconds_count{device="cpu",method="Run",op="delete"} 1.0' in scraped
+    assert 'tensorsift_call_seconds_count{device="cpu",method="Pipeline",op="delete"} 1.0' in scraped
 
 
 def test_a_kernel_that_the_image_lacks_is_compiled_once(stack, tmp_path):
@@ -70,11 +70,13 @@ def test_a_kernel_that_the_image_lacks_is_compiled_once(stack, tmp_path):
             assert any("compiling" in message for message in messages(other)) == compiles
 
 
-def test_the_demo_profile(stack):
+def test_the_demo_runs_as_a_sidecar_on_the_socket(stack):
     stack.compose("--profile", "demo", "up", "--detach", "--no-deps", "--no-build", "demo")
     demo = stack.compose("ps", "--all", "--quiet", "demo").strip()
     assert stack.engine("wait", demo).strip() == "0", stack.compose("logs", "demo")
     assert "results equal NumPy's" in stack.compose("logs", "demo")
+    assert stack.engine.inspect(demo)["HostConfig"]["NetworkMode"] == "none"
+    assert re.search(r'name="re\w+\.shared_\w+"} [1-9]', fetch(stack.metrics, "/metrics"))
 
 
 def test_prometheus_has_data_for_every_query_of_the_dashboard(stack):

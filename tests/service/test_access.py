@@ -16,13 +16,14 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 
 import tensorsift as ts
-from tensorsift._shared.status import from_rpc
+from tensorsift._shared.status import from_call_error
 from tensorsift.v1 import service_pb2 as pb
 from tensorsift.v1 import tensor_pb2
 from tensorsift_server.cli.main import cli
 from tensorsift_server.cli.options import address
 from tensorsift_server.cli.serve import check_exposure
 from tensorsift_server.rpc.auth import read_tokens
+from tests.support.paths import PATHS, RawPipeline, connect, exchange
 from tests.support.servers import Server, error_of, wait_until
 
 TOKENS = "s3cret-all\ns3cret-read read\ns3cret-team write team/\ns3cret-guest read team/\n"
@@ -59,6 +60,7 @@ REQUESTS = {
     "RunStream": lambda name: [
         (pb.RunStreamRequest(header=run), writes) for _, (run, writes) in mentions(name)
     ],
+    "Pipeline": lambda name: [(pb.RunRequest(**run), writes) for _, (run, writes) in mentions(name)],
     "Explain": lambda name: [(pb.ExplainRequest(run=run), writes) for _, (run, writes) in mentions(name)],
     "GetTensor": lambda name: [(pb.GetTensorRequest(name=name), False)],
     "ListTensors": lambda name: [(pb.ListTensorsRequest(prefix=name), False)],
@@ -89,16 +91,24 @@ REFUSALS = {
 }
 
 
-def outcome(server, method, request, metadata=()):
+def outcome(server, method, request, metadata=(), listener="grpc"):
     """The call's error, or None. ABORTED counts as success: some requests have failing preconditions."""
-    call = getattr(server.stub, method)
     try:
-        if method == "RunStream":
-            list(call(iter([request]), metadata=metadata))
-        else:
-            call(request, metadata=metadata)
-    except grpc.RpcError as failure:
-        return None if failure.code() is grpc.StatusCode.ABORTED else from_rpc(failure)
+        if method != "Pipeline":
+            exchange(server, listener, method, [request], metadata)
+            return None
+        with RawPipeline(server, listener, metadata) as stream:
+            first = stream.reply(stream.start(request, program=1)).error
+            if not (
+                request.deletes or request.etags
+            ):  # Prepared, and then compiled, it gets the same answer.
+                again = {stream.reply(stream.start(program=1)).error.reason for _ in range(2)}
+                assert again <= {first.reason, "NAME_EXISTS"}
+                assert first.reason in ("", "NAME_EXISTS") or again == {first.reason}
+            if first.reason:
+                raise from_call_error(first)
+    except ts.Error as error:
+        return None if isinstance(error, ts.Conflict) else error
     return None
 
 
@@ -160,19 +170,22 @@ def test_health_needs_no_token_and_reflection_needs_any(token_server, rpc, kind)
 
 @pytest.mark.parametrize("kind", REFUSALS)
 @pytest.mark.parametrize("method", REQUESTS)
-def test_every_rpc_against_every_kind_of_token(token_server, owner, method, kind):
+@pytest.mark.parametrize("listener", ["grpc", "local"])
+def test_every_rpc_against_every_kind_of_token(token_server, owner, listener, method, kind):
     metadata, refusals = REFUSALS[kind]
+    if (listener, kind) == ("local", "two"):  # Its header has one value, which is then no token.
+        refusals = REFUSALS["unknown"][1]
     for outside, name in enumerate(["team/x", "teamx"]):
         for request, writes in REQUESTS[method](name):
             etag = owner.put(name, [7]).etag
-            error = outcome(token_server, method, request, metadata)
+            error = outcome(token_server, method, request, metadata, listener)
             expected = refusals[2 * (outside and method not in NAMELESS) + writes]
             assert (error and error.reason) == expected, request
             if error:
                 assert isinstance(error, ts.Unauthenticated | ts.PermissionDenied)
                 assert owner.stat(name).etag == etag
                 owner.delete(name)  # The refusal must not tell whether the name exists.
-                assert outcome(token_server, method, request, metadata).args == error.args
+                assert outcome(token_server, method, request, metadata, listener).args == error.args
 
 
 def test_a_confined_token_sees_only_its_own_names(token_server, owner):
@@ -232,6 +245,36 @@ def test_a_revoked_token_cannot_finish_its_upload(token_server, owner, reload):
     messages.put(None)
     assert error_of(list, replies).reason == "UNKNOWN_TOKEN"
     assert owner.list() == []
+
+
+@pytest.mark.parametrize("path", PATHS[1:])
+def test_an_open_stream_follows_its_token(token_server, owner, reload, path):
+    def reasons():
+        return [stream.reply(stream.start(program=number)).error.reason for number in (1, 1, 2)]
+
+    owner.put("team/x", [7])
+    with (
+        RawPipeline(token_server, path, bearer("s3cret-team")) as stream,
+        connect(token_server, path, token="s3cret-team") as c,
+    ):
+        stream.run(pb.RunRequest(outputs=[stored("team/x")]), program=1)
+        stream.run(pb.RunRequest(writes=[{"name": "team/y", "value": ONE}]), program=2)
+        assert (reasons(), c.get("team/x")) == ([""] * 3, 7)
+        reload("s3cret-all\ns3cret-team read team/")
+        assert reasons() == ["", "", "READ_TOKEN"]
+        reload("s3cret-all\ns3cret-team write other/")
+        assert reasons() == ["OUTSIDE_PREFIX"] * 3
+        reload("s3cret-all")
+        assert stream.reply(stream.start(program=1)).error.reason == "UNKNOWN_TOKEN"
+        while stream.read():
+            pass
+        assert stream.is_draining
+        for call in (lambda: c.get("team/x"), lambda: c.put("team/x", 1)) * 2:
+            with pytest.raises(ts.Unauthenticated) as caught:
+                call()
+            assert caught.value.request_id is None
+        reload(TOKENS)
+        assert c.get("team/x") == 7
 
 
 def test_sighup_replaces_the_tokens_unless_the_file_is_bad(token_server, reload):
@@ -327,8 +370,10 @@ def test_a_read_only_server_serves_what_it_loaded_and_refuses_every_write(tmp_pa
         assert server.client.info().read_only
         for method, requests in REQUESTS.items():
             for request, writes in requests("x"):
-                error = outcome(server, method, request)
-                assert (error and error.reason) == ("READ_ONLY" if writes else None), request
+                for error in (
+                    outcome(server, method, request, (), listener) for listener in ("grpc", "local")
+                ):
+                    assert (error and error.reason) == ("READ_ONLY" if writes else None), request
         assert server.client.get("x").tolist() == [7]
 
 

@@ -62,7 +62,8 @@ def test_bytes_memory_and_queue_wait(watched):
     assert 40 * MIB < grew("tensorsift_received_bytes_total") < 41 * MIB
     assert grew("tensorsift_memory_bytes", device="cpu", use="stored") == 40 * MIB
     assert grew("tensorsift_stored_tensors") == 1
-    for size in (MIB, 40 * MIB):
+    for size in (MIB // 2, 40 * MIB):
+        c.run(c["large"][:size] > 0)  # From this, the client knows which method fits.
         grew = growth(watched, lambda size=size: c.run(c["large"][:size] > 0))
         assert size < grew("tensorsift_sent_bytes_total") < size + MIB
         assert grew("tensorsift_queue_seconds_count", device="cpu") == grew("tensorsift_call_seconds_count")

@@ -13,6 +13,7 @@ import tensorsift_server
 from tensorsift.v1 import service_pb2
 from tests.support.arrays import assert_same
 from tests.support.metrics import growth
+from tests.support.paths import connect
 from tests.support.servers import Server, wait_until
 
 ROWS = np.random.default_rng(0).standard_normal((200_000, 32), np.float32)  # Larger than one message.
@@ -60,9 +61,16 @@ def append(name, rows, added):
 
 
 def repeat_a_request(server):
-    given = {"name": "x", "tensor": {"dtype": "DTYPE_UINT8", "data": b"a"}}
     for _ in range(2):
-        server.stub.Run(service_pb2.RunRequest(inputs=[given], outputs=[{"value": "x"}]))
+        server.client.run(ts.gather(SMALL, [7, 3, 4]))
+
+
+def locally(output):
+    def action(server):
+        with connect(server, "local") as client:
+            client.run(output)
+
+    return action
 
 
 def run_an_unused_node(server):
@@ -124,14 +132,19 @@ CASES = {
     "overlay.copied": run(abs(ts.scatter(SMALL, [1], 1)[:])),
     "overlay.read": run(ts.scatter(SMALL, [1], 1)[1]),
     "plan.cached": run_twice(SMALL[1]),
+    "plan.compiled": repeat_a_request,
     "plan.dropped_node": run_an_unused_node,
+    "plan.laid_out": lambda server: (server.client.put("small", ROWS[:100]), repeat_a_request(server)),
     "plan.rebound": append("short", 10, 1),
     "program.cached": run_twice(SMALL[2]),
     "reply.streamed": run(TABLE),
-    "request.template": repeat_a_request,
+    "reply.shared_output": locally(TABLE),
+    "request.prepared": run_twice(SMALL[3]),
+    "request.shared_input": locally(ts.topk(ROWS, 1)),
     "scan.merged": search_at_once,
     "scan.rescored_rows": update_beside(ts.topk(ts.score(TABLE, ROWS[:500]), 3)),
     "step.fused": run(ts.nonzero(SMALL > 0)),
+    "step.lent_output": locally(abs(TABLE)),
     "step.overwrite": run(ts.where(SMALL > 0, abs(SMALL), 0)),
     "step.patch": run(store={"small": ts.scatter(SMALL, [0], 1)}),
     "step.regions": run(ts.gather(TABLE, np.r_[5000:6000, 0:1000])),
@@ -165,11 +178,11 @@ def test_only_the_heavy_stages_of_a_search_leave_the_event_loop(server, index_dt
 def test_a_query_keeps_its_plan_through_appends(server):
     c = server.client
     table, query = c.put("growing", ROWS[:10]), ts.topk(ts.score(c["growing"], QUERY), 3)
-    c.run(query)
+    c.put("found", query.indices)
     for rows in range(11, 15):
         c.put("growing", ts.concat([table, ROWS[rows - 1 : rows]]))
-        assert uses(server, "plan.rebound", lambda: c.run(query)) == 1
-        assert uses(server, "plan.cached", lambda: c.run(query)) == 1
+        assert uses(server, "plan.rebound", lambda: c.put("found", query.indices)) == 1
+        assert uses(server, "plan.cached", lambda: c.put("found", query.indices)) == 1
 
 
 def outcome(c, program, name):

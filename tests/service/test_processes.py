@@ -24,6 +24,11 @@ async def awaited(again=False):
         while await client.get("x") == 1 and again:
             await asyncio.sleep(0.005)
 
+def in_background(client):
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    asyncio.run_coroutine_threadsafe(client.get("x"), loop).result()
+
 def repeatedly(call):
     def repeat():
         while True:
@@ -31,6 +36,7 @@ def repeatedly(call):
     threading.Thread(target=repeat, daemon=True).start()
     time.sleep(0.2)
 
+idle = ts.aio.connect(address)
 c.put("x", 1)
 {
     "idle": lambda: c.put("large", large),
@@ -38,6 +44,7 @@ c.put("x", 1)
     "streaming": lambda: repeatedly(lambda: c.put("large", large)),
     "after asyncio": lambda: asyncio.run(awaited()),
     "during asyncio": lambda: repeatedly(lambda: asyncio.run(awaited(again=True))),
+    "beside asyncio": lambda: in_background(idle),
     "in a long call": lambda: repeatedly(lambda: c.run(slow)),
 }[mode]()
 for turn in range(1 if "long" in mode else 6):
@@ -63,6 +70,7 @@ os._exit(0)
         ("streaming", "worked"),
         ("after asyncio", "worked"),
         ("during asyncio", "FORKED True"),
+        ("beside asyncio", "FORKED True"),
         ("in a long call", "FORKED True"),
     ],
 )

@@ -50,7 +50,7 @@ class InProcess:
         call, inputs = decode.call_of(
             Request(self.allocator, TRACE.get()), request, self.executor.engine.plans
         )
-        for position in decode.add_inputs(call, inputs, self.allocator):
+        for position in decode.add_inputs(call, map(decode.read_input, inputs), self.allocator):
             call.inputs[position] = copied_to_host(program.inputs[position].array, self.pool.host)
         call.reply = reply
         return call

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -34,6 +35,11 @@ def peak_resident_bytes(pid="self"):
     return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
 
 
+def socket_path():
+    """A new path for a local socket. pytest's folders can be too long for one."""
+    return Path(tempfile.gettempdir()) / f"tensorsift-test-{secrets.token_hex(8)}"
+
+
 def error_of(call, *arguments, **options):
     """The SDK's error for a raw call that must fail."""
     try:
@@ -46,10 +52,11 @@ def error_of(call, *arguments, **options):
 class Server:
     """A `tensorsift serve` process with these flags. `client` is an SDK client, and `stub` a raw stub."""
 
-    def __init__(self, *flags, env=None, listen="127.0.0.1:0"):
+    def __init__(self, *flags, env=None, listen="127.0.0.1:0", socket=None):
+        self.socket = socket or socket_path()
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
         self.process = subprocess.Popen(
-            [*COMMAND, "serve", "--child", "--listen", listen, *map(str, flags)],
+            [*COMMAND, "serve", "--child", "--listen", listen, "--socket", self.socket, *map(str, flags)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -92,6 +99,7 @@ class Server:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(30)
             self.process.kill()
+        self.socket.unlink(missing_ok=True)
 
     def __enter__(self):
         return self

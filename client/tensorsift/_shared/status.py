@@ -9,11 +9,13 @@ from google.rpc import error_details_pb2, status_pb2
 from tensorsift._errors import (
     DeadlineExceeded,
     Error,
+    InvalidArgument,
     ResourceExhausted,
     Unavailable,
     Unimplemented,
     Unreachable,
 )
+from tensorsift.v1 import service_pb2
 
 DOMAIN = "tensorsift"
 _DETAILS_KEY = "grpc-status-details-bin"
@@ -31,11 +33,19 @@ _CAUSES = (
     ("closed|reset|end of tcp", "it closed the connection; if it speaks TLS, so must this client"),
 )
 _BY_CODE = {kind.code: kind for kind in Error.__subclasses__()}
+_BY_NUMBER = {code.value[0]: kind for code, kind in _BY_CODE.items()}
+
+
+class ReplyTooLarge(InvalidArgument):
+    """A refusal of a reply that its transport cannot carry."""
+
+    #: How much shared memory would hold the outputs that are known so far.
+    output_bytes = 0
 
 
 def to_status(error: Error) -> tuple[grpc.StatusCode, str, tuple[tuple[str, bytes], ...]]:
     """The code, message and trailing metadata that carry `error`."""
-    message = error.message.encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
+    message = _shortened(error.message)
     status = status_pb2.Status(code=error.code.value[0], message=message)
     status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=DOMAIN))
     if error.retry_after is not None:
@@ -47,17 +57,57 @@ def to_status(error: Error) -> tuple[grpc.StatusCode, str, tuple[tuple[str, byte
 
 def from_rpc(failure: Any, address: str = "its address") -> Error:
     """The `Error` for a failed RPC, blocking or asyncio. A transport error has its gRPC code as reason."""
-    code = failure.code()
-    info, retry = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
     for key, value in failure.trailing_metadata() or ():
-        if key == _DETAILS_KEY:
-            for detail in status_pb2.Status.FromString(value).details:
-                detail.Unpack(info)
-                detail.Unpack(retry)
-    if info.domain != DOMAIN:
-        return _from_transport(code, (failure.details() or "").lower(), address)
+        if key == _DETAILS_KEY and (error := from_status(value)):
+            return error
+    return _from_transport(failure.code(), (failure.details() or "").lower(), address)
+
+
+def from_status(raw: bytes) -> Error | None:
+    """The `Error` in a serialised `google.rpc.Status`, if it is one of this service's."""
+    status = status_pb2.Status.FromString(raw)
+    info, retry = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
+    for detail in status.details:
+        detail.Unpack(info)
+        detail.Unpack(retry)
+    return _error(status.code, info.reason, status.message, retry) if info.domain == DOMAIN else None
+
+
+def to_call_error(error: Error) -> service_pb2.CallError:
+    """The message that carries `error` on a pipeline."""
+    sent = service_pb2.CallError(
+        code=error.code.value[0], reason=error.reason, message=_shortened(error.message)
+    )
+    if error.retry_after is not None:
+        sent.retry_delay.FromMilliseconds(round(error.retry_after * 1000))
+    if isinstance(error, ReplyTooLarge):
+        sent.output_bytes = min(error.output_bytes, 2**64 - 1)
+    return sent
+
+
+def from_call_error(sent: service_pb2.CallError) -> Error:
+    if sent.output_bytes:
+        error = ReplyTooLarge(sent.reason, sent.message)
+        error.output_bytes = sent.output_bytes
+        return error
+    return _error(sent.code, sent.reason, sent.message, sent)
+
+
+def timed_out(address: str) -> Error:
+    return _from_transport(grpc.StatusCode.DEADLINE_EXCEEDED, "", address)
+
+
+def connection_lost(address: str) -> Error:
+    return _from_transport(grpc.StatusCode.UNAVAILABLE, "", address)
+
+
+def _shortened(message: str) -> str:
+    return message.encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
+
+
+def _error(code: int, reason: str, message: str, retry: Any) -> Error:
     retry_after = retry.retry_delay.ToMilliseconds() / 1000 if retry.HasField("retry_delay") else None
-    return _BY_CODE.get(code, Error)(info.reason, failure.details() or code.name, retry_after)
+    return _BY_NUMBER.get(code, Error)(reason, message, retry_after)
 
 
 def _from_transport(code: grpc.StatusCode, details: str, address: str) -> Error:

@@ -14,6 +14,9 @@ from tensorsift.v1 import tensor_pb2
 SERVICE = "tensorsift.v1.TensorService"
 MAX_MESSAGE_BYTES = 16 << 20
 CHUNK_BYTES = 1 << 20
+PAGE_BYTES = 4096  # Outputs in shared memory start on a multiple of this.
+#: A pipeline's limits: the size of a call and of a reply, the calls in a message, and the prepared programs.
+MAX_PIPELINED_BYTES, MAX_BATCH, MAX_PROGRAMS = 1 << 20, 512, 256
 #: The ping timeout. A ping may queue behind a transfer: 9 MB in the network's buffers, at 30 kB/s.
 SLOW_PING_MILLISECONDS = 300_000
 
@@ -29,25 +32,25 @@ class Chunk(NamedTuple):
 
 def encode_header(header: bytes) -> bytes:
     """A message whose first field is the serialised `header`."""
-    return b"".join((_HEADER, _varint(len(header)), header))
+    return b"".join((_HEADER, varint(len(header)), header))
 
 
 def encode_chunk(tensor: int, *parts: Any) -> bytes:
     """The bytes that protobuf would give for a chunk of `parts`, with one copy instead of three."""
     size = sum(map(len, parts))
-    fields = (_TENSOR + _varint(tensor) if tensor else b"") + _DATA + _varint(size)
-    return b"".join((_CHUNK, _varint(len(fields) + size), fields, *parts))
+    fields = (_TENSOR + varint(tensor) if tensor else b"") + _DATA + varint(size)
+    return b"".join((_CHUNK, varint(len(fields) + size), fields, *parts))
 
 
 def field_head(number: int, size: int) -> bytes:
     """The tag and length that precede a length-delimited field of `size` bytes."""
-    return _varint(number << 3 | 2) + _varint(size)
+    return varint(number << 3 | 2) + varint(size)
 
 
 def tensor_head(code: Any, shape: tuple[int, ...], nbytes: int) -> bytes:
     """The encoding of a `Tensor` up to its data. Callers cache it, and so copy the data only once."""
     head = tensor_pb2.Tensor(dtype=code, shape=shape).SerializeToString()
-    return head + _DATA + _varint(nbytes) if nbytes else head
+    return head + _DATA + varint(nbytes) if nbytes else head
 
 
 def decode_part(message_type: Any, raw: bytes) -> Any:
@@ -64,6 +67,10 @@ def decode_part(message_type: Any, raw: bytes) -> Any:
                 if at + size == end:
                     return Chunk(tensor, memoryview(raw)[at:])
     return message_type.FromString(raw)
+
+
+def whole_pages(nbytes: int) -> int:
+    return nbytes + -nbytes % PAGE_BYTES
 
 
 def flat_bytes(array: Array) -> Array:
@@ -110,7 +117,7 @@ def read_varint(raw: bytes, start: int, end: int) -> tuple[int, int]:
     raise EOFError
 
 
-def _varint(number: int) -> bytes:
+def varint(number: int) -> bytes:
     digits = bytearray()
     while number > 127:
         digits.append(number & 127 | 128)

@@ -18,7 +18,7 @@ from tensorsift.v1 import ops_pb2 as tensorsift_dot_v1_dot_ops__pb2
 from tensorsift.v1 import tensor_pb2 as tensorsift_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btensorsift/v1/service.proto\x12\rtensorsift.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17tensorsift/v1/ops.proto\x1a\x1atensorsift/v1/tensor.proto\"O\n\x0c\x41pplyRequest\x12\x1d\n\x02op\x18\x01 \x01(\x0b\x32\x11.tensorsift.v1.Op\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x10\n\x08readable\x18\x03 \x01(\x08\"G\n\rApplyResponse\x12&\n\x07outputs\x18\x01 \x03(\x0b\x32\x15.tensorsift.v1.Tensor\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\"\xe1\x02\n\nRunRequest\x12\"\n\x05nodes\x18\x01 \x03(\x0b\x32\x13.tensorsift.v1.Node\x12$\n\x06inputs\x18\x02 \x03(\x0b\x32\x14.tensorsift.v1.Input\x12\'\n\x07outputs\x18\x03 \x03(\x0b\x32\x16.tensorsift.v1.Operand\x12$\n\x06writes\x18\x04 \x03(\x0b\x32\x14.tensorsift.v1.Write\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\x33\n\x05\x65tags\x18\x07 \x03(\x0b\x32$.tensorsift.v1.RunRequest.EtagsEntry\x12\x0f\n\x07\x64\x65letes\x18\x08 \x03(\t\x12\x10\n\x08readable\x18\t \x01(\x08\x12\x10\n\x08\x64\x65scribe\x18\n \x01(\x08\x1a,\n\nEtagsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"_\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x06tensor\x18\x02 \x01(\x0b\x32\x15.tensorsift.v1.Tensor\x12\x10\n\x08streamed\x18\x03 \x01(\x08\x12\x0f\n\x07literal\x18\x04 \x01(\x08\"\xbb\x01\n\x05Write\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.tensorsift.v1.Operand\x12&\n\x03ttl\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x13\n\x0b\x63reate_only\x18\x04 \x01(\x08\x12\x0f\n\x07sharded\x18\x05 \x01(\x08\x12/\n\x0b\x65xpire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x94\x02\n\x0bRunResponse\x12&\n\x07outputs\x18\x01 \x03(\x0b\x32\x15.tensorsift.v1.Tensor\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12)\n\x06writes\x18\x03 \x03(\x0b\x32\x19.tensorsift.v1.TensorInfo\x12\x34\n\x05\x65tags\x18\x04 \x03(\x0b\x32%.tensorsift.v1.RunResponse.EtagsEntry\x12(\n\x05reads\x18\x05 \x03(\x0b\x32\x19.tensorsift.v1.TensorInfo\x12\x14\n\x0ctensor_count\x18\x06 \x01(\x03\x1a,\n\nEtagsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"%\n\x05\x43hunk\x12\x0e\n\x06tensor\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x0f \x01(\x0c\"n\n\x10RunStreamRequest\x12+\n\x06header\x18\x01 \x01(\x0b\x32\x19.tensorsift.v1.RunRequestH\x00\x12%\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x14.tensorsift.v1.ChunkH\x00\x42\x06\n\x04part\"p\n\x11RunStreamResponse\x12,\n\x06header\x18\x01 \x01(\x0b\x32\x1a.tensorsift.v1.RunResponseH\x00\x12%\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x14.tensorsift.v1.ChunkH\x00\x42\x06\n\x04part\"8\n\x0e\x45xplainRequest\x12&\n\x03run\x18\x01 \x01(\x0b\x32\x19.tensorsift.v1.RunRequest\"q\n\x0f\x45xplainResponse\x12*\n\x07outputs\x18\x01 \x03(\x0b\x32\x19.tensorsift.v1.TensorType\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x03 \x01(\x03\x12\x0c\n\x04text\x18\x04 \x01(\t\" \n\x10GetTensorRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\">\n\x11GetTensorResponse\x12)\n\x06tensor\x18\x01 \x01(\x0b\x32\x19.tensorsift.v1.TensorInfo\"K\n\x12ListTensorsRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"Z\n\x13ListTensorsResponse\x12*\n\x07tensors\x18\x01 \x03(\x0b\x32\x19.tensorsift.v1.TensorInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x16\n\x14GetServerInfoRequest\"\x85\x01\n\x15GetServerInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12*\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x19.tensorsift.v1.DeviceInfo\x12\x0b\n\x03ops\x18\x03 \x03(\t\x12\x0f\n\x07\x64urable\x18\x04 \x01(\x08\x12\x11\n\tread_only\x18\x05 \x01(\x08\"i\n\nDeviceInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x14\n\x0cmemory_limit\x18\x03 \x01(\x03\x12\x13\n\x0bmemory_used\x18\x04 \x01(\x03\x12\r\n\x05\x66\x61ult\x18\x05 \x01(\t2\xb1\x04\n\rTensorService\x12\x42\n\x05\x41pply\x12\x1b.tensorsift.v1.ApplyRequest\x1a\x1c.tensorsift.v1.ApplyResponse\x12<\n\x03Run\x12\x19.tensorsift.v1.RunRequest\x1a\x1a.tensorsift.v1.RunResponse\x12R\n\tRunStream\x12\x1f.tensorsift.v1.RunStreamRequest\x1a .tensorsift.v1.RunStreamResponse(\x01\x30\x01\x12H\n\x07\x45xplain\x12\x1d.tensorsift.v1.ExplainRequest\x1a\x1e.tensorsift.v1.ExplainResponse\x12N\n\tGetTensor\x12\x1f.tensorsift.v1.GetTensorRequest\x1a .tensorsift.v1.GetTensorResponse\x12T\n\x0bListTensors\x12!.tensorsift.v1.ListTensorsRequest\x1a\".tensorsift.v1.ListTensorsResponse\x12Z\n\rGetServerInfo\x12#.tensorsift.v1.GetServerInfoRequest\x1a$.tensorsift.v1.GetServerInfoResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btensorsift/v1/service.proto\x12\rtensorsift.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17tensorsift/v1/ops.proto\x1a\x1atensorsift/v1/tensor.proto\"O\n\x0c\x41pplyRequest\x12\x1d\n\x02op\x18\x01 \x01(\x0b\x32\x11.tensorsift.v1.Op\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x10\n\x08readable\x18\x03 \x01(\x08\"G\n\rApplyResponse\x12&\n\x07outputs\x18\x01 \x03(\x0b\x32\x15.tensorsift.v1.Tensor\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\"\xe1\x02\n\nRunRequest\x12\"\n\x05nodes\x18\x01 \x03(\x0b\x32\x13.tensorsift.v1.Node\x12$\n\x06inputs\x18\x02 \x03(\x0b\x32\x14.tensorsift.v1.Input\x12\'\n\x07outputs\x18\x03 \x03(\x0b\x32\x16.tensorsift.v1.Operand\x12$\n\x06writes\x18\x04 \x03(\x0b\x32\x14.tensorsift.v1.Write\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\x33\n\x05\x65tags\x18\x07 \x03(\x0b\x32$.tensorsift.v1.RunRequest.EtagsEntry\x12\x0f\n\x07\x64\x65letes\x18\x08 \x03(\t\x12\x10\n\x08readable\x18\t \x01(\x08\x12\x10\n\x08\x64\x65scribe\x18\n \x01(\x08\x1a,\n\nEtagsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"_\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x06tensor\x18\x02 \x01(\x0b\x32\x15.tensorsift.v1.Tensor\x12\x10\n\x08streamed\x18\x03 \x01(\x08\x12\x0f\n\x07literal\x18\x04 \x01(\x08\"\xbb\x01\n\x05Write\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.tensorsift.v1.Operand\x12&\n\x03ttl\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x13\n\x0b\x63reate_only\x18\x04 \x01(\x08\x12\x0f\n\x07sharded\x18\x05 \x01(\x08\x12/\n\x0b\x65xpire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x94\x02\n\x0bRunResponse\x12&\n\x07outputs\x18\x01 \x03(\x0b\x32\x15.tensorsift.v1.Tensor\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12)\n\x06writes\x18\x03 \x03(\x0b\x32\x19.tensorsift.v1.TensorInfo\x12\x34\n\x05\x65tags\x18\x04 \x03(\x0b\x32%.tensorsift.v1.RunResponse.EtagsEntry\x12(\n\x05reads\x18\x05 \x03(\x0b\x32\x19.tensorsift.v1.TensorInfo\x12\x14\n\x0ctensor_count\x18\x06 \x01(\x03\x1a,\n\nEtagsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"%\n\x05\x43hunk\x12\x0e\n\x06tensor\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x0f \x01(\x0c\"n\n\x10RunStreamRequest\x12+\n\x06header\x18\x01 \x01(\x0b\x32\x19.tensorsift.v1.RunRequestH\x00\x12%\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x14.tensorsift.v1.ChunkH\x00\x42\x06\n\x04part\"p\n\x11RunStreamResponse\x12,\n\x06header\x18\x01 \x01(\x0b\x32\x1a.tensorsift.v1.RunResponseH\x00\x12%\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x14.tensorsift.v1.ChunkH\x00\x42\x06\n\x04part\"N\n\x0fPipelineRequest\x12*\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x1b.tensorsift.v1.PipelineCall\x12\x0f\n\x07\x63\x61ncels\x18\x02 \x03(\x06\"\xa5\x02\n\x0cPipelineCall\x12\x0b\n\x03tag\x18\x01 \x01(\x06\x12\x0f\n\x07program\x18\x02 \x01(\r\x12*\n\x07request\x18\x03 \x01(\x0b\x32\x19.tensorsift.v1.RunRequest\x12\x0e\n\x06inputs\x18\x04 \x03(\x0c\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\x35\n\x05\x65tags\x18\x06 \x03(\x0b\x32&.tensorsift.v1.PipelineCall.EtagsEntry\x12\x16\n\x0etimeout_micros\x18\x07 \x01(\x04\x12*\n\x06shared\x18\x08 \x01(\x0b\x32\x1a.tensorsift.v1.SharedPages\x1a,\n\nEtagsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"Q\n\x0bSharedPages\x12\x15\n\rinput_offsets\x18\x01 \x03(\x04\x12\x15\n\routput_offset\x18\x02 \x01(\x04\x12\x14\n\x0coutput_bytes\x18\x03 \x01(\x04\"S\n\x10PipelineResponse\x12-\n\x07replies\x18\x01 \x03(\x0b\x32\x1c.tensorsift.v1.PipelineReply\x12\x10\n\x08\x64raining\x18\x02 \x01(\x08\"\x9a\x01\n\rPipelineReply\x12\x0b\n\x03tag\x18\x01 \x01(\x06\x12.\n\x08response\x18\x02 \x01(\x0b\x32\x1a.tensorsift.v1.RunResponseH\x00\x12)\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x18.tensorsift.v1.CallErrorH\x00\x12\x16\n\x0eoutput_offsets\x18\x04 \x03(\x12\x42\t\n\x07outcome\"\x80\x01\n\tCallError\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x12.\n\x0bretry_delay\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x14\n\x0coutput_bytes\x18\x05 \x01(\x04\"L\n\x0bLocalHeader\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x15\n\rauthorization\x18\x02 \x01(\t\x12\x16\n\x0etimeout_micros\x18\x03 \x01(\x04\"8\n\x0e\x45xplainRequest\x12&\n\x03run\x18\x01 \x01(\x0b\x32\x19.tensorsift.v1.RunRequest\"q\n\x0f\x45xplainResponse\x12*\n\x07outputs\x18\x01 \x03(\x0b\x32\x19.tensorsift.v1.TensorType\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x03 \x01(\x03\x12\x0c\n\x04text\x18\x04 \x01(\t\" \n\x10GetTensorRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\">\n\x11GetTensorResponse\x12)\n\x06tensor\x18\x01 \x01(\x0b\x32\x19.tensorsift.v1.TensorInfo\"K\n\x12ListTensorsRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"Z\n\x13ListTensorsResponse\x12*\n\x07tensors\x18\x01 \x03(\x0b\x32\x19.tensorsift.v1.TensorInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x16\n\x14GetServerInfoRequest\"\x85\x01\n\x15GetServerInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12*\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x19.tensorsift.v1.DeviceInfo\x12\x0b\n\x03ops\x18\x03 \x03(\t\x12\x0f\n\x07\x64urable\x18\x04 \x01(\x08\x12\x11\n\tread_only\x18\x05 \x01(\x08\"i\n\nDeviceInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x14\n\x0cmemory_limit\x18\x03 \x01(\x03\x12\x13\n\x0bmemory_used\x18\x04 \x01(\x03\x12\r\n\x05\x66\x61ult\x18\x05 \x01(\t2\x82\x05\n\rTensorService\x12\x42\n\x05\x41pply\x12\x1b.tensorsift.v1.ApplyRequest\x1a\x1c.tensorsift.v1.ApplyResponse\x12<\n\x03Run\x12\x19.tensorsift.v1.RunRequest\x1a\x1a.tensorsift.v1.RunResponse\x12R\n\tRunStream\x12\x1f.tensorsift.v1.RunStreamRequest\x1a .tensorsift.v1.RunStreamResponse(\x01\x30\x01\x12O\n\x08Pipeline\x12\x1e.tensorsift.v1.PipelineRequest\x1a\x1f.tensorsift.v1.PipelineResponse(\x01\x30\x01\x12H\n\x07\x45xplain\x12\x1d.tensorsift.v1.ExplainRequest\x1a\x1e.tensorsift.v1.ExplainResponse\x12N\n\tGetTensor\x12\x1f.tensorsift.v1.GetTensorRequest\x1a .tensorsift.v1.GetTensorResponse\x12T\n\x0bListTensors\x12!.tensorsift.v1.ListTensorsRequest\x1a\".tensorsift.v1.ListTensorsResponse\x12Z\n\rGetServerInfo\x12#.tensorsift.v1.GetServerInfoRequest\x1a$.tensorsift.v1.GetServerInfoResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -29,6 +29,8 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_RUNREQUEST_ETAGSENTRY']._serialized_options = b'8\001'
   _globals['_RUNRESPONSE_ETAGSENTRY']._options = None
   _globals['_RUNRESPONSE_ETAGSENTRY']._serialized_options = b'8\001'
+  _globals['_PIPELINECALL_ETAGSENTRY']._options = None
+  _globals['_PIPELINECALL_ETAGSENTRY']._serialized_options = b'8\001'
   _globals['_APPLYREQUEST']._serialized_start=164
   _globals['_APPLYREQUEST']._serialized_end=243
   _globals['_APPLYRESPONSE']._serialized_start=245
@@ -51,24 +53,40 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_RUNSTREAMREQUEST']._serialized_end=1389
   _globals['_RUNSTREAMRESPONSE']._serialized_start=1391
   _globals['_RUNSTREAMRESPONSE']._serialized_end=1503
-  _globals['_EXPLAINREQUEST']._serialized_start=1505
-  _globals['_EXPLAINREQUEST']._serialized_end=1561
-  _globals['_EXPLAINRESPONSE']._serialized_start=1563
-  _globals['_EXPLAINRESPONSE']._serialized_end=1676
-  _globals['_GETTENSORREQUEST']._serialized_start=1678
-  _globals['_GETTENSORREQUEST']._serialized_end=1710
-  _globals['_GETTENSORRESPONSE']._serialized_start=1712
-  _globals['_GETTENSORRESPONSE']._serialized_end=1774
-  _globals['_LISTTENSORSREQUEST']._serialized_start=1776
-  _globals['_LISTTENSORSREQUEST']._serialized_end=1851
-  _globals['_LISTTENSORSRESPONSE']._serialized_start=1853
-  _globals['_LISTTENSORSRESPONSE']._serialized_end=1943
-  _globals['_GETSERVERINFOREQUEST']._serialized_start=1945
-  _globals['_GETSERVERINFOREQUEST']._serialized_end=1967
-  _globals['_GETSERVERINFORESPONSE']._serialized_start=1970
-  _globals['_GETSERVERINFORESPONSE']._serialized_end=2103
-  _globals['_DEVICEINFO']._serialized_start=2105
-  _globals['_DEVICEINFO']._serialized_end=2210
-  _globals['_TENSORSERVICE']._serialized_start=2213
-  _globals['_TENSORSERVICE']._serialized_end=2774
+  _globals['_PIPELINEREQUEST']._serialized_start=1505
+  _globals['_PIPELINEREQUEST']._serialized_end=1583
+  _globals['_PIPELINECALL']._serialized_start=1586
+  _globals['_PIPELINECALL']._serialized_end=1879
+  _globals['_PIPELINECALL_ETAGSENTRY']._serialized_start=628
+  _globals['_PIPELINECALL_ETAGSENTRY']._serialized_end=672
+  _globals['_SHAREDPAGES']._serialized_start=1881
+  _globals['_SHAREDPAGES']._serialized_end=1962
+  _globals['_PIPELINERESPONSE']._serialized_start=1964
+  _globals['_PIPELINERESPONSE']._serialized_end=2047
+  _globals['_PIPELINEREPLY']._serialized_start=2050
+  _globals['_PIPELINEREPLY']._serialized_end=2204
+  _globals['_CALLERROR']._serialized_start=2207
+  _globals['_CALLERROR']._serialized_end=2335
+  _globals['_LOCALHEADER']._serialized_start=2337
+  _globals['_LOCALHEADER']._serialized_end=2413
+  _globals['_EXPLAINREQUEST']._serialized_start=2415
+  _globals['_EXPLAINREQUEST']._serialized_end=2471
+  _globals['_EXPLAINRESPONSE']._serialized_start=2473
+  _globals['_EXPLAINRESPONSE']._serialized_end=2586
+  _globals['_GETTENSORREQUEST']._serialized_start=2588
+  _globals['_GETTENSORREQUEST']._serialized_end=2620
+  _globals['_GETTENSORRESPONSE']._serialized_start=2622
+  _globals['_GETTENSORRESPONSE']._serialized_end=2684
+  _globals['_LISTTENSORSREQUEST']._serialized_start=2686
+  _globals['_LISTTENSORSREQUEST']._serialized_end=2761
+  _globals['_LISTTENSORSRESPONSE']._serialized_start=2763
+  _globals['_LISTTENSORSRESPONSE']._serialized_end=2853
+  _globals['_GETSERVERINFOREQUEST']._serialized_start=2855
+  _globals['_GETSERVERINFOREQUEST']._serialized_end=2877
+  _globals['_GETSERVERINFORESPONSE']._serialized_start=2880
+  _globals['_GETSERVERINFORESPONSE']._serialized_end=3013
+  _globals['_DEVICEINFO']._serialized_start=3015
+  _globals['_DEVICEINFO']._serialized_end=3120
+  _globals['_TENSORSERVICE']._serialized_start=3123
+  _globals['_TENSORSERVICE']._serialized_end=3765
 # @@protoc_insertion_point(module_scope)

@@ -133,6 +133,95 @@ class RunStreamResponse(_message.Message):
     chunk: Chunk
     def __init__(self, header: _Optional[_Union[RunResponse, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ...) -> None: ...
 
+class PipelineRequest(_message.Message):
+    __slots__ = ("calls", "cancels")
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    CANCELS_FIELD_NUMBER: _ClassVar[int]
+    calls: _containers.RepeatedCompositeFieldContainer[PipelineCall]
+    cancels: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, calls: _Optional[_Iterable[_Union[PipelineCall, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class PipelineCall(_message.Message):
+    __slots__ = ("tag", "program", "request", "inputs", "request_id", "etags", "timeout_micros", "shared")
+    class EtagsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    PROGRAM_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    ETAGS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_MICROS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    tag: int
+    program: int
+    request: RunRequest
+    inputs: _containers.RepeatedScalarFieldContainer[bytes]
+    request_id: str
+    etags: _containers.ScalarMap[str, str]
+    timeout_micros: int
+    shared: SharedPages
+    def __init__(self, tag: _Optional[int] = ..., program: _Optional[int] = ..., request: _Optional[_Union[RunRequest, _Mapping]] = ..., inputs: _Optional[_Iterable[bytes]] = ..., request_id: _Optional[str] = ..., etags: _Optional[_Mapping[str, str]] = ..., timeout_micros: _Optional[int] = ..., shared: _Optional[_Union[SharedPages, _Mapping]] = ...) -> None: ...
+
+class SharedPages(_message.Message):
+    __slots__ = ("input_offsets", "output_offset", "output_bytes")
+    INPUT_OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    input_offsets: _containers.RepeatedScalarFieldContainer[int]
+    output_offset: int
+    output_bytes: int
+    def __init__(self, input_offsets: _Optional[_Iterable[int]] = ..., output_offset: _Optional[int] = ..., output_bytes: _Optional[int] = ...) -> None: ...
+
+class PipelineResponse(_message.Message):
+    __slots__ = ("replies", "draining")
+    REPLIES_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
+    replies: _containers.RepeatedCompositeFieldContainer[PipelineReply]
+    draining: bool
+    def __init__(self, replies: _Optional[_Iterable[_Union[PipelineReply, _Mapping]]] = ..., draining: bool = ...) -> None: ...
+
+class PipelineReply(_message.Message):
+    __slots__ = ("tag", "response", "error", "output_offsets")
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    RESPONSE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    tag: int
+    response: RunResponse
+    error: CallError
+    output_offsets: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tag: _Optional[int] = ..., response: _Optional[_Union[RunResponse, _Mapping]] = ..., error: _Optional[_Union[CallError, _Mapping]] = ..., output_offsets: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class CallError(_message.Message):
+    __slots__ = ("code", "reason", "message", "retry_delay", "output_bytes")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    RETRY_DELAY_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    code: int
+    reason: str
+    message: str
+    retry_delay: _duration_pb2.Duration
+    output_bytes: int
+    def __init__(self, code: _Optional[int] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ..., retry_delay: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., output_bytes: _Optional[int] = ...) -> None: ...
+
+class LocalHeader(_message.Message):
+    __slots__ = ("method", "authorization", "timeout_micros")
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    AUTHORIZATION_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_MICROS_FIELD_NUMBER: _ClassVar[int]
+    method: str
+    authorization: str
+    timeout_micros: int
+    def __init__(self, method: _Optional[str] = ..., authorization: _Optional[str] = ..., timeout_micros: _Optional[int] = ...) -> None: ...
+
 class ExplainRequest(_message.Message):
     __slots__ = ("run",)
     RUN_FIELD_NUMBER: _ClassVar[int]

@@ -30,6 +30,11 @@ class TensorServiceStub(object):
                 request_serializer=tensorsift_dot_v1_dot_service__pb2.RunStreamRequest.SerializeToString,
                 response_deserializer=tensorsift_dot_v1_dot_service__pb2.RunStreamResponse.FromString,
                 )
+        self.Pipeline = channel.stream_stream(
+                '/tensorsift.v1.TensorService/Pipeline',
+                request_serializer=tensorsift_dot_v1_dot_service__pb2.PipelineRequest.SerializeToString,
+                response_deserializer=tensorsift_dot_v1_dot_service__pb2.PipelineResponse.FromString,
+                )
         self.Explain = channel.unary_unary(
                 '/tensorsift.v1.TensorService/Explain',
                 request_serializer=tensorsift_dot_v1_dot_service__pb2.ExplainRequest.SerializeToString,
@@ -74,6 +79,15 @@ class TensorServiceServicer(object):
     def RunStream(self, request_iterator, context):
         """The streaming form of Run, for tensors of any size. Each side sends a header and then chunks. The
         program starts when the caller closes its side, and only if every declared byte has arrived.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Pipeline(self, request_iterator, context):
+        """Runs many small programs on one long-lived stream, which is many times faster than a Run for each. Calls
+        run concurrently, and each is answered once, in any order. If the stream ends as OK, every call that has
+        no reply was never started.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -124,6 +138,11 @@ def add_TensorServiceServicer_to_server(servicer, server):
                     servicer.RunStream,
                     request_deserializer=tensorsift_dot_v1_dot_service__pb2.RunStreamRequest.FromString,
                     response_serializer=tensorsift_dot_v1_dot_service__pb2.RunStreamResponse.SerializeToString,
+            ),
+            'Pipeline': grpc.stream_stream_rpc_method_handler(
+                    servicer.Pipeline,
+                    request_deserializer=tensorsift_dot_v1_dot_service__pb2.PipelineRequest.FromString,
+                    response_serializer=tensorsift_dot_v1_dot_service__pb2.PipelineResponse.SerializeToString,
             ),
             'Explain': grpc.unary_unary_rpc_method_handler(
                     servicer.Explain,
@@ -204,6 +223,23 @@ class TensorService(object):
         return grpc.experimental.stream_stream(request_iterator, target, '/tensorsift.v1.TensorService/RunStream',
             tensorsift_dot_v1_dot_service__pb2.RunStreamRequest.SerializeToString,
             tensorsift_dot_v1_dot_service__pb2.RunStreamResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Pipeline(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/tensorsift.v1.TensorService/Pipeline',
+            tensorsift_dot_v1_dot_service__pb2.PipelineRequest.SerializeToString,
+            tensorsift_dot_v1_dot_service__pb2.PipelineResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -27,7 +27,7 @@ def with_client(
     """
 
     def decorate(command: Callable[..., None]) -> Any:
-        @option("--server", default=default, metavar="HOST:PORT", help="The server to call.")
+        @option("--server", default=default, metavar="ADDRESS", help="HOST:PORT, or local:PATH for a socket.")
         @option("--token", help="Safer as the variable, which other users cannot see.")
         @option("--tls", is_flag=True, help="Use TLS, and trust the system's authorities.")
         @option("--tls-ca", type=_FILE, help="Use TLS, and trust the authorities in this PEM file.")

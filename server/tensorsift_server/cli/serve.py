@@ -26,6 +26,12 @@ _FILE = {"type": click.Path(path_type=Path), "metavar": "FILE"}
     "--listen", type=options.address, default="127.0.0.1:50051", metavar="HOST:PORT", help="Port 0 picks one."
 )
 @option(
+    "--socket",
+    type=click.Path(path_type=Path),
+    metavar="PATH",
+    help="Also listen on this local socket, for this user's processes: ts.connect('local:PATH').",
+)
+@option(
     "--load",
     multiple=True,
     type=click.Path(path_type=Path),

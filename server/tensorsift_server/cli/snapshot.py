@@ -137,14 +137,14 @@ def _open_snapshot(
                 left -= len(chunk.data)
                 yield chunk.data
 
-    with Attempt(client, is_bulk=True, is_write=False) as attempt:
-        replies = attempt.stream(messages, client._calls.attempts(None).time_left(), client._metadata)
-        try:
-            parts = (wire.decode_part(service_pb2.RunStreamResponse, raw) for raw in replies)
-            header = next(parts).header
-            yield header, chunks()
-        finally:
-            replies.cancel()
+    timeout = client._calls.attempts(None).time_left()
+    with (
+        Attempt(client, is_bulk=True, is_write=False) as connection,
+        contextlib.closing(connection.stream(messages, timeout)) as replies,
+    ):
+        parts = (wire.decode_part(service_pb2.RunStreamResponse, raw) for raw in replies)
+        header = next(parts).header
+        yield header, chunks()
 
 
 def _with_progress(chunks: Iterable[files.Chunk], advance: Callable[[int], object]) -> Iterator[files.Chunk]:

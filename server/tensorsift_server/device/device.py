@@ -58,7 +58,11 @@ class Device:
             message = f"{MAX_QUEUED} calls are already waiting for {self.name}; try again"
             raise ResourceExhausted("QUEUE_FULL", message, RETRY_SECONDS)
         self.queued[express] += 1
-        if traffic <= INLINE_BYTES and self.queued[False]:
+        if traffic <= INLINE_BYTES:
+            self.note_tiny_call()
+
+    def note_tiny_call(self) -> None:
+        if self.queued[False]:
             self._tiny_call_times.append(time.monotonic())
 
     def leave(self, traffic: int) -> None:

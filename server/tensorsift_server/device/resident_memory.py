@@ -25,7 +25,7 @@ class ResidentMemory:
         self.is_over_ceiling = False
         self._throttle = throttle
         self._process = psutil.Process()
-        self._ceiling = self._process.memory_info().rss + budget
+        self._ceiling = self._own_bytes() + budget
         #: The excess that no refusal frees, such as a driver's memory.
         self._lasting = 0
         self._watcher: asyncio.Future[None] | None = None
@@ -38,6 +38,9 @@ class ResidentMemory:
         if not self._watcher or self._watcher.done():
             self._watcher = asyncio.get_running_loop().run_in_executor(None, self._watch)
 
+    def is_past_slack(self) -> bool:
+        return self._excess() > self._lasting + SLACK_BYTES
+
     async def trim(self) -> None:
         """Return freed memory, but only above the budget, since its pages must be faulted in again."""
         if self._excess():
@@ -46,17 +49,17 @@ class ResidentMemory:
 
     def _watch(self) -> None:
         while time.monotonic() < self._watch_until:
-            if self._is_past_slack():
+            if self.is_past_slack():
                 self._shrink()
             time.sleep(POLL_SECONDS)
 
     def _shrink(self) -> None:
         give_up = time.monotonic() + SHRINK_SECONDS
         try:
-            while self._is_past_slack():
+            while self.is_past_slack():
                 self._throttle(True)
                 self._malloc_trim(0)
-                self.is_over_ceiling = self._is_past_slack()
+                self.is_over_ceiling = self.is_past_slack()
                 time.sleep(POLL_SECONDS)
                 if time.monotonic() > give_up:
                     self._lasting = self._excess()
@@ -64,8 +67,10 @@ class ResidentMemory:
             self.is_over_ceiling = False
             self._throttle(False)
 
-    def _is_past_slack(self) -> bool:
-        return self._excess() > self._lasting + SLACK_BYTES
-
     def _excess(self) -> int:
-        return max(0, self._process.memory_info().rss - self._ceiling)
+        return max(0, self._own_bytes() - self._ceiling)
+
+    def _own_bytes(self) -> int:
+        """Resident memory, apart from mapped files and the pages that callers have lent."""
+        memory = self._process.memory_info()
+        return memory.rss - getattr(memory, "shared", 0)

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -23,6 +23,7 @@ from tensorsift_server.ir.types import Type
 from tensorsift_server.plan.cache import PlanCache
 from tensorsift_server.plan.explain import explain
 from tensorsift_server.plan.memory_bound import Memory, Storage
+from tensorsift_server.plan.program import Program
 from tensorsift_server.plan.steps import Plan, Source
 from tensorsift_server.store.entry import Entry
 from tensorsift_server.store.latches import Reader
@@ -39,12 +40,14 @@ class Engine:
     def __init__(self, pool: DevicePool, optimise: bool = True) -> None:
         self.pool = pool
         self.plans = PlanCache(optimise)
+        self.optimise = optimise
         self._batchers = {device: ScanBatcher(device, pool.host.memory) for device in pool}
         self._offload_thread = ThreadPoolExecutor(1, "offload")
 
     async def plan(self, call: Call, snapshot: Mapping[str, Entry], absent: Container[int] = ()) -> Plan:
         """Find or make the call's plan. `absent` has the positions of inputs that came without their data."""
-        program, plans, sources = call.program, self.plans, self._sources(call, snapshot, absent)
+        program, plans = call.program, self.plans
+        sources = self.sources(program, call.inputs, call.literals, snapshot, absent)
         if program.is_long:
             return plans.find(program, sources) or await self.offload(plans.plan, program, sources)
         return plans.plan(program, sources)
@@ -76,6 +79,7 @@ class Engine:
         trace.device = device.name
         trace.enter("run")
         check_fits(*plan.largest, device)
+        call.reply.check(plan.known_output_bytes, len(plan.program.outputs))
         transfers = _transfers(call, snapshot, device)
         device.enter(plan.traffic + transfers)
         interpreter = Interpreter(call, plan, snapshot, device, self.pool.host, reader)
@@ -120,14 +124,19 @@ class Engine:
         submitted = self._offload_thread.submit(contextvars.copy_context().run, job, *arguments)
         return await to_completion(asyncio.wrap_future(submitted), submitted.cancel)
 
-    def _sources(
-        self, call: Call, snapshot: Mapping[str, Entry], absent: Container[int]
+    def sources(
+        self,
+        program: Program,
+        inputs: Sequence[View],
+        literals: Sequence[bool],
+        snapshot: Mapping[str, Entry],
+        absent: Container[int] = (),
     ) -> dict[int, Source]:
-        program, host = call.program, self.pool.host
-        const_slots, sources = program.const_slots, {}
-        for slot, view in enumerate(call.inputs):
+        """What planning needs to know of a call's inputs, constants and stored tensors."""
+        const_slots, host, sources = program.const_slots, self.pool.host, {}
+        for slot, view in enumerate(inputs):
             value = _const_value(view, host) if slot in const_slots and slot not in absent else None
-            sources[slot] = Source(Type(view.dtype, view.shape), call.literals[slot], value)
+            sources[slot] = Source(Type(view.dtype, view.shape), literals[slot], value)
         for slot, (declared, data, literal) in program.constants.items():
             is_const = slot in const_slots and not declared.shape and is_integer(declared.dtype)
             value = np.frombuffer(data, NUMPY_DTYPE[declared.dtype]).item() if is_const else None

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tensorsift import Error, InvalidArgument, ResourceExhausted
+from tensorsift import Error, ResourceExhausted
 from tensorsift_kernels import counters
-from tensorsift_kernels.view import Buffer, View
-from tensorsift_server.device.allocator import CachingAllocator, Lease, size_class
+from tensorsift_kernels.launch import Allocator
+from tensorsift_kernels.view import Buffer, DType, Shape, View
+from tensorsift_server.device.allocator import Lease, size_class
 from tensorsift_server.device.device import Device
 from tensorsift_server.device.scheduler import EXPRESS_BYTES
 from tensorsift_server.errors import prefixed
@@ -47,7 +48,7 @@ class Outcome(NamedTuple):
     remote: dict[Buffer, Device]
 
 
-def host_values(plan: Plan, inputs: Mapping[int, View], host: CachingAllocator) -> dict[int, View]:
+def host_values(plan: Plan, inputs: Mapping[int, View], host: Allocator) -> dict[int, View]:
     """The call's inputs and the program's constants, with each literal in every dtype that it is used as."""
     values = dict(inputs)
     for slot, (declared, data, _) in plan.program.constants.items():
@@ -175,7 +176,16 @@ class Interpreter:
                 counters.count("step.overwrite")
                 reusable = operands[at]
                 break
-        return op.run(message, cx, Results(types, step.wanted, reusable), *operands)
+        is_lent = step.is_final and self._call.reply.lent and self._device is self._host
+        results = Results(types, step.wanted, reusable, self._empty_lent if is_lent else None)
+        return op.run(message, cx, results, *operands)
+
+    def _empty_lent(self, dtype: DType, shape: Shape) -> View:
+        """Memory for an output: the caller's own, which saves a copy, unless it has lent too little."""
+        assert self._call.reply.lent
+        if view := self._call.reply.lent.empty(dtype, shape):
+            counters.count("step.lent_output")
+        return view or self.cx.empty(dtype, shape)
 
     def _view(self, step: Step, operands: list[Any], result: Type) -> Value | None:
         """The step's result with no data moved, if its operands allow that."""
@@ -204,7 +214,7 @@ class Interpreter:
         assert fusion.search
         operands, types = self._begin(step)
         self._load(step, operands, 0)
-        results = Results(types, step.wanted, None)
+        results = Results(types, step.wanted)
         scan = fusion.search.prepare(message, cx, results, *operands)
         counters.count("step.search")
         if may_park and self._reader and any(scan.queries.buffer is e.lease for e in self._snapshot.values()):
@@ -301,12 +311,10 @@ class Interpreter:
         elif reply.is_streamed:
             counters.count("reply.streamed")
             remote = {view.buffer: device for view, device in self._remote.values()}
+            if reply.lent:
+                reply.lent.reserve(values)
         else:
-            raise InvalidArgument(
-                "REPLY_TOO_LARGE",
-                f"the reply needs {reply_bytes:,} bytes, and one message holds {reply.max_bytes:,}; "
-                "use RunStream. Nothing was written",
-            )
+            reply.check(reply_bytes, len(values))
         if memory := reply.memory(reply_bytes, values):  # After the commit it would be too late to refuse.
             self._call.request.charge(memory)
         return Outcome(values, changes, self._device, is_detached, remote)

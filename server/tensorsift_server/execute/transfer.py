@@ -1,5 +1,6 @@
 """Copies tensors between devices, and reads large outputs in chunks."""
 
+import asyncio
 import functools
 import operator
 from collections.abc import AsyncIterator, Iterator
@@ -14,6 +15,7 @@ from tensorsift_server.device.allocator import Overdrawn
 from tensorsift_server.device.device import Device
 from tensorsift_server.device.scheduler import EXPRESS
 from tensorsift_server.execute.call import Piped, Result
+from tensorsift_server.execute.reply import LentMemory
 from tensorsift_server.ir.context import NO_IMAGES, Context
 from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY, bytes_of
 from tensorsift_server.ir.overlay import Overlay
@@ -86,6 +88,20 @@ async def chunks(result: Result, host: Device) -> AsyncIterator[tuple[int, list[
             if reader:
                 reader.park()
             yield position, data
+
+
+async def moved_to(lent: LentMemory, result: Result, host: Device) -> Result:
+    """The result, with each output that would be streamed copied to the pages that were reserved for it."""
+    outputs = list(result.outputs)
+    for position, output in enumerate(outputs):
+        if isinstance(output, Piped) or (result.reader and not lent.holds(output)):
+            outputs[position] = target = lent.take_reserved(output.dtype, output.shape)
+            unfilled = bytes_of(target)
+            async for _, parts in chunks(result._replace(outputs=[output]), host):
+                for part in parts:
+                    unfilled[: len(part)], unfilled = part, unfilled[len(part) :]
+                await asyncio.sleep(0)
+    return result._replace(outputs=outputs)
 
 
 def _downloaded(cx: Context, output: Value, batch: list[View]) -> list[Array]:

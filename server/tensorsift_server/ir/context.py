@@ -11,7 +11,7 @@ import numpy as np
 from tensorsift._shared.dtypes import Array
 from tensorsift._shared.wire import flat_bytes
 from tensorsift_kernels.backend import Backend, Metric
-from tensorsift_kernels.launch import Allocator, Launch
+from tensorsift_kernels.launch import Allocator, Empty, Launch
 from tensorsift_kernels.view import INT64, Buffer, DType, Shape, View
 from tensorsift_server.ir.before_images import BeforeImages
 from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY, NUMPY_DTYPE, array_of, bytes_of
@@ -39,7 +39,10 @@ class Results(NamedTuple):
     #: Whether anything reads each result. An op may give None for the others.
     wanted: tuple[bool, ...]
     #: A dense operand of the first result's type, which nothing else will read and the op may overwrite.
-    reusable: View | None
+    reusable: View | None = None
+    #: If nothing but the caller reads the results: allocates them in the caller's own memory. The caller can
+    #: change that at any time, so the op must not read back anything that it would then trust, as an index.
+    empty: Empty | None = None
 
 
 class Context:
@@ -62,7 +65,9 @@ class Context:
         self.images = images
 
     def output(self, results: Results) -> View:
-        """Memory for an op's only result."""
+        """Memory for an op's only result, which its kernels only fill."""
+        if results.empty:
+            return results.empty(*results.types[0])
         return results.reusable or self.empty(*results.types[0])
 
     def copy(self, x: View) -> View:

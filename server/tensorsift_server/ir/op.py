@@ -118,6 +118,10 @@ class Op:
     #: Operands that may become `Results.reusable`, in order of preference.
     may_overwrite: tuple[str, ...] = ()
     fusion: Fusion | None = None
+    #: `(op, context, result, *operands) -> launch | None`: lays out a small CPU launch, for dense views
+    #: that are not empty. The launch keeps only their addresses, and takes time in proportion to the result.
+    #: It returns whether the data needs `run` instead, as a bad index does.
+    bind: Callable[..., Callable[[], bool] | None] | None = None
     #: Without a rule, a sharded operand is refused.
     sharding: Sharding | None = None
     #: `(op) -> DType`, if the message itself says what dtype its data literals take.

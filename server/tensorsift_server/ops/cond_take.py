@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tensorsift import InvalidArgument
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.backend import NONZERO
-from tensorsift_kernels.view import View
+from tensorsift_kernels.view import INT64, View
 from tensorsift_server.ir import checks
 from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.op import Fusion, Op, Role, Sharding
@@ -32,7 +32,8 @@ def run(
         tested, test = scalar_test(mask.op, cx, *mask.operands)
     else:
         tested, test = cx.dense(mask), NONZERO
-    values, indices = cx.backend.cond_take(cx.launch, cx.dense(x), tested, test)
+    empty = results.empty if results.types[1].dtype == INT64 else None
+    values, indices = cx.backend.cond_take(cx.launch, cx.dense(x), tested, test, empty)
     return values, cx.indices(indices, results.types[1].dtype) if results.wanted[1] else None
 
 

@@ -26,7 +26,8 @@ def run(op: pb.NonZero, cx: Context, results: Results, x: View | Fused) -> View:
     dtype = results.types[0].dtype
     if not x.shape:
         return cx.empty(dtype, (0, cx.backend.nonzero(cx.launch, tested.reshaped((1,)), test).size))
-    return cx.indices(cx.backend.nonzero(cx.launch, tested, test), dtype)
+    empty = results.empty if dtype == INT64 else None
+    return cx.indices(cx.backend.nonzero(cx.launch, tested, test, empty), dtype)
 
 
 def scratch(op: pb.NonZero, results: Sequence[Typed], x: Typed) -> int:

@@ -37,18 +37,14 @@ class PlanCache:
 
     def find(self, program: Program, sources: Mapping[int, Source]) -> Plan | None:
         """The cached plan, if it needs no work at all."""
-        plan: Plan | None = self._get(_key(program, sources))
-        if plan is None or not _is_bound_to(plan, sources):
-            return None
-        counters.count("plan.cached")
-        return plan
+        return _if_bound(self._get(_key(program, sources)), sources)
 
     def plan(self, program: Program, sources: Mapping[int, Source]) -> Plan:
         """The cached plan, rebound if a stored tensor's length has changed, or else a new one."""
-        if plan := self.find(program, sources):
+        cached = self._get(key := _key(program, sources))
+        if plan := _if_bound(cached, sources):
             return plan
-        key = _key(program, sources)
-        if (cached := self._get(key)) and (plan := rebind(cached, sources)):
+        if cached and (plan := rebind(cached, sources)):
             counters.count("plan.rebound")
         else:
             plan = make_plan(program, sources, self._optimise)
@@ -76,11 +72,15 @@ def _key(program: Program, sources: Mapping[int, Source]) -> Hashable:
     return program, *parts.values()
 
 
-def _is_bound_to(plan: Plan, sources: Mapping[int, Source]) -> bool:
-    for slot in plan.program.stored.values():  # noqa: SIM110 - a generator would add to every call.
+def _if_bound(plan: Plan | None, sources: Mapping[int, Source]) -> Plan | None:
+    """The plan, if it was made for these lengths of the stored tensors."""
+    if plan is None:
+        return None
+    for slot in plan.program.stored.values():
         if plan.types[slot] != sources[slot].type:
-            return False
-    return True
+            return None
+    counters.count("plan.cached")
+    return plan
 
 
 def _size_of(item: Program | Plan) -> int:

@@ -40,7 +40,7 @@ def typed_plan(program: Program, sources: Mapping[int, Source]) -> Plan:
     return plan
 
 
-def retyped_step(step: Step, types: Sequence[Type]) -> Step:
+def retyped_step(step: Step, types: Sequence[Type] | Mapping[int, Type]) -> Step:
     """A copy of the step, validated and typed for these types of the plan's slots."""
     given = [
         old if slot is None or at in step.numbers else types[slot]

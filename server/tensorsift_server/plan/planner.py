@@ -1,5 +1,6 @@
 """Turns a program into a plan. The planner knows no op by name: every pass goes by the traits in `Op`."""
 
+import collections
 import dataclasses
 from collections.abc import Mapping
 
@@ -20,6 +21,7 @@ def make_plan(program: Program, sources: Mapping[int, Source], optimise: bool = 
         _fuse(plan, kept)
         _choose_views(plan)
         _choose_patches(plan, kept)
+        _find_final_steps(plan, kept)
     else:
         for step in plan.steps:
             step.wanted = (True,) * len(step.types)
@@ -124,6 +126,13 @@ def _choose_patches(plan: Plan, kept: list[int]) -> None:
             step.method = Method.PATCH
         reads_part = op.reads_part or step.method in (Method.PATCH, Method.VIEW)
         read_whole.update(step.operands[1:] if reads_part else step.operands)
+
+
+def _find_final_steps(plan: Plan, kept: list[int]) -> None:
+    uses = collections.Counter([*kept, *(slot for step in plan.steps for slot in step.operands)])
+    final = {slot for slot in plan.program.outputs if uses[slot] == 1}
+    for step in plan.steps:
+        step.is_final = final.issuperset(step.node.outputs)
 
 
 def _free_after_last_use(plan: Plan, kept: list[int]) -> dict[int, int]:

@@ -69,6 +69,8 @@ class Step:
     is_batched: bool = False
     #: Whether it is a VIEW of the first elements of a tensor that is being patched.
     is_prefix: bool = False
+    #: Whether each of its results is one output of the program, and is used for nothing else.
+    is_final: bool = False
     #: Positions of the operands that it may overwrite, if they are dense and have the result's shape.
     overwritable: list[int] = field(default_factory=list)
     #: Slots that nothing reads after this step.
@@ -104,5 +106,7 @@ class Plan:
     parks_from: int = 0
     #: An estimate of the most traffic that a commit may have to wait for.
     held_traffic: int = 0
+    #: The bytes of the outputs whose shapes are known.
+    known_output_bytes: int = 0
     #: The size of the largest result whose shape is known, virtual or not, and its node.
     largest: tuple[int, Node | None] = (0, None)

@@ -54,8 +54,15 @@ def estimate(plan: Plan) -> None:
         max_bytes(plan.types[write.slot]) for write in program.writes if write.name not in plan.patched
     )
     stages[-1] += replied + written + STEP_BYTES * (len(program.outputs) + len(program.writes))
+    outputs = (plan.types[slot] for slot in program.outputs)
+    plan.known_output_bytes = sum(max_bytes(output) for output in outputs if is_known(output.shape))
     plan.traffic, plan.stage_traffic = sum(stages) + scans, stages
     plan.held_traffic = max(sum(stages[:held_stages]) + held_scans, held_step)
+
+
+def of_step(step: Step, stored: set[int]) -> int:
+    """The traffic of one step. `stored` has the slots of stored tensors."""
+    return _step_traffic(step, _operand_bytes(step), stored)
 
 
 def _operand_bytes(step: Step) -> list[int]:

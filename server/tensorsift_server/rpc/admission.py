@@ -139,6 +139,12 @@ class Admission:
         if not self._watcher:
             self._watcher = asyncio.get_running_loop().call_later(WATCH_SECONDS, self._check_memory)
 
+    def is_short_of_resident_memory(self) -> bool:
+        """Whether resident memory is past its ceiling, although freed memory has been returned."""
+        if self._resident.is_past_slack():
+            self._resident.watch()
+        return self._resident.is_over_ceiling
+
     def reap_stalled(self) -> None:
         """Advance the clock, end stalled transfers and take back slow reads' permits. Call it every tick."""
         self.clock += TICK_SECONDS

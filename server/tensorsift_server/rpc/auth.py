@@ -7,12 +7,12 @@ import json
 import logging
 import re
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from tensorsift import FailedPrecondition, InvalidArgument, PermissionDenied, Unauthenticated
-from tensorsift_server.execute.call import Call
 from tensorsift_server.execute.request import UNRESTRICTED, Grant
+from tensorsift_server.plan.program import Program
 
 log = logging.getLogger(__name__)
 
@@ -104,16 +104,15 @@ class Access:
             return grant
         raise Unauthenticated("UNKNOWN_TOKEN", "this server does not know the token that was sent")
 
-    def authorise(self, call: Call) -> None:
-        """Refuse a call that its request's grant does not allow."""
-        grant = call.request.grant
-        if call.program.writes or call.program.deletes:
+    def authorise(self, grant: Grant, program: Program, guarded: Iterable[str] = ()) -> None:
+        """Refuse a program that the grant does not allow. `guarded` has the names whose etags are checked."""
+        if program.writes or program.deletes:
             if self.read_only:
                 raise FailedPrecondition("READ_ONLY", "this server is read-only, so it refuses every write")
             if not grant.writes:
                 raise PermissionDenied("READ_TOKEN", "this token may only read; use a write token")
         if grant.prefix:
-            read, written = call.read_write_set
+            read, written = program.read_write_set(guarded)
             for name in sorted(read | written):
                 grant.check_name(name)
 

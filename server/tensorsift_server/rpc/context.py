@@ -40,6 +40,10 @@ class RpcContext:
         "is_slow",
     )
 
+    #: Whether the call came on the local socket, and the descriptor of any memory that it shares.
+    is_local = False
+    shared_descriptor: int | None = None
+
     def __init__(self, admission: Admission, context: Any) -> None:
         self.context = context
         #: The error with which admission ended the call, if it did.

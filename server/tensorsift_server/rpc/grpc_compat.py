@@ -7,6 +7,7 @@ handler's, and the one that started the handler and waits for the call to end. `
 
 import asyncio
 import logging
+import re
 import weakref
 from typing import Any
 
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 #: grpcio's private coroutine that starts each handler.
 _SCHEDULER = "_schedule_rpc_coro"
+_SENDING = re.compile("Send(Message|StatusFromServer)Operation")
 
 
 def install() -> None:
@@ -51,6 +53,6 @@ def _task_with_parent(loop: asyncio.AbstractEventLoop, coroutine: Any, **options
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """Drop the traceback that gRPC logs for each reply whose caller left while it was being sent."""
+    """Drop the traceback that gRPC logs for each reply or status whose caller left as it was sent."""
     failure = record.exc_info[1] if record.exc_info else None
-    return not (isinstance(failure, grpc.aio.InternalError) and "SendMessageOperation" in str(failure))
+    return not (isinstance(failure, grpc.aio.InternalError) and _SENDING.search(str(failure)))

@@ -1,9 +1,7 @@
-"""The gRPC transport: admits each call, creates its `Request`, and turns errors into statuses."""
+"""The handlers of both listeners: each admits a call, creates its `Request`, and reports its error."""
 
 import functools
-import logging
 import re
-import traceback
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -11,33 +9,27 @@ import grpc
 from grpc_health.v1.health import SERVICE_NAME as HEALTH_SERVICE
 from grpc_reflection.v1alpha.reflection import SERVICE_NAME as REFLECTION_SERVICE
 
-from tensorsift import Error, InvalidArgument, ResourceExhausted, Unavailable
+from tensorsift import InvalidArgument
 from tensorsift._shared import wire
 from tensorsift._shared.status import to_status
 from tensorsift.v1 import service_pb2
-from tensorsift_kernels.compiler.pool import CompileError
-from tensorsift_server.device.allocator import RETRY_SECONDS, FullOfTensors
 from tensorsift_server.execute.request import Request
 from tensorsift_server.rpc.admission import Admission
 from tensorsift_server.rpc.call_log import CallLog
 from tensorsift_server.rpc.codec.encode import CALL_BYTES, MESSAGE_COPIES
 from tensorsift_server.rpc.context import RpcContext
+from tensorsift_server.rpc.failures import Failures
 from tensorsift_server.rpc.health import Health
+from tensorsift_server.rpc.pipeline.stream import Pipelines
 from tensorsift_server.rpc.reflection import reflect
 from tensorsift_server.rpc.run_stream import run_stream
 from tensorsift_server.rpc.service import Service
 from tensorsift_server.telemetry.trace import TRACE, Trace
 
-log = logging.getLogger(__name__)
-
 #: Takes a call's first message. It returns the reply, or None if it has written a stream.
 _Method = Callable[[bytes, Request, RpcContext], Awaitable[bytes | None]]
-
-
-class _Cancelled(Error):
-    """The error in metrics and logs for a call whose caller gave up, or whose deadline passed."""
-
-    code = grpc.StatusCode.CANCELLED
+#: Serves one call. It returns the reply, or None if it has written a stream or sent a status.
+Handler = Callable[[RpcContext], Awaitable[bytes | None]]
 
 
 class Routes(grpc.GenericRpcHandler):
@@ -48,93 +40,79 @@ class Routes(grpc.GenericRpcHandler):
     """
 
     def __init__(self, service: Service, health: Health, admission: Admission, call_log: CallLog) -> None:
-        handler = functools.partial(_handler, admission, service, call_log)
+        self._service, self._admission, self._call_log = service, admission, call_log
+        self._failures = Failures(service.executor.store, admission, call_log)
+        self.pipelines = Pipelines(service, admission, call_log, self._failures)
+        #: The handlers of TensorService, by the names of its methods.
+        self.handlers: dict[str, Handler] = {
+            "Pipeline": self._reporting("Pipeline", self.pipelines.serve),
+            "RunStream": self._admitting("RunStream", functools.partial(run_stream, service)),
+        }
         self._routes = {f"/{HEALTH_SERVICE}/{name}": route for name, route in health.handlers().items()}
-        self._routes[f"/{REFLECTION_SERVICE}/ServerReflectionInfo"] = grpc.stream_stream_rpc_method_handler(
-            handler("ServerReflectionInfo", reflect)
+        self._route(
+            f"/{REFLECTION_SERVICE}/ServerReflectionInfo",
+            self._admitting("ServerReflectionInfo", reflect),
+            True,
         )
         for method in service_pb2.DESCRIPTOR.pool.FindServiceByName(wire.SERVICE).methods:
-            name, route = method.name, f"/{wire.SERVICE}/{method.name}"
-            if name == "RunStream":
-                streaming = functools.partial(run_stream, service)
-                self._routes[route] = grpc.stream_stream_rpc_method_handler(handler(name, streaming))
-            else:
-                unary = _unary(getattr(service, re.sub("(?<=.)(?=[A-Z])", "_", name).lower()))
-                self._routes[route] = grpc.stream_unary_rpc_method_handler(handler(name, unary))
+            name, streams = method.name, method.name in self.handlers
+            if not streams:
+                unary = getattr(service, re.sub("(?<=.)(?=[A-Z])", "_", name).lower())
+                self.handlers[name] = self._admitting(name, _unary(unary))
+            self._route(f"/{wire.SERVICE}/{name}", self.handlers[name], streams)
 
     def service(self, handler_call_details: Any) -> Any:
         return self._routes.get(handler_call_details.method)
 
+    def _route(self, path: str, handler: Handler, streams: bool) -> None:
+        async def handle(_: object, context: Any) -> bytes | None:
+            return await handler(RpcContext(self._admission, context))
 
-def _unary(method: Callable[[bytes, Request], Awaitable[bytes]]) -> _Method:
-    return lambda raw, request, _: method(raw, request)
+        register = grpc.stream_stream_rpc_method_handler if streams else grpc.stream_unary_rpc_method_handler
+        self._routes[path] = register(handle)
 
+    def _admitting(self, name: str, method: _Method) -> Handler:
+        """Wrap a method in authentication, admission, error reporting and logging."""
+        admission, access, call_log = self._admission, self._service.access, self._call_log
 
-def _handler(admission: Admission, service: Service, call_log: CallLog, name: str, method: _Method) -> Any:
-    """Wrap a method in authentication, admission, error reporting and logging."""
-
-    async def serve(rpc: RpcContext, trace: Trace) -> bytes | None:
-        grant, reply = service.access.authenticate(rpc.authorization), None
-        request = Request(admission.host, trace, grant, rpc.deadline())
-        admission.enter()
-        try:
-            raw = await rpc.receive()
-            if raw is grpc.aio.EOF:
-                raise InvalidArgument("BAD_MESSAGE", "the call has no request")
-            trace.received += len(raw)
-            request.charge(CALL_BYTES + MESSAGE_COPIES * len(raw))
-            reply = await method(raw, request, rpc)
-            return reply
-        finally:
-            admission.leave()
-            rpc.finish(request, len(reply or b""))
-
-    def report(error: Error, trace: Trace, rpc: RpcContext) -> Any:
-        if isinstance(error, FullOfTensors) and service.executor.store.is_freeing_expired():
-            message = "the call needs the memory of expired tensors, which is being freed; try again"
-            error = ResourceExhausted(error.reason, message, RETRY_SECONDS)
-        admission.record_failure(error)
-        call_log.finish(trace, error, rpc.peer)
-        return to_status(error)
-
-    async def handle(_: object, context: Any) -> bytes | None:
-        TRACE.set(trace := Trace(name))
-        rpc = RpcContext(admission, context)
-        try:
-            reply = await serve(rpc, trace)
-        except BaseException as failure:
+        async def serve(rpc: RpcContext, trace: Trace) -> bytes | None:
+            grant, reply = access.authenticate(rpc.authorization), None
+            request = Request(admission.host, trace, grant, rpc.deadline())
+            admission.enter()
             try:
-                if not isinstance(failure, Exception):
-                    call_log.finish(trace, _Cancelled("CANCELLED", "the caller gave up or stalled"), rpc.peer)
-                    raise
-                status = report(_as_error(name, failure), trace, rpc)
+                raw = await rpc.receive()
+                if raw is grpc.aio.EOF:
+                    raise InvalidArgument("BAD_MESSAGE", "the call has no request")
+                trace.received += len(raw)
+                request.charge(CALL_BYTES + MESSAGE_COPIES * len(raw))
+                reply = await method(raw, request, rpc)
             finally:
-                _clear_frames(failure)
-        else:
+                admission.leave()
+                rpc.finish(request, len(reply or b""))
             trace.sent += len(reply or b"")
             call_log.finish(trace, None, rpc.peer)
             return reply
-        await rpc.abort(status)
-        return None
 
-    return handle
+        return self._reporting(name, serve)
+
+    def _reporting(self, name: str, serve: Callable[[RpcContext, Trace], Awaitable[bytes | None]]) -> Handler:
+        async def handle(rpc: RpcContext) -> bytes | None:
+            TRACE.set(trace := Trace(name))
+            try:
+                return await serve(rpc, trace)
+            except BaseException as failure:
+                if name == "Pipeline" and not isinstance(
+                    failure, Exception
+                ):  # Its caller has finished with it.
+                    raise
+                status = to_status(self._failures.report(failure, trace, rpc.peer))
+                if not isinstance(failure, Exception):
+                    raise
+            await rpc.abort(status)
+            return None
+
+        return handle
 
 
-def _as_error(method: str, failure: Exception) -> Error:
-    if isinstance(failure, Error):
-        return failure
-    if isinstance(failure, MemoryError):
-        return ResourceExhausted("MEMORY_FULL", "the machine is out of memory, although the budget is not")
-    if isinstance(failure, grpc.aio.InternalError):  # Raised by a write to a caller that has gone.
-        return Unavailable("CALLER_GONE", "the connection was lost")
-    log.error("%s failed", method, exc_info=failure)
-    if isinstance(failure, CompileError):
-        return Error("COMPILE_FAILED", "a kernel could not be compiled; the server's log says why")
-    return Error("INTERNAL", "the server has a bug; its log has the details")
-
-
-def _clear_frames(failure: BaseException | None) -> None:
-    """Free the call's tensors now. A traceback's frames hold them, in cycles that are collected late."""
-    while failure is not None:
-        traceback.clear_frames(failure.__traceback__)
-        failure = failure.__context__
+def _unary(method: Callable[[bytes, Request], Awaitable[bytes]]) -> _Method:
+    return lambda raw, request, _: method(raw, request)

@@ -1,14 +1,22 @@
 """Prometheus metrics. Every label's value comes from a fixed set of the server's own, never from a caller."""
 
+import bisect
 import collections
+import itertools
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import prometheus_client as prometheus
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    InfoMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 import tensorsift
 from tensorsift import Error, FailedPrecondition
@@ -31,12 +39,22 @@ def listen(host: str, port: int) -> int:
     return listener.server_port
 
 
-class _Series(NamedTuple):
-    """The series of one kind of call, cached because looking them up costs more than updating them."""
+class _Series:
+    """The totals of one kind of call. The library's own metrics take locks, which slow a look-up."""
 
-    seconds: prometheus.Histogram
-    received: prometheus.Counter
-    sent: prometheus.Counter
+    __slots__ = ("counts", "received", "seconds", "sent")
+
+    def __init__(self) -> None:
+        #: For each bucket, and then for what is beyond the last.
+        self.counts = [0] * (len(BUCKETS) + 1)
+        self.seconds = 0.0
+        self.received = self.sent = 0
+
+    def add(self, seconds: float, received: int, sent: int) -> None:
+        self.counts[bisect.bisect_left(BUCKETS, seconds)] += 1
+        self.seconds += seconds
+        self.received += received
+        self.sent += sent
 
 
 class Metrics(Collector):
@@ -44,17 +62,12 @@ class Metrics(Collector):
 
     def __init__(self, server: Server, data_dir: Path | None) -> None:
         self._server, self._data_dir = server, data_dir
-        self._series: dict[tuple[str, str, str], _Series] = {}
+        self._series: dict[tuple[str, str, str], _Series] = collections.defaultdict(_Series)
         self._phases: dict[Phase, float] = collections.defaultdict(float)
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._seconds = prometheus.Histogram(
-            "tensorsift_call_seconds", "Finished calls, failed or not.", _CALL_LABELS, buckets=BUCKETS
-        )
         self._errors = prometheus.Counter(
             "tensorsift_errors_total", "Failed calls.", (*_CALL_LABELS, "code", "reason")
         )
-        self._received = prometheus.Counter("tensorsift_received_bytes_total", "Of requests.", ["method"])
-        self._sent = prometheus.Counter("tensorsift_sent_bytes_total", "Of replies.", ["method"])
         self._queue = prometheus.Histogram(
             "tensorsift_queue_seconds", "Each call's wait for a worker.", ["device"], buckets=BUCKETS
         )
@@ -64,18 +77,15 @@ class Metrics(Collector):
 
     def attach(self) -> None:
         prometheus.REGISTRY.register(self)
-        self._server.call_log.count = self._count
+        self._server.call_log.metrics = self
 
-    def _count(self, trace: Trace, seconds: float, error: Error | None) -> None:
-        method = trace.method
-        labels = method, trace.op, trace.device
-        if not (series := self._series.get(labels)):
-            series = self._series[labels] = _Series(
-                self._seconds.labels(*labels), self._received.labels(method), self._sent.labels(method)
-            )
-        series.seconds.observe(seconds)
-        series.received.inc(trace.received)
-        series.sent.inc(trace.sent)
+    def count_inline(self, labels: tuple[str, str, str], seconds: float, received: int, sent: int) -> None:
+        self._series[labels].add(seconds, received, sent)
+        self._phases["run"] += seconds
+
+    def count(self, trace: Trace, seconds: float, error: Error | None) -> None:
+        labels = trace.method, trace.op, trace.device
+        self._series[labels].add(seconds, trace.received, trace.sent)
         if error:
             self._errors.labels(*labels, error.code.name, error.reason).inc()
         phases = trace.seconds.copy()  # A scan that this call has abandoned may still mark its trace.
@@ -91,6 +101,7 @@ class Metrics(Collector):
         yield InfoMetricFamily("tensorsift_build", "The release.", {"version": tensorsift.__version__})
         yield GaugeMetricFamily("tensorsift_serving", "1 if health checks pass.", bool(server.serving))
         yield GaugeMetricFamily("tensorsift_calls_in_flight", "Admitted calls.", server.admission.calls)
+        yield GaugeMetricFamily("tensorsift_pipelines", "Open streams.", len(server.pipelines.streams))
         yield GaugeMetricFamily("tensorsift_stored_tensors", "Names.", len(server.executor.store.catalogue))
         phases = CounterMetricFamily("tensorsift_phase_seconds", "Where calls' time went.", labels=["phase"])
         for phase, spent in self._phases.copy().items():
@@ -102,11 +113,32 @@ class Metrics(Collector):
         for name, uses in counters.OPTIMISATIONS.copy().items():
             optimisations.add_metric([name], uses)
         yield optimisations
+        yield from self._calls()
         yield from self._devices()
         if self._data_dir:
             disk = shutil.disk_usage(self._data_dir)
             yield GaugeMetricFamily("tensorsift_disk_free_bytes", "Of the data's file system.", disk.free)
             yield GaugeMetricFamily("tensorsift_disk_size_bytes", "Of the data's file system.", disk.total)
+
+    def _calls(self) -> Iterator[Metric]:
+        seconds = HistogramMetricFamily(
+            "tensorsift_call_seconds", "Finished calls, failed or not.", labels=_CALL_LABELS
+        )
+        bounds = [*map(floatToGoString, BUCKETS), "+Inf"]
+        received: dict[str, int] = collections.defaultdict(int)
+        sent = received.copy()
+        for labels, series in self._series.copy().items():
+            seconds.add_metric(
+                labels, list(zip(bounds, itertools.accumulate(series.counts), strict=True)), series.seconds
+            )
+            received[labels[0]] += series.received
+            sent[labels[0]] += series.sent
+        yield seconds
+        for name, text, totals in ("received", "Of requests.", received), ("sent", "Of replies.", sent):
+            family = CounterMetricFamily(f"tensorsift_{name}_bytes", text, labels=["method"])
+            for method, nbytes in totals.items():
+                family.add_metric([method], nbytes)
+            yield family
 
     def _devices(self) -> Iterator[Metric]:
         used = GaugeMetricFamily(

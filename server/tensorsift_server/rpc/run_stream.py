@@ -2,7 +2,6 @@
 
 import grpc
 
-from tensorsift import InvalidArgument
 from tensorsift._shared import wire
 from tensorsift.v1 import service_pb2
 from tensorsift_server.execute.call import Result
@@ -12,7 +11,6 @@ from tensorsift_server.rpc.admission import WINDOW_BYTES
 from tensorsift_server.rpc.codec import encode
 from tensorsift_server.rpc.codec.upload import Upload
 from tensorsift_server.rpc.context import RpcContext
-from tensorsift_server.rpc.hints import with_stored_shapes
 from tensorsift_server.rpc.service import Service
 
 
@@ -30,12 +28,8 @@ async def run_stream(service: Service, raw: bytes, request: Request, rpc: RpcCon
             del raw  # Free the chunk, which the budget does not count.
         upload.finish()
         request.grant = access.authenticate(rpc.authorization)  # It may have changed during the upload.
-        access.authorise(call)
-        try:
-            result = await stream.run()
-        except InvalidArgument as error:
-            raise with_stored_shapes(error, call.program, executor.store.catalogue) from None
-        await _send(service, result, request, rpc)
+        access.authorise(request.grant, call.program, call.etags)
+        await _send(service, await service.run_call(call, stream), request, rpc)
 
 
 async def _send(service: Service, result: Result, request: Request, rpc: RpcContext) -> None:

@@ -1,8 +1,10 @@
-"""The gRPC server: its listener, its health status and its periodic tasks."""
+"""The server: its listeners, its health status and its periodic tasks."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health_pb2
@@ -18,6 +20,7 @@ from tensorsift_server.rpc.auth import WATCH_SECONDS, Access
 from tensorsift_server.rpc.call_log import CallLog
 from tensorsift_server.rpc.handlers import Routes
 from tensorsift_server.rpc.health import Health
+from tensorsift_server.rpc.local.listener import LocalListener
 from tensorsift_server.rpc.service import Service
 
 log = logging.getLogger(__name__)
@@ -58,8 +61,10 @@ class Server:
         self._compiled = False
         self.serving: bool | None = None
         self._tasks: list[asyncio.Task[None]] = []
-        routes = Routes(Service(executor, access), self._health, self.admission, self.call_log)
-        self._grpc.add_generic_rpc_handlers([routes])
+        self._routes = Routes(Service(executor, access), self._health, self.admission, self.call_log)
+        self._grpc.add_generic_rpc_handlers([self._routes])
+        self.pipelines = self._routes.pipelines
+        self._local: LocalListener | None = None
 
     def bind(self, address: str, tls: grpc.ServerCredentials | None) -> int:
         """Bind the address, and return the port's number."""
@@ -71,10 +76,17 @@ class Server:
             message = f"cannot listen on {address}: it is in use, or is not an address of this machine"
             raise FailedPrecondition("CANNOT_LISTEN", message) from None
 
+    def bind_local(self, path: Path) -> LocalListener:
+        """Create the local socket. The caller must close it."""
+        self._local = LocalListener(path, self.admission, self._routes.handlers)
+        return self._local
+
     async def start(self) -> None:
         await self._report_health()
         grpc_compat.install()
         await self._grpc.start()
+        if self._local:
+            self._local.start()
         background = (
             self._compile(),
             _every(TICK_SECONDS, self._reap_stalled),
@@ -86,7 +98,9 @@ class Server:
     async def stop(self) -> None:
         """Refuse new calls, and give those under way time to finish."""
         await self._health.servicer.enter_graceful_shutdown()
-        await self._grpc.stop(DRAIN_SECONDS)
+        self.pipelines.stop()
+        listeners: list[Any] = [self._grpc, *filter(None, [self._local])]
+        await asyncio.gather(*(listener.stop(DRAIN_SECONDS) for listener in listeners))
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -106,6 +120,9 @@ class Server:
     async def _reap_stalled(self) -> None:
         self.admission.reap_stalled()
         self._health.admission.reap_stalled()
+        self.pipelines.tick()
+        if self._local:
+            self._local.reap_stalled()
 
     async def _maintain(self) -> None:
         await self._report_health()

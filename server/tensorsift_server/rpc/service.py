@@ -6,9 +6,10 @@ from typing import Any
 import tensorsift
 from tensorsift import InvalidArgument
 from tensorsift.v1 import service_pb2 as pb
-from tensorsift_kernels import counters
 from tensorsift_server.execute.call import Call, Result
-from tensorsift_server.execute.executor import Executor
+from tensorsift_server.execute.compiled.plan import Compiler
+from tensorsift_server.execute.compiled.signature import InputType
+from tensorsift_server.execute.executor import Executor, StreamedCall
 from tensorsift_server.execute.request import Request
 from tensorsift_server.ops import OPS
 from tensorsift_server.plan.validate import check_name, reject_unknown_fields
@@ -21,7 +22,6 @@ from tensorsift_server.rpc.codec.decode_cost import (
     decoding_bytes,
     is_cheap,
 )
-from tensorsift_server.rpc.codec.template_cache import TemplateCache
 from tensorsift_server.rpc.hints import with_stored_shapes
 from tensorsift_server.store.store import pending_error
 
@@ -35,24 +35,20 @@ class Service:
         self.executor = executor
         self.access = access
         self._host = executor.pool.host
-        self._templates = TemplateCache()
+        self.compiler = Compiler(executor.engine, executor.store)
 
     async def apply(self, raw: bytes, request: Request) -> bytes:
         call = _require_inline(*await self.decode_call(pb.ApplyRequest, raw, request))
-        result = await self._run(call)
-        return await self._encode(call, result, pb.ApplyResponse(device=result.response.device))
+        result = await self.run_call(call)
+        return await self.encode(call, result, pb.ApplyResponse(device=result.response.device))
 
     async def run(self, raw: bytes, request: Request) -> bytes:
-        if template := self._templates.find(raw):
-            counters.count("request.template")
-            self._authorise(call := template.call(request))
-            template.add_inputs(call, raw, self._host.memory)
-            _charge_program(call)
-        else:
-            call = _require_inline(*await self.decode_call(pb.RunRequest, raw, request))
-            self._templates.add(raw, call)
-        result = await self._run(call)
-        return await self._encode(call, result, result.response)
+        decoded = await self.answer_or_decode(raw, request)
+        if isinstance(decoded, bytes):
+            return decoded
+        call = _require_inline(*decoded)
+        result = await self.run_call(call)
+        return await self.encode(call, result, result.response)
 
     async def explain(self, raw: bytes, request: Request) -> bytes:
         call, streamed = await self.decode_call(pb.ExplainRequest, raw, request)
@@ -110,37 +106,61 @@ class Service:
             offload = self.executor.engine.offload
             request.charge(await offload(decoding_bytes, raw, message_type))
             call, streamed = await offload(self._decode, message_type, raw, request)
-        _charge_program(call)
         return call, streamed
 
-    def _decode(self, message_type: Any, raw: bytes, request: Request) -> tuple[Call, set[int]]:
-        message = decode.run_request_in(message_type, raw)
-        call, inputs = decode.call_of(request, message, self.executor.engine.plans)
-        self._authorise(call)
-        return call, decode.add_inputs(call, inputs, self._host.memory)
+    async def answer_or_decode(self, raw: bytes, request: Request) -> bytes | tuple[Call, set[int]]:
+        """The `RunResponse` for a `RunRequest`, if a compiled plan can give it, or else as `decode_call`."""
+        if not is_cheap(raw, pb.RunRequest):
+            return await self.decode_call(pb.RunRequest, raw, request)
+        call, listed = self._authorised(pb.RunRequest, raw, request)
+        inputs = list(map(decode.read_input, listed))
+        return self._answer(call, inputs) or (call, decode.add_inputs(call, inputs, self._host.memory))
 
-    def _authorise(self, call: Call) -> None:
+    def authorise(self, call: Call) -> None:
+        """Admit a decoded call, before any of its inputs takes memory."""
         trace = call.request.trace
         trace.op, trace.request_id = call.program.main_op, call.request_id  # A refusal is logged with these.
-        self.access.authorise(call)
+        self.access.authorise(call.request.grant, call.program, call.etags)
+        if call.program.nbytes > encode.CALL_BYTES:  # The cache may evict it and its plan during the call.
+            call.request.charge(2 * call.program.nbytes)
 
-    async def _run(self, call: Call) -> Result:
+    async def run_call(self, call: Call, stream: StreamedCall | None = None) -> Result:
         try:
-            return await self.executor.run(call)
+            return await (stream.run() if stream else self.executor.run(call))
         except InvalidArgument as error:
             raise with_stored_shapes(error, call.program, self.executor.store.catalogue) from None
 
-    async def _encode(self, call: Call, result: Result, response: Any) -> bytes:
-        readable = call.reply is encode.READABLE
+    async def encode(self, call: Call, result: Result, response: Any) -> bytes:
+        readable = bool(call.reply.number_bytes)
         if len(result.outputs) > CHEAP_FIELDS or (readable and encode.count_elements(result) > CHEAP_NUMBERS):
             return await self.executor.engine.offload(encode.whole_reply, result, response, readable)
         return encode.whole_reply(result, response, readable)
 
+    def _decode(self, message_type: Any, raw: bytes, request: Request) -> tuple[Call, set[int]]:
+        call, listed = self._authorised(message_type, raw, request)
+        return call, decode.add_inputs(call, map(decode.read_input, listed), self._host.memory)
 
-def _charge_program(call: Call) -> None:
-    """Charge for a large program and its plan, which the cache may evict while the call still uses them."""
-    if call.program.nbytes > encode.CALL_BYTES:
-        call.request.charge(2 * call.program.nbytes)
+    def _authorised(self, message_type: Any, raw: bytes, request: Request) -> tuple[Call, list[pb.Input]]:
+        message = decode.run_request_in(message_type, raw)
+        call, listed = decode.call_of(request, message, self.executor.engine.plans)
+        self.authorise(call)
+        return call, listed
+
+    def _answer(self, call: Call, inputs: list[decode.Input]) -> bytes | None:
+        data: list[Any] = [given.data for given in inputs if given.data is not None]
+        if call.etags or call.describe or call.reply.number_bytes or len(data) < len(inputs):
+            return None
+        types = tuple([InputType.of(given.dtype, given.shape, given.literal) for given in inputs])
+        if not (compiled := self.compiler.find(call.program, types, call.device)):
+            return None
+        (trace := call.request.trace).enter("run")
+        if not (outputs := compiled.run(data)):
+            return None
+        trace.device = self._host.name
+        reply = b"".join([*encode.compiled_parts(outputs)[0], compiled.response])
+        if len(reply) > encode.SMALL_BYTES:
+            call.request.charge(encode.MESSAGE_COPIES * len(reply))
+        return reply
 
 
 def _require_inline(call: Call, streamed: set[int]) -> Call:

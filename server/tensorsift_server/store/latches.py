@@ -178,6 +178,10 @@ class Latches:
     def is_wanted(self, reader: Reader) -> bool:
         return any(reader in commit.blockers for commit in self._commits.copy())
 
+    def is_claimed(self, names: Set[str]) -> bool:
+        """Whether a commit has, or waits for, any of these names."""
+        return bool(self._commits) and any(not commit.names.isdisjoint(names) for commit in self._commits)
+
     def is_exclusive(self, name: str) -> bool:
         return any(name in commit.names and not commit.blockers for commit in self._commits)
 

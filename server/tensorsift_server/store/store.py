@@ -106,6 +106,19 @@ class Store:
             self._refuse_pending(names, reader.close)
         return reader
 
+    def is_unchanged(self, names: Set[str], versions: Iterable[tuple[str, str, int]] | None) -> bool:
+        """Whether work that never leaves the event loop can read these names with no reader.
+
+        Each name of `versions` must also have that etag and address. None stands for unknown versions.
+        """
+        if versions is None or self._pending or self.latches.is_claimed(names):
+            return False
+        for name, etag, address in versions:
+            entry = self.catalogue.find(name)
+            if not entry or entry.etag != etag or entry.view.buffer.address != address:
+                return False
+        return True
+
     @contextlib.asynccontextmanager
     async def read(self, name: str) -> AsyncIterator[Entry]:
         """Yield the name's current entry, whose buffer does not change until the block ends."""

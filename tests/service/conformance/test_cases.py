@@ -9,9 +9,9 @@ from tests.support.cases import CASES
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_case(c, name):
+def test_case(run, name):
     program, expected = CASES[name]
-    got = c.run(program)
+    got = run(program)
     for array, wanted in zip(got, expected, strict=True) if isinstance(got, tuple) else [(got, expected)]:
         assert_same(array, wanted)
 

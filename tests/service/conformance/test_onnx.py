@@ -83,9 +83,9 @@ def test_every_case_was_found():
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in UNSUPPORTED_REDUCTIONS])
-def test_case(c, name):
+def test_case(run, name):
     ((_, expected),) = CASES[name].data_sets
-    got = c.run(program_of(CASES[name]))
+    got = run(program_of(CASES[name]))
     for array, wanted in zip(got if isinstance(got, tuple) else [got], expected, strict=True):
         assert_same(array, wanted)
 

@@ -7,11 +7,12 @@ from tests.support.refusals import REFUSED, X
 
 
 @pytest.mark.parametrize(("program", "reason", "words"), REFUSED, ids=[case[1] for case in REFUSED])
-def test_refused(c, program, reason, words):
-    with pytest.raises(ts.InvalidArgument) as caught:
-        c.run(program)
-    assert caught.value.reason == reason
-    assert words in str(caught.value)
+def test_refused(clients, program, reason, words):
+    for client in [*clients.values()] * 2:
+        with pytest.raises(ts.InvalidArgument) as caught:
+            client.run(program)
+        assert caught.value.reason == reason
+        assert words in str(caught.value)
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,8 @@ class ForkedServer:
         flags += ("--data-dir", storage.path if self._disk else storage) if storage else ()
         arguments = ["serve", "--child", "--listen", "127.0.0.1:0", "--device", "cpu", *map(str, flags)]
         self._closing = contextlib.ExitStack()
+        self.socket = Path(self._closing.enter_context(tempfile.TemporaryDirectory())) / "socket"
+        arguments += ["--socket", str(self.socket)]
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
         (stdin, stdin_writer), (output, stdout) = os.pipe(), os.pipe()
         request = {"arguments": arguments, "watch": self._disk and storage.watch, "injected": injected}
@@ -69,7 +71,7 @@ class ForkedServer:
             status = self._wait()
             assert status == 1, self.log()
             raise StartFailed(self.log())
-        address = line.split()[-1]
+        self.address = address = line.split()[-1]
         self.client = self._closing.enter_context(ts.connect(address))
         self.channel = self._closing.enter_context(grpc.insecure_channel(address))
         self.stub = service_pb2_grpc.TensorServiceStub(self.channel)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 import tensorsift as ts
-from tensorsift._calls import Calls
+from tensorsift._calls import _program
 from tensorsift.v1 import service_pb2
 from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.ir.dtypes import array_of
@@ -26,8 +26,8 @@ class Stored(NamedTuple):
 
 def request_of(*outputs, store=None, delete=(), etags=None):
     """The request that the SDK would send, request id included, so that a test can repeat it."""
-    sent = next(Calls(None).run(outputs, store, delete, etags, None, None))
-    return service_pb2.RunRequest.FromString(sent.request)
+    program, fields = _program(outputs, store, delete, etags, None)
+    return service_pb2.RunRequest.FromString(program.request(fields))
 
 
 def served(server):

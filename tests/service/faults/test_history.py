@@ -1,4 +1,4 @@
-"""A check of strict serialisability, while sixteen clients race, lose replies and cancel calls.
+"""A check of strict serialisability, while sixteen clients race on every path, lose replies and cancel calls.
 
 Each account has a table, and a log to which every write appends its own number. The final logs thus give
 the order of each account's writes, and each read names the last write that it saw. Those facts and real time
@@ -8,6 +8,7 @@ Two accounts also have a large table of vectors, which their writes patch, lengt
 downloads and long searches read those while others commit, and must equal the version that their log names.
 """
 
+import contextlib
 import graphlib
 import itertools
 import math
@@ -15,23 +16,23 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-import grpc
 import numpy as np
 import pytest
 
 import tensorsift as ts
 from tensorsift._replies import inline_array
+from tensorsift._shared.status import from_rpc
 from tensorsift.v1 import service_pb2
 from tests.service.faults.states import request_of
 from tests.support.arrays import assert_same
 from tests.support.metrics import scrape, total
+from tests.support.paths import PATHS, RawPipeline, connect
 
 CLIENTS, ACCOUNTS, SHAPE = 16, 6, (48, 16)
 #: The accounts with vectors, and their shape. All rows are zero at first, and writes touch only `WRITTEN`.
 LARGE, VECTORS = range(2), (150_000, 32)
 WRITTEN = np.arange(7, VECTORS[0] - 100, 1500)
 QUERIES, K = np.random.default_rng(0).integers(-9, 10, (300, VECTORS[1])).astype("f4"), 5
-Code = grpc.StatusCode
 
 
 @dataclass
@@ -71,8 +72,51 @@ def nonzero_rows(vectors):
     return np.array(len(vectors)), at, vectors[at]
 
 
-def download(server, call, account):
-    c = server.client
+class Caller:
+    """One client, all of whose calls take one path. A pipeline is reopened when the server recycles it."""
+
+    def __init__(self, server, path):
+        self.server, self.path, self.client = server, path, connect(server, path)
+        self._stream = None
+
+    def start(self, request):
+        """Functions that await the call's response, and that cancel it."""
+        if self.path == "unary":
+            future = self.server.stub.Run.future(request)
+            return lambda: _unary_result(future), future.cancel
+        if not self._stream or self._stream.is_draining:
+            self._close_stream()
+            self._stream = RawPipeline(self.server, self.path)
+        stream, tag = self._stream, self._stream.start(request)
+        return lambda: stream.result(tag), lambda: stream.cancel(tag)
+
+    def run(self, request):
+        return self.start(request)[0]()
+
+    def close(self):
+        self.client.close()
+        self._close_stream()
+
+    def _close_stream(self):
+        if self._stream:
+            self._stream.close()
+
+
+def _unary_result(future):
+    if failure := future.exception():
+        raise from_rpc(failure)
+    return future.result()
+
+
+def download(caller, call, account):
+    c, server = caller.client, caller.server
+    if caller.path == "local":  # Into shared memory.
+        last, table, vectors = c.run(
+            c[f"log/{account}"][-1, 0], c[f"table/{account}"], c[f"vectors/{account}"]
+        )
+        call.seen, call.vectors = {account: (int(last), table)}, ("download", nonzero_rows(vectors))
+        call.ended = time.monotonic()
+        return
     header = request_of(c[f"log/{account}"][-1, 0], c[f"table/{account}"], c[f"vectors/{account}"])
     replies, data = server.stub.RunStream(iter([service_pb2.RunStreamRequest(header=header)])), [[], [], []]
     outputs = next(replies).header.outputs
@@ -87,8 +131,8 @@ def download(server, call, account):
     call.ended = time.monotonic()
 
 
-def search(server, call, account):
-    c = server.client
+def search(caller, call, account):
+    c = caller.client
     best, at = ts.topk(ts.score(c[f"vectors/{account}"], QUERIES), K)
     *found, last, table = c.run(
         best, at, c[f"vectors/{account}"][at], c[f"log/{account}"][-1, 0], c[f"table/{account}"]
@@ -104,18 +148,18 @@ def expected_search(vectors):
     return np.take_along_axis(scores, order, 1), rows[order], vectors[rows[order]]
 
 
-def read(server, call, accounts):
-    c = server.client
+def read(caller, call, accounts):
+    c = caller.client
     outputs = [value for account in accounts for value in (c[f"log/{account}"][-1, 0], c[f"table/{account}"])]
-    reply = server.stub.Run(request_of(*outputs))
+    reply = caller.run(request_of(*outputs))
     arrays = [inline_array(tensor) for tensor in reply.outputs]
     call.seen = {account: (int(arrays[2 * at]), arrays[2 * at + 1]) for at, account in enumerate(accounts)}
     call.ended = time.monotonic()
     return reply.etags
 
 
-def write(server, call, etags, rng):
-    c, rows, store = server.client, np.array(call.rows), {}
+def write(caller, call, etags, rng):
+    c, rows, store = caller.client, np.array(call.rows), {}
     entry = ts.reshape(ts.concat([[call.number], c[f"log/{call.source}"][-1, :1]]), (1, 2))
     for target in call.targets:
         table = ts.scatter(
@@ -132,33 +176,39 @@ def write(server, call, etags, rng):
             )
     request, draw = request_of(store=store, etags=etags), rng.random()
     if draw < 0.4:
-        first = server.stub.Run.future(request)
+        _, cancel = caller.start(request)
         time.sleep(rng.exponential(0.01))
         if draw < 0.25:  # Otherwise the call runs on, and its reply is ignored as if lost.
-            first.cancel()
+            cancel()
         if draw < 0.1:
             return
     try:
-        server.stub.Run(request)
+        caller.run(request)
         call.outcome = "committed"
-    except grpc.RpcError as failure:
-        if failure.code() != Code.ABORTED:
-            raise
+    except ts.Conflict:
         call.outcome = "conflict"
     call.ended = time.monotonic()
 
 
 def run_client(server, seed, numbers, count):
+    with contextlib.closing(Caller(server, PATHS[seed % len(PATHS)])) as caller:
+        return make_calls(caller, seed, numbers, count)
+
+
+def make_calls(caller, seed, numbers, count):
     rng, calls = np.random.default_rng(seed), []
     for _ in range(count):
         accounts, kind, etags, guard = rng.permutation(ACCOUNTS).tolist(), rng.random(), {}, None
         if rng.random() < 0.15:
             calls.append(Call(next(numbers), time.monotonic()))
-            (download if rng.random() < 0.5 else search)(server, calls[-1], accounts[0] % len(LARGE))
+            (download if rng.random() < 0.5 else search)(caller, calls[-1], accounts[0] % len(LARGE))
         if kind < 0.5:
             calls.append(Call(next(numbers), time.monotonic()))
             name = f"log/{accounts[0]}"
-            etags, guard = {name: read(server, calls[-1], accounts[:3])[name]}, calls[-1].seen[accounts[0]][0]
+            etags, guard = (
+                {name: read(caller, calls[-1], accounts[: rng.integers(1, 4)])[name]},
+                calls[-1].seen[accounts[0]][0],
+            )
         if kind > 0.3:
             targets, rows = (
                 tuple(accounts[: rng.integers(1, 3)]),
@@ -166,7 +216,7 @@ def run_client(server, seed, numbers, count):
             )
             source = int(rng.integers(ACCOUNTS))
             calls.append(Call(next(numbers), time.monotonic(), math.inf, source, targets, rows, guard))
-            write(server, calls[-1], etags, rng)
+            write(caller, calls[-1], etags, rng)
     return calls
 
 
@@ -248,7 +298,13 @@ def test_one_order_explains_every_call(start, tmp_path, full, durable):
             threads.submit(run_client, server, seed, numbers, 300 if full else 20) for seed in range(CLIENTS)
         ]
         calls = [call for client in clients for call in client.result()]
-    for counter in "commit.before_images", "job.paused", "scan.rescored_rows":
+    for counter in (
+        "commit.before_images",
+        "job.paused",
+        "scan.rescored_rows",
+        "plan.compiled",
+        "reply.shared_output",
+    ):
         assert total(scrape(server), "tensorsift_optimisations_total", name=counter), counter
     if durable:
         server.close()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import select
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from tensorsift._calls import _program
 from tensorsift._shared import wire
 from tensorsift.v1 import service_pb2
 from tests.support.network import NameServer, Proxy
+from tests.support.paths import RawPipeline
 from tests.support.servers import Server, wait_until
 
 MIB, SLOWEST = 1 << 20, 30_000
@@ -67,7 +69,7 @@ def a_download_at_30_kb_a_second(server, full):
     server.client.put("download", np.ones(nbytes := (8 if full else 1) * MIB, "u1"))
     with Proxy(server.address, SLOWEST) as proxy, ts.connect(proxy.address) as c:
         assert c.get("download").sum() == nbytes
-        assert proxy.connections == 1
+        assert proxy.connections == 2  # The pipeline's, which refused the reply, and one for transfers.
 
 
 def frozen_proxy(server, call):
@@ -129,7 +131,64 @@ def a_client_outlasts_a_server_that_is_down_for_30_seconds(_, full):
             assert c.list() == []  # Within its 3 s of retries.
 
 
+def pipelines_are_recycled_and_no_call_is_lost_or_repeated(server, full):
+    async def append(name):
+        async with ts.aio.connect(server.address) as c:
+            streams = []
+            while len(set(streams)) < 2:
+                await asyncio.sleep(0.01)
+                assert (await c.run(appended(name)[-1], store={name: appended(name)})) == 1
+                streams.append(c._direct)
+            return len(streams)
+
+    def appended(name):
+        return ts.concat([ts.Value(name), [1]])
+
+    server.client.run(store={"blocking": [1], "awaited": [1]})
+    with (
+        ts.connect(server.address) as c,
+        RawPipeline(server, "pipeline") as stock,
+        ThreadPoolExecutor(1) as threads,
+    ):
+        awaited, streams = threads.submit(asyncio.run, append("awaited")), []
+        while len(set(streams)) < 2:
+            time.sleep(0.01)
+            assert c.run(appended("blocking")[-1], store={"blocking": appended("blocking")}) == 1
+            streams.append(c._direct)
+        assert len(c.get("blocking")) - 1 == len(streams)
+        assert awaited.result() == len(c.get("awaited")) - 1
+        assert stock.read()
+        assert stock.is_draining
+        assert not stock.read()  # A caller that ignores the request to move.
+
+
+def local_callers_that_stall_are_ended(server, full):
+    server.client.put("unread", np.ones(MIB // 2, "u1"))
+    read = {"outputs": [{"stored": "unread"}]}
+    with (
+        RawPipeline(server, "local") as reader,
+        RawPipeline(server, "local") as writer,
+        RawPipeline(server, "local") as idle,
+    ):
+        reader.stream.send(
+            service_pb2.PipelineRequest(calls=[{"tag": tag, "request": read} for tag in range(12)])
+        )
+        writer.stream.socket.sendall(b"\0\0\0\1\0half")
+        with pytest.raises(ts.DeadlineExceeded, match="no bytes came"):
+            writer.read()
+        (hung_up := select.poll()).register(reader.stream.socket, select.POLLHUP)
+        assert hung_up.poll(20_000)
+        assert idle.run(service_pb2.RunRequest(**read)).outputs
+
+
+def a_pipeline_leaves_a_frozen_proxy(server, full):
+    frozen_proxy(server, lambda c, **options: c.run(ts.nonzero([1]), **options))
+
+
 LONG = [
+    pipelines_are_recycled_and_no_call_is_lost_or_repeated,
+    local_callers_that_stall_are_ended,
+    a_pipeline_leaves_a_frozen_proxy,
     a_streamed_upload_at_30_kb_a_second,
     an_inline_upload_at_30_kb_a_second,
     a_stock_clients_upload_at_30_kb_a_second,

@@ -47,7 +47,7 @@ def request(*outputs, store=None):
 
 
 def field(number, content):
-    return bytes([number << 3 | 2]) + wire._varint(len(content)) + content
+    return bytes([number << 3 | 2]) + wire.varint(len(content)) + content
 
 
 def upload_header(nbytes):

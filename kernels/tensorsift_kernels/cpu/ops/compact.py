@@ -45,7 +45,7 @@ from tensorsift_kernels.cpu.strided.memcpy import (
     line_offset,
     store_line,
 )
-from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.launch import Empty, Launch
 from tensorsift_kernels.view import INT64, View
 
 Words = Ptr[np.int64]
@@ -209,9 +209,12 @@ def _cond_take(
     fence()
 
 
-def cond_take(cpu: Cpu, launch: Launch, x: View, tested: View, test: KeyRange) -> tuple[View, View]:
+def cond_take(
+    cpu: Cpu, launch: Launch, x: View, tested: View, test: KeyRange, empty: Empty | None = None
+) -> tuple[View, View]:
     words, sections, total = build_bitmap(cpu, launch, tested, test)
-    values, indices = launch.alloc.empty(x.dtype, (total,)), launch.alloc.empty(INT64, (total,))
+    empty = empty or launch.alloc.empty
+    values, indices = empty(x.dtype, (total,)), empty(INT64, (total,))
     if total:
         written = values.nbytes + indices.nbytes
         traffic = words.nbytes + min(x.nbytes, total * LINE_BYTES) + written
@@ -257,9 +260,9 @@ def _nonzero(
     fence()
 
 
-def nonzero(cpu: Cpu, launch: Launch, x: View, test: KeyRange) -> View:
+def nonzero(cpu: Cpu, launch: Launch, x: View, test: KeyRange, empty: Empty | None = None) -> View:
     words, sections, total = build_bitmap(cpu, launch, x, test)
-    out = launch.alloc.empty(INT64, (x.rank, total))
+    out = (empty or launch.alloc.empty)(INT64, (x.rank, total))
     if total:
         streaming = out.nbytes >= cpu.stream_bytes
         if streaming:

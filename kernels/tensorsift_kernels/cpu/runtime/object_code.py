@@ -76,4 +76,5 @@ def _machine(level: target.Level) -> Any:
 
 @functools.cache
 def _linker() -> Any:
-    return binding.create_lljit_compiler(_machine(target.LEVELS["generic"]))
+    """JITLink maps an object's sections together. The default linker aborts if they land 2 GiB apart."""
+    return binding.create_lljit_compiler(_machine(target.LEVELS["generic"]), use_jit_link=True)

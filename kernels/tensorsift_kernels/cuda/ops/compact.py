@@ -36,7 +36,7 @@ from tensorsift_kernels.cuda.primitives.lookback import (
 )
 from tensorsift_kernels.cuda.runtime.device import Gpu
 from tensorsift_kernels.cuda.runtime.kernel import THREADS, WARPS, inline, kernel
-from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.launch import Empty, Launch
 from tensorsift_kernels.view import INT64, View
 
 ITEMS = 16  # Items per thread: for bools, one 16-byte load.
@@ -48,12 +48,14 @@ WORST_CASE_SHARE = 0.5
 SLACK = 4  # A result more than this many times smaller than its buffer is copied to one that fits.
 
 
-def cond_take(gpu: Gpu, launch: Launch, x: View, tested: View, test: KeyRange) -> tuple[View, View]:
+def cond_take(
+    gpu: Gpu, launch: Launch, x: View, tested: View, test: KeyRange, empty: Empty | None = None
+) -> tuple[View, View]:
     indices, values = _select(gpu, launch, tested, test, x)
     return values, indices
 
 
-def nonzero(gpu: Gpu, launch: Launch, x: View, test: KeyRange) -> View:
+def nonzero(gpu: Gpu, launch: Launch, x: View, test: KeyRange, empty: Empty | None = None) -> View:
     (flat,) = _select(gpu, launch, x, test, None)
     if x.rank == 1:
         counters.count("cuda.nonzero.flat")

@@ -51,6 +51,8 @@ async def run_server(settings: Settings, tls: grpc.ServerCredentials | None) -> 
         executor = (Gateway if settings.ray else LocalExecutor)(pool, store, not settings.no_optimise)
         server = Server(executor, access)
         port = server.bind(str(settings.listen), tls)
+        if settings.socket:
+            running.callback(server.bind_local(settings.socket).close)
         if settings.metrics_listen:
             metrics.Metrics(server, settings.data_dir).attach()
         for device in pool.devices:

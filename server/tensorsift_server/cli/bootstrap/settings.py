@@ -12,6 +12,7 @@ class Settings:
     """The parsed flags of `serve`, each under its own name. Its `--help` describes them."""
 
     listen: Address
+    socket: Path | None
     load: tuple[Path, ...]
     only: tuple[str, ...]
     skip: tuple[str, ...]

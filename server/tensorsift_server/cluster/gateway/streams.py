@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorsift import InvalidArgument
 from tensorsift._shared.dtypes import Array
-from tensorsift._shared.wire import CHUNK_BYTES, MAX_MESSAGE_BYTES
+from tensorsift._shared.wire import CHUNK_BYTES, PAGE_BYTES
 from tensorsift_kernels import counters
 from tensorsift_kernels.view import DType, Shape
 from tensorsift_server.cluster.expr import Constant, Expr, ShardedValue
@@ -22,6 +21,7 @@ from tensorsift_server.cluster.partitioning import Partitioning
 from tensorsift_server.cluster.protocol import SHARD_CHUNK_BYTES
 from tensorsift_server.device.allocator import CachingAllocator
 from tensorsift_server.execute.call import Call, Piped
+from tensorsift_server.execute.reply import reply_too_large
 from tensorsift_server.ir.dtypes import array_of, bytes_of
 
 #: A unary reply is held in several copies, so its sharded outputs may take only the budget divided by this.
@@ -145,19 +145,20 @@ async def open_outputs(
     nbytes = sum(
         output.dtype.size * math.prod(output.shape) for output in outputs if isinstance(output, ShardedValue)
     )
-    unary_limit = min(MAX_MESSAGE_BYTES, shard_txn.host.limit // UNARY_BUDGET_DIVISOR)
+    unary_limit = min(call.reply.max_bytes, shard_txn.host.limit // UNARY_BUDGET_DIVISOR)
     if not call.reply.is_streamed and nbytes > unary_limit:
-        raise InvalidArgument(
-            "REPLY_TOO_LARGE",
-            f"the reply needs {nbytes:,} bytes from the shards; use RunStream. Nothing was written",
-        )
+        problem = f"the reply needs {nbytes:,} bytes from the shards"
+        raise reply_too_large(problem, nbytes + len(outputs) * PAGE_BYTES)
+    is_streamed = call.reply.is_streamed and nbytes > SHARD_CHUNK_BYTES
+    if is_streamed and call.reply.lent:
+        call.reply.lent.reserve([output for output in outputs if isinstance(output, ShardedValue)])
     opened: list[Download | Expr] = []
     for output in outputs:
         if not isinstance(output, ShardedValue):
             opened.append(output)
             continue
         download = await Download.open(shard_txn, output)
-        if call.reply.is_streamed and nbytes > SHARD_CHUNK_BYTES:
+        if is_streamed:
             counters.count("cluster.download.streamed")
             opened.append(download)
         else:

@@ -4,7 +4,6 @@ Two bytes on the wire can become an object of a hundred, and one byte of a list 
 estimate walks the fields by the schema, and skips the data of tensors.
 """
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,12 +32,12 @@ class DecodeCost(NamedTuple):
     nbytes: int
 
 
-def is_cheap(raw: bytes, message_type: Any) -> bool:
+def is_cheap(raw: bytes, message_type: Any, max_fields: int = CHEAP_FIELDS) -> bool:
     """Whether a message of this type is quick enough to decode on the event loop, with no further charge."""
     if len(raw) <= CHEAP_BYTES:
         return True
-    fields, nbytes = decode_cost(raw, message_type.DESCRIPTOR, CHEAP_FIELDS)
-    return fields <= CHEAP_FIELDS and nbytes <= NUMBER_BYTES * CHEAP_NUMBERS
+    fields, nbytes = decode_cost(raw, message_type.DESCRIPTOR, max_fields)
+    return fields <= max_fields and nbytes - FIELD_BYTES * fields <= NUMBER_BYTES * CHEAP_NUMBERS
 
 
 def decoding_bytes(raw: bytes, message_type: Any, max_fields: int = MAX_FIELDS) -> int:
@@ -71,14 +70,6 @@ def decode_cost(raw: bytes, schema: Any, max_fields: int) -> DecodeCost:
             nbytes += _expansion(field, raw, at, size) if field else 0
             at += size
     return DecodeCost(fields, nbytes + FIELD_BYTES * fields)
-
-
-def fields_of(raw: bytes, at: int, end: int) -> Iterator[tuple[int, int, int]]:
-    """Each field's number, and the start and end of its bytes, for the message between `at` and `end`."""
-    while at < end:
-        tag, start, size = _field(raw, at, end)
-        at = start + size
-        yield tag >> 3, start, at
 
 
 def _field(raw: bytes, at: int, end: int) -> tuple[int, int, int]:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import service_pb2, tensor_pb2
 from tensorsift_kernels.view import DType, Kind, Shape, View
 from tensorsift_server.execute.call import Result
-from tensorsift_server.execute.reply import ReplyFormat
+from tensorsift_server.execute.compiled.plan import Outputs
+from tensorsift_server.execute.reply import LentMemory, ReplyFormat
 from tensorsift_server.ir.dtypes import CODE, array_of
 
 SMALL_BYTES = 16 << 10  # A reply up to this size is covered by `CALL_BYTES`.
@@ -39,24 +41,40 @@ _AT_ONCE = 16 << 10  # Numbers converted at a time for a readable reply. Each be
 
 def whole_reply(result: Result, response: Any, readable: bool) -> bytes:
     """Serialise `response`, a `RunResponse` or an `ApplyResponse`, with the result's outputs inline."""
-    parts: list[bytes] = []
+    if not readable:
+        return with_outputs(result.outputs, response.SerializeToString())
     for output in result.outputs:
         assert isinstance(output, View)
-        if readable:
-            tensor = response.outputs.add(dtype=CODE[output.dtype], shape=output.shape)
-            numbers = array_of(output).reshape(-1)
-            for start in range(0, len(numbers), _AT_ONCE):
-                _extend(tensor, numbers[start : start + _AT_ONCE], output.dtype)
-        else:
-            head, nbytes = _output_head(output.dtype, output.shape)
-            parts += head, ctypes.string_at(output.address, nbytes)
-    return b"".join([*parts, response.SerializeToString()])  # Protobuf merges concatenated messages.
+        tensor = response.outputs.add(dtype=CODE[output.dtype], shape=output.shape)
+        numbers = array_of(output).reshape(-1)
+        for start in range(0, len(numbers), _AT_ONCE):
+            _extend(tensor, numbers[start : start + _AT_ONCE], output.dtype)
+    return response.SerializeToString()  # type: ignore[no-any-return]
+
+
+def with_outputs(outputs: Sequence[Any], response: bytes, lent: LentMemory | None = None) -> bytes:
+    """A serialised response, with these dense host views as its outputs. Those in `lent` have no data."""
+    parts: list[bytes] = []
+    for output in outputs:
+        head, nbytes = _output_head(output.dtype, output.shape, output.buffer is not lent)
+        parts += head, ctypes.string_at(output.address, nbytes)
+    return b"".join([*parts, response])  # Protobuf merges concatenated messages.
+
+
+def compiled_parts(outputs: Outputs) -> tuple[list[bytes | memoryview], int]:
+    """What to join before the rest of a `RunResponse`, and its size. It refers to the outputs' own memory."""
+    if not outputs.encoded:
+        parts: list[bytes | memoryview] = []
+        for view, data in zip(outputs.views, outputs.data, strict=True):
+            parts += _output_head(view.dtype, view.shape, True)[0], data
+        outputs.encoded = parts, sum(map(len, parts))
+    return outputs.encoded  # type: ignore[no-any-return]
 
 
 @functools.lru_cache(1024)
-def _output_head(dtype: DType, shape: Shape) -> tuple[bytes, int]:
+def _output_head(dtype: DType, shape: Shape, has_data: bool) -> tuple[bytes, int]:
     """The encoding of an item of `outputs` up to its data, and the size of that data."""
-    nbytes = math.prod(shape) * dtype.size
+    nbytes = math.prod(shape) * dtype.size if has_data else 0
     head = wire.tensor_head(CODE[dtype], shape, nbytes)
     return wire.field_head(service_pb2.RunResponse.OUTPUTS_FIELD_NUMBER, len(head) + nbytes) + head, nbytes
 

@@ -52,7 +52,10 @@ class Upload:
             if not chunk.HasField("chunk"):
                 raise InvalidArgument("BAD_STREAM", "after the header, send only chunks")
             reject_unknown_fields(chunk := chunk.chunk)
-        position, data = chunk.tensor, chunk.data
+        await self.add(chunk.tensor, chunk.data)
+
+    async def add(self, position: int, data: memoryview | bytes) -> None:
+        """Take the next bytes of an input. They are read once, since their sender may be changing them."""
         missing = self._missing.get(position)
         if missing is None:
             raise InvalidArgument(
@@ -64,12 +67,13 @@ class Upload:
                 f"inputs[{position}] got {len(data) - missing} bytes more than it declared",
             )
         self._missing[position] -= len(data)
+        if position in self._sinks:
+            await self._sinks[position](data := data if isinstance(data, bytes) else data.tobytes())
+        else:
+            copy = self._buffers[position][-missing:][: len(data)]
+            copy[:], data = data, copy
         if hasher := self._hashers.get(position):
             hasher.update(data)
-        if position in self._sinks:
-            await self._sinks[position](data)
-        else:
-            self._buffers[position][-missing:][: len(data)] = data
 
     def finish(self) -> None:
         """Check that every byte has arrived: a cancelled or killed sender looks like one that finished."""

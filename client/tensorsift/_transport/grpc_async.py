@@ -1,0 +1,129 @@
+"""An asyncio gRPC connection, and its pipeline."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from typing import Any
+
+import grpc
+
+from tensorsift._actions import Stream, Unary
+from tensorsift._forks import FORK_GUARD
+from tensorsift._shared.status import connection_lost, from_rpc
+from tensorsift._transport.async_pipeline import AsyncPipeline
+from tensorsift._transport.grpc_channel import PIPELINE, GrpcConnection
+from tensorsift._transport.pipeline import Pipeline, take_batch
+
+_WRITE_ERRORS = (asyncio.InvalidStateError, grpc.RpcError, grpc.aio.InternalError)
+
+
+class AsyncGrpc(GrpcConnection):
+    """Its methods raise gRPC's own errors."""
+
+    _api = grpc.aio
+
+    async def unary(self, action: Unary) -> bytes:
+        method = self._unary[action.method]
+        return await method(action.request, timeout=action.timeout, metadata=self.metadata)  # type: ignore[no-any-return]
+
+    async def stream(self, action: Stream) -> None:
+        stream = self._stream(timeout=action.timeout, metadata=self.metadata)
+        status = _status_of(stream)
+        try:
+            try:
+                for message in action.messages:
+                    await stream.write(message)
+                await stream.done_writing()
+            except _WRITE_ERRORS:
+                raise _failure(*await status) from None
+            async for reply in stream:
+                action.feed(reply)
+        finally:
+            stream.cancel()
+
+    async def close(self) -> None:
+        await self.channel.close()
+        for pipeline in self._pipelines:
+            assert isinstance(pipeline, _StreamPipeline)
+            await asyncio.wait(pipeline.tasks)
+
+    def _open_pipeline(self) -> Pipeline:
+        return _StreamPipeline(self)
+
+
+class _StreamPipeline(AsyncPipeline):
+    """One task reads, and another writes."""
+
+    def __init__(self, connection: AsyncGrpc) -> None:
+        super().__init__(connection.address)
+        stream = connection.channel.stream_stream(PIPELINE)(metadata=connection.metadata)
+        self._has_messages: asyncio.Future[None] | None = None
+        self._is_finished = False
+        # Only the tasks refer to the stream, since gRPC's polling thread lasts as long as it does.
+        self.tasks = [self.loop.create_task(work(stream)) for work in (self._read, self._write)]
+        FORK_GUARD.open_stream(self)
+        self.tasks[0].add_done_callback(self._on_end)
+
+    def stop(self) -> None:
+        """Take no more calls. Any thread may call this."""
+        self.is_open = False
+        with contextlib.suppress(RuntimeError):  # The event loop has closed.
+            self.loop.call_soon_threadsafe(self._finish_if_idle)
+
+    def _queue(self, raw: bytes) -> None:
+        self._outbox.append(raw)
+        if self._has_messages:
+            self._wake()
+
+    def _finish(self) -> None:
+        self._is_finished = True
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._has_messages and not self._has_messages.done():
+            self._has_messages.set_result(None)
+        self._has_messages = None
+
+    async def _write(self, stream: Any) -> None:
+        with contextlib.suppress(asyncio.CancelledError, *_WRITE_ERRORS):  # The reader reports the end.
+            while not self._is_finished:
+                if self._outbox:
+                    await stream.write(take_batch(self._outbox))
+                else:
+                    self._has_messages = self.loop.create_future()
+                    await self._has_messages
+            await stream.done_writing()
+
+    async def _read(self, stream: Any) -> None:
+        status = _status_of(stream)
+        try:
+            with contextlib.suppress(grpc.RpcError):
+                while (raw := await stream.read()) is not grpc.aio.EOF:
+                    self.receive(raw)
+            code, trailers, details = await status
+            failure = None if code is grpc.StatusCode.OK else _failure(code, trailers, details)
+            self.end(failure and from_rpc(failure, self.address))
+        except asyncio.CancelledError:  # The channel or the event loop is closing.
+            pass
+        finally:
+            stream.cancel()
+
+    def _on_end(self, _: object) -> None:
+        self.end(connection_lost(self.address))
+        self._finish()
+        FORK_GUARD.close_stream(self)
+
+
+def _status_of(stream: Any) -> asyncio.Future[Any]:
+    """Ask for a stream's status before writing.
+
+    A write fails once the server has ended the call, and gRPC then replaces the status with INTERNAL.
+    """
+    return asyncio.gather(stream.code(), stream.trailing_metadata(), stream.details(), return_exceptions=True)
+
+
+def _failure(code: grpc.StatusCode, trailers: Any, details: str) -> grpc.RpcError:
+    if code is grpc.StatusCode.INTERNAL and not trailers:  # The write's failure arrived first.
+        code, details = grpc.StatusCode.UNAVAILABLE, "the server ended the stream early"
+    return grpc.aio.AioRpcError(code, grpc.aio.Metadata(), trailers, details)

@@ -1,0 +1,66 @@
+"""Turns whatever ended a call into the error that its caller gets, and reports it."""
+
+import logging
+import traceback
+from collections.abc import Callable
+
+import grpc
+
+from tensorsift import Error, ResourceExhausted, Unavailable
+from tensorsift_kernels.compiler.pool import CompileError
+from tensorsift_server.device.allocator import RETRY_SECONDS, FullOfTensors
+from tensorsift_server.rpc.admission import Admission
+from tensorsift_server.rpc.call_log import CallLog
+from tensorsift_server.store.store import Store
+from tensorsift_server.telemetry.trace import Trace
+
+log = logging.getLogger(__name__)
+
+
+class Cancelled(Error):
+    """The error in metrics and logs for a call whose caller gave up, or whose deadline passed."""
+
+    code = grpc.StatusCode.CANCELLED
+
+
+class Failures:
+    """Reports failed calls to admission, the metrics and the log."""
+
+    def __init__(self, store: Store, admission: Admission, call_log: CallLog) -> None:
+        self._store, self._admission, self._call_log = store, admission, call_log
+
+    def report(self, failure: BaseException, trace: Trace, peer: Callable[[], str]) -> Error:
+        """The error to send. The failure's frames are cleared, so it cannot be logged afterwards."""
+        try:
+            error = self._as_error(trace.method, failure)
+            self._admission.record_failure(error)
+            self._call_log.finish(trace, error, peer)
+            return error
+        finally:
+            _clear_frames(failure)
+
+    def _as_error(self, method: str, failure: BaseException) -> Error:
+        if isinstance(failure, FullOfTensors) and self._store.is_freeing_expired():
+            message = "the call needs the memory of expired tensors, which is being freed; try again"
+            return ResourceExhausted(failure.reason, message, RETRY_SECONDS)
+        if isinstance(failure, Error):
+            return failure
+        if not isinstance(failure, Exception):
+            return Cancelled("CANCELLED", "the caller gave up or stalled")
+        if isinstance(failure, MemoryError):
+            return ResourceExhausted(
+                "MEMORY_FULL", "the machine is out of memory, although the budget is not"
+            )
+        if isinstance(failure, grpc.aio.InternalError):  # Raised by a write to a caller that has gone.
+            return Unavailable("CALLER_GONE", "the connection was lost")
+        log.error("%s failed", method, exc_info=failure)
+        if isinstance(failure, CompileError):
+            return Error("COMPILE_FAILED", "a kernel could not be compiled; the server's log says why")
+        return Error("INTERNAL", "the server has a bug; its log has the details")
+
+
+def _clear_frames(failure: BaseException | None) -> None:
+    """Free the call's tensors now. A traceback's frames hold them, in cycles that are collected late."""
+    while failure is not None:
+        traceback.clear_frames(failure.__traceback__)
+        failure.__traceback__, failure = None, failure.__context__

@@ -1,0 +1,1 @@
+"""The `Pipeline` method: many calls on one stream, over gRPC or the local socket."""
