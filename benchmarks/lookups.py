@@ -37,7 +37,7 @@ from tensorsift._shared.wire import SERVICE
 from tests.support.paths import connect
 from tests.support.servers import Server, wait_until
 
-REDIS_SERVER = os.environ.get("REDIS_SERVER", "build/redis/bin/redis-server")
+REDIS_SERVER = os.path.abspath(os.environ.get("REDIS_SERVER", "build/redis/bin/redis-server"))
 WIDTH, IDS, CALLERS = 128, 32, 32
 ROUNDS, ROUND_SECONDS = 15, 0.25
 TABLE = ts.Value("table")

@@ -1,10 +1,10 @@
 """Peers of the wire benchmark. `servers.py echo|socket|flight` listens on loopback and prints its port."""
 
-import asyncio
 import socket
 import sys
 
 import grpc
+import uvloop
 
 BULK_BYTES = 64_000_000
 
@@ -16,7 +16,7 @@ def echo() -> None:
         return request
 
     async def serve() -> None:
-        server = grpc.aio.server()
+        server = grpc.aio.server(options=[("grpc.enable_channelz", 0)])
         methods = {"Echo": grpc.unary_unary_rpc_method_handler(answer)}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Bare", methods)])
         port = server.add_insecure_port("127.0.0.1:0")
@@ -24,7 +24,7 @@ def echo() -> None:
         print(port, flush=True)
         await server.wait_for_termination()
 
-    asyncio.run(serve())
+    uvloop.run(serve())
 
 
 def raw_socket() -> None:

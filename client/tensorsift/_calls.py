@@ -216,7 +216,7 @@ class Calls:
                 elif error.reason == "REPLY_TOO_LARGE" and not download:
                     needed = error.output_bytes if isinstance(error, ReplyTooLarge) else 0
                     may_pipeline &= self._is_local and needed > reply_bytes
-                    reply_bytes = needed if may_pipeline else max(needed, INLINE_BYTES + 1)
+                    reply_bytes = _with_spare(needed) if may_pipeline else max(needed, INLINE_BYTES + 1)
                 elif isinstance(error, NotStarted) and not is_resent:
                     is_resent = True
                 else:
@@ -237,9 +237,8 @@ class Calls:
                 self.progress(min(sent, program.input_bytes), program.input_bytes)
 
     def _record_reply_size(self, key: int, arrays: list[Array]) -> None:
-        """Allow an eighth more next time. Pages that go unused cost little, so their number falls slowly."""
-        nbytes = sum(wire.whole_pages(array.nbytes) for array in arrays)
-        nbytes += min(nbytes // 8, MAX_SPARE_BYTES)
+        """Pages that go unused cost little, so the room for a program's replies falls slowly."""
+        nbytes = _with_spare(sum(wire.whole_pages(array.nbytes) for array in arrays))
         earlier = self._reply_bytes.pop(key, 0)
         if self._is_local and earlier <= SHARED_OUTPUT_BYTES:
             nbytes = max(nbytes, earlier - earlier // 8)
@@ -247,6 +246,10 @@ class Calls:
             self._reply_bytes.clear()
         if nbytes > LARGE_REPLY_BYTES:
             self._reply_bytes[key] = nbytes
+
+
+def _with_spare(nbytes: int) -> int:
+    return nbytes + min(nbytes // 8, MAX_SPARE_BYTES)
 
 
 def _size_key(program: Program) -> int:

@@ -102,8 +102,8 @@ class _StreamPipeline(AsyncPipeline):
                 while (raw := await stream.read()) is not grpc.aio.EOF:
                     self.receive(raw)
             code, trailers, details = await status
-            failure = None if code is grpc.StatusCode.OK else _failure(code, trailers, details)
-            self.end(failure and from_rpc(failure, self.address))
+            is_ok = code is grpc.StatusCode.OK
+            self.end(None if is_ok else from_rpc(_failure(code, trailers, details), self.address))
         except asyncio.CancelledError:  # The channel or the event loop is closing.
             pass
         finally:
