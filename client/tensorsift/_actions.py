@@ -1,14 +1,14 @@
 """The actions that a call asks its client to perform. A timeout of None sets no limit."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from tensorsift._program import Program
 from tensorsift._shared.dtypes import Array
-from tensorsift.v1 import service_pb2
+from tensorsift.v1 import tensor_pb2
 
-#: A program's response, and its outputs.
-Reply: TypeAlias = tuple[service_pb2.RunResponse, list[Array]]
+#: What a program wrote, and its outputs.
+Reply: TypeAlias = tuple[Sequence[tensor_pb2.TensorInfo], list[Array]]
 
 
 class Pipelined(NamedTuple):

@@ -124,8 +124,8 @@ class Calls:
         """Commit `writes` together. Each is a name, a value and the result of `write_options`."""
         program = Program((), [_make_write(*write) for write in writes])
         fields = _request_fields(True, etags, device, request_id)
-        response, _ = yield from self._run(program, fields, self.attempts(timeout, fields["request_id"]))
-        return [Handle(info) for info in response.writes]
+        written, _ = yield from self._run(program, fields, self.attempts(timeout, fields["request_id"]))
+        return [Handle(info) for info in written]
 
     def explain(
         self,
@@ -208,7 +208,7 @@ class Calls:
                 else:
                     raw = yield Unary("Run", program.request(fields), time_left, is_write)
                     response = service_pb2.RunResponse.FromString(raw)
-                    reply = response, [inline_array(tensor) for tensor in response.outputs]
+                    reply = response.writes, [inline_array(tensor) for tensor in response.outputs]
             except Error as error:
                 failure = None
                 if isinstance(error, NotPipelined):

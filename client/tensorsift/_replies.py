@@ -1,7 +1,7 @@
 """Decodes the tensors of a reply."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -44,10 +44,10 @@ class Download:
         if self._progress:
             self._progress(self._received, self._total)
 
-    def finish(self) -> tuple[service_pb2.RunResponse, list[Array]]:
+    def finish(self) -> tuple[Sequence[tensor_pb2.TensorInfo], list[Array]]:
         if self._header is None or self._received < self._total:
             raise Unavailable("REPLY_CUT_SHORT", "the reply ended before all of its bytes had arrived")
-        return self._header, self._arrays
+        return self._header.writes, self._arrays
 
     def _begin(self, header: service_pb2.RunResponse) -> None:
         self._header = header

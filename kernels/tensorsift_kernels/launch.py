@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from tensorsift_kernels.view import DType, Shape, View
 
@@ -51,7 +51,7 @@ class Launch:
     from which they can continue, and their caller calls `pause`.
     """
 
-    __slots__ = ("alloc", "slice_over", "spare_cores", "stop", "worker")
+    __slots__ = ("alloc", "slice_over", "spare_cores", "stop", "worker", "wrap_kernel")
 
     def __init__(self, alloc: Allocator) -> None:
         self.alloc = alloc
@@ -59,6 +59,8 @@ class Launch:
         self.stop = ctypes.c_int64(0)  #: Nonzero once cancelled. Native loops poll it by address.
         self.slice_over = ctypes.c_int64(0)  #: Polled in the same way.
         self.worker: Worker | None = None  #: Set by the scheduler while a job runs.
+        #: Set while the CPU's kernels are being recorded. It is applied to each one that is loaded.
+        self.wrap_kernel: Callable[[Any], Any] | None = None
 
     def cancel(self) -> None:
         """Ask running kernels to stop. Thread-safe."""

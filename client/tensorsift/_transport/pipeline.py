@@ -23,6 +23,7 @@ from tensorsift._replies import inline_array
 from tensorsift._shared import wire
 from tensorsift._shared.status import from_call_error
 from tensorsift._transport.loan import Loan
+from tensorsift._transport.reply_layouts import ReplyLayouts
 from tensorsift._transport.shared_memory import SharedMemory
 from tensorsift.v1 import service_pb2 as pb
 
@@ -56,6 +57,7 @@ class Pipeline(abc.ABC):
         self._memory: SharedMemory | None = None
         #: The messages that have yet to be sent.
         self._outbox: list[bytes] = []
+        self._layouts = ReplyLayouts()
         self._tags = itertools.count(1)
         #: The prepared programs: each key's number, and each number's key. The oldest number is reused.
         self._numbers: dict[Hashable, int] = {}
@@ -110,19 +112,15 @@ class Pipeline(abc.ABC):
 
     def receive(self, raw: bytes) -> None:
         """Hand each reply of a `PipelineResponse` to its caller."""
-        message = pb.PipelineResponse.FromString(raw)
-        if message.draining:
-            self.is_open = False
-        for reply in message.replies[:]:
-            if waiting := self.waiting.get(tag := reply.tag):
-                outcome: Reply | Error
-                response = reply.response
-                if (outputs := response.outputs[:]) and not waiting[_LOAN]:
-                    outcome = response, list(map(inline_array, outputs))
-                else:
-                    outcome = self._outcome(reply, waiting[_KEY], waiting[_LOAN])
-                if self.waiting.pop(tag, None) and (waiter := waiting[WAITER]) is not None:
-                    self._deliver(waiter, outcome)
+        known, rest = self._layouts.split(raw)
+        for tag, output in known:
+            if waiting := self.waiting.pop(tag, None):
+                if waiting[_LOAN]:
+                    waiting[_LOAN].set_lent(False)
+                if (waiter := waiting[WAITER]) is not None:
+                    self._deliver(waiter, ((), [output]))
+        if rest:
+            self._receive_parsed(pb.PipelineResponse.FromString(rest))
         if not self.is_open:
             self._finish_if_idle()
 
@@ -162,14 +160,26 @@ class Pipeline(abc.ABC):
             self._numbers[key], self._keys[number] = number, key
         return number
 
+    def _receive_parsed(self, message: pb.PipelineResponse) -> None:
+        if message.draining:
+            self.is_open = False
+        for reply in message.replies:
+            if waiting := self.waiting.get(tag := reply.tag):
+                outcome = self._outcome(reply, waiting[_KEY], waiting[_LOAN])
+                if self.waiting.pop(tag, None) and (waiter := waiting[WAITER]) is not None:
+                    self._deliver(waiter, outcome)
+
     def _outcome(self, reply: pb.PipelineReply, key: Hashable, loan: Loan | None) -> Reply | Error:
         if loan:
             loan.set_lent(False)
         if not reply.HasField("error"):
             response = reply.response
             if loan and reply.output_offsets:
-                return response, loan.arrays(response.outputs, reply.output_offsets)
-            return response, list(map(inline_array, response.outputs))
+                return response.writes, loan.arrays(response.outputs, reply.output_offsets)
+            arrays = list(map(inline_array, response.outputs))
+            if len(arrays) == 1 and not response.writes:
+                self._layouts.learn(response, arrays[0])
+            return response.writes, arrays
         error = from_call_error(reply.error)
         if error.reason == "UNKNOWN_PROGRAM":
             self._numbers.pop(key, None)

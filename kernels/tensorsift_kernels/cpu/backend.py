@@ -13,7 +13,7 @@ from tensorsift_kernels.cpu.ops.compact import cond_take, nonzero
 from tensorsift_kernels.cpu.ops.compare import compare, isclose
 from tensorsift_kernels.cpu.ops.copy import copy
 from tensorsift_kernels.cpu.ops.embedding_bag import embedding_bag
-from tensorsift_kernels.cpu.ops.gather import bind_gather, gather, load_commit_kernels, put_rows
+from tensorsift_kernels.cpu.ops.gather import gather, load_commit_kernels, put_rows
 from tensorsift_kernels.cpu.ops.gather_elements import gather_elements
 from tensorsift_kernels.cpu.ops.indices import convert_indices, flatten_coordinates
 from tensorsift_kernels.cpu.ops.masked_sum import masked_sum
@@ -69,7 +69,6 @@ class CpuBackend(Cpu):
 
     flatten_coordinates = flatten_coordinates
     gather = gather
-    bind_gather = bind_gather
     gather_elements = gather_elements
     scatter = scatter
     scatter_elements = scatter_elements

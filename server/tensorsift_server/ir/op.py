@@ -84,6 +84,10 @@ def _nothing(*_: object) -> int:
     return 0
 
 
+def always(*_: object) -> bool:
+    return True
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     """An op's rules. Each function takes the op's message first and its operands last, in `roles` order."""
@@ -118,10 +122,9 @@ class Op:
     #: Operands that may become `Results.reusable`, in order of preference.
     may_overwrite: tuple[str, ...] = ()
     fusion: Fusion | None = None
-    #: `(op, context, result, *operands) -> launch | None`: lays out a small CPU launch, for dense views
-    #: that are not empty. The launch keeps only their addresses, and takes time in proportion to the result.
-    #: It returns whether the data needs `run` instead, as a bad index does.
-    bind: Callable[..., Callable[[], bool] | None] | None = None
+    #: `(op, *operand types) -> bool`: whether a recording of `run` on the CPU can be replayed on other data.
+    #: Its Python must read no data, and its kernels' results should change only for bad data.
+    is_replayable: Callable[..., Any] = _nothing
     #: Without a rule, a sharded operand is refused.
     sharding: Sharding | None = None
     #: `(op) -> DType`, if the message itself says what dtype its data literals take.
@@ -141,4 +144,4 @@ def view_op(name: str, roles: dict[str, Role], infer: Any, as_view: Any, **trait
     def run(op: object, cx: Context, results: Results, x: View, *numbers: int) -> View:
         return cx.copy(as_view(op, results.types[0], x, *numbers))
 
-    return Op(name, roles, infer, run, as_view=as_view, always_view=True, **traits)
+    return Op(name, roles, infer, run, as_view=as_view, always_view=True, is_replayable=always, **traits)

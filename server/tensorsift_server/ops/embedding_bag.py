@@ -11,7 +11,7 @@ from tensorsift_kernels.launch import BadElement
 from tensorsift_kernels.view import FLOAT32, FLOAT64, View
 from tensorsift_server.ir import checks
 from tensorsift_server.ir.context import Context, Results
-from tensorsift_server.ir.op import Op, Role, Sharding
+from tensorsift_server.ir.op import Op, Role, Sharding, always
 from tensorsift_server.ir.overlay import Overlay, in_place
 from tensorsift_server.ir.types import Type, Typed, bound, max_bytes, max_elements, shapes_differ
 from tensorsift_server.ir.values import as_view
@@ -122,5 +122,6 @@ EMBEDDING_BAG = Op(
     reads_part=rows_read,
     traffic=traffic,
     scratch=scratch,
+    is_replayable=always,
     sharding=Sharding.EMBEDDING_BAG,
 )

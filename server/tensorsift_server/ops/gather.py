@@ -1,7 +1,7 @@
 """`gather`: the slices of a tensor at indices along one axis, or where a mask holds."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tensorsift import InvalidArgument
@@ -9,9 +9,8 @@ from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels import counters
 from tensorsift_kernels.backend import NONZERO
-from tensorsift_kernels.cpu.backend import CpuBackend
 from tensorsift_kernels.launch import BadElement
-from tensorsift_kernels.view import BOOL, INT64, Shape, View
+from tensorsift_kernels.view import BOOL, Shape, View
 from tensorsift_server.ir import checks, values
 from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.op import Op, Role, Sharding
@@ -101,16 +100,6 @@ def run(
     return out
 
 
-def bind(
-    op: pb.Gather, cx: Context, out: View, x: View, indices: View, axis: int | None, fill: object
-) -> Callable[[], bool] | None:
-    """A look-up of whole rows. `run` fills in or reports a bad index."""
-    assert isinstance(cx.backend, CpuBackend)
-    if _axis(op, axis) % x.rank or indices.dtype != INT64:
-        return None
-    return cx.backend.bind_gather(cx.launch, x.reshaped((x.shape[0], x.size // x.shape[0])), indices, out)
-
-
 def _take(cx: Context, x: Overlay, axes: range, indices: View, fill: View | None, merged: Shape) -> View:
     """Gather along `axes`, as `[..., count, ...]`. `merged` is the shape of `x` with those as one axis."""
     if fill is None:
@@ -140,7 +129,7 @@ GATHER = Op(
     run,
     optional=("axis_from", "fill"),
     as_view=as_view,
-    bind=bind,
+    is_replayable=lambda op, x, indices, *_: not is_mask(op, indices),
     reads_part=_indexing.result_elements,
     traffic=_indexing.sparse_traffic,
     scratch=scratch,

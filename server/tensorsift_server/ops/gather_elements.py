@@ -4,7 +4,7 @@ from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.launch import BadElement
 from tensorsift_kernels.view import INT64, View
 from tensorsift_server.ir.context import Context, Results
-from tensorsift_server.ir.op import Op, Role
+from tensorsift_server.ir.op import Op, Role, always
 from tensorsift_server.ir.overlay import Overlay, in_place
 from tensorsift_server.ir.types import Type, Typed
 from tensorsift_server.ir.values import as_view
@@ -36,6 +36,7 @@ GATHER_ELEMENTS = Op(
     {"x": Role.DATA, "indices": Role.INDICES},
     infer,
     run,
+    is_replayable=always,
     reads_part=_indexing.result_elements,
     traffic=_indexing.sparse_traffic,
 )

@@ -9,7 +9,7 @@ from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import View
 from tensorsift_server.ir import values
 from tensorsift_server.ir.context import Context, Results
-from tensorsift_server.ir.op import Op, Role, Sharding
+from tensorsift_server.ir.op import Op, Role, Sharding, always
 from tensorsift_server.ir.overlay import Overlay, in_place
 from tensorsift_server.ir.types import Type, Typed, bound, product
 from tensorsift_server.ops import _gather_views, _indexing
@@ -48,5 +48,6 @@ GATHER_ND = Op(
     reads_part=_indexing.result_elements,
     traffic=_indexing.sparse_traffic,
     scratch=scratch,
+    is_replayable=always,
     sharding=Sharding.GATHER_ND,
 )

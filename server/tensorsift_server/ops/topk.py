@@ -124,6 +124,7 @@ TOPK = Op(
     results=2,
     optional=("k_from", "axis_from", "mask"),
     fusion=Fusion("x", _is_search, Search(prepare_search, finish_search)),
+    is_replayable=lambda op, x, k, axis, mask: mask is None,
     scratch=scratch,
     sharding=Sharding.TOPK,
 )

@@ -4,7 +4,7 @@ from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels.view import View
 from tensorsift_server.ir import checks
 from tensorsift_server.ir.context import Context, Results
-from tensorsift_server.ir.op import Op, Role, Sharding
+from tensorsift_server.ir.op import Op, Role, Sharding, always
 from tensorsift_server.ir.types import Type, Typed
 
 
@@ -29,5 +29,6 @@ WHERE = Op(
     infer,
     run,
     may_overwrite=("x", "y"),
+    is_replayable=always,
     sharding=Sharding.ELEMENTWISE,
 )

@@ -115,8 +115,9 @@ class RpcContext:
         if self._moved >= PROGRESS_BYTES:
             self._last_progress, self._moved = self._admission.clock, 0
 
-    async def send(self, message: bytes) -> None:
-        self._watch_write()
+    async def send(self, message: bytes, handler: asyncio.Task[Any] | None = None) -> None:
+        """`handler` is the task to end if this stalls, unless it is the current one."""
+        self._watch_write(handler)
         try:
             await self.context.write(message)
         finally:
@@ -155,8 +156,8 @@ class RpcContext:
         if self._task:
             grpc_compat.reset_call(self._task)
 
-    def _watch_write(self) -> asyncio.Task[Any]:
-        self._task, self._credited = asyncio.current_task(), 0
+    def _watch_write(self, handler: asyncio.Task[Any] | None = None) -> asyncio.Task[Any]:
+        self._task, self._credited = handler or asyncio.current_task(), 0
         self.began = self._last_progress = self._admission.clock
         assert self._task
         self._admission.writing.add(self)

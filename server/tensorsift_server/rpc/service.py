@@ -8,7 +8,6 @@ from tensorsift import InvalidArgument
 from tensorsift.v1 import service_pb2 as pb
 from tensorsift_server.execute.call import Call, Result
 from tensorsift_server.execute.compiled.plan import Compiler
-from tensorsift_server.execute.compiled.signature import InputType
 from tensorsift_server.execute.executor import Executor, StreamedCall
 from tensorsift_server.execute.request import Request
 from tensorsift_server.ops import OPS
@@ -23,6 +22,7 @@ from tensorsift_server.rpc.codec.decode_cost import (
     is_cheap,
 )
 from tensorsift_server.rpc.hints import with_stored_shapes
+from tensorsift_server.rpc.repeated import RepeatedReads
 from tensorsift_server.store.store import pending_error
 
 MAX_PAGE_SIZE = 1000
@@ -36,6 +36,7 @@ class Service:
         self.access = access
         self._host = executor.pool.host
         self.compiler = Compiler(executor.engine, executor.store)
+        self.repeated = RepeatedReads(self.compiler, access)
 
     async def apply(self, raw: bytes, request: Request) -> bytes:
         call = _require_inline(*await self.decode_call(pb.ApplyRequest, raw, request))
@@ -43,10 +44,9 @@ class Service:
         return await self.encode(call, result, pb.ApplyResponse(device=result.response.device))
 
     async def run(self, raw: bytes, request: Request) -> bytes:
-        decoded = await self.answer_or_decode(raw, request)
-        if isinstance(decoded, bytes):
-            return decoded
-        call = _require_inline(*decoded)
+        if reply := self.repeated.answer(raw, request):
+            return reply
+        call = _require_inline(*await self.decode_call(pb.RunRequest, raw, request))
         result = await self.run_call(call)
         return await self.encode(call, result, result.response)
 
@@ -108,14 +108,6 @@ class Service:
             call, streamed = await offload(self._decode, message_type, raw, request)
         return call, streamed
 
-    async def answer_or_decode(self, raw: bytes, request: Request) -> bytes | tuple[Call, set[int]]:
-        """The `RunResponse` for a `RunRequest`, if a compiled plan can give it, or else as `decode_call`."""
-        if not is_cheap(raw, pb.RunRequest):
-            return await self.decode_call(pb.RunRequest, raw, request)
-        call, listed = self._authorised(pb.RunRequest, raw, request)
-        inputs = list(map(decode.read_input, listed))
-        return self._answer(call, inputs) or (call, decode.add_inputs(call, inputs, self._host.memory))
-
     def authorise(self, call: Call) -> None:
         """Admit a decoded call, before any of its inputs takes memory."""
         trace = call.request.trace
@@ -137,30 +129,10 @@ class Service:
         return encode.whole_reply(result, response, readable)
 
     def _decode(self, message_type: Any, raw: bytes, request: Request) -> tuple[Call, set[int]]:
-        call, listed = self._authorised(message_type, raw, request)
-        return call, decode.add_inputs(call, map(decode.read_input, listed), self._host.memory)
-
-    def _authorised(self, message_type: Any, raw: bytes, request: Request) -> tuple[Call, list[pb.Input]]:
         message = decode.run_request_in(message_type, raw)
         call, listed = decode.call_of(request, message, self.executor.engine.plans)
         self.authorise(call)
-        return call, listed
-
-    def _answer(self, call: Call, inputs: list[decode.Input]) -> bytes | None:
-        data: list[Any] = [given.data for given in inputs if given.data is not None]
-        if call.etags or call.describe or call.reply.number_bytes or len(data) < len(inputs):
-            return None
-        types = tuple([InputType.of(given.dtype, given.shape, given.literal) for given in inputs])
-        if not (compiled := self.compiler.find(call.program, types, call.device)):
-            return None
-        (trace := call.request.trace).enter("run")
-        if not (outputs := compiled.run(data)):
-            return None
-        trace.device = self._host.name
-        reply = b"".join([*encode.compiled_parts(outputs)[0], compiled.response])
-        if len(reply) > encode.SMALL_BYTES:
-            call.request.charge(encode.MESSAGE_COPIES * len(reply))
-        return reply
+        return call, decode.add_inputs(call, map(decode.read_input, listed), self._host.memory)
 
 
 def _require_inline(call: Call, streamed: set[int]) -> Call:

@@ -6,7 +6,6 @@ the fill.
 """
 
 import math
-from collections.abc import Callable
 
 from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
@@ -14,7 +13,7 @@ from tensorsift_kernels.cpu.ops.copy import copy
 from tensorsift_kernels.cpu.ops.indices import Indices, check_indices, resolve, to_offsets
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import inline_or_python, kernel
-from tensorsift_kernels.cpu.runtime.parallel_for import Work, bind_serial, parallel_for, parts
+from tensorsift_kernels.cpu.runtime.parallel_for import Work, parallel_for, parts
 from tensorsift_kernels.cpu.simd.vector import LINE_BYTES, address, fence, stack
 from tensorsift_kernels.cpu.strided.copy_rows import (
     AHEAD_BYTES,
@@ -161,19 +160,6 @@ def gather(cpu: Cpu, launch: Launch, x: View, indices: View, out: View, fill: Vi
             return check_indices(cpu, launch, indices, n)
         function = cpu.load(_fill_missing, launch, WORD_OF_SIZE[x.dtype.size])
         parallel_for(cpu, launch, function, (fill, *args), rows, traffic)
-
-
-def bind_gather(cpu: Cpu, launch: Launch, x: View, indices: View, out: View) -> Callable[[], bool]:
-    """A small `gather` of a dense `x [n, inner]`, to repeat on one thread. No operand may be empty.
-
-    The function returns whether any index is out of bounds. It keeps only the operands' addresses.
-    """
-    (n, inner), m = x.shape, indices.size
-    args = n, (row_bytes := inner * x.dtype.size), indices.address, m, out.address, False
-    if row_bytes >= LONG_ROW_BYTES:
-        return bind_serial(launch, cpu.load(_gather_long, launch), (x.address, *args), out.nbytes)
-    prefetch = choose_prefetch(1, n * row_bytes, m, row_bytes)
-    return bind_serial(launch, cpu.load(_gather, launch), (x.address, 1, *args, *prefetch), m)
 
 
 @kernel()

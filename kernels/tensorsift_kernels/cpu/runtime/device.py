@@ -39,4 +39,4 @@ class Cpu:
         function = self._loaded.get((kernel, variant))
         if function is None:
             function = self._loaded[kernel, variant] = kernel.load(variant, self.level, launch)
-        return function
+        return launch.wrap_kernel(function) if launch.wrap_kernel else function

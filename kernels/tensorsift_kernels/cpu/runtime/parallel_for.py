@@ -47,25 +47,6 @@ def thread_count(cpu: Cpu, traffic: int) -> int:
     return min(cpu.threads, 1 + traffic // cpu.split_bytes)
 
 
-def bind_serial(launch: Launch, function: Any, args: tuple[Any, ...], count: int) -> Callable[[], Any]:
-    """A function that runs the whole loop on its caller's thread, with its arguments already converted.
-
-    It is not thread-safe, and `launch` must outlive it.
-    """
-    work = _Table(
-        0, count, count, 1, 1, 0, ctypes.addressof(launch.stop), ctypes.addressof(launch.slice_over)
-    )
-    converted = [
-        kind(value) for kind, value in zip(function.argtypes, (ctypes.addressof(work), *args), strict=True)
-    ]
-
-    def run() -> Any:
-        work[0] = 0
-        return function(*converted)
-
-    return run
-
-
 def parallel_for(
     cpu: Cpu,
     launch: Launch,

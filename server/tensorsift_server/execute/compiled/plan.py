@@ -1,12 +1,12 @@
 """A program's compiled plan, and the cache of them.
 
-If each of its ops can `bind`, a plan also has *layouts*: for inputs of given lengths, the native calls with
-every address filled in. A run then only copies the inputs and makes those calls.
+If each of its ops is replayable, a plan records a *layout* for inputs of given lengths: its native calls,
+with every address filled in. A later run then only copies the inputs and makes those calls.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import cachetools
@@ -14,6 +14,7 @@ import cachetools
 from tensorsift import Error
 from tensorsift.v1 import service_pb2
 from tensorsift_kernels import counters
+from tensorsift_kernels.cpu.runtime.recording import Recording
 from tensorsift_kernels.view import DType, Shape, View
 from tensorsift_server.execute.compiled.launch import TYPING_BYTES, TYPINGS, StepLaunch
 from tensorsift_server.execute.compiled.scratch import GiveUp, Scratch
@@ -22,14 +23,14 @@ from tensorsift_server.execute.engine import Engine
 from tensorsift_server.execute.interpreter import host_values
 from tensorsift_server.ir.context import Context
 from tensorsift_server.plan.program import Program
-from tensorsift_server.plan.steps import Method, Plan
+from tensorsift_server.plan.steps import Method, Plan, Step
 from tensorsift_server.store.entry import Entry
 from tensorsift_server.store.store import Store
 
 MAX_OUTPUT_BYTES = 768 << 10  # With its shapes and etags, such a reply fits a pipeline's limit.
 MAX_STORED = 64
 CACHE_BYTES = 16 << 20
-MAX_LAYOUTS = 4096  # Over all plans, counting each step of each. One takes about 4 KiB.
+MAX_LAYOUTS = 4096  # Over all plans, counting each of their calls, which takes about 4 KiB.
 
 
 class Outputs:
@@ -46,7 +47,7 @@ class Outputs:
 
 class _Layout(NamedTuple):
     inputs: list[memoryview]
-    launches: list[Callable[[], bool]]
+    recording: Recording
     outputs: Outputs
 
 
@@ -61,9 +62,9 @@ class Compiler:
         self._recent: cachetools.LRUCache[Hashable, CompiledPlan] = cachetools.LRUCache(
             CACHE_BYTES, lambda compiled: compiled.nbytes
         )
-        #: The tables of layouts that have been added to since they were last cleared, and by how many steps.
+        #: The tables of layouts that have been added to since they were last cleared, and how many calls.
         self._layouts: dict[int, dict[Any, Any]] = {}
-        self._layout_steps = 0
+        self._layout_calls = 0
 
     def find(self, program: Program, inputs: tuple[InputType, ...], device: str) -> CompiledPlan | None:
         """The compiled plan for inputs of these types, unless the program can never have one."""
@@ -81,14 +82,14 @@ class Compiler:
         self._recent[program, inputs] = compiled
         return compiled
 
-    def make_room(self, layouts: dict[Any, Any], steps: int) -> None:
+    def make_room(self, layouts: dict[Any, Any], calls: int) -> None:
         """Count a layout that is about to be added. Past the limit, every plan starts again."""
-        if self._layout_steps + steps > MAX_LAYOUTS:
+        if self._layout_calls + calls > MAX_LAYOUTS:
             for table in self._layouts.values():
                 table.clear()
-            self._layouts, self._layout_steps = {}, 0
+            self._layouts, self._layout_calls = {}, 0
         self._layouts[id(layouts)] = layouts
-        self._layout_steps += steps
+        self._layout_calls += calls
 
 
 class CompiledPlan:
@@ -112,7 +113,7 @@ class CompiledPlan:
         self._launches: list[StepLaunch] = []
         #: By the inputs' sizes.
         self._layouts: dict[tuple[int, ...], _Layout] = {}
-        self._binds = False
+        self._is_replayable = False
 
     def run(self, inputs: Sequence[bytes]) -> Outputs | None:
         """The outputs for these bytes of the inputs, or None if it gives up."""
@@ -120,16 +121,14 @@ class CompiledPlan:
         try:
             if not compiler.store.is_unchanged(self._names, self._versions):
                 self._follow(sizes)
-            if not (layout := self._layouts.get(sizes) or (self._binds and self._lay_out(sizes))):
-                outputs = self._launch(inputs, sizes)
-            else:
-                targets, launches, outputs = layout
+            if layout := self._layouts.get(sizes):
+                targets, recording, outputs = layout
                 for target, data in zip(targets, inputs):  # noqa: B905 - the sizes match.
                     target[:] = data
-                for launch in launches:
-                    if launch():
-                        outputs = self._launch(inputs, sizes)
-                        break
+                if not recording.replay():
+                    outputs = self._launch(inputs, sizes)
+            else:
+                outputs = (self._lay_out if self._is_replayable else self._launch)(inputs, sizes)
         except (GiveUp, Error):
             return None
         counters.count("plan.compiled")
@@ -149,21 +148,18 @@ class CompiledPlan:
             launch.run(values)
         return self._outputs(values)
 
-    def _lay_out(self, sizes: tuple[int, ...]) -> _Layout | None:
-        assert self._plan
-        compiler, values, launches = self._compiler, self._sources(self._plan, sizes), []
-        for step in self._launches:
-            if not (launch := step.bind(values)):
-                self._binds = False
-                return None
-            launches.append(launch)
-        counters.count("plan.laid_out")
-        layout = _Layout(
-            list(map(compiler.scratch.bytes_of, values[: len(sizes)])), launches, self._outputs(values)
-        )
-        compiler.make_room(self._layouts, len(launches) + len(layout.outputs.views) // 4 + len(sizes) // 4)
-        self._layouts[sizes] = layout
-        return layout
+    def _lay_out(self, inputs: Sequence[bytes], sizes: tuple[int, ...]) -> Outputs:
+        compiler, recording = self._compiler, Recording()
+        with recording.of(compiler.cx.launch):
+            outputs = self._launch(inputs, sizes)
+        if recording.is_repeatable:
+            counters.count("plan.laid_out")
+            compiler.make_room(
+                self._layouts, 1 + len(recording.calls) + (len(outputs.views) + len(sizes)) // 4
+            )
+            targets = list(map(compiler.scratch.bytes_of, self._input_views(sizes)))
+            self._layouts[sizes] = _Layout(targets, recording, outputs)
+        return outputs
 
     def _input_views(self, sizes: tuple[int, ...]) -> list[View]:
         """Begin a run: allocate its inputs, which have no data yet."""
@@ -223,11 +219,14 @@ class CompiledPlan:
             program, inputs, [given.literal for given in self._inputs], snapshot
         )
         plan = compiler.engine.plans.plan(program, sources)
-        self._plan, self._launches, self._binds = None, [], False
+        self._plan, self._launches, self._is_replayable = None, [], False
         if not plan.dropped and all(step.method is not Method.PATCH for step in plan.steps):
             context = compiler.cx, compiler.scratch, compiler.host.memory.limit
             self._plan, self._launches = plan, [StepLaunch(plan, step, *context) for step in plan.steps]
-            is_fixed = not (plan.conversions or program.constants) and set(
-                program.stored.values()
-            ).isdisjoint(program.outputs)
-            self._binds = is_fixed and bool(plan.steps) and all(step.node.op.bind for step in plan.steps)
+            self._is_replayable = not (plan.conversions or program.constants) and all(
+                map(_is_replayable, plan.steps)
+            )
+
+
+def _is_replayable(step: Step) -> bool:
+    return not step.fused_from and bool(step.node.op.is_replayable(step.node.message, *step.given))

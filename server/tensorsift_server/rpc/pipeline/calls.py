@@ -25,9 +25,10 @@ from tensorsift_server.plan.validate import check_count, reject_unknown_fields
 from tensorsift_server.rpc.admission import RETRY_SECONDS, Admission
 from tensorsift_server.rpc.call_log import CallLog
 from tensorsift_server.rpc.codec import decode, encode, pipelined
+from tensorsift_server.rpc.codec.prepared import Prepared
 from tensorsift_server.rpc.failures import Cancelled, Failures
 from tensorsift_server.rpc.pipeline.outbox import Outbox
-from tensorsift_server.rpc.pipeline.prepared import Allowance, Prepared, PreparedPrograms
+from tensorsift_server.rpc.pipeline.programs import Allowance, PreparedPrograms
 from tensorsift_server.rpc.pipeline.run import LENT_FROM_BYTES, CallPages, encode_lent, run
 from tensorsift_server.rpc.pipeline.shared_memory import SharedMemory
 from tensorsift_server.rpc.service import Service
@@ -175,8 +176,8 @@ class Calls:
         return True
 
     async def _decode(self, raw: bytes, may_answer: bool, request: Request) -> bytes | tuple[Call, set[int]]:
-        if may_answer:
-            return await self._service.answer_or_decode(raw, request)
+        if may_answer and (response := self._service.repeated.answer(raw, request)):
+            return response
         return await self._service.decode_call(service_pb2.RunRequest, raw, request)
 
     async def _bind(

@@ -24,7 +24,7 @@ from tensorsift_server.rpc.context import RpcContext
 from tensorsift_server.rpc.failures import Failures
 from tensorsift_server.rpc.pipeline.calls import Calls, Common
 from tensorsift_server.rpc.pipeline.outbox import FREE_BYTES, FULL_BYTES, Outbox
-from tensorsift_server.rpc.pipeline.prepared import Allowance
+from tensorsift_server.rpc.pipeline.programs import Allowance
 from tensorsift_server.rpc.pipeline.shared_memory import SharedMemory
 from tensorsift_server.rpc.service import Service
 from tensorsift_server.telemetry.trace import Trace
@@ -90,6 +90,7 @@ class _Stream:
         self._calls = Calls(common, self._outbox, memory, self._authenticate, lambda: peer)
         #: Whether the stream ends once its calls have been answered, and whether it has ended.
         self._is_stopping = self._has_ended = False
+        self._handler, self._is_sending = asyncio.current_task(), False
         self._failure: Exception | None = None
 
     def drain(self) -> None:
@@ -110,10 +111,9 @@ class _Stream:
             self._rpc.context.shortcut = self._start_and_reply
         try:
             while not self._failure:
-                if outbox.nbytes:
-                    await self._rpc.send(outbox.take())
-                    outbox.sent()
-                elif self._is_stopping and not self._calls.running:
+                if outbox.nbytes and not self._is_sending:
+                    await self._send()
+                elif self._is_stopping and not (self._calls.running or self._is_sending):
                     return
                 else:
                     await outbox.woken()
@@ -124,17 +124,27 @@ class _Stream:
         except grpc.aio.InternalError:
             raise asyncio.CancelledError from None
         finally:
-            self._has_ended, self._failure = True, None
+            self._has_ended, self._failure, self._handler = True, None, None
             self._calls.close()
             outbox.clear()
 
+    async def _send(self) -> None:
+        self._is_sending = True
+        await self._rpc.send(self._outbox.take(), self._handler)
+        self._is_sending = False
+        self._outbox.sent()
+
     async def _read(self) -> None:
+        outbox = self._outbox
         try:
             while (raw := await self._rpc.context.read()) is not grpc.aio.EOF and not self._has_ended:
-                await self._start(raw)
+                is_alone = await self._start(raw) == 1
                 del raw
-                self._outbox.wake()
-                await asyncio.sleep(0)  # The replies go out before the next read is set up.
+                if is_alone and 0 < outbox.nbytes <= FREE_BYTES and not (self._is_sending or self._has_ended):
+                    await self._send()  # It saves a switch of tasks, and the next call waits for this.
+                if outbox.nbytes or self._is_stopping:
+                    outbox.wake()
+                    await asyncio.sleep(0)  # The replies go out before the next read is set up.
         except asyncio.CancelledError:  # The task would keep it, and with it a message and its charge.
             return
         except Exception as failure:
@@ -165,7 +175,8 @@ class _Stream:
                 outbox.wake()
         return True
 
-    async def _start(self, raw: bytes) -> None:
+    async def _start(self, raw: bytes) -> int:
+        """Start a message's calls, and return their number."""
         arrived, outbox = time.monotonic(), self._outbox
         calls, cancels = pipelined.parse_message(raw)
         charge = self._charge(len(raw)) if len(raw) > FREE_BYTES else None
@@ -176,11 +187,12 @@ class _Stream:
                 await asyncio.sleep(0)
                 await outbox.wait_for_room()
                 if self._has_ended:
-                    return
+                    break
                 grant = self._admit(charge)
             self._calls.start(call, grant, arrived)
         for tag in cancels:
             self._calls.cancel(tag)
+        return len(calls)
 
     def _charge(self, nbytes: int) -> Lease | Error:
         """Count a large message while its calls wait for room."""
