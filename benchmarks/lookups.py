@@ -34,6 +34,10 @@ from benchmarks.wire import PEERS, TINY, peer_server
 from tensorsift._calls import _program
 from tensorsift._shared.dtypes import Array
 from tensorsift._shared.wire import SERVICE
+from tensorsift._transport.grpc_async import AsyncGrpc
+from tensorsift._transport.grpc_blocking import BlockingGrpc
+from tensorsift._transport.grpc_compat import RECEIVED, SENT, RawStream
+from tensorsift._transport.pipeline import BATCH_CALLS
 from tests.support.paths import connect
 from tests.support.servers import Server, wait_until
 
@@ -173,6 +177,56 @@ def _tasks(servers: Servers, path: str, varied: bool = False) -> list[float]:
                 runner.run(close())
 
 
+def _bare_stream(servers: Servers) -> Iterator[Figure]:
+    """What gRPC alone takes to carry a look-up's bytes, with the SDK's settings and no other work."""
+    ids = _ids(varied=False)
+
+    def exchange() -> None:
+        stream.send(bytes(8 * IDS))
+        kinds = set()
+        while not kinds >= {SENT, RECEIVED}:
+            kinds.add(stream.next_event()[0])
+        stream.receive()
+
+    async def batches() -> float:
+        calls, end = 0, (began := time.perf_counter()) + ROUND_SECONDS
+        while time.perf_counter() < end:
+            await awaited.read()
+            await awaited.write(bytes(8 * IDS * BATCH_CALLS))
+            calls += BATCH_CALLS
+        return (time.perf_counter() - began) / calls
+
+    async def open_awaited() -> tuple[AsyncGrpc, Any]:
+        call = (connection := AsyncGrpc(address, False, "", None)).channel.stream_stream("/Bare/Rows")()
+        for _ in range(CALLERS // BATCH_CALLS):
+            await call.write(bytes(8 * IDS * BATCH_CALLS))
+        return connection, call
+
+    with (
+        peer_server(sys.executable, PEERS / "servers.py", "echo") as port,
+        contextlib.closing(BlockingGrpc(address := f"127.0.0.1:{port}", False, "", None)) as blocking,
+        redis.Redis(**servers.redis["pipeline"], single_connection_client=True) as r,
+        connect(servers.ours, "pipeline") as c,
+        asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner,
+    ):
+        stream, (connection, awaited) = (
+            RawStream(blocking.channel, "/Bare/Rows", None),
+            runner.run(open_awaited()),
+        )
+        calls = (
+            exchange,
+            (lambda: _rows(r.mget(next(ids).tolist()))),
+            (lambda: c.run(ts.gather(TABLE, next(ids)))),
+        )
+        bare, peer, ours, batched = interleaved(
+            ROUNDS, *(timer(call, 500) for call in calls), lambda: runner.run(batches())
+        )
+        runner.run(connection.close())
+    yield figure("A bare grpcio stream with one caller", peer / bare, "times Redis", None, bare_ms=bare * 1e3)
+    yield figure("A look-up on `Pipeline`", ours / bare, "times the bare stream's time", None, "lower")
+    yield figure("The bare stream with 32 calls in flight, for each call", batched * 1e6, "µs", None, "lower")
+
+
 def _server_time(servers: Servers) -> Iterator[Figure]:
     """All the CPU time of the server's process, which bounds that of its Python."""
     process, ids, calls = psutil.Process(servers.ours.process.pid), _ids(varied=False), 2000
@@ -271,6 +325,7 @@ _JOBS: dict[str, tuple[Callable[[Servers], list[float]], float | None, float | N
     "One caller, local socket": (lambda s: _blocking(s, "local", 1), 0.9, 1.5),
 }
 _OTHERS = {
+    "bare stream": _bare_stream,
     "server time": _server_time,
     "unary": _unary,
     "small calls": _small_calls,

@@ -1,5 +1,6 @@
 """Peers of the wire benchmark. `servers.py echo|socket|flight` listens on loopback and prints its port."""
 
+import functools
 import socket
 import sys
 
@@ -10,14 +11,26 @@ BULK_BYTES = 64_000_000
 
 
 def echo() -> None:
-    """A minimal grpc.aio server, which returns each request's bytes without parsing them."""
+    """A minimal grpc.aio server, which parses nothing.
+
+    `Echo` returns a request's bytes, and `Rows` answers each message of a stream with 512 bytes for every 8.
+    """
 
     async def answer(request: bytes, _: object) -> bytes:
         return request
 
+    async def rows(_: object, context: grpc.aio.ServicerContext) -> None:
+        while (ids := await context.read()) is not grpc.aio.EOF:
+            await context.write(zeros(64 * len(ids)))
+
+    zeros = functools.cache(bytes)
+
     async def serve() -> None:
         server = grpc.aio.server(options=[("grpc.enable_channelz", 0)])
-        methods = {"Echo": grpc.unary_unary_rpc_method_handler(answer)}
+        methods = {
+            "Echo": grpc.unary_unary_rpc_method_handler(answer),
+            "Rows": grpc.stream_stream_rpc_method_handler(rows),
+        }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Bare", methods)])
         port = server.add_insecure_port("127.0.0.1:0")
         await server.start()

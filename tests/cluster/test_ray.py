@@ -19,6 +19,7 @@ from tests.support import reference
 from tests.support.arrays import DTYPES, assert_same, moderate
 from tests.support.cases import CASES
 from tests.support.nodes import Nodes, wait_for_shards
+from tests.support.paths import PATHS, connect
 from tests.support.servers import COMMAND, wait_until
 
 SHARDS = 3
@@ -68,6 +69,21 @@ def c(durable):
 def test_each_shard_is_an_actor_on_a_worker(c, nodes):
     assert sum(device.name.startswith("shard") for device in c.info().devices) == SHARDS
     assert len(nodes.shards()) == SHARDS
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_sharded_and_plain_tensors_on_every_path(durable, c, rng, path):
+    table, plain = rng.standard_normal((150_000, 16), np.float32), np.arange(100_000)
+    with connect(durable.server, path) as client:
+        sharded, whole = client.put("sharded", table, sharded=True), client.put("whole", plain)
+        for rows in 10, 20_000, len(table):
+            for _ in range(3):
+                ids = rng.integers(0, len(plain), 5)
+                assert_same(client.run(ts.gather(sharded, ids)), table[ids])
+                assert_same(client.run(ts.gather(whole, ids)), ids)
+            got = client.run(whole[:3], sharded[:rows], abs(whole), sharded[:rows] > 0)
+            for array, expected in zip(got, (plain[:3], table[:rows], plain, table[:rows] > 0), strict=True):
+                assert_same(array, expected)
 
 
 def test_conformance_cases(c):

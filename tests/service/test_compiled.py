@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 import tensorsift as ts
+from tensorsift._calls import _program
 from tests.support.arrays import DTYPES, assert_same, awkward
 from tests.support.metrics import growth
 from tests.support.paths import PATHS, connect
+from tests.support.programs import Builder
 from tests.support.servers import Server, wait_until
 
 T = ts.Value("t")
@@ -100,6 +102,12 @@ def test_a_look_up_follows_every_change_of_its_table(c, rng):
 PROGRAMS = {
     "fill": lambda ids, x: ts.gather(T, ids * 3, fill=-1),
     "search": lambda ids, x: [*ts.topk(ts.score(T, x), 2, mask=T[:, 0] > 0), ts.gather(T, ids)],
+    "topk": lambda ids, x: [*ts.topk(x, 2), *ts.topk(np.tile(x, 500) * np.arange(2000, dtype="f4"), 50)],
+    "coordinates": lambda ids, x: [
+        ts.gather_nd(T, ids[:, None]),
+        ts.gather_elements(T, ids[None, :3] % 4, 1),
+    ],
+    "where": lambda ids, x: ts.where(x > 0, x, ts.gather(T, ids.astype("i4")))[::-1].T,
     "bags": lambda ids, x: ts.embedding_bag(T, ids, [0]),
     "selection": lambda ids, x: [*ts.cond_take(x, x > float(ids.sum() % 3)), ts.nonzero(x > 9)],
     "views": lambda ids, x: [T[4:].T, ts.gather(T.T, ids % 4), ts.where(x > 0, x, 0.5)[::-1]],
@@ -129,7 +137,7 @@ def test_results_and_errors_are_the_interpreter_s_as_lengths_change(server, inte
             table = rng.integers(-3, 4, (rows, 4)).astype("f4")
             for client in c, interpreter:
                 client.put("t", table)
-            for length in 2, 2, 1, 3, 0, 2, 5:
+            for length in 2, 2, 2, 1, 3, 0, 2, 5:
                 program = PROGRAMS[name](
                     rng.integers(0, 8, length), rng.integers(-3, 4, (length, 4)).astype("f4")
                 )
@@ -139,6 +147,36 @@ def test_results_and_errors_are_the_interpreter_s_as_lengths_change(server, inte
                     assert_same(array, expected_array)
 
     assert uses(server, compare)("plan.compiled") >= 5
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int16", "uint64", "bfloat16", "float32"])
+def test_random_programs_on_new_data_equal_the_interpreter(server, interpreter, rng, dtype):
+    """Each op in turn, with the elements of its inputs shuffled in place before each call."""
+
+    def outcomes(client, seed):
+        builder = Builder(random := np.random.default_rng(seed), client, np.dtype(dtype), False)
+        for op in builder.ops:
+            builder.pairs.clear()
+            program = [
+                pair.lazy for pair in builder.grow(builder.source(builder.data(builder.shape())), [op])
+            ]
+            for _ in range(4):
+                yield outcome(client, program)
+                for given in _program(program, None, (), None, None)[0].inputs:
+                    if given.array.ndim and given.array.flags.writeable:
+                        given.array[...] = random.permuted(given.array)
+
+    def compare():
+        for seed in rng.integers(1 << 32, size=4):
+            for (got, error), (expected, expected_error) in zip(
+                outcomes(server.client, seed), outcomes(interpreter, seed), strict=True
+            ):
+                assert error == expected_error
+                for array, expected_array in zip(got, expected, strict=True):
+                    assert_same(array, expected_array)
+
+    used = uses(server, compare)
+    assert used("plan.compiled") > 2 * used("plan.laid_out") > 10
 
 
 def test_a_look_up_never_sees_half_of_a_large_commit(server):

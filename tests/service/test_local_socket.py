@@ -133,6 +133,8 @@ DIRECT = {
         [np.arange(len(TABLE))[None], TABLE[None]],
         1,
     ),
+    "scatter": ([ts.scatter(T, np.arange(len(TABLE)), TABLE[::-1])], [TABLE[::-1]], 1),
+    "where_grad": (list(ts.where_grad(T > 1000, T, T, T)), [TABLE * MASK, TABLE * ~MASK], 2),
     "returned twice": ([twice := abs(T), twice], [TABLE, TABLE], 0),
 }
 
@@ -363,6 +365,20 @@ def test_a_bad_frame_ends_only_its_connection(server, c, raw, reason):
     assert caught.value.reason == reason
     assert c.run(T[0, 1]) == 1
     assert c._direct is pipeline
+
+
+def test_connections_are_limited_to_a_share_of_the_open_files():
+    limited = "import resource, runpy; resource.setrlimit(resource.RLIMIT_NOFILE, (120, 120)); "
+    command = [sys.executable, "-c", limited + "runpy.run_module('tensorsift_server', run_name='__main__')"]
+    with Server("--device", "cpu", command=command) as server, contextlib.ExitStack() as opened:
+        streams = [opened.enter_context(RawPipeline(server, "local")) for _ in range(20)]
+        assert all(stream.run(pb.RunRequest()).device for stream in streams)
+        with connect(server, "local", timeout=0.3) as c:
+            with pytest.raises(ts.Error, match="20 connections to the local socket are open"):
+                c.put("x", 1)
+            server.client.put("x", 2)
+            streams[0].close()
+            assert c.get("x", timeout=30) == 2
 
 
 def test_a_header_names_a_method_and_its_deadline(server):

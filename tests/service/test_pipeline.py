@@ -196,6 +196,17 @@ def test_calls_in_flight_are_limited(server, stream):
     assert stream.result(3339).writes
 
 
+def test_prepared_programs_past_an_allowance_are_charged_until_their_stream_ends(server, path):
+    before = server.used_bytes()
+    with RawPipeline(server, path) as stream:
+        for number in range(1, 81):  # Each is estimated at half a megabyte, and the allowance is 32 MiB.
+            stream.start(pb.RunRequest(outputs=[{"stored": "absent"}] * 1000), program=number)
+        assert stream.reply(stream.start(program=80)).error.reason == "NO_SUCH_TENSOR"
+        wait_until_idle(server)
+        assert 4 << 20 < server.used_bytes() - before < 16 << 20
+    wait_until(lambda: server.used_bytes() <= before, 10)
+
+
 def test_a_closed_side_still_gets_every_reply(stream):
     tags = [stream.start(request_of(ts.topk(ts.Value("rows")[:, 0], 3).indices)) for _ in range(3)]
     stream.stream.end()

@@ -52,11 +52,11 @@ def error_of(call, *arguments, **options):
 class Server:
     """A `tensorsift serve` process with these flags. `client` is an SDK client, and `stub` a raw stub."""
 
-    def __init__(self, *flags, env=None, listen="127.0.0.1:0", socket=None):
+    def __init__(self, *flags, env=None, listen="127.0.0.1:0", socket=None, command=COMMAND):
         self.socket = socket or socket_path()
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
         self.process = subprocess.Popen(
-            [*COMMAND, "serve", "--child", "--listen", listen, "--socket", self.socket, *map(str, flags)],
+            [*command, "serve", "--child", "--listen", listen, "--socket", self.socket, *map(str, flags)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

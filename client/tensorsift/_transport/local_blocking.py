@@ -112,6 +112,7 @@ class _SocketPipeline(BlockingPipeline, LocalPipeline):
         if self._was_quick and len(self.waiting) == 1:  # Sleeping and waking take longer than a look-up.
             end = min(began + SPIN_SECONDS, deadline)
             while not events and time.monotonic() < end:
+                os.sched_yield()  # The server may be waiting for this core.
                 events = poll(0)
         events = events or poll(1000 * max(0, min(deadline - began, LONGEST_WAIT_SECONDS)))
         self._was_quick = self._may_spin and time.monotonic() - began < SPIN_SECONDS

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from tensorsift._actions import Pipelined, Reply
-from tensorsift._errors import Error, NotPipelined, NotStarted
+from tensorsift._errors import Error, NotPipelined, NotStarted, Unavailable
 from tensorsift._program import BULK_BYTES, Program
 from tensorsift._replies import inline_array
 from tensorsift._shared import wire
@@ -30,7 +30,10 @@ from tensorsift.v1 import service_pb2 as pb
 BATCH_CALLS = 16
 #: A program within these limits is prepared. They keep it within the server's limit on fields.
 MAX_PREPARED_BYTES, MAX_PREPARED_INPUTS = 8 << 10, 64
-_REFUSALS = ("UNIMPLEMENTED", "TOO_MANY_PIPELINES")
+#: The reasons for which a server or a proxy refuses a stream, although it may take unary calls.
+_REFUSALS = ("UNIMPLEMENTED", "PERMISSION_DENIED", "TOO_MANY_PIPELINES", "BAD_SHARED_MEMORY")
+#: Those for which the server ends a stream midway, which leaves its writes in doubt.
+_INTERRUPTIONS = ("TRANSFER_STALLED", "MEMORY_FULL", "INTERNAL")
 WAITER, _KEY, _LOAN = range(3)
 
 # Protobuf's constructors would take a tenth of a look-up's time, so the commonest fields are encoded here.
@@ -44,7 +47,7 @@ class Pipeline(abc.ABC):
     """Calls must be sent in the order of `add`. Any thread may call `end`."""
 
     #: The largest call to send. Over a network, a larger one would delay those behind it.
-    _max_call_bytes = BULK_BYTES
+    _max_call_bytes = 2 * BULK_BYTES
 
     def __init__(self, address: str) -> None:
         self.address = address
@@ -128,6 +131,8 @@ class Pipeline(abc.ABC):
         """Fail the calls that have no reply. With no error, the server has said that it started none."""
         if error and error.reason in _REFUSALS:
             self.refused_at, error = time.monotonic(), NotPipelined("NOT_PIPELINED", error.message)
+        elif error and error.reason in _INTERRUPTIONS:
+            error = Unavailable("UNAVAILABLE", f"the server ended the stream during the call: {error}")
         self.is_open, error = False, error or _not_started()
         for tag in list(self.waiting):
             if (waiting := self.waiting.pop(tag, None)) and (waiter := waiting[WAITER]) is not None:

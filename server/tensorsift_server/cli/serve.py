@@ -79,6 +79,7 @@ def serve(**flags: Any) -> None:
     """Run the server."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # With a token file, it gets a handler that reloads that.
     process.share_one_heap()
+    process.allow_open_files()
     settings = Settings(**flags)
     check_exposure(settings.listen, bool(settings.token_file or settings.tls_client_ca), settings.no_auth)
     tls = _credentials(settings)

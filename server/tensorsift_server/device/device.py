@@ -123,7 +123,7 @@ class Device:
 
     async def _run_job(self, job: Job, needs_worker: bool = True) -> Any:
         try:
-            return await to_completion(await job.submit(needs_worker), job.cancel)
+            return await (await job.submit(needs_worker))
         except DeviceError as failure:
             raise self.error_for(failure) from None
         finally:

@@ -17,7 +17,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 from tensorsift_kernels import counters
@@ -157,6 +157,19 @@ class Workers:
             del report
 
 
+class _Completion(asyncio.Future[Any]):
+    """A job's result. A task that is cancelled while it awaits this is not woken until the job has ended."""
+
+    def __init__(self, on_cancel: Callable[[], None]) -> None:
+        super().__init__()
+        self._on_cancel = on_cancel
+
+    def cancel(self, msg: Any = None) -> bool:
+        if not self.done():
+            self._on_cancel()
+        return False  # The task then remembers its cancellation, and raises it when it wakes.
+
+
 class Job:
     """Work that takes turns with a worker and a latch. It is the `Worker` of its launch.
 
@@ -183,7 +196,7 @@ class Job:
         self.turn: threading.Event | None = None
         self._workers, self._work, self._launch, self._latch = workers, work, launch, latch
         self._synchronize, self._before_slice = synchronize, before_slice
-        self._loop, self._result = asyncio.get_running_loop(), Future[Any]()
+        self._loop, self._result = asyncio.get_running_loop(), _Completion(self.cancel)
         #: When the running slice began, and when a timer will end it.
         self._began = self._ends = math.inf
 
@@ -200,7 +213,7 @@ class Job:
             self._launch.worker = self
         if not self._workers.start(self, needs_worker):
             self._enqueue()
-        return asyncio.wrap_future(self._result)
+        return self._result
 
     def close(self) -> None:
         del self._result  # A failure's traceback has the job, and that cycle would keep the job's tensors.
@@ -217,15 +230,15 @@ class Job:
                 if self.turn:
                     self.turn.set()
                 else:
-                    self._result.cancel()
+                    self._result.set_result(None)
 
-    def run(self) -> Callable[[], None]:
+    def run(self) -> Callable[[], object]:
         """Do the work, and return the function that reports its result."""
         try:
             self._begin_slice()
-            return functools.partial(self._result.set_result, self._work())
+            return functools.partial(self._loop.call_soon_threadsafe, self._result.set_result, self._work())
         except BaseException as failure:
-            return functools.partial(self._result.set_exception, failure)
+            return functools.partial(self._loop.call_soon_threadsafe, self._result.set_exception, failure)
         finally:
             self._began = math.inf
             del self._work

@@ -19,6 +19,7 @@ from tensorsift_server.ir.overlay import POSITION_BYTES, Layer, Overlay
 from tensorsift_server.ir.types import Typed, max_bytes
 
 ALWAYS_WORTH_BYTES = 64 << 10  # A patch up to this cost is used however small the tensor is.
+_FIRST_SLOT = np.zeros(1, np.int64)
 
 
 @dataclass(eq=False)
@@ -84,8 +85,10 @@ def scattered(cx: Context, x: View | Overlay, rows: Array, updates: View, reduce
     if not updates.size:
         return old
     _reserved = cx.host.empty(UINT8, (len(rows) * POSITION_BYTES,))
-    # Asking for the inverse also makes NumPy sort, which is many times faster than its hashing.
-    positions, slots = np.unique(rows, return_inverse=True)
+    if len(rows) == 1:
+        positions, slots = rows, _FIRST_SLOT
+    else:  # Asking for the inverse also makes NumPy sort, which is many times faster than its hashing.
+        positions, slots = np.unique(rows, return_inverse=True)
     device_positions, table = cx.upload(positions), old.view.reshaped((1, old.size // length, length))
     if (old.layers or table.buffer in cx.images) and reduce is not Reduce.REPLACE:
         values = old.viewed(table).take(cx, 1, 2, positions)

@@ -139,7 +139,10 @@ def element_positions(cx: Context, shape: Shape, indices: View, axis: int) -> Ar
 
 def writable_copy(cx: Context, results: Results, x: View) -> View:
     """A scatter's output, filled with `x`: `x` itself if it may be overwritten, and otherwise a copy."""
-    return results.reusable or cx.copy(x)
+    if results.reusable and not results.empty:
+        return results.reusable
+    cx.backend.copy(cx.launch, x, out := cx.output(results))
+    return out
 
 
 def cropped(x: View, indices: View, axis: int) -> View:

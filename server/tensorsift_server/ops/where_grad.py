@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorsift import InvalidArgument
 from tensorsift.v1 import ops_pb2 as pb
+from tensorsift_kernels.launch import Empty
 from tensorsift_kernels.view import Shape, View
 from tensorsift_server.ir import checks
 from tensorsift_server.ir.context import Context, Results
@@ -43,12 +44,13 @@ def run(
     condition = condition.broadcast_to(grad.shape)
     sides = zip((True, False), results.types, results.wanted, strict=True)
     return tuple(
-        _gradient(cx, condition, when, grad, out.shape) if wanted else None for when, out, wanted in sides
+        _gradient(cx, results.empty or cx.empty, condition, when, grad, out.shape) if wanted else None
+        for when, out, wanted in sides
     )
 
 
-def _gradient(cx: Context, condition: View, when: bool, grad: View, shape: Shape) -> View:
-    out = cx.empty(grad.dtype, (1,) * (grad.rank - len(shape)) + shape)
+def _gradient(cx: Context, empty: Empty, condition: View, when: bool, grad: View, shape: Shape) -> View:
+    out = empty(grad.dtype, (1,) * (grad.rank - len(shape)) + shape)
     if out.shape == grad.shape:
         zero = cx.upload(np.zeros((), NUMPY_DTYPE[grad.dtype])).broadcast_to(out.shape)
         cx.backend.where(cx.launch, condition, grad if when else zero, zero if when else grad, out)

@@ -78,7 +78,7 @@ class Server:
 
     def bind_local(self, path: Path) -> LocalListener:
         """Create the local socket. The caller must close it."""
-        self._local = LocalListener(path, self.admission, self._routes.handlers)
+        self._local = LocalListener(path, self.admission, self.executor.pool.host, self._routes.handlers)
         return self._local
 
     async def start(self) -> None:

@@ -16,6 +16,7 @@ from tensorsift import _retries
 from tensorsift._calls import _program
 from tensorsift._shared import wire
 from tensorsift.v1 import service_pb2
+from tests.service.faults.frames import SERVICE, Connection, framed
 from tests.support.network import NameServer, Proxy
 from tests.support.paths import RawPipeline
 from tests.support.servers import Server, wait_until
@@ -181,6 +182,14 @@ def local_callers_that_stall_are_ended(server, full):
         assert idle.run(service_pb2.RunRequest(**read)).outputs
 
 
+def a_pipeline_that_is_not_read_is_reset(server, full):
+    server.client.put("never read", np.ones(MIB // 2, "u1"))
+    call = service_pb2.PipelineRequest(calls=[{"request": {"outputs": [{"stored": "never read"}]}}])
+    with contextlib.closing(Connection(server.address)) as connection:
+        stream = connection.call(SERVICE + "Pipeline", framed(call.SerializeToString()))
+        wait_until(lambda: connection.pump() or stream in connection.ended)
+
+
 def a_pipeline_leaves_a_frozen_proxy(server, full):
     frozen_proxy(server, lambda c, **options: c.run(ts.nonzero([1]), **options))
 
@@ -188,6 +197,7 @@ def a_pipeline_leaves_a_frozen_proxy(server, full):
 LONG = [
     pipelines_are_recycled_and_no_call_is_lost_or_repeated,
     local_callers_that_stall_are_ended,
+    a_pipeline_that_is_not_read_is_reset,
     a_pipeline_leaves_a_frozen_proxy,
     a_streamed_upload_at_30_kb_a_second,
     an_inline_upload_at_30_kb_a_second,
@@ -236,7 +246,7 @@ def lose_a_reply(proxy, c, seconds_down):
 
 def blocking(address, proxy, **options):
     with ts.connect(address) as client:
-        client.info()
+        client.get("log")
         proxy.drops_replies = True
         client.put("log", ts.concat([client["log"], [1]]), **options)
 
@@ -244,7 +254,7 @@ def blocking(address, proxy, **options):
 def awaited(address, proxy, **options):
     async def append():
         async with ts.aio.connect(address) as client:
-            await client.info()
+            await client.get("log")
             proxy.drops_replies = True
             await client.put("log", ts.concat([client["log"], [1]]), **options)
 

@@ -2,11 +2,13 @@
 
 import ctypes
 import gc
+import resource
 import sys
 
 from tensorsift_kernels import cgroups
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+MAX_FILES = 10_240
 SWITCH_SECONDS = 0.0005  # How long a worker's Python may keep the event loop waiting.
 
 
@@ -22,6 +24,12 @@ def share_one_heap() -> None:
     """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)
+
+
+def allow_open_files() -> None:
+    """Raise the limit on open files, which is often 1,024, as far as the system lets a process."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MAX_FILES)), hard))
 
 
 def tune() -> None:

@@ -21,8 +21,10 @@ from tensorsift_server.plan.validate import reject_unknown_fields
 from tensorsift_server.rpc.admission import WINDOW_BYTES, Admission
 from tensorsift_server.rpc.codec.decode import parse
 from tensorsift_server.rpc.context import RpcContext
+from tensorsift_server.rpc.local.spinner import Spinner
 
 MAX_HEADER_BYTES = 16 << 10
+JOINED_BYTES = 32 << 10  # Up to this size, copying a message takes less time than writing it in two parts.
 #: The largest frame that is read with neither a read permit nor a charge. It covers a chunk.
 FREE_FRAME_BYTES = 1280 << 10
 
@@ -30,7 +32,7 @@ FREE_FRAME_BYTES = 1280 << 10
 class LocalConnection(asyncio.Protocol):
     """Reads frames ahead of its handler by at most a window. Losing the connection cancels the handler."""
 
-    def __init__(self, admission: Admission, task: asyncio.Task[Any], peer: str) -> None:
+    def __init__(self, admission: Admission, spinner: Spinner, task: asyncio.Task[Any], peer: str) -> None:
         #: When the handler began to wait for the rest of a frame, or last got bytes, on `Admission.clock`.
         self.last_progress = admission.clock
         self.header: service_pb2.LocalHeader | None = None
@@ -39,7 +41,7 @@ class LocalConnection(asyncio.Protocol):
         self._admission, self._task, self._peer = admission, task, peer
         self._loop, self._opened = asyncio.get_running_loop(), time.monotonic()
         self._transport: Any = None
-        self._first = b""
+        self._spinner, self._first = spinner, b""
         self._reader = frames.FrameReader()
         self._messages: collections.deque[Any] = collections.deque()
         self._queued = 0
@@ -60,11 +62,12 @@ class LocalConnection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self._has_ended:
             return
-        self.last_progress = self._admission.clock
+        self.last_progress, arrived = self._admission.clock, time.monotonic()
         is_awaited = self._readable is not None and not self._readable.done()
         try:
             for kind, body in self._reader.feed(data):
                 if is_awaited and self.shortcut and not (kind or self._messages) and self.shortcut(body):
+                    self._spinner.after_reply(id(self), arrived)
                     continue
                 if self._has_read_all:
                     raise InvalidArgument("BAD_FRAME", "a frame follows the last one")
@@ -191,7 +194,10 @@ class LocalConnection(asyncio.Protocol):
 
     def write_now(self, message: bytes) -> bool:
         """Queue a message, and return whether all that is queued has gone."""
-        self._transport.writelines((frames.HEAD.pack(frames.MESSAGE, len(message)), message))
+        if len(message) <= JOINED_BYTES:
+            self._transport.write(frames.frame(message))
+        else:
+            self._transport.writelines((frames.HEAD.pack(frames.MESSAGE, len(message)), message))
         return not self._writable
 
     async def abort(self, _: grpc.StatusCode, __: str, trailers: tuple[tuple[str, bytes], ...]) -> None:

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import resource
 import socket
 import struct
 from collections.abc import Mapping
@@ -13,15 +14,18 @@ from pathlib import Path
 from typing import Any
 
 from tensorsift import DeadlineExceeded, Error, FailedPrecondition, ResourceExhausted, Unimplemented
+from tensorsift_server.device.device import Device
 from tensorsift_server.errors import quoted
 from tensorsift_server.rpc.admission import RETRY_SECONDS, STALL_SECONDS, Admission
 from tensorsift_server.rpc.handlers import Handler
 from tensorsift_server.rpc.local.connection import LocalConnection, LocalRpcContext
+from tensorsift_server.rpc.local.spinner import Spinner
 from tensorsift_server.rpc.pipeline.calls import MAX_TIMEOUT_SECONDS
 
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 1024
+FILES_PER_CONNECTION = 6  # Each takes up to three descriptors, and half are left for everything else.
 BUFFER_BYTES = 2 << 20  # The send buffer to ask for. The system may grant less.
 LINGER_SECONDS = 2.0  # How long a caller has to take a connection's last frame.
 _CREDENTIALS = struct.Struct("iII")
@@ -30,10 +34,14 @@ _CREDENTIALS = struct.Struct("iII")
 class LocalListener:
     """The socket at one path, until `close`. Not thread-safe: use it from the event loop."""
 
-    def __init__(self, path: Path, admission: Admission, handlers: Mapping[str, Handler]) -> None:
+    def __init__(
+        self, path: Path, admission: Admission, host: Device, handlers: Mapping[str, Handler]
+    ) -> None:
         self._path, self._admission, self._handlers = path.absolute(), admission, handlers
-        self._socket = _listen(path)
+        self._socket, self._spinner = _listen(path), Spinner(host)
         self._inode = self._path.stat().st_ino
+        max_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._max_connections = min(MAX_CONNECTIONS, max_files // FILES_PER_CONNECTION)
         self._accepting: asyncio.Task[None] | None = None
         #: Each connection's task, and the connection once its first bytes have come.
         self._connections: dict[asyncio.Task[Any], LocalConnection | None] = {}
@@ -84,7 +92,7 @@ class LocalListener:
                 task.add_done_callback(self._connections.pop)
 
     async def _serve(self, sock: socket.socket) -> None:
-        task, is_refused = asyncio.current_task(), len(self._connections) > MAX_CONNECTIONS
+        task, is_refused = asyncio.current_task(), len(self._connections) > self._max_connections
         assert task
         async with contextlib.AsyncExitStack() as held:
             held.enter_context(contextlib.suppress(OSError))  # The caller left, or sent nothing in time.
@@ -94,12 +102,14 @@ class LocalListener:
             for descriptor in descriptors:
                 held.callback(os.close, descriptor)
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, BUFFER_BYTES)
-            connection = self._connections[task] = LocalConnection(self._admission, task, _peer(sock))
+            connection = self._connections[task] = LocalConnection(
+                self._admission, self._spinner, task, _peer(sock)
+            )
             held.push_async_callback(connection.close, LINGER_SECONDS)
             await connection.attach(sock, data)
             try:
                 if is_refused:
-                    problem = f"{MAX_CONNECTIONS:,} connections to the local socket are open; try again"
+                    problem = f"{self._max_connections:,} connections to the local socket are open; try again"
                     raise ResourceExhausted("QUEUE_FULL", problem, RETRY_SECONDS)
                 await self._call(connection, LocalRpcContext(self._admission, connection, descriptors))
             except Error as error:
