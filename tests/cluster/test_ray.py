@@ -76,14 +76,20 @@ def test_sharded_and_plain_tensors_on_every_path(durable, c, rng, path):
     table, plain = rng.standard_normal((150_000, 16), np.float32), np.arange(100_000)
     with connect(durable.server, path) as client:
         sharded, whole = client.put("sharded", table, sharded=True), client.put("whole", plain)
-        for rows in 10, 20_000, len(table):
-            for _ in range(3):
-                ids = rng.integers(0, len(plain), 5)
-                assert_same(client.run(ts.gather(sharded, ids)), table[ids])
-                assert_same(client.run(ts.gather(whole, ids)), ids)
-            got = client.run(whole[:3], sharded[:rows], abs(whole), sharded[:rows] > 0)
-            for array, expected in zip(got, (plain[:3], table[:rows], plain, table[:rows] > 0), strict=True):
-                assert_same(array, expected)
+        for _ in range(3):
+            ids = rng.integers(0, len(plain), 5)
+            assert_same(client.run(ts.gather(sharded, ids)), table[ids])
+            assert_same(client.run(ts.gather(whole, ids)), ids)
+            for small, expected in (
+                (whole[:3], plain[:3]),
+                (abs(whole), plain),
+                (sharded[:9000], table[:9000]),
+            ):
+                for array, wanted in zip(
+                    client.run(sharded, small, sharded > 0), (table, expected, table > 0), strict=True
+                ):
+                    assert_same(array, wanted)
+                assert_same(client.run(small), expected)
 
 
 def test_conformance_cases(c):
