@@ -46,7 +46,7 @@ class BaseClient:
         self._token, self._tls, self._timeout = token, _read_tls(tls), check_timeout(timeout)
         self._is_local = all(map(is_local, self._addresses))
         self._calls = Calls(self._timeout, self._is_local)
-        self._pools: dict[Hashable, ConnectionPool] = {}
+        self._pools: dict[Any, ConnectionPool] = {}
         #: The last pipeline used, if there is one server. Small reads go straight to it while it is open.
         self._direct: Any = None
         self._closed = False

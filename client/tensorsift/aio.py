@@ -176,7 +176,10 @@ class Client(BaseClient):
     async def _perform(self, action: Action) -> Any:
         if isinstance(action, Pause):
             return await asyncio.sleep(action.seconds)
-        pool = self._connection_pool((os.getpid(), asyncio.get_running_loop()))
+        owner = os.getpid(), asyncio.get_running_loop()
+        if owner not in self._pools:  # The connections of an event loop that has closed would stay open.
+            self._pools = {key: pool for key, pool in self._pools.items() if not key[1].is_closed()}
+        pool = self._connection_pool(owner)
         error, attempt = None, object()
         is_bulk = isinstance(action, Stream) or (
             isinstance(action, Unary) and len(action.request) > BULK_BYTES

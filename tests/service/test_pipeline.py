@@ -348,6 +348,13 @@ def test_a_dropped_client_leaves_no_stream(server, path):
     wait_until(lambda: gauge(server, "pipelines") <= 1, 10)
 
 
+def test_an_asyncio_client_leaves_no_stream_with_each_event_loop(server, path):
+    client = connect(server, path, ts.aio)
+    for _ in range(5):
+        assert asyncio.run(client.run(T[0, 1])) == 1
+    wait_until(lambda: gauge(server, "pipelines") <= 2, 10)
+
+
 def test_streams_do_not_delay_a_shutdown_and_reconnect_after_it():
     async def across_a_restart():
         with prepared_server() as first:

@@ -49,7 +49,7 @@ class Connection:
                 except NotPipelined:
                     self._refused_at = math.inf
                     raise
-                self._pipelines = [*(older for older in self._pipelines if older.waiting), self._pipeline]
+                self._pipelines = [*(older for older in self._pipelines if older.is_awaited), self._pipeline]
             return self._pipeline
 
     def _open_pipeline(self) -> Pipeline:

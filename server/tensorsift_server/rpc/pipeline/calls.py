@@ -36,6 +36,7 @@ from tensorsift_server.telemetry.trace import TRACE, Trace
 
 METHOD = "Pipeline"
 MAX_IN_FLIGHT = 1024
+UNPAID_BYTES = 1024  # A call whose reply is this small returns its memory before the reply is sent.
 MAX_TIMEOUT_SECONDS = 1e8  # A longer timeout is no limit.
 
 #: Decodes and authorises a call. It gives the positions of its streamed inputs too, or else its response.
@@ -93,13 +94,7 @@ class Calls:
             raise InvalidArgument("DUPLICATE_TAG", f"two unanswered calls have the tag {tag}")
         trace = None
         try:
-            prepared = self._programs.by_number.get(call.program)
-            if not (
-                prepared
-                and prepared.compiled
-                and type(grant) is Grant
-                and self._answer(tag, call, prepared, grant, arrived)
-            ):
+            if isinstance(grant, Error) or not self._answer(tag, call, grant, arrived):
                 self._start(tag, call, grant, arrived, trace := Trace(METHOD))
         except Exception as failure:
             error = self._failures.report(failure, trace or Trace(METHOD), self._peer)
@@ -147,10 +142,11 @@ class Calls:
             decoder = functools.partial(self._bind, prepared, prepared.inputs(inputs), *guards)
         self._spawn(tag, Request(self._admission.host, trace, grant, deadline), decoder, pages)
 
-    def _answer(self, tag: int, call: Any, prepared: Prepared, grant: Grant, arrived: float) -> bool:
+    def _answer(self, tag: int, call: Any, grant: Grant, arrived: float) -> bool:
         """Reply at once, if the call has nothing but inputs and its program's compiled plan can run."""
-        compiled, inputs, timeout, lent = prepared.compiled, call.inputs[:], call.timeout_micros, None
-        assert compiled
+        if not ((prepared := self._programs.by_number.get(call.program)) and (compiled := prepared.compiled)):
+            return False
+        inputs, timeout, lent = call.inputs[:], call.timeout_micros, None
         if call.request or call.request_id or call.etags or UnknownFieldSet(call):
             return False
         if timeout and arrived + timeout / 1e6 <= time.monotonic():
@@ -220,9 +216,7 @@ class Calls:
             reply = pipelined.reply(tag, *await self._run(request, decoder, pages))
         except (Exception, asyncio.CancelledError) as failure:
             error = self._failures.report(failure, trace, self._peer)
-            reply = pipelined.failure(
-                tag, running.stopped_by or error if isinstance(error, Cancelled) else error
-            )
+            reply = pipelined.failure(tag, (isinstance(error, Cancelled) and running.stopped_by) or error)
         else:
             trace.sent += len(reply)
             self._call_log.finish(trace, None, self._peer)
@@ -232,9 +226,9 @@ class Calls:
             running.task = None
             del self.running[tag], decoder, pages
             self._admission.leave()
-        if self._is_closed:
+        if self._is_closed or len(reply) <= UNPAID_BYTES:
             request.release()
-        else:
+        if not self._is_closed:
             self._outbox.add(reply, request)
             self._outbox.wake()
 

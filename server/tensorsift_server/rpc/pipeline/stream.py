@@ -76,7 +76,7 @@ class Pipelines:
 
 
 class _Stream:
-    """One stream. The handler's task writes, and a second task reads."""
+    """One stream. A second task reads, and the handler's task writes the replies that it leaves."""
 
     def __init__(self, common: Common, rpc: RpcContext) -> None:
         self._rpc, self._admission = rpc, common.admission
