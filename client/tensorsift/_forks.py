@@ -16,7 +16,7 @@ from typing import Protocol
 from tensorsift._errors import FailedPrecondition
 
 DRAIN_SECONDS = 1.0  # The longest that a fork waits for calls to end.
-SETTLE_SECONDS = 0.02  # The threads that gRPC starts for a stream end just after it.
+SETTLE_SECONDS = 0.02  # gRPC's own threads finish with a call just after it has ended.
 _POLLER_THREAD_NAME = "_poll_wrapper"  # In the name of grpc.aio's thread.
 _ADVICE = (
     'start workers with spawn, as in multiprocessing.get_context("spawn") or '
@@ -33,13 +33,15 @@ class _Stream(Protocol):
     def is_awaited(self) -> bool: ...
 
     def stop(self) -> None:
-        """End the stream, so that nothing of it is left in gRPC."""
+        """End the stream and fail its calls, so that nothing of it is left in gRPC."""
 
 
 class _ForkGuard:
     """Tracks the RPCs in flight, for the hooks that run before and after a fork."""
 
     def __init__(self) -> None:
+        #: While this is set, no stream may be opened.
+        self.is_forking = False
         self._lock = threading.Lock()
         self._in_flight: set[object] = set()
         self._streams: weakref.WeakSet[_Stream] = weakref.WeakSet()
@@ -76,42 +78,49 @@ class _ForkGuard:
             stream.stop()
 
     def before_fork(self) -> None:
+        pollers = [thread for thread in threading.enumerate() if _POLLER_THREAD_NAME in thread.name]
+        if pollers and time.monotonic() < self._last_end + SETTLE_SECONDS:
+            pollers[-1].join(SETTLE_SECONDS)  # It ends just after the last asyncio client has closed.
+        if any(thread.is_alive() for thread in pollers):
+            return self._before_fork_with_asyncio()
         self._lock.acquire()
-        has_poller = any(_POLLER_THREAD_NAME in thread.name for thread in threading.enumerate())
-        deadline = time.monotonic() + (0 if has_poller else DRAIN_SECONDS)
-        self._stop_idle_streams()
+        deadline = time.monotonic() + DRAIN_SECONDS
         while (now := time.monotonic()) < deadline and (
             self._in_flight or self._streams or now < self._last_end + SETTLE_SECONDS
         ):
+            for stream in self._open_streams():
+                stream.is_open = False  # The next call then enters the guard.
+                if not stream.is_awaited:
+                    stream.stop()
             time.sleep(0.002)
-            self._stop_idle_streams()
-        if not has_poller:
-            self._child_unusable_reason = "while another thread was in a long call" if self._is_busy() else ""
-            return
-        self._child_unusable_reason = "while an asyncio client was in use"
-        if self._is_busy():
-            time.sleep(SETTLE_SECONDS)  # gRPC can finish short calls without the event loop.
-            message = f"gRPC may crash a child that is forked during an asyncio call; {_ADVICE}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        is_busy = self._in_flight or any(stream.is_awaited for stream in self._open_streams())
+        self._child_unusable_reason = "while another thread was in a long call" if is_busy else ""
 
-    def _stop_idle_streams(self) -> None:
-        for stream in self._open_streams():
-            stream.is_open = False  # The next call then enters the guard.
-            if not stream.is_awaited:
-                stream.stop()
+    def _before_fork_with_asyncio(self) -> None:
+        """The child cannot use gRPC, but must not crash, as it would with any stream open."""
+        self.is_forking, had_streams = True, bool(self._streams)
+        try:
+            self.stop_streams()  # Before the lock is taken, since that may block their event loops.
+        finally:
+            self._lock.acquire()
+        self._child_unusable_reason = "while an asyncio client was in use"
+        if had_streams or self._in_flight:
+            time.sleep(SETTLE_SECONDS)  # gRPC can finish short calls without the event loop.
+        if self._in_flight:
+            message = f"gRPC may crash a child that is forked during an asyncio call; {_ADVICE}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
 
     def _open_streams(self) -> list[_Stream]:
         with self._streams_lock:
             return list(self._streams)
 
-    def _is_busy(self) -> bool:
-        return bool(self._in_flight) or any(stream.is_awaited for stream in self._open_streams())
-
     def in_parent(self) -> None:
+        self.is_forking = False
         self._lock.release()
 
     def in_child(self) -> None:
         self._unusable_reason = self._unusable_reason or self._child_unusable_reason
+        self.is_forking = False
         self._in_flight.clear()
         self._streams_lock = threading.RLock()
         while self._streams:

@@ -44,12 +44,15 @@ c.put("x", 1)
     "streaming": lambda: repeatedly(lambda: c.put("large", large)),
     "after asyncio": lambda: asyncio.run(awaited()),
     "during asyncio": lambda: repeatedly(lambda: asyncio.run(awaited(again=True))),
+    "inside asyncio": lambda: None,
     "beside asyncio": lambda: in_background(idle),
     "in a long call": lambda: repeatedly(lambda: c.run(slow)),
 }[mode]()
-for turn in range(1 if "long" in mode else 6):
+
+def fork(turn):
     if not (child := os.fork()):
         signal.alarm(30)
+        time.sleep(0.05)  # gRPC's new threads then find whatever the parent had under way.
         try:
             c.put("child", large if turn % 2 else 1)
             print("worked", flush=True)
@@ -57,6 +60,16 @@ for turn in range(1 if "long" in mode else 6):
             print(error.reason, "spawn" in str(error), flush=True)
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
+
+async def fork_between_calls(turn):
+    await idle.get("x")
+    running = asyncio.create_task(idle.get("x"))
+    await asyncio.sleep(0)
+    fork(turn)
+    assert await running == 1
+
+for turn in range(1 if "long" in mode else 4):
+    asyncio.run(fork_between_calls(turn)) if mode == "inside asyncio" else fork(turn)
 assert c.stat("x").shape == ()
 os._exit(0)
 """
@@ -70,6 +83,7 @@ os._exit(0)
         ("streaming", "worked"),
         ("after asyncio", "worked"),
         ("during asyncio", "FORKED True"),
+        ("inside asyncio", "FORKED True"),
         ("beside asyncio", "FORKED True"),
         ("in a long call", "FORKED True"),
     ],

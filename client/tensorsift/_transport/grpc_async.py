@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import threading
 from typing import Any
 
 import grpc
 
 from tensorsift._actions import Stream, Unary
-from tensorsift._forks import FORK_GUARD
+from tensorsift._forks import DRAIN_SECONDS, FORK_GUARD
 from tensorsift._shared.status import connection_lost, from_rpc
 from tensorsift._transport.async_pipeline import AsyncPipeline
 from tensorsift._transport.grpc_channel import PIPELINE, GrpcConnection
@@ -57,19 +58,28 @@ class _StreamPipeline(AsyncPipeline):
 
     def __init__(self, connection: AsyncGrpc) -> None:
         super().__init__(connection.address)
-        stream = connection.channel.stream_stream(PIPELINE)(metadata=connection.metadata)
+        #: None once it has ended, since gRPC's polling thread lasts as long as it does.
+        self._stream = stream = connection.channel.stream_stream(PIPELINE)(metadata=connection.metadata)
         self._has_messages: asyncio.Future[None] | None = None
-        self._is_finished = False
-        # Only the tasks refer to the stream, since gRPC's polling thread lasts as long as it does.
+        self._is_finished, self._thread = False, threading.current_thread()
         self.tasks = [self.loop.create_task(work(stream)) for work in (self._read, self._write)]
         FORK_GUARD.open_stream(self)
         self.tasks[0].add_done_callback(self._on_end)
 
     def stop(self) -> None:
-        """Take no more calls. Any thread may call this."""
-        self.is_open = False
+        """Cancel the stream. Any thread may call this."""
+        self.is_open, cancelled = False, threading.Event()
+
+        def cancel() -> None:
+            if self._stream:
+                self._stream.cancel()
+            cancelled.set()
+
         with contextlib.suppress(RuntimeError):  # The event loop has closed.
-            self.loop.call_soon_threadsafe(self._finish_if_idle)
+            if threading.current_thread() is self._thread or not self.loop.is_running():
+                return cancel()
+            self.loop.call_soon_threadsafe(cancel)
+            cancelled.wait(DRAIN_SECONDS)
 
     def _queue(self, raw: bytes) -> None:
         self._outbox.append(raw)
@@ -110,6 +120,7 @@ class _StreamPipeline(AsyncPipeline):
             stream.cancel()
 
     def _on_end(self, _: object) -> None:
+        self._stream = None
         self.end(connection_lost(self.address))
         self._finish()
         FORK_GUARD.close_stream(self)

@@ -11,6 +11,8 @@ from typing import Any
 
 import grpc
 
+from tensorsift._errors import NotPipelined
+from tensorsift._forks import FORK_GUARD
 from tensorsift._shared import wire
 from tensorsift._transport.pool import Connection
 
@@ -66,3 +68,8 @@ class GrpcConnection(Connection):
         self.metadata = (("authorization", authorization),) if authorization else None
         self._unary = {name: self.channel.unary_unary(f"/{wire.SERVICE}/{name}") for name in _UNARY_METHODS}
         self._stream = self.channel.stream_stream(f"/{wire.SERVICE}/RunStream")
+
+    def pipeline(self) -> Any:
+        if FORK_GUARD.is_forking:
+            raise NotPipelined("NOT_PIPELINED", "this process is about to fork")
+        return super().pipeline()
