@@ -179,8 +179,10 @@ def test_free_pages_go_back_to_the_system(c, monkeypatch):
     descriptor = c._direct._memory.descriptor
     c.close()
     assert os.fstat(descriptor).st_blocks * 512 == 4 * MIB
+    mapping = f" {os.fstat(descriptor).st_ino} "
+    assert mapping in Path("/proc/self/maps").read_text()
     assert_same(held.pop(), TABLE)
-    assert "memfd:tensorsift" not in Path("/proc/self/maps").read_text()
+    assert mapping not in Path("/proc/self/maps").read_text()
 
 
 @pytest.mark.parametrize("limit", ["MAX_RESULTS", "MAX_SHARED_BYTES", "PAGE_BYTES"])

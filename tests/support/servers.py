@@ -30,6 +30,11 @@ def wait_until(condition, seconds=60):
     return found
 
 
+def read_log(file):
+    """The text of a file that a server writes to. Seeking would move the offset that they share."""
+    return os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0).decode(errors="replace")
+
+
 def peak_resident_bytes(pid="self"):
     """A process's peak resident memory, from /proc. `getrusage` would start from its parent's peak."""
     return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
@@ -54,7 +59,7 @@ class Server:
 
     def __init__(self, *flags, env=None, listen="127.0.0.1:0", socket=None, command=COMMAND):
         self.socket = socket or socket_path()
-        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
             [*command, "serve", "--child", "--listen", listen, "--socket", self.socket, *map(str, flags)],
             stdin=subprocess.PIPE,
@@ -71,8 +76,7 @@ class Server:
         self.stub = service_pb2_grpc.TensorServiceStub(self.channel)
 
     def log(self):
-        self._log.seek(0)
-        return self._log.read()
+        return read_log(self._log)
 
     def check_log(self):
         failures = [line for line in self.log().splitlines() if "Traceback" in line]

@@ -18,6 +18,7 @@ import grpc
 
 import tensorsift as ts
 from tensorsift.v1 import service_pb2_grpc
+from tests.support.servers import read_log
 
 
 class StartFailed(Exception):
@@ -59,7 +60,7 @@ class ForkedServer:
         self._closing = contextlib.ExitStack()
         self.socket = Path(self._closing.enter_context(tempfile.TemporaryDirectory())) / "socket"
         arguments += ["--socket", str(self.socket)]
-        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
         (stdin, stdin_writer), (output, stdout) = os.pipe(), os.pipe()
         request = {"arguments": arguments, "watch": self._disk and storage.watch, "injected": injected}
         self.pid = fork_server.call(request, [stdin, stdout, self._log.fileno()])
@@ -78,8 +79,7 @@ class ForkedServer:
 
     def log(self):
         if not self._log.closed:
-            self._log.seek(0)
-            self._text = self._log.read()
+            self._text = read_log(self._log)
         return self._text
 
     def kill(self):
