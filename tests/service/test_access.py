@@ -1,5 +1,6 @@
 """Access control: tokens, TLS, read-only servers, and the rule for listening beyond loopback."""
 
+import asyncio
 import codecs
 import queue
 import signal
@@ -22,6 +23,7 @@ from tensorsift.v1 import tensor_pb2
 from tensorsift_server.cli.main import cli
 from tensorsift_server.cli.options import address
 from tensorsift_server.cli.serve import check_exposure
+from tensorsift_server.rpc import auth
 from tensorsift_server.rpc.auth import read_tokens
 from tests.support.paths import PATHS, RawPipeline, connect, exchange
 from tests.support.servers import Server, error_of, wait_until
@@ -286,6 +288,23 @@ def test_sighup_replaces_the_tokens_unless_the_file_is_bad(token_server, reload)
         assert "keeping the old tokens" in reload(bad)
         assert accepted("s3cret-new")
         assert not accepted("s3cret-all")
+
+
+def test_a_poll_does_not_undo_a_reload_that_overtakes_it(tmp_path, monkeypatch):
+    def read_and_be_overtaken(path):
+        monkeypatch.undo()
+        old = path.read_bytes()
+        path.write_text("new")
+        access.reload()
+        return old
+
+    (tmp_path / "tokens").write_text("old")
+    access = auth.Access(tmp_path / "tokens")
+    asyncio.run(access.watch())
+    monkeypatch.setattr(auth, "_read", read_and_be_overtaken)
+    asyncio.run(access.watch())
+    with pytest.raises(ts.Unauthenticated):
+        access.authenticate(lambda: ["Bearer old"])
 
 
 def test_a_mounted_secret_is_followed_without_a_signal(serve, tmp_path):

@@ -54,12 +54,14 @@ class Access:
 
         A change takes effect only once the file is stable: half of the line `TOKEN read` would allow writes.
         """
-        path = self._token_file
+        path, loaded = self._token_file, self._loaded
         try:
             if not path or not await asyncio.to_thread(path.is_file):  # A pipe can be read only once.
                 return
             raw = await asyncio.to_thread(_read, path)
         except (InvalidArgument, OSError):
+            return
+        if self._loaded != loaded:  # A reload has overtaken this poll, whose bytes may be older.
             return
         self._seen, self._polls = raw, self._polls + 1 if raw == self._seen else 0
         if self._polls not in (_VALID_POLLS, _INVALID_POLLS) or raw == self._loaded:
