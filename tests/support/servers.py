@@ -30,11 +30,6 @@ def wait_until(condition, seconds=60):
     return found
 
 
-def read_log(file):
-    """The text of a file that a server writes to. Seeking would move the offset that they share."""
-    return os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0).decode(errors="replace")
-
-
 def peak_resident_bytes(pid="self"):
     """A process's peak resident memory, from /proc. `getrusage` would start from its parent's peak."""
     return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
@@ -76,7 +71,8 @@ class Server:
         self.stub = service_pb2_grpc.TensorServiceStub(self.channel)
 
     def log(self):
-        return read_log(self._log)
+        file = self._log.fileno()  # Seeking would move the offset at which the server writes.
+        return os.pread(file, os.fstat(file).st_size, 0).decode(errors="replace")
 
     def check_log(self):
         failures = [line for line in self.log().splitlines() if "Traceback" in line]

@@ -18,7 +18,6 @@ import grpc
 
 import tensorsift as ts
 from tensorsift.v1 import service_pb2_grpc
-from tests.support.servers import read_log
 
 
 class StartFailed(Exception):
@@ -79,7 +78,8 @@ class ForkedServer:
 
     def log(self):
         if not self._log.closed:
-            self._text = read_log(self._log)
+            file = self._log.fileno()  # Seeking would move the offset at which the server writes.
+            self._text = os.pread(file, os.fstat(file).st_size, 0).decode(errors="replace")
         return self._text
 
     def kill(self):
