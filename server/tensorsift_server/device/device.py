@@ -68,6 +68,10 @@ class Device:
     def leave(self, traffic: int) -> None:
         self.queued[traffic <= EXPRESS_BYTES] -= 1
 
+    def is_inline(self, traffic: int) -> bool:
+        """Whether the event loop itself runs a job of this size."""
+        return self.runs_inline and traffic <= INLINE_BYTES
+
     async def run(
         self,
         work: Callable[[], _Result],
@@ -80,7 +84,7 @@ class Device:
         Cancelling the caller cancels `launch`. It still waits for the job to stop, so that the caller's
         locks cover all that the job touches.
         """
-        if self.runs_inline and traffic <= INLINE_BYTES:
+        if self.is_inline(traffic):
             counters.count("job.inline")
             if latch:
                 await latch.resume(EXPRESS)
@@ -96,7 +100,7 @@ class Device:
 
     async def run_now(self, work: Callable[[], _Result], traffic: int) -> _Result:
         """Run a step of a commit. It takes no worker, since the jobs that have them may be waiting for it."""
-        if self.runs_inline and traffic <= INLINE_BYTES:
+        if self.is_inline(traffic):
             return work()
         trace = TRACE.get()
         job = Job(self._workers[True], functools.partial(self._work, work, trace, trace.phase), EXPRESS)

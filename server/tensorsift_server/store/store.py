@@ -167,7 +167,7 @@ class Store:
 
     async def commit(self, commit: Commit) -> None:
         """Record and apply a commit, under `lock`. Once begun, cancelling the caller does not stop it."""
-        if commit.patches or self.journal.durable:
+        if self.journal.durable or (commit.patches and self._may_wait_to_patch(commit)):
             await to_completion(self._commit(commit))
         else:  # It never suspends, so it cannot be cancelled and needs no task of its own.
             await self._commit(commit)
@@ -250,6 +250,19 @@ class Store:
         if pending := self.pending_names() & names:
             release()
             raise pending_error(min(pending))
+
+    def _may_wait_to_patch(self, commit: Commit) -> bool:
+        """Whether `_publish` may wait for a derived structure, a reader or a job."""
+        patches = commit.patches
+        return (
+            bool(self._derived.owners)
+            or any(not reader.names.isdisjoint(patches) for reader in self.latches.readers)
+            or any(
+                not entry.device.is_inline(patches[entry.name].rows.values.nbytes)
+                for entry in commit.entries
+                if entry.name in patches
+            )
+        )
 
     async def _commit(self, commit: Commit) -> None:
         trace = TRACE.get()
