@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import abc
 import math
+import os
 import queue
 import threading
 import time
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 from tensorsift._actions import Pipelined, Reply
 from tensorsift._errors import Error
@@ -29,6 +30,10 @@ class BlockingPipeline(Pipeline):
     they all woke at once. They tend to call again, and those calls share a message.
     """
 
+    #: A lone caller polls for its reply for this long before it sleeps, if its last reply came in that time.
+    #: Sleeping and waking take longer than a look-up.
+    SPIN_SECONDS: ClassVar[float]
+
     def __init__(self, address: str) -> None:
         super().__init__(address)
         #: Guards the pipeline's state, and is not held during I/O, which would let other threads queue on it.
@@ -39,6 +44,9 @@ class BlockingPipeline(Pipeline):
         self._woken: set[_Box] = set()
         self._ready: dict[_Box, Reply | Error] = {}
         self._last_call = time.monotonic()
+        self._may_spin = hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) > 1
+        #: Until when the reader polls without sleeping, and whether the last one had its reply by then.
+        self._spins_until, self._was_quick = -math.inf, self._may_spin
 
     def call(self, action: Pipelined, loan: Loan | None = None) -> Reply:
         box: _Box = queue.SimpleQueue()
@@ -97,10 +105,14 @@ class BlockingPipeline(Pipeline):
         while True:
             if self._reading.acquire(False):
                 try:
-                    self._reader = box
-                    while tag in self.waiting and time.monotonic() < deadline:
+                    self._reader, soon = box, time.monotonic() + self.SPIN_SECONDS
+                    if self._was_quick and len(self.waiting) == 1:
+                        self._spins_until = min(soon, deadline)
+                    while (now := time.monotonic()) < deadline and tag in self.waiting:
                         self._poll(deadline)
+                    self._was_quick = self._may_spin and now < soon
                 finally:
+                    self._spins_until = -math.inf
                     self._reading.release()
             seconds = deadline - time.monotonic()
             try:

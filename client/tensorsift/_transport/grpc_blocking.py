@@ -50,10 +50,12 @@ class BlockingGrpc(GrpcConnection):
 
 
 class _StreamPipeline(BlockingPipeline):
+    SPIN_SECONDS = 500e-6
+
     def __init__(self, connection: BlockingGrpc) -> None:
         super().__init__(connection.address)
         self._stream = RawStream(connection.channel, PIPELINE, connection.metadata)
-        self._is_sending = self._has_read_all = False
+        self._is_sending = self._has_read_all = self._is_spinning = False
         self._is_receiving = True
         self._status: Status | None = None
         self._alarm = _Alarm(self._stream)
@@ -95,7 +97,14 @@ class _StreamPipeline(BlockingPipeline):
             stream.receive()
         if deadline < self._alarm.rings_at:
             self._alarm.set(deadline)
+        if not (self._is_spinning or self._is_sending) and time.monotonic() < self._spins_until:
+            os.sched_yield()  # gRPC's threads may be waiting for this core.
+            self._is_spinning = True
+            stream.wake()
         kind, value = stream.next_event()
+        if kind == WOKEN and self._is_spinning:
+            self._is_spinning = False
+            return True
         if kind == SENT:
             self._is_sending = False
             if not self._woken or len(self._outbox) >= BATCH_CALLS:

@@ -27,8 +27,6 @@ from tensorsift._transport.local_socket import (
 )
 from tensorsift._transport.pipeline import Pipeline
 
-#: A lone caller polls for its reply for this long before it sleeps, if its last reply came within that time.
-SPIN_SECONDS = 200e-6
 LONGEST_WAIT_SECONDS = 3600.0
 
 
@@ -76,6 +74,8 @@ class BlockingLocal(LocalConnection):
 
 
 class _SocketPipeline(BlockingPipeline, LocalPipeline):
+    SPIN_SECONDS = 200e-6
+
     def __init__(self, connection: BlockingLocal) -> None:
         super().__init__(connection.address)
         self._dial(connection)
@@ -85,9 +85,6 @@ class _SocketPipeline(BlockingPipeline, LocalPipeline):
         self._events, self._readable = select.poll(), [(self._socket.fileno(), select.POLLIN)]
         self._events.register(self._socket, select.POLLIN)
         self._events.register(self._wakers[0], select.POLLIN)
-        self._may_spin = self._was_quick = (
-            hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) > 1
-        )
 
     def call(self, action: Pipelined, loan: Loan | None = None) -> Reply:
         return super().call(action, Loan(self._memory, action) if self._needs_loan(action) else None)
@@ -107,15 +104,10 @@ class _SocketPipeline(BlockingPipeline, LocalPipeline):
                 self._writing.release()
 
     def _poll(self, deadline: float) -> bool:
-        began, poll = time.monotonic(), self._events.poll
-        events = poll(0)
-        if self._was_quick and len(self.waiting) == 1:  # Sleeping and waking take longer than a look-up.
-            end = min(began + SPIN_SECONDS, deadline)
-            while not events and time.monotonic() < end:
-                os.sched_yield()  # The server may be waiting for this core.
-                events = poll(0)
-        events = events or poll(1000 * max(0, min(deadline - began, LONGEST_WAIT_SECONDS)))
-        self._was_quick = self._may_spin and time.monotonic() - began < SPIN_SECONDS
+        poll = self._events.poll
+        while not (events := poll(0)) and time.monotonic() < self._spins_until:
+            os.sched_yield()  # The server may be waiting for this core.
+        events = events or poll(1000 * max(0, min(deadline - time.monotonic(), LONGEST_WAIT_SECONDS)))
         if events and events != self._readable:
             self._resume_sending()
         if events:
