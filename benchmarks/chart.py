@@ -8,7 +8,7 @@ from benchmarks.record import Figure
 SERIES = (
     ("kernel_ms", "Kernel in process", "#0072b2", "o"),
     ("call_ms", "Whole call, results left on the server", "#009e73", "s"),
-    ("fetched_ms", "Whole call, results fetched", "#d55e00", "^"),
+    ("fetched_ms", "Whole call, fetched locally", "#d55e00", "^"),
 )
 TICKS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50)
 

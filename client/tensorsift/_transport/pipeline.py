@@ -6,9 +6,6 @@ import abc
 import functools
 import itertools
 import math
-
-#: Calls that queue up share a message, up to this many. Each side then works on one message while the other
-#: works on the next.
 import struct
 import time
 from collections.abc import Hashable
@@ -27,6 +24,8 @@ from tensorsift._transport.reply_layouts import ReplyLayouts
 from tensorsift._transport.shared_memory import SharedMemory
 from tensorsift.v1 import service_pb2 as pb
 
+#: Calls that queue up share a message, up to this many. Each side then works on one message while the other
+#: works on the next.
 BATCH_CALLS = 16
 #: A program within these limits is prepared. They keep it within the server's limit on fields.
 MAX_PREPARED_BYTES, MAX_PREPARED_INPUTS = 8 << 10, 64
