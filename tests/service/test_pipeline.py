@@ -13,8 +13,11 @@ import pytest
 import tensorsift as ts
 from tensorsift._replies import inline_array
 from tensorsift._shared import wire
+from tensorsift._shared.status import from_rpc
 from tensorsift._transport import grpc_compat
 from tensorsift.v1 import service_pb2 as pb
+from tensorsift.v1.service_pb2_grpc import TensorServiceStub
+from tensorsift_server.rpc.pipeline.stream import MAX_STREAMS
 from tests.service.faults.frames import SERVICE, Connection, framed
 from tests.service.faults.states import request_of
 from tests.support.arrays import assert_same
@@ -415,3 +418,27 @@ def test_the_sdk_uses_run_where_it_can_have_no_pipeline(server, monkeypatch):
     ):
         assert [c.run(T[0, 1]) for _ in range(3)] == [1] * 3
     assert len(warned) == 1
+
+
+def test_streams_are_limited_and_the_sdk_then_uses_run():
+    async def ask(stream):
+        await stream.write(pb.PipelineRequest(calls=[{"tag": 1, "request": LOOK_UP}]))
+        return await stream.read()
+
+    async def fill():
+        async with grpc.aio.insecure_channel(server.address) as channel, ts.aio.connect(server.address) as c:
+            streams = []
+            for _ in range(MAX_STREAMS // 128):
+                streams += [TensorServiceStub(channel).Pipeline() for _ in range(128)]
+                for message in await asyncio.gather(*map(ask, streams[-128:])):
+                    assert_same(rows(message.replies[0].response), TABLE[[1]])
+            with pytest.raises(grpc.RpcError) as refused:
+                await TensorServiceStub(channel).Pipeline().read()
+            assert from_rpc(refused.value).reason == "TOO_MANY_PIPELINES"
+            assert await c.run(T[0, 1]) == 1
+
+    with Server("--device", "cpu") as server:
+        with ts.connect(server.address) as c:
+            c.put("t", TABLE)
+        asyncio.run(fill())
+        server.check_log()
