@@ -324,6 +324,7 @@ def test_the_sdk_stops_a_call_that_is_cancelled_interrupted_or_closed(server, pa
             assert_same(await client.run(T[3]), TABLE[3])
 
     asyncio.run(cancel())
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with none.
     with connect(server, path) as c, ThreadPoolExecutor(1) as threads:
         threads.submit(
             lambda: wait_until(is_running) and signal.pthread_kill(main_thread().ident, signal.SIGINT)
