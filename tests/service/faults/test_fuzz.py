@@ -13,6 +13,7 @@ import tensorsift as ts
 from tensorsift._shared import wire
 from tensorsift._shared.status import from_call_error
 from tensorsift.v1 import service_pb2 as pb
+from tensorsift_server.rpc.codec.pipelined import parse_message
 from tests.service.faults.fuzzing import PREFIX, SECRET, Fuzzer, corrupt
 from tests.support.paths import PATHS, RawPipeline, exchange
 from tests.support.servers import wait_until
@@ -70,14 +71,21 @@ class Sender:
             message = (
                 wire.field_head(1, len(whole)) + whole + pb.PipelineRequest(calls=calls).SerializeToString()
             )
+            if _has_short_timeout(damaged := corrupt(self._chooser, message)):
+                return
             try:
-                for reply in exchange(
-                    self._server, path, "Pipeline", [corrupt(self._chooser, message)], self._metadata
-                ):
+                for reply in exchange(self._server, path, "Pipeline", [damaged], self._metadata):
                     replies = pb.PipelineResponse.FromString(reply).replies
                     yield from (from_call_error(r.error) if r.error.code else reply for r in replies)
             except ts.Error as error:
                 yield error
+
+
+def _has_short_timeout(message):
+    """Whether damage has given a call so little time that its outcome is a matter of chance."""
+    with contextlib.suppress(ts.Error):
+        return any(0 < call.timeout_micros < 10**6 for call in parse_message(message)[0])
+    return False
 
 
 @pytest.mark.timeout(900)

@@ -61,7 +61,7 @@ def outcome(call, *arguments):
     try:
         call(*arguments, timeout=120)
     except grpc.RpcError as failure:
-        return from_rpc(failure).reason
+        return "RESET" if failure.code() is grpc.StatusCode.CANCELLED else from_rpc(failure).reason
     return "OK"
 
 
@@ -93,8 +93,12 @@ def raw_connection(small):
 
 @pytest.fixture(scope="module", autouse=True)
 def stalled():
-    """A server of its own, with transfers that stall while the other tests run."""
-    with start() as server, contextlib.closing(Connection(server.address)) as connection:
+    """A server of its own, with transfers that stall while the other tests run, and how long they last."""
+    with (
+        start() as server,
+        contextlib.closing(Connection(server.address)) as connection,
+        ThreadPoolExecutor(1) as thread,
+    ):
         table = server.client.put("table", ts.full(20 * MIB, 1, "uint8"))
         calls = [
             ("Run", framed(bytes(MIB))[:-1], False),
@@ -108,7 +112,15 @@ def stalled():
         wait_until(lambda: server.used_bytes() > 26 * MIB, 10)
         server.client.put("table", ts.full(20 * MIB, 2, "uint8"))  # A download keeps the old one.
         assert server.used_bytes() > 46 * MIB
-        yield server, connection, streams, began
+
+        def lifetimes():
+            seconds = {}
+            while seconds.keys() != streams and time.monotonic() < began + 3 * STALL_SECONDS:
+                connection.pump()
+                seconds = dict.fromkeys(connection.ended, time.monotonic() - began) | seconds
+            return [seconds.get(stream) for stream in sorted(streams)]
+
+        yield server, thread.submit(lifetimes)
 
 
 #: Requests of the largest size, which grow many times over as they are decoded.
@@ -142,18 +154,26 @@ def test_many_concurrent_large_calls(small, full):
         small.channel.stream_stream(SERVICE + "RunStream"),
     )
     chunk = wire.encode_chunk(0, bytes(LARGE))
-    calls = [
-        (run, pb.RunRequest(inputs=[{"tensor": data}]).SerializeToString()),
+    downloads = [
         (run, pb.RunRequest(outputs=[{"tensor": data}]).SerializeToString()),
         (run, pb.RunRequest(outputs=[{"tensor": numbers}]).SerializeToString()),
         (run, request(table[:LARGE])),
         (run, request(table[: MIB // 2]) + readable),
         (run, request(*[table[: 16 << 10]] * 1000)),
+    ]
+    calls = [
+        (run, pb.RunRequest(inputs=[{"tensor": data}]).SerializeToString()),
+        *downloads,
         (lambda header, timeout: list(stream(iter([header, chunk]), timeout)), upload_header(LARGE)),
         (small.channel.unary_unary("/grpc.health.v1.Health/Check"), bytes(LARGE)),
     ]
+
+    def reason_of(call):
+        reason = outcome(*call)
+        return "TRANSFER_STALLED" if reason == "RESET" and call in downloads else reason
+
     with ThreadPoolExecutor(64) as threads:
-        reasons = collections.Counter(threads.map(lambda call: outcome(*call), calls * (200 if full else 40)))
+        reasons = collections.Counter(threads.map(reason_of, calls * (200 if full else 40)))
     print(reasons)
     assert reasons["OK"]
     assert reasons["MEMORY_FULL"]
@@ -316,8 +336,7 @@ def test_ten_times_the_load_that_the_cpu_can_carry(small, full):
 
 
 def test_stalled_transfers_are_cancelled_and_their_pins_released(stalled):
-    server, connection, streams, began = stalled
-    wait_until(lambda: connection.pump() or connection.ended == streams, 3 * STALL_SECONDS)
-    assert time.monotonic() - began > STALL_SECONDS
+    server, lifetimes = stalled
+    assert all(seconds and seconds > STALL_SECONDS - 1 for seconds in lifetimes.result()), lifetimes.result()
     wait_until(lambda: server.used_bytes() < 21 * MIB, 10)
     server.check_log()
