@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import fcntl
 import gc
+import itertools
 import mmap
 import os
 import pickle
@@ -415,3 +416,12 @@ def test_the_socket_is_private_and_replaces_only_a_dead_one(server, tmp_path):
             c.get("t")
         with Server("--device", "cpu", socket=file):
             assert c.list(timeout=30) == []
+
+
+def test_frames_are_the_same_wherever_the_reads_end():
+    """Even if a read holds just a body that looks like a frame."""
+    sent = [(frames.MESSAGE, frames.frame(b"inner")), (frames.MESSAGE, b""), (frames.END, b"status")]
+    data = b"".join(frames.frame(body, kind) for kind, body in sent)
+    for cuts in itertools.combinations_with_replacement(range(len(data) + 1), 2):
+        reader, reads = frames.FrameReader(), itertools.pairwise([0, *cuts, len(data)])
+        assert [frame for start, stop in reads for frame in reader.feed(data[start:stop])] == sent

@@ -25,6 +25,9 @@ class FrameReader:
 
     def feed(self, data: bytes) -> list[tuple[int, bytes]]:
         """The kind and body of each frame that these bytes complete. Raises at a head that is not valid."""
+        size = len(data) - HEAD.size
+        if not self.buffered and 0 <= size <= MAX_MESSAGE_BYTES and HEAD.unpack_from(data) == (MESSAGE, size):
+            return [(MESSAGE, data[HEAD.size :])]  # A lone caller's reads are of one whole frame.
         self._parts.append(data)
         self.buffered += len(data)
         if self.buffered < self.wanted:

@@ -192,6 +192,8 @@ class Pipeline(abc.ABC):
 
 def take_batch(messages: list[bytes]) -> bytes:
     """Take the first few messages out, and join them as one."""
+    if len(messages) == 1:
+        return messages.pop()
     count = BATCH_CALLS
     while count > 1 and sum(map(len, messages[:count])) > wire.MAX_PIPELINED_BYTES:
         count //= 2

@@ -49,7 +49,7 @@ class ReplyLayouts:
                     at += end
                     continue
             others.append(view[at : (at := sum(wire.read_varint(raw, at + 1, len(raw))))])
-        return replies, b"".join([*others, view[at:]])
+        return replies, b"".join([*others, view[at:]]) if others or at < len(raw) else b""
 
     def learn(self, response: pb.RunResponse, output: Array) -> None:
         """Note how the server lays out a response that has this one output, and no writes."""
