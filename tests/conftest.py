@@ -1,3 +1,4 @@
+import gc
 import zlib
 
 import numpy as np
@@ -24,3 +25,11 @@ def rng(request):
 @pytest.fixture(scope="session")
 def full(pytestconfig):
     return pytestconfig.getoption("full")
+
+
+@pytest.fixture
+def no_collections():
+    """Memory must be returned without the help of the garbage collector."""
+    gc.disable()
+    yield
+    gc.enable()

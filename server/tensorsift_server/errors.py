@@ -1,5 +1,6 @@
-"""Helpers for errors: quoting a caller's text, and saying where in a program an error arose."""
+"""Helpers for errors: quoting a caller's text, saying where one arose, and freeing what it holds."""
 
+import traceback
 from typing import NamedTuple
 
 from tensorsift import Error
@@ -36,3 +37,13 @@ def at_node(error: Error, position: int, label: object) -> Error:
 def site_of(error: Error) -> ErrorSite | None:
     """The node that `at_node` attached, if any."""
     return vars(error).get("_site")
+
+
+def clear_frames(failure: BaseException | None) -> None:
+    """Free the tensors of failed work now. A traceback's frames hold them, in cycles that are collected late.
+
+    Call it where an error from a task or a device ends.
+    """
+    while failure is not None:
+        traceback.clear_frames(failure.__traceback__)
+        failure.__traceback__, failure = None, failure.__context__

@@ -187,6 +187,7 @@ def test_without_a_data_folder_a_lost_shard_is_data_loss():
         assert_same(c.run(c.put("t", X, sharded=True)), X)
 
 
+@pytest.mark.usefixtures("no_collections")
 def test_a_shard_that_is_full_fails_the_whole_write():
     with SimulatedCluster(3, memory=32 << 20) as cluster:
         c = cluster.client
@@ -194,9 +195,21 @@ def test_a_shard_that_is_full_fails_the_whole_write():
         table, used = c.put("t", X, sharded=True), shard_memory_used(c)
         with pytest.raises(ts.ResourceExhausted):
             c.put("t", ts.full((6, 5 << 20), 1, "uint8"), sharded=True)
-        wait_until(lambda: shard_memory_used(c) == used)
+        wait_until(lambda: shard_memory_used(c) == used, 10)
         assert c.stat("t").etag == table.etag
         assert_same(c.get("t"), X)
+
+
+@pytest.mark.usefixtures("no_collections")
+@pytest.mark.parametrize("is_write", [False, True])
+def test_a_call_that_fails_on_every_shard_returns_its_memory(cluster, is_write):
+    c = cluster.client
+    table, columns = c.put("t", X + 300, sharded=True), np.zeros(100_000, int)
+    used = [device.memory_used for device in c.info().devices]
+    failing = ts.cast(ts.gather(table, columns, axis=1), "uint8")
+    with pytest.raises(ts.InvalidArgument, match="on shard"):
+        c.put("u", failing, sharded=True) if is_write else c.run(failing)
+    wait_until(lambda: [device.memory_used for device in c.info().devices] == used, 10)
 
 
 def test_a_reply_from_the_shards_is_charged_like_any_other(c, monkeypatch):
@@ -254,7 +267,7 @@ def test_an_upload_that_stops_halfway_changes_nothing(cluster):
         messages = iter([service_pb2.RunStreamRequest(header=header), *[chunk] * 5])
         error = error_of(list, service_pb2_grpc.TensorServiceStub(channel).RunStream(messages))
     assert error.reason == "WRONG_BYTE_COUNT"
-    wait_until(lambda: shard_memory_used(c) == used)
+    wait_until(lambda: shard_memory_used(c) == used, 10)
     assert c.stat("t").etag == table.etag
 
 

@@ -17,6 +17,7 @@ from tests.support import reference
 from tests.support.arrays import DTYPES, assert_same
 from tests.support.in_process import IN_PROCESS, STREAMED, InProcess
 from tests.support.programs import Builder, Pair, PatchBuilder, assert_matches
+from tests.support.servers import wait_until
 
 MIB = 1 << 20
 T = ts.Value("t")
@@ -265,3 +266,23 @@ def test_searches_equal_their_snapshots_while_commits_pass_them(
         np.testing.assert_array_equal(at, indices)
         np.testing.assert_array_equal(best, values)
         np.testing.assert_array_equal(rows, np.where((at < len(table))[..., None], table[at % len(table)], 0))
+
+
+@pytest.mark.usefixtures("no_collections")
+def test_a_cancelled_search_returns_its_memory():
+    local, queries = InProcess(), np.ones((64, 64), "f4")
+    asyncio.run(local.run(store={"t": ts.full((1 << 19, 64), 1, "float32")}))
+    before = local.allocator.used
+
+    async def cancel_midway():
+        search = asyncio.create_task(local.run(*ts.topk(ts.score(T, queries), 10)))
+        while len(asyncio.all_tasks()) < 3:  # The scan has a task of its own.
+            assert not search.done()
+            await asyncio.sleep(0)
+        await asyncio.sleep(0)
+        search.cancel()
+        await asyncio.wait([search])
+        assert search.cancelled()
+
+    asyncio.run(cancel_midway())
+    wait_until(lambda: local.allocator.used == before, 10)

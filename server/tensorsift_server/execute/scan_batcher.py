@@ -14,6 +14,7 @@ from tensorsift import ResourceExhausted
 from tensorsift_server.device.allocator import CachingAllocator
 from tensorsift_server.device.device import INLINE_BYTES, Device, to_completion
 from tensorsift_server.device.scheduler import SLICE, class_of
+from tensorsift_server.errors import clear_frames
 from tensorsift_server.execute.search import Search, search_together
 from tensorsift_server.ir.context import Context, Scan
 from tensorsift_server.store.latches import ReaderGroup
@@ -37,7 +38,7 @@ class _Batch:
     started: bool = False
     #: How many of its callers have been cancelled since it started.
     abandoned: int = 0
-    task: asyncio.Task[None] = field(init=False)
+    task: asyncio.Task[bool] = field(init=False)
 
     def admits(self, scan: Scan) -> bool:
         spread = abs(scan.table.shape[0] - self.length)
@@ -82,7 +83,7 @@ class ScanBatcher:
         if search.reader:  # The scans ahead must be able to pass a commit that waits for this call.
             search.reader.suspend(max(SLICE + 1, class_of(table.nbytes * count)))
         try:
-            await asyncio.shield(batch.task)
+            has_run = await asyncio.shield(batch.task)
         except asyncio.CancelledError:
             if batch.started:  # The scan reads this caller's snapshot, which must outlast it.
                 batch.abandoned += 1
@@ -92,10 +93,11 @@ class ScanBatcher:
             else:
                 batch.searches = [other for other in batch.searches if other is not search]
             raise
-        except ResourceExhausted:
+        if not has_run:
             await self._search([search])
 
-    async def _run_after(self, key: Hashable, batch: _Batch, ahead: asyncio.Task[None] | None) -> None:
+    async def _run_after(self, key: Hashable, batch: _Batch, ahead: asyncio.Task[bool] | None) -> bool:
+        """Run the batch, and return False if it was refused."""
         try:
             if ahead:
                 await asyncio.wait([ahead])
@@ -104,10 +106,15 @@ class ScanBatcher:
                 trace.enter("run")
             if batch.searches:
                 await self._search(batch.searches)
+            return True
+        except ResourceExhausted as error:
+            clear_frames(error)
+            return False
         finally:
             batch.searches = []
             if self._latest.get(key) is batch:
                 del self._latest[key]
+            del batch  # Its task keeps a cancellation's traceback, and so this frame.
 
     async def _search(self, searches: list[Search]) -> None:
         device, readers = self._device, [search.reader for search in searches if search.reader]

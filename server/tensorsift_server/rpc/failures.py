@@ -1,7 +1,6 @@
 """Turns whatever ended a call into the error that its caller gets, and reports it."""
 
 import logging
-import traceback
 from collections.abc import Callable
 
 import grpc
@@ -9,6 +8,7 @@ import grpc
 from tensorsift import Error, ResourceExhausted, Unavailable
 from tensorsift_kernels.compiler.pool import CompileError
 from tensorsift_server.device.allocator import RETRY_SECONDS, FullOfTensors
+from tensorsift_server.errors import clear_frames
 from tensorsift_server.rpc.admission import Admission
 from tensorsift_server.rpc.call_log import CallLog
 from tensorsift_server.store.store import Store
@@ -37,7 +37,7 @@ class Failures:
             self._call_log.finish(trace, error, peer)
             return error
         finally:
-            _clear_frames(failure)
+            clear_frames(failure)
 
     def _as_error(self, method: str, failure: BaseException) -> Error:
         if isinstance(failure, FullOfTensors) and self._store.is_freeing_expired():
@@ -57,10 +57,3 @@ class Failures:
         if isinstance(failure, CompileError):
             return Error("COMPILE_FAILED", "a kernel could not be compiled; the server's log says why")
         return Error("INTERNAL", "the server has a bug; its log has the details")
-
-
-def _clear_frames(failure: BaseException | None) -> None:
-    """Free the call's tensors now. A traceback's frames hold them, in cycles that are collected late."""
-    while failure is not None:
-        traceback.clear_frames(failure.__traceback__)
-        failure.__traceback__, failure = None, failure.__context__

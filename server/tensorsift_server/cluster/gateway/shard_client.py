@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import itertools
 import logging
 import time
@@ -79,7 +80,7 @@ class ShardClient:
             if reply.reason == "SESSION_ENDED":
                 self.end_session(session, reply)
                 raise self.unavailable()
-            raise reply
+            raise copy.copy(reply)  # The error itself would be in a cycle with this frame's arrays.
         return reply
 
     async def await_reply(self, reply: asyncio.Task[_Result], deadline: float) -> _Result:
@@ -97,6 +98,8 @@ class ShardClient:
             if not reply.done() and self._ping_sent_at is None:
                 self._ping_sent_at = time.monotonic()
                 self.spawn(self._ping())
+        if isinstance(error := reply.exception(), Error):
+            raise copy.copy(error)  # The task's own would be in a cycle with its waiters' frames.
         return reply.result()
 
     def end_session(self, session: int, cause: Error) -> None:

@@ -34,6 +34,7 @@ from tensorsift_server.cluster.protocol import (
 )
 from tensorsift_server.cluster.shard.participant import Participant, Retained
 from tensorsift_server.device.placement import DevicePool
+from tensorsift_server.errors import clear_frames
 from tensorsift_server.execute.call import Call, Result
 from tensorsift_server.execute.request import Request
 from tensorsift_server.execute.transfer import chunks, copied_to_host
@@ -103,9 +104,11 @@ class Shard:
                 return await getattr(self, f"_{method}")(*arguments)
             return await self._handle_in_txn(method, *arguments)
         except Error as error:
-            return copy.copy(error)  # Without the traceback, which holds tensors.
-        except Exception:
+            clear_frames(error)
+            return copy.copy(error)
+        except Exception as failure:
             log.exception("%s failed", method)
+            clear_frames(failure)
             return Error("INTERNAL", f"shard {self._settings.number} has a bug; its log has the details")
 
     async def close(self) -> None:
