@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import gc
 import threading
 
 import pytest
@@ -131,6 +130,7 @@ async def test_a_job_passes_longer_ones_but_not_those_of_its_own_class(device):
     await asyncio.gather(*(job.task for job in jobs))
 
 
+@pytest.mark.usefixtures("no_collections")
 @in_event_loop
 async def test_a_paused_job_can_be_cancelled_and_gives_back_its_worker_and_memory(device):
     paused, release = Spinner(device, 1 << 40), threading.Event()
@@ -145,11 +145,7 @@ async def test_a_paused_job_can_be_cancelled_and_gives_back_its_worker_and_memor
     with pytest.raises(asyncio.CancelledError):
         await paused.task
     del paused
-    gc.disable()  # Its memory must not wait for a collection.
-    try:
-        await asyncio.to_thread(wait_until, lambda: not device.memory.used, 10)
-    finally:
-        gc.enable()
+    await asyncio.to_thread(wait_until, lambda: not device.memory.used, 10)
     release.set()
     await asyncio.gather(*hogs)
     both = threading.Barrier(2)

@@ -1,6 +1,5 @@
 """gRPC's health service. Its stock handlers would read messages outside the budget."""
 
-import traceback
 from typing import Any
 
 import grpc
@@ -10,6 +9,7 @@ from tensorsift import Error
 from tensorsift._shared.status import to_status
 from tensorsift_server.device.allocator import CachingAllocator
 from tensorsift_server.device.resident_memory import ResidentMemory
+from tensorsift_server.errors import clear_frames
 from tensorsift_server.rpc.admission import Admission
 from tensorsift_server.rpc.codec.decode import parse_small
 from tensorsift_server.rpc.context import RpcContext
@@ -62,5 +62,5 @@ class Health:
 
 def _refusal(error: Error) -> tuple[Any, ...]:
     """The error's status. Send it outside the `except` block, or the call keeps the error and its request."""
-    traceback.clear_frames(error.__traceback__)
+    clear_frames(error)
     return to_status(error)
