@@ -337,6 +337,6 @@ def test_ten_times_the_load_that_the_cpu_can_carry(small, full):
 
 def test_stalled_transfers_are_cancelled_and_their_pins_released(stalled):
     server, lifetimes = stalled
-    assert all(seconds and seconds > STALL_SECONDS - 1 for seconds in lifetimes.result()), lifetimes.result()
+    assert all(seconds and seconds > STALL_SECONDS for seconds in lifetimes.result()), lifetimes.result()
     wait_until(lambda: server.used_bytes() < 21 * MIB, 10)
     server.check_log()
