@@ -47,6 +47,8 @@ def running(server, *outputs):
         assert not call.done(), call.exception()
     finally:
         call.cancel()
+    # Otherwise the next call's count would start from this one.
+    wait_until(lambda: total(scrape(server), "tensorsift_device_calls") <= before)
 
 
 def test_a_table_of_four_fifths_of_the_budget_is_never_copied(tmp_path):
