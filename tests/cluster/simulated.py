@@ -11,6 +11,7 @@ import tensorsift as ts
 from tensorsift_server.cluster.gateway import startup
 from tensorsift_server.cluster.gateway.executor import Gateway
 from tensorsift_server.cluster.shard.server import Shard
+from tensorsift_server.device.device import to_completion
 from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.rpc.auth import Access
 from tensorsift_server.rpc.server import Server
@@ -39,7 +40,8 @@ class SimulatedTransport:
             self._shard = Shard(self._settings, DevicePool(["cpu"], self._settings.memory))
         shard = self._shard
         if shard:
-            self._handling.add(task := asyncio.create_task(shard.handle(session, method, *arguments)))
+            task = asyncio.create_task(shard.handle(session, method, *arguments), name=method)
+            self._handling.add(task)
             task.add_done_callback(self._handling.discard)
             await asyncio.wait([task])
             await self._fire_trap(method, "after")
@@ -52,9 +54,16 @@ class SimulatedTransport:
         shard, self._shard = self._shard, None
         if shard:
             stayed_down, self.stays_down = self.stays_down, True
-            await shard.close()
-            await asyncio.gather(*self._handling)
+            await to_completion(self._end(shard))  # A gateway that stops cancels the trap that called this.
             self.stays_down = stayed_down
+
+    async def _end(self, shard):
+        """Close the shard once no message uses its folder. A cancelled `attach` could leave that locked."""
+        for task in self._handling:
+            if task.get_name() != "attach":
+                task.cancel()
+        await asyncio.gather(*self._handling, return_exceptions=True)
+        await shard.close()
 
     async def lose_message(self):
         raise ts.Unavailable("SHARD_UNAVAILABLE", "the message was lost")

@@ -9,6 +9,8 @@ import psutil
 import pytest
 
 import tensorsift as ts
+from tensorsift_server.store.disk.data_dir import DataDir
+from tensorsift_server.store.disk.database import Database
 from tensorsift_server.store.disk.journal import DiskJournal
 from tensorsift_server.store.journal import Commit, Receipt
 from tensorsift_server.store.receipts import RECEIPT_SECONDS
@@ -205,3 +207,26 @@ def test_calls_go_on_during_a_checkpoint(start, disk):
         assert np.array_equal(c.get("table"), table)
         assert first.exists()
         assert not overdue.done()
+
+
+@pytest.mark.parametrize("turns", [0, 1, 2], ids=["not begun", "waiting", "running"])
+def test_a_write_that_meets_the_folders_closing_is_answered_truly(tmp_path, turns):
+    async def write_and_close():
+        with contextlib.closing(DataDir(tmp_path)) as data_dir:
+            database = Database(data_dir)
+            insert = "INSERT INTO notes VALUES ('key', 'value')"
+            write = asyncio.create_task(database.write(lambda db: db.execute(insert).rowcount))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            database.close()
+            calls = asyncio.gather(write, database.read(repr), database.write(repr), return_exceptions=True)
+            return await asyncio.wait_for(calls, 10)
+
+    outcomes = [getattr(outcome, "reason", outcome) for outcome in asyncio.run(write_and_close())]
+    is_written = turns == 2
+    assert outcomes == [1 if is_written else "DISK_FAILED", "DISK_FAILED", "DISK_FAILED"]
+    with (
+        contextlib.closing(DataDir(tmp_path)) as data_dir,
+        contextlib.closing(Database(data_dir)) as database,
+    ):
+        assert database.connection.execute("SELECT count(*) FROM notes").fetchone() == (is_written,)

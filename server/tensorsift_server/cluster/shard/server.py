@@ -112,6 +112,7 @@ class Shard:
             return Error("INTERNAL", f"shard {self._settings.number} has a bug; its log has the details")
 
     async def close(self) -> None:
+        """Stop, and leave prepared writes unresolved. No message may be under way."""
         await self._end_session()
         for task in self._background_tasks:
             task.cancel()

@@ -67,6 +67,7 @@ class Database:
         self._in_doubt = False
         #: Whether writes are failing, so that only the first failure is logged.
         self._failing = False
+        self._is_closed = False
         if not data_dir.is_new:
             self._inspect()
         data_dir.begin_writing()
@@ -83,6 +84,8 @@ class Database:
         self._thread = ThreadPoolExecutor(1, "journal")
 
     async def read(self, query: Callable[[sqlite3.Connection], _Result]) -> _Result:
+        if self._is_closed:
+            raise errors.closed()
         try:
             return await asyncio.wrap_future(self._thread.submit(query, self.connection))
         except FAILURES as failure:
@@ -109,7 +112,8 @@ class Database:
         await self.read(vacuum)
 
     def close(self) -> None:
-        self._waiting.clear()  # Only checkpoints can still be waiting.
+        """Finish the transaction under way. Edits that are waiting, and any later ones, are refused."""
+        self._is_closed = True
         self._thread.shutdown()
         self.connection.close()
 
@@ -157,7 +161,10 @@ class Database:
         while batch := self._waiting:
             self._waiting = []
             counters.count("journal.shared_sync", len(batch) - 1)
-            outcomes = await asyncio.wrap_future(self._thread.submit(self._run_batch, batch))
+            if self._is_closed:
+                outcomes: list[Any] = [errors.closed() for _ in batch]
+            else:
+                outcomes = await asyncio.wrap_future(self._thread.submit(self._run_batch, batch))
             for edit, outcome in zip(batch, outcomes, strict=True):
                 if not edit.done.cancelled():
                     (edit.done.set_exception if isinstance(outcome, Exception) else edit.done.set_result)(

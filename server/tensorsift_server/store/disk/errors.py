@@ -33,6 +33,10 @@ def refused(failure: BaseException) -> Error:
     return Unavailable("DISK_FAILED", f"the server's disk failed ({cause(failure)}), and nothing was written")
 
 
+def closed() -> Error:
+    return Unavailable("DISK_FAILED", "the server has closed its data folder, and nothing was written")
+
+
 def in_doubt(failure: BaseException) -> Error:
     """The error for a write that is not applied, but that a restart may find recorded."""
     return Unavailable(
