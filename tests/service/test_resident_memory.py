@@ -1,10 +1,13 @@
 """Senders are throttled while resident memory is past its ceiling."""
 
 import asyncio
+import errno
 import mmap
 import select
 import socket
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -39,6 +42,43 @@ def test_senders_are_throttled_until_the_memory_is_freed(monkeypatch):
     asyncio.run(main())
 
 
+def test_the_event_loop_throttles_while_the_thread_cannot_run(monkeypatch):
+    async def main():
+        loop, throttled, may_run = asyncio.get_running_loop(), [], threading.Event()
+        loop.set_default_executor(ThreadPoolExecutor(1))
+        loop.run_in_executor(None, may_run.wait, 10)
+        watched = resident_memory.ResidentMemory(0, throttled.append)
+        with resident(2 * resident_memory.SLACK_BYTES):
+            watched.watch()
+        assert throttled == [True]
+        may_run.set()
+        watched.stop_watching()
+        await loop.shutdown_default_executor()
+        assert throttled == [True, False]
+
+    monkeypatch.setattr(resident_memory, "WATCH_SECONDS", 600)
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("failing", [True, False], ids=["throttling", "lifting"])
+def test_a_lack_of_descriptors_leaves_nobody_throttled(failing):
+    throttled, failures = [], {failing}
+
+    def throttle(is_on):
+        if is_on in failures:
+            failures.remove(is_on)
+            raise OSError(errno.EMFILE, "too many open files")
+        throttled.append(is_on)
+
+    async def main():
+        watched = resident_memory.ResidentMemory(0, throttle)
+        with resident(2 * resident_memory.SLACK_BYTES):
+            await watch_until(watched, lambda: True in throttled)
+
+    asyncio.run(main())  # Waits for the thread.
+    assert (throttled[0], throttled[-1], failures) == (True, False, set())
+
+
 def test_an_excess_that_lasts_is_allowed_for_until_it_goes(monkeypatch):
     async def main():
         throttled = []
@@ -52,6 +92,7 @@ def test_an_excess_that_lasts_is_allowed_for_until_it_goes(monkeypatch):
             await watched.trim()
 
     monkeypatch.setattr(resident_memory, "SHRINK_SECONDS", 0.05)
+    monkeypatch.setattr(resident_memory, "WATCH_SECONDS", 0.25)
     asyncio.run(main())
 
 

@@ -106,6 +106,7 @@ class Server:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         while self.admission.calls:  # A cancelled call still finishes its commit.
             await asyncio.sleep(0.01)
+        self._resident.stop_watching()
 
     async def _compile(self) -> None:
         try:
