@@ -2,11 +2,13 @@
 
 `connect` and `local` return a `Client`. Op functions such as `topk` and `gather` build lazy `Value`s, and
 `Client.run` computes those on the server and returns NumPy arrays. `aio` has the asyncio client.
+`tensorsift.torch` has PyTorch modules, and must be imported by that name.
 
 The public API is the names in `__all__`, and the generated messages in `tensorsift.v1`.
 """
 
 from tensorsift import aio
+from tensorsift._arithmetic import all, any, cumsum, exp, log, max, maximum, min, minimum, sqrt, sum
 from tensorsift._client import Client, connect
 from tensorsift._errors import (
     AlreadyApplied,
@@ -25,6 +27,7 @@ from tensorsift._errors import (
 )
 from tensorsift._local import local
 from tensorsift._ops import (
+    arange,
     cast,
     concat,
     cond_take,
@@ -33,13 +36,17 @@ from tensorsift._ops import (
     gather,
     gather_elements,
     gather_nd,
+    gather_ragged,
+    index_of,
     isclose,
+    isin,
     nonzero,
     reshape,
     scatter,
     scatter_elements,
     scatter_nd,
     score,
+    size,
     topk,
     transpose,
     where,
@@ -70,23 +77,39 @@ __all__ = [
     "Unimplemented",
     "Value",
     "aio",
+    "all",
+    "any",
+    "arange",
     "cast",
     "concat",
     "cond_take",
     "connect",
+    "cumsum",
     "embedding_bag",
+    "exp",
     "full",
     "gather",
     "gather_elements",
     "gather_nd",
+    "gather_ragged",
+    "index_of",
     "isclose",
+    "isin",
     "local",
+    "log",
+    "max",
+    "maximum",
+    "min",
+    "minimum",
     "nonzero",
     "reshape",
     "scatter",
     "scatter_elements",
     "scatter_nd",
     "score",
+    "size",
+    "sqrt",
+    "sum",
     "topk",
     "transpose",
     "where",

@@ -4,7 +4,7 @@ Negative axes and indices count from the end, except in `embedding_bag`. `index_
 the examples, `c` is a client.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any, Literal, SupportsIndex, TypeAlias
 
 import numpy as np
@@ -120,6 +120,37 @@ def gather_elements(x: Operand, indices: Operand, axis: int = 0) -> Value:
     return build("gather_elements", {"x": x, "indices": indices}, axis=check_integer("axis", axis, 32))
 
 
+def gather_ragged(values: Operand, starts: Operand, lengths: Operand) -> tuple[Value, Value]:
+    """Take the runs `values[start : start + length]`. Returns them joined, and where each begins in that.
+
+    >>> c.run(ts.gather_ragged([10, 11, 12, 13, 14], [3, 0], [2, 1]))
+    (array([13, 14, 10]), array([0, 2]))
+    """
+    return build_pair("gather_ragged", {"values": values, "starts": starts, "lengths": lengths})
+
+
+def index_of(keys: Operand, wanted: Operand) -> Value:
+    """Find the first row of `keys` that equals each wanted key. The server keeps an index of stored keys.
+
+    `keys` is `[n]` integers, or `[n, w]` for keys of `w` integers, which are then the last axis of `wanted`.
+    A missing key gets the largest int64, so a later `gather` fails or gives its `fill`.
+
+    >>> at = ts.index_of([70, 50, 90], [90, 60, 70])
+    >>> c.run(ts.gather([0.7, 0.5, 0.9], at, fill=np.nan))
+    array([0.9, nan, 0.7])
+    """
+    return build("index_of", {"keys": keys, "wanted": wanted})
+
+
+def isin(x: Operand, values: "Operand | Set[Any]") -> Value:
+    """Test whether each element of `x` equals any of `values`, as `np.isin` does. They may also be a set.
+
+    >>> c.run(ts.isin([3, 1, 4, 1], {1, 5}))
+    array([False,  True, False,  True])
+    """
+    return build("isin", {"x": x, "values": list(values) if isinstance(values, Set) else values})
+
+
 def topk(
     x: Operand,
     k: Operand,
@@ -127,6 +158,7 @@ def topk(
     *,
     largest: bool = True,
     mask: "Operand | None" = None,
+    exclude: "Operand | None" = None,
     index_dtype: DTypeLike = "int64",
 ) -> Selection:
     """Select the `k` largest elements along `axis`, largest first, with their indices.
@@ -138,12 +170,19 @@ def topk(
     the result is cut to the most elements that any row keeps. Rows with fewer are padded with the worst
     value and the largest index that `index_dtype` holds.
 
+    `exclude` lists elements to leave out in the same way, as coordinates `[p, rank]`, or as `[p]` if `x` has
+    one axis. The index that `index_of` gives for a missing key is ignored there.
+
     >>> c.run(ts.topk([5, 9, 7, 1], 2))
     (array([9, 7]), array([1, 2]))
     >>> c.run(ts.topk([5, 9, 7, 1], 3, mask=[True, False, False, True]).indices)
     array([0, 3])
+    >>> c.run(ts.topk([5, 9, 7, 1], 2, exclude=[1]).values)
+    array([7, 5])
     """
     operands = {"x": x} if mask is None else {"x": x, "mask": mask}
+    if exclude is not None:
+        operands["exclude"] = exclude
     fields = _integer_or_operand("k", k, 64, operands) | _integer_or_operand("axis", axis, 32, operands)
     fields |= {"smallest": not largest, "index_dtype": code_of(index_dtype)}
     return Selection(*build_pair("topk", operands, **fields))
@@ -226,10 +265,12 @@ def embedding_bag(
 def score(table: Operand, queries: Operand, *, metric: Literal["dot", "cosine", "l2"] = "dot") -> Value:
     """Score each row of `table` against each query, by dot product, cosine or squared distance ("l2").
 
-    `table` is `[n, d]`. `queries` of shape `[d]` give `[n]` scores, and `[q, d]` give `[q, n]`. A row with a
-    NaN or an infinity gets the worst score, and a query with one is refused.
+    `table` is `[n, d]`. `queries` of shape `[d]` give `[n]` scores, and `[q, d]` give `[q, n]`. A table
+    `[q, m, d]` has rows for each query, and gives `[q, m]`. A row with a NaN or an infinity gets the worst
+    score, and a query with one is refused.
 
-    If only a `topk` reads the scores, the two run as one scan that never holds all the scores in memory.
+    If only a `topk` reads the scores, the two run as one scan that never holds all the scores in memory. Rows
+    `[q, m, d]` that a `gather` picks are scored where they are.
 
     >>> points = np.float32([[0, 0], [3, 4], [1, 1]])
     >>> c.run(ts.topk(ts.score(points, [3, 3], metric="l2"), 2, largest=False))
@@ -303,6 +344,24 @@ def full(shape: ShapeLike, value: Operand, dtype: DTypeLike) -> Value:
     array([7, 7, 7], dtype=uint8)
     """
     return build("full", {"value": value}, shape=check_integers("shape", shape), dtype=code_of(dtype))
+
+
+def size(x: Operand, axis: int | None = None) -> Value:
+    """Count the elements of `x`, or give the extent of `axis`, as an int64 scalar.
+
+    >>> c.run(ts.size(ts.nonzero([0, 7, 7]), 1))
+    array(2)
+    """
+    return build("size", {"x": x}, **({} if axis is None else {"axis": check_integer("axis", axis, 32)}))
+
+
+def arange(n: Operand) -> Value:
+    """Create the int64s from 0 up to `n`, which may be a lazy scalar.
+
+    >>> c.run(ts.arange(ts.size([5, 5, 5])))
+    array([0, 1, 2])
+    """
+    return build("arange", {"count": n})
 
 
 def _integer_or_operand(name: str, argument: Any, bits: int, operands: dict[str, Any]) -> dict[str, int]:

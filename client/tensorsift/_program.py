@@ -132,7 +132,7 @@ def _encode(
     for op, roles, operands, fields, results in nodes:
         message = _to_protobuf_argument(Message(fields))
         for role, operand in zip(roles, map(_operand, operands), strict=True):
-            if role in ("values", "bounds"):
+            if (op, role) in (("concat", "values"), ("slice", "bounds")):
                 message.setdefault(role, []).append(operand)
             else:
                 message[role] = operand

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn, Protocol, SupportsIndex, TypeAlias
 
 import numpy as np
@@ -115,11 +115,22 @@ def check_integers(label: str, argument: Any, bits: int = 64) -> tuple[int, ...]
     )
 
 
+_Operator: TypeAlias = "Callable[[Value, Operand], Value]"
+
+
+def _operator(function: int) -> tuple[_Operator, _Operator]:
+    """A binary operator's method, and its reflected one."""
+    return (
+        lambda x, y: build("binary", {"x": x, "y": y}, function=function),
+        lambda y, x: build("binary", {"x": x, "y": y}, function=function),
+    )
+
+
 class Value:
     """A lazy tensor, which the server computes or reads when it is passed to `Client.run` or `Client.put`.
 
-    Comparisons, `&`, `|`, `~`, `abs`, `.T`, `.reshape` and subscripts build more values. Nothing is
-    downloaded implicitly: `bool(value)` and `np.asarray(value)` raise `TypeError`.
+    Comparisons, `+ - * /`, `& | ^ ~ << >>`, `abs`, `.T`, `.reshape` and subscripts build more values. Nothing
+    is downloaded implicitly: `bool(value)` and `np.asarray(value)` raise `TypeError`.
 
     >>> x = c.put("x", np.array([3, -8, 5, 1]))
     >>> c.run((abs(x) > 2) & (x != 5), x[::-2])
@@ -130,6 +141,7 @@ class Value:
 
     __slots__ = ("_source",)
     __array_ufunc__ = None  # Makes NumPy defer `array & value` to this class's reflected operators.
+    __pandas_priority__ = 5000  # The same for pandas, whose highest is 4000.
     __hash__ = object.__hash__
 
     def __init__(self, source: Source) -> None:
@@ -168,17 +180,21 @@ class Value:
     def __ne__(self, other: Operand) -> Value:  # type: ignore[override]
         return self._compare(other, ops_pb2.RELATION_NOT_EQUAL)
 
-    def __and__(self, other: Operand) -> Value:
-        return build("logical_and", {"x": self, "y": other})
+    __add__, __radd__ = _operator(ops_pb2.BINARY_FUNCTION_ADD)
+    __sub__, __rsub__ = _operator(ops_pb2.BINARY_FUNCTION_SUBTRACT)
+    __mul__, __rmul__ = _operator(ops_pb2.BINARY_FUNCTION_MULTIPLY)
+    __truediv__, __rtruediv__ = _operator(ops_pb2.BINARY_FUNCTION_DIVIDE)
+    __and__, __rand__ = _operator(ops_pb2.BINARY_FUNCTION_AND)
+    __or__, __ror__ = _operator(ops_pb2.BINARY_FUNCTION_OR)
+    __xor__, __rxor__ = _operator(ops_pb2.BINARY_FUNCTION_XOR)
+    __lshift__, __rlshift__ = _operator(ops_pb2.BINARY_FUNCTION_SHIFT_LEFT)
+    __rshift__, __rrshift__ = _operator(ops_pb2.BINARY_FUNCTION_SHIFT_RIGHT)
 
-    def __or__(self, other: Operand) -> Value:
-        return build("logical_or", {"x": self, "y": other})
-
-    __rand__ = __and__
-    __ror__ = __or__
+    def __neg__(self) -> Value:
+        return build("unary", {"x": self}, function=ops_pb2.UNARY_FUNCTION_NEGATE)
 
     def __invert__(self) -> Value:
-        return build("logical_not", {"x": self})
+        return build("unary", {"x": self}, function=ops_pb2.UNARY_FUNCTION_INVERT)
 
     def __abs__(self) -> Value:
         return build("abs", {"x": self})
@@ -278,9 +294,10 @@ class Handle(Value):
         etag: A version tag, which changes with every write.
         device: Where the tensor is kept: "cpu", "cuda:N" or "shards".
         expires: When the tensor will be deleted, in UTC, or None for never.
+        derived: From `stat` and `list`: the bytes of each index that the server keeps of it, by kind.
     """
 
-    __slots__ = ("device", "dtype", "etag", "expires", "name", "shape")
+    __slots__ = ("derived", "device", "dtype", "etag", "expires", "name", "shape")
 
     def __init__(self, info: tensor_pb2.TensorInfo) -> None:
         super().__init__(info.name)
@@ -289,6 +306,7 @@ class Handle(Value):
         self.dtype: np.dtype[Any] = DTYPE_OF[info.dtype]
         self.etag: str = info.etag
         self.device: str = info.device
+        self.derived: dict[str, int] = {own.kind: own.memory_bytes for own in info.derived if own.ready}
         self.expires: datetime.datetime | None = None
         if info.HasField("expire_time"):
             self.expires = info.expire_time.ToDatetime(datetime.UTC)

@@ -22,7 +22,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorsift_kernels.compiler.specialisation import Specialisation
+from tensorsift_kernels.expression import Expression
+from tensorsift_kernels.hash_table import HashTable, Search
 from tensorsift_kernels.launch import Empty, Launch
+from tensorsift_kernels.reduction import Reduction
 from tensorsift_kernels.view import Buffer, Shape, View
 
 
@@ -49,17 +52,6 @@ class KeyRange(NamedTuple):
 
 #: True bools and nonzero integers.
 NONZERO = KeyRange(0, 0, outside=True)
-
-
-class Relation(enum.IntEnum):
-    """IEEE comparisons, and logical AND and OR, which take only bools."""
-
-    LESS = 0
-    LESS_EQUAL = 1
-    EQUAL = 2
-    NOT_EQUAL = 3
-    AND = 4
-    OR = 5
 
 
 class Reduce(enum.IntEnum):
@@ -135,20 +127,11 @@ class Backend(Protocol):
     def copy(self, launch: Launch, x: View, out: View) -> None:
         """Copy strided `x` to strided `out`."""
 
+    def elementwise(self, launch: Launch, expression: Expression, inputs: Sequence[View], out: View) -> None:
+        """Evaluate an expression of strided `inputs`. `out` may be one of them, if it has the same dtype."""
+
     def where(self, launch: Launch, condition: View, x: View, y: View, out: View) -> None:
-        """Choose between strided `x` and `y` by strided `condition`. `out` may be `x` or `y` itself."""
-
-    def compare(self, launch: Launch, relation: Relation, x: View, y: View, out: View) -> None:
-        """Compare strided `x` with strided `y`."""
-
-    def match(self, launch: Launch, x: View, test: KeyRange, out: View) -> None:
-        """Write whether each element passes `test`."""
-
-    def isclose(self, launch: Launch, x: View, y: View, tolerance: float, out: View) -> None:
-        """`x == y or abs(x - y) < tolerance` on strided operands: exact for integers, else in float64."""
-
-    def absolute(self, launch: Launch, x: View, out: View) -> None:
-        """Clear the sign of floats, or negate negative signed integers, wrapping."""
+        """`elementwise` for one `Opcode.WHERE`."""
 
     def cast(self, launch: Launch, x: View, out: View) -> None:
         """Convert to another dtype. Floats round once, to nearest; integers truncate.
@@ -159,6 +142,17 @@ class Backend(Protocol):
 
     def convert_indices(self, launch: Launch, x: View, out: View) -> None:
         """Convert any integers to int64, or int64 to int32, saturating."""
+
+    # Reductions. The order of a float sum depends only on the shape.
+
+    def reduce(self, launch: Launch, reduction: Reduction, x: View, out: View) -> None:
+        """Reduce `x [outer, n, inner]`, which is not empty, to `out [outer, inner]`.
+
+        `out` has the dtype of `x`, except that a sum of integers has 64 bits, and one of floats may.
+        """
+
+    def cumsum(self, launch: Launch, x: View, out: View) -> None:
+        """The running sums of `x [outer, n, inner]` along `n`, as for `Reduction.SUM` but from -0.0."""
 
     def masked_sum(self, launch: Launch, condition: View, when: bool, x: View, out: View) -> None:
         """Sum the floats of strided `x` whose strided `condition` equals `when`, in float32 or wider.
@@ -195,6 +189,12 @@ class Backend(Protocol):
 
     def gather_elements(self, launch: Launch, x: View, indices: View, axis: int, out: View) -> None:
         """ONNX's GatherElements. `x` and `indices` are strided, and differ in extent only along `axis`."""
+
+    def gather_ragged(self, launch: Launch, x: View, starts: View, ends: View, out: View) -> None:
+        """Copy runs of rows of `x [n, inner]` to `out [total, inner]`. All are in bounds.
+
+        Run `i` begins at row `starts[i]` of `x`, and ends before row `ends[i]` of `out`.
+        """
 
     def scatter(self, launch: Launch, x: View, indices: View, updates: View, reduce: Reduce) -> None:
         """The inverse of `gather`, in place in `x`. Updates to one target apply in index order."""
@@ -233,6 +233,16 @@ class Backend(Protocol):
         An index that equals `padding` is no part of its bag. The others lie in `[0, n)`.
         """
 
+    # Keys, which are the rows of a matrix and are compared as bytes.
+
+    def index_keys(self, launch: Launch, table: HashTable, keys: View, rows: View | range) -> int:
+        """Insert these rows of `keys` into the table, and return how many slots that took."""
+
+    def find_keys(
+        self, launch: Launch, table: HashTable, keys: View, wanted: View, search: Search, out: View
+    ) -> bool:
+        """Look up each row of `wanted` in the table of `keys`. Returns False if any was inconclusive."""
+
     # Ranking. Best first; ties go to the lower index, the zeros are equal, and any NaN is above all numbers.
 
     def topk(
@@ -253,6 +263,14 @@ class Backend(Protocol):
         Queries and scores are float32, or float64 for such a table. Queries are finite, and for cosines,
         each is zero or has a length between `SHORTEST_ROW` and `LONGEST_ROW`. No score is NaN: a row that
         is not finite scores -inf, or inf for L2. A score's bits depend only on its row and its query.
+        """
+
+    def score_listed(
+        self, launch: Launch, table: View, rows: View | None, queries: View, metric: Metric, out: View
+    ) -> None:
+        """As `score`, but each query has its own `rows [q, m]` of the table, and `out` is `[q, m]`.
+
+        A row out of bounds gets an arbitrary score. With None, each query has the next `m` rows.
         """
 
     def search(

@@ -42,11 +42,17 @@ class DType(NamedTuple):
             return 0x7F80
         return {2: 0x7C00, 4: 0x7F80_0000, 8: 0x7FF0_0000_0000_0000}[self.size]
 
+    @property
+    def nan_bits(self) -> int:
+        """The bits of a float's positive quiet NaN with no payload."""
+        return self.infinity_bits | self.infinity_bits >> 1
+
 
 BOOL = DType(Kind.BOOL, 1)
 UINT8 = DType(Kind.UINT, 1)
 INT32 = DType(Kind.INT, 4)
 INT64 = DType(Kind.INT, 8)
+UINT64 = DType(Kind.UINT, 8)
 FLOAT32 = DType(Kind.FLOAT, 4)
 FLOAT64 = DType(Kind.FLOAT, 8)
 

@@ -22,6 +22,12 @@ ALWAYS_SHARDED_OPS = (
     "compare",
     "embedding_bag",
     "score",
+    "binary",
+    "unary",
+    "reduction",
+    "size",
+    "isin",
+    "gather_ragged",
 )
 
 

@@ -39,7 +39,7 @@ def test_each_op(c, rng, arithmetic):
     ran = collections.Counter()
     for dtype in [*DTYPES, *FLOATS * 3]:
         ran += check_each_op(c, rng, dtype, arithmetic, ROWS)
-    assert set(ran) >= {*ALWAYS_SHARDED_OPS, "scatter", "concat"} - (
+    assert set(ran) >= {*ALWAYS_SHARDED_OPS, "scatter", "concat", "index_of", "cumsum"} - (
         {"score", "embedding_bag"} if not arithmetic else set()
     )
 
@@ -73,6 +73,9 @@ def test_float_sums_have_a_single_servers_bits(c, rng, dtype):
             ts.embedding_bag(table, at % 40, [0, 0, 90], mode="mean"),
             ts.embedding_bag(table, np.maximum(at, -1), [0, 0, 90], mode="mean", padding_idx=-1),
             ts.scatter(table, at, x[at[::-1]], reduce="add"),
+            ts.score(ts.gather(table, at[:60].reshape(3, 20)), queries),
+            ts.sum(table, 1),
+            ts.cumsum(table, 1),
         )
 
     for got, want in zip(results(c.put("t", x, sharded=True)), results(x), strict=True):
@@ -91,6 +94,10 @@ def test_float_sums_have_a_single_servers_bits(c, rng, dtype):
         lambda t: ts.embedding_bag(t, [0, -1], [0]),
         lambda t: ts.score(t, [0, np.inf, 0]),
         lambda t: t[[True, False]],
+        lambda t: ts.topk(t, 1, exclude=[[0, 0], [14, 0]]),
+        lambda t: ts.gather_ragged(t, [0, 13], [2, 2]),
+        lambda t: ts.max(t[:, :0]),
+        lambda t: ts.score(ts.gather(t, [[0, 14]]), [[1, 2, 3]]),
         lambda t: ts.embedding_bag(t, [13], [0, 5]),
         lambda t: ts.topk(t, ts.gather([15], 0), 0),
     ],
@@ -110,6 +117,11 @@ def test_rows_that_are_not_finite_come_last(c, metric):
     x[[0, 3, 13], [1, 0, 2]] = np.nan, np.inf, -np.inf
     scores = ts.score(c.put("t", x, sharded=True), [1, 2, 3], metric=metric)
     assert c.run(ts.topk(scores, 14, largest=metric != "l2").indices)[-3:].tolist() == [0, 3, 13]
+
+
+def test_a_sum_over_the_shards_is_rounded_once(c):
+    x = np.float16([60000, 60000, 1, 0, -60000, -60000])
+    assert_same(c.run(ts.sum(c.put("t", x, sharded=True))), np.float16(1))
 
 
 def test_masks_and_indices_are_subscripts(c):
@@ -142,6 +154,8 @@ def test_a_cast_fails_for_rows_that_nothing_selects(c):
         lambda t: ts.scatter_nd(t, [[0, 0]], 1),
         lambda t: ts.score(t, t),
         lambda t: ts.transpose(t),
+        lambda t: ts.cumsum(t),
+        lambda t: ts.isin(t, t),
         lambda t: ts.where_grad(True, t, X.shape, ())[0],
     ],
 )

@@ -11,10 +11,11 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from tensorsift_kernels.backend import NONZERO, Metric, Pooling, Reduce, Relation
+from tensorsift_kernels.backend import NONZERO, Metric, Pooling, Reduce
 from tensorsift_kernels.compiler.specialisation import PACKAGE
 from tensorsift_kernels.counters import OPTIMISATIONS
 from tensorsift_kernels.cuda.runtime import stream
+from tensorsift_kernels.expression import Instruction, Opcode
 from tests.cuda.backends import runner_library
 from tests.support import kernel_checks, reference
 from tests.support.arrays import any_bits, assert_same, coin, moderate
@@ -74,10 +75,26 @@ def search(device, rng, n=300, q=1, masked=False, slab_bytes=1 << 20):
     kernel_checks.check_search(device, table, queries, Metric.DOT, 5, mask=mask)
 
 
+def instruction(device, rng, opcode, count):
+    mask = np.ones(70, bool)
+    assert_same(kernel_checks.apply(device, opcode, *[mask] * count), mask)
+
+
+def reduce(device, rng, shape):
+    kernel_checks.check_reduce(device, "sum", moderate(rng, np.float32, shape))
+
+
 # For each counter: a checked call, arguments with which it uses the path, and some with which it must not.
 CASES = {
     "cuda.compact.one_pass": (cond_take, {}, {"room": 50_000}),
     "cuda.compact.shrink": (cond_take, {"density": 0.01}, {"density": 0.9}),
+    "cuda.elementwise.lone_where": (
+        instruction,
+        {"opcode": Opcode.WHERE, "count": 3},
+        {"opcode": Opcode.AND, "count": 2},
+    ),
+    "cuda.reduce.partial_results": (reduce, {"shape": (1, 65, 9)}, {"shape": (1, 64, 9)}),
+    "cuda.reduce.warp_teams": (reduce, {"shape": (3, 40, 2)}, {"shape": (3, 20, 2)}),
     "cuda.nonzero.flat": (nonzero, {"shape": (900,)}, {"shape": (30, 30)}),
     "cuda.copy.output_order": (copy, {"out_axes": (1, 0)}, {"x_axes": (1, 0)}),
     "cuda.strided.no_table": (
@@ -139,10 +156,10 @@ ROWS, WIDTH = 256, 32
 WIDE_ACCESSES = {
     "copy": (lambda d, x: (x, d.out("f4", x.shape)), 2),
     "where": (lambda d, x: (d.put(np.ones(x.shape, bool)), x, x, d.out("f4", x.shape)), 3),
-    "absolute": (lambda d, x: (x, d.out("f4", x.shape)), 2),
-    "compare": (lambda d, x: (Relation.LESS, x, x, d.out("?", x.shape)), 2),
-    "isclose": (lambda d, x: (x, x, 0.5, d.out("?", x.shape)), 2),
-    "match": (lambda d, x: (x, NONZERO, d.out("?", x.shape)), 1),
+    "elementwise": (
+        lambda d, x: ((Instruction(Opcode.ADD, x.dtype, (0, 1)),), [x, x], d.out("f4", x.shape)),
+        3,
+    ),
     "nonzero": (lambda d, x: (x, NONZERO), 1),
     "gather": (
         lambda d, x: (x.reshaped((1, *x.shape)), d.put(np.arange(ROWS)), d.out("f4", (1, *x.shape))),

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from tensorsift_kernels.backend import NONZERO, KeyRange
+from tensorsift_kernels.expression import Opcode
 from tensorsift_kernels.launch import Cancelled
 from tests.support import reference
 from tests.support.arrays import DTYPES, FLOATS, WORDS, any_bits, assert_same, awkward, bits, coin
-from tests.support.kernel_checks import check_cond_take, check_nonzero
+from tests.support.kernel_checks import apply, check_cond_take, check_nonzero
 
 DENSITIES = [0, 0.002, 0.045, 0.2, 0.5, 0.99, 1]
 
@@ -41,15 +42,11 @@ def test_match(device, rng, dtype):
     for skew, shape in enumerate([(2113,), (), (63,), (2, 64), (1500,)]):
         x = awkward(rng, dtype, shape)
         for test in key_ranges(rng, x):
-            out = device.out(bool, shape, skew)
-            device.backend.match(device.launch, device.put(x, skew), test, out)
-            assert_same(device.get(out), passes(x, test))
+            assert_same(apply(device, Opcode.MATCH, x, parameter=test, skew=skew), passes(x, test))
 
 
 def test_match_of_nothing(device):
-    out = device.out(bool, (3, 0))
-    device.backend.match(device.launch, device.put(np.zeros((3, 0), "f4")), NONZERO, out)
-    assert device.get(out).shape == (3, 0)
+    assert apply(device, Opcode.MATCH, np.zeros((3, 0), "f4"), parameter=NONZERO).shape == (3, 0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -118,7 +115,7 @@ def test_cancelled(device, rng):
     mask = device.put(coin(rng, 5000))
     device.launch.cancel()
     with pytest.raises(Cancelled):
-        device.backend.match(device.launch, mask, NONZERO, device.out(bool, (5000,)))
+        apply(device, Opcode.MATCH, device.get(mask), parameter=NONZERO)
     with pytest.raises(Cancelled):
         device.backend.cond_take(device.launch, mask, mask, NONZERO)
     with pytest.raises(Cancelled):

@@ -1,51 +1,41 @@
-"""`compare`, `isclose` and `absolute`."""
+"""The instructions that compare."""
 
 import numpy as np
 import pytest
 
-from tensorsift_kernels.backend import Relation
+from tensorsift_kernels.expression import Opcode
 from tensorsift_kernels.launch import Cancelled
 from tests.support import reference
-from tests.support.arrays import DTYPES, FLOATS, assert_same, awkward, bits, edge_values, moderate, scrambled
+from tests.support.arrays import (
+    DTYPES,
+    assert_same,
+    edge_pairs_and_noise,
+    moderate,
+    scrambled,
+)
+from tests.support.kernel_checks import apply
 
 ORDERS = {
-    Relation.LESS: np.less,
-    Relation.LESS_EQUAL: np.less_equal,
-    Relation.EQUAL: np.equal,
-    Relation.NOT_EQUAL: np.not_equal,
+    Opcode.LESS: np.less,
+    Opcode.LESS_EQUAL: np.less_equal,
+    Opcode.EQUAL: np.equal,
+    Opcode.NOT_EQUAL: np.not_equal,
 }
-CONNECTIVES = {Relation.AND: np.logical_and, Relation.OR: np.logical_or}
-
-
-def operands(device, x, y, skew):
-    shape = np.broadcast_shapes(x.shape, y.shape)
-    return *(device.put(operand, skew).broadcast_to(shape) for operand in (x, y)), device.out(
-        bool, shape, skew
-    )
 
 
 def check_compare(device, relation, x, y, skew=0):
-    *pair, out = operands(device, x, y, skew)
-    device.backend.compare(device.launch, relation, *pair, out)
-    want = (ORDERS | CONNECTIVES)[relation](reference.numbers(x), reference.numbers(y))
-    assert_same(device.get(out), want)
+    assert_same(apply(device, relation, x, y, skew=skew), ORDERS[relation](*map(reference.numbers, (x, y))))
 
 
 def check_isclose(device, x, y, tolerance, skew=0):
-    *pair, out = operands(device, x, y, skew)
-    device.backend.isclose(device.launch, *pair, tolerance, out)
-    assert_same(device.get(out), reference.isclose(x, y, tolerance))
-
-
-def edge_pairs_and_noise(rng, dtype):
-    pairs = np.meshgrid(*[bits(edge_values(dtype))] * 2)
-    return [np.append(operand, bits(awkward(rng, dtype, 333))).view(dtype) for operand in pairs]
+    got = apply(device, Opcode.CLOSE, x, y, parameter=tolerance, skew=skew)
+    assert_same(got, reference.isclose(x, y, tolerance))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_relation(device, rng, dtype):
     x, y = edge_pairs_and_noise(rng, dtype)
-    for relation in ORDERS | (CONNECTIVES if dtype.kind == "b" else {}):
+    for relation in ORDERS:
         check_compare(device, relation, x, y)
 
 
@@ -81,20 +71,11 @@ def test_isclose_does_not_round_the_distance(device):
 def test_shapes_and_layouts(device, rng, x_shape, y_shape):
     for skew, dtype in enumerate([np.float32, np.uint8, np.int64]):
         x, y = moderate(rng, dtype, x_shape), moderate(rng, dtype, y_shape)
-        check_compare(device, Relation.LESS, x, y, skew)
+        check_compare(device, Opcode.LESS, x, y, skew)
         check_isclose(device, scrambled(rng, x), scrambled(rng, y), 1.5, skew)
-
-
-@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-def test_absolute(device, rng, dtype):
-    for skew, shape in [(0, ()), (0, (0, 2)), (0, (1100,)), (1, (3, 67))]:
-        x, out = awkward(rng, dtype, shape), device.out(dtype, shape, skew)
-        device.backend.absolute(device.launch, device.put(x, skew), out)
-        cleared = np.asarray(bits(x) << 1 >> 1).view(dtype)
-        assert_same(device.get(out), cleared if dtype in FLOATS else np.abs(x))
 
 
 def test_cancelled(device):
     device.launch.cancel()
     with pytest.raises(Cancelled):
-        check_compare(device, Relation.LESS, np.ones(1000), np.ones(1000))
+        check_compare(device, Opcode.LESS, np.ones(1000), np.ones(1000))

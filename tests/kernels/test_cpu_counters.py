@@ -5,21 +5,25 @@ import re
 import numpy as np
 import pytest
 
-from tensorsift_kernels.backend import NONZERO, Metric, Pooling, Reduce, Relation
+from tensorsift_kernels.backend import Metric, Pooling, Reduce
 from tensorsift_kernels.compiler.specialisation import PACKAGE
 from tensorsift_kernels.counters import OPTIMISATIONS
 from tensorsift_kernels.cpu.backend import CpuBackend
 from tensorsift_kernels.cpu.runtime.device import STREAM_BYTES
 from tensorsift_kernels.cpu.runtime.memory import MAP_BYTES
+from tensorsift_kernels.expression import Opcode
 from tests.support import reference
 from tests.support.arrays import any_bits, assert_same, coin, moderate
 from tests.support.harness import Harness
 from tests.support.kernel_checks import (
+    apply,
     check_cond_take,
     check_copy,
+    check_cumsum,
     check_gather,
     check_gather_elements,
     check_nonzero,
+    check_reduce,
     check_search,
     check_topk,
     check_where,
@@ -31,27 +35,16 @@ STREAMED = STREAM_BYTES // 4  # So many 4-byte elements make an output that is s
 
 
 def run_absolute(cpu, rng, size):
-    x, out = rng.standard_normal(size, np.float32), cpu.out(np.float32, (size,))
-    cpu.backend.absolute(cpu.launch, cpu.put(x), out)
-    assert_same(cpu.get(out), np.abs(x))
+    x = rng.standard_normal(size, np.float32)
+    assert_same(apply(cpu, Opcode.ABS, x), np.abs(x))
 
 
-def run_cast(cpu, rng, size, dtype):
-    x, out = moderate(rng, np.uint8, size), cpu.out(dtype, (size,))
-    cpu.backend.cast(cpu.launch, cpu.put(x), out)
-    assert_same(cpu.get(out), x.astype(dtype))
+def run_reduce(cpu, rng, n):
+    check_reduce(cpu, "sum", moderate(rng, np.float32, (1, n, 1)))
 
 
-def run_compare(cpu, rng, size):
-    x, y, out = any_bits(rng, "u1", size), any_bits(rng, "u1", size), cpu.out(bool, (size,))
-    cpu.backend.compare(cpu.launch, Relation.LESS, cpu.put(x), cpu.put(y), out)
-    assert_same(cpu.get(out), x < y)
-
-
-def run_match(cpu, rng, size):
-    x, out = any_bits(rng, "u1", size), cpu.out(bool, (size,))
-    cpu.backend.match(cpu.launch, cpu.put(x), NONZERO, out)
-    assert_same(cpu.get(out), x != 0)
+def run_cumsum(cpu, rng, n):
+    check_cumsum(cpu, moderate(rng, np.int64, (1, n, 1)))
 
 
 def run_where(cpu, rng, shape, arrange=np.asarray):
@@ -136,12 +129,9 @@ def every_other_column(x):
 CASES = {
     "cpu.parallel_for.threaded": (run_absolute, [1 << 18], [1000]),
     "cpu.resize.remap": (run_resize, [8 * MAP_BYTES], [MAP_BYTES]),
-    "cpu.abs.streaming": (run_absolute, [STREAMED], [1000]),
-    "cpu.cast.streaming": (run_cast, [STREAMED, np.float32], [1000, np.float32]),
-    "cpu.cast.bytes": (run_cast, [1000, np.int8], [1000, np.float32]),
-    "cpu.compare.streaming": (run_compare, [STREAM_BYTES], [1000]),
-    "cpu.match.streaming": (run_match, [STREAM_BYTES], [1000]),
-    "cpu.where.streaming": (run_where, [STREAMED], [1000]),
+    "cpu.elementwise.streaming": (run_absolute, [STREAMED], [1000]),
+    "cpu.reduce.partial_results": (run_reduce, [100_000], [1000]),
+    "cpu.cumsum.segments": (run_cumsum, [3_000_000], [1000]),
     "cpu.copy.streaming_rows": (run_copy, [STREAMED], [1000]),
     "cpu.copy.chunks": (run_copy, [(50, 60), every_other_column], [(50, 60)]),
     "cpu.copy.streaming_chunks": (

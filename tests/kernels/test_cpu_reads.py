@@ -12,8 +12,11 @@ from tests.support.arrays import WORDS, any_bits, coin
 from tests.support.kernel_checks import (
     check_cond_take,
     check_copy,
+    check_cumsum,
     check_gather,
     check_gather_elements,
+    check_keys,
+    check_reduce,
     check_where,
 )
 
@@ -57,6 +60,11 @@ def test_reads_stay_inside(fenced, rng, dtype):
             check_copy(fenced, view)
         check_where(fenced, mask[:, :1].copy(), x, x[0])
         check_cond_take(fenced, x, mask)
+        check_keys(fenced, x, x[::-1].copy())
+        for slabs in (x[np.newaxis], x[..., np.newaxis]):
+            check_reduce(fenced, "sum", slabs)
+            check_reduce(fenced, "max", slabs)
+            check_cumsum(fenced, slabs)
         check_gather(fenced, rng, x[np.newaxis], 3 * height)
         check_gather(fenced, rng, x[..., np.newaxis], 3 * width)
         check_gather_elements(fenced, rng, x, 1, width)

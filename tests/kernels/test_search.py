@@ -168,3 +168,18 @@ def test_cancelled_calls_raise(device, rng):
         score(device, table, queries, Metric.DOT)
     with pytest.raises(Cancelled):
         search(device, table, queries, Metric.DOT, 3)
+
+
+@each_metric
+@each_float
+def test_listed_rows_have_the_bits_of_their_scores(device, rng, dtype, metric):
+    for d, m in (0, 2), (3, 130), (37, 5), (130, 600):
+        table, queries = normal(rng, dtype, 50, d, 3)
+        table[1], table[2], table[3] = 0, np.nan, 1e-30 if dtype.itemsize > 2 else 1e-7
+        rows, out = rng.integers(-50, 50, (3, m)), device.out(queries.dtype, (3, m), 1)
+        want = np.take_along_axis(score(device, table, queries, metric), rows, 1)
+        for source, listed in (table, device.put(rows)), (table[rows.ravel()], None):
+            device.backend.score_listed(
+                device.launch, device.put(source), listed, device.put(queries), metric, out
+            )
+            assert_same(device.get(out), want)

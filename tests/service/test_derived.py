@@ -10,11 +10,11 @@ import pytest
 
 import tensorsift as ts
 from tensorsift_kernels.backend import DeviceError, Reduce
-from tensorsift_kernels.cpu.backend import CpuBackend
 from tensorsift_kernels.view import INT64
-from tensorsift_server.device.device import Device
+from tensorsift_server.device.allocator import Evictable
 from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.derived import DerivedStructure
 from tensorsift_server.ir.dtypes import array_of
 from tensorsift_server.ir.patch import appended, scattered, to_patch
 from tensorsift_server.plan.program import Expiry, ReadWriteSet
@@ -30,30 +30,35 @@ BUDGET = 8 << 20
 TABLE = np.arange(4000).reshape(1000, 4)
 
 
-class RowSums:
+class RowSums(DerivedStructure):
     """The sum of each row of an int64 matrix. `before_update` lets a test fail or stall an update."""
 
     def __init__(self, entry, kind="row sums", before_update=lambda: None):
+        device, view = entry.device, entry.view
+        super().__init__(cx := Context(device.backend, Evictable(device.memory), device.memory), view)
         self.kind, self.updates, self._before_update = kind, 0, before_update
-        self._sums = entry.device.memory.empty(INT64, entry.view.shape[:1])
-        self._width = entry.view.shape[1]
-        array_of(self._sums)[:] = array_of(entry.view).sum(1)
+        self.memory, self._width = cx.empty(INT64, view.shape[:1]), view.shape[1]
+        self.build(cx, view, view.nbytes)
 
-    @property
-    def leases(self):
-        return [self._sums.buffer]
+    @staticmethod
+    def bytes_for(view):
+        return view.shape[0] * INT64.size
+
+    def build(self, cx, view, traffic):
+        array_of(self.memory)[:], self.is_built = array_of(view).sum(1), True
+        return True
 
     def tolist(self):
-        return array_of(self._sums).tolist()
+        return array_of(self.memory).tolist()
 
     def update(self, cx, view, patch):
         self._before_update()
-        if view.shape[1:] != (self._width,):
+        if (sums := self.memory) is None or view.shape[1:] != (self._width,):
             return False
-        if view.shape[0] > self._sums.size:
-            old, self._sums = self._sums, cx.empty(INT64, view.shape[:1])
-            array_of(self._sums)[: old.size] = array_of(old)
-        array_of(self._sums)[patch.rows.positions] = array_of(view)[patch.rows.positions].sum(1)
+        if view.shape[0] > sums.size:
+            self.memory = cx.empty(INT64, view.shape[:1])
+            array_of(self.memory)[: sums.size] = array_of(sums)
+        array_of(self.memory)[patch.rows.positions] = array_of(view)[patch.rows.positions].sum(1)
         self.updates += 1
         return True
 
@@ -72,7 +77,13 @@ class Writer:
         """Returns the bytes that the structure takes. Only the entry refers to it."""
         structure = RowSums(self.entry(name), **options)
         assert self.store.attach_derived(self.entry(name), structure)
-        return sum(lease.capacity for lease in structure.leases)
+        self.device.memory.may_evict(structure)
+        return structure.memory.buffer.capacity
+
+    def fill_the_budget(self, but=0):
+        """Take all the room but so many bytes, and give it back."""
+        memory = self.device.memory
+        memory.lease(1, sized=lambda _: memory.room() - but)
 
     def check_sums(self, updates):
         structure = self.entry().derived["row sums"]
@@ -145,7 +156,7 @@ def raising(error_type, *arguments):
 
 
 @in_event_loop
-async def test_the_budget_counts_structures_until_their_device_drops_them(writer):
+async def test_the_budget_counts_structures_until_it_needs_their_room(writer):
     memory = writer.device.memory
     await writer.put(TABLE, "u")
     used, retained = memory.used, memory.retained
@@ -154,11 +165,13 @@ async def test_the_budget_counts_structures_until_their_device_drops_them(writer
     assert (memory.used, memory.retained) == (used + nbytes, retained)
     assert list(writer.entry().derived) == ["row sums", "other"]
 
-    with contextlib.closing(Device(CpuBackend(), BUDGET)) as other_device:
-        assert writer.store.drop_derived(other_device) == 0
-    assert writer.store.drop_derived(writer.device) == nbytes
-    assert (writer.entry().derived, writer.entry("u").derived, memory.used) == ({}, {}, used)
-    assert writer.store.drop_derived(writer.device) == 0
+    structures = [*writer.entry().derived.values(), *writer.entry("u").derived.values()]
+    with pytest.raises(ts.ResourceExhausted):
+        writer.fill_the_budget(but=-1)  # Evicting them would not help.
+    for kept in 3, 2, 0:
+        writer.fill_the_budget(but=nbytes // 3 * kept)
+        assert sum(structure.is_ready for structure in structures) == kept
+        assert (memory.used - used, memory.derived) == (nbytes // 3 * kept,) * 2
 
 
 @in_event_loop
@@ -242,7 +255,7 @@ async def test_the_end_of_a_tensor_frees_its_structures_though_its_entry_is_kept
     if ending == "expire":
         await writer.reshape(TABLE.shape, expiry=Expiry(ttl=3600))
     old, memory = writer.entry(), writer.device.memory
-    used, nbytes = memory.used, old.derived["row sums"].leases[0].capacity
+    used, nbytes = memory.used, old.derived["row sums"].memory.buffer.capacity
     if ending == "replace":
         await writer.put(TABLE)
         assert writer.entry().derived == {}
@@ -253,7 +266,7 @@ async def test_the_end_of_a_tensor_frees_its_structures_though_its_entry_is_kept
         await writer.reshape(TABLE.shape, expiry=Expiry(at=1.0))
         await writer.store.maintain()
     assert (old.derived, memory.used) == ({}, used - nbytes)
-    assert writer.store.drop_derived(writer.device) == 0
+    assert memory.derived == 0
 
 
 @pytest.mark.parametrize("change", ["patch", "replace", "delete"])
@@ -269,17 +282,17 @@ async def test_only_the_current_version_accepts_a_structure(writer, change):
 
 
 @in_event_loop
-async def test_a_commit_under_way_refuses_new_structures_but_lets_the_old_be_dropped(writer):
+async def test_a_commit_under_way_refuses_new_structures_but_lets_the_old_be_evicted(writer):
     started, resume = threading.Event(), threading.Event()
     old = writer.entry()
     late = RowSums(old, "late")
-    nbytes = writer.attach(before_update=lambda: (started.set(), resume.wait(100)))
+    writer.attach(before_update=lambda: (started.set(), resume.wait(100)))
     commit = asyncio.create_task(writer.set_rows([0], 1))
     try:
         assert await asyncio.to_thread(started.wait, 150)
         assert writer.entry() is old
         assert not writer.store.attach_derived(old, late)
-        assert writer.store.drop_derived(writer.device) == nbytes
+        writer.fill_the_budget(but=late.memory.buffer.capacity)
     finally:
         resume.set()
     await commit

@@ -114,6 +114,25 @@ def write_at_once(server):
         list(threads.map(lambda n: server.client.put(f"group/{n}", [n]), range(64)))
 
 
+IDS = np.arange(50_000) * 7
+
+
+def indexed(server, ids=IDS):
+    keys = server.client.put("ids", ids)
+    server.client.run(ts.index_of(keys, [7]))
+    wait_until(lambda: server.client.stat("ids").derived)
+    return keys
+
+
+def change_a_key(server):
+    server.client.put("ids", ts.scatter(indexed(server), [0], [-5]))
+
+
+def find_a_repeated_key_whose_row_has_changed(server):
+    keys = server.client.put("ids", ts.scatter(indexed(server, IDS // 14), [0], [-5]))
+    server.client.run(ts.index_of(keys, [0]))
+
+
 CASES = {
     "allocator.remapped": append("large", 100_000, 20_000),
     "allocator.reused": run_twice(abs(SMALL)),
@@ -122,13 +141,20 @@ CASES = {
     "commit.before_images": update_beside(TABLE),
     "commit.in_place": run(store={"small": ts.scatter(SMALL, [1], 1)}),
     "commit.truncated": shorten,
+    "derived.built": indexed,
     "gather.strided": run(ts.gather(ts.transpose(SMALL), [3, 1, 2], axis=1)),
+    "isin.compared": run(ts.isin(SMALL, [1, 2])),
+    "isin.ranged": run(ts.isin(IDS, IDS[:100])),
     "job.express": run(abs(TABLE[:10_000])[0]),
     "job.inline": run(SMALL[0]),
     "job.paused": update_beside(ts.topk(ts.score(TABLE, ROWS[:500]), 3)),
     "job.spare_core": read_beside_searches,
     "journal.receipt_filtered": run(store={"new": [1]}),
     "journal.shared_sync": write_at_once,
+    "key_index.inconclusive": find_a_repeated_key_whose_row_has_changed,
+    "key_index.updated": change_a_key,
+    "key_index.used": lambda server: server.client.run(ts.index_of(indexed(server), [14])),
+    "keys.scanned": run(ts.index_of(IDS, [7])),
     "overlay.copied": run(abs(ts.scatter(SMALL, [1], 1)[:])),
     "overlay.read": run(ts.scatter(SMALL, [1], 1)[1]),
     "plan.cached": run_twice(SMALL[1]),
@@ -143,9 +169,10 @@ CASES = {
     "request.shared_input": locally(ts.topk(ROWS, 1)),
     "scan.merged": search_at_once,
     "scan.rescored_rows": update_beside(ts.topk(ts.score(TABLE, ROWS[:500]), 3)),
+    "score.gathered": run(ts.score(ts.gather(TABLE, [[5, 1, 2]]), QUERY[None])),
     "step.fused": run(ts.nonzero(SMALL > 0)),
     "step.lent_output": locally(abs(TABLE)),
-    "step.overwrite": run(ts.where(SMALL > 0, abs(SMALL), 0)),
+    "step.overwrite": run(ts.where(SMALL > 0, ts.cumsum(SMALL), 0)),
     "step.patch": run(store={"small": ts.scatter(SMALL, [0], 1)}),
     "step.regions": run(ts.gather(TABLE, np.r_[5000:6000, 0:1000])),
     "step.search": run(ts.topk(ts.score(SMALL, QUERY), 3)),
@@ -159,11 +186,12 @@ def test_an_optimisation_is_used(server, counter):
 
 
 def test_every_counter_in_the_source_has_a_case():
-    """The cluster's counters have tests of their own, and test_sharing.py has two more."""
+    """The cluster's counters have tests of their own. test_sharing.py and test_key_index.py have a few."""
     source = "".join(path.read_text() for path in Path(tensorsift_server.__file__).parent.rglob("*.py"))
     names = set(re.findall(r'"([\w.]+)"', "".join(re.findall(r"counters\.count\(.*", source))))
     assert {name for name in names if not name.startswith("cluster.")} == {
         *CASES,
+        "derived.evicted",
         "job.idle",
         "latch.passed_commit",
     }

@@ -47,7 +47,7 @@ def test_an_unused_node_is_dropped(c, server):
 
 def test_where_overwrites_only_what_nothing_else_reads(c):
     stored, y = c.put("t", X), -X
-    temporary = abs(stored)
+    temporary = ts.cumsum(stored)
     chosen = ts.where(MASK, temporary, y)
     assert "in place in x" in line(c, "where", chosen)
     assert "in place in y" in line(c, "where", chosen, temporary)

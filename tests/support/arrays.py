@@ -41,6 +41,12 @@ def awkward(rng, dtype, shape):
     return np.asarray(np.where(rng.random(shape) < 0.5, rng.choice(edges, shape), noise)).view(dtype)
 
 
+def edge_pairs_and_noise(rng, dtype):
+    """Two arrays, which pair each edge value with each other one."""
+    pairs = np.meshgrid(*[bits(edge_values(dtype))] * 2)
+    return [np.append(operand, bits(awkward(rng, dtype, 333))).view(dtype) for operand in pairs]
+
+
 def moderate(rng, dtype, shape):
     """Small whole numbers, whose sums are exact in any order."""
     low = 0 if np.dtype(dtype).kind in "bu" else -4

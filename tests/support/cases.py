@@ -106,5 +106,63 @@ CASES = {
         f32([3]),
     ),
     "big-endian": (ts.topk(np.array([1, 256, 2], ">i4"), 1)[0], np.int32([256])),
+    "integers wrap": (
+        (ts.cast([127, -128], "int8") + 1, -ts.cast([-128, 1], "int8"), 2 * ts.cast([200], "uint8")),
+        (np.int8([-128, -127]), np.int8([-128, -1]), np.uint8([144])),
+    ),
+    "bools add as or": ((ts.reshape([T, T, F], -1) + [T, F, F]), np.array([T, T, F])),  # noqa: RUF005
+    "shifts past the width": (
+        (ts.cast([1, -8], "int8") << [8, -1], ts.cast([64, -8, -8], "int8") >> [8, 8, -1]),
+        (np.int8([0, 0]), np.int8([0, -1, -1])),
+    ),
+    "division by zero": (ts.reshape([1.0, 1, 0], -1) / [0.0, -0.0, 0], f64([inf, -inf, nan])),
+    "extremes of zeros": (
+        (ts.minimum(ZEROS, 0), ts.maximum(ZEROS, 0), ts.min(ZEROS), ts.max(ZEROS)),
+        (f64([-0.0, 0, -0.0]), f64([0, 0, 0]), f64(-0.0), f64(0)),
+    ),
+    "halves round at each op": (ts.cast([2048], "float16") + 1 + 1, np.float16([2048])),
+    "no fused multiply-add": (ts.cast([1 + 2**-12], "f4") * (1 + 2**-12) - (1 + 2**-11), f32([0])),
+    "half sums run wider": (
+        (ts.sum(np.ones(4097, "f2"), dtype="f4"), ts.cumsum(np.ones(4096, bfloat16))[-1]),
+        (f32(4097), np.array(4096, bfloat16)),
+    ),
+    "sums have 64 bits": (
+        (ts.sum(np.uint8([255, 255])), ts.sum([T, T]), ts.cumsum(np.int8([127, 1])), ts.sum([2**62] * 2)),
+        (np.uint64(510), i64(2), i64([127, 128]), i64(-(2**63))),
+    ),
+    "sums of negative zeros": ((ts.sum(ZEROS[::2]), ts.cumsum(ZEROS)), (f64(0), f64([-0.0, 0, 0]))),
+    "reductions of nothing": (
+        (ts.sum(f32([])), ts.any(f32([])), ts.all(np.empty((0, 2)), 0), ts.max(np.empty((0, 2)), 1)),
+        (f32(0), np.array(F), np.array([T, T]), f64([])),
+    ),
+    "nan in reductions": (
+        (ts.max([1, -nan]), ts.min([nan, -inf]), ts.all([nan])),
+        (f64(nan), f64(nan), np.array(T)),
+    ),
+    "axes with a gap": (ts.sum(np.arange(8).reshape(2, 2, 2), (0, -1), True), i64([[[10], [18]]])),
+    "first of equal keys": (ts.index_of([7, 3, 7], [[7, 3], [4, 7]]), i64([[0, 1], [2**63 - 1, 0]])),
+    "no keys": (ts.index_of(i64([]), 5), i64(2**63 - 1)),
+    "wide keys": (ts.index_of([[1, 2], [2, 1]], [[2, 1], [2, 2]]), i64([1, 2**63 - 1])),
+    "keys of no width": (ts.index_of(np.empty((2**40, 0), "i8"), np.empty((2, 0), "i8")), i64([0, 0])),
+    "64-bit keys": (ts.index_of(np.uint64([2**64 - 1, 2**63 - 1]), [2**63 - 1, 2**64 - 1]), i64([1, 0])),
+    "isin of floats": (ts.isin([nan, -0.0, 1, -nan], [0.0, nan, -nan]), np.array([F, T, F, F])),
+    "isin of nothing": (ts.isin([1, 2], []), np.array([F, F])),
+    "ragged": (
+        ts.gather_ragged([[1, 2], [3, 4]], [2, 1, 0], [0, 1, 2]),
+        (i64([[3, 4], [1, 2], [3, 4]]), i64([0, 0, 1])),
+    ),
+    "arange of a count": (ts.arange(ts.sum([T, F, T])), i64([0, 1])),
+    "a missing key is not excluded": (
+        ts.topk([5, 9, 7], 5, exclude=ts.index_of([1, 2, 3], [2, 8]))[1],
+        i64([2, 0]),
+    ),
+    "excluded by row": (
+        ts.topk([[1, 2], [3, 4]], 2, exclude=[[0, -1], [0, 1]]),
+        (i64([[1, -(2**63)], [4, 3]]), i64([[0, 2**63 - 1], [1, 0]])),
+    ),
+    "padded candidates": (
+        ts.score(ts.gather(BAG, [[1, 2**63 - 1], [-2, 2]], fill=nan), [[1, 0], [0, 1]]),
+        f32([[-3, -inf], [-2, -inf]]),
+    ),
     "huge and empty": (ts.topk(np.empty((2**40, 0, 3), "u1"), 2)[0], np.empty((2**40, 0, 2), "u1")),
 }

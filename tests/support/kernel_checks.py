@@ -3,8 +3,12 @@
 import numpy as np
 
 from tensorsift_kernels.backend import NONZERO
-from tests.support import reference
+from tensorsift_kernels.expression import Instruction
+from tensorsift_kernels.hash_table import BUCKET_SLOTS, HashTable, Search
+from tensorsift_kernels.reduction import Reduction
+from tests.support import arithmetic, reference
 from tests.support.arrays import assert_same
+from tests.support.harness import KERNEL_DTYPES
 
 
 def check_copy(device, x, skew=0):
@@ -21,6 +25,65 @@ def check_where(device, condition, x, y, skew=0):
     out = device.out(x.dtype, want.shape, skew)
     device.backend.where(device.launch, *operands, out)
     assert_same(device.get(out), want)
+
+
+def evaluate(device, expression, *inputs, shape=(), skew=0):
+    shape = np.broadcast_shapes(shape, *(x.shape for x in inputs))
+    out = device.empty(expression[-1].result, shape, skew)
+    views = [device.put(x, skew).broadcast_to(shape) for x in inputs]
+    device.backend.elementwise(device.launch, tuple(expression), views, out)
+    return device.get(out)
+
+
+def apply(device, opcode, *inputs, parameter=None, skew=0):
+    """The result of one instruction."""
+    instruction = Instruction(opcode, KERNEL_DTYPES[inputs[-1].dtype], tuple(range(len(inputs))), parameter)
+    return evaluate(device, [instruction], *inputs, skew=skew)
+
+
+def reduce(device, name, x, dtype=None, skew=0):
+    """Reduce `x [outer, n, inner]`."""
+    dtype = dtype or (arithmetic.sum_dtype(x.dtype) if name == "sum" else x.dtype)
+    out = device.out(dtype, (x.shape[0], x.shape[2]), skew)
+    device.backend.reduce(device.launch, Reduction[name.upper()], device.put(x, skew), out)
+    return device.get(out)
+
+
+def check_reduce(device, name, x, skew=0):
+    got = reduce(device, name, x, skew=skew)
+    got = reference.numbers(got) != 0 if name in ("any", "all") else got
+    assert_same(got, arithmetic.reduce(name, x, 1))
+
+
+def cumsum(device, x, skew=0):
+    out = device.out(arithmetic.sum_dtype(x.dtype), x.shape, skew)
+    device.backend.cumsum(device.launch, device.put(x, skew), out)
+    return device.get(out)
+
+
+def check_cumsum(device, x, skew=0):
+    assert_same(cumsum(device, x, skew), arithmetic.cumsum(x, 1))
+
+
+def hash_table(device, slots, seed=1):
+    return HashTable(device.put(np.zeros(slots + -slots % BUCKET_SLOTS, np.int64)), seed)
+
+
+def find_keys(device, table, keys, wanted, skew=0):
+    """The rows of `wanted` among the view `keys`, or None if the search is inconclusive."""
+    out = device.out(np.int64, wanted.shape[:1])
+    is_conclusive = device.backend.find_keys(
+        device.launch, table, keys, device.put(wanted, skew), Search.ROW, out
+    )
+    return device.get(out) if is_conclusive else None
+
+
+def check_keys(device, keys, wanted, slots=None, skew=0):
+    table, view = hash_table(device, slots or 2 * len(keys) + 1), device.put(keys, skew)
+    taken = device.backend.index_keys(device.launch, table, view, range(len(keys)))
+    assert taken == len(np.unique(keys, axis=0)) == np.count_nonzero(device.get(table.slots))
+    assert_same(find_keys(device, table, view, wanted, 2 * skew), reference.index_of(keys, wanted))
+    return table, view
 
 
 def check_cond_take(device, x, mask, skew=0):

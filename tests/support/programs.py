@@ -1,15 +1,36 @@
 """Seeded random programs, in which each lazy value is paired with its expected result from NumPy."""
 
+import functools
 import operator
 from typing import NamedTuple
 
 import numpy as np
 
 import tensorsift as ts
-from tests.support import reference
+from tensorsift_kernels.cpu.backend import CpuBackend
+from tensorsift_kernels.expression import Opcode
+from tests.support import arithmetic, kernel_checks, reference
 from tests.support.arrays import FLOATS, INTEGERS, assert_same, awkward, coin, moderate, scrambled
+from tests.support.harness import Harness
 
 RELATIONS = [operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne]
+FUNCTIONS = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "invert": operator.invert,
+    "shift_left": operator.lshift,
+    "shift_right": operator.rshift,
+    "negate": operator.neg,
+    "abs": abs,
+    **{name: getattr(ts, name) for name in ("minimum", "maximum", "sqrt", "exp", "log")},
+}
+FRACTIONAL = ("divide", "sqrt", "exp", "log")
+ELEMENTWISE = ["op_binary", "op_binary", "op_unary", "op_compare", "op_where", "op_cast", "op_isclose"]
 MAX_ELEMENTS = 20_000
 UPDATES = ["op_scatter", "op_scatter_nd", "op_scatter_elements", "op_concat", "op_reshape", "op_truncate"]
 VIEWS = ["op_slice", "op_transpose", "op_reshape"]
@@ -21,6 +42,10 @@ READS = [
     "op_embedding_bag",
     "op_slice",
     "op_score",
+    "op_score_gathered",
+    "op_gather_ragged",
+    "op_index_of",
+    "op_size",
 ]
 
 
@@ -29,6 +54,21 @@ class Pair(NamedTuple):
 
     lazy: object
     array: np.ndarray
+
+
+@functools.cache
+def _cpu():
+    return CpuBackend(1)
+
+
+def _expected(name, *arrays):
+    """Later ops need the very bits of `exp` and `log`. They are the CPU kernel's, if NumPy agrees."""
+    want = arithmetic.apply(name, *arrays)
+    if name not in arithmetic.INEXACT:
+        return want
+    got = kernel_checks.apply(Harness(_cpu()), Opcode[name.upper()], *arrays)
+    arithmetic.assert_within_ulps(got, want)
+    return got
 
 
 class Builder:
@@ -179,9 +219,22 @@ class Builder:
         if (axis := self.axis(x)) is None:
             return None
         mask = self.mask(x) if self.chance(0.4) else None
-        k = int(self.rng.integers(x.array.shape[axis] + (3 if mask else 1)))
+        exclude = self.exclusions(x) if x.array.size and self.chance(0.3) else None
+        k = int(self.rng.integers(x.array.shape[axis] + (3 if mask or exclude else 1)))
         k = self.pick([k, k, Pair(np.array(k), k), Pair(ts.gather([0, k], 1), k)])
-        return self.call("topk", x, k, axis, largest=self.chance(), mask=mask, index_dtype=self.index_dtype())
+        options = {
+            "largest": self.chance(),
+            "mask": mask,
+            "exclude": exclude,
+            "index_dtype": self.index_dtype(),
+        }
+        return self.call("topk", x, k, axis, **options)
+
+    def exclusions(self, x):
+        extents = np.array(x.array.shape)
+        points = self.rng.integers(-extents, extents, (self.pick([0, 1, 4, 9]), len(extents)))
+        points[self.rng.random(points.shape) < 0.1] = reference.NO_INDEX
+        return self.source(points[:, 0] if len(extents) == 1 and self.chance() else points)
 
     def op_scatter(self, x):
         if (axis := self.axis(x, nonempty=True)) is not None:
@@ -223,6 +276,104 @@ class Builder:
             scores = self.call("score", x, queries, metric=self.pick(["dot", "l2"]))
             return self.op_topk(scores[0]) if self.chance(0.8) else scores
 
+    def op_score_gathered(self, x):
+        if self.is_table(x) and (n := len(x.array)):
+            fill = self.data((), x.array.dtype) if self.chance(0.3) else None
+            shape = self.pick([1, 2, 3]), self.pick([0, 1, 5])
+            (rows,) = self.call("gather", x, self.indices(n if fill is None else n + 3, shape), fill=fill)
+            return self.op_score_batched(rows)
+
+    def op_score_batched(self, x):
+        if self.arithmetic and x.array.dtype in FLOATS and x.array.ndim == 3 and self.is_small(x):
+            queries = self.source(self.data(x.array.shape[::2], self.pick(FLOATS)))
+            return self.call("score", x, queries, metric=self.pick(["dot", "l2"]))
+
+    def function(self, table, x):
+        """The name of a function that takes `x`. With `arithmetic`, its results are whole, and stay exact."""
+        names = arithmetic.names_for(x.array.dtype, table)
+        if self.arithmetic and x.array.dtype in FLOATS:
+            names = [name for name in names if name not in FRACTIONAL and self.is_small(x)]
+        return names and self.pick(names)
+
+    def op_binary(self, x):
+        if not (name := self.function(arithmetic.BINARY, x)):
+            return None
+        y = self.like(x.array.shape, x.array.dtype)
+        if self.chance(0.3):
+            y = Pair(
+                number := self.pick([0, 1] if x.array.dtype == bool else [0, 1, 3]),
+                np.array(number, x.array.dtype),
+            )
+        elif self.arithmetic and x.array.dtype in FLOATS and not self.is_small(y):
+            return None
+        sides = [Pair(self.value(x), x.array), y][:: self.pick([1, -1])]
+        lazy = FUNCTIONS[name](*(side.lazy for side in sides))
+        return [Pair(lazy, _expected(name, *(side.array for side in sides)))]
+
+    def op_unary(self, x):
+        name = self.function(arithmetic.UNARY, x)
+        return name and [Pair(FUNCTIONS[name](self.value(x)), _expected(name, x.array))]
+
+    def op_expression(self, x):
+        """A run of elementwise ops, whose results only each other are likely to read."""
+        before, results = len(self.pairs), [x]
+        for _ in range(self.pick([2, 3, 6])):
+            results = self.grow(results[0], ELEMENTWISE) or results
+        del self.pairs[before:]
+        return results
+
+    def can_add_up(self, x):
+        return x.array.dtype not in FLOATS or (self.arithmetic and self.is_small(x))
+
+    def op_reduction(self, x):
+        name, rank = self.pick(["min", "max", "any", "all", *["sum"] * 2 * self.can_add_up(x)]), x.array.ndim
+        some = tuple(axis - self.pick([0, rank]) for axis in range(rank) if self.chance())
+        axis, keepdims = self.pick([None, some, self.axis(x), self.axis(x)]), self.chance(0.3)
+        if name not in ("min", "max") or all(
+            np.take(x.array.shape, range(rank) if axis is None else np.array(axis, int)).flat
+        ):
+            return [
+                Pair(
+                    getattr(ts, name)(x.lazy, axis, keepdims),
+                    arithmetic.reduce(name, x.array, axis, keepdims),
+                )
+            ]
+
+    def op_cumsum(self, x):
+        if self.can_add_up(x) and (axis := self.axis(x)) is not None:
+            return [Pair(ts.cumsum(x.lazy, axis), arithmetic.cumsum(x.array, axis))]
+
+    def op_size(self, x):
+        axis = self.axis(x) if self.chance() else None
+        return [Pair(ts.size(x.lazy, axis), np.array(np.size(x.array, axis)))]
+
+    def op_arange(self, x):
+        count = self.pick([Pair(-2, -2), Pair(5, 5), *self.op_size(x) * 2])
+        return [Pair(ts.arange(count.lazy), np.arange(count.array))]
+
+    def some_of(self, array):
+        """An operand with some rows of `array`, and some others."""
+        rows = np.concatenate([array, self.data((3, *array.shape[1:]), array.dtype)])
+        return self.source(
+            reference.gather(rows, np.asarray(self.rng.integers(len(rows), size=self.shape()[:2])))
+        )
+
+    def op_index_of(self, x):
+        if x.array.dtype in INTEGERS and x.array.ndim in (1, 2):
+            others = self.some_of(x.array)
+            sides = [(x, others), (x, others), (x, x), *[(others, x)] * (others.array.ndim == x.array.ndim)]
+            return self.call("index_of", *self.pick(sides))
+
+    def op_isin(self, x):
+        return self.call("isin", *[x, self.some_of(x.array.reshape(-1))][:: self.pick([1, -1])])
+
+    def op_gather_ragged(self, x):
+        if x.array.ndim:
+            n, dtype = min(len(x.array), 127), self.pick(INTEGERS)
+            lengths = self.rng.integers(min(n, 4) + 1, size=self.pick([0, 1, 3]))
+            runs = (self.source(part.astype(dtype)) for part in (self.rng.integers(n + 1 - lengths), lengths))
+            return self.call("gather_ragged", x, *runs)
+
     def op_compare(self, x):
         relation, dtype = self.pick(RELATIONS), x.array.dtype
         if self.chance():
@@ -241,10 +392,6 @@ class Builder:
         left, right = reference.truth(a.array), reference.truth(b.array)
         logical_op = self.pick([operator.and_, operator.or_, lambda p, q: ~p])
         return [Pair(logical_op(self.value(a), b.lazy), np.asarray(logical_op(left, right)))]
-
-    def op_abs(self, x):
-        if self.arithmetic and x.array.dtype != bool:
-            return [Pair(abs(self.value(x)), np.asarray(np.abs(x.array)))]
 
     def op_cast(self, x):
         dtypes = [*FLOATS, np.dtype(bool), *(INTEGERS[:4] if self.arithmetic and self.is_small(x) else [])]
@@ -317,7 +464,7 @@ class Builder:
             else:
                 self.grow(
                     self.pick(self.pairs[-4:] if self.chance(0.7) else self.pairs),
-                    [*self.ops, "op_where", "op_where"],
+                    [*self.ops, "op_where", "op_where", "op_expression"],
                 )
         outputs = [self.pairs[-1], *(pair for pair in self.pairs if self.chance(0.2))]
         writes = {name: self.pick(self.pairs) for name in ("a", "b", "t1") if self.chance(0.3)}

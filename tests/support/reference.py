@@ -77,7 +77,12 @@ def gather_elements(x, indices, axis=0):
     return _moved(lambda b: b[tuple(at)], x)
 
 
-def topk(x, k, axis=-1, largest=True, mask=None, index_dtype="int64"):
+def topk(x, k, axis=-1, largest=True, mask=None, exclude=None, index_dtype="int64"):
+    if exclude is not None:
+        mask = np.array(np.broadcast_to(True if mask is None else truth(mask), x.shape))
+        for point in exclude.reshape(len(exclude), x.ndim).tolist():
+            if NO_INDEX not in point:
+                mask[tuple(point)] = False
     # np.unique sorts every NaN last, as one value, and holds the zeros equal.
     rank = np.unique(numbers(x), return_inverse=True)[1].reshape(x.shape)
     rank = -rank if largest else rank
@@ -197,3 +202,30 @@ def _eight_bits(value):
         return value
     unit = Fraction(2) ** max(math.frexp(value)[1] - 8, -133)
     return math.copysign(round(Fraction(value) / unit) * unit, value)
+
+
+def index_of(keys, wanted):
+    def rows(x):
+        return (
+            map(tuple, x.reshape(math.prod(x.shape[:-1]), x.shape[-1]).tolist())
+            if keys.ndim == 2
+            else x.ravel().tolist()
+        )
+
+    firsts = {key: row for row, key in reversed(list(enumerate(rows(keys))))}
+    shape = wanted.shape[: wanted.ndim - keys.ndim + 1]
+    return np.array([firsts.get(key, NO_INDEX) for key in rows(wanted)], np.int64).reshape(shape)
+
+
+def isin(x, values):
+    members = set(numbers(values).ravel().tolist())
+    found = [item == item and item in members for item in numbers(x).ravel().tolist()]
+    return np.array(found, bool).reshape(x.shape)
+
+
+def gather_ragged(values, starts, lengths):
+    starts, lengths = starts.tolist(), lengths.tolist()
+    rows = [
+        row for start, length in zip(starts, lengths, strict=True) for row in range(start, start + length)
+    ]
+    return gather(values, np.array(rows, int)), np.cumsum([0, *lengths])[:-1]

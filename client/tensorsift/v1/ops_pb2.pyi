@@ -37,6 +37,39 @@ class Relation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     RELATION_GREATER_EQUAL: _ClassVar[Relation]
     RELATION_EQUAL: _ClassVar[Relation]
     RELATION_NOT_EQUAL: _ClassVar[Relation]
+
+class BinaryFunction(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    BINARY_FUNCTION_UNSPECIFIED: _ClassVar[BinaryFunction]
+    BINARY_FUNCTION_ADD: _ClassVar[BinaryFunction]
+    BINARY_FUNCTION_SUBTRACT: _ClassVar[BinaryFunction]
+    BINARY_FUNCTION_MULTIPLY: _ClassVar[BinaryFunction]
+    BINARY_FUNCTION_DIVIDE: _ClassVar[BinaryFunction]
+    BINARY_FUNCTION_MINIMUM: _ClassVar[BinaryFunction]
+    BINARY_FUNCTION_MAXIMUM: _ClassVar[BinaryFunction]
+    BINARY_FUNCTION_AND: _ClassVar[BinaryFunction]
+    BINARY_FUNCTION_OR: _ClassVar[BinaryFunction]
+    BINARY_FUNCTION_XOR: _ClassVar[BinaryFunction]
+    BINARY_FUNCTION_SHIFT_LEFT: _ClassVar[BinaryFunction]
+    BINARY_FUNCTION_SHIFT_RIGHT: _ClassVar[BinaryFunction]
+
+class UnaryFunction(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    UNARY_FUNCTION_UNSPECIFIED: _ClassVar[UnaryFunction]
+    UNARY_FUNCTION_NEGATE: _ClassVar[UnaryFunction]
+    UNARY_FUNCTION_INVERT: _ClassVar[UnaryFunction]
+    UNARY_FUNCTION_SQRT: _ClassVar[UnaryFunction]
+    UNARY_FUNCTION_EXP: _ClassVar[UnaryFunction]
+    UNARY_FUNCTION_LOG: _ClassVar[UnaryFunction]
+
+class ReductionFunction(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    REDUCTION_FUNCTION_UNSPECIFIED: _ClassVar[ReductionFunction]
+    REDUCTION_FUNCTION_SUM: _ClassVar[ReductionFunction]
+    REDUCTION_FUNCTION_MIN: _ClassVar[ReductionFunction]
+    REDUCTION_FUNCTION_MAX: _ClassVar[ReductionFunction]
+    REDUCTION_FUNCTION_ANY: _ClassVar[ReductionFunction]
+    REDUCTION_FUNCTION_ALL: _ClassVar[ReductionFunction]
 REDUCE_UNSPECIFIED: Reduce
 REDUCE_ADD: Reduce
 REDUCE_MIN: Reduce
@@ -56,6 +89,30 @@ RELATION_GREATER: Relation
 RELATION_GREATER_EQUAL: Relation
 RELATION_EQUAL: Relation
 RELATION_NOT_EQUAL: Relation
+BINARY_FUNCTION_UNSPECIFIED: BinaryFunction
+BINARY_FUNCTION_ADD: BinaryFunction
+BINARY_FUNCTION_SUBTRACT: BinaryFunction
+BINARY_FUNCTION_MULTIPLY: BinaryFunction
+BINARY_FUNCTION_DIVIDE: BinaryFunction
+BINARY_FUNCTION_MINIMUM: BinaryFunction
+BINARY_FUNCTION_MAXIMUM: BinaryFunction
+BINARY_FUNCTION_AND: BinaryFunction
+BINARY_FUNCTION_OR: BinaryFunction
+BINARY_FUNCTION_XOR: BinaryFunction
+BINARY_FUNCTION_SHIFT_LEFT: BinaryFunction
+BINARY_FUNCTION_SHIFT_RIGHT: BinaryFunction
+UNARY_FUNCTION_UNSPECIFIED: UnaryFunction
+UNARY_FUNCTION_NEGATE: UnaryFunction
+UNARY_FUNCTION_INVERT: UnaryFunction
+UNARY_FUNCTION_SQRT: UnaryFunction
+UNARY_FUNCTION_EXP: UnaryFunction
+UNARY_FUNCTION_LOG: UnaryFunction
+REDUCTION_FUNCTION_UNSPECIFIED: ReductionFunction
+REDUCTION_FUNCTION_SUM: ReductionFunction
+REDUCTION_FUNCTION_MIN: ReductionFunction
+REDUCTION_FUNCTION_MAX: ReductionFunction
+REDUCTION_FUNCTION_ANY: ReductionFunction
+REDUCTION_FUNCTION_ALL: ReductionFunction
 
 class Operand(_message.Message):
     __slots__ = ("tensor", "stored", "value")
@@ -76,7 +133,7 @@ class Node(_message.Message):
     def __init__(self, op: _Optional[_Union[Op, _Mapping]] = ..., outputs: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Op(_message.Message):
-    __slots__ = ("cond_take", "topk", "nonzero", "where", "where_grad", "gather", "gather_nd", "gather_elements", "scatter", "scatter_nd", "scatter_elements", "embedding_bag", "score", "compare", "isclose", "logical_and", "logical_or", "logical_not", "abs", "cast", "reshape", "transpose", "slice", "concat", "full")
+    __slots__ = ("cond_take", "topk", "nonzero", "where", "where_grad", "gather", "gather_nd", "gather_elements", "scatter", "scatter_nd", "scatter_elements", "embedding_bag", "score", "compare", "isclose", "logical_and", "logical_or", "logical_not", "abs", "cast", "reshape", "transpose", "slice", "concat", "full", "binary", "unary", "reduction", "cumsum", "size", "arange", "index_of", "isin", "gather_ragged")
     COND_TAKE_FIELD_NUMBER: _ClassVar[int]
     TOPK_FIELD_NUMBER: _ClassVar[int]
     NONZERO_FIELD_NUMBER: _ClassVar[int]
@@ -102,6 +159,15 @@ class Op(_message.Message):
     SLICE_FIELD_NUMBER: _ClassVar[int]
     CONCAT_FIELD_NUMBER: _ClassVar[int]
     FULL_FIELD_NUMBER: _ClassVar[int]
+    BINARY_FIELD_NUMBER: _ClassVar[int]
+    UNARY_FIELD_NUMBER: _ClassVar[int]
+    REDUCTION_FIELD_NUMBER: _ClassVar[int]
+    CUMSUM_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    ARANGE_FIELD_NUMBER: _ClassVar[int]
+    INDEX_OF_FIELD_NUMBER: _ClassVar[int]
+    ISIN_FIELD_NUMBER: _ClassVar[int]
+    GATHER_RAGGED_FIELD_NUMBER: _ClassVar[int]
     cond_take: CondTake
     topk: TopK
     nonzero: NonZero
@@ -127,7 +193,16 @@ class Op(_message.Message):
     slice: Slice
     concat: Concat
     full: Full
-    def __init__(self, cond_take: _Optional[_Union[CondTake, _Mapping]] = ..., topk: _Optional[_Union[TopK, _Mapping]] = ..., nonzero: _Optional[_Union[NonZero, _Mapping]] = ..., where: _Optional[_Union[Where, _Mapping]] = ..., where_grad: _Optional[_Union[WhereGrad, _Mapping]] = ..., gather: _Optional[_Union[Gather, _Mapping]] = ..., gather_nd: _Optional[_Union[GatherNd, _Mapping]] = ..., gather_elements: _Optional[_Union[GatherElements, _Mapping]] = ..., scatter: _Optional[_Union[Scatter, _Mapping]] = ..., scatter_nd: _Optional[_Union[ScatterNd, _Mapping]] = ..., scatter_elements: _Optional[_Union[ScatterElements, _Mapping]] = ..., embedding_bag: _Optional[_Union[EmbeddingBag, _Mapping]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., compare: _Optional[_Union[Compare, _Mapping]] = ..., isclose: _Optional[_Union[IsClose, _Mapping]] = ..., logical_and: _Optional[_Union[LogicalAnd, _Mapping]] = ..., logical_or: _Optional[_Union[LogicalOr, _Mapping]] = ..., logical_not: _Optional[_Union[LogicalNot, _Mapping]] = ..., abs: _Optional[_Union[Abs, _Mapping]] = ..., cast: _Optional[_Union[Cast, _Mapping]] = ..., reshape: _Optional[_Union[Reshape, _Mapping]] = ..., transpose: _Optional[_Union[Transpose, _Mapping]] = ..., slice: _Optional[_Union[Slice, _Mapping]] = ..., concat: _Optional[_Union[Concat, _Mapping]] = ..., full: _Optional[_Union[Full, _Mapping]] = ...) -> None: ...
+    binary: Binary
+    unary: Unary
+    reduction: Reduction
+    cumsum: CumSum
+    size: Size
+    arange: Arange
+    index_of: IndexOf
+    isin: IsIn
+    gather_ragged: GatherRagged
+    def __init__(self, cond_take: _Optional[_Union[CondTake, _Mapping]] = ..., topk: _Optional[_Union[TopK, _Mapping]] = ..., nonzero: _Optional[_Union[NonZero, _Mapping]] = ..., where: _Optional[_Union[Where, _Mapping]] = ..., where_grad: _Optional[_Union[WhereGrad, _Mapping]] = ..., gather: _Optional[_Union[Gather, _Mapping]] = ..., gather_nd: _Optional[_Union[GatherNd, _Mapping]] = ..., gather_elements: _Optional[_Union[GatherElements, _Mapping]] = ..., scatter: _Optional[_Union[Scatter, _Mapping]] = ..., scatter_nd: _Optional[_Union[ScatterNd, _Mapping]] = ..., scatter_elements: _Optional[_Union[ScatterElements, _Mapping]] = ..., embedding_bag: _Optional[_Union[EmbeddingBag, _Mapping]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., compare: _Optional[_Union[Compare, _Mapping]] = ..., isclose: _Optional[_Union[IsClose, _Mapping]] = ..., logical_and: _Optional[_Union[LogicalAnd, _Mapping]] = ..., logical_or: _Optional[_Union[LogicalOr, _Mapping]] = ..., logical_not: _Optional[_Union[LogicalNot, _Mapping]] = ..., abs: _Optional[_Union[Abs, _Mapping]] = ..., cast: _Optional[_Union[Cast, _Mapping]] = ..., reshape: _Optional[_Union[Reshape, _Mapping]] = ..., transpose: _Optional[_Union[Transpose, _Mapping]] = ..., slice: _Optional[_Union[Slice, _Mapping]] = ..., concat: _Optional[_Union[Concat, _Mapping]] = ..., full: _Optional[_Union[Full, _Mapping]] = ..., binary: _Optional[_Union[Binary, _Mapping]] = ..., unary: _Optional[_Union[Unary, _Mapping]] = ..., reduction: _Optional[_Union[Reduction, _Mapping]] = ..., cumsum: _Optional[_Union[CumSum, _Mapping]] = ..., size: _Optional[_Union[Size, _Mapping]] = ..., arange: _Optional[_Union[Arange, _Mapping]] = ..., index_of: _Optional[_Union[IndexOf, _Mapping]] = ..., isin: _Optional[_Union[IsIn, _Mapping]] = ..., gather_ragged: _Optional[_Union[GatherRagged, _Mapping]] = ...) -> None: ...
 
 class CondTake(_message.Message):
     __slots__ = ("x", "mask", "index_dtype")
@@ -140,7 +215,7 @@ class CondTake(_message.Message):
     def __init__(self, x: _Optional[_Union[Operand, _Mapping]] = ..., mask: _Optional[_Union[Operand, _Mapping]] = ..., index_dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ...) -> None: ...
 
 class TopK(_message.Message):
-    __slots__ = ("x", "k", "k_from", "axis", "axis_from", "smallest", "mask", "index_dtype")
+    __slots__ = ("x", "k", "k_from", "axis", "axis_from", "smallest", "mask", "index_dtype", "exclude")
     X_FIELD_NUMBER: _ClassVar[int]
     K_FIELD_NUMBER: _ClassVar[int]
     K_FROM_FIELD_NUMBER: _ClassVar[int]
@@ -149,6 +224,7 @@ class TopK(_message.Message):
     SMALLEST_FIELD_NUMBER: _ClassVar[int]
     MASK_FIELD_NUMBER: _ClassVar[int]
     INDEX_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    EXCLUDE_FIELD_NUMBER: _ClassVar[int]
     x: Operand
     k: int
     k_from: Operand
@@ -157,7 +233,8 @@ class TopK(_message.Message):
     smallest: bool
     mask: Operand
     index_dtype: _tensor_pb2.DType
-    def __init__(self, x: _Optional[_Union[Operand, _Mapping]] = ..., k: _Optional[int] = ..., k_from: _Optional[_Union[Operand, _Mapping]] = ..., axis: _Optional[int] = ..., axis_from: _Optional[_Union[Operand, _Mapping]] = ..., smallest: bool = ..., mask: _Optional[_Union[Operand, _Mapping]] = ..., index_dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ...) -> None: ...
+    exclude: Operand
+    def __init__(self, x: _Optional[_Union[Operand, _Mapping]] = ..., k: _Optional[int] = ..., k_from: _Optional[_Union[Operand, _Mapping]] = ..., axis: _Optional[int] = ..., axis_from: _Optional[_Union[Operand, _Mapping]] = ..., smallest: bool = ..., mask: _Optional[_Union[Operand, _Mapping]] = ..., index_dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., exclude: _Optional[_Union[Operand, _Mapping]] = ...) -> None: ...
 
 class NonZero(_message.Message):
     __slots__ = ("x", "tolerance", "index_dtype")
@@ -428,3 +505,89 @@ class Full(_message.Message):
     value: Operand
     dtype: _tensor_pb2.DType
     def __init__(self, shape: _Optional[_Iterable[int]] = ..., value: _Optional[_Union[Operand, _Mapping]] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ...) -> None: ...
+
+class Binary(_message.Message):
+    __slots__ = ("x", "y", "function")
+    X_FIELD_NUMBER: _ClassVar[int]
+    Y_FIELD_NUMBER: _ClassVar[int]
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    x: Operand
+    y: Operand
+    function: BinaryFunction
+    def __init__(self, x: _Optional[_Union[Operand, _Mapping]] = ..., y: _Optional[_Union[Operand, _Mapping]] = ..., function: _Optional[_Union[BinaryFunction, str]] = ...) -> None: ...
+
+class Unary(_message.Message):
+    __slots__ = ("x", "function")
+    X_FIELD_NUMBER: _ClassVar[int]
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    x: Operand
+    function: UnaryFunction
+    def __init__(self, x: _Optional[_Union[Operand, _Mapping]] = ..., function: _Optional[_Union[UnaryFunction, str]] = ...) -> None: ...
+
+class Axes(_message.Message):
+    __slots__ = ("axes",)
+    AXES_FIELD_NUMBER: _ClassVar[int]
+    axes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, axes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Reduction(_message.Message):
+    __slots__ = ("x", "function", "over", "keepdims", "dtype")
+    X_FIELD_NUMBER: _ClassVar[int]
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    OVER_FIELD_NUMBER: _ClassVar[int]
+    KEEPDIMS_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    x: Operand
+    function: ReductionFunction
+    over: Axes
+    keepdims: bool
+    dtype: _tensor_pb2.DType
+    def __init__(self, x: _Optional[_Union[Operand, _Mapping]] = ..., function: _Optional[_Union[ReductionFunction, str]] = ..., over: _Optional[_Union[Axes, _Mapping]] = ..., keepdims: bool = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ...) -> None: ...
+
+class CumSum(_message.Message):
+    __slots__ = ("x", "axis")
+    X_FIELD_NUMBER: _ClassVar[int]
+    AXIS_FIELD_NUMBER: _ClassVar[int]
+    x: Operand
+    axis: int
+    def __init__(self, x: _Optional[_Union[Operand, _Mapping]] = ..., axis: _Optional[int] = ...) -> None: ...
+
+class Size(_message.Message):
+    __slots__ = ("x", "axis")
+    X_FIELD_NUMBER: _ClassVar[int]
+    AXIS_FIELD_NUMBER: _ClassVar[int]
+    x: Operand
+    axis: int
+    def __init__(self, x: _Optional[_Union[Operand, _Mapping]] = ..., axis: _Optional[int] = ...) -> None: ...
+
+class Arange(_message.Message):
+    __slots__ = ("count",)
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    count: Operand
+    def __init__(self, count: _Optional[_Union[Operand, _Mapping]] = ...) -> None: ...
+
+class IndexOf(_message.Message):
+    __slots__ = ("keys", "wanted")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    WANTED_FIELD_NUMBER: _ClassVar[int]
+    keys: Operand
+    wanted: Operand
+    def __init__(self, keys: _Optional[_Union[Operand, _Mapping]] = ..., wanted: _Optional[_Union[Operand, _Mapping]] = ...) -> None: ...
+
+class IsIn(_message.Message):
+    __slots__ = ("x", "values")
+    X_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    x: Operand
+    values: Operand
+    def __init__(self, x: _Optional[_Union[Operand, _Mapping]] = ..., values: _Optional[_Union[Operand, _Mapping]] = ...) -> None: ...
+
+class GatherRagged(_message.Message):
+    __slots__ = ("values", "starts", "lengths")
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    STARTS_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    values: Operand
+    starts: Operand
+    lengths: Operand
+    def __init__(self, values: _Optional[_Union[Operand, _Mapping]] = ..., starts: _Optional[_Union[Operand, _Mapping]] = ..., lengths: _Optional[_Union[Operand, _Mapping]] = ...) -> None: ...

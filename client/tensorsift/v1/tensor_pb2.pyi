@@ -65,17 +65,29 @@ class TensorType(_message.Message):
     def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TensorInfo(_message.Message):
-    __slots__ = ("name", "dtype", "shape", "etag", "device", "expire_time")
+    __slots__ = ("name", "dtype", "shape", "etag", "device", "expire_time", "derived")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     ETAG_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     EXPIRE_TIME_FIELD_NUMBER: _ClassVar[int]
+    DERIVED_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: DType
     shape: _containers.RepeatedScalarFieldContainer[int]
     etag: str
     device: str
     expire_time: _timestamp_pb2.Timestamp
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., etag: _Optional[str] = ..., device: _Optional[str] = ..., expire_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
+    derived: _containers.RepeatedCompositeFieldContainer[DerivedStructure]
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., etag: _Optional[str] = ..., device: _Optional[str] = ..., expire_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., derived: _Optional[_Iterable[_Union[DerivedStructure, _Mapping]]] = ...) -> None: ...
+
+class DerivedStructure(_message.Message):
+    __slots__ = ("kind", "memory_bytes", "ready")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    memory_bytes: int
+    ready: bool
+    def __init__(self, kind: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., ready: bool = ...) -> None: ...

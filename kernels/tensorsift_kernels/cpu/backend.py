@@ -7,23 +7,24 @@ from numpy.typing import NDArray
 
 from tensorsift_kernels.compiler.signature import commonest_first
 from tensorsift_kernels.compiler.specialisation import Specialisation
-from tensorsift_kernels.cpu.ops.abs import absolute
-from tensorsift_kernels.cpu.ops.cast import cast
 from tensorsift_kernels.cpu.ops.compact import cond_take, nonzero
-from tensorsift_kernels.cpu.ops.compare import compare, isclose
 from tensorsift_kernels.cpu.ops.copy import copy
+from tensorsift_kernels.cpu.ops.cumsum import cumsum
+from tensorsift_kernels.cpu.ops.elementwise.interpreter import cast, elementwise, where
 from tensorsift_kernels.cpu.ops.embedding_bag import embedding_bag
 from tensorsift_kernels.cpu.ops.gather import gather, load_commit_kernels, put_rows
 from tensorsift_kernels.cpu.ops.gather_elements import gather_elements
+from tensorsift_kernels.cpu.ops.gather_ragged import gather_ragged
 from tensorsift_kernels.cpu.ops.indices import convert_indices, flatten_coordinates
+from tensorsift_kernels.cpu.ops.keys import find_keys, index_keys
 from tensorsift_kernels.cpu.ops.masked_sum import masked_sum
-from tensorsift_kernels.cpu.ops.match import match
+from tensorsift_kernels.cpu.ops.reduce import reduce
 from tensorsift_kernels.cpu.ops.scatter.dispatch import scatter, scatter_elements
 from tensorsift_kernels.cpu.ops.score.dispatch import score
+from tensorsift_kernels.cpu.ops.score.listed import score_listed
 from tensorsift_kernels.cpu.ops.search import search
 from tensorsift_kernels.cpu.ops.topk.dispatch import topk
 from tensorsift_kernels.cpu.ops.topk.masks import most_kept
-from tensorsift_kernels.cpu.ops.where import where
 from tensorsift_kernels.cpu.runtime import memory, target
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import KERNELS
@@ -55,13 +56,13 @@ class CpuBackend(Cpu):
         """Do nothing: CPU kernels are synchronous."""
 
     copy = copy
+    elementwise = elementwise
     where = where
-    compare = compare
-    match = match
-    isclose = isclose
-    absolute = absolute
     cast = cast
     convert_indices = convert_indices
+
+    reduce = reduce
+    cumsum = cumsum
     masked_sum = masked_sum
 
     cond_take = cond_take
@@ -70,13 +71,18 @@ class CpuBackend(Cpu):
     flatten_coordinates = flatten_coordinates
     gather = gather
     gather_elements = gather_elements
+    gather_ragged = gather_ragged
     scatter = scatter
     scatter_elements = scatter_elements
     put_rows = put_rows
     load_commit_kernels = load_commit_kernels
     embedding_bag = embedding_bag
 
+    index_keys = index_keys
+    find_keys = find_keys
+
     topk = topk
     most_kept = most_kept
     score = score
+    score_listed = score_listed
     search = search

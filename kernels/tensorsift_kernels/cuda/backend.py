@@ -4,19 +4,21 @@ from collections.abc import Sequence
 
 from tensorsift_kernels.compiler.signature import commonest_first
 from tensorsift_kernels.compiler.specialisation import Specialisation
-from tensorsift_kernels.cuda.ops.abs import absolute
 from tensorsift_kernels.cuda.ops.cast import cast, convert_indices
 from tensorsift_kernels.cuda.ops.compact import cond_take, nonzero
-from tensorsift_kernels.cuda.ops.compare import compare, isclose
 from tensorsift_kernels.cuda.ops.copy import copy
+from tensorsift_kernels.cuda.ops.elementwise.interpreter import elementwise
 from tensorsift_kernels.cuda.ops.embedding_bag import embedding_bag
 from tensorsift_kernels.cuda.ops.gather import gather, load_commit_kernels, put_rows
 from tensorsift_kernels.cuda.ops.gather_elements import gather_elements
+from tensorsift_kernels.cuda.ops.gather_ragged import gather_ragged
 from tensorsift_kernels.cuda.ops.indices import flatten_coordinates
+from tensorsift_kernels.cuda.ops.keys import find_keys, index_keys
 from tensorsift_kernels.cuda.ops.masked_sum import masked_sum
-from tensorsift_kernels.cuda.ops.match import match
+from tensorsift_kernels.cuda.ops.reduce import cumsum, reduce
 from tensorsift_kernels.cuda.ops.scatter import scatter, scatter_elements
 from tensorsift_kernels.cuda.ops.score.dispatch import score
+from tensorsift_kernels.cuda.ops.score.listed import score_listed
 from tensorsift_kernels.cuda.ops.search import search
 from tensorsift_kernels.cuda.ops.topk.dispatch import topk
 from tensorsift_kernels.cuda.ops.topk.masks import most_kept
@@ -32,25 +34,28 @@ class CudaBackend(Gpu):
         return commonest_first(KERNELS, numba_compat.TARGET)
 
     copy = copy
+    elementwise = elementwise
     where = where
-    compare = compare
-    isclose = isclose
-    match = match
-    absolute = absolute
     cast = cast
     convert_indices = convert_indices
+    reduce = reduce
+    cumsum = cumsum
     masked_sum = masked_sum
     cond_take = cond_take
     nonzero = nonzero
     flatten_coordinates = flatten_coordinates
     gather = gather
     gather_elements = gather_elements
+    gather_ragged = gather_ragged
     scatter = scatter
     scatter_elements = scatter_elements
     put_rows = put_rows
     load_commit_kernels = load_commit_kernels
     embedding_bag = embedding_bag
+    index_keys = index_keys
+    find_keys = find_keys
     topk = topk
     most_kept = most_kept
     score = score
+    score_listed = score_listed
     search = search

@@ -110,7 +110,16 @@ def similar_products(c: ts.Client, rng: np.random.Generator) -> Outcome:
     return Outcome(found, (best, prices[best]), f"products {found[0].tolist()} cost {found[1].tolist()}")
 
 
+def order_totals(c: ts.Client, rng: np.random.Generator) -> Outcome:
+    """index_of, *, sum: the totals of 100 orders, from the prices of 100,000 products that have 64-bit ids"""
+    ids, cents = rng.permutation(100_000) << 40, rng.integers(100, 10_000, 100_000)
+    rows, counts = rng.integers(100_000, size=(100, 5)), rng.integers(1, 4, (100, 5))
+    prices = ts.gather(_put(c, "cents", cents), ts.index_of(_put(c, "ids", ids), ids[rows]))
+    totals = c.run(ts.sum(prices * counts, axis=1))
+    return Outcome(totals, (cents[rows] * counts).sum(1), f"order 0 comes to {totals[0] / 100:.2f}")
+
+
 TASKS: list[Callable[[ts.Client, np.random.Generator], Outcome]] = [
     *(next_tokens, hot_sensors, graph_edges, causal_mask, embeddings),
-    *(keypoints, label_losses, page_views, similar_products),
+    *(keypoints, label_losses, page_views, order_totals, similar_products),
 ]

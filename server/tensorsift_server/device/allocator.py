@@ -12,6 +12,7 @@ import math
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -20,6 +21,7 @@ from tensorsift_kernels import counters
 from tensorsift_kernels.backend import Backend
 from tensorsift_kernels.cpu.runtime.memory import HUGE_PAGE_BYTES
 from tensorsift_kernels.view import Buffer, DType, Shape, View
+from tensorsift_server.ir.derived import DerivedStructure
 from tensorsift_server.telemetry.trace import TRACE
 
 OBJECT_BYTES = 512  # The memory of a buffer's Python objects.
@@ -104,6 +106,8 @@ class CachingAllocator:
         self._lock = threading.Lock()
         self._used = self._cached = 0
         self._images = {backend.name: 0}  # The owner of every before-image.
+        self._derived = {backend.name: 0}  # The same for derived structures.
+        self._evictable: weakref.WeakSet[DerivedStructure] = weakref.WeakSet()
         self._returned: _Returned = collections.deque()
         #: By capacity: idle buffers and when each came back, oldest first.
         self._idle: dict[int, collections.deque[tuple[Buffer, float]]] = collections.defaultdict(
@@ -126,8 +130,18 @@ class CachingAllocator:
         """The part of `used` that is before-images, or is reserved for them."""
         return self._images[self._backend.name]
 
+    @property
+    def derived(self) -> int:
+        """The part of `used` that is derived structures, which are evicted whenever the room is needed."""
+        return self._derived[self._backend.name]
+
     def room(self) -> int:
-        return self.limit - self.used
+        return self.limit - self.used + self.derived
+
+    def may_evict(self, structure: DerivedStructure) -> None:
+        """Take note of a structure whose memory is from `Evictable`."""
+        with self._lock:
+            self._evictable.add(structure)
 
     def empty(self, dtype: DType, shape: Shape) -> View:
         return View(self.lease(math.prod(shape) * dtype.size), dtype, shape)
@@ -136,8 +150,15 @@ class CachingAllocator:
         """As `empty`, but charged as tightly as any tensor of that size, so that a backup fits again."""
         return View(self.lease(math.prod(shape) * dtype.size, sized=tight_capacity), dtype, shape)
 
-    def lease(self, nbytes: int, overdraft: int = 0, sized: Callable[[int], int] = size_class) -> Lease:
-        capacity, owner, name = sized(nbytes), TRACE.get().held, self._backend.name
+    def lease(
+        self,
+        nbytes: int,
+        overdraft: int = 0,
+        sized: Callable[[int], int] = size_class,
+        is_derived: bool = False,
+    ) -> Lease:
+        capacity, name = sized(nbytes), self._backend.name
+        owner = self._derived if is_derived else TRACE.get().held
         with self._lock:
             if self._returned:
                 self._collect()
@@ -175,6 +196,7 @@ class CachingAllocator:
         """Count before-images, unless that would leave less than `headroom`."""
         with self._lock:
             self._collect()
+            self._evict(nbytes + headroom, 0)
             if self._used + nbytes + headroom > self.limit and (headroom or self.images):
                 raise self._images_refusal(f"the write would add {nbytes:,} bytes")
             self._take(nbytes, 0, None)
@@ -233,7 +255,18 @@ class CachingAllocator:
                 self._idle[capacity].append((block, now))
                 self._cached += capacity
 
+    def _evict(self, nbytes: int, overdraft: int) -> None:
+        """Evict structures, largest first, until so many more bytes fit, unless they never would."""
+        if self.limit < self._used + nbytes <= self.limit + overdraft + self.derived:
+            for structure in sorted(self._evictable, key=_negative_size):
+                if self._used + nbytes > self.limit and structure.memory:
+                    counters.count("derived.evicted")
+                    structure.evict()
+                    self._collect()
+
     def _take(self, nbytes: int, overdraft: int, owner: _Owner) -> None:
+        if self._used + nbytes > self.limit:
+            self._evict(nbytes, overdraft)
         used, held = self._used + nbytes, owner.get(self._backend.name, 0) if owner else 0
         if used > self.limit + overdraft:
             raise self._refusal(nbytes, held, overdraft)
@@ -269,6 +302,21 @@ class CachingAllocator:
     def _images_refusal(self, sizes: str) -> FullOfImages:
         cause = f"downloads and searches in progress keep {self.images:,} bytes of overwritten rows"
         return FullOfImages("MEMORY_FULL", f"{sizes}, and {cause}; try again when they end", RETRY_SECONDS)
+
+
+def _negative_size(structure: DerivedStructure) -> int:
+    return -memory.nbytes if (memory := structure.memory) else 0
+
+
+class Evictable:
+    """An `Allocator` for the memory of a derived structure."""
+
+    def __init__(self, memory: CachingAllocator) -> None:
+        self._memory = memory
+        self.room = memory.room
+
+    def empty(self, dtype: DType, shape: Shape) -> View:
+        return View(self._memory.lease(math.prod(shape) * dtype.size, is_derived=True), dtype, shape)
 
 
 class Overdrawn:

@@ -14,17 +14,20 @@ from tensorsift_kernels.view import View
 from tensorsift_server.device.allocator import size_class
 from tensorsift_server.device.device import INLINE_BYTES, Device, to_completion
 from tensorsift_server.device.placement import DevicePool
+from tensorsift_server.errors import quoted
 from tensorsift_server.execute.call import Call
-from tensorsift_server.execute.interpreter import Interpreter, Outcome, check_fits, host_values
+from tensorsift_server.execute.interpreter import Interpreter, Outcome, Underived, check_fits, host_values
 from tensorsift_server.execute.scan_batcher import ScanBatcher
 from tensorsift_server.ir.context import read_scalar
 from tensorsift_server.ir.dtypes import NUMPY_DTYPE, array_of, is_integer
+from tensorsift_server.ir.op import Derivation
 from tensorsift_server.ir.types import Type
 from tensorsift_server.plan.cache import PlanCache
 from tensorsift_server.plan.explain import explain
 from tensorsift_server.plan.memory_bound import Memory, Storage
 from tensorsift_server.plan.program import Program
 from tensorsift_server.plan.steps import Plan, Source
+from tensorsift_server.store.derived_builder import DerivedBuilder
 from tensorsift_server.store.entry import Entry
 from tensorsift_server.store.latches import Reader
 
@@ -37,8 +40,8 @@ class Engine:
     A *snapshot* maps names to entries. While a method runs, the caller holds their locks or a `Reader`.
     """
 
-    def __init__(self, pool: DevicePool, optimise: bool = True) -> None:
-        self.pool = pool
+    def __init__(self, pool: DevicePool, builder: DerivedBuilder, optimise: bool = True) -> None:
+        self.pool, self.builder = pool, builder
         self.plans = PlanCache(optimise)
         self.optimise = optimise
         self._batchers = {device: ScanBatcher(device, pool.host.memory) for device in pool}
@@ -86,19 +89,25 @@ class Engine:
         launch = interpreter.cx.launch
         if reader:
             reader.may_park = not plan.parks_from
+        lacked: list[Underived] = []
         try:
             for traffic in plan.stage_traffic:
-                overlays = INLINE_BYTES if reader and (reader.images or reader.is_parked) else 0
-                if search := await device.run(
-                    interpreter.run_stage, traffic + transfers + overlays, launch, reader
+                traffic += transfers + (INLINE_BYTES if reader and (reader.images or reader.is_parked) else 0)
+                while isinstance(
+                    ended := await device.run(interpreter.run_stage, traffic, launch, reader), Underived
                 ):
-                    await self._batchers[device].run(search)
-                    del search  # Free its mask before the next stage.
+                    lacked.append(ended)
+                    traffic += ended.traffic
+                if ended:
+                    await self._batchers[device].run(ended)
+                    del ended  # Free its mask before the next stage.
         except BaseException:
             interpreter.abandon()
             raise
         finally:
             device.leave(plan.traffic + transfers)
+            for name, structure, _ in lacked:  # Only now, so that a build takes nothing from this call.
+                self.builder.request(name, structure)
         return interpreter.outcome
 
     def explain(
@@ -115,9 +124,13 @@ class Engine:
         storage = {
             name: Storage(e.lease.capacity, e.device.memory.can_grow(e.lease)) for name, e in patched.items()
         }
-        return explain(plan, device.name, arrays, Memory(size_class, remote, storage)).response(
-            plan, device.name
-        )
+        structures = {
+            step.node.position: _describe_structure(step.node.op.derivation, snapshot[step.derives_from])
+            for step in plan.steps
+            if step.derives_from is not None and step.node.op.derivation
+        }
+        report = explain(plan, device.name, arrays, Memory(size_class, remote, storage), structures)
+        return report.response(plan, device.name)
 
     async def offload(self, job: Callable[..., _Result], *arguments: Any) -> _Result:
         """Run slow Python off the event loop. Jobs run one at a time, which bounds their scratch memory."""
@@ -146,6 +159,13 @@ class Engine:
             value = _const_value(view, snapshot[name].device) if slot in const_slots else None
             sources[slot] = Source(Type(view.dtype, view.shape), False, value)
         return sources
+
+
+def _describe_structure(derivation: Derivation, entry: Entry) -> str:
+    if not derivation.structure.bytes_for(entry.view):
+        return ""
+    named = f"the {derivation.structure.kind} of {quoted(entry.name)}"
+    return f", by {named}" if entry.ready(derivation.structure) else f", by a scan until {named} is built"
 
 
 def _transfers(call: Call, snapshot: Mapping[str, Entry], device: Device) -> int:

@@ -10,6 +10,7 @@ from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.execute.call import Call, Result, Sink
 from tensorsift_server.execute.engine import Engine
 from tensorsift_server.execute.transaction import Transaction
+from tensorsift_server.store.derived_builder import DerivedBuilder
 from tensorsift_server.store.store import Store
 
 
@@ -54,7 +55,7 @@ class LocalExecutor:
     def __init__(self, pool: DevicePool, store: Store, optimise: bool = True) -> None:
         self.pool = pool
         self.store = store
-        self.engine = Engine(pool, optimise)
+        self.engine = Engine(pool, DerivedBuilder(store), optimise)
 
     async def run(self, call: Call) -> Result:
         return await Transaction(self.store, call).run(self.perform, self.pool.host)

@@ -17,6 +17,7 @@ from tensorsift_server.execute.call import Call
 from tensorsift_server.execute.search import Search, search_together
 from tensorsift_server.execute.transfer import copy_between
 from tensorsift_server.ir.context import NO_IMAGES, Context, Results
+from tensorsift_server.ir.derived import DerivedStructure
 from tensorsift_server.ir.dtypes import array_of, bytes_of
 from tensorsift_server.ir.literals import fit_into
 from tensorsift_server.ir.op import Role
@@ -25,7 +26,7 @@ from tensorsift_server.ir.patch import PatchSize, to_patch
 from tensorsift_server.ir.selection import Selection
 from tensorsift_server.ir.types import Type, is_known, max_bytes
 from tensorsift_server.ir.values import Fused, Regions, Value, as_view, layout_of
-from tensorsift_server.plan import parking
+from tensorsift_server.plan import parking, traffic
 from tensorsift_server.plan.inference import infer_types
 from tensorsift_server.plan.program import Node, Write
 from tensorsift_server.plan.steps import Method, Plan, Step
@@ -46,6 +47,15 @@ class Outcome(NamedTuple):
     is_detached: bool
     #: The devices of those outputs' buffers that are not on `device`.
     remote: dict[Buffer, Device]
+
+
+class Underived(NamedTuple):
+    """A step must run without the derived structure that the plan's estimates assume."""
+
+    name: str
+    structure: type[DerivedStructure]
+    #: What the step moves instead.
+    traffic: int
 
 
 def host_values(plan: Plan, inputs: Mapping[int, View], host: Allocator) -> dict[int, View]:
@@ -97,8 +107,11 @@ class Interpreter:
         self._remote: dict[int, tuple[View, Device]] = {}
         self._stages = self._run_stages()
 
-    def run_stage(self) -> Search | None:
-        """Run to the end, or to a batched search. The caller runs that before the next stage."""
+    def run_stage(self) -> Search | Underived | None:
+        """Run to the end, or to a batched search. The caller runs that before the next stage.
+
+        After an `Underived`, the same stage goes on, and the caller may move it to a worker that suits it.
+        """
         return next(self._stages, None)
 
     def abandon(self) -> None:
@@ -107,7 +120,7 @@ class Interpreter:
         self._values.clear()
         self._remote.clear()
 
-    def _run_stages(self) -> Generator[Search, None, None]:
+    def _run_stages(self) -> Generator[Search | Underived, None, None]:
         self._allow_parking(False)
         self._bind_sources()
         plan, is_sliced = self._plan, self._plan.traffic > EXPRESS_BYTES or bool(self._remote)
@@ -121,6 +134,8 @@ class Interpreter:
             try:
                 if step.method is Method.SEARCH:
                     yield from self._search(step, may_park)
+                elif step.derives_from is not None:
+                    yield from self._derive(step, step.derives_from)
                 else:
                     self._assign(step, self._evaluate(step))
             except Error as error:
@@ -169,7 +184,7 @@ class Interpreter:
         self._load(step, operands, 0)
         if method is Method.FUSED:
             counters.count("step.fused")
-            return Fused(*types[0], message, operands)  # type: ignore[arg-type]
+            return op.defer(message, cx, types[0], *operands)
         reusable = None
         for at in step.overwritable:
             if operands[at].is_dense and operands[at].shape == types[0].shape:
@@ -207,6 +222,21 @@ class Interpreter:
             counters.count("step.regions")
             return view
         return None
+
+    def _derive(self, step: Step, name: str) -> Iterator[Underived]:
+        """Run a step by a derived structure of the stored tensor, or failing that, by the op's own `run`."""
+        derivation, entry = step.node.op.derivation, self._snapshot[name]
+        assert derivation
+        if entry.device is self._device and (structure := entry.ready(derivation.structure)):
+            operands, types = self._begin(step)
+            self._load(step, operands, 0)
+            results = Results(types, step.wanted)
+            if result := derivation.run(step.node.message, self.cx, results, structure, *operands):
+                return self._assign(step, result)
+        if derivation.structure.bytes_for(entry.view):
+            self._allow_parking(False)
+            yield Underived(name, derivation.structure, traffic.without_structure(step))
+        return self._assign(step, self._evaluate(step))
 
     def _search(self, step: Step, may_park: bool) -> Iterator[Search]:
         fusion, message, cx = step.node.op.fusion, step.node.message, self.cx
@@ -274,10 +304,10 @@ class Interpreter:
                 operands[at] = value if is_read_later or is_read_in_part else as_view(cx, value)
 
     def _with_images(self, step: Step, fused: Fused) -> Fused:
-        """Copy the changed operands of a fused op, apart from a dense table, which a scan overlays itself."""
+        """Copy the changed operands of a fused op, apart from a table that its reader overlays itself."""
         operands = fused.operands.copy()
         for at, operand in enumerate(operands):
-            if type(operand) is View and (at or step.method is not Method.SEARCH or not operand.is_dense):
+            if type(operand) is View and (at or (step.method is Method.SEARCH and not operand.is_dense)):
                 operands[at] = as_view(self.cx, operand)
         return fused._replace(operands=operands)
 

@@ -8,20 +8,20 @@ from tensorsift_server.ir.types import Extent, Extents, Symbol, Typed, bound, di
 
 def require_bool(name: str, x: Typed) -> None:
     if x.dtype != BOOL:
-        raise _bad_dtype(name, x, "bool, such as the result of a comparison")
+        raise bad_dtype(name, x, "bool, such as the result of a comparison")
 
 
 def require_integer(name: str, x: Typed) -> None:
     if not is_integer(x.dtype):
-        raise _bad_dtype(name, x, "an integer dtype")
+        raise bad_dtype(name, x, "an integer dtype")
 
 
 def require_float(name: str, x: Typed) -> None:
     if not x.dtype.is_float:
-        raise _bad_dtype(name, x, "a float dtype")
+        raise bad_dtype(name, x, "a float dtype")
 
 
-def _bad_dtype(name: str, x: Typed, accepted: str) -> InvalidArgument:
+def bad_dtype(name: str, x: Typed, accepted: str) -> InvalidArgument:
     return InvalidArgument("BAD_DTYPE", f"{name} is {NUMPY_DTYPE[x.dtype]}; use {accepted}")
 
 

@@ -4,19 +4,18 @@ import numpy as np
 
 from tensorsift import InvalidArgument
 from tensorsift._shared.dtypes import BFLOAT16, Array
-from tensorsift_kernels.view import DType, Kind
+from tensorsift_kernels.view import UINT64, DType, Kind
 from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY, NUMPY_DTYPE, integer_range
 
 BLOCK = 1 << 16  # Elements converted at a time, which bounds NumPy's temporaries.
-_UINT64 = DType(Kind.UINT, 8)
 
 
 def default_dtype(elements: list[DType]) -> DType:
     """What NumPy would give literals of these dtypes together, except that integers stay integers."""
     if len(set(elements)) == 1:
         return elements[0]
-    if _UINT64 in elements and not any(dtype.is_float for dtype in elements):
-        return _UINT64
+    if UINT64 in elements and not any(dtype.is_float for dtype in elements):
+        return UINT64
     dtypes = [np.float32 if dtype.kind is Kind.BFLOAT else NUMPY_DTYPE[dtype] for dtype in elements]
     return DTYPE_OF_NUMPY[np.result_type(*dtypes)]
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from tensorsift_kernels.view import View
 from tensorsift_server.ir.context import Context, Results, Scan
+from tensorsift_server.ir.derived import DerivedStructure
+from tensorsift_server.ir.values import Fused
 
 
 class Role(enum.Enum):
@@ -48,6 +50,7 @@ class Sharding(enum.Enum):
     #: Each index, or tuple of coordinates, goes to the shard that holds its row.
     GATHER = enum.auto()
     GATHER_ND = enum.auto()
+    GATHER_RAGGED = enum.auto()
     SCATTER = enum.auto()
     #: The distinct rows are fetched, and the op runs on them.
     EMBEDDING_BAG = enum.auto()
@@ -59,6 +62,13 @@ class Sharding(enum.Enum):
     TRANSPOSE = enum.auto()
     #: A result that is stored sharded is made on the shards.
     FULL = enum.auto()
+    #: Each shard reduces its own part, and over the sharded axis, the gateway reduces their results.
+    REDUCTION = enum.auto()
+    CUMSUM = enum.auto()
+    SIZE = enum.auto()
+    #: Each shard searches its own keys, and the gateway merges what they find.
+    INDEX_OF = enum.auto()
+    ISIN = enum.auto()
 
 
 class Search(NamedTuple):
@@ -71,13 +81,30 @@ class Search(NamedTuple):
 
 
 class Fusion(NamedTuple):
-    """Lets an op do the work of the op that produces one operand, which it then gets as a `Fused`."""
+    """Lets an op do the work of the op that produces one operand, and get what that op's `defer` gives."""
 
     operand: str
     #: `(op, producer's message, producer's operand types, *operand types) -> bool`. Plans outlive changes of
     #: extents, so of a shape it may use only the rank, and whether it is empty.
     applies: Callable[..., bool]
     search: Search | None = None
+
+
+class Derivation(NamedTuple):
+    """Lets an op use a derived structure of one operand, when that is a stored tensor."""
+
+    operand: str
+    structure: type[DerivedStructure]
+    #: `(op, *operand types) -> bool`. Of a shape it may use only the rank.
+    applies: Callable[..., bool]
+    #: `(op, context, results, structure, *operands) -> View`, or None to leave the work to the op's `run`.
+    run: Callable[..., Any]
+    #: As `Op.traffic`.
+    traffic: Callable[..., int]
+
+
+def _fused(op: Any, cx: Context, out: Any, *operands: Any) -> Any:
+    return Fused(out.dtype, out.shape, op, list(operands))
 
 
 def _nothing(*_: object) -> int:
@@ -122,6 +149,14 @@ class Op:
     #: Operands that may become `Results.reusable`, in order of preference.
     may_overwrite: tuple[str, ...] = ()
     fusion: Fusion | None = None
+    #: `(op, *operand types) -> bool`: whether it can be one instruction of an expression. Its operands may
+    #: then be `Term`s, and its `defer` gives one. Of a shape it may use nothing.
+    is_elementwise: Callable[..., Any] = _nothing
+    #: `(op, context, result's type, *operands)`: what stands for its result when a reader does its work.
+    defer: Callable[..., Any] = _fused
+    derivation: Derivation | None = None
+    #: `(op) -> str`: what errors and `explain` call it, if not by its name.
+    label: Callable[..., Any] = _nothing
     #: `(op, *operand types) -> bool`: whether a recording of `run` on the CPU can be replayed on other data.
     #: Its Python must read no data, and its kernels' results should change only for bad data.
     is_replayable: Callable[..., Any] = _nothing

@@ -172,12 +172,14 @@ def host_positions(cx: Context, indices: View, shape: Shape, axis: int) -> Array
     return np.where(found < 0, found + extent, found)
 
 
-def out_of_bounds(cx: Context, indices: View, position: int, shape: Shape, axis: int) -> InvalidArgument:
+def out_of_bounds(
+    cx: Context, indices: View, position: int, shape: Shape, axis: int, name: str = "indices"
+) -> InvalidArgument:
     extent = shape[axis]
     accepted = f"use an index in [-{extent}, {extent})" if extent else "it cannot be indexed"
     return InvalidArgument(
         "INDEX_OUT_OF_BOUNDS",
-        f"{quote(cx, 'indices', indices, position)}, but axis {axis} has size {extent}; {accepted}",
+        f"{quote(cx, name, indices, position)}, but axis {axis} has size {extent}; {accepted}",
     )
 
 

@@ -9,8 +9,8 @@ from tensorsift_kernels.view import INT64, View
 from tensorsift_server.ir import checks
 from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.op import Fusion, Op, Role, Sharding
+from tensorsift_server.ir.terms import Term
 from tensorsift_server.ir.types import Symbol, Type, Typed, bound, max_elements, product, shapes_differ
-from tensorsift_server.ir.values import Fused
 from tensorsift_server.ops.compare import is_scalar_comparison, scalar_test
 
 
@@ -26,10 +26,10 @@ def infer(op: pb.CondTake, x: Typed, mask: Typed) -> tuple[Type, Type]:
 
 
 def run(
-    op: pb.CondTake, cx: Context, results: Results, x: View, mask: View | Fused
+    op: pb.CondTake, cx: Context, results: Results, x: View, mask: View | Term
 ) -> tuple[View, View | None]:
-    if isinstance(mask, Fused):
-        tested, test = scalar_test(mask.op, cx, *mask.operands)
+    if isinstance(mask, Term):
+        tested, test = scalar_test(cx, mask)
     else:
         tested, test = cx.dense(mask), NONZERO
     empty = results.empty if results.types[1].dtype == INT64 else None

@@ -100,6 +100,24 @@ def run(
     return out
 
 
+def defer(
+    op: pb.Gather, cx: Context, out: Any, x: View | Overlay, indices: View, axis: Any, fill: Any
+) -> values.Fused:
+    """A gather of rows for `score` to read in place. A bad index is still this op's error."""
+    if fill is None:
+        nothing = cx.empty(x.dtype, (0, x.shape[0], 0)), cx.empty(x.dtype, (0, indices.size, 0))
+        positions = cx.indices(values.as_view(cx, indices)).reshaped((indices.size,))
+        try:
+            cx.backend.gather(cx.launch, nothing[0], positions, nothing[1])
+        except BadElement as bad:
+            raise _indexing.out_of_bounds(cx, values.as_view(cx, indices), bad.position, x.shape, 0) from None
+    return values.Fused(out.dtype, out.shape, op, [x, indices, axis, fill])
+
+
+def is_of_rows(op: pb.Gather, x: Typed, indices: Typed, axis: int | None, fill: object) -> bool:
+    return not is_mask(op, indices) and _axis(op, axis) % len(x.shape) == 0
+
+
 def _take(cx: Context, x: Overlay, axes: range, indices: View, fill: View | None, merged: Shape) -> View:
     """Gather along `axes`, as `[..., count, ...]`. `merged` is the shape of `x` with those as one axis."""
     if fill is None:
@@ -129,6 +147,7 @@ GATHER = Op(
     run,
     optional=("axis_from", "fill"),
     as_view=as_view,
+    defer=defer,
     is_replayable=lambda op, x, indices, *_: not is_mask(op, indices),
     reads_part=_indexing.result_elements,
     traffic=_indexing.sparse_traffic,

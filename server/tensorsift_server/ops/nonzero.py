@@ -7,8 +7,8 @@ from tensorsift_kernels.view import INT64, View
 from tensorsift_server.ir import checks
 from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.op import Fusion, Op, Role, Sharding
+from tensorsift_server.ir.terms import Term
 from tensorsift_server.ir.types import Symbol, Type, Typed, max_elements
-from tensorsift_server.ir.values import Fused
 from tensorsift_server.ops import _key_range
 from tensorsift_server.ops.compare import is_scalar_comparison, scalar_test
 
@@ -18,9 +18,9 @@ def infer(op: pb.NonZero, x: Typed) -> Type:
     return Type(checks.index_dtype(op.index_dtype, *x.shape), (len(x.shape), Symbol(max_elements(x))))
 
 
-def run(op: pb.NonZero, cx: Context, results: Results, x: View | Fused) -> View:
-    if isinstance(x, Fused):
-        tested, test = scalar_test(x.op, cx, *x.operands)
+def run(op: pb.NonZero, cx: Context, results: Results, x: View | Term) -> View:
+    if isinstance(x, Term):
+        tested, test = scalar_test(cx, x)
     else:
         tested, test = cx.dense(x), _key_range.nonzero(x.dtype, op.tolerance)
     dtype = results.types[0].dtype

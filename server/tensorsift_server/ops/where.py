@@ -1,11 +1,12 @@
 """`where`: chooses each element from one of two tensors, by a condition."""
 
 from tensorsift.v1 import ops_pb2 as pb
-from tensorsift_kernels.view import View
+from tensorsift_kernels.expression import Opcode
 from tensorsift_server.ir import checks
-from tensorsift_server.ir.context import Context, Results
-from tensorsift_server.ir.op import Op, Role, Sharding, always
+from tensorsift_server.ir.op import Role
+from tensorsift_server.ir.terms import Term
 from tensorsift_server.ir.types import Type, Typed
+from tensorsift_server.ops._elementwise import elementwise_op
 
 
 def infer(op: pb.Where, condition: Typed, x: Typed, y: Typed) -> Type:
@@ -14,21 +15,10 @@ def infer(op: pb.Where, condition: Typed, x: Typed, y: Typed) -> Type:
     return Type(dtype, checks.broadcast(condition=condition.shape, x=x.shape, y=y.shape))
 
 
-def run(op: pb.Where, cx: Context, results: Results, condition: View, x: View, y: View) -> View:
-    out = cx.output(results)
-    shape = out.shape
-    cx.backend.where(
-        cx.launch, condition.broadcast_to(shape), x.broadcast_to(shape), y.broadcast_to(shape), out
-    )
-    return out
-
-
-WHERE = Op(
+WHERE = elementwise_op(
     "where",
     {"condition": Role.MASK, "x": Role.DATA, "y": Role.DATA},
     infer,
-    run,
+    lambda op, cx, *operands: Term(Opcode.WHERE, *operands),
     may_overwrite=("x", "y"),
-    is_replayable=always,
-    sharding=Sharding.ELEMENTWISE,
 )

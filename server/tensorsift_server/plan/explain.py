@@ -31,11 +31,17 @@ class Report(NamedTuple):
         return response
 
 
-def explain(plan: Plan, device: str, arrays: Mapping[int, Array], memory: Memory) -> Report:
-    """Describe the plan on one device. `arrays` has the values of the host slots whose data came with it."""
+def explain(
+    plan: Plan, device: str, arrays: Mapping[int, Array], memory: Memory, structures: Mapping[int, str]
+) -> Report:
+    """Describe the plan on one device. `arrays` has the values of the host slots whose data came with it.
+
+    `structures` says, by a node's position, how it uses a derived structure.
+    """
     layouts = Layouts(plan, arrays)
     placements = [
         f"on {device}{_choice(step, resolved)}{describe_copies(step, resolved)}"
+        + structures.get(step.node.position, "")
         for step, resolved in zip(plan.steps, layouts.steps, strict=True)
     ]
     writes = []

@@ -14,6 +14,7 @@ from tensorsift_server.ir.overlay import POSITION_BYTES, SPARSE_RATIO
 from tensorsift_server.ir.patch import PatchSize
 from tensorsift_server.ir.selection import BLOCK_GRANULES
 from tensorsift_server.ir.types import Type, is_known, max_bytes, max_elements
+from tensorsift_server.plan.expressions import is_elementwise
 from tensorsift_server.plan.layouts import Layouts, Resolved
 from tensorsift_server.plan.program import Write
 from tensorsift_server.plan.steps import Method, Plan, Step
@@ -86,8 +87,10 @@ class _Simulation:
     def run(self, step: Step, resolved: Resolved) -> None:
         out, method, layouts = step.node.outputs[0], resolved.method, self._layouts
         for at, slot in enumerate(step.operands):
-            if slot is not None and (
-                at in resolved.copies if slot in layouts.patches else not layouts.is_view(slot)
+            if (
+                slot is not None
+                and step.node.roles[at] is not Role.SHAPE
+                and (at in resolved.copies if slot in layouts.patches else not layouts.is_view(slot))
             ):
                 self.allocate(slot, self._copy_bytes(slot))
         if resolved.may_alias:
@@ -96,7 +99,10 @@ class _Simulation:
             self._add_layer(step, resolved.adds)
         if method is Method.FUSED:
             self._alias(out, step.operands)
-            self._fused_temporaries[out] = self._temporaries(step, resolved)
+            shared = SMALL_SCRATCH_BYTES if is_elementwise(step) else 0  # An expression is one kernel.
+            self._fused_temporaries[out] = self._temporaries(step, resolved) - shared
+            if step.node.op.reads_part and not self._is_plain(step.operands[0]):  # It may run after all.
+                self.allocate(out)
         elif method in (Method.KERNEL, Method.SEARCH):
             if resolved.overwrites is not None and step.exact:
                 self._alias(out, [step.operands[resolved.overwrites]])
@@ -127,6 +133,9 @@ class _Simulation:
             if is_shared and (write.name not in plan.patched or self._is_copy_patched(write.slot)):
                 self.allocate(write.slot, self._copy_bytes(write.slot))
             owned.add(write.slot)
+
+    def _is_plain(self, slot: int | None) -> bool:
+        return slot not in self._layouts.patches and self._layouts.is_dense(slot)
 
     def _is_copy_patched(self, slot: int) -> bool:
         """Whether a patched write's chain may have copied the tensor, and then patched or cut that copy."""
@@ -186,8 +195,7 @@ class _Simulation:
         """Dense copies of operands, indices widened to int64, and the kernels' scratch."""
         op, arguments = step.node.op, (step.node.message, step.types, *step.given)
         total = SMALL_SCRATCH_BYTES + self._size_class(op.scratch(*arguments))
-        first = step.operands[0]
-        if op.reads_part and (first in self._layouts.patches or not self._layouts.is_dense(first)):
+        if op.reads_part and not self._is_plain(step.operands[0]):
             count = min(op.reads_part(*arguments), max_elements(step.given[0]) * SPARSE_RATIO)
             total += 2 * self._read_bytes(count, step.given[0])
             total += self._size_class(POSITION_BYTES * max_elements(step.given[1]))
@@ -195,7 +203,7 @@ class _Simulation:
             zip(step.operands, step.node.roles, step.given, strict=True)
         ):
             if slot is not None and isinstance(operand, Type) and role is not Role.SHAPE:
-                total += self._fused_temporaries.get(slot, 0)
+                total += self._fused_temporaries.pop(slot, 0)
                 if not self._layouts.is_dense(slot) and (at or not resolved.in_place):
                     total += self._size_class(max_bytes(operand))
                 if role is Role.INDICES and operand.dtype != INT64:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Set
 
 from tensorsift_server.ir.op import Role
 from tensorsift_server.ir.types import max_bytes
+from tensorsift_server.plan.expressions import is_elementwise
 from tensorsift_server.plan.steps import Method, Plan
 
 #: Any op can read an operand up to this size after it has changed, from a copy with its images put back.
@@ -23,7 +24,9 @@ def whole_reads(plan: Plan, stored: Set[int]) -> Iterator[int]:
     fused: dict[int | None, list[int | None]] = {}
     for number, step in enumerate(plan.steps):
         if step.method is Method.FUSED:  # Its operands are read by a later step.
-            fused[step.node.outputs[0]] = step.operands
+            read = step.operands[1:] if step.node.op.reads_part else step.operands
+            leaves = [leaf for slot in read for leaf in fused.get(slot, [slot])]
+            fused[step.node.outputs[0]] = list(dict.fromkeys(leaves)) if is_elementwise(step) else leaves
             continue
         reads_part = step.node.op.reads_part or step.method is Method.VIEW
         whole: list[int | None] = []

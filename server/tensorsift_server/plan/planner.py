@@ -5,8 +5,10 @@ import dataclasses
 from collections.abc import Mapping
 
 from tensorsift_kernels import counters
+from tensorsift_server.ir.op import Role
 from tensorsift_server.ir.types import max_elements
 from tensorsift_server.plan import traffic
+from tensorsift_server.plan.expressions import broadcasts, fuse_expressions, is_elementwise
 from tensorsift_server.plan.inference import retyped_step, typed_plan
 from tensorsift_server.plan.program import Program
 from tensorsift_server.plan.steps import Method, Plan, Source, Step
@@ -18,7 +20,8 @@ def make_plan(program: Program, sources: Mapping[int, Source], optimise: bool = 
     kept = [*program.outputs, *(write.slot for write in program.writes)]
     if optimise:
         _drop_unused(plan, kept)
-        _fuse(plan, kept)
+        _fuse(plan, [*kept, *fuse_expressions(plan, kept)])
+        _choose_structures(plan)
         _choose_views(plan)
         _choose_patches(plan, kept)
         _find_final_steps(plan, kept)
@@ -37,7 +40,7 @@ def rebind(plan: Plan, sources: Mapping[int, Source]) -> Plan | None:
     """A copy of the plan for stored tensors whose first extents have changed.
 
     The steps that they reach are validated and typed again, and every choice is kept. Fusion may depend on
-    whether a tensor is empty, so if that changes for any value, this gives None.
+    whether a value is empty or is broadcast, so if either changes, this gives None.
     """
     types = list(plan.types)
     changed = {slot for slot in plan.program.stored.values() if types[slot] != sources[slot].type}
@@ -59,6 +62,8 @@ def rebind(plan: Plan, sources: Mapping[int, Source]) -> Plan | None:
         steps=[steps[step.node.position] for step in plan.steps],
         dropped=[steps[step.node.position] for step in plan.dropped],
     )
+    if broadcasts(rebound) != broadcasts(plan):
+        return None
     traffic.estimate(rebound)
     return rebound
 
@@ -75,7 +80,10 @@ def _drop_unused(plan: Plan, kept: list[int]) -> None:
 
 
 def _fuse(plan: Plan, kept: list[int]) -> None:
-    """Fuse each producer into its only reader, where the reader's op can do the work of both."""
+    """Fuse each producer into its only reader, where the reader's op can do the work of both.
+
+    The slots of `kept` are computed in full.
+    """
     readers = [0] * len(plan.types)
     for slot in [*kept, *(slot for step in plan.steps for slot in step.operands if slot is not None)]:
         readers[slot] += 1
@@ -93,11 +101,19 @@ def _fuse(plan: Plan, kept: list[int]) -> None:
                         step.is_batched = producer.operands[0] in plan.program.stored.values()
 
 
+def _choose_structures(plan: Plan) -> None:
+    names: dict[int | None, str] = {slot: name for name, slot in plan.program.stored.items()}
+    for step in plan.steps:
+        if (derivation := step.node.op.derivation) and derivation.applies(step.node.message, *step.given):
+            step.derives_from = names.get(step.operands[step.node.fields.index(derivation.operand)])
+
+
 def _choose_views(plan: Plan) -> None:
     """An op may yield a view only if its other operands, such as indices, can be read on the host."""
     for step in plan.steps:
         others = [slot for at, slot in enumerate(step.operands) if at and at not in step.numbers]
-        if step.node.op.as_view and all(slot is None or slot in plan.on_host for slot in others):
+        may_view = step.node.op.as_view and step.method is Method.KERNEL and not is_elementwise(step)
+        if may_view and all(slot is None or slot in plan.on_host for slot in others):
             step.method = Method.VIEW
 
 
@@ -125,7 +141,11 @@ def _choose_patches(plan: Plan, kept: list[int]) -> None:
         if out in producers and op.as_patch and out not in read_whole:
             step.method = Method.PATCH
         reads_part = op.reads_part or step.method in (Method.PATCH, Method.VIEW)
-        read_whole.update(step.operands[1:] if reads_part else step.operands)
+        read = [
+            slot if role is not Role.SHAPE else None
+            for slot, role in zip(step.operands, step.node.roles, strict=True)
+        ]
+        read_whole.update(read[1:] if reads_part else read)
 
 
 def _find_final_steps(plan: Plan, kept: list[int]) -> None:
@@ -162,9 +182,12 @@ def _allow_overwrites(plan: Plan, last_use: dict[int, int]) -> None:
     for slot, number in last_use.items():
         for root in plan.roots[slot]:
             busy_until[root] = max(number, busy_until.get(root, 0))
+    fused = {step.node.outputs[0] for step in plan.steps if step.method is Method.FUSED}
     for number, step in enumerate(plan.steps):
         for field in step.node.op.may_overwrite:
             at = step.node.fields.index(field)
+            if step.operands[at] in fused or step.method is Method.FUSED:
+                continue
             roots = [frozenset() if slot is None else plan.roots[slot] for slot in step.operands]
             own = roots.pop(at)
             if all(busy_until[root] == number for root in own) and all(map(own.isdisjoint, roots)):

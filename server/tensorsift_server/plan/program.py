@@ -41,7 +41,7 @@ class Node(NamedTuple):
     outputs: tuple[int, ...]
 
     def __str__(self) -> str:
-        return f"node {self.position} ({self.op.name})"
+        return f"node {self.position} ({self.op.label(self.message) or self.op.name})"
 
     def locate(self, error: Error) -> Error:
         """A copy of `error` that carries and names this node."""

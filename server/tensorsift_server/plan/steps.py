@@ -35,7 +35,7 @@ class Method(enum.Enum):
 
     #: The op's `run`, which launches kernels.
     KERNEL = enum.auto()
-    #: Not at all: its only reader does the work.
+    #: Not at all: its only reader, or the last step of its expression, does the work.
     FUSED = enum.auto()
     #: One scan of a table, which does the work of this step and of the one that is fused into it.
     SEARCH = enum.auto()
@@ -62,11 +62,13 @@ class Step:
     #: Whether anything reads each result.
     wanted: tuple[bool, ...] = ()
     method: Method = Method.KERNEL
-    #: The two ends of a fusion: the reader of a FUSED step, and the node that is fused into this step.
+    #: The node that does the work of a FUSED step, and the node that this step's `Fusion` takes in.
     fused_into: Node | None = None
     fused_from: Node | None = None
     #: Whether it is a SEARCH of a stored table. Such a scan may be shared with other calls.
     is_batched: bool = False
+    #: The stored name whose derived structure it uses, if that has one.
+    derives_from: str | None = None
     #: Whether it is a VIEW of the first elements of a tensor that is being patched.
     is_prefix: bool = False
     #: Whether each of its results is one output of the program, and is used for nothing else.

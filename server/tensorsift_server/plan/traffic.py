@@ -1,5 +1,7 @@
 """Estimates the bytes that a plan moves, which decides the threads that run it."""
 
+import dataclasses
+
 from tensorsift._shared.wire import MAX_MESSAGE_BYTES
 from tensorsift_server.ir.op import Role
 from tensorsift_server.ir.overlay import POSITION_BYTES, SPARSE_RATIO
@@ -65,6 +67,11 @@ def of_step(step: Step, stored: set[int]) -> int:
     return _step_traffic(step, _operand_bytes(step), stored)
 
 
+def without_structure(step: Step) -> int:
+    """The traffic of a step whose derived structure is not there, which the plan's estimates leave out."""
+    return of_step(dataclasses.replace(step, derives_from=None), set())
+
+
 def _operand_bytes(step: Step) -> list[int]:
     return [
         max_bytes(operand) if isinstance(operand, Type) and role is not Role.SHAPE else 0
@@ -82,6 +89,9 @@ def _step_traffic(step: Step, sizes: list[int], stored: set[int]) -> int:
         )
     if step.method is Method.VIEW and (op.always_view or step.is_prefix):
         return 0
+    if step.derives_from is not None and op.derivation:
+        at = step.node.fields.index(op.derivation.operand)
+        return op.derivation.traffic(*arguments) + sum(sizes) - sizes[at]
     if not op.traffic:
         return sum(sizes) + sum(map(max_bytes, step.types))
     traffic = op.traffic(*arguments)

@@ -151,8 +151,9 @@ class Metrics(Collector):
             memory, stored, images = device.memory, device.memory.stored, device.memory.images
             uses = {
                 "stored": stored,
-                "working": max(0, memory.used - stored - images),
+                "working": max(0, memory.used - stored - images - memory.derived),
                 "images": images,
+                "derived": memory.derived,
                 "pooled": memory.cached,
             }
             for use, nbytes in uses.items():

@@ -62,7 +62,7 @@ class Service:
         request.grant.check_name(name)
         if name in store.pending_names():
             raise pending_error(name)
-        return pb.GetTensorResponse(tensor=store.catalogue.get(name).info()).SerializeToString()
+        return pb.GetTensorResponse(tensor=store.catalogue.get(name).full_info()).SerializeToString()
 
     async def list_tensors(self, raw: bytes, request: Request) -> bytes:
         query = _parse(pb.ListTensorsRequest, raw)
@@ -75,7 +75,9 @@ class Service:
         if pending := [name for name in store.pending_names() if name.startswith(prefix)]:
             raise pending_error(min(pending))
         entries = store.catalogue.listed(prefix, query.page_token)
-        page = pb.ListTensorsResponse(tensors=[entry.info() for entry in itertools.islice(entries, size)])
+        page = pb.ListTensorsResponse(
+            tensors=[entry.full_info() for entry in itertools.islice(entries, size)]
+        )
         if next(entries, None):
             page.next_page_token = page.tensors[-1].name
         return _serialise(page, request)

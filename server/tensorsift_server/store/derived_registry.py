@@ -7,11 +7,10 @@ from collections.abc import Iterable, Mapping
 
 from tensorsift_kernels.backend import DeviceError
 from tensorsift_server.device.allocator import CachingAllocator
-from tensorsift_server.device.device import Device
 from tensorsift_server.errors import quoted
 from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.derived import DerivedStructure
 from tensorsift_server.ir.patch import Patch
-from tensorsift_server.store.derived import DerivedStructure
 from tensorsift_server.store.entry import Entry
 
 log = logging.getLogger(__name__)
@@ -26,6 +25,8 @@ class DerivedRegistry:
         self.owners: dict[str, Entry] = {}
 
     def attach(self, entry: Entry, structure: DerivedStructure) -> None:
+        if old := entry.derived.get(structure.kind):
+            old.evict()
         entry.derived[structure.kind] = structure
         self.owners[entry.name] = entry
 
@@ -47,7 +48,7 @@ class DerivedRegistry:
                 job = functools.partial(self._try_update, structure, entry, patch)
                 is_current = await entry.device.run_now(job, patch.rows.values.nbytes)
             if not is_current:
-                entry.derived.pop(kind, None)
+                entry.derived.pop(kind, structure).evict()
         if not entry.derived:
             self.owners.pop(entry.name, None)
 
@@ -67,19 +68,13 @@ class DerivedRegistry:
     def drop(self, names: Iterable[str]) -> None:
         for name in names:
             if owner := self.owners.pop(name, None):
-                owner.derived.clear()  # A snapshot may keep the entry for a while.
-
-    def drop_device(self, device: Device) -> int:
-        """Drop the structures of every tensor on `device`, and return the capacity of their leases."""
-        owners = {name: owner for name, owner in self.owners.items() if owner.device is device}
-        structures = [structure for owner in owners.values() for structure in owner.derived.values()]
-        self.drop(owners)
-        return sum(lease.capacity for structure in structures for lease in structure.leases)
+                while owner.derived:
+                    owner.derived.popitem()[1].evict()
 
     def _move_to(self, entry: Entry) -> None:
-        entry.derived.update(self.owners[entry.name].derived)
-        self.drop([entry.name])
-        self.owners[entry.name] = entry
+        old, self.owners[entry.name] = self.owners[entry.name], entry
+        entry.derived.update(old.derived)
+        old.derived.clear()  # A snapshot may keep the entry for a while.
 
     def _try_update(self, structure: DerivedStructure, entry: Entry, patch: Patch) -> bool:
         """Catches failures on the worker: in a future, a traceback would keep the structure's memory."""

@@ -7,8 +7,8 @@ from tensorsift.v1 import tensor_pb2
 from tensorsift_kernels.view import View
 from tensorsift_server.device.allocator import CachingAllocator, Lease
 from tensorsift_server.device.device import Device
+from tensorsift_server.ir.derived import DerivedStructure
 from tensorsift_server.ir.dtypes import CODE
-from tensorsift_server.store.derived import DerivedStructure
 
 ENTRY_BYTES = 1024  # An entry's Python objects and its slots in the catalogue, apart from its name.
 
@@ -40,6 +40,20 @@ class Entry:
     @property
     def lease(self) -> Lease:
         return cast(Lease, self.view.buffer)
+
+    def ready(self, kind: type[DerivedStructure]) -> DerivedStructure | None:
+        """Its structure of that kind, if calls can use it."""
+        structure = self.derived.get(kind.kind)
+        return structure if structure and structure.is_ready else None
+
+    def full_info(self) -> tensor_pb2.TensorInfo:
+        """`info`, with its derived structures."""
+        info = self.info()
+        for kind, structure in self.derived.items():
+            if memory := structure.memory:
+                capacity = cast(Lease, memory.buffer).capacity
+                info.derived.add(kind=kind, memory_bytes=capacity, ready=structure.is_built)
+        return info
 
     def info(self) -> tensor_pb2.TensorInfo:
         view = self.view

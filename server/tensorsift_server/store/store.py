@@ -30,10 +30,10 @@ from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.device.scheduler import EXPRESS
 from tensorsift_server.errors import quoted
 from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.derived import DerivedStructure
 from tensorsift_server.ir.patch import Patch
 from tensorsift_server.plan.program import Expiry, ReadWriteSet
 from tensorsift_server.store.catalogue import Catalogue
-from tensorsift_server.store.derived import DerivedStructure
 from tensorsift_server.store.derived_registry import DerivedRegistry
 from tensorsift_server.store.entry import Entry, new_entry
 from tensorsift_server.store.images import ImageSaver
@@ -75,7 +75,7 @@ class Store:
         self.catalogue = Catalogue(host)
         self.journal = journal
         self.latches = Latches()
-        self._host = host
+        self.host = host
         self._locks = NameLocks()
         self._images = ImageSaver(self.latches, host)
         #: The names that have been shortened, and may have memory or disk space to give back.
@@ -143,7 +143,7 @@ class Store:
     def new_entry(
         self, name: str, view: View, device: Device, etag: str, expires: float | None, damage: str = ""
     ) -> Entry:
-        return new_entry(self._host, name, view, device, etag, expires, damage)
+        return new_entry(self.host, name, view, device, etag, expires, damage)
 
     async def prepare(self, changes: Iterable[Change]) -> tuple[list[Entry], dict[str, Patch]]:
         """Reserve all the memory that a commit needs, and return its entries and patches, not yet visible."""
@@ -195,10 +195,10 @@ class Store:
         return self.journal.prepared_txns()
 
     def attach_derived(self, entry: Entry, structure: DerivedStructure) -> bool:
-        """Give `entry` a structure that was computed from it, in place of any other of that kind.
+        """Give `entry` a structure, in place of any other of that kind.
 
         Returns False, and does nothing, unless the entry is still its name's current version and no commit
-        has begun to change its buffer. The builder needs a lock or a reader only while it reads the tensor.
+        has begun to change its buffer.
         """
         name = entry.name
         is_changing = self.latches.is_exclusive(name) or name in self.pending_names()
@@ -206,13 +206,6 @@ class Store:
             return False
         self._derived.attach(entry, structure)
         return True
-
-    def drop_derived(self, device: Device) -> int:
-        """Drop all of a device's derived structures, and return the bytes of its budget that they took.
-
-        The memory of a structure that a running call is using returns once that call has finished with it.
-        """
-        return self._derived.drop_device(device)
 
     async def restore(self, pool: DevicePool) -> None:
         """Load what the journal recorded before this process started."""
@@ -356,13 +349,13 @@ class Store:
             await self._images.save(entry.name, patch, device)
         if values.size:
             counters.count("commit.in_place")
-            cx = Context(device.backend, device.memory, self._host)
+            cx = Context(device.backend, device.memory, self.host)
             await device.run_now(functools.partial(patch.rows.apply, cx, entry.view), values.nbytes)
 
     async def _copy_patched(self, device: Device, patch: Patch, spare: int) -> View:
         nbytes = patch.size * patch.dtype.size
         lease = device.memory.lease(nbytes + (spare if 2 * (nbytes + spare) < device.memory.room() else 0))
-        view, cx = View(lease, patch.dtype, patch.shape), Context(device.backend, device.memory, self._host)
+        view, cx = View(lease, patch.dtype, patch.shape), Context(device.backend, device.memory, self.host)
         await device.run(functools.partial(patch.write, cx, view), 2 * nbytes, cx.launch)
         return view
 

@@ -90,7 +90,9 @@ template <class T, class F> Handler atomic(F) {
     for (int lane = WARP; lane--;) {
       if (!(lanes >> lane & 1)) continue;
       T &target = *reinterpret_cast<T *>(locate(lane)), old = target;
-      target = F()(old, T(warp.row(in.operands[2])[lane]));
+      T operand = warp.row(in.operands[2])[lane];
+      if constexpr (std::is_invocable_v<F, T, T>) target = F()(old, operand);
+      else target = F()(old, operand, T(warp.row(in.operands[3])[lane]));
       warp.row(in.operands[0])[lane] = old;
     }
   };
@@ -100,6 +102,7 @@ template <class T> Handler decode_atomic(const Opcode &op) {
   if (op.has("add")) return atomic<T>(OF_TWO(a + b));
   if (op.has("min")) return atomic<T>(OF_TWO(a < b ? a : b));
   if (op.has("max")) return atomic<T>(OF_TWO(a > b ? a : b));
+  if (op.has("cas")) return atomic<T>(OF_THREE(a == b ? c : a));
   return op.has("exch") ? atomic<T>(OF_TWO(b)) : nullptr;
 }
 

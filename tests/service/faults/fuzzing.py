@@ -306,7 +306,9 @@ class Fuzzer:
             message = getattr(node.op, op.name)
             for field in message.DESCRIPTOR.fields:
                 current, role = getattr(message, field.name), op.roles.get(field.name)
-                if field.name in op.optional and self.chance(0.6):
+                if (
+                    field.name in op.optional or (op.name, field.name) == ("reduction", "dtype")
+                ) and self.chance(0.6):
                     continue
                 if role:
                     several = _is_list(message, field)
@@ -321,7 +323,9 @@ class Fuzzer:
                         self.mutate_field(current.add())
                 elif field.name == "axes":
                     current.extend(self.rng.permutation(len(common)).tolist())
-                elif field.name in ("k", "dtype", "relation") or self.chance(0.4):
+                elif field.name == "over":
+                    current.axes.extend(self.rng.permutation(len(common))[: self.pick([0, 1, 2])].tolist())
+                elif field.name in ("k", "dtype", "relation", "function") or self.chance(0.4):
                     setattr(message, field.name, self.value(field))
             node.outputs.extend(f"{len(request.nodes)}.{result}" for result in range(op.results))
             request.nodes.append(node)

@@ -10,7 +10,7 @@ import numpy as np
 from tensorsift_kernels import counters
 from tensorsift_kernels.backend import KeyRange
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
-from tensorsift_kernels.cpu.ops.match import (
+from tensorsift_kernels.cpu.ops.bitmap import (
     SECTION_ITEMS,
     SECTION_WORDS,
     WORD_BITS,

@@ -72,7 +72,7 @@ def _copy_to_dense(work: Work, x: Ptr[T], x_layout: Layout, out: Ptr[T], streami
         for at in range(start, stop, CHUNK_ITEMS):
             count = min(CHUNK_ITEMS, stop - at)
             if streaming:
-                chunk = recast(read_chunk(x, source, count, stage, at - start), np.int8)
+                chunk = recast(read_chunk(x, source, count, stage, at - start, CHUNK_ITEMS), np.int8)
                 copy_run(recast(out + at, np.int8), chunk, count * item_bytes(x), True)
             else:
                 copy_dense(x, source, count, out + at)

@@ -17,9 +17,8 @@ import numpy as np
 
 from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import Ptr, T
-from tensorsift_kernels.cpu.ops.cast import cast
 from tensorsift_kernels.cpu.ops.copy import copy, reorder_if_transposed
-from tensorsift_kernels.cpu.ops.where import where
+from tensorsift_kernels.cpu.ops.elementwise.interpreter import cast, where
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import inline, int64s, kernel, routine
 from tensorsift_kernels.cpu.runtime.memory import allocate, host_bytes

@@ -1,5 +1,6 @@
 """`Cpu`: the state that CPU ops share."""
 
+import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -29,6 +30,7 @@ class Cpu:
         self.part_bytes = PART_BYTES
         self.stream_bytes = STREAM_BYTES
         self._loaded: dict[tuple[Kernel, tuple[str, ...]], Callable[..., Any]] = {}
+        self._addresses: dict[tuple[Kernel, tuple[str, ...]], int] = {}
 
     @functools.cached_property
     def thread_pool(self) -> ThreadPool:
@@ -40,3 +42,10 @@ class Cpu:
         if function is None:
             function = self._loaded[kernel, variant] = kernel.load(variant, self.level, launch)
         return launch.wrap_kernel(function) if launch.wrap_kernel else function
+
+    def address_of(self, kernel: Kernel, launch: Launch, *variant: str) -> int:
+        """The address of one specialisation, for a table that another kernel calls it from."""
+        if (address := self._addresses.get((kernel, variant))) is None:
+            function: Any = self.load(kernel, launch, *variant)
+            address = self._addresses[kernel, variant] = ctypes.cast(function, ctypes.c_void_p).value or 0
+        return address

@@ -21,7 +21,7 @@ from numba.extending import intrinsic, register_jitable
 from tensorsift_kernels.compiler.pool import COMPILE_POOL
 from tensorsift_kernels.compiler.signature import Template
 from tensorsift_kernels.cpu.runtime import object_code, target
-from tensorsift_kernels.cpu.runtime.llvm import Lowering
+from tensorsift_kernels.cpu.runtime.llvm import I64, Lowering
 from tensorsift_kernels.launch import Launch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -119,3 +119,15 @@ def invoke(_: Any, entry: Any, arguments: Any) -> Lowering:
         builder.call(builder.bitcast(args[0], kind.as_pointer()), values)
 
     return types.void(entry, arguments), emit
+
+
+@intrinsic
+def invoke_at(_: Any, entry: Any, arguments: Any) -> Lowering:
+    """As `invoke`, for a kernel that returns an int64, and whose address is from `Cpu.address_of`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = cgutils.unpack_tuple(builder, args[1])
+        kind = ir.FunctionType(I64, [value.type for value in values])
+        return builder.call(builder.inttoptr(args[0], kind.as_pointer()), values)
+
+    return types.int64(types.int64, arguments), emit

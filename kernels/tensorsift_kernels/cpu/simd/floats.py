@@ -12,7 +12,7 @@ Every vector level gives the same bits. A NaN stays a NaN of its sign.
 """
 
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,14 +23,25 @@ from numba.extending import intrinsic
 from tensorsift_kernels.cpu.runtime import target
 from tensorsift_kernels.cpu.runtime.kernel import inline
 from tensorsift_kernels.cpu.runtime.llvm import I32, Lowering, call
-from tensorsift_kernels.cpu.simd.shuffle import shuffle
-from tensorsift_kernels.cpu.simd.vector import Vec, VecType, convert, minimum, reinterpret, select, suffix
+from tensorsift_kernels.cpu.simd.shuffle import halves, shuffle
+from tensorsift_kernels.cpu.simd.vector import (
+    Vec,
+    VecType,
+    convert,
+    item_bytes,
+    minimum,
+    reinterpret,
+    select,
+    signed,
+    suffix,
+)
 from tensorsift_kernels.view import DType, Kind
 
 FLOAT16, BFLOAT16 = "uint16", "int16"
 FLOATS = ("float32", FLOAT16, BFLOAT16, "float64")
 
 _SIGN, _INFINITY, _QUIET = 0x8000_0000, 0x7F80_0000, 0x0040_0000  # Fields of a float32.
+_DOUBLE_NAN = 0x7FF8 << 48
 _DROPPED = 13  # How many more fraction bits float32 has than float16.
 _REBIAS = (127 - 15) << 23  # The difference between their exponent biases, in a float32's exponent field.
 _HALF_NORMAL, _HALF_INFINITY, _HALF_NAN = 0x0400, 0x7C00, 0x7E00
@@ -71,13 +82,13 @@ def narrow(_: Any, vec: Any, like: Any) -> Lowering:
 
 @intrinsic
 def sum_lanes(_: Any, vec: Any) -> Lowering:
-    """The sum of the float lanes, by adding halves. Their count is a power of two."""
+    """The sum of the lanes, by adding halves. Their count is a power of two."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        total = args[0]
+        total, add = args[0], builder.fadd if isinstance(vec.dtype, types.Float) else builder.add
         while half := total.type.count // 2:
             picks = (ir.VectorType(I32, half)(list(range(at, at + half))) for at in (0, half))
-            total = builder.fadd(*(builder.shuffle_vector(total, total, pick) for pick in picks))
+            total = add(*(builder.shuffle_vector(total, total, pick) for pick in picks))
         return builder.extract_element(total, I32(0))
 
     return vec.dtype(vec), emit
@@ -100,13 +111,13 @@ def add_pairs(_: Any, x: Any, y: Any) -> Lowering:
 @intrinsic
 def fma(_: Any, x: Any, y: Any, total: Any) -> Lowering:
     """`x * y + total`, rounded once. An x86 without FMA rounds twice, to avoid a library call per lane."""
+    return total(total, total, total), lambda context, builder, _, args: _emit_fma(builder, *args)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if platform.machine() == "x86_64" and not target.building.has("fma"):
-            return builder.fadd(builder.fmul(args[0], args[1]), args[2])
-        return call(builder, f"llvm.fma.{suffix(args[0].type)}", args[0].type, *args)
 
-    return total(total, total, total), emit
+def _emit_fma(builder: Any, x: Any, y: Any, total: Any) -> Any:
+    if platform.machine() == "x86_64" and not target.building.has("fma"):
+        return builder.fadd(builder.fmul(x, y), total)
+    return call(builder, f"llvm.fma.{suffix(x.type)}", x.type, x, y, total)
 
 
 @intrinsic
@@ -126,6 +137,22 @@ def square_root(_: Any, vec: Any) -> Lowering:
     )
 
 
+def polynomial(coefficients: Mapping[int, Sequence[float]]) -> Any:
+    """An intrinsic for a polynomial, whose coefficients are by the bits of a lane, highest power first."""
+
+    @intrinsic
+    def evaluate(_: Any, vec: Any) -> Lowering:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            total, *rest = (args[0].type([number] * vec.lanes) for number in coefficients[vec.dtype.bitwidth])
+            for coefficient in rest:
+                total = _emit_fma(builder, total, args[0], coefficient)
+            return total
+
+        return vec(vec), emit
+
+    return evaluate
+
+
 @intrinsic
 def widen_deinterleaved(_: Any, vec: Any) -> Lowering:
     """bfloat16 as float32, with the even lanes before the odd ones. Other floats are unchanged.
@@ -143,6 +170,15 @@ def widen_deinterleaved(_: Any, vec: Any) -> Lowering:
         return builder.bitcast(both, context.get_value_type(signature.return_type))
 
     return VecType(types.float32, vec.lanes)(vec), emit
+
+
+@intrinsic
+def narrow_deinterleaved(_: Any, vec: Any, like: Any) -> Lowering:
+    """The inverse of `widen` after `widen_deinterleaved`. Any NaN must be `canonical`."""
+    if like.dtype != types.int16:
+        steps = [_half_conversions()[1]] if like.dtype == types.uint16 else []
+        return VecType(like.dtype, vec.lanes)(vec, like), _emit_steps(steps)
+    return VecType(like.dtype, vec.lanes)(vec, like), _emit_steps([_to_bfloat16_pairs])
 
 
 @intrinsic
@@ -186,8 +222,8 @@ def _half_conversions() -> tuple[Any, Any]:
 @intrinsic
 def _extend_half(_: Any, vec: Any) -> Lowering:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        halves = builder.bitcast(args[0], ir.VectorType(ir.HalfType(), vec.lanes))
-        return builder.fpext(halves, ir.VectorType(ir.FloatType(), vec.lanes))
+        floats = builder.bitcast(args[0], ir.VectorType(ir.HalfType(), vec.lanes))
+        return builder.fpext(floats, ir.VectorType(ir.FloatType(), vec.lanes))
 
     return VecType(types.float32, vec.lanes)(vec), emit
 
@@ -195,10 +231,23 @@ def _extend_half(_: Any, vec: Any) -> Lowering:
 @intrinsic
 def _truncate_half(_: Any, vec: Any) -> Lowering:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        halves = builder.fptrunc(args[0], ir.VectorType(ir.HalfType(), vec.lanes))
-        return builder.bitcast(halves, ir.VectorType(ir.IntType(16), vec.lanes))
+        rounded = builder.fptrunc(args[0], ir.VectorType(ir.HalfType(), vec.lanes))
+        return builder.bitcast(rounded, ir.VectorType(ir.IntType(16), vec.lanes))
 
     return VecType(types.uint16, vec.lanes)(vec), emit
+
+
+@inline
+def canonical(vec: Vec) -> Vec:
+    """float32 or float64 lanes, with every NaN made the positive quiet one. Hardware differs in its own."""
+    return nan_where(vec != vec, vec)
+
+
+@inline
+def nan_where(mask: Vec, vec: Vec) -> Vec:
+    """Put that NaN in the lanes of `mask`. This works on integers, since LLVM takes any NaN for any other."""
+    nan = _INFINITY | _QUIET if item_bytes(vec) == 4 else _DOUBLE_NAN
+    return reinterpret(select(mask, nan, signed(vec)), vec)
 
 
 @inline
@@ -234,6 +283,13 @@ def _from_bfloat16(vec: Vec) -> Vec:
 def _to_bfloat16(vec: Vec) -> Vec:
     bits = reinterpret(vec, np.uint32)
     return convert(select(vec != vec, (bits | _QUIET) >> 16, _shift_to_even(bits, 16)), np.int16)
+
+
+@inline
+def _to_bfloat16_pairs(vec: Vec) -> Vec:
+    bits = reinterpret(vec, np.uint32)
+    evens, odds = halves(bits + 0x7FFF + (bits >> 16 & 1))
+    return reinterpret(evens >> 16 | odds & 0xFFFF_0000, np.int16)
 
 
 @inline

@@ -44,6 +44,12 @@ def read_ahead(x: Ptr[T], count: int) -> None:
 
 
 @inline
+def prefetch_lines(x: Ptr[T], count: int) -> None:
+    for at in range(0, count, per_line(x)):
+        prefetch(x + at)
+
+
+@inline
 def write_ahead(out: Ptr[T], count: int) -> None:
     """Prefetch ahead of a sequential write of `count` items. A store that straddles lines waits for both."""
     for at in range(0, count, per_line(out)):

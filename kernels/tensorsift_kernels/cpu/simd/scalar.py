@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -33,6 +34,18 @@ def bit_length(_: Any, bits: Any) -> Lowering:
 def logical_shift_right(_: Any, bits: Any, count: Any) -> Lowering:
     """`bits >> count`, filling with zeros."""
     return types.int64(types.int64, types.int64), lambda context, builder, _, args: builder.lshr(*args)
+
+
+@intrinsic
+def multiply_high(_: Any, left: Any, right: Any) -> Lowering:
+    """The top half of an unsigned 128-bit product."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        double = ir.IntType(128)
+        product = builder.mul(*(builder.zext(arg, double) for arg in args))
+        return builder.trunc(builder.lshr(product, double(64)), I64)
+
+    return types.int64(types.int64, types.int64), emit
 
 
 @intrinsic

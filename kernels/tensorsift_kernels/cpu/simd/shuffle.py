@@ -235,13 +235,26 @@ def join(_: Any, x: Any, y: Any) -> Lowering:
 
 
 @intrinsic
+def halves(_: Any, vec: Any) -> Lowering:
+    """The inverse of `join`."""
+    half = vec.lanes // 2
+    result = types.UniTuple(VecType(vec.dtype, half), 2)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        parts = [shuffle(builder, args[0], args[0], range(first, first + half)) for first in (0, half)]
+        return context.make_tuple(builder, result, parts)
+
+    return result(vec), emit
+
+
+@intrinsic
 def unzip(_: Any, vec: Any) -> Lowering:
     """The even lanes, and the odd ones."""
     result = types.UniTuple(VecType(vec.dtype, vec.lanes // 2), 2)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        halves = [shuffle(builder, args[0], args[0], range(first, vec.lanes, 2)) for first in (0, 1)]
-        return context.make_tuple(builder, result, halves)
+        parts = [shuffle(builder, args[0], args[0], range(first, vec.lanes, 2)) for first in (0, 1)]
+        return context.make_tuple(builder, result, parts)
 
     return result(vec), emit
 

@@ -77,11 +77,11 @@ def _scalar_type(like: Any) -> Any:
 # ---- Operators
 
 
-def _emit_arithmetic(signed: str, unsigned: str, floating: str) -> Callable[..., Any]:
+def _emit_arithmetic(on_signed: str, on_unsigned: str, floating: str) -> Callable[..., Any]:
     def emit(builder: Any, dtype: Any, x: Any, y: Any) -> Any:
         if isinstance(dtype, types.Float):
             return getattr(builder, floating)(x, y)
-        return getattr(builder, signed if getattr(dtype, "signed", False) else unsigned)(x, y)
+        return getattr(builder, on_signed if getattr(dtype, "signed", False) else on_unsigned)(x, y)
 
     return emit
 
@@ -174,6 +174,17 @@ def address(_: Any, pointer: Any) -> Lowering:
 
 
 @intrinsic
+def pointer_to(_: Any, like: Any, location: Any) -> Lowering:
+    """The inverse of `address`."""
+    result = types.CPointer(_scalar_type(like))
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[1], context.get_value_type(result))
+
+    return result(like, types.int64), emit
+
+
+@intrinsic
 def recast(_: Any, pointer: Any, like: Any) -> Lowering:
     """The same address, as a pointer to another type."""
     result = types.CPointer(_scalar_type(like))
@@ -201,6 +212,16 @@ def stack(_: Any, like: Any, count: Any) -> Lowering:
 def poll(_: Any, flag: Any) -> Lowering:
     """Read an int64 that another thread may change."""
     return types.int64(flag), lambda context, builder, _, args: builder.load_atomic(args[0], "monotonic", 8)
+
+
+@intrinsic
+def compare_and_swap(_: Any, word: Any, expected: Any, new: Any) -> Lowering:
+    """Atomically replace an int64 if it is as expected. Returns what it was."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.extract_value(builder.cmpxchg(*args, "monotonic"), 0)
+
+    return types.int64(word, types.int64, types.int64), emit
 
 
 # ---- Loads and stores
@@ -306,15 +327,15 @@ def convert(_: Any, vec: Any, like: Any) -> Lowering:
     result = VecType(dtype, vec.lanes)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        signed, widens = getattr(source, "signed", False), dtype.bitwidth > getattr(source, "bitwidth", 1)
+        is_signed, widens = getattr(source, "signed", False), dtype.bitwidth > getattr(source, "bitwidth", 1)
         if isinstance(source, types.Float) and isinstance(dtype, types.Float):
             change = builder.fpext if widens else builder.fptrunc
         elif isinstance(source, types.Float):
             change = builder.fptosi if dtype.signed else builder.fptoui
         elif isinstance(dtype, types.Float):
-            change = builder.sitofp if signed else builder.uitofp
+            change = builder.sitofp if is_signed else builder.uitofp
         else:
-            change = (builder.sext if signed else builder.zext) if widens else builder.trunc
+            change = (builder.sext if is_signed else builder.zext) if widens else builder.trunc
         return change(args[0], context.get_value_type(result))
 
     return result(vec, like), emit
@@ -328,6 +349,27 @@ def reinterpret(_: Any, vec: Any, like: Any) -> Lowering:
     return result(vec, like), lambda context, builder, _, args: builder.bitcast(
         args[0], context.get_value_type(result)
     )
+
+
+def _as_integers(prefix: str) -> Any:
+    @intrinsic
+    def as_integers(_: Any, vec: Any) -> Lowering:
+        result = VecType(getattr(types, f"{prefix}{vec.dtype.bitwidth}"), vec.lanes)
+        return result(vec), lambda context, builder, _, args: builder.bitcast(
+            args[0], context.get_value_type(result)
+        )
+
+    return as_integers
+
+
+#: The same bits, as integers of the lanes' size.
+signed, unsigned = _as_integers("int"), _as_integers("uint")
+
+
+@intrinsic
+def lane_count(_: Any, vec: Any) -> Lowering:
+    """How many lanes a vector has, as a constant."""
+    return types.literal(vec.lanes)(vec), lambda *_: I64(vec.lanes)
 
 
 @intrinsic

@@ -129,15 +129,15 @@ def read(x: Ptr[T], cursor: Cursor, count: int, stage: Ptr[T]) -> Ptr[T]:
 
 
 @inline
-def read_chunk(x: Ptr[T], cursor: Cursor, count: int, stage: Ptr[T], done: int) -> Ptr[T]:
-    """As `read`, for a chunk that is `done` elements after a `seek`, and a stage of `STAGE_ITEMS`.
+def read_chunk(x: Ptr[T], cursor: Cursor, count: int, stage: Ptr[T], done: int, chunk: int) -> Ptr[T]:
+    """As `read`, for up to `chunk` elements that lie `done` after a `seek`, and a stage of twice as many.
 
     A scalar, or one short row that repeats, is staged only once, with enough repeats for a chunk to start on
-    any of its items. Merged axes have no two zero strides side by side.
+    any of its items. No chunk is longer than the first. Merged axes have no two zero strides side by side.
     """
     period = cursor[WIDTH] if cursor[STEP] else 1
-    if cursor[RANK] > 2 or cursor[PITCH] or period > CHUNK_ITEMS:
+    if cursor[RANK] > 2 or cursor[PITCH] or period > chunk:
         return read(x, cursor, count, stage)
     if not done:
-        copy_dense(x, cursor, count + period - 1 if count == CHUNK_ITEMS else count, stage)
+        copy_dense(x, cursor, count + period - 1, stage)
     return stage + done % period

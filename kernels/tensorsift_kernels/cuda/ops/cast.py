@@ -11,11 +11,10 @@ import numpy as np
 
 from tensorsift_kernels.compiler.signature import WORDS, Ptr, T
 from tensorsift_kernels.cuda.ops.indices import FirstBad, element_check
-from tensorsift_kernels.cuda.primitives.dtypes import magnitude_of, word_type
+from tensorsift_kernels.cuda.primitives.dtypes import word_type
 from tensorsift_kernels.cuda.primitives.intrinsics import (
     address_of,
     atomic_min,
-    bits_of,
     from_bits,
     grid_thread,
     grid_threads,
@@ -26,14 +25,14 @@ from tensorsift_kernels.cuda.primitives.intrinsics import (
     unsigned_less,
 )
 from tensorsift_kernels.cuda.runtime.device import Gpu
-from tensorsift_kernels.cuda.runtime.kernel import inline, kernel
+from tensorsift_kernels.cuda.runtime.kernel import inline, int64, kernel
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import DType, Kind, View
 
 _FINITE, _INFINITE, _NAN = range(3)
 
 
-class _Format(NamedTuple):
+class Format(NamedTuple):
     """The encoding of a dtype."""
 
     kind: int
@@ -53,15 +52,15 @@ class _Number(NamedTuple):
     category: int
 
 
-def _format_of(dtype: DType) -> _Format:
+def format_of(dtype: DType) -> Format:
     top = dtype.magnitude_mask
     if dtype.is_float:
         infinity = dtype.infinity_bits
         fraction_bits = (top ^ infinity).bit_length()
-        return _Format(Kind.FLOAT, dtype.size, fraction_bits, infinity >> fraction_bits + 1, infinity)
+        return Format(Kind.FLOAT, dtype.size, fraction_bits, infinity >> fraction_bits + 1, infinity)
     if dtype.kind is Kind.INT:
-        return _Format(*dtype, limit=top, negative_limit=top + 1)
-    return _Format(*dtype, limit=2 * top + 1)
+        return Format(*dtype, limit=top, negative_limit=top + 1)
+    return Format(*dtype, limit=2 * top + 1)
 
 
 def cast(gpu: Gpu, launch: Launch, x: View, out: View) -> None:
@@ -75,21 +74,21 @@ def convert_indices(gpu: Gpu, launch: Launch, x: View, out: View) -> None:
 
 
 def _run(gpu: Gpu, launch: Launch, x: View, out: View, first_bad: View | None) -> None:
-    formats = _format_of(x.dtype), _format_of(out.dtype)
+    formats = format_of(x.dtype), format_of(out.dtype)
     gpu.run(launch, _cast[word_type(x)], gpu.blocks_for(x.size), x, out, x.size, *formats, first_bad)
 
 
 @inline
-def _decompose(x: Ptr[T], source: _Format) -> _Number:
-    item = x[0]
+def _decompose(item: int, source: Format) -> _Number:
+    width = 8 * source.size
     negative = 1 if item < 0 else 0
     if source.kind == Kind.BOOL:
         return _Number(0, 1 if item else 0, 0, _FINITE)
     if source.kind == Kind.UINT:
-        return _Number(0, bits_of(item), 0, _FINITE)
+        return _Number(0, item & shift_right(-1, 64 - width), 0, _FINITE)
     if source.kind == Kind.INT:
         return _Number(negative, from_bits(np.int64, 0 - item if negative else item), 0, _FINITE)
-    bits = magnitude_of(item, x)
+    bits = item & ~(-1 << width - 1)
     category = _FINITE if bits < source.limit else _INFINITE if bits == source.limit else _NAN
     field = max(bits >> source.fraction_bits, 1)  # Denormals share the lowest normal exponent.
     magnitude = bits - (field - 1 << source.fraction_bits)
@@ -105,7 +104,7 @@ def _drop_bits(magnitude: int, count: int) -> int:
 
 
 @inline
-def _to_float(number: _Number, target: _Format) -> int:
+def _to_float(number: _Number, target: Format) -> int:
     """The bits of the nearest float, with ties to even."""
     bits = 0
     if number.category != _FINITE:
@@ -120,7 +119,7 @@ def _to_float(number: _Number, target: _Format) -> int:
 
 
 @inline
-def _to_integer(number: _Number, target: _Format) -> tuple[int, bool]:
+def _to_integer(number: _Number, target: Format) -> tuple[int, bool]:
     """The number truncated and saturated, and whether it was out of range."""
     magnitude, limit = number.magnitude, target.negative_limit if number.negative else target.limit
     too_big = (number.category != _FINITE) | (number.exponent > leading_zeros(magnitude))
@@ -134,21 +133,26 @@ def _to_integer(number: _Number, target: _Format) -> tuple[int, bool]:
     return -magnitude if number.negative else magnitude, too_big
 
 
+@inline
+def converted(item: int, source: Format, target: Format) -> tuple[int, bool]:
+    """The bits of an element in another dtype, and whether it was out of range. `item` is a signed word."""
+    number = _decompose(item, source)
+    if target.kind == Kind.BOOL:
+        return 1 if number.magnitude else 0, False
+    if target.kind == Kind.FLOAT:
+        return _to_float(number, target), False
+    return _to_integer(number, target)
+
+
 @kernel(T=WORDS)
 def _cast(
-    x: Ptr[T], out: Ptr[np.int8], count: int, source: _Format, target: _Format, first_bad: FirstBad
+    x: Ptr[T], out: Ptr[np.int8], count: int, source: Format, target: Format, first_bad: FirstBad
 ) -> None:
     """Convert `count` elements. With a null `first_bad`, integers saturate and nothing is reported."""
     for i in steps(grid_thread(), count, grid_threads()):
-        number = _decompose(x + i, source)
-        if target.kind == Kind.BOOL:
-            bits = 1 if number.magnitude else 0
-        elif target.kind == Kind.FLOAT:
-            bits = _to_float(number, target)
-        else:
-            bits, too_big = _to_integer(number, target)
-            if too_big and address_of(first_bad):
-                atomic_min(first_bad, i)
+        bits, too_big = converted(int64(x[i]), source, target)
+        if too_big and address_of(first_bad):
+            atomic_min(first_bad, i)
         if target.size == 8:
             pointer_to(np.int64, out)[i] = bits
         elif target.size == 4:

@@ -7,14 +7,16 @@ with the best of the earlier slabs.
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorsift_kernels.backend import Metric, Relation, SkippedRows
-from tensorsift_kernels.cuda.ops.compare import compare
+from tensorsift_kernels.backend import Metric, SkippedRows
+from tensorsift_kernels.cuda.ops.elementwise.interpreter import elementwise
 from tensorsift_kernels.cuda.ops.gather import put_rows
-from tensorsift_kernels.cuda.ops.score.dispatch import TILE_ROWS, score
+from tensorsift_kernels.cuda.ops.score.dispatch import score
+from tensorsift_kernels.cuda.ops.score.tiles import TILE_ROWS
 from tensorsift_kernels.cuda.ops.topk.dispatch import TopK
 from tensorsift_kernels.cuda.ops.topk.keys import key_order
 from tensorsift_kernels.cuda.ops.topk.packed_keys import variant_for
 from tensorsift_kernels.cuda.runtime.device import Gpu
+from tensorsift_kernels.expression import Instruction, Opcode
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import BOOL, INT64, Shape, View
 
@@ -76,7 +78,8 @@ def _without(gpu: Gpu, launch: Launch, mask: View | None, rows: NDArray[np.int64
     unskipped = line.reshaped(shape[1:]).broadcast_to(shape)
     if mask is None:
         return unskipped
-    compare(gpu, launch, Relation.AND, mask, unskipped, both := empty(BOOL, shape))
+    both = empty(BOOL, shape)
+    elementwise(gpu, launch, (Instruction(Opcode.AND, BOOL, (0, 1)),), (mask, unskipped), both)
     return both
 
 

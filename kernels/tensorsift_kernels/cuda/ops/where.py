@@ -1,4 +1,7 @@
-"""`where`. A thread reads 16 bytes of both `x` and `y`, and chooses between them in registers."""
+"""`where`. A thread reads 16 bytes of both `x` and `y`, and chooses between them in registers.
+
+The interpreter of expressions can do the same, but in accesses of only four items when those are narrow.
+"""
 
 import numpy as np
 
@@ -7,9 +10,9 @@ from tensorsift_kernels.cuda.primitives.dtypes import word_type
 from tensorsift_kernels.cuda.primitives.intrinsics import grid_thread, grid_threads, local, per_chunk, steps
 from tensorsift_kernels.cuda.primitives.strided import (
     Layout,
+    chunk_layout,
     load_chunk,
     locate,
-    run_elementwise,
     store_chunk,
 )
 from tensorsift_kernels.cuda.runtime.device import Gpu
@@ -19,7 +22,8 @@ from tensorsift_kernels.view import View
 
 
 def where(gpu: Gpu, launch: Launch, condition: View, x: View, y: View, out: View) -> None:
-    run_elementwise(gpu, launch, _where[word_type(x)], (condition, x, y, out))
+    layout = chunk_layout(condition, x, y, out, item_bytes=x.dtype.size)
+    gpu.run(launch, _where[word_type(x)], gpu.blocks_for(layout.chunks), condition, x, y, out, layout)
 
 
 @kernel(T=WORDS)

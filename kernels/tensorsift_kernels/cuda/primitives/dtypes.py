@@ -6,7 +6,14 @@ import numpy as np
 
 from tensorsift_kernels.backend import KeyRange
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, Ptr, T
-from tensorsift_kernels.cuda.primitives.intrinsics import bits_of, from_bits, size_of, unsigned_less
+from tensorsift_kernels.cuda.primitives.intrinsics import (
+    as_type_of,
+    bits_of,
+    from_bits,
+    size_of,
+    unsigned_less,
+    widen,
+)
 from tensorsift_kernels.cuda.runtime.kernel import inline
 from tensorsift_kernels.view import DType, Kind, View
 
@@ -45,6 +52,16 @@ def order_of(dtype: DType) -> Order:
 def magnitude_of(item: Any, like: Ptr[T]) -> Any:
     """The item without its sign bit."""
     return item & ~(-1 << 8 * size_of(like) - 1)
+
+
+@inline
+def float_of(word: Any, kind: int, size: int, like: Any) -> Any:
+    """The float of that kind and size whose bits are in `word`, as a float32 or a float64, by `like`."""
+    value = from_bits(like, word)
+    if size == 2:
+        half = widen(from_bits(np.int16, word)) if kind == Kind.BFLOAT else widen(from_bits(np.uint16, word))
+        return as_type_of(value, half)
+    return value
 
 
 @inline

@@ -10,7 +10,7 @@ Numba has no 16-bit floats, so, as on the CPU, **uint16 holds float16 and int16 
 
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -336,6 +336,15 @@ atomic_min = _atomic("min", "umin")
 atomic_max = _atomic("max", "umax")
 
 
+@intrinsic
+def compare_and_swap(_: Any, word: Any, expected: Any, new: Any) -> _Lowering:
+    """Atomically replace an int64 if it is as expected. Returns what it was."""
+    return _lowering(
+        types.int64(word, types.int64, types.int64),
+        lambda b, *values: b.extract_value(b.cmpxchg(*values, "monotonic"), 0),
+    )
+
+
 # Barriers and warp operations
 
 
@@ -485,6 +494,21 @@ def divide(_: Any, left: Any, right: Any) -> _Lowering:
 @intrinsic
 def square_root(_: Any, value: Any) -> _Lowering:
     return _lowering(value(value), lambda b, item: _rounded(b, "sqrt", item))
+
+
+def polynomial(coefficients: Mapping[int, Sequence[float]]) -> Any:
+    """An intrinsic for a polynomial, whose coefficients are by the bits of its float, highest power first."""
+
+    def declare(_: Any, value: Any) -> _Lowering:
+        def emit(builder: Any, x: Any) -> Any:
+            total, *rest = map(x.type, coefficients[value.bitwidth])
+            for coefficient in rest:
+                total = _rounded(builder, "fma", total, x, coefficient)
+            return total
+
+        return _lowering(value(value), emit)
+
+    return intrinsic(declare)
 
 
 def _wide_type(dtype: Any) -> Any:

@@ -5,7 +5,7 @@ reads or writes it in one access wherever that operand's chunk is whole, contigu
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorsift_kernels import counters
 from tensorsift_kernels.compiler.signature import Ptr, T, U
@@ -18,9 +18,7 @@ from tensorsift_kernels.cuda.primitives.intrinsics import (
     size_of,
     store_vector,
 )
-from tensorsift_kernels.cuda.runtime.device import Gpu
-from tensorsift_kernels.cuda.runtime.kernel import Int64s, Variant, inline
-from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.cuda.runtime.kernel import Int64s, inline
 from tensorsift_kernels.view import Shape, View, merge_axes
 
 _OPERANDS = 4
@@ -70,14 +68,6 @@ def layout_of(shape: Shape, *strides: Shape, length: int = 1) -> Layout:
 def chunk_layout(*views: View, item_bytes: int) -> Layout:
     """The layout of views of one shape, in chunks that hold 16 bytes of items of `item_bytes`."""
     return layout_of(views[0].shape, *(view.strides for view in views), length=CHUNK_BYTES // item_bytes)
-
-
-def run_elementwise(
-    gpu: Gpu, launch: Launch, variant: Variant, views: tuple[View, ...], *settings: Any
-) -> None:
-    """Queue a kernel whose parameters are views of one shape, their `Layout`, and then `settings`."""
-    layout = chunk_layout(*views, item_bytes=max(view.dtype.size for view in views))
-    gpu.run(launch, variant, gpu.blocks_for(layout.chunks), *views, layout, *settings)
 
 
 @inline

@@ -101,8 +101,8 @@ class Gpu:
     def run(self, launch: Launch, kernel: Kernel | Variant, blocks: int, *arguments: Any) -> None:
         """Queue a kernel on this thread's stream, unless the launch is cancelled or `blocks` is 0.
 
-        A pointer's argument is a `View`, None for null, or a short list of integers, which is uploaded as
-        int64s. Integers are taken modulo 2**64.
+        A pointer's argument is a `View`, None for null, or a short list of integers and views, which is
+        uploaded as int64s. Integers are taken modulo 2**64.
         """
         launch.check()
         if not blocks:
@@ -160,7 +160,10 @@ class _Arguments:
                 self._add(argument)
             elif isinstance(argument, list):
                 self.words.append(self._tables_address + 8 * len(self.tables))
-                self.tables += [item & _WORD_MASK for item in argument]
+                self.views += [item for item in argument if isinstance(item, View)]
+                self.tables += [
+                    item.address if isinstance(item, View) else item & _WORD_MASK for item in argument
+                ]
             elif isinstance(argument, float):
                 self.words += struct.unpack("Q", struct.pack("d", argument))
             else:

@@ -32,6 +32,7 @@ else:
 
 #: Truncates to 32 bits, where arithmetic takes one instruction and one register in place of two.
 int32: Callable[[Any], int] = cast(Any, np.int32)
+int64: Callable[[Any], int] = cast(Any, np.int64)
 
 WARP = 32
 THREADS = 256  #: The size of every block. A block of this size fits however many registers a thread uses.

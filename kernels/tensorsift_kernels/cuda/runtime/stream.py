@@ -15,7 +15,7 @@ from tensorsift_kernels.cuda.runtime.memory import Context
 from tensorsift_kernels.view import Buffer, View
 
 STAGE_BYTES = 2 << 20  # About 100 µs of a PCIe link, which hides the cost of the calls around it.
-TABLE_BYTES = 8 << 10  # Room for one launch's list arguments: a few words for each of 32 axes.
+TABLE_BYTES = 16 << 10  # Room for one launch's list arguments, such as the longest expression on 32 axes.
 _MAX_PARAMETERS = 512  # The 4 KiB of parameters that every card accepts.
 # Queued work retains its buffers. Past either limit the thread waits, which returns them to the budget.
 RETAINED_BYTES, RETAINED_BUFFERS = 64 << 20, 1024

@@ -13,6 +13,8 @@ from tensorsift_server.plan.steps import Plan, Step
 
 #: A value on the gateway may be held three times: whole, as the shards' parts, and as a subprogram's input.
 COPIES = 3
+#: The rules for which every shard sends as much as the whole result.
+_MERGED = (Sharding.TOPK, Sharding.REDUCTION, Sharding.INDEX_OF, Sharding.ISIN)
 
 
 def explain(plan: Plan, sharding: PlanSharding, shards: int, piped: Container[int]) -> Report:
@@ -70,7 +72,7 @@ def _scratch_bytes(step: Step, sharding: PlanSharding, shards: int) -> int:
     ]
     positions = sum(map(max_elements, unsharded))
     if step.node.outputs[0] not in axes:
-        positions += max_elements(step.types[0]) * (2 * shards if op.sharding is Sharding.TOPK else 1)
+        positions += max_elements(step.types[0]) * (2 * shards if op.sharding in _MERGED else 1)
     if op.sharding in (Sharding.EMBEDDING_BAG, Sharding.SCATTER):  # A whole row for each index.
         table, indices = step.given[:2]
         row_bytes = max_bytes(table) // max(bound(table.shape[0]), 1)

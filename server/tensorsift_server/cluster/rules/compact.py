@@ -58,12 +58,7 @@ async def _nonzero(op: pb.NonZero, context: RuleContext, x: ShardedValue) -> lis
 async def fetch_nonzero(context: RuleContext, x: ShardedValue, dtype: DType, tolerance: float = 0) -> Array:
     """Compute `nonzero(x)` on the shards, and merge the coordinates on the gateway."""
     message = pb.NonZero(tolerance=tolerance)
-    fetched = await context.shards.fetch(
-        {
-            shard: context.apply("nonzero", message, x.parts[shard])
-            for shard in context.partitioning.shards_holding(x.extent)
-        }
-    )
+    fetched = await context.fetch_from_holders(x, lambda part: context.apply("nonzero", message, part))
     count = sum(local.shape[1] for (local,) in fetched.values())
     out = context.empty(dtype, (len(x.shape), count))
 

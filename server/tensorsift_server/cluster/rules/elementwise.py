@@ -12,6 +12,7 @@ from tensorsift_server.cluster.rules.rule import (
     RuleContext,
     ShardingRule,
     no_rule_error,
+    partition,
     require_unsharded,
 )
 from tensorsift_server.ir.dtypes import is_integer
@@ -75,9 +76,9 @@ async def _full(op: pb.Full, context: RuleContext, value: Operand) -> list[Shard
 
 def _score_axis(op: pb.Score, shape: Extents, table: OperandSpec, queries: OperandSpec) -> int:
     require_unsharded(queries=queries)
-    if table.axis:
+    if table.axis == len(table.shape) - 1:
         raise no_rule_error("scoring a table that is sharded by its columns", "shard it by its rows")
-    return len(shape) - 1
+    return 0 if len(table.shape) == 3 and not table.axis else len(shape) - 1
 
 
 async def _score(op: pb.Score, context: RuleContext, table: ShardedValue, queries: Any) -> list[ShardedValue]:
@@ -86,7 +87,10 @@ async def _score(op: pb.Score, context: RuleContext, table: ShardedValue, querie
     await context.run_on_host(
         lambda: query_batch(op, cx, cx.upload(queries.array), dtype), queries.array.nbytes
     )
-    return context.map_shards(lambda shard: context.apply_same_op(table.parts[shard], queries))
+    own = [queries] * len(table.parts)
+    if len(table.shape) == 3 and not table.axis:
+        own = await partition(context.host, context.partitioning, queries, 0)
+    return context.map_shards(lambda shard: context.apply_same_op(table.parts[shard], own[shard]))
 
 
 ELEMENTWISE = ShardingRule(_elementwise_axis, _elementwise)

@@ -22,9 +22,11 @@ from tensorsift_server.cluster.rules.rule import (
     require_unsharded,
     with_extents,
 )
+from tensorsift_server.ir.selection import expand
 from tensorsift_server.ir.types import Extents, Type
 from tensorsift_server.ops import _indexing, embedding_bag
 from tensorsift_server.ops.gather import is_mask
+from tensorsift_server.ops.gather_ragged import checked_runs
 
 _LARGEST_INDEX = np.iinfo(np.int64).max
 
@@ -192,6 +194,29 @@ async def _gather_nd(
     return [Constant(out)]
 
 
+def _gather_ragged_axis(
+    op: object, shape: Extents, values: OperandSpec, starts: OperandSpec, lengths: OperandSpec
+) -> None:
+    require_unsharded(starts=starts, lengths=lengths)
+    if values.axis:
+        raise no_rule_error("taking runs of a tensor that is sharded by its columns", "shard it by its rows")
+
+
+async def _gather_ragged(
+    op: object, context: RuleContext, values: ShardedValue, starts: Constant, lengths: Constant
+) -> list[Expr]:
+    cx = context.host_context()
+    firsts, counts = await context.run_on_host(
+        lambda: checked_runs(cx, values, cx.upload(starts.array), cx.upload(lengths.array)),
+        starts.array.size * POSITION_BYTES,
+    )
+    rows, offsets = await context.run_on_host(
+        lambda: (expand(firsts, counts)[1], counts.cumsum() - counts),
+        (int(counts.sum()) + len(counts)) * POSITION_BYTES,
+    )
+    return [Constant(await fetch_rows(context, values, rows)), Constant(offsets)]
+
+
 def _embedding_bag_axis(
     op: object,
     shape: Extents,
@@ -238,6 +263,7 @@ async def _embedding_bag(
 
 GATHER = ShardingRule(_gather_axis, _gather, "fetched from the shards that hold its rows")
 GATHER_ND = ShardingRule(_gather_nd_axis, _gather_nd, GATHER.merge_text)
+GATHER_RAGGED = ShardingRule(_gather_ragged_axis, _gather_ragged, GATHER.merge_text)
 EMBEDDING_BAG = ShardingRule(
     _embedding_bag_axis, _embedding_bag, "pooled from the distinct rows, which are fetched from the shards"
 )

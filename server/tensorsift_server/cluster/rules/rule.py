@@ -143,16 +143,21 @@ class RuleContext:
             return [x] * self.partitioning.shard_count
         return await partition(self.host, self.partitioning, x, from_end)
 
+    async def fetch_from_holders(
+        self, x: ShardedValue, results: Callable[[Expr], Sequence[Expr]]
+    ) -> dict[int, list[Array]]:
+        """Fetch `results(part)` from each shard that holds any of `x`."""
+        holders = self.partitioning.shards_holding(x.extent)
+        return await self.shards.fetch({shard: results(x.parts[shard]) for shard in holders})
+
     async def part_shapes(self, x: ShardedValue) -> dict[int, Shape]:
         """Compute `x` on every shard that holds any of it, and fetch none of its elements.
 
         That raises any error in computing `x`. Returns the shape of each part, with 0 for the sharded axis.
         """
         no_elements = [pb.Subscript(range={})] * x.axis + [pb.Subscript(range={"stop": 0})]
-        message, holders = pb.Slice(subscripts=no_elements), self.partitioning.shards_holding(x.extent)
-        fetched = await self.shards.fetch(
-            {shard: self.apply("slice", message, x.parts[shard]) for shard in holders}
-        )
+        message = pb.Slice(subscripts=no_elements)
+        fetched = await self.fetch_from_holders(x, lambda part: self.apply("slice", message, part))
         return {shard: empty.shape for shard, (empty,) in fetched.items()}
 
 

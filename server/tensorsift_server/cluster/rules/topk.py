@@ -8,7 +8,7 @@ import numpy as np
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels import counters
-from tensorsift_kernels.view import DType
+from tensorsift_kernels.view import DType, Shape
 from tensorsift_server.cluster.expr import Constant, Expr, ShardedValue
 from tensorsift_server.cluster.rules.elementwise import align_operands, shared_axis
 from tensorsift_server.cluster.rules.rule import (
@@ -17,6 +17,7 @@ from tensorsift_server.cluster.rules.rule import (
     OperandSpec,
     RuleContext,
     ShardingRule,
+    require_unsharded,
     with_extents,
 )
 from tensorsift_server.ir.dtypes import NUMPY_DTYPE, integer_range
@@ -25,8 +26,15 @@ from tensorsift_server.ops import topk
 
 
 def _topk_axis(
-    op: pb.TopK, shape: Extents, x: OperandSpec, k: object, axis: int | None, mask: OperandSpec | None
+    op: pb.TopK,
+    shape: Extents,
+    x: OperandSpec,
+    k: object,
+    axis: int | None,
+    mask: OperandSpec | None,
+    exclude: OperandSpec | None,
 ) -> int | None:
+    require_unsharded(exclude=exclude)
     sharded_axis = shared_axis(x.shape, x, mask)
     return None if sharded_axis == topk.axis_of(op, axis) % len(shape) else sharded_axis
 
@@ -38,18 +46,25 @@ async def _topk(
     given_k: int | None,
     given_axis: int | None,
     mask: Operand | None,
+    exclude: Constant | None,
 ) -> Sequence[ShardedValue | Expr]:
     k, axis = op.k if given_k is None else given_k, topk.axis_of(op, given_axis) % len(x.shape)
     sharded_axis = shared_axis(x.shape, x, mask)
     parts = await align_operands(context, x.shape, sharded_axis, x, mask)
+    if exclude is not None:
+        routed = await _route_points(context, x.shape, sharded_axis, exclude)
+        parts = [(*part, points) for part, points in zip(parts, routed, strict=True)]
+    is_masked = mask is not None or exclude is not None
 
-    def apply_topk(k: int, index_dtype: Any, x: Expr, mask: Expr | None) -> list[Expr]:
+    def apply_topk(
+        k: int, index_dtype: Any, x: Expr, mask: Expr | None, exclude: Expr | None = None
+    ) -> list[Expr]:
         message = pb.TopK(k=min(k, topk.NO_INDEX), axis=axis, smallest=op.smallest, index_dtype=index_dtype)
-        return context.apply("topk", message, x, None, None, mask)
+        return context.apply("topk", message, x, None, None, mask, exclude)
 
     if axis != sharded_axis:
         results = context.map_shards(lambda shard: apply_topk(k, op.index_dtype, *parts[shard]))
-        return results if mask is None else await _pad_to_longest(op, context, results, axis)
+        return await _pad_to_longest(op, context, results, axis) if is_masked else results
 
     counters.count("cluster.topk.pushdown")
     extent = x.shape[axis]
@@ -67,7 +82,7 @@ async def _topk(
     values, rows = await context.run_on_host(
         lambda: _sort_by_row(context, candidates, axis), count * POSITION_BYTES
     )
-    is_candidate = None if mask is None else Constant(rows != topk.NO_INDEX)
+    is_candidate = Constant(rows != topk.NO_INDEX) if is_masked else None
     best, positions = await context.compute(apply_topk(k, None, Constant(values), is_candidate))
     indices = context.empty(context.types[1].dtype, best.shape)
 
@@ -78,6 +93,21 @@ async def _topk(
 
     await context.run_on_host(renumber, positions.size * POSITION_BYTES)
     return [Constant(best), Constant(indices)]
+
+
+async def _route_points(context: RuleContext, shape: Shape, axis: int, exclude: Constant) -> list[Constant]:
+    """For each shard, the excluded coordinates that lie in its part."""
+
+    def route() -> list[Constant]:
+        cx = context.host_context()
+        points = topk.excluded_points(cx, shape, cx.upload(exclude.array))
+        own = [points[:0]] * context.partitioning.shard_count
+        for shard, (positions, local) in context.partitioning.route(points[:, axis]).items():
+            own[shard] = points[positions]
+            own[shard][:, axis] = local
+        return list(map(Constant, own))
+
+    return await context.run_on_host(route, exclude.array.size * POSITION_BYTES)
 
 
 def _sort_by_row(context: RuleContext, candidates: dict[int, list[Array]], axis: int) -> tuple[Array, Array]:

@@ -7,11 +7,13 @@ from tensorsift_kernels.cpu.runtime.device import SPLIT_BYTES
 from tensorsift_server.execute.compiled.scratch import GiveUp, Scratch
 from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.dtypes import array_of
+from tensorsift_server.ir.op import Derivation
 from tensorsift_server.ir.types import Type, max_bytes, max_elements
-from tensorsift_server.ir.values import Fused
 from tensorsift_server.plan import traffic
 from tensorsift_server.plan.inference import retyped_step
 from tensorsift_server.plan.steps import Method, Plan, Step
+from tensorsift_server.store.catalogue import Catalogue
+from tensorsift_server.store.entry import Entry
 
 MAX_TRAFFIC = SPLIT_BYTES  # Of one run. More would be worth a second thread.
 TYPINGS = 16  # A step remembers its results' types for this many combinations of its operands' shapes.
@@ -21,9 +23,11 @@ TYPING_BYTES = 640
 class StepLaunch:
     """Validates and types a step once for each combination of shapes."""
 
-    def __init__(self, plan: Plan, step: Step, cx: Context, scratch: Scratch, budget: int) -> None:
+    def __init__(
+        self, plan: Plan, step: Step, cx: Context, scratch: Scratch, catalogue: Catalogue, budget: int
+    ) -> None:
         self._step, self._stored = step, set(plan.program.stored.values())
-        self._cx, self._scratch, self._budget = cx, scratch, budget
+        self._cx, self._scratch, self._catalogue, self._budget = cx, scratch, catalogue, budget
         self._typings: dict[Hashable, tuple[Results, int]] = {}
 
     def run(self, values: list[Any]) -> None:
@@ -41,12 +45,14 @@ class StepLaunch:
             operands[at] = given if isinstance(given, int) else array_of(operands[at]).item()
         result: Any
         if step.method is Method.FUSED:
-            result = Fused(*results.types[0], message, operands)  # type: ignore[call-arg]
+            result = op.defer(message, cx, results.types[0], *operands)
         elif step.method is Method.SEARCH and op.fusion and (search := op.fusion.search):
             scan = search.prepare(message, cx, results, *operands)
             if scan.values.size:
                 cx.backend.search(cx.launch, *scan)
             result = search.finish(message, cx, results, scan)
+        elif step.derives_from is not None and op.derivation:
+            result = self._derive(op.derivation, self._catalogue.get(step.derives_from), results, operands)
         elif op.always_view and op.as_view and (view := op.as_view(message, results.types[0], *operands)):
             result = view
         else:
@@ -56,6 +62,16 @@ class StepLaunch:
         else:
             for slot, value in zip(step.node.outputs, result, strict=True):
                 values[slot] = value
+
+    def _derive(self, derivation: Derivation, entry: Entry, results: Results, operands: list[Any]) -> Any:
+        node = self._step.node
+        if structure := entry.ready(derivation.structure):
+            self._scratch.structures.append(structure)
+            if result := derivation.run(node.message, self._cx, results, structure, *operands):
+                return result
+        if derivation.structure.bytes_for(entry.view):  # The interpreter scans, and has one built.
+            raise GiveUp
+        return node.op.run(node.message, self._cx, results, *operands)
 
     def _type(self, shapes: Hashable, values: list[Any]) -> tuple[Results, int]:
         slots = [slot for slot in self._step.operands if slot is not None]

@@ -22,6 +22,7 @@ from tensorsift_server.execute.compiled.signature import InputType, shapes_of
 from tensorsift_server.execute.engine import Engine
 from tensorsift_server.execute.interpreter import host_values
 from tensorsift_server.ir.context import Context
+from tensorsift_server.ir.derived import DerivedStructure
 from tensorsift_server.plan.program import Program
 from tensorsift_server.plan.steps import Method, Plan, Step
 from tensorsift_server.store.entry import Entry
@@ -49,6 +50,8 @@ class _Layout(NamedTuple):
     inputs: list[memoryview]
     recording: Recording
     outputs: Outputs
+    #: The derived structures whose addresses the recording has.
+    structures: list[DerivedStructure]
 
 
 class Compiler:
@@ -122,7 +125,11 @@ class CompiledPlan:
             if not compiler.store.is_unchanged(self._names, self._versions):
                 self._follow(sizes)
             if layout := self._layouts.get(sizes):
-                targets, recording, outputs = layout
+                targets, recording, outputs, structures = layout
+                # These references keep the memory, should another thread evict a structure during the replay.
+                if structures and None in (_held := [structure.memory for structure in structures]):
+                    self._layouts.clear()
+                    raise GiveUp
                 for target, data in zip(targets, inputs):  # noqa: B905 - the sizes match.
                     target[:] = data
                 if not recording.replay():
@@ -152,13 +159,14 @@ class CompiledPlan:
         compiler, recording = self._compiler, Recording()
         with recording.of(compiler.cx.launch):
             outputs = self._launch(inputs, sizes)
+        structures = compiler.scratch.structures
         if recording.is_repeatable:
             counters.count("plan.laid_out")
             compiler.make_room(
                 self._layouts, 1 + len(recording.calls) + (len(outputs.views) + len(sizes)) // 4
             )
             targets = list(map(compiler.scratch.bytes_of, self._input_views(sizes)))
-            self._layouts[sizes] = _Layout(targets, recording, outputs)
+            self._layouts[sizes] = _Layout(targets, recording, outputs, structures)
         return outputs
 
     def _input_views(self, sizes: tuple[int, ...]) -> list[View]:
@@ -221,7 +229,7 @@ class CompiledPlan:
         plan = compiler.engine.plans.plan(program, sources)
         self._plan, self._launches, self._is_replayable = None, [], False
         if not plan.dropped and all(step.method is not Method.PATCH for step in plan.steps):
-            context = compiler.cx, compiler.scratch, compiler.host.memory.limit
+            context = compiler.cx, compiler.scratch, compiler.store.catalogue, compiler.host.memory.limit
             self._plan, self._launches = plan, [StepLaunch(plan, step, *context) for step in plan.steps]
             self._is_replayable = not (plan.conversions or program.constants) and all(
                 map(_is_replayable, plan.steps)

@@ -2,6 +2,7 @@
 
 from tensorsift_kernels.cpu.runtime.memory import LINE_BYTES, allocate, host_bytes
 from tensorsift_kernels.view import DType, Shape, View
+from tensorsift_server.ir.derived import DerivedStructure
 
 SCRATCH_BYTES = 1 << 20
 
@@ -18,9 +19,12 @@ class Scratch:
         self._bytes = host_bytes(self.buffer, 0, SCRATCH_BYTES).data
         #: What the current run has allocated, and an estimate of its traffic.
         self._used = self.traffic = 0
+        #: The derived structures that it has read.
+        self.structures: list[DerivedStructure] = []
 
     def clear(self) -> None:
         self._used = self.traffic = 0
+        self.structures = []
 
     def empty(self, dtype: DType, shape: Shape) -> View:
         view = View(self.buffer, dtype, shape, None, self._used // dtype.size)

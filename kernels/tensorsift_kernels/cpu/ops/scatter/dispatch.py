@@ -13,8 +13,8 @@ import numpy as np
 from tensorsift_kernels import counters
 from tensorsift_kernels.backend import Reduce
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
-from tensorsift_kernels.cpu.ops.cast import cast
 from tensorsift_kernels.cpu.ops.copy import copy, reorder_if_transposed
+from tensorsift_kernels.cpu.ops.elementwise.interpreter import cast
 from tensorsift_kernels.cpu.ops.indices import Indices, check_indices, resolve
 from tensorsift_kernels.cpu.ops.scatter import add_fp16
 from tensorsift_kernels.cpu.ops.scatter.apply import reduce_floats, reduce_integers

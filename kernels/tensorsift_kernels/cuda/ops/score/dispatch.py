@@ -8,70 +8,56 @@ the rows that any of its queries keeps, and stages only those.
 A score is never -0.0 or NaN, so `topk` can recover every score from its sort key.
 """
 
-import math
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from tensorsift_kernels import counters
-from tensorsift_kernels.backend import LONGEST_ROW, SHORTEST_ROW, Metric
+from tensorsift_kernels.backend import Metric
 from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cuda.ops.score.rescore import rescored
+from tensorsift_kernels.cuda.ops.score.tiles import (
+    CHUNKS,
+    LINE_WORDS,
+    MOST_ITEMS,
+    TILE_ROWS,
+    Tiling,
+    accumulate,
+    add_squares,
+    cosine,
+    length_of,
+    line_of,
+    stage,
+)
 from tensorsift_kernels.cuda.primitives.fast_divmod import Divisor, divisor, fast_divmod
 from tensorsift_kernels.cuda.primitives.intrinsics import (
-    CHUNK_BYTES,
     address_of,
-    as_type_of,
     atomic_add,
     block,
-    copy_items,
-    divide,
-    fma,
     from_bits,
     leading_zeros,
     local,
-    multiply,
     per_chunk,
     pointer_to,
     shared,
-    size_of,
-    square_root,
     steps,
     sync_block,
     thread,
     wide,
-    widen,
 )
 from tensorsift_kernels.cuda.runtime.device import Gpu
 from tensorsift_kernels.cuda.runtime.kernel import THREADS, inline, kernel
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import FLOAT32, FLOAT64, DType, Kind, View
 
-
-class _Tiling(NamedTuple):
-    """How a block divides a tile's scores among its threads."""
-
-    rows: int  #: Rows per thread.
-    queries: int  #: Queries per thread.
-    across_bits: int  #: log2 of the threads that share queries, and together cover the tile's rows.
-    batch: int  #: Queries per block.
-
-
-TILE_ROWS = 128
-_FEW = _Tiling(1, 4, 7, 8)  # For few queries, where memory is the limit. It wastes little arithmetic.
-_MANY = _Tiling(4, 8, 5, 64)  # Twelve reads of shared memory feed 128 multiply-adds.
+_FEW = Tiling(1, 4, 7, 8)  # For few queries, where memory is the limit. It wastes little arithmetic.
+_MANY = Tiling(4, 8, 5, 64)  # Twelve reads of shared memory feed 128 multiply-adds.
 _MAX_SPAN = 8 * TILE_ROWS  # A span is the rows from which one block lists those that the mask keeps.
 _SPANS_SHARE = 16  # Spans grow only while there are `max_blocks / 16` blocks: two for each multiprocessor.
 
-# A line of the tile is one row's or query's slice. A spare chunk after it spreads lines over the banks.
-_CHUNK_BITS = 3
-_CHUNKS = 1 << _CHUNK_BITS
-_LINE_CHUNKS = _CHUNKS + 1
 _LINES = TILE_ROWS + _MANY.batch
-_TILE_WORDS = _LINES * _LINE_CHUNKS * CHUNK_BYTES // 8
+_TILE_WORDS = _LINES * LINE_WORDS
 _LISTED = _MAX_SPAN + _MANY.batch + 1  # The block's rows, its queries, and how many rows there are.
-_PASS_BITS = 5  # A pass of the block's threads stages 32 lines.
-_MOST_ITEMS = 32  # Room for any of a thread's arrays. The compiler drops unused items.
 
 _TABLES = {
     FLOAT32: "float32",
@@ -136,7 +122,7 @@ def _score_many(job: _Job) -> None:
 
 
 @inline
-def _score_span(job: _Job, tiling: _Tiling, tile: Ptr[Any], lengths: Ptr[Any], listed: Ptr[np.int32]) -> None:
+def _score_span(job: _Job, tiling: Tiling, tile: Ptr[Any], lengths: Ptr[Any], listed: Ptr[np.int32]) -> None:
     """Score this block's span of rows against its batch of queries, a tile at a time."""
     span, batch = fast_divmod(block(), job.batches)
     first_row, first_query = span * job.span, batch * tiling.batch
@@ -148,29 +134,35 @@ def _score_span(job: _Job, tiling: _Tiling, tile: Ptr[Any], lengths: Ptr[Any], l
         thread() & (1 << tiling.across_bits) - 1,
         (thread() >> tiling.across_bits) * tiling.queries,
     )
-    per, sums = per_chunk(tile), local(tile, _MOST_ITEMS)
+    per, sums = per_chunk(tile), local(tile, MOST_ITEMS)
     for start in range(0, count, TILE_ROWS):
         rows, square, is_zero = min(TILE_ROWS, count - start), from_bits(tile, 0), True
         for i in range(tiling.rows * tiling.queries):
             sums[i] = 0
-        for column in steps(0, job.d, _CHUNKS * per):
-            _stage(table, job.d, column, listed + start, rows, TILE_ROWS, tile)
-            _stage(
-                queries, job.d, column, listed + _MAX_SPAN, query_count, tiling.batch, _line(tile, TILE_ROWS)
+        for column in steps(0, job.d, CHUNKS * per):
+            stage(table, job.d, column, listed + start, rows, TILE_ROWS, tile)
+            stage(
+                queries,
+                job.d,
+                column,
+                listed + _MAX_SPAN,
+                query_count,
+                tiling.batch,
+                line_of(tile, TILE_ROWS),
             )
             sync_block()
-            for at in steps(0, min(_CHUNKS * per, job.d - column), per):
+            for at in steps(0, min(CHUNKS * per, job.d - column), per):
                 if my_query < query_count:
-                    mine = _line(tile, my_row) + at, _line(tile, TILE_ROWS + my_query) + at
+                    mine = line_of(tile, my_row) + at, line_of(tile, TILE_ROWS + my_query) + at
                     if job.metric == _L2:  # Two copies, so that the inner loop has no branch.
-                        _accumulate(sums, tiling, mine[0], mine[1], True)
+                        accumulate(sums, tiling, mine[0], mine[1], True)
                     else:
-                        _accumulate(sums, tiling, mine[0], mine[1], False)
+                        accumulate(sums, tiling, mine[0], mine[1], False)
                 if job.metric == _COSINE and thread() < TILE_ROWS + query_count:
-                    square, is_zero = _add_squares(square, is_zero, _line(tile, thread()) + at)
+                    square, is_zero = add_squares(square, is_zero, line_of(tile, thread()) + at)
             sync_block()
         if thread() < _LINES:
-            lengths[thread()] = _length(square, is_zero)
+            lengths[thread()] = length_of(square, is_zero)
         sync_block()
         nonfinite = 0
         for i in range(tiling.rows):
@@ -179,7 +171,7 @@ def _score_span(job: _Job, tiling: _Tiling, tile: Ptr[Any], lengths: Ptr[Any], l
                 if row < rows and query < query_count:
                     total = sums[i * tiling.queries + j]
                     if job.metric == _COSINE:
-                        total = _cosine(total, lengths[row], lengths[TILE_ROWS + query])
+                        total = cosine(total, lengths[row], lengths[TILE_ROWS + query])
                     out[query * job.n + listed[start + row]] = total + from_bits(tile, 0)  # Never -0.0.
                     nonfinite |= (total - total != 0) << i * tiling.queries + j
         while nonfinite:
@@ -210,84 +202,3 @@ def _list_lines(job: _Job, first_row: int, first_query: int, query_count: int, l
             listed[atomic_add(count, 1)] = row
     sync_block()
     return int(count[0])
-
-
-@inline
-def _line(tile: Ptr[Any], number: int) -> Ptr[Any]:
-    """The start of a line of the tile."""
-    return tile + number * _LINE_CHUNKS * int(per_chunk(tile))
-
-
-@inline
-def _stage(
-    source: Ptr[Any], d: int, column: int, listed: Ptr[np.int32], count: int, lines: int, tile: Ptr[Any]
-) -> None:
-    """Widen a slice of the listed rows into `lines` lines of the tile.
-
-    A short chunk is padded with zeros, and lines past `count` repeat the last row.
-    """
-    per, passes, line = per_chunk(tile), max(1, lines >> _PASS_BITS), thread() >> _CHUNK_BITS
-    at = (thread() & _CHUNKS - 1) * per
-    start, left = source + (column + at), d - column - at
-    if left <= 0 or line >= lines:
-        return
-    items, widened = local(source, _MOST_ITEMS), local(tile, per)
-    if (address_of(source) | d * size_of(source)) & per * size_of(source) - 1 == 0:
-        for i in range(passes):
-            copy_items(items + i * per, start + listed[min(line + (i << _PASS_BITS), count - 1)] * d, per)
-    else:
-        for i in range(passes):
-            row = start + listed[min(line + (i << _PASS_BITS), count - 1)] * d
-            for j in range(per):
-                items[i * per + j] = row[j] if j < left else from_bits(source, 0)
-    for i in range(passes):
-        for j in range(per):
-            widened[j] = widen(items[i * per + j])
-        copy_items(_line(tile, line + (i << _PASS_BITS)) + at, widened, per)
-
-
-@inline
-def _accumulate(sums: Ptr[Any], tiling: _Tiling, rows: Ptr[Any], queries: Ptr[Any], l2: bool) -> None:
-    """Add one chunk of columns to each of a thread's sums."""
-    per = per_chunk(sums)
-    items, query = local(sums, _MOST_ITEMS), local(sums, per)
-    for i in range(tiling.rows):
-        copy_items(items + i * per, _line(rows, i << tiling.across_bits), per)
-    for j in range(tiling.queries):
-        copy_items(query, _line(queries, j), per)
-        for i in range(tiling.rows):
-            total = sums[i * tiling.queries + j]
-            for c in range(per):
-                left, right = items[i * per + c], query[c]
-                if l2:
-                    left = right = left - right
-                total = fma(left, right, total)
-            sums[i * tiling.queries + j] = total
-
-
-@inline
-def _add_squares(total: Any, is_zero: bool, chunk: Ptr[Any]) -> tuple[Any, bool]:
-    """Add a chunk's squares to `total`, and track whether every item so far is zero."""
-    items = local(chunk, per_chunk(chunk))
-    copy_items(items, chunk, per_chunk(chunk))
-    for i in range(per_chunk(chunk)):
-        total = fma(items[i], items[i], total)
-        is_zero &= items[i] == 0
-    return total, is_zero
-
-
-@inline
-def _length(square: Any, is_zero: bool) -> Any:
-    """A vector's length from its square, or NaN if that may have overflowed or underflowed.
-
-    A zero vector gets 1: its dot products are zero, so any length serves.
-    """
-    length = square_root(square)
-    is_measured = as_type_of(square, SHORTEST_ROW) <= length <= as_type_of(square, LONGEST_ROW)
-    return as_type_of(square, 1) if is_zero else length if is_measured else as_type_of(square, math.nan)
-
-
-@inline
-def _cosine(dot: Any, length: Any, other_length: Any) -> Any:
-    ratio, one = divide(dot, multiply(length, other_length)), as_type_of(dot, 1)
-    return one if ratio > one else -one if ratio < -one else ratio

@@ -1,20 +1,16 @@
-"""Tests elements against a `KeyRange`, into bools for `match` or into a bitmap for compaction."""
+"""Tests elements against a `KeyRange`, into a bitmap for compaction."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorsift_kernels import counters
 from tensorsift_kernels.backend import KeyRange
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import inline, kernel
 from tensorsift_kernels.cpu.runtime.parallel_for import Work, parallel_for, parts
 from tensorsift_kernels.cpu.simd.vector import (
-    LINE_BYTES,
     Vec,
-    convert,
-    fence,
     item_bytes,
     load,
     popcount,
@@ -24,9 +20,9 @@ from tensorsift_kernels.cpu.simd.vector import (
     store,
     to_bits,
 )
-from tensorsift_kernels.cpu.strided.memcpy import Bytes, copy_run, copy_short, store_line
+from tensorsift_kernels.cpu.strided.memcpy import copy_run
 from tensorsift_kernels.launch import Launch
-from tensorsift_kernels.view import INT64, View
+from tensorsift_kernels.view import INT64, DType, View
 
 WORD_BITS = 64
 SECTION_WORDS = 16
@@ -46,14 +42,14 @@ class Bitmap(NamedTuple):
     total: int  #: The count of ones.
 
 
-def _bounds(x: View, test: KeyRange) -> Bounds:
+def bounds_of(dtype: DType, test: KeyRange) -> Bounds:
     """The `Bounds` of a test. Offsetting both sides by half the range makes the comparison signed."""
-    half = x.dtype.magnitude_mask + 1
-    return half - 1 if x.dtype.is_float else 0, test.low - half, test.span - half
+    half = dtype.magnitude_mask + 1
+    return half - 1 if dtype.is_float else 0, test.low - half, test.span - half
 
 
 @inline
-def _outside_range(x: Ptr[T], bounds: Bounds) -> Vec:
+def outside_range(x: Ptr[T], bounds: Bounds) -> Vec:
     """Whether each of `WORD_BITS` elements lies outside the range."""
     flip, low, span = bounds
     items = load(x, WORD_BITS)
@@ -66,34 +62,6 @@ def _pad_tail(x: Ptr[T], count: int, buffer: Ptr[T]) -> Ptr[T]:
     store(buffer, splat(x, WORD_BITS, 0))
     copy_run(recast(buffer, np.int8), recast(x, np.int8), count * item_bytes(x), False)
     return buffer
-
-
-@kernel(T=WORDS)
-def _match(
-    work: Work, x: Ptr[T], flip: int, low: int, span: int, outside: bool, out: Bytes, streaming: bool
-) -> None:
-    bounds, buffer, last = (flip, low, span), stack(x, WORD_BITS), stack(out, WORD_BITS)
-    for start, stop in parts(work):
-        tail = stop - stop % WORD_BITS
-        for at in range(start, tail, WORD_BITS):
-            store_line(out + at, convert(_outside_range(x + at, bounds), out) ^ (not outside), streaming)
-        if tail < stop:
-            store(
-                last,
-                convert(_outside_range(_pad_tail(x + tail, stop - tail, buffer), bounds), out)
-                ^ (not outside),
-            )
-            copy_short(out + tail, last, stop - tail)
-    fence()
-
-
-def match(cpu: Cpu, launch: Launch, x: View, test: KeyRange, out: View) -> None:
-    streaming = out.size >= cpu.stream_bytes and not out.address % LINE_BYTES
-    if streaming:
-        counters.count("cpu.match.streaming")
-    function = cpu.load(_match, launch, WORD_OF_SIZE[x.dtype.size])
-    args = x, *_bounds(x, test), test.outside, out, streaming
-    parallel_for(cpu, launch, function, args, x.size, x.nbytes + out.size, WORD_BITS)
 
 
 @inline
@@ -111,9 +79,9 @@ def _fill_words(
     for word in range(first, first + BURST_WORDS):
         at, bits = word * WORD_BITS, 0
         if at + WORD_BITS <= size:
-            bits = to_bits(_outside_range(x + at, bounds)) ^ invert
+            bits = to_bits(outside_range(x + at, bounds)) ^ invert
         elif at < size:
-            bits = to_bits(_outside_range(_pad_tail(x + at, size - at, buffer), bounds)) ^ invert
+            bits = to_bits(outside_range(_pad_tail(x + at, size - at, buffer), bounds)) ^ invert
             bits &= (1 << size - at) - 1
         words[word] = bits
         count += popcount(bits)
@@ -145,5 +113,5 @@ def build_bitmap(cpu: Cpu, launch: Launch, x: View, test: KeyRange) -> Bitmap:
     sections = -(-x.size // SECTION_ITEMS)
     words = launch.alloc.empty(INT64, (sections * (SECTION_WORDS + 1),))
     function = cpu.load(_fill_bitmap, launch, WORD_OF_SIZE[x.dtype.size])
-    args = x, x.size, *_bounds(x, test), test.outside, words
+    args = x, x.size, *bounds_of(x.dtype, test), test.outside, words
     return Bitmap(words, sections, sum(parallel_for(cpu, launch, function, args, sections, x.nbytes)))

@@ -1,0 +1,1 @@
+"""Elementwise expressions on the GPU: an interpreter, and its instructions."""
