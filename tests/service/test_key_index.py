@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tensorsift as ts
+from tensorsift_server.ir.key_index import KeyIndex
 from tests.support.in_process import InProcess, in_event_loop
 from tests.support.metrics import growth, scrape, total
 from tests.support.servers import wait_until
@@ -195,8 +196,10 @@ def test_a_restart_builds_the_index_again(serve, tmp_path):
     assert uses(second, "key_index.used", lambda: check(c, keys, keys[::-100])) == 1
 
 
-def test_memory_pressure_evicts_the_index_and_fails_no_call(serve):
+def test_memory_pressure_evicts_the_index_and_fails_no_call(serve, pytestconfig):
     """The repeated look-up has a compiled plan, which must not read the index's memory once it is reused."""
+    if pytestconfig.getoption("backend") != "cpu":
+        pytest.skip("no flag sets a GPU's budget")
     server, keys = serve("--memory", "16MiB", *METRICS), np.arange(200_000) * 3
     c = server.client
 
@@ -220,18 +223,18 @@ def test_memory_pressure_evicts_the_index_and_fails_no_call(serve):
 async def test_commits_between_the_steps_of_a_build(pytestconfig):
     rng, process, commits = np.random.default_rng(1), InProcess(pytestconfig.getoption("backend")), 0
     process.executor.engine.builder.step_bytes = 20_000
-    await process.run(store={"keys": (keys := rng.integers(2**62, size=N))})
-    await process.run(ts.index_of(KEYS, keys[:1]))
-    seen = [keys]
-    while not (index := process.store.catalogue.get("keys").derived.get("key index")) or not index.is_built:
-        value, keys = random_change(rng, keys, lambda count: rng.integers(2**62, size=count))
-        await process.run(store={"keys": value})
-        await asyncio.sleep(0)
-        seen.append(keys)
-        commits += index is not None
-    wanted = np.unique(np.concatenate(seen))
-    assert commits > 5
-    assert (await process.run(ts.index_of(KEYS, wanted)))[0].tolist() == first_rows(keys, wanted)
+    while commits < 5:  # A whole build may pass while one commit waits for a compile.
+        await process.run(store={"keys": (keys := rng.integers(2**62, size=N))})
+        await process.run(ts.index_of(KEYS, keys[:1]))
+        seen, commits = [keys], 0
+        while not (entry := process.store.catalogue.get("keys")).ready(KeyIndex):
+            commits += bool(entry.derived)
+            value, keys = random_change(rng, keys, lambda count: rng.integers(2**62, size=count))
+            await process.run(store={"keys": value})
+            await asyncio.sleep(0)
+            seen.append(keys)
+        wanted = np.unique(np.concatenate(seen))
+        assert (await process.run(ts.index_of(KEYS, wanted)))[0].tolist() == first_rows(keys, wanted)
 
 
 @in_event_loop
@@ -239,9 +242,7 @@ async def test_a_call_that_a_commit_overtakes_finds_the_keys_of_its_own_snapshot
     """The look-up comes after a long stage, during which the keys and their index change."""
     process, keys = InProcess(pytestconfig.getoption("backend")), np.arange(N)
     await process.run(store={"keys": keys, "large": np.zeros(4 << 20)})
-    while not process.store.catalogue.get("keys").full_info().derived[:1] or not (
-        process.store.catalogue.get("keys").derived["key index"].is_ready
-    ):
+    while not process.store.catalogue.get("keys").ready(KeyIndex):
         await process.run(ts.index_of(KEYS, [1]))
     delay = ts.cast(ts.sum(ts.cumsum(ts.cumsum(ts.Value("large")))), "int64")
     reading = asyncio.create_task(process.run(KEYS[:3], ts.index_of(KEYS, KEYS[:3] + delay)))
