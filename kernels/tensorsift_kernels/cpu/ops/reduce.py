@@ -52,10 +52,11 @@ BLOCK_ROWS = 8  # The rows that are combined in registers, between updates of th
 # Narrow rows are joined end to end into rows of up to this width, which fill their vectors.
 JOINED_WIDTH, MIN_JOINED_ROWS = 256, 8
 SHORT_ROW = 10  # Combining the lanes of a vector takes as long as gathering this many items.
-# A long row is read at several places at once, which keeps more cache misses in flight.
-STREAMS, MIN_STREAMED_BYTES = 4, 32 << 10
-CHECKED_ITEMS = 1024  # How often the answer for such a row is checked for being final.
-_AHEAD_BYTES = 512
+# A long row is read at several places at once, which keeps more cache misses in flight. Shorter rows, which
+# have one partial result each, are read two at a time.
+STREAMS, LONG_ROW_BYTES = 4, PARTIAL_ITEMS
+CHECKED_ITEMS = 1024  # How often the answer for a long row is checked for being final.
+_AHEAD_BYTES = 768
 _TOTALS = WIDTH + 64
 
 
@@ -139,12 +140,20 @@ def _reduce(
                 at, count = unit, min(WIDTH, stop - unit)
                 _reduce_short_rows(x + unit * n, (count, n), totals, empty, settings, lift, combine)
                 unit += count
+            elif inner == 1 and n * item_bytes(x) < LONG_ROW_BYTES:
+                at, count = unit, min(WIDTH, stop - unit)
+                for row in range(count - count // 2):
+                    other = row + count // 2
+                    pair = x + (unit + row) * n, x + (unit + other) * n
+                    found, also = _reduce_two_rows(pair, n, end, empty, settings, lift, combine)
+                    totals[row], totals[other] = combine_lanes(found), combine_lanes(also)
+                unit += count
             elif inner == 1:
                 at, count = unit, min(WIDTH, stop - unit)
                 for i in range(count):
                     first = partial * shape.rows
                     row, length = x + (slab * n + first), min(shape.rows, n - first)
-                    found = _reduce_row(row, length, end, empty, settings, lift, combine, is_final)
+                    found = _reduce_long_row(row, length, end, empty, settings, lift, combine, is_final)
                     totals[i] = combine_lanes(found)
                     slab, partial = (slab + 1, 0) if partial + 1 == shape.partials else (slab, partial + 1)
                 unit += count
@@ -179,31 +188,49 @@ def _reduce_short_rows(
 
 
 @inline
-def _reduce_row(
+def _reduce_long_row(
     x: Ptr[T], n: int, end: int, empty: Vec, settings: Any, lift: Any, combine: Any, is_final: Any
 ) -> Vec:
-    total, lanes, done = empty, lane_count(empty), 0
-    whole, ahead = n - n % lanes, _AHEAD_BYTES // item_bytes(x)
-    if n * item_bytes(x) >= MIN_STREAMED_BYTES:
-        length = n // (STREAMS * lanes) * lanes
-        for block in range(0, length, CHECKED_ITEMS):
-            for i in range(block, min(block + CHECKED_ITEMS, length), lanes):
-                found = empty
-                for stream in range(STREAMS):
-                    prefetch_lines(x + (stream * length + i + ahead), lanes)
-                    found = combine(found, lift(load(x + (stream * length + i), lanes), settings))
-                total = combine(total, found)
-            if is_final(total, settings):
-                return total
-        done = STREAMS * length
-    prefetch_lines(x + (whole + ahead), 1)
-    for i in range(done, whole, lanes):
-        prefetch_lines(x + (i + ahead), lanes)
-        total = combine(total, lift(load(x + i, lanes), settings))
-    if whole < n:
-        last = lift(load_tail(x + whole, lanes, n - whole, end), settings)
-        total = combine(total, select(iota(empty, lanes) < n - whole, last, empty))
+    total, lanes, ahead = empty, lane_count(empty), _AHEAD_BYTES // item_bytes(x)
+    length = n // (STREAMS * lanes) * lanes
+    for block in range(0, length, CHECKED_ITEMS):
+        for i in range(block, min(block + CHECKED_ITEMS, length), lanes):
+            found = empty
+            for stream in range(STREAMS):
+                prefetch_lines(x + (stream * length + i + ahead), lanes)
+                found = combine(found, lift(load(x + (stream * length + i), lanes), settings))
+            total = combine(total, found)
+        if is_final(total, settings):
+            return total
+    for i in range(STREAMS * length, n, lanes):
+        total = combine(total, _lift_tail(x + i, n - i, end, empty, settings, lift))
     return total
+
+
+@inline
+def _reduce_two_rows(
+    rows: tuple[Ptr[T], Ptr[T]], n: int, end: int, empty: Vec, settings: Any, lift: Any, combine: Any
+) -> tuple[Vec, Vec]:
+    (x, y), first, second, lanes = rows, empty, empty, lane_count(empty)
+    whole, ahead = n - n % lanes, _AHEAD_BYTES // item_bytes(x)
+    for i in range(0, whole, lanes):
+        prefetch_lines(x + (i + ahead), lanes)
+        prefetch_lines(y + (i + ahead), lanes)
+        first = combine(first, lift(load(x + i, lanes), settings))
+        second = combine(second, lift(load(y + i, lanes), settings))
+    if whole < n:
+        prefetch_lines(x + (whole + ahead), 1)
+        prefetch_lines(y + (whole + ahead), 1)
+        first = combine(first, _lift_tail(x + whole, n - whole, end, empty, settings, lift))
+        second = combine(second, _lift_tail(y + whole, n - whole, end, empty, settings, lift))
+    return first, second
+
+
+@inline
+def _lift_tail(x: Ptr[T], count: int, end: int, empty: Vec, settings: Any, lift: Any) -> Vec:
+    lanes = lane_count(empty)
+    items = lift(load_tail(x, lanes, count, end), settings)
+    return select(iota(empty, lanes) < min(count, lanes), items, empty)
 
 
 @inline
