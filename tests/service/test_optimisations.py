@@ -170,6 +170,7 @@ CASES = {
     "scan.merged": search_at_once,
     "scan.rescored_rows": update_beside(ts.topk(ts.score(TABLE, ROWS[:500]), 3)),
     "score.gathered": run(ts.score(ts.gather(TABLE, [[5, 1, 2]]), QUERY[None])),
+    "step.assumed_small": run(ts.arange(ts.size(SMALL))),
     "step.fused": run(ts.nonzero(SMALL > 0)),
     "step.lent_output": locally(abs(TABLE)),
     "step.overwrite": run(ts.where(SMALL > 0, ts.cumsum(SMALL), 0)),
@@ -201,6 +202,17 @@ def test_every_counter_in_the_source_has_a_case():
 def test_only_the_heavy_stages_of_a_search_leave_the_event_loop(server, index_dtype):
     search = ts.topk(ts.score(TABLE, QUERY), 3, mask=TABLE[:, 0] > 0, index_dtype=index_dtype)
     assert uses(server, "job.inline", lambda: server.client.run(search)) == 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "express"), [(10, 0), (5000, 1), (200_000, 0)], ids=["tiny", "short", "long"]
+)
+def test_ragged_runs_are_scheduled_by_their_real_length(server, rows, express):
+    """The call starts on the event loop, and moves once it has counted the rows."""
+    total = ts.sum(ts.gather_ragged(TABLE, [0, 0], [rows, 1])[0] * 0 + 1)
+    counted = growth(server, lambda: assert_same(server.client.run(total), np.float32(32 * (rows + 1))))
+    jobs = [counted("tensorsift_optimisations_total", name=f"job.{kind}") for kind in ("inline", "express")]
+    assert jobs == [1, express]
 
 
 def test_a_query_keeps_its_plan_through_appends(server):

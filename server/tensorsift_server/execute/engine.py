@@ -16,7 +16,14 @@ from tensorsift_server.device.device import INLINE_BYTES, Device, to_completion
 from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.errors import quoted
 from tensorsift_server.execute.call import Call
-from tensorsift_server.execute.interpreter import Interpreter, Outcome, Underived, check_fits, host_values
+from tensorsift_server.execute.interpreter import (
+    Interpreter,
+    Outcome,
+    Underestimated,
+    Underived,
+    check_fits,
+    host_values,
+)
 from tensorsift_server.execute.scan_batcher import ScanBatcher
 from tensorsift_server.ir.context import read_scalar
 from tensorsift_server.ir.dtypes import NUMPY_DTYPE, array_of, is_integer
@@ -91,13 +98,18 @@ class Engine:
             reader.may_park = not plan.parks_from
         lacked: list[Underived] = []
         try:
-            for traffic in plan.stage_traffic:
-                traffic += transfers + (INLINE_BYTES if reader and (reader.images or reader.is_parked) else 0)
-                while isinstance(
-                    ended := await device.run(interpreter.run_stage, traffic, launch, reader), Underived
-                ):
-                    lacked.append(ended)
-                    traffic += ended.traffic
+            stages = plan.stage_traffic
+            for stage in range(len(stages)):
+                extra = transfers + (INLINE_BYTES if reader and (reader.images or reader.is_parked) else 0)
+                while True:
+                    ended = await device.run(interpreter.run_stage, stages[stage] + extra, launch, reader)
+                    if isinstance(ended, Underived):
+                        lacked.append(ended)
+                        extra += ended.traffic
+                    elif isinstance(ended, Underestimated):
+                        stages = ended.stage_traffic
+                    else:
+                        break
                 if ended:
                     await self._batchers[device].run(ended)
                     del ended  # Free its mask before the next stage.

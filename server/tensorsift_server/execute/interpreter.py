@@ -24,7 +24,7 @@ from tensorsift_server.ir.op import Role
 from tensorsift_server.ir.overlay import Overlay
 from tensorsift_server.ir.patch import PatchSize, to_patch
 from tensorsift_server.ir.selection import Selection
-from tensorsift_server.ir.types import Type, is_known, max_bytes
+from tensorsift_server.ir.types import MAX_BYTES, Type, is_known, max_bytes
 from tensorsift_server.ir.values import Fused, Regions, Value, as_view, layout_of
 from tensorsift_server.plan import parking, traffic
 from tensorsift_server.plan.inference import infer_types
@@ -56,6 +56,12 @@ class Underived(NamedTuple):
     structure: type[DerivedStructure]
     #: What the step moves instead.
     traffic: int
+
+
+class Underestimated(NamedTuple):
+    """A step's result has more rows than the plan's estimates assume."""
+
+    stage_traffic: list[int]
 
 
 def host_values(plan: Plan, inputs: Mapping[int, View], host: Allocator) -> dict[int, View]:
@@ -107,10 +113,11 @@ class Interpreter:
         self._remote: dict[int, tuple[View, Device]] = {}
         self._stages = self._run_stages()
 
-    def run_stage(self) -> Search | Underived | None:
+    def run_stage(self) -> Search | Underived | Underestimated | None:
         """Run to the end, or to a batched search. The caller runs that before the next stage.
 
-        After an `Underived`, the same stage goes on, and the caller may move it to a worker that suits it.
+        After either of the others, the same stage goes on, and the caller may move it to a worker that suits
+        it.
         """
         return next(self._stages, None)
 
@@ -120,13 +127,19 @@ class Interpreter:
         self._values.clear()
         self._remote.clear()
 
-    def _run_stages(self) -> Generator[Search | Underived, None, None]:
+    def _run_stages(self) -> Generator[Search | Underived | Underestimated, None, None]:
         self._allow_parking(False)
         self._bind_sources()
         plan, is_sliced = self._plan, self._plan.traffic > EXPRESS_BYTES or bool(self._remote)
         stored = frozenset(plan.program.stored.values())
+        counted: dict[int, int] = {}
         for number, step in enumerate(plan.steps):
             may_park = number >= plan.parks_from
+            if step.node.op.count_rows and (rows := self._rows_beyond_estimate(step)):
+                counted[step.node.position] = rows
+                self._allow_parking(may_park)
+                yield Underestimated(traffic.stages_given(plan, counted))
+                self._allow_parking(False)
             if is_sliced:
                 self._allow_parking(may_park)
                 self.cx.launch.pause()
@@ -222,6 +235,21 @@ class Interpreter:
             counters.count("step.regions")
             return view
         return None
+
+    def _rows_beyond_estimate(self, step: Step) -> int:
+        """The rows of the step's first result if they are more than was assumed, or else 0."""
+        node, assumed = step.node, traffic.assumed_rows(step)
+        if not assumed or not node.op.count_rows:
+            return 0
+        self._allow_parking(False)
+        try:
+            operands, _ = self._begin(step)
+            self._load(step, operands, 1)
+            rows = node.op.count_rows(node.message, self.cx, *operands)
+        except Error as error:
+            raise node.locate(error) from None
+        counters.count("step.assumed_small", rows <= assumed)
+        return min(rows, MAX_BYTES) if rows > assumed else 0
 
     def _derive(self, step: Step, name: str) -> Iterator[Underived]:
         """Run a step by a derived structure of the stored tensor, or failing that, by the op's own `run`."""

@@ -155,6 +155,9 @@ class Op:
     #: `(op, context, result's type, *operands)`: what stands for its result when a reader does its work.
     defer: Callable[..., Any] = _fused
     derivation: Derivation | None = None
+    #: `(op, context, *operands) -> int`: the rows of its first result, if their bound is too loose to
+    #: schedule by. It may read any operand but the first, unless that is a count.
+    count_rows: Callable[..., int] | None = None
     #: `(op) -> str`: what errors and `explain` call it, if not by its name.
     label: Callable[..., Any] = _nothing
     #: `(op, *operand types) -> bool`: whether a recording of `run` on the CPU can be replayed on other data.

@@ -18,4 +18,4 @@ def run(op: pb.Arange, cx: Context, results: Results, count: int) -> View:
     return out
 
 
-ARANGE = Op("arange", {"count": Role.COUNT}, infer, run)
+ARANGE = Op("arange", {"count": Role.COUNT}, infer, run, count_rows=lambda op, cx, count: count)

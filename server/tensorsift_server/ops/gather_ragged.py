@@ -80,6 +80,10 @@ def checked_runs(cx: Context, values: Typed, starts: View, lengths: View) -> tup
     return firsts, counts
 
 
+def count_rows(op: pb.GatherRagged, cx: Context, values: Typed, starts: View, lengths: View) -> int:
+    return int(cx.download(cx.indices(lengths)).sum(dtype=float))
+
+
 def scratch(
     op: pb.GatherRagged, results: Sequence[Typed], values: Typed, starts: Typed, lengths: Typed
 ) -> int:
@@ -93,6 +97,7 @@ GATHER_RAGGED = Op(
     run,
     results=2,
     reads_part=_indexing.result_elements,
+    count_rows=count_rows,
     traffic=_indexing.sparse_traffic,
     scratch=scratch,
     sharding=Sharding.GATHER_RAGGED,

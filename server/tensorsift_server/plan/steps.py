@@ -102,7 +102,8 @@ class Plan:
     patched: list[str] = field(default_factory=list)
     #: An estimate of the bytes that running it moves.
     traffic: int = 0
-    #: The same for each *stage*: the work before, between and after the batched scans.
+    #: The same for each *stage*: the work before, between and after the batched scans. It assumes that
+    #: the results of ops that have `count_rows` are small.
     stage_traffic: list[int] = field(default_factory=list)
     #: The first step from which all that is left can overlay before-images, so that commits need not wait.
     parks_from: int = 0

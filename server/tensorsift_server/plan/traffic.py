@@ -1,20 +1,57 @@
 """Estimates the bytes that a plan moves, which decides the threads that run it."""
 
+import contextlib
 import dataclasses
+from collections.abc import Mapping
 
+from tensorsift import Error
 from tensorsift._shared.wire import MAX_MESSAGE_BYTES
 from tensorsift_server.ir.op import Role
 from tensorsift_server.ir.overlay import POSITION_BYTES, SPARSE_RATIO
-from tensorsift_server.ir.types import Type, is_known, max_bytes, max_elements
+from tensorsift_server.ir.types import Symbol, Type, is_known, max_bytes, max_elements
 from tensorsift_server.plan import parking
+from tensorsift_server.plan.inference import retyped_step
 from tensorsift_server.plan.steps import Method, Plan, Step
 
 STEP_BYTES = 2 << 10  # The traffic that takes as long as one step's Python.
+ASSUMED_BYTES = 32 << 10
 PATCH_COPIES = 4  # How often a patch's values are read or written as it is made.
 
 
 def estimate(plan: Plan) -> None:
     """Set the plan's estimates, and `parks_from`, which depends on its sizes too."""
+    _estimate_by_bounds(plan)
+    if any(map(assumed_rows, plan.steps)):
+        plan.stage_traffic = stages_given(plan, {})
+
+
+def assumed_rows(step: Step) -> int:
+    """The rows that a result with a loose bound is taken to have until they are counted, or else 0."""
+    if not step.node.op.count_rows or not isinstance(rows := step.types[0].shape[0], Symbol):
+        return 0
+    row = Type(step.types[0].dtype, step.types[0].shape[1:])
+    assumed = max(1, ASSUMED_BYTES // max(1, max_bytes(row)))
+    return assumed if assumed < rows.bound else 0
+
+
+def stages_given(plan: Plan, counted: Mapping[int, int]) -> list[int]:
+    """The traffic of each stage, given the rows of some such results, by their nodes' positions."""
+    narrowed = dataclasses.replace(plan, types=list(plan.types), steps=[])
+    for step in plan.steps:
+        with contextlib.suppress(Error):  # The assumption may not suit the program's other shapes.
+            step = retyped_step(step, narrowed.types)
+        if assumed := assumed_rows(step):
+            first, *others = step.types
+            rows = Symbol(counted.get(step.node.position, assumed))
+            step = dataclasses.replace(step, types=(Type(first.dtype, (rows, *first.shape[1:])), *others))
+        for slot, result in zip(step.node.outputs, step.types, strict=True):
+            narrowed.types[slot] = result
+        narrowed.steps.append(step)
+    _estimate_by_bounds(narrowed)
+    return narrowed.stage_traffic
+
+
+def _estimate_by_bounds(plan: Plan) -> None:
     program, stored = plan.program, set(plan.program.stored.values())
     scanned = {step.fused_from.position for step in plan.steps if step.is_batched and step.fused_from}
     stages = [sum(STEP_BYTES + max_bytes(plan.types[slot]) for slot in plan.on_host)]
