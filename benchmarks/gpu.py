@@ -10,8 +10,9 @@ import torch
 
 import tensorsift as ts
 from benchmarks.case import Case
+from benchmarks.computing import polynomial
 from benchmarks.data import Data, M
-from benchmarks.ops import indexing, ranking, selecting
+from benchmarks.ops import computing, indexing, ranking, selecting
 from benchmarks.peers import tensor
 from benchmarks.record import Figure, Trial, figure
 from benchmarks.runners import InProcess
@@ -83,6 +84,18 @@ def _search(count: int, dtype: str) -> Workload:
     return Workload(build, pytorch, None, None, SEARCH_GOAL)
 
 
+def _along(name: str, axis: int) -> Workload:
+    """`sum` or `cumsum`."""
+    build = computing.cumsum if name == "cumsum" else functools.partial(computing.reduce, name)
+    return Workload(
+        lambda d: build(d.values((8192, 8192)), axis),
+        lambda x: getattr(x, name)(axis),
+        lambda cupy, x: getattr(x, name)(axis),
+        None,
+        None,
+    )
+
+
 WORKLOADS = {
     "where 64M": Workload(
         lambda d: selecting.where(d.coin(N), d.values(N), d.values(N)),
@@ -104,6 +117,23 @@ WORKLOADS = {
         for dtype in ("bool", "float32")
         for density in (0.01, 0.5)
     },
+    "a chain of five ops on 64M": Workload(
+        lambda d: polynomial(d, "float32", N),
+        lambda a, b, c: torch.addcmul(c, a, b).mul_(a).sub_(b).mul_(0.5),
+        lambda cupy, a, b, c: ((a * b + c) * a - b) * 0.5,
+        None,
+        None,
+    ),
+    **{
+        f"{name} [8192,8192] axis={axis}": _along(name, axis) for name in ("sum", "cumsum") for axis in (0, 1)
+    },
+    "isin 16M in 1M": Workload(
+        lambda d: computing.isin(d.indices(16 * M, 2 * M) << 30, d.indices(M, 2 * M) << 30),
+        torch.isin,
+        lambda cupy, *operands: cupy.isin(*operands),
+        None,
+        None,
+    ),
     "topk [512,131072] k=50": _topk((512, 131072), 50),
     "topk [1M,64] k=8": _topk((M, 64), 8),
     "topk [1,64M] k=100": _topk((1, N), 100),

@@ -3,6 +3,8 @@
 Only the terminal compares figures with their floors and goals. The manual states what was measured.
 """
 
+import functools
+import itertools
 import re
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
@@ -55,8 +57,13 @@ def publish(record: Record) -> None:
         "headline": (_workloads, headline),
         "others": (_workloads, _figures(record, "workloads", "others")),
         "small": (_small, _figures(record, "workloads", "small")),
-        "search": (_searches, [search for search in searches if "peer" in search]),
+        "search": (
+            functools.partial(_jobs, heading="Search"),
+            [search for search in searches if "peer" in search],
+        ),
         "throughput": (_measures, [search for search in searches if "peer" not in search]),
+        "jobs": (_jobs, _figures(record, "computing", "jobs")),
+        "reductions": (_reductions, _figures(record, "computing", "reductions")),
         "updates": (_updates, _figures(record, "updates")),
         "load": (_load, _figures(record, "mixed", "load")),
         "sweep": (_sweep, cases),
@@ -153,10 +160,19 @@ def _small(workloads: list[Figure]) -> str:
     return _table(["Workload", "Peer", "Peer ms", "Kernel ms", "Call ms, fetched"], rows)
 
 
-def _searches(searches: list[Figure]) -> str:
+def _jobs(jobs: list[Figure], heading: str = "Job") -> str:
     keys = "name", "peer", "peer_ms", "kernel_ms", "value"
-    rows = ([*(search[key] for key in keys), search["peer_ms"] / search["fetched_ms"]] for search in searches)
-    return _table(["Search", "Peer", "Peer ms", "Kernel ms", "Kernel ×", "Fetched ×"], rows)
+    rows = ([*(job[key] for key in keys), job["peer_ms"] / job["fetched_ms"]] for job in jobs)
+    return _table([heading, "Peer", "Peer ms", "Kernel ms", "Kernel ×", "Fetched ×"], rows)
+
+
+def _reductions(cases: list[Figure]) -> str:
+    rows = []
+    for name, group in itertools.groupby(cases, lambda case: case["name"].partition("[")[0]):
+        ratios = {case["name"].removeprefix(name): case["value"] for case in group}
+        lowest = min(ratios, key=ratios.__getitem__)
+        rows.append([name, statistics.geometric_mean(ratios.values()), ratios[lowest], f"`{lowest}`"])
+    return f"{_sweep_summary(cases)}\n\n{_table(['Op', 'Geometric mean ×', 'Lowest ×', 'Its layout'], rows)}"
 
 
 def _updates(writes: list[Figure]) -> str:

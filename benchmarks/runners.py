@@ -26,9 +26,11 @@ from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.execute.engine import Engine
 from tensorsift_server.execute.interpreter import Interpreter
 from tensorsift_server.execute.request import Request
+from tensorsift_server.execute.search import Search
 from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY, array_of
 from tensorsift_server.rpc.codec import decode
+from tensorsift_server.store.derived_builder import DerivedBuilder
 from tensorsift_server.store.journal import MemoryJournal
 from tensorsift_server.store.store import Store
 from tensorsift_server.telemetry.trace import TRACE
@@ -42,8 +44,8 @@ class InProcess:
     def __init__(self, device: str = "cpu") -> None:
         self.pool = DevicePool([device], MEMORY_BYTES)
         self.device = self.pool.devices[0]
-        self._engine = Engine(self.pool)
         self._store = Store(MemoryJournal(), self.pool.host.memory)
+        self._engine = Engine(self.pool, DerivedBuilder(self._store))
 
     def checked(self, case: Case) -> tuple[Callable[[], list[View]], int]:
         """The case's kernels, whose results have been verified, and their traffic in bytes."""
@@ -85,8 +87,9 @@ class InProcess:
             call.inputs = literals
             call.request.release()
             interpreter = Interpreter(call, plan, snapshot, device, host, None)
-            while search := interpreter.run_stage():
-                device.backend.search(interpreter.cx.launch, *search.scan)
+            while ended := interpreter.run_stage():
+                if isinstance(ended, Search):  # No derived structure is ever built.
+                    device.backend.search(interpreter.cx.launch, *ended.scan)
             device.backend.synchronize()
             return [change.value for change in interpreter.outcome.changes]
 
