@@ -66,6 +66,21 @@ def test_a_smaller_operand_is_computed_once_and_then_broadcast(c):
     assert_same(c.run(value), np.sqrt(abs(A[:100, None])) * B[:200] + 1)
 
 
+@pytest.mark.parametrize(
+    "program",
+    [lambda t: t + t[::-1] * 2, lambda t: t[:-1] - t[1:] * 2, lambda t: t[:1] * 2 + t, lambda t: t + t.T * 2],
+    ids=["reversed", "shifted", "broadcast", "transposed"],
+)
+def test_a_chain_does_not_overwrite_a_temporary_that_it_reads_in_another_order(c, program):
+    x = np.arange(300 * 300).reshape(300, 300)
+    assert_same(c.run(program(ts.cumsum(c.put("x", x)))), program(x.cumsum(0)))
+
+
+def test_a_scatter_does_not_overwrite_what_an_earlier_op_of_a_chain_has_yet_to_read(c):
+    temporary = ts.cumsum(c.put("x", [1, 1, 1]))
+    assert c.run(temporary * 10 + ts.scatter(temporary, [0], 7)).tolist() == [17, 22, 33]
+
+
 def test_a_cast_in_a_chain_names_the_element_that_does_not_fit(c):
     with pytest.raises(ts.InvalidArgument, match=r"\b300\b"):
         c.run(ts.cast(c.put("x", [1, 2, 100]) * 3, "uint8") + 1)
