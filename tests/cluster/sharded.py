@@ -85,11 +85,14 @@ def check_each_op(c, rng, dtype, arithmetic, rows):
     """Run each op once on a random table, and return a count of the ops that were not refused."""
     builder, ran = ShardedBuilder(rng, c, dtype, arithmetic, rows), collections.Counter()
     for op in builder.ops:
-        builder.pairs.clear()
-        if pairs := builder.grow(builder.table(), [op]):
-            for got, pair in zip(c.run([pair.lazy for pair in pairs]), pairs, strict=True):
-                assert_matches(got, pair, arithmetic)
-            ran[op.removeprefix("op_")] += 1
+        name = op.removeprefix("op_")
+        for _ in range(5 if name in ALWAYS_SHARDED_OPS else 1):  # A table's shape may not suit the op.
+            builder.pairs.clear()
+            if pairs := builder.grow(builder.table(), [op]):
+                for got, pair in zip(c.run([pair.lazy for pair in pairs]), pairs, strict=True):
+                    assert_matches(got, pair, arithmetic)
+                ran[name] += 1
+                break
     return ran
 
 
