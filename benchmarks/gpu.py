@@ -13,11 +13,11 @@ from benchmarks.case import Case
 from benchmarks.computing import polynomial
 from benchmarks.data import Data, M
 from benchmarks.ops import computing, indexing, ranking, selecting
-from benchmarks.peers import tensor
 from benchmarks.record import Figure, Trial, figure
 from benchmarks.runners import InProcess
 from benchmarks.timing import fastest, race
 from tensorsift._shared.dtypes import Array
+from tensorsift.torch import as_tensor
 
 N = 64 * M
 SECONDS = 1.0
@@ -71,8 +71,8 @@ def _search(count: int, dtype: str) -> Workload:
         table, queries = d.values(SEARCH_TABLE, dtype), d.values((count, SEARCH_TABLE[1]))
 
         def check(scores: Array, rows: Array) -> bool:
-            exact = tensor(queries).cuda().double() @ tensor(table).cuda().double().T
-            wanted = exact.topk(SEARCH_K).values, exact.gather(1, tensor(rows).cuda())
+            exact = as_tensor(queries).cuda().double() @ as_tensor(table).cuda().double().T
+            wanted = exact.topk(SEARCH_K).values, exact.gather(1, as_tensor(rows).cuda())
             distinct = (np.diff(np.sort(rows)) > 0).all()
             return distinct and all(np.allclose(scores, expected.cpu(), 1e-5) for expected in wanted)
 
@@ -169,7 +169,7 @@ def measure(runner: InProcess, name: str) -> list[Figure]:
     workload = WORKLOADS[name]
     case = workload.build(Data(name))
     kernel, traffic = runner.checked(case)
-    tensors = [tensor(array).cuda() for array in case.inputs]
+    tensors = [as_tensor(array).cuda() for array in case.inputs]
     source = torch.randint(256, (traffic // 2,), dtype=torch.uint8, device="cuda")
     peers = {
         "PyTorch": waited(workload.pytorch, *tensors),

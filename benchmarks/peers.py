@@ -14,17 +14,11 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidGraph, NotImpleme
 
 from benchmarks.data import BFLOAT16
 from tensorsift._shared.dtypes import Array
+from tensorsift.torch import as_tensor
 from tensorsift_kernels.scheduling import usable_cores
 
 torch.set_num_threads(usable_cores())
 warnings.filterwarnings("ignore", r"index_reduce\(\) is in beta")
-
-
-def tensor(array: Array) -> torch.Tensor:
-    """A PyTorch tensor that shares the array's memory."""
-    if array.dtype == BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
 
 
 def reusing(op: Callable[..., Any], *args: Any, **options: Any) -> Callable[[], Any]:
@@ -39,7 +33,7 @@ def reusing(op: Callable[..., Any], *args: Any, **options: Any) -> Callable[[], 
 
 
 def torch_op(op: Callable[..., Any], *args: Any, **options: Any) -> Callable[[], Any]:
-    return reusing(op, *(tensor(arg) if isinstance(arg, np.ndarray) else arg for arg in args), **options)
+    return reusing(op, *(as_tensor(arg) if isinstance(arg, np.ndarray) else arg for arg in args), **options)
 
 
 def onnx_op(

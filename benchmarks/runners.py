@@ -13,11 +13,11 @@ import psutil
 import tensorsift as ts
 from benchmarks.case import Case
 from benchmarks.data import Data, empty
-from benchmarks.peers import tensor
 from benchmarks.timing import Contenders
 from tensorsift._calls import _program
 from tensorsift._shared.dtypes import Array
 from tensorsift._shared.wire import flat_bytes
+from tensorsift.torch import as_tensor
 from tensorsift.v1 import service_pb2
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View
@@ -68,7 +68,7 @@ class InProcess:
 
         return {
             "streaming copy": streaming,
-            "plain copy": functools.partial(tensor(target).copy_, tensor(source)),
+            "plain copy": functools.partial(as_tensor(target).copy_, as_tensor(source)),
         }
 
     def _prepared(self, case: Case) -> Callable[[], list[View]]:

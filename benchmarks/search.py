@@ -14,11 +14,11 @@ import torch
 import tensorsift as ts
 from benchmarks.case import Case
 from benchmarks.data import Data, M
-from benchmarks.peers import tensor
 from benchmarks.record import Figure, Trial, figure
 from benchmarks.runners import in_process, remote, server
 from benchmarks.timing import fastest, race
 from tensorsift._shared.dtypes import Array
+from tensorsift.torch import as_tensor
 from tensorsift_kernels.scheduling import usable_cores
 
 ROWS, WIDTH, K = M, 128, 10
@@ -137,13 +137,13 @@ def _case(search: Search) -> Case:
 
 def _exact(table: Array, queries: Array, mask: Array | None, is_l2: bool) -> tuple[Array, Array]:
     """The reference results, in float64. Faiss will not do: on some CPUs it rounds queries to bfloat16."""
-    query_tensor = tensor(queries).double()
-    chunks = (rows.double() for rows in tensor(table).split(CHUNK))
+    query_tensor = as_tensor(queries).double()
+    chunks = (rows.double() for rows in as_tensor(table).split(CHUNK))
     scores = torch.cat(
         [torch.cdist(query_tensor, rows) ** 2 if is_l2 else query_tensor @ rows.T for rows in chunks], 1
     )
     if mask is not None:
-        scores.masked_fill_(~tensor(mask), np.inf if is_l2 else -np.inf)
+        scores.masked_fill_(~as_tensor(mask), np.inf if is_l2 else -np.inf)
     best = scores.topk(K, largest=not is_l2)
     return best.values.numpy(), best.indices.numpy()
 
@@ -152,7 +152,7 @@ def _exact(table: Array, queries: Array, mask: Array | None, is_l2: bool) -> tup
 def _indexes(dtype: str, metric: str) -> list[faiss.Index]:
     """A flat index of the whole table, and one for each core's share of it."""
     kind = faiss.METRIC_L2 if metric == "l2" else faiss.METRIC_INNER_PRODUCT
-    wide = tensor(_table(dtype)).float().numpy()
+    wide = as_tensor(_table(dtype)).float().numpy()
     indexes = []
     for rows in (wide, *np.array_split(wide, usable_cores())):
         quantiser = _QUANTISERS.get(dtype)
@@ -193,10 +193,10 @@ def _blas_peers(
     table: Array, queries: Array, mask: Array | None, is_l2: bool
 ) -> dict[str, Callable[[], Any]]:
     """Searches by matrix product. The rows' norms, or the mask as a bias of -inf, are precomputed."""
-    count, rows, query_tensor = len(queries), tensor(table), tensor(queries)
-    bias = tensor(np.einsum("ij,ij->i", table, table) / -2) if is_l2 else None
+    count, rows, query_tensor = len(queries), as_tensor(table), as_tensor(queries)
+    bias = as_tensor(np.einsum("ij,ij->i", table, table) / -2) if is_l2 else None
     if mask is not None:
-        bias = tensor(np.where(mask, np.float32(0), -np.inf))
+        bias = as_tensor(np.where(mask, np.float32(0), -np.inf))
 
     def make_scan(multiply: Callable[[slice, Array], object], chunk: int) -> Callable[[], Any]:
         scores = np.empty((count, chunk), np.float32)
@@ -205,7 +205,7 @@ def _blas_peers(
         def run() -> Any:
             for number in range(ROWS // chunk):
                 multiply(part := slice(number * chunk, (number + 1) * chunk), scores)
-                biased = tensor(scores) if bias is None else tensor(scores).add_(bias[part])
+                biased = as_tensor(scores) if bias is None else as_tensor(scores).add_(bias[part])
                 torch.amax(biased.view(count, -1, BLOCK), 2, out=maxima[number])
             blocks = maxima.transpose(0, 1).reshape(count, -1).topk(K).indices
             at = (blocks[..., None] * BLOCK + torch.arange(BLOCK)).view(count, -1)
@@ -218,7 +218,7 @@ def _blas_peers(
 
     libraries = {
         "NumPy": lambda part, out: np.matmul(queries, table[part].T, out=out),
-        "PyTorch": lambda part, out: torch.mm(query_tensor, rows[part].T, out=tensor(out)),
+        "PyTorch": lambda part, out: torch.mm(query_tensor, rows[part].T, out=as_tensor(out)),
     }
     peers = {f"BLAS of {name}": make_scan(multiply, ROWS) for name, multiply in libraries.items()}
     peers |= {
@@ -228,9 +228,9 @@ def _blas_peers(
         kept = rows.new_empty(0)
 
         def gather_first() -> Any:
-            at = tensor(np.flatnonzero(mask))
+            at = as_tensor(np.flatnonzero(mask))
             torch.index_select(rows, 0, at, out=kept)
-            best = tensor(queries @ kept.numpy().T).topk(K)
+            best = as_tensor(queries @ kept.numpy().T).topk(K)
             return best.values, at[best.indices]
 
         peers["Gathering first"] = gather_first

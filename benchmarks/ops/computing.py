@@ -12,8 +12,9 @@ import torch
 import tensorsift as ts
 from benchmarks.case import Case, close_to, same_as
 from benchmarks.data import BFLOAT16, empty, is_float
-from benchmarks.peers import reusing, tensor
+from benchmarks.peers import reusing
 from tensorsift._shared.dtypes import Array
+from tensorsift.torch import as_tensor
 from tensorsift_kernels.scheduling import usable_cores
 
 numexpr.set_num_threads(usable_cores())
@@ -51,7 +52,7 @@ def isin(x: Array, values: Array) -> Case:
 def chain(text: str, program: Callable[..., Any], in_place: Callable[..., Any], *inputs: Array) -> Case:
     """`text` is for NumExpr, and `in_place(out, *inputs)` for PyTorch, which then allocates nothing."""
     out, names = empty(inputs[0].shape, inputs[0].dtype), dict(zip("abc", inputs, strict=False))
-    torch_run = functools.partial(in_place, *map(tensor, (out, *inputs)))
+    torch_run = functools.partial(in_place, *map(as_tensor, (out, *inputs)))
     peers: dict[str, Any] = {"PyTorch": torch_run}
     if out.dtype in (np.float32, np.float64):
         scalars = {"half": out.dtype.type(0.5)}  # A literal would make NumExpr compute in float64.
@@ -64,7 +65,7 @@ def _wide(x: Array) -> Array:
 
 
 def reduce(name: str, x: Array, axis: int | None) -> Case:
-    source, function = tensor(x), _TORCH_REDUCTIONS[name]
+    source, function = as_tensor(x), _TORCH_REDUCTIONS[name]
     peers = {
         "NumPy": None if x.dtype == BFLOAT16 else functools.partial(getattr(x, name), axis),
         "PyTorch": functools.partial(function, source, *([] if axis is None else [axis])),
@@ -79,16 +80,16 @@ def reduce(name: str, x: Array, axis: int | None) -> Case:
 def cumsum(x: Array, axis: int) -> Case:
     peers = {
         "NumPy": None if x.dtype == BFLOAT16 else reusing(np.cumsum, x, axis),
-        "PyTorch": reusing(torch.cumsum, tensor(x), axis),
+        "PyTorch": reusing(torch.cumsum, as_tensor(x), axis),
     }
     check = (close_to if is_float(x.dtype) else same_as)(lambda: _wide(x).cumsum(axis))
     return Case([x], lambda x: ts.cumsum(x, axis), peers, check)
 
 
 def rerank(table: Array, candidates: Array, queries: Array) -> Case:
-    rows = reusing(torch.index_select, tensor(table), 0, tensor(candidates).reshape(-1))
+    rows = reusing(torch.index_select, as_tensor(table), 0, as_tensor(candidates).reshape(-1))
     peers = {
-        "PyTorch": lambda: torch.bmm(rows().reshape(*candidates.shape, -1), tensor(queries)[..., None])[
+        "PyTorch": lambda: torch.bmm(rows().reshape(*candidates.shape, -1), as_tensor(queries)[..., None])[
             ..., 0
         ],
         "NumPy": lambda: (table[candidates] @ queries[..., None])[..., 0],

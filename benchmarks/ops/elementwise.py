@@ -12,8 +12,9 @@ from onnx.helper import np_dtype_to_tensor_dtype
 import tensorsift as ts
 from benchmarks.case import Case, same_as
 from benchmarks.data import empty
-from benchmarks.peers import onnx_op, reusing, tensor, torch_op
+from benchmarks.peers import onnx_op, reusing, torch_op
 from tensorsift._shared.dtypes import Array
+from tensorsift.torch import as_tensor
 
 #: Each operator in the SDK, NumPy, PyTorch and ONNX.
 _OPERATORS = {
@@ -44,7 +45,7 @@ def isclose(x: Array, y: Array, tolerance: float) -> Case:
         "NumPy": lambda: np.abs(delta := difference(), out=delta) < tolerance,
         "PyTorch": lambda: torch_difference().abs_() < tolerance,
     }
-    check = same_as(lambda: ((tensor(x).double() - tensor(y)).abs_() < tolerance).numpy())
+    check = same_as(lambda: ((as_tensor(x).double() - as_tensor(y)).abs_() < tolerance).numpy())
     return Case([x, y], functools.partial(ts.isclose, tolerance=tolerance), peers, check)
 
 
@@ -68,7 +69,7 @@ def sliced(x: Array, key: tuple[slice, ...]) -> Case:
     backwards = tuple(np.flatnonzero(steps < 0).tolist())
     peers = _copy_peers(view, empty(view.shape, x.dtype))
     if backwards:
-        peers["PyTorch"] = functools.partial(tensor(np.flip(view, backwards)).flip, backwards)
+        peers["PyTorch"] = functools.partial(as_tensor(np.flip(view, backwards)).flip, backwards)
     bounds = starts, np.where(stops < 0, np.iinfo(np.int64).min, stops), np.arange(x.ndim), steps
     peers["ONNX Runtime"] = onnx_op("Slice", [x, *map(np.ascontiguousarray, bounds)], [x.dtype])
     return Case([x], lambda x: x[key], peers, same_as(lambda: view))
@@ -79,7 +80,7 @@ def full(shape: tuple[int, ...], value: Array) -> Case:
     peers = _copy_peers(value, out)
     peers["ONNX Runtime"] = onnx_op("Expand", [value, np.array(shape)], [value.dtype])
     if not value.ndim:
-        peers["PyTorch fill"] = functools.partial(tensor(out).fill_, tensor(value))
+        peers["PyTorch fill"] = functools.partial(as_tensor(out).fill_, as_tensor(value))
     check = same_as(lambda: np.broadcast_to(value, shape))
     return Case([value], lambda value: ts.full(shape, value, out.dtype), peers, check)
 
@@ -87,7 +88,7 @@ def full(shape: tuple[int, ...], value: Array) -> Case:
 def concat(parts: list[Array], axis: int) -> Case:
     peers = {
         "NumPy": reusing(np.concatenate, parts, axis),
-        "PyTorch": reusing(torch.cat, list(map(tensor, parts)), axis),
+        "PyTorch": reusing(torch.cat, list(map(as_tensor, parts)), axis),
         "ONNX Runtime": onnx_op("Concat", parts, [parts[0].dtype], axis=axis),
     }
     return Case(parts, lambda *parts: ts.concat(parts, axis), peers, same_as(peers["NumPy"]))
@@ -98,4 +99,4 @@ def _copy_peers(x: Array, out: Array) -> dict[str, Callable[[], Any] | None]:
         np.copyto(out, x, "unsafe")
         return out
 
-    return {"NumPy": numpy, "PyTorch": lambda: tensor(out).copy_(tensor(x))}
+    return {"NumPy": numpy, "PyTorch": lambda: as_tensor(out).copy_(as_tensor(x))}

@@ -10,8 +10,9 @@ import torch
 import tensorsift as ts
 from benchmarks.case import Case, Check, close_to, same_as
 from benchmarks.data import is_float
-from benchmarks.peers import onnx_op, reusing, tensor, torch_op
+from benchmarks.peers import onnx_op, reusing, torch_op
 from tensorsift._shared.dtypes import Array
+from tensorsift.torch import as_tensor
 from tensorsift_kernels.cpu.runtime.memory import LINE_BYTES
 
 _UFUNCS = {"add": np.add, "min": np.minimum, "max": np.maximum}
@@ -32,10 +33,10 @@ def gather(x: Array, indices: Array, axis: int) -> Case:
 
 def gather_nd(x: Array, indices: Array) -> Case:
     rows, position, torch_position = _flatten(x, indices)
-    out = tensor(x).new_empty(0)
+    out = as_tensor(x).new_empty(0)
     peers = {
         "NumPy": lambda: rows.take(position(), 0),
-        "PyTorch": lambda: torch.index_select(tensor(rows), 0, torch_position(), out=out),
+        "PyTorch": lambda: torch.index_select(as_tensor(rows), 0, torch_position(), out=out),
         "ONNX Runtime": onnx_op("GatherND", [x, indices], [x.dtype]),
     }
     read_bytes = indices.nbytes + min(x.nbytes, len(indices) * max(LINE_BYTES, rows.strides[0]))
@@ -57,7 +58,7 @@ def scatter(x: Array, indices: Array, updates: Array, axis: int, reduce: Any) ->
     at, element_indices = (slice(None),) * axis + (indices,), _broadcast_indices(indices, x.shape, axis)
     peers = {
         "NumPy": _numpy_scatter(x, lambda: at, updates, reduce),
-        "PyTorch by index": _torch_index(x, axis, lambda: tensor(indices), updates, reduce),
+        "PyTorch by index": _torch_index(x, axis, lambda: as_tensor(indices), updates, reduce),
         "PyTorch scatter": _torch_scatter(x, axis, element_indices, updates, reduce),
     }
     if x.ndim == 1:
@@ -85,7 +86,7 @@ def scatter_elements(x: Array, indices: Array, updates: Array, axis: int, reduce
     at = (*grid[:axis], indices, *grid[axis + 1 :])
     peers = {
         "NumPy": _numpy_scatter(x, lambda: at, updates, reduce),
-        "PyTorch": _torch_scatter(x, axis, tensor(indices), updates, reduce),
+        "PyTorch": _torch_scatter(x, axis, as_tensor(indices), updates, reduce),
         "ONNX Runtime": _onnx_scatter("ScatterElements", [x, indices, updates], reduce, axis=axis),
     }
     program = functools.partial(ts.scatter_elements, axis=axis, reduce=reduce)
@@ -98,8 +99,8 @@ def embedding_bag(
     """PyTorch is the only peer. NumPy would have to gather and then reduce, which is many times slower."""
 
     def pooled(widen: Callable[[torch.Tensor], torch.Tensor] = lambda same: same) -> torch.Tensor:
-        scales = None if weights is None else widen(tensor(weights))
-        operands = tensor(indices), widen(tensor(table)), tensor(offsets)
+        scales = None if weights is None else widen(as_tensor(weights))
+        operands = as_tensor(indices), widen(as_tensor(table)), as_tensor(offsets)
         return torch.nn.functional.embedding_bag(*operands, mode=mode, per_sample_weights=scales)
 
     def program(*operands: ts.Value) -> ts.Value:
@@ -112,7 +113,7 @@ def embedding_bag(
 
 def _broadcast_indices(indices: Array, shape: tuple[int, ...], axis: int) -> torch.Tensor:
     """`indices`, broadcast without a copy to an index for each element, as `torch.gather` needs."""
-    column = tensor(indices).view(-1, *[1] * (len(shape) - axis - 1))
+    column = as_tensor(indices).view(-1, *[1] * (len(shape) - axis - 1))
     return column.expand(*shape[:axis], -1, *shape[axis + 1 :])
 
 
@@ -141,11 +142,11 @@ def _numpy_scatter(x: Array, at: Callable[[], Any], updates: Array, reduce: Any)
 def _torch_index(
     x: Array, axis: int, at: Callable[[], Any], updates: Array, reduce: Any
 ) -> Callable[[], Any]:
-    out, new = torch.empty_like(tensor(x)), tensor(updates)
+    out, new = torch.empty_like(as_tensor(x)), as_tensor(updates)
     if reduce in ("min", "max"):
-        return lambda: out.copy_(tensor(x)).index_reduce_(axis, at(), new, "a" + reduce)
+        return lambda: out.copy_(as_tensor(x)).index_reduce_(axis, at(), new, "a" + reduce)
     update = out.index_add_ if reduce else out.index_copy_
-    return lambda: (out.copy_(tensor(x)), update(axis, at(), new))
+    return lambda: (out.copy_(as_tensor(x)), update(axis, at(), new))
 
 
 def _torch_scatter(x: Array, axis: int, at: torch.Tensor, updates: Array, reduce: Any) -> Callable[[], Any]:

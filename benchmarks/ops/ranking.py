@@ -10,8 +10,9 @@ import torch
 import tensorsift as ts
 from benchmarks.case import Case, close_to
 from benchmarks.data import is_float
-from benchmarks.peers import onnx_op, reusing, tensor, torch_op
+from benchmarks.peers import onnx_op, reusing, torch_op
 from tensorsift._shared.dtypes import Array
+from tensorsift.torch import as_tensor
 
 
 def topk(x: Array, k: int, axis: int, largest: bool = True) -> Case:
@@ -80,13 +81,13 @@ def score(table: Array, queries: Array, metric: Any) -> Case:
     exact = with_metric(reusing(np.matmul, queries, wide.T), np.asarray)
     peers = {
         "NumPy": exact if wide is table else None,
-        "PyTorch": with_metric(torch_op(torch.mm, narrow, table.T), tensor),
+        "PyTorch": with_metric(torch_op(torch.mm, narrow, table.T), as_tensor),
     }
     return Case([table, queries], functools.partial(ts.score, metric=metric), peers, close_to(exact))
 
 
 def _widen(x: Array) -> Array:
-    return tensor(x).float().numpy() if x.itemsize == 2 and is_float(x.dtype) else x
+    return as_tensor(x).float().numpy() if x.itemsize == 2 and is_float(x.dtype) else x
 
 
 def _numpy_topk(x: Array, k: int, axis: int, largest: bool) -> tuple[Array, Array]:

@@ -7,16 +7,17 @@ import torch
 
 import tensorsift as ts
 from benchmarks.case import Case, close_to, same_as
-from benchmarks.peers import onnx_op, reusing, tensor, torch_op
+from benchmarks.peers import onnx_op, reusing, torch_op
 from tensorsift._shared.dtypes import Array
+from tensorsift.torch import as_tensor
 from tensorsift_kernels.cpu.runtime.memory import LINE_BYTES
 
 
 def cond_take(x: Array, mask: Array) -> Case:
-    flat, find, kept = x.reshape(-1), torch_op(torch.nonzero, mask.reshape(-1)), tensor(x).new_empty(0)
+    flat, find, kept = x.reshape(-1), torch_op(torch.nonzero, mask.reshape(-1)), as_tensor(x).new_empty(0)
     peers = {
         "NumPy": lambda: (flat.take(at := np.flatnonzero(mask)), at),
-        "PyTorch": lambda: torch.index_select(tensor(flat), 0, find().view(-1), out=kept),
+        "PyTorch": lambda: torch.index_select(as_tensor(flat), 0, find().view(-1), out=kept),
         "ONNX Runtime": onnx_op("Compress", [flat, mask.reshape(-1)], [x.dtype]),  # It gives no indices.
     }
     lines_skipped = (1 - np.count_nonzero(mask) / mask.size) ** (LINE_BYTES // x.itemsize)
@@ -29,7 +30,7 @@ def cond_take_above(x: Array, threshold: float) -> Case:
     above, torch_above = reusing(np.greater, x, x.dtype.type(threshold)), torch_op(torch.gt, x, threshold)
     peers = {
         "NumPy": lambda: (x.take(at := np.flatnonzero(above())), at),
-        "PyTorch": lambda: tensor(x).index_select(0, torch_above().nonzero().view(-1)),
+        "PyTorch": lambda: as_tensor(x).index_select(0, torch_above().nonzero().view(-1)),
     }
     return Case([x], lambda x: ts.cond_take(x, x > threshold), peers, same_as(peers["NumPy"]))
 
@@ -40,7 +41,7 @@ def nonzero(x: Array) -> Case:
         "PyTorch": torch_op(torch.nonzero, x),
         "ONNX Runtime": onnx_op("NonZero", [x], [np.int64]),
     }
-    return Case([x], ts.nonzero, peers, same_as(lambda: tensor(x).nonzero().numpy().T))
+    return Case([x], ts.nonzero, peers, same_as(lambda: as_tensor(x).nonzero().numpy().T))
 
 
 def where(condition: Array, x: Array, y: Array) -> Case:
@@ -68,5 +69,5 @@ def where_grad(condition: Array, grad: Array, *shapes: tuple[int, ...]) -> Case:
         "NumPy": numpy,
         "PyTorch": lambda: [side().sum_to_size(shape) for side, shape in zip(sides, shapes, strict=True)],
     }
-    check = close_to(lambda: numpy(tensor(grad).float().numpy(), np.float64))
+    check = close_to(lambda: numpy(as_tensor(grad).float().numpy(), np.float64))
     return Case([condition, grad], lambda *operands: ts.where_grad(*operands, *shapes), peers, check)

@@ -5,7 +5,6 @@ state.
 """
 
 import contextlib
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -19,13 +18,17 @@ MISSING = np.iinfo(np.int64).max  # What `index_of` gives for an id without a ro
 
 def create(client: ts.Client, name: str, rows: Any, keys: Any | None, overwrite: bool) -> None:
     """Store a table, and delete what belonged to an earlier one of its name, in one call."""
-    store = {name: rows} if keys is None else {name: rows, f"{name}/keys": keys}
-    stale = _existing(client, name, {f"{name}/keys", *all_state_names(name)} - set(store))
-    client.run(store=store, delete=stale, overwrite=overwrite)
+    store = {name: rows} if keys is None else {name: rows, _keys_name(name): keys}
+    client.run(store=store, delete=_keys_and_state(client, name) - set(store), overwrite=overwrite)
 
 
-def _existing(client: ts.Client, table: str, names: Iterable[str]) -> set[str]:
-    return {handle.name for handle in client.list(f"{table}/")}.intersection(names)
+def _keys_name(table: str) -> str:
+    return f"{table}/keys"
+
+
+def _keys_and_state(client: ts.Client, table: str) -> set[str]:
+    """The names of those that are stored."""
+    return {handle.name for handle in client.list(f"{table}/")} & {_keys_name(table), *all_state_names(table)}
 
 
 class Table:
@@ -39,12 +42,12 @@ class Table:
             )
             raise ts.InvalidArgument("SHAPE_MISMATCH", message)
         self.client, self.name, self.dtype, self.width = client, name, found.dtype, found.shape[1]
-        self.is_keyed = f"{name}/keys" in client
+        self.is_keyed = _keys_name(name) in client
         #: The dtype of gradients and state.
         self.wide = np.dtype(np.float64 if self.dtype == np.float64 else np.float32)
         if self.is_keyed and len({*map(int, client.run(ts.size(self.keys, 0), ts.size(self.rows, 0)))}) > 1:
             raise ts.InvalidArgument(
-                "SHAPE_MISMATCH", f"'{name}/keys' must have one id for each row of {name!r}"
+                "SHAPE_MISMATCH", f"'{_keys_name(name)}' must have one id for each row of {name!r}"
             )
 
     @property
@@ -53,7 +56,7 @@ class Table:
 
     @property
     def keys(self) -> ts.Value:
-        return self.client[f"{self.name}/keys"]
+        return self.client[_keys_name(self.name)]
 
     def positions(self, ids: Array) -> ts.Value | Array:
         return ts.index_of(self.keys, ids) if self.is_keyed else ids
@@ -69,7 +72,7 @@ class Table:
     def add(self, ids: Array, rows: Any, optimizer: Optimizer) -> None:
         """Append the rows of those distinct ids that no other caller has added meanwhile."""
         absent = ts.nonzero(self.positions(ids) == MISSING)[0]
-        added = {f"{self.name}/keys": ids, self.name: rows}
+        added = {_keys_name(self.name): ids, self.name: rows}
         for name in self._moments(optimizer).values():
             added[name] = ts.full((len(ids), self.width), 0, self.wide)
         client = self.client
@@ -104,8 +107,7 @@ class Table:
         client.run(store={self.name: ts.scatter(self.rows, at, rows), **store})
 
     def delete(self) -> None:
-        others = _existing(self.client, self.name, [f"{self.name}/keys", *all_state_names(self.name)])
-        self.client.run(delete=[self.name, *others])
+        self.client.run(delete=[self.name, *_keys_and_state(self.client, self.name)])
 
     def _moments(self, optimizer: Optimizer) -> dict[str, str]:
         return {moment: state_name(self.name, type(optimizer), moment) for moment in optimizer.moments}
