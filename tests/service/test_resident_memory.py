@@ -3,11 +3,13 @@
 import asyncio
 import errno
 import mmap
+import multiprocessing
 import select
 import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -28,40 +30,52 @@ async def watch_until(watched, condition):
             await asyncio.sleep(0.001)
 
 
-def test_senders_are_throttled_until_the_memory_is_freed(monkeypatch):
-    async def main():
-        throttled = []
-        watched = resident_memory.ResidentMemory(0, throttled.append)
-        with resident(2 * resident_memory.SLACK_BYTES):
-            await watch_until(watched, lambda: watched.is_over_ceiling)
-            assert set(throttled) == {True}
-        await watch_until(watched, lambda: not throttled[-1])
-        assert not watched.is_over_ceiling
-
-    monkeypatch.setattr(resident_memory, "SHRINK_SECONDS", 60)
-    asyncio.run(main())
+def run_in_new_process(scenario, *arguments, **constants):
+    """A watcher measures its whole process. In pytest's, what other tests free would offset `resident`."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply_async(run_with_constants, (scenario, arguments, constants)).get(60)
 
 
-def test_the_event_loop_throttles_while_the_thread_cannot_run(monkeypatch):
-    async def main():
-        loop, throttled, may_run = asyncio.get_running_loop(), [], threading.Event()
-        loop.set_default_executor(ThreadPoolExecutor(1))
-        loop.run_in_executor(None, may_run.wait, 10)
-        watched = resident_memory.ResidentMemory(0, throttled.append)
-        with resident(2 * resident_memory.SLACK_BYTES):
-            watched.watch()
-        assert throttled == [True]
-        may_run.set()
-        watched.stop_watching()
-        await loop.shutdown_default_executor()
-        assert throttled == [True, False]
-
-    monkeypatch.setattr(resident_memory, "WATCH_SECONDS", 600)
-    asyncio.run(main())
+def run_with_constants(scenario, arguments, constants):
+    with mock.patch.multiple(resident_memory, **constants):
+        return asyncio.run(scenario(*arguments))  # Waits for the watcher's thread.
 
 
-@pytest.mark.parametrize("failing", [True, False], ids=["throttling", "lifting"])
-def test_a_lack_of_descriptors_leaves_nobody_throttled(failing):
+async def exceed_and_free():
+    throttled = []
+    watched = resident_memory.ResidentMemory(0, throttled.append)
+    with resident(2 * resident_memory.SLACK_BYTES):
+        await watch_until(watched, lambda: watched.is_over_ceiling)
+        while_over = set(throttled)
+    await watch_until(watched, lambda: not throttled[-1])
+    return while_over, watched.is_over_ceiling
+
+
+def test_senders_are_throttled_until_the_memory_is_freed():
+    while_over, is_still_over = run_in_new_process(exceed_and_free, SHRINK_SECONDS=60)
+    assert while_over == {True}
+    assert not is_still_over
+
+
+async def exceed_while_the_thread_waits():
+    loop, throttled, may_run = asyncio.get_running_loop(), [], threading.Event()
+    loop.set_default_executor(ThreadPoolExecutor(1))
+    loop.run_in_executor(None, may_run.wait, 10)
+    watched = resident_memory.ResidentMemory(0, throttled.append)
+    with resident(2 * resident_memory.SLACK_BYTES):
+        watched.watch()
+    by_the_loop = throttled.copy()
+    may_run.set()
+    watched.stop_watching()
+    return by_the_loop, throttled
+
+
+def test_the_event_loop_throttles_while_the_thread_cannot_run():
+    by_the_loop, in_all = run_in_new_process(exceed_while_the_thread_waits, WATCH_SECONDS=600)
+    assert (by_the_loop, in_all) == ([True], [True, False])
+
+
+async def exceed_without_descriptors(failing):
     throttled, failures = [], {failing}
 
     def throttle(is_on):
@@ -70,30 +84,34 @@ def test_a_lack_of_descriptors_leaves_nobody_throttled(failing):
             raise OSError(errno.EMFILE, "too many open files")
         throttled.append(is_on)
 
-    async def main():
-        watched = resident_memory.ResidentMemory(0, throttle)
-        with resident(2 * resident_memory.SLACK_BYTES):
-            await watch_until(watched, lambda: True in throttled)
+    watched = resident_memory.ResidentMemory(0, throttle)
+    with resident(2 * resident_memory.SLACK_BYTES):
+        await watch_until(watched, lambda: True in throttled)
+    return throttled, failures
 
-    asyncio.run(main())  # Waits for the thread.
+
+@pytest.mark.parametrize("failing", [True, False], ids=["throttling", "lifting"])
+def test_a_lack_of_descriptors_leaves_nobody_throttled(failing):
+    throttled, failures = run_in_new_process(exceed_without_descriptors, failing, WATCH_SECONDS=0.25)
     assert (throttled[0], throttled[-1], failures) == (True, False, set())
 
 
-def test_an_excess_that_lasts_is_allowed_for_until_it_goes(monkeypatch):
-    async def main():
-        throttled = []
-        watched = resident_memory.ResidentMemory(0, throttled.append)
-        for spells in (1, 2):
-            with resident(2 * resident_memory.SLACK_BYTES):
-                await watch_until(watched, lambda spells=spells: throttled.count(False) == spells)
-                watched.watch()
-                await asyncio.sleep(2 * resident_memory.WATCH_SECONDS)
-                assert (throttled.count(False), throttled[-1]) == (spells, False)
-            await watched.trim()
+async def exceed_for_long_twice():
+    throttled, states = [], []
+    watched = resident_memory.ResidentMemory(0, throttled.append)
+    for spells in (1, 2):
+        with resident(2 * resident_memory.SLACK_BYTES):
+            await watch_until(watched, lambda spells=spells: throttled.count(False) == spells)
+            watched.watch()
+            await asyncio.sleep(2 * resident_memory.WATCH_SECONDS)
+            states.append((throttled.count(False), throttled[-1]))
+        await watched.trim()
+    return states
 
-    monkeypatch.setattr(resident_memory, "SHRINK_SECONDS", 0.05)
-    monkeypatch.setattr(resident_memory, "WATCH_SECONDS", 0.25)
-    asyncio.run(main())
+
+def test_an_excess_that_lasts_is_allowed_for_until_it_goes():
+    states = run_in_new_process(exceed_for_long_twice, SHRINK_SECONDS=0.05, WATCH_SECONDS=0.25)
+    assert states == [(1, False), (2, False)]
 
 
 def test_a_throttled_connection_loses_nothing_and_is_opened_again():
