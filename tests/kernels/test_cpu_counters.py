@@ -131,6 +131,7 @@ CASES = {
     "cpu.resize.remap": (run_resize, [8 * MAP_BYTES], [MAP_BYTES]),
     "cpu.elementwise.streaming": (run_absolute, [STREAMED], [1000]),
     "cpu.reduce.partial_results": (run_reduce, [100_000], [1000]),
+    "cpu.cumsum.streaming": (run_cumsum, [STREAMED // 2], [1000]),
     "cpu.cumsum.segments": (run_cumsum, [3_000_000], [1000]),
     "cpu.copy.streaming_rows": (run_copy, [STREAMED], [1000]),
     "cpu.copy.chunks": (run_copy, [(50, 60), every_other_column], [(50, 60)]),

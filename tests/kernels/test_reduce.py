@@ -12,8 +12,9 @@ from tests.support.arrays import DTYPES, FLOATS, any_bits, assert_same, awkward,
 from tests.support.harness import Harness
 from tests.support.kernel_checks import check_cumsum, check_reduce, cumsum, reduce
 
-SHAPES = [(1, 1, 1), (70, 3, 1), (5, 100, 1), (1, 4500, 1), (9, 2, 3), (2, 900, 3), (3, 21, 17), (2, 70, 130)]
-LONG_SHAPES = [(2, 140_000, 1), (2, 25_000, 3), (1, 300, 2100), (2100, 2, 1)]
+ROW_SHAPES = [(1, 1, 1), (70, 3, 1), (5, 100, 1), (6, 64, 1), (1, 4500, 1)]
+SHAPES = [*ROW_SHAPES, (9, 2, 3), (2, 900, 3), (3, 21, 17), (2, 70, 130), (2, 3, 301)]
+LONG_SHAPES = [(2, 140_000, 1), (2, 25_000, 3), (1, 300, 2100), (2100, 2, 1), (2, 8, 4200), (2, 700, 130)]
 
 
 def summable(rng, dtype, shape):
@@ -45,6 +46,13 @@ def test_long_axes(device, rng, dtype, shape):
     check_cumsum(device, summable(rng, dtype, shape))
     for name, item in ("max", 1), ("any", 0), ("all", 1):
         check_reduce(device, name, mostly(rng, dtype, shape, item))
+
+
+@pytest.mark.parametrize("inner", [3, 130, 300])
+def test_every_row_of_a_column_counts_once(device, rng, inner):
+    """Rows are read out of order, in a pattern that depends on their number."""
+    for n in [*range(1, 40), *rng.integers(40, 100_000 // inner, 20)]:
+        check_reduce(device, "sum", any_bits(rng, "u4", (2, n, inner)))
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

@@ -17,9 +17,20 @@ from tensorsift_kernels.cpu.runtime.kernel import inline, int64s, kernel, unpack
 from tensorsift_kernels.cpu.runtime.parallel_for import Work, parallel_for, parts
 from tensorsift_kernels.cpu.simd.floats import FLOATS, float_type
 from tensorsift_kernels.cpu.simd.partial import load_tail, store_tail
-from tensorsift_kernels.cpu.simd.prefetch import prefetch_far, read_ahead, write_ahead
+from tensorsift_kernels.cpu.simd.prefetch import AHEAD_BYTES, prefetch_far, read_ahead, write_ahead
 from tensorsift_kernels.cpu.simd.sums import lift_floats, lift_integers, round_sums
-from tensorsift_kernels.cpu.simd.vector import Vec, address, load, splat, stack, store
+from tensorsift_kernels.cpu.simd.vector import (
+    LINE_BYTES,
+    Vec,
+    address,
+    fence,
+    item_bytes,
+    load,
+    splat,
+    stack,
+    store,
+    stream,
+)
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import INT64, View
 
@@ -39,6 +50,8 @@ class _Segment(NamedTuple):
     rows: int
     tiles: int
     size: int
+    #: Whether rows are written with non-temporal stores.
+    streaming: int
 
 
 def cumsum(cpu: Cpu, launch: Launch, x: View, out: View) -> None:
@@ -51,15 +64,19 @@ def cumsum(cpu: Cpu, launch: Launch, x: View, out: View) -> None:
     if n > rows:
         counters.count("cpu.cumsum.segments")
         carried = launch.alloc.empty(INT64, (outer, inner))
+    if streaming := inner == 1 and out.nbytes >= cpu.stream_bytes:
+        counters.count("cpu.cumsum.streaming")
+    multiple = BATCH if inner == 1 and n < SHORT_ROW else 1  # Parts then start on a cache line.
     if dtype.is_float:
         function = cpu.load(_accumulate_floats, launch, float_type(dtype))
     else:
         function = cpu.load(_accumulate_integers, launch, WORD_OF_SIZE[dtype.size])
     for first in range(0, n, rows):
         launch.pause()
-        segment = _Segment(n, inner, first, min(rows, n - first), tiles, x.size)
+        segment = _Segment(n, inner, first, min(rows, n - first), tiles, x.size, streaming)
         args = x, int64s(segment), dtype.kind, carried, out
-        parallel_for(cpu, launch, function, args, outer * tiles, outer * segment.rows * inner * row_bytes)
+        traffic = outer * segment.rows * inner * row_bytes
+        parallel_for(cpu, launch, function, args, outer * tiles, traffic, multiple)
 
 
 @kernel(T=FLOATS)
@@ -94,11 +111,8 @@ def _accumulate(
     finish: Callable[[Vec, Ptr[U]], Vec],
 ) -> None:
     """The unit of work is one tile of one slab. `carried` is null if the segment is the whole axis."""
-    totals, end, (n, inner, first, rows, tiles, _) = (
-        stack(carried, _TOTALS),
-        address(x + segment.size),
-        segment,
-    )
+    n, inner, first, rows, tiles, size, streaming = segment
+    totals, end = stack(carried, _TOTALS), address(x + size)
     for start, stop in parts(work):
         (slab, tile), unit = divmod(start, tiles), start
         while unit < stop:
@@ -110,9 +124,13 @@ def _accumulate(
                 totals[i] = carried[slab * inner + column + i]
             units = stop - unit if inner == 1 and rows == n else 1
             if inner == 1 and n < SHORT_ROW:
-                _add_along_short_rows(x + at, units, n, kind, end, totals, out + at, lift, finish)
+                _add_along_short_rows(
+                    x + at, (units, n), kind, end, totals, out + at, streaming, lift, finish
+                )
             elif inner == 1:
-                _add_along_rows(x + at, units, rows, kind, end, totals, nothing, out + at, lift, finish)
+                _add_along_rows(
+                    x + at, (units, rows), kind, end, totals, nothing, out + at, streaming, lift, finish
+                )
             elif inner <= LANES:
                 _add_down_narrow_columns(x + at, rows, inner, kind, end, totals, out + at, lift, finish)
             else:
@@ -125,28 +143,40 @@ def _accumulate(
                 carried[slab * inner + column + i] = totals[i]
             unit += units
             slab, tile = (slab + units, 0) if tile + 1 == tiles else (slab, tile + 1)
+    fence()
+
+
+@inline
+def _write_batch(out: Ptr[U], sums: Vec, count: int, streaming: int) -> None:
+    if streaming and count >= BATCH and not address(out) % LINE_BYTES:
+        stream(out, sums)
+    else:
+        write_ahead(out, BATCH)
+        store_tail(out, sums, BATCH, count)
 
 
 @inline
 def _add_along_rows(
     x: Ptr[T],
-    rows: int,
-    n: int,
+    extents: tuple[int, int],
     kind: int,
     end: int,
     totals: Ptr[Any],
     nothing: Any,
     out: Ptr[U],
+    streaming: int,
     lift: Any,
     finish: Any,
 ) -> None:
     """Run through consecutive rows of `n` items. The first starts from `totals[0]`, where the last ends."""
+    rows, n = extents
     batch, total, left = stack(totals, BATCH), totals[0], n
     for at in range(0, rows * n, BATCH):
         count = min(BATCH, rows * n - at)
         read_ahead(x + at, BATCH)
-        write_ahead(out + at, BATCH)
         store(batch, lift(load_tail(x + at, BATCH, count, end), kind))
+        if not left:
+            total, left = nothing, n
         if left >= BATCH:
             for i in range(BATCH):
                 total += batch[i]
@@ -159,15 +189,24 @@ def _add_along_rows(
                 total += batch[i]
                 batch[i] = total
                 left -= 1
-        store_tail(out + at, finish(load(batch, BATCH), out), BATCH, count)
+        _write_batch(out + at, finish(load(batch, BATCH), out), count, streaming)
     totals[0] = total
 
 
 @inline
 def _add_along_short_rows(
-    x: Ptr[T], rows: int, n: int, kind: int, end: int, batch: Ptr[Any], out: Ptr[U], lift: Any, finish: Any
+    x: Ptr[T],
+    extents: tuple[int, int],
+    kind: int,
+    end: int,
+    batch: Ptr[Any],
+    out: Ptr[U],
+    streaming: int,
+    lift: Any,
+    finish: Any,
 ) -> None:
     """Take `BATCH` rows at a time, a column at a time, so that no addition waits for the one before."""
+    rows, n = extents
     for first in range(0, rows, BATCH):
         at, count = first * n, min(BATCH, rows - first) * n
         for i in range(0, count, BATCH):
@@ -177,8 +216,7 @@ def _add_along_short_rows(
             for row in range(BATCH):
                 batch[row * n + column] += batch[row * n + column - 1]
         for i in range(0, count, BATCH):
-            write_ahead(out + (at + i), BATCH)
-            store_tail(out + (at + i), finish(load(batch + i, BATCH), out), BATCH, count - i)
+            _write_batch(out + (at + i), finish(load(batch + i, BATCH), out), count - i, streaming)
 
 
 @inline
@@ -220,6 +258,9 @@ def _add_down_columns(
 ) -> None:
     """The first `own` items of `out` are this thread's to write, in any order."""
     rows, width, pitch, own = shape
+    ahead = (
+        BLOCK_ROWS * pitch if rows > BLOCK_ROWS else AHEAD_BYTES // item_bytes(x)
+    )  # The next block or tile.
     for block in range(0, rows, BLOCK_ROWS):
         # The last vector goes first, so that the others overwrite what it spills into the next row.
         last = (width - 1) // LANES * LANES
@@ -228,7 +269,7 @@ def _add_down_columns(
             total = load(totals + column, LANES)
             for row in range(block, min(block + BLOCK_ROWS, rows)):
                 at = row * pitch + column
-                prefetch_far(x + (at + BLOCK_ROWS * pitch))
+                prefetch_far(x + (at + ahead))
                 total += lift(load_tail(x + at, LANES, width - column, end), kind)
                 store_tail(
                     out + at, finish(total, out), LANES, LANES if at + LANES <= own else width - column

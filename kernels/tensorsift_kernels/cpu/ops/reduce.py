@@ -55,6 +55,8 @@ SHORT_ROW = 10  # Combining the lanes of a vector takes as long as gathering thi
 # A long row is read at several places at once, which keeps more cache misses in flight. Shorter rows, which
 # have one partial result each, are read two at a time.
 STREAMS, LONG_ROW_BYTES = 4, PARTIAL_ITEMS
+# For the same reason, a block of rows is spread over its partial result, if each stream is then this long.
+MIN_STREAM_BYTES = 4 << 10
 CHECKED_ITEMS = 1024  # How often the answer for a long row is checked for being final.
 _AHEAD_BYTES = 768
 _TOTALS = WIDTH + 64
@@ -157,6 +159,17 @@ def _reduce(
                     totals[i] = combine_lanes(found)
                     slab, partial = (slab + 1, 0) if partial + 1 == shape.partials else (slab, partial + 1)
                 unit += count
+            elif n <= BLOCK_ROWS and inner >= JOINED_WIDTH:
+                slab, tile = divmod(unit, shape.tiles)
+                column, count = tile * WIDTH, 0  # It leaves no totals to be written.
+                at, corner = slab * inner + column, x + (slab * n * inner + column)
+                for i in range(0, min(WIDTH, inner - column), lanes):
+                    left = inner - column - i
+                    found = _reduce_few_rows(
+                        corner + i, (n, left), inner, end, empty, settings, lift, combine
+                    )
+                    write(found, settings, out, at + i, left)
+                unit += 1
             else:
                 first, column = partial * shape.rows, tile * WIDTH
                 at, count = (slab * shape.partials + partial) * inner + column, min(WIDTH, inner - column)
@@ -234,6 +247,24 @@ def _lift_tail(x: Ptr[T], count: int, end: int, empty: Vec, settings: Any, lift:
 
 
 @inline
+def _reduce_few_rows(
+    x: Ptr[T],
+    extents: tuple[int, int],
+    pitch: int,
+    end: int,
+    empty: Vec,
+    settings: Any,
+    lift: Any,
+    combine: Any,
+) -> Vec:
+    """One vector of columns, whose totals then go straight to the output."""
+    (rows, width), total, lanes = extents, empty, lane_count(empty)
+    for row in range(rows):
+        total = combine(total, lift(load_tail(x + row * pitch, lanes, width, end), settings))
+    return total
+
+
+@inline
 def _reduce_columns(
     x: Ptr[T],
     extents: tuple[int, int],
@@ -251,20 +282,30 @@ def _reduce_columns(
         joined = 1
     while done < rows:  # The joined rows, and then those that are left over.
         count, pitch = (rows - done) // joined, shape.inner * joined
-        for block in range(0, count, BLOCK_ROWS):
-            height = min(BLOCK_ROWS, count - block)
-            corner = x + (done * shape.inner + block * pitch)
-            is_whole = height == BLOCK_ROWS and address(corner + (BLOCK_ROWS * pitch + lanes)) <= end
+        # A block's rows lie `spacing` apart. An odd one keeps them out of each other's sets of the cache.
+        spacing = (count // BLOCK_ROWS - 1) | 1
+        if width < shape.inner or spacing * pitch * item_bytes(x) < MIN_STREAM_BYTES:
+            spacing = 1
+        block = 0
+        while block < count:
+            is_spaced = spacing > 1 and block < spacing * BLOCK_ROWS
+            step, first = (spacing * pitch, block // BLOCK_ROWS) if is_spaced else (pitch, block)
+            height, corner = min(BLOCK_ROWS, count - block), x + (done * shape.inner + first * pitch)
+            ahead = _AHEAD_BYTES // item_bytes(x) if is_spaced else BLOCK_ROWS * pitch
+            is_whole = (
+                height == BLOCK_ROWS and address(corner + ((BLOCK_ROWS - 1) * step + pitch + lanes)) <= end
+            )
             for i in range(0, width * joined, lanes):
                 total, items = load(totals + i, lanes) if done or block else empty, corner + i
                 for row in range(BLOCK_ROWS if is_whole else 0):
-                    prefetch_lines(items + (row + BLOCK_ROWS) * pitch, lanes)
-                    total = combine(total, lift(load(items + row * pitch, lanes), settings))
+                    prefetch_lines(items + (row * step + ahead), lanes)
+                    total = combine(total, lift(load(items + row * step, lanes), settings))
                 for row in range(0 if is_whole else height):
-                    read_ahead(items + row * pitch, lanes)
-                    last = load_tail(items + row * pitch, lanes, width * joined - i, end)
+                    read_ahead(items + row * step, lanes)
+                    last = load_tail(items + row * step, lanes, width * joined - i, end)
                     total = combine(total, lift(last, settings))
                 store(totals + i, total)
+            block += BLOCK_ROWS
         for column in range(width if joined > 1 else 0):
             folded = load(totals + column, 1)
             for row in range(1, joined):
