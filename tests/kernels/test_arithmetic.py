@@ -46,6 +46,14 @@ def test_every_instruction(device, rng, dtype):
             assert_same(got, arithmetic.apply(name, *operands))
 
 
+@pytest.mark.parametrize("dtype", [dtype for dtype in FLOATS if dtype.itemsize == 2], ids=str)
+def test_every_short_float_rounds_to_even(device, rng, dtype):
+    """Half of the products with 1.5 are ties."""
+    x = np.arange(1 << 16, dtype="u2").view(dtype)
+    for name, y in ("multiply", np.array(1.5, dtype)), ("add", np.roll(x, 1)), ("divide", rng.permutation(x)):
+        assert_same(apply(device, Opcode[name.upper()], x, y), arithmetic.apply(name, x, y))
+
+
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
 def test_every_shift_count(device, rng, dtype):
     x, counts = awkward(rng, dtype, (9, 1)), np.arange(-2, 70).astype(dtype)

@@ -175,10 +175,18 @@ def widen_deinterleaved(_: Any, vec: Any) -> Lowering:
 @intrinsic
 def narrow_deinterleaved(_: Any, vec: Any, like: Any) -> Lowering:
     """The inverse of `widen` after `widen_deinterleaved`. Any NaN must be `canonical`."""
-    if like.dtype != types.int16:
-        steps = [_half_conversions()[1]] if like.dtype == types.uint16 else []
-        return VecType(like.dtype, vec.lanes)(vec, like), _emit_steps(steps)
-    return VecType(like.dtype, vec.lanes)(vec, like), _emit_steps([_to_bfloat16_pairs])
+    return VecType(like.dtype, vec.lanes)(vec, like), _emit_steps(_deinterleaved_steps(like.dtype))
+
+
+@intrinsic
+def round_deinterleaved(_: Any, vec: Any, like: Any) -> Lowering:
+    """The same for the result of an operation, whose quiet NaNs it makes canonical."""
+    steps = [] if like.dtype == types.int16 else [canonical]
+    return VecType(like.dtype, vec.lanes)(vec, like), _emit_steps(steps + _deinterleaved_steps(like.dtype))
+
+
+def _deinterleaved_steps(dtype: Any) -> list[Any]:
+    return {types.uint16: [_half_conversions()[1]], types.int16: [_to_bfloat16_pairs]}.get(dtype, [])
 
 
 @intrinsic
@@ -287,9 +295,13 @@ def _to_bfloat16(vec: Vec) -> Vec:
 
 @inline
 def _to_bfloat16_pairs(vec: Vec) -> Vec:
-    bits = reinterpret(vec, np.uint32)
-    evens, odds = halves(bits + 0x7FFF + (bits >> 16 & 1))
-    return reinterpret(evens >> 16 | odds & 0xFFFF_0000, np.int16)
+    """This rounds on 16-bit lanes, of which a vector has twice as many. A quiet NaN becomes canonical."""
+    evens, odds = halves(reinterpret(vec, np.uint32))
+    kept = reinterpret(evens >> 16 | odds & 0xFFFF_0000, np.int16)
+    dropped = reinterpret(evens & 0xFFFF | odds << 16, np.int16)
+    is_past_half = (dropped | kept & 1) ^ -0x8000 > 0  # An odd number tips a tie.
+    is_nan = kept & 0x7FFF > _INFINITY >> 16
+    return select(is_nan, (_INFINITY | _QUIET) >> 16, kept + convert(is_past_half, np.int16))
 
 
 @inline

@@ -17,9 +17,9 @@ from tensorsift_kernels.cpu.runtime.kernel import inline, kernel
 from tensorsift_kernels.cpu.simd.exp_log import exp, log
 from tensorsift_kernels.cpu.simd.floats import (
     FLOATS,
-    canonical,
     nan_where,
     narrow_deinterleaved,
+    round_deinterleaved,
     square_root,
     widen,
     widen_deinterleaved,
@@ -68,28 +68,23 @@ def _wide(x: Vec) -> Vec:
 
 
 @inline
-def _rounded(result: Vec, like: Ptr[T]) -> Vec:
-    return narrow_deinterleaved(canonical(result), like)
-
-
-@inline
 def _add(x: Vec, y: Vec, like: Ptr[T]) -> Vec:
-    return _rounded(_wide(x) + _wide(y), like)
+    return round_deinterleaved(_wide(x) + _wide(y), like)
 
 
 @inline
 def _subtract(x: Vec, y: Vec, like: Ptr[T]) -> Vec:
-    return _rounded(_wide(x) - _wide(y), like)
+    return round_deinterleaved(_wide(x) - _wide(y), like)
 
 
 @inline
 def _multiply(x: Vec, y: Vec, like: Ptr[T]) -> Vec:
-    return _rounded(_wide(x) * _wide(y), like)
+    return round_deinterleaved(_wide(x) * _wide(y), like)
 
 
 @inline
 def _divide(x: Vec, y: Vec, like: Ptr[T]) -> Vec:
-    return _rounded(_wide(x) / _wide(y), like)
+    return round_deinterleaved(_wide(x) / _wide(y), like)
 
 
 @inline
@@ -116,7 +111,7 @@ def _sqrt(x: Vec, like: Ptr[T]) -> Vec:
 
 @inline
 def _exp(x: Vec, like: Ptr[T]) -> Vec:
-    return _rounded(exp(_wide(x)), like)
+    return round_deinterleaved(exp(_wide(x)), like)
 
 
 @inline
