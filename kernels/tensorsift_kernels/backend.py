@@ -28,6 +28,10 @@ from tensorsift_kernels.launch import Empty, Launch
 from tensorsift_kernels.reduction import Reduction
 from tensorsift_kernels.view import Buffer, Shape, View
 
+#: The index of no element: the row of an absent key, and the padding of a ranking that has too few. It is one
+#: value, so that `exclude` can ignore both.
+NO_INDEX = (1 << 63) - 1
+
 
 class DeviceError(Exception):
     """One operation of a device failed."""

@@ -11,7 +11,7 @@ now be the key's first, and the table does not say which. A search for that key 
 import enum
 from typing import NamedTuple
 
-from tensorsift_kernels.view import INT64, View
+from tensorsift_kernels.view import View
 
 ROW_BITS = 40
 ROW_MASK = (1 << ROW_BITS) - 1
@@ -21,8 +21,6 @@ TAG_SHIFT = ROW_BITS + 1
 TAG_MASK, TAG_SET = (1 << 21) - 1, 1 << 21
 BUCKET_SLOTS = 8  # A cache line. A table has whole buckets.
 
-#: The row of a key that is not there.
-MISSING = INT64.magnitude_mask
 #: Odd constants with evenly mixed bits. Each word of a key goes through a folded product with both.
 MIXERS = 0x5851_F42D_4C95_7F2D, 0x2545_F491_4F6C_DD1D
 
@@ -37,7 +35,7 @@ class HashTable(NamedTuple):
 class Search(enum.IntEnum):
     """What `find_keys` writes for each wanted key."""
 
-    #: Its first row, or `MISSING`, as an int64.
+    #: Its first row, or `NO_INDEX`, as an int64.
     ROW = 0
     #: Whether it has a row, as a bool.
     PRESENCE = 1

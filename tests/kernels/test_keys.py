@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tensorsift_kernels.hash_table import MISSING, Search
+from tensorsift_kernels.backend import NO_INDEX
+from tensorsift_kernels.hash_table import Search
 from tests.support import reference
 from tests.support.arrays import WORDS, any_bits, assert_same
 from tests.support.kernel_checks import check_keys, find_keys, hash_table
@@ -34,7 +35,7 @@ def test_keys_that_differ_only_in_some_bits_spread_out(device, shift):
 def test_presence_and_the_reverse_search(device, rng):
     keys, wanted = rng.permutation(900)[:300, None], rng.integers(600, size=(4000, 1))
     table, view = check_keys(device, keys, wanted)
-    is_present, firsts = device.out(bool, (4000,)), device.put(np.full(300, MISSING))
+    is_present, firsts = device.out(bool, (4000,)), device.put(np.full(300, NO_INDEX))
     for search, out in (Search.PRESENCE, is_present), (Search.REVERSE, firsts):
         assert device.backend.find_keys(device.launch, table, view, device.put(wanted), search, out)
     assert_same(device.get(is_present), np.isin(wanted[:, 0], keys))

@@ -15,12 +15,12 @@ import numpy as np
 from tensorsift._shared.dtypes import Array
 from tensorsift._shared.wire import flat_bytes
 from tensorsift_kernels import counters
+from tensorsift_kernels.backend import NO_INDEX
 from tensorsift_kernels.view import INT64, View
 from tensorsift_server.ir.before_images import BeforeImages, ImageBlock
 from tensorsift_server.ir.context import NO_IMAGES, Context, Scan
 from tensorsift_server.ir.overlay import Overlay
 from tensorsift_server.ir.selection import expand
-from tensorsift_server.ops.topk import NO_INDEX
 from tensorsift_server.store.latches import Reader
 
 RESCORED_BYTES = 1 << 20  # The rows that were left out are scored this much at a time, or k rows if more.

@@ -6,9 +6,9 @@ import secrets
 import numpy as np
 
 from tensorsift_kernels import counters
-from tensorsift_kernels.backend import KeyRange
+from tensorsift_kernels.backend import NO_INDEX, KeyRange
 from tensorsift_kernels.expression import Opcode
-from tensorsift_kernels.hash_table import BUCKET_SLOTS, MISSING, HashTable, Search
+from tensorsift_kernels.hash_table import BUCKET_SLOTS, HashTable, Search
 from tensorsift_kernels.view import BOOL, INT64, View
 from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.derived import DerivedStructure
@@ -25,7 +25,7 @@ SCAN_RATIO = 4
 #: A build takes about as long as this many scans. An index that has left so many calls to one is built again.
 MAX_INCONCLUSIVE = 8
 KEY_TRAFFIC = 128  # The cache lines of a slot and of its key.
-_FOUND = KeyRange(MISSING, 0, outside=True)
+_FOUND = KeyRange(NO_INDEX, 0, outside=True)
 
 
 class KeyIndex(DerivedStructure):
@@ -111,7 +111,7 @@ def find_rows(cx: Context, keys: View, wanted: View, out: View) -> None:
         return
     counters.count("keys.scanned")
     cx.backend.index_keys(cx.launch, table := _new_table(cx, m), wanted, range(m))
-    firsts, leaders = fill(cx, cx.empty(INT64, (1, m, 1)), MISSING), cx.empty(INT64, (m,))
+    firsts, leaders = fill(cx, cx.empty(INT64, (1, m, 1)), NO_INDEX), cx.empty(INT64, (m,))
     cx.backend.find_keys(cx.launch, table, wanted, keys, Search.REVERSE, firsts)
     cx.backend.find_keys(cx.launch, table, wanted, wanted, Search.ROW, leaders)
     rows = cx.empty(INT64, out.shape) if out.dtype == BOOL else out

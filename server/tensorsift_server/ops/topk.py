@@ -7,7 +7,7 @@ import numpy as np
 from tensorsift import InvalidArgument
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
-from tensorsift_kernels.backend import Reduce
+from tensorsift_kernels.backend import NO_INDEX, Reduce
 from tensorsift_kernels.view import BOOL, INT64, UINT8, Shape, View, fold
 from tensorsift_server.ir import checks
 from tensorsift_server.ir.context import Context, Results, Scan
@@ -20,7 +20,6 @@ from tensorsift_server.ops import _indexing
 from tensorsift_server.ops.score import METRICS, query_batch
 
 #: The int64 index with which `topk` pads a row that has too few elements under its mask.
-NO_INDEX = INT64.magnitude_mask
 CANDIDATE_BYTES = 32 << 20  # The scratch that the kernels may use for candidates, however small k is.
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorsift_kernels.backend import NO_INDEX
 from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cpu.runtime.device import Cpu
 from tensorsift_kernels.cpu.runtime.kernel import forbid_inlining, inline, kernel, noinline
@@ -32,7 +33,6 @@ from tensorsift_kernels.cpu.strided.memcpy import Bytes
 from tensorsift_kernels.hash_table import (
     BUCKET_SLOTS,
     HIDES,
-    MISSING,
     MIXERS,
     ROW_MASK,
     TAG_MASK,
@@ -171,7 +171,7 @@ def _find_all(work: Work, keys: _Keys, wanted: Bytes, search: int, out: Ptr[np.i
                 bucket = _home(keys, hashes[i])
                 matches = to_bits(unsigned(load(bucket, BUCKET_SLOTS)) >> TAG_SHIFT == _tag(hashes[i]))
                 row = bucket[lowest_bit(matches) & BUCKET_SLOTS - 1] & ROW_MASK
-                rows[i] = row if matches else MISSING
+                rows[i] = row if matches else NO_INDEX
                 prefetch(keys.items + (row if matches else 0) * keys.size)
                 # Most searches end here, with no branch that depends on the data.
                 unsure[waiting] = i
@@ -197,7 +197,7 @@ def _find_all(work: Work, keys: _Keys, wanted: Bytes, search: int, out: Ptr[np.i
 def _search(keys: _Keys, hashed: int, key: Bytes) -> int:
     """The key's first row, from every slot that may be its own."""
     forbid_inlining()
-    bucket, tag, first, hidden_from = _home(keys, hashed), _tag(hashed), MISSING, keys.rows
+    bucket, tag, first, hidden_from = _home(keys, hashed), _tag(hashed), NO_INDEX, keys.rows
     while True:
         matches = to_bits(unsigned(load(bucket, BUCKET_SLOTS)) >> TAG_SHIFT == tag)
         while matches:
@@ -219,10 +219,10 @@ def _write(rows: Ptr[np.int64], first: int, count: int, search: int, out: Ptr[np
             out[first + i] = rows[i]
     elif search == Search.PRESENCE:
         for i in range(count):
-            recast(out, np.int8)[first + i] = rows[i] != MISSING
+            recast(out, np.int8)[first + i] = rows[i] != NO_INDEX
     else:
         for i in range(count):
-            if 0 <= rows[i] < MISSING:
+            if 0 <= rows[i] < NO_INDEX:
                 lowest = poll(out + rows[i])
                 while first + i < lowest:
                     lowest = compare_and_swap(out + rows[i], lowest, first + i)

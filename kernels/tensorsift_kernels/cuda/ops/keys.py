@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorsift_kernels.backend import NO_INDEX
 from tensorsift_kernels.compiler.signature import Ptr
 from tensorsift_kernels.cuda.primitives.collectives import warp_sum
 from tensorsift_kernels.cuda.primitives.intrinsics import (
@@ -27,7 +28,6 @@ from tensorsift_kernels.cuda.runtime.device import Gpu
 from tensorsift_kernels.cuda.runtime.kernel import Int64s, inline, kernel
 from tensorsift_kernels.hash_table import (
     HIDES,
-    MISSING,
     MIXERS,
     ROW_MASK,
     TAG_MASK,
@@ -94,7 +94,7 @@ def _find_keys(
 ) -> None:
     for i in steps(grid_thread(), count, grid_threads()):
         key = wanted + i * keys.size
-        (at, tag), first, hidden_from = _home_and_tag(keys, key), MISSING, keys.rows
+        (at, tag), first, hidden_from = _home_and_tag(keys, key), NO_INDEX, keys.rows
         slot = keys.slots[at]
         while slot:
             if slot >> TAG_SHIFT == tag:
@@ -109,8 +109,8 @@ def _find_keys(
         if search == Search.ROW:
             out[i] = first
         elif search == Search.PRESENCE:
-            pointer_to(np.int8, out)[i] = first != MISSING
-        elif first != MISSING:
+            pointer_to(np.int8, out)[i] = first != NO_INDEX
+        elif first != NO_INDEX:
             atomic_min(out + first, i)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorsift.v1 import ops_pb2 as pb
-from tensorsift_kernels.hash_table import MISSING
+from tensorsift_kernels.backend import NO_INDEX
 from tensorsift_server.cluster.expr import Constant, Expr, ShardedValue
 from tensorsift_server.cluster.rules.rule import (
     POSITION_BYTES,
@@ -37,10 +37,10 @@ async def _index_of(
     out = context.empty(*context.types[0])
 
     def merge() -> None:
-        out[...] = MISSING
+        out[...] = NO_INDEX
         for shard, (local,) in found.items():
-            rows = context.partitioning.global_rows(shard, np.where(local == MISSING, 0, local))
-            np.minimum(out, rows, out=out, where=local != MISSING)
+            rows = context.partitioning.global_rows(shard, np.where(local == NO_INDEX, 0, local))
+            np.minimum(out, rows, out=out, where=local != NO_INDEX)
 
     await context.run_on_host(merge, out.size * POSITION_BYTES)
     return [Constant(out)]

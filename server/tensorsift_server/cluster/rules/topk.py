@@ -8,6 +8,7 @@ import numpy as np
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
 from tensorsift_kernels import counters
+from tensorsift_kernels.backend import NO_INDEX
 from tensorsift_kernels.view import DType, Shape
 from tensorsift_server.cluster.expr import Constant, Expr, ShardedValue
 from tensorsift_server.cluster.rules.elementwise import align_operands, shared_axis
@@ -59,7 +60,7 @@ async def _topk(
     def apply_topk(
         k: int, index_dtype: Any, x: Expr, mask: Expr | None, exclude: Expr | None = None
     ) -> list[Expr]:
-        message = pb.TopK(k=min(k, topk.NO_INDEX), axis=axis, smallest=op.smallest, index_dtype=index_dtype)
+        message = pb.TopK(k=min(k, NO_INDEX), axis=axis, smallest=op.smallest, index_dtype=index_dtype)
         return context.apply("topk", message, x, None, None, mask, exclude)
 
     if axis != sharded_axis:
@@ -82,12 +83,12 @@ async def _topk(
     values, rows = await context.run_on_host(
         lambda: _sort_by_row(context, candidates, axis), count * POSITION_BYTES
     )
-    is_candidate = Constant(rows != topk.NO_INDEX) if is_masked else None
+    is_candidate = Constant(rows != NO_INDEX) if is_masked else None
     best, positions = await context.compute(apply_topk(k, None, Constant(values), is_candidate))
     indices = context.empty(context.types[1].dtype, best.shape)
 
     def renumber() -> None:
-        padding = positions == topk.NO_INDEX
+        padding = positions == NO_INDEX
         chosen = np.take_along_axis(rows, np.where(padding, 0, positions), axis)
         indices[...] = np.where(padding, np.iinfo(indices.dtype).max, chosen)
 
@@ -115,7 +116,7 @@ def _sort_by_row(context: RuleContext, candidates: dict[int, list[Array]], axis:
     values = np.concatenate([values for values, _ in candidates.values()], axis)
     rows = np.concatenate(
         [
-            np.where(local == topk.NO_INDEX, local, context.partitioning.global_rows(shard, local))
+            np.where(local == NO_INDEX, local, context.partitioning.global_rows(shard, local))
             for shard, (_, local) in candidates.items()
         ],
         axis,

@@ -17,8 +17,6 @@ from tensorsift_kernels.cpu.simd.scalar import min_value
 from tensorsift_kernels.cpu.simd.vector import Vec, convert, select, to_bits
 from tensorsift_kernels.view import DType, Kind
 
-NO_INDEX = (1 << 63) - 1  #: Pads the indices of a row that has too few elements.
-
 
 class Order(NamedTuple):
     """The constants that map one dtype's bits to keys, for one direction of ranking."""

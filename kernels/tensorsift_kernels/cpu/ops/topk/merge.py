@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorsift_kernels import counters
+from tensorsift_kernels.backend import NO_INDEX
 from tensorsift_kernels.compiler.signature import WORDS, Ptr, T
 from tensorsift_kernels.cpu.ops.topk.candidates import (
     COUNT,
@@ -19,7 +20,7 @@ from tensorsift_kernels.cpu.ops.topk.candidates import (
     prune,
     prune_if_full,
 )
-from tensorsift_kernels.cpu.ops.topk.keys import NO_INDEX, Order, from_keys
+from tensorsift_kernels.cpu.ops.topk.keys import Order, from_keys
 from tensorsift_kernels.cpu.ops.topk.problem import RESULT_BYTES
 from tensorsift_kernels.cpu.ops.topk.sort import MAX_COUNTED, Entries, sort, sort_words
 from tensorsift_kernels.cpu.runtime.device import Cpu

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorsift_kernels import counters
+from tensorsift_kernels.backend import NO_INDEX
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, WORDS, Ptr, T
 from tensorsift_kernels.cpu.ops.topk.candidates import LANES, key_words, whole_vectors
-from tensorsift_kernels.cpu.ops.topk.keys import NO_INDEX, Order, from_keys, key_type, to_keys
+from tensorsift_kernels.cpu.ops.topk.keys import Order, from_keys, key_type, to_keys
 from tensorsift_kernels.cpu.ops.topk.masks import Axes
 from tensorsift_kernels.cpu.ops.topk.problem import CACHED_SHAPES, Problem, Table
 from tensorsift_kernels.cpu.runtime.device import Cpu

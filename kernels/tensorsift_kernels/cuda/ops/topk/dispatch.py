@@ -3,6 +3,7 @@
 import numpy as np
 
 from tensorsift_kernels import counters
+from tensorsift_kernels.backend import NO_INDEX
 from tensorsift_kernels.compiler.signature import Ptr, T
 from tensorsift_kernels.cuda.ops.topk.keys import KeyOrder, item_of, key_order
 from tensorsift_kernels.cuda.ops.topk.packed_keys import (
@@ -33,8 +34,6 @@ from tensorsift_kernels.cuda.runtime.device import Gpu
 from tensorsift_kernels.cuda.runtime.kernel import kernel
 from tensorsift_kernels.launch import Launch
 from tensorsift_kernels.view import View
-
-NO_INDEX = (1 << 63) - 1
 
 
 def topk(
