@@ -147,6 +147,9 @@ class Backend(Protocol):
     def convert_indices(self, launch: Launch, x: View, out: View) -> None:
         """Convert any integers to int64, or int64 to int32, saturating."""
 
+    def check_indices(self, launch: Launch, indices: View, extent: int) -> None:
+        """Raise `BadElement` for the first index that is out of bounds."""
+
     # Reductions. The order of a float sum depends only on the shape.
 
     def reduce(self, launch: Launch, reduction: Reduction, x: View, out: View) -> None:
@@ -246,6 +249,18 @@ class Backend(Protocol):
         self, launch: Launch, table: HashTable, keys: View, wanted: View, search: Search, out: View
     ) -> bool:
         """Look up each row of `wanted` in the table of `keys`. Returns False if any was inconclusive."""
+
+    # Sets that need no hash table. `x` and `values` have one dtype, and their elements are compared as bits.
+
+    def isin_few(self, launch: Launch, x: View, values: View, out: View) -> None:
+        """Whether each element of `x` is among `values`, by comparing it with every one."""
+
+    def isin_range(self, launch: Launch, x: View, values: View, low: View, table: View, out: View) -> None:
+        """The same for integers, by a `table` of false bools, which it overwrites.
+
+        That has one for each integer from the scalar `low` to the highest value, and a last one for all
+        others.
+        """
 
     # Ranking. Best first; ties go to the lower index, the zeros are equal, and any NaN is above all numbers.
 

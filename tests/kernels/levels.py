@@ -23,6 +23,7 @@ SAMPLE = {
     "test_embedding_bag.py": "bfloat16",
     "test_gather.py": "u4 or beyond_the_cache",
     "test_indices.py": "flatten or bad_coordinate",
+    "test_isin.py": "few_values and u4",
     "test_keys.py": "changes",
     "test_masked_sum.py": "every_choice_of_axes and float32",
     "test_reduce.py": "every_dtype and float32",

@@ -15,6 +15,8 @@ from tests.support.kernel_checks import (
     check_cumsum,
     check_gather,
     check_gather_elements,
+    check_isin_few,
+    check_isin_range,
     check_keys,
     check_reduce,
     check_where,
@@ -54,13 +56,15 @@ def fenced(request, device, monkeypatch):
 
 @pytest.mark.parametrize("dtype", WORDS)
 def test_reads_stay_inside(fenced, rng, dtype):
-    for height, width in [(1, 1), (45, 3), (700, 2), (131, 7), (33, 35), (3, 1400)]:
+    for height, width in [(1, 1), (45, 3), (700, 2), (131, 7), (33, 35), (3, 1400), (136, 300)]:
         x, mask = any_bits(rng, dtype, (height, width)), coin(rng, (height, width))
         for view in (x, x.T, x[:, ::2], x[:, ::-1], x[::-1]):
             check_copy(fenced, view)
         check_where(fenced, mask[:, :1].copy(), x, x[0])
         check_cond_take(fenced, x, mask)
         check_keys(fenced, x, x[::-1].copy())
+        check_isin_few(fenced, x, x[0, :3])
+        check_isin_range(fenced, x, x[0] % 100)
         for slabs in (x[np.newaxis], x[..., np.newaxis]):
             check_reduce(fenced, "sum", slabs)
             check_reduce(fenced, "max", slabs)

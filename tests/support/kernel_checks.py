@@ -69,6 +69,19 @@ def hash_table(device, slots, seed=1):
     return HashTable(device.put(np.zeros(slots + -slots % BUCKET_SLOTS, np.int64)), seed)
 
 
+def check_isin_few(device, x, values, skew=0):
+    out = device.out(bool, x.shape, skew)
+    device.backend.isin_few(device.launch, device.put(x, skew), device.put(values), out)
+    assert_same(device.get(out), np.isin(x, values))
+
+
+def check_isin_range(device, x, values, skew=0):
+    low, table = values.min(), device.put(np.zeros(int(values.max()) - int(values.min()) + 2, bool))
+    operands, out = map(device.put, (values, np.array(low))), device.out(bool, x.shape, skew)
+    device.backend.isin_range(device.launch, device.put(x, skew), *operands, table, out)
+    assert_same(device.get(out), np.isin(x, values))
+
+
 def find_keys(device, table, keys, wanted, skew=0):
     """The rows of `wanted` among the view `keys`, or None if the search is inconclusive."""
     out = device.out(np.int64, wanted.shape[:1])

@@ -15,7 +15,8 @@ from tensorsift_kernels.cpu.ops.embedding_bag import embedding_bag
 from tensorsift_kernels.cpu.ops.gather import gather, load_commit_kernels, put_rows
 from tensorsift_kernels.cpu.ops.gather_elements import gather_elements
 from tensorsift_kernels.cpu.ops.gather_ragged import gather_ragged
-from tensorsift_kernels.cpu.ops.indices import convert_indices, flatten_coordinates
+from tensorsift_kernels.cpu.ops.indices import check_indices, convert_indices, flatten_coordinates
+from tensorsift_kernels.cpu.ops.isin import isin_few, isin_range
 from tensorsift_kernels.cpu.ops.keys import find_keys, index_keys
 from tensorsift_kernels.cpu.ops.masked_sum import masked_sum
 from tensorsift_kernels.cpu.ops.reduce import reduce
@@ -60,6 +61,7 @@ class CpuBackend(Cpu):
     where = where
     cast = cast
     convert_indices = convert_indices
+    check_indices = check_indices
 
     reduce = reduce
     cumsum = cumsum
@@ -80,6 +82,8 @@ class CpuBackend(Cpu):
 
     index_keys = index_keys
     find_keys = find_keys
+    isin_few = isin_few
+    isin_range = isin_range
 
     topk = topk
     most_kept = most_kept

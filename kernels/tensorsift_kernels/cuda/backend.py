@@ -12,7 +12,8 @@ from tensorsift_kernels.cuda.ops.embedding_bag import embedding_bag
 from tensorsift_kernels.cuda.ops.gather import gather, load_commit_kernels, put_rows
 from tensorsift_kernels.cuda.ops.gather_elements import gather_elements
 from tensorsift_kernels.cuda.ops.gather_ragged import gather_ragged
-from tensorsift_kernels.cuda.ops.indices import flatten_coordinates
+from tensorsift_kernels.cuda.ops.indices import check_indices, flatten_coordinates
+from tensorsift_kernels.cuda.ops.isin import isin_few, isin_range
 from tensorsift_kernels.cuda.ops.keys import find_keys, index_keys
 from tensorsift_kernels.cuda.ops.masked_sum import masked_sum
 from tensorsift_kernels.cuda.ops.reduce import cumsum, reduce
@@ -38,6 +39,7 @@ class CudaBackend(Gpu):
     where = where
     cast = cast
     convert_indices = convert_indices
+    check_indices = check_indices
     reduce = reduce
     cumsum = cumsum
     masked_sum = masked_sum
@@ -54,6 +56,8 @@ class CudaBackend(Gpu):
     embedding_bag = embedding_bag
     index_keys = index_keys
     find_keys = find_keys
+    isin_few = isin_few
+    isin_range = isin_range
     topk = topk
     most_kept = most_kept
     score = score

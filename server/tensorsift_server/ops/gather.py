@@ -105,10 +105,9 @@ def defer(
 ) -> values.Fused:
     """A gather of rows for `score` to read in place. A bad index is still this op's error."""
     if fill is None:
-        nothing = cx.empty(x.dtype, (0, x.shape[0], 0)), cx.empty(x.dtype, (0, indices.size, 0))
         positions = cx.indices(values.as_view(cx, indices)).reshaped((indices.size,))
         try:
-            cx.backend.gather(cx.launch, nothing[0], positions, nothing[1])
+            cx.backend.check_indices(cx.launch, positions, x.shape[0])
         except BadElement as bad:
             raise _indexing.out_of_bounds(cx, values.as_view(cx, indices), bad.position, x.shape, 0) from None
     return values.Fused(out.dtype, out.shape, op, [x, indices, axis, fill])
