@@ -19,7 +19,6 @@ from tensorsift_server.ir.values import Fused
 from tensorsift_server.ops import _indexing
 from tensorsift_server.ops.score import METRICS, query_batch
 
-#: The int64 index with which `topk` pads a row that has too few elements under its mask.
 CANDIDATE_BYTES = 32 << 20  # The scratch that the kernels may use for candidates, however small k is.
 
 
