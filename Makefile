@@ -39,12 +39,12 @@ lint: $(VENV)/.lint check-generated
 	$(BIN)/buf lint protos
 
 test-cuda: $(VENV)/.test $(VENV)/.cuda
-	$(PYTEST) --backend ptx tests/kernels tests/cuda tests/service/conformance \
+	$(PYTEST) --backend ptx tests/kernels tests/cuda tests/service/conformance tests/service/test_boosts.py \
 		tests/service/test_key_index.py tests/service/test_snapshots.py tests/service/faults/test_devices.py
 
 test-gpu: $(VENV)/.test $(VENV)/.cuda
 	$(PYTEST) --backend gpu tests/kernels tests/cuda tests/service/conformance tests/service/test_concurrency.py \
-		tests/service/test_key_index.py tests/service/test_snapshots.py tests/service/faults/test_devices.py
+		tests/service/test_boosts.py tests/service/test_key_index.py tests/service/test_snapshots.py tests/service/faults/test_devices.py
 
 # The oldest version of each dependency that pyproject.toml allows. test-deploy does so for the SDK alone.
 test-lowest: .venv-lowest/.base

@@ -19,6 +19,7 @@ from benchmarks.record import Figure, Trial, figure
 from benchmarks.timing import race
 from tensorsift_kernels import counters
 from tensorsift_kernels.backend import Metric
+from tensorsift_kernels.query_groups import QueryGroup
 from tensorsift_kernels.view import FLOAT32, INT64
 from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.ir.context import Context, Scan
@@ -137,7 +138,12 @@ def slicing() -> list[Figure]:
         table, queries = cx.upload(_vectors(0, ROWS)), cx.upload(_vectors(1, QUERIES))
         scans = {
             name: Scan(
-                table, queries, Metric.DOT, True, *(cx.empty(t, (QUERIES, K)) for t in (FLOAT32, INT64)), None
+                table,
+                queries,
+                Metric.DOT,
+                True,
+                *(cx.empty(t, (QUERIES, K)) for t in (FLOAT32, INT64)),
+                [QueryGroup(QUERIES)],
             )
             for name in ("direct", "alone", "paused")
         }

@@ -25,6 +25,7 @@ from tensorsift_kernels.compiler.specialisation import Specialisation
 from tensorsift_kernels.expression import Expression
 from tensorsift_kernels.hash_table import HashTable, Search
 from tensorsift_kernels.launch import Empty, Launch
+from tensorsift_kernels.query_groups import QueryGroup
 from tensorsift_kernels.reduction import Reduction
 from tensorsift_kernels.view import Buffer, Shape, View
 
@@ -301,14 +302,15 @@ class Backend(Protocol):
         largest: bool,
         values: View,
         indices: View,
-        mask: View | None = None,
+        groups: Sequence[QueryGroup],
         skipped: SkippedRows | None = None,
     ) -> None:
         """`topk` of `score`, bit for bit, into `[q, k]` for any `k <= n`, never holding all the scores.
 
-        The `mask` is `[q, n]`, with strides `(n, 1)`, or `(0, 1)` if the queries share it. Rows that every
-        query masks out are not read.
+        The `groups` cover the queries, in order. Rows that every query masks out are not read. A boosted
+        score of -0.0 is given as 0.0.
 
-        While the launch is paused, the table and the mask may move, and rows of them may change. `skipped`
-        is called before reading on, and a row that it gives counts as masked out if it is yet to be read.
+        While the launch is paused, the table, masks and biases may move, and rows of them may change.
+        `skipped` is called before reading on, and a row that it gives counts as masked out if it is yet to be
+        read.
         """

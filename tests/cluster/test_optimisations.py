@@ -11,7 +11,9 @@ import pytest
 import tensorsift as ts
 from tensorsift_kernels import counters
 from tensorsift_server.cluster.protocol import SHARD_CHUNK_BYTES
+from tests.support import reference
 from tests.support.arrays import assert_same
+from tests.support.servers import wait_until
 
 X = np.arange(42, dtype="f4").reshape(14, 3)
 #: Too large for a unary reply. Each shard's part is six and a half chunks long.
@@ -45,6 +47,21 @@ def test_a_call_without_sharded_tensors_runs_as_on_a_single_server(c, table):
         assert_same(c.run(unsharded[3]), X[3])
     with counted("cluster.local_call", 0):
         assert_same(c.run(table[3]), X[3])
+
+
+def test_shards_search_by_their_shadows_through_a_boost(c, rng):
+    table = c.put("t", rng.standard_normal((90_000, 64), "f4"), sharded=True)
+    bias = c.put("bias", rng.standard_normal(90_000, "f4"), sharded=True)
+    scores = ts.score(table, rng.standard_normal((2, 64))) * 0.5 + bias
+    search, want = (
+        ts.topk(scores, 5, exclude=[[0, 7]]),
+        reference.topk(c.run(scores), 5, exclude=np.array([[0, 7]])),
+    )
+    built = counters.OPTIMISATIONS["derived.built"] + 3
+    wait_until(lambda: c.run(*search) and counters.OPTIMISATIONS["derived.built"] == built, 200)
+    with counted("shadow.used", 3):
+        for got, expected in zip(c.run(*search), want, strict=True):
+            assert_same(got, expected)
 
 
 def test_a_large_upload_is_streamed_to_the_shards(c, simulated):

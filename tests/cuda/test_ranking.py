@@ -14,6 +14,7 @@ from tensorsift_kernels.cuda.ops.topk.keys import key_order
 from tensorsift_kernels.cuda.ops.topk.packed_keys import variant_for
 from tensorsift_kernels.cuda.runtime import stream
 from tensorsift_kernels.cuda.runtime.kernel import Variant
+from tensorsift_kernels.query_groups import QueryGroup
 from tensorsift_kernels.view import FLOAT32, UINT8, View
 from tests.support import reference
 from tests.support.arrays import SIZES, assert_same, awkward, coin, moderate, normal, patterned, scrambled
@@ -147,7 +148,15 @@ def test_masked_out_rows_are_not_read(device, rng, q):
     kept, mask = coin(rng, (q, 200)), np.zeros((q, n), bool)
     mask[:, first : first + 200] = kept
     values, indices = device.out(np.float32, (q, k)), device.out(np.int64, (q, k))
-    operands = table, device.put(queries), Metric.L2, False, values, indices, device.put(mask)
+    operands = (
+        table,
+        device.put(queries),
+        Metric.L2,
+        False,
+        values,
+        indices,
+        [QueryGroup(q, device.put(mask))],
+    )
     device.backend.search(device.launch, *operands)
     want = reference.topk(reference.score(rows, queries, "l2"), k, 1, False, kept)
     assert_same(device.get(indices), want[1] + first)
@@ -159,7 +168,9 @@ def test_a_search_allocates_nothing_for_further_slabs(device, rng):
         table, queries = map(device.put, normal(rng, np.float32, n, 1, 2))
         values, indices = device.out(np.float32, (2, 500)), device.out(np.int64, (2, 500))
         before = device.allocated
-        device.backend.search(device.launch, table, queries, Metric.DOT, True, values, indices)
+        device.backend.search(
+            device.launch, table, queries, Metric.DOT, True, values, indices, [QueryGroup(2)]
+        )
         scratch.add(device.allocated - before)
     assert len(scratch) == 1
 

@@ -29,6 +29,7 @@ SAMPLE = {
     "test_reduce.py": "every_dtype and float32",
     "test_scatter.py": "(every_dtype or few_targets) and (float32 or add-float16)",
     "test_search.py": "float32 or masked_search or whole_numbers",
+    "test_shadow.py": "test_",
     "test_slices.py": "search or gather",
     "test_topk.py": "float32 or order_and_ties or masks_of_any_layout or most_kept",
     "test_where.py": "u4",

@@ -216,4 +216,7 @@ def test_an_optimisation_is_used_only_where_it_suits(cpu, rng, counter):
 
 def test_every_counter_in_the_source_has_a_case():
     source = "".join(path.read_text() for path in (PACKAGE / "cpu").rglob("*.py"))
-    assert set(re.findall(r'"(cpu\.[^"]*)"', source)) == set(CASES)
+    assert set(re.findall(r'"(cpu\.[^"]*)"', source)) == {
+        *CASES,
+        "cpu.shadow.scored_rows",
+    }  # In test_shadow.py.

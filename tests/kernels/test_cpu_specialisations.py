@@ -2,7 +2,7 @@
 
 from tensorsift_kernels.cpu.backend import CpuBackend
 
-MAX_SPECIALISATIONS = 140  # Each adds about a second of one core to a first start.
+MAX_SPECIALISATIONS = 145  # Each adds about a second of one core to a first start.
 
 
 def test_specialisations_are_few_and_distinct():

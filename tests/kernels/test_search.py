@@ -6,9 +6,11 @@ import pytest
 
 from tensorsift_kernels.backend import Metric
 from tensorsift_kernels.launch import Cancelled
+from tensorsift_kernels.query_groups import QueryGroup
 from tests.support import reference
 from tests.support.arrays import FLOATS, assert_same, awkward, coin, moderate, normal
 from tests.support.kernel_checks import check_search, score, search
+from tests.support.searches import random_groups
 
 each_metric = pytest.mark.parametrize("metric", Metric, ids=lambda metric: metric.name.lower())
 each_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -153,11 +155,29 @@ def test_many_chunks_batches_and_rounds(device, rng, n, d, q, k):
         check_search(device, table, queries, Metric.DOT, k, mask=mask, scores=scores)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("n", "q", "k"), [(2500, 1, 5), (1100, 5, 30), (130, 19, 130)])
+def test_groups_with_their_own_masks_exclusions_and_boosts(device, rng, monkeypatch, dtype, n, q, k):
+    monkeypatch.setattr(device.backend, "slab_bytes", 1, raising=False)
+    table, queries = moderate(rng, dtype, (n, 4)), moderate(rng, dtype, (q, 4))
+    table[:3] = awkward(rng, dtype, (3, 4))
+    scores, outputs = (
+        score(device, table, queries, Metric.DOT),
+        [device.out(t, (q, k)) for t in (dtype, "i8")],
+    )
+    for largest in [True, False] * (8 if device.backend.name == "cpu" else 1):
+        ranked = random_groups(device, rng, scores, largest, [1, 1, 0.3, 1e30, -2, 0, np.inf])
+        operands = device.put(table), device.put(queries), Metric.DOT, largest, *outputs, ranked.groups
+        device.backend.search(device.launch, *operands)
+        for got, want in zip(outputs, ranked.best(k, largest), strict=True):
+            assert_same(device.get(got), want)
+
+
 def test_search_never_holds_all_the_scores(device, rng):
     table, queries = map(device.put, normal(rng, np.float32, 1 << 20, 1, 256))
     values, indices = device.out(np.float32, (256, 10)), device.out(np.int64, (256, 10))
     before = device.allocated
-    device.backend.search(device.launch, table, queries, Metric.DOT, True, values, indices)
+    device.backend.search(device.launch, table, queries, Metric.DOT, True, values, indices, [QueryGroup(256)])
     assert device.allocated - before < 64 << 20
 
 

@@ -1,31 +1,16 @@
 """Kernels pause when their slice ends, and continue to the same result."""
 
-import contextlib
 import types
 
 import numpy as np
 import pytest
 
 from tensorsift_kernels.backend import Metric
+from tensorsift_kernels.query_groups import QueryGroup
 from tests.support import kernel_checks as checks
 from tests.support import reference
 from tests.support.arrays import assert_same, coin, moderate
-
-
-class EveryChance:
-    """A `Worker` whose slices are always over."""
-
-    def __init__(self, device, between=lambda: None):
-        self.pauses, self._between = 0, between
-        device.launch.worker, device.launch.slice_over.value = self, 1
-
-    def switch(self):
-        self.pauses += 1
-        self._between()
-
-    def idle(self):
-        return contextlib.nullcontext()
-
+from tests.support.kernel_checks import EveryChance
 
 CHECKS = {
     "copy": lambda device, rng, x: checks.check_copy(device, x.T),
@@ -74,7 +59,15 @@ def test_a_search_leaves_out_rows_that_change_while_it_is_paused(device, rng, mo
         EveryChance(device, change),
         (device.out(dtype, (5, k)) for dtype in ("f4", "i8")),
     )
-    operands = view, device.put(queries), Metric.DOT, True, values, indices, masked and device.put(mask)
+    operands = (
+        view,
+        device.put(queries),
+        Metric.DOT,
+        True,
+        values,
+        indices,
+        [QueryGroup(5, masked and device.put(mask))],
+    )
     device.backend.search(device.launch, *operands, lambda: np.flatnonzero(changed))
     values, indices = device.get(values), device.get(indices)
     assert worker.pauses > 1

@@ -41,7 +41,7 @@ class RowSums(DerivedStructure):
         self.build(cx, view, view.nbytes)
 
     @staticmethod
-    def bytes_for(view):
+    def bytes_for(view, backend):
         return view.shape[0] * INT64.size
 
     def build(self, cx, view, traffic):

@@ -69,7 +69,7 @@ def test_a_deadline_stops_the_kernel(c, server):
     idle = server.used_bytes()
     with pytest.raises(ts.DeadlineExceeded):
         c.run(endless, timeout=2)
-    wait_until(lambda: server.used_bytes() <= idle, 20)
+    wait_until(lambda: server.used_bytes() <= idle + sum(sum(t.derived.values()) for t in c.list()), 20)
 
 
 def test_a_full_queue_refuses_long_calls_and_passes_small_ones(serve):

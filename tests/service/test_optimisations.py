@@ -169,7 +169,10 @@ CASES = {
     "request.shared_input": locally(ts.topk(ROWS, 1)),
     "scan.merged": search_at_once,
     "scan.rescored_rows": update_beside(ts.topk(ts.score(TABLE, ROWS[:500]), 3)),
+    "scan.signed_zeros": run(ts.topk(ts.score(SMALL, QUERY) * 0, 3)),
     "score.gathered": run(ts.score(ts.gather(TABLE, [[5, 1, 2]]), QUERY[None])),
+    "search.boosted": run(ts.topk(ts.score(SMALL, QUERY) * 2, 3)),
+    "search.excluded_by_list": run(ts.topk(ts.score(SMALL, QUERY), 3, exclude=[0])),
     "step.assumed_small": run(ts.arange(ts.size(SMALL))),
     "step.fused": run(ts.nonzero(SMALL > 0)),
     "step.lent_output": locally(abs(TABLE)),
@@ -187,7 +190,7 @@ def test_an_optimisation_is_used(server, counter):
 
 
 def test_every_counter_in_the_source_has_a_case():
-    """The cluster's counters have tests of their own. test_sharing.py and test_key_index.py have a few."""
+    """The cluster's counters have tests of their own. So do shadows, and a few of the others."""
     source = "".join(path.read_text() for path in Path(tensorsift_server.__file__).parent.rglob("*.py"))
     names = set(re.findall(r'"([\w.]+)"', "".join(re.findall(r"counters\.count\(.*", source))))
     assert {name for name in names if not name.startswith("cluster.")} == {
@@ -195,6 +198,7 @@ def test_every_counter_in_the_source_has_a_case():
         "derived.evicted",
         "job.idle",
         "latch.passed_commit",
+        *(f"shadow.{name}" for name in ("encoded_rows", "gave_up", "rested", "used")),
     }
 
 

@@ -1,14 +1,32 @@
 """Runs one kernel through a `Harness`. Each `check_` function also compares it with the reference."""
 
+import contextlib
+
 import numpy as np
 
 from tensorsift_kernels.backend import NONZERO
 from tensorsift_kernels.expression import Instruction
 from tensorsift_kernels.hash_table import BUCKET_SLOTS, HashTable, Search
+from tensorsift_kernels.query_groups import QueryGroup
 from tensorsift_kernels.reduction import Reduction
 from tests.support import arithmetic, reference
 from tests.support.arrays import assert_same
 from tests.support.harness import KERNEL_DTYPES
+
+
+class EveryChance:
+    """A `Worker` whose slices are always over."""
+
+    def __init__(self, device, between=lambda: None):
+        self.pauses, self._between = 0, between
+        device.launch.worker, device.launch.slice_over.value = self, 1
+
+    def switch(self):
+        self.pauses += 1
+        self._between()
+
+    def idle(self):
+        return contextlib.nullcontext()
 
 
 def check_copy(device, x, skew=0):
@@ -159,8 +177,9 @@ def score(device, table, queries, metric, skew=0):
 def search(device, table, queries, metric, k, largest=True, mask=None):
     values, indices = (device.out(dtype, (len(queries), k), 1) for dtype in (queries.dtype, np.int64))
     kept = None if mask is None else device.put(np.broadcast_to(mask, (len(queries), len(table))), 1)
-    operands = (device.put(table, 1), device.put(queries, 1), metric, largest, values, indices, kept)
-    device.backend.search(device.launch, *operands)
+    density = 1 if mask is None else np.mean(mask, -1).max()
+    operands = (device.put(table, 1), device.put(queries, 1), metric, largest, values, indices)
+    device.backend.search(device.launch, *operands, [QueryGroup(len(queries), kept, density)])
     return device.get(values), device.get(indices)
 
 

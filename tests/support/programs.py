@@ -274,6 +274,11 @@ class Builder:
         if self.is_table(x):
             queries = self.source(self.data((*self.shape()[:1], x.array.shape[1]), self.pick(FLOATS)))
             scores = self.call("score", x, queries, metric=self.pick(["dot", "l2"]))
+            for name, sides in ("multiply", ()), (self.pick(["add", "subtract"]), x.array.shape[:1]):
+                if self.chance(0.3):  # A boost.
+                    y = self.source(np.asarray(np.abs(self.data(sides, scores[0].array.dtype)) + 1))
+                    lazy = FUNCTIONS[name](scores[0].lazy, y.lazy)
+                    scores = [Pair(lazy, _expected(name, scores[0].array, y.array))]
             return self.op_topk(scores[0]) if self.chance(0.8) else scores
 
     def op_score_gathered(self, x):

@@ -1,4 +1,4 @@
-"""The CPU's implementation of `Backend`."""
+"""The CPU's implementation of `Backend` and `ShadowKernels`."""
 
 from collections.abc import Sequence
 
@@ -24,6 +24,9 @@ from tensorsift_kernels.cpu.ops.scatter.dispatch import scatter, scatter_element
 from tensorsift_kernels.cpu.ops.score.dispatch import score
 from tensorsift_kernels.cpu.ops.score.listed import score_listed
 from tensorsift_kernels.cpu.ops.search import search
+from tensorsift_kernels.cpu.ops.shadow.cost import shadow_is_faster
+from tensorsift_kernels.cpu.ops.shadow.encode import encode_shadow
+from tensorsift_kernels.cpu.ops.shadow.search import load_shadow_kernels, search_shadow
 from tensorsift_kernels.cpu.ops.topk.dispatch import topk
 from tensorsift_kernels.cpu.ops.topk.masks import most_kept
 from tensorsift_kernels.cpu.runtime import memory, target
@@ -90,3 +93,8 @@ class CpuBackend(Cpu):
     score = score
     score_listed = score_listed
     search = search
+
+    load_shadow_kernels = load_shadow_kernels
+    encode_shadow = encode_shadow
+    shadow_is_faster = shadow_is_faster
+    search_shadow = search_shadow

@@ -14,7 +14,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from tensorsift import ResourceExhausted
 from tensorsift_kernels import counters
@@ -185,7 +185,9 @@ class CachingAllocator:
 
         It is attributed to the running call, unless `is_shared`.
         """
-        owner = None if is_shared else TRACE.get().held
+        return self._charge(nbytes, overdraft, None if is_shared else TRACE.get().held)
+
+    def _charge(self, nbytes: int, overdraft: int, owner: _Owner) -> Lease:
         with self._lock:
             if self._returned:
                 self._collect()
@@ -212,10 +214,11 @@ class CachingAllocator:
         """Whether a lease is of the kind whose pages can be remapped."""
         return self._backend.name == "cpu" and lease.capacity >= HUGE_PAGE_BYTES
 
-    def grow(self, lease: Lease, nbytes: int) -> None:
+    def grow(self, lease: Lease, nbytes: int, is_derived: bool = False) -> None:
         """Lengthen such a lease to whole huge pages, if the system can. Nothing may be reading it."""
         assert lease.block
-        extra = self.charge((capacity := tight_capacity(nbytes)) - lease.capacity)
+        capacity, owner = tight_capacity(nbytes), self._derived if is_derived else TRACE.get().held
+        extra = self._charge(capacity - lease.capacity, 0, owner)
         if self._backend.resize(lease.block, capacity):
             counters.count("allocator.remapped")
             lease.address, lease.capacity, extra.capacity = lease.block.address, capacity, 0
@@ -309,7 +312,7 @@ def _negative_size(structure: DerivedStructure) -> int:
 
 
 class Evictable:
-    """An `Allocator` for the memory of a derived structure."""
+    """The `DerivedAllocator`."""
 
     def __init__(self, memory: CachingAllocator) -> None:
         self._memory = memory
@@ -317,6 +320,13 @@ class Evictable:
 
     def empty(self, dtype: DType, shape: Shape) -> View:
         return View(self._memory.lease(math.prod(shape) * dtype.size, is_derived=True), dtype, shape)
+
+    def lengthened(self, view: View, shape: Shape) -> View | None:
+        memory, lease, nbytes = self._memory, cast(Lease, view.buffer), math.prod(shape) * view.dtype.size
+        extra = tight_capacity(nbytes) - lease.capacity
+        if nbytes > lease.capacity and memory.can_grow(lease) and extra <= memory.limit - memory.used:
+            memory.grow(lease, nbytes, is_derived=True)
+        return View(lease, view.dtype, shape) if nbytes <= lease.capacity else None
 
 
 class Overdrawn:

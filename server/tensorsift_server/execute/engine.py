@@ -26,8 +26,8 @@ from tensorsift_server.execute.interpreter import (
 )
 from tensorsift_server.execute.scan_batcher import ScanBatcher
 from tensorsift_server.ir.context import read_scalar
+from tensorsift_server.ir.derived import DerivedStructure
 from tensorsift_server.ir.dtypes import NUMPY_DTYPE, array_of, is_integer
-from tensorsift_server.ir.op import Derivation
 from tensorsift_server.ir.types import Type
 from tensorsift_server.plan.cache import PlanCache
 from tensorsift_server.plan.explain import explain
@@ -96,7 +96,6 @@ class Engine:
         launch = interpreter.cx.launch
         if reader:
             reader.may_park = not plan.parks_from
-        lacked: list[Underived] = []
         try:
             stages = plan.stage_traffic
             for stage in range(len(stages)):
@@ -104,7 +103,6 @@ class Engine:
                 while True:
                     ended = await device.run(interpreter.run_stage, stages[stage] + extra, launch, reader)
                     if isinstance(ended, Underived):
-                        lacked.append(ended)
                         extra += ended.traffic
                     elif isinstance(ended, Underestimated):
                         stages = ended.stage_traffic
@@ -118,7 +116,10 @@ class Engine:
             raise
         finally:
             device.leave(plan.traffic + transfers)
-            for name, structure, _ in lacked:  # Only now, so that a build takes nothing from this call.
+            for (
+                name,
+                structure,
+            ) in interpreter.lacked:  # Only now, so that a build takes nothing from this call.
                 self.builder.request(name, structure)
         return interpreter.outcome
 
@@ -137,9 +138,9 @@ class Engine:
             name: Storage(e.lease.capacity, e.device.memory.can_grow(e.lease)) for name, e in patched.items()
         }
         structures = {
-            step.node.position: _describe_structure(step.node.op.derivation, snapshot[step.derives_from])
+            step.node.position: _describe_structure(step.node.op.structure, snapshot[step.derives_from])
             for step in plan.steps
-            if step.derives_from is not None and step.node.op.derivation
+            if step.derives_from is not None and step.node.op.structure
         }
         report = explain(plan, device.name, arrays, Memory(size_class, remote, storage), structures)
         return report.response(plan, device.name)
@@ -173,11 +174,11 @@ class Engine:
         return sources
 
 
-def _describe_structure(derivation: Derivation, entry: Entry) -> str:
-    if not derivation.structure.bytes_for(entry.view):
+def _describe_structure(kind: type[DerivedStructure], entry: Entry) -> str:
+    if not kind.bytes_for(entry.view, entry.device.backend):
         return ""
-    named = f"the {derivation.structure.kind} of {quoted(entry.name)}"
-    return f", by {named}" if entry.ready(derivation.structure) else f", by a scan until {named} is built"
+    named = f"the {kind.kind} of {quoted(entry.name)}"
+    return f", by {named}" if entry.ready(kind) else f", by a scan until {named} is built"
 
 
 def _transfers(call: Call, snapshot: Mapping[str, Entry], device: Device) -> int:

@@ -23,6 +23,7 @@ from tensorsift_server.ir.literals import fit_into
 from tensorsift_server.ir.op import Role
 from tensorsift_server.ir.overlay import Overlay
 from tensorsift_server.ir.patch import PatchSize, to_patch
+from tensorsift_server.ir.search_shadow import SearchShadow
 from tensorsift_server.ir.selection import Selection
 from tensorsift_server.ir.types import MAX_BYTES, Type, is_known, max_bytes
 from tensorsift_server.ir.values import Fused, Regions, Value, as_view, layout_of
@@ -52,8 +53,6 @@ class Outcome(NamedTuple):
 class Underived(NamedTuple):
     """A step must run without the derived structure that the plan's estimates assume."""
 
-    name: str
-    structure: type[DerivedStructure]
     #: What the step moves instead.
     traffic: int
 
@@ -111,6 +110,10 @@ class Interpreter:
         #: By slot: the values on the device, and those still on the host or on another device.
         self._values: dict[int, Any] = {}
         self._remote: dict[int, tuple[View, Device]] = {}
+        #: The structures that it has gone without, or has found worn.
+        self.lacked: list[tuple[str, type[DerivedStructure]]] = []
+        #: A commit that passes this call takes the shadows from its entries, but they still serve it.
+        self._shadows = {name: entry.ready(SearchShadow) for name, entry in snapshot.items() if entry.derived}
         self._stages = self._run_stages()
 
     def run_stage(self) -> Search | Underived | Underestimated | None:
@@ -197,7 +200,7 @@ class Interpreter:
         self._load(step, operands, 0)
         if method is Method.FUSED:
             counters.count("step.fused")
-            return op.defer(message, cx, types[0], *operands)
+            return step.defer(cx, types[0], operands)
         reusable = None
         for at in step.overwritable:
             if operands[at].is_dense and operands[at].shape == types[0].shape:
@@ -261,9 +264,10 @@ class Interpreter:
             results = Results(types, step.wanted)
             if result := derivation.run(step.node.message, self.cx, results, structure, *operands):
                 return self._assign(step, result)
-        if derivation.structure.bytes_for(entry.view):
+        if derivation.structure.bytes_for(entry.view, entry.device.backend):
             self._allow_parking(False)
-            yield Underived(name, derivation.structure, traffic.without_structure(step))
+            self.lacked.append((name, derivation.structure))
+            yield Underived(traffic.without_structure(step))
         return self._assign(step, self._evaluate(step))
 
     def _search(self, step: Step, may_park: bool) -> Iterator[Search]:
@@ -278,8 +282,12 @@ class Interpreter:
         if may_park and self._reader and any(scan.queries.buffer is e.lease for e in self._snapshot.values()):
             scan = scan._replace(queries=cx.copy(scan.queries))
         self._allow_parking(may_park)
-        if step.is_batched:
-            yield Search(scan, self._reader)
+        if (name := step.derives_from) is not None:
+            shadow = self._shadows.get(name)
+            is_here = self._snapshot[name].device is self._device
+            if (not shadow or shadow.is_worn) and is_here and SearchShadow.would_help(cx.backend, scan):
+                self.lacked.append((name, SearchShadow))
+            yield Search(scan, self._reader, shadow)
         elif scan.values.size:
             search_together(cx, [Search(scan, self._reader)])
         self._allow_parking(False)

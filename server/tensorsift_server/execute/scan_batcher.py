@@ -1,7 +1,7 @@
 """Batches the searches that queue up on one table into one scan.
 
 A scan for one query is bound by memory bandwidth, so further queries cost little. A search that finds its
-table idle starts at once. Searches of different versions of a table share a scan too.
+table idle starts at once. Searches share a scan whatever their masks, boosts and versions of the table.
 """
 
 import asyncio
@@ -22,6 +22,9 @@ from tensorsift_server.telemetry.trace import TRACE, Trace
 
 MAX_QUERIES = 128  # Beyond this a scan is bound by arithmetic, and merging only adds latency.
 MAX_K = 1024
+#: The rows of a sparser mask take less time to read alone than its query adds to a scan of them all. So it
+#: shares a scan only with searches under the same mask.
+SPARSE_DENSITY = 1 / 64
 #: Tables share a scan if their lengths differ by less than one part in this many. Each scores its rest alone.
 LENGTH_PARTS = 64
 
@@ -57,20 +60,13 @@ class ScanBatcher:
     async def run(self, search: Search) -> None:
         """Fill the scan's outputs, in a batch with other callers' scans if that is possible."""
         scan = search.scan
-        (count, k), table, mask = scan.values.shape, scan.table, scan.mask
+        (count, k), table, (group,) = scan.values.shape, scan.table, scan.groups
         if not count * k:
             return
-        own_masks = mask is not None and count > 1 and mask.strides[0] != 0
-        if count > MAX_QUERIES // 2 or k > MAX_K or own_masks or table.nbytes <= INLINE_BYTES:
+        if count > MAX_QUERIES // 2 or k > MAX_K or table.nbytes <= INLINE_BYTES:
             return await self._search([search])
-        # Scans merge only under one mask: a sparse mask is fast because it skips rows.
-        key: Any = (
-            table.buffer,
-            table.shape[1],
-            mask and (mask.buffer, mask.offset),
-            scan.metric,
-            scan.largest,
-        )
+        sparse_mask = group.density < SPARSE_DENSITY and group.mask and (group.mask.buffer, group.mask.offset)
+        key: Any = table.buffer, table.shape[1], sparse_mask, scan.metric, scan.largest
         batch = self._latest.get(key)
         if batch is None or not batch.admits(scan):
             ahead, batch = batch.task if batch else None, _Batch(table.shape[0])

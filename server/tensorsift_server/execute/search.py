@@ -7,7 +7,7 @@ call gets exactly what it would have got alone, with no commits.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,30 +16,37 @@ from tensorsift._shared.dtypes import Array
 from tensorsift._shared.wire import flat_bytes
 from tensorsift_kernels import counters
 from tensorsift_kernels.backend import NO_INDEX
+from tensorsift_kernels.query_groups import Exclusions
 from tensorsift_kernels.view import INT64, View
 from tensorsift_server.ir.before_images import BeforeImages, ImageBlock
 from tensorsift_server.ir.context import NO_IMAGES, Context, Scan
 from tensorsift_server.ir.overlay import Overlay
+from tensorsift_server.ir.search_shadow import SearchShadow
 from tensorsift_server.ir.selection import expand
 from tensorsift_server.store.latches import Reader
 
 RESCORED_BYTES = 1 << 20  # The rows that were left out are scored this much at a time, or k rows if more.
+_NO_ROWS = np.empty(0, np.int64)
 MERGED_AT_ONCE = 16 << 10  # Results sorted at a time, which bounds NumPy's temporaries.
 
 
 class Search(NamedTuple):
-    """One call's scan, and its reader, unless it has locks."""
+    """One call's scan, which has one group of queries."""
 
     scan: Scan
-    reader: Reader | None
+    #: None if the call has locks, or runs with no commit in between.
+    reader: Reader | None = None
+    shadow: SearchShadow | None = None
 
 
 def search_together(cx: Context, searches: Sequence[Search]) -> None:
-    """Fill the outputs of scans that differ only in their queries, their k and their tables' lengths."""
+    """Fill the outputs of scans of one buffer, with one metric and direction."""
     scans = [search.scan for search in searches]
     shared = scans[0] if len(scans) == 1 else _joined(cx, scans)
-    changed = _ChangedRows(shared, [search.reader for search in searches if search.reader])
-    cx.backend.search(cx.launch, *shared, changed)
+    changed = _ChangedRows(searches, scanned := shared.table.shape[0])
+    shadow = next((shadow for *_, shadow in searches if shadow and shadow.is_of(shared.table)), None)
+    if not (shadow and shadow.search(cx, shared, changed)):
+        cx.backend.search(cx.launch, *shared, changed)
     if len(scans) > 1:
         counters.count("scan.merged", len(scans))
         for scan, start in zip(scans, _first_queries(scans), strict=False):
@@ -48,9 +55,11 @@ def search_together(cx: Context, searches: Sequence[Search]) -> None:
                     cx.launch, joined.sliced(0, start, own.shape[0]).sliced(1, 0, own.shape[1]), own
                 )
     for search in searches:
-        scanned, length = shared.table.shape[0], search.scan.table.shape[0]
+        length = search.scan.table.shape[0]
         if len(changed.rows) or length > scanned:
             _add_rows(cx, search, np.concatenate([changed.rows, np.arange(scanned, length)]))
+        if search.scan.groups[0].scale <= 0.5:
+            _restore_negative_zeros(cx, search)
 
 
 def _first_queries(scans: Sequence[Scan]) -> list[int]:
@@ -64,9 +73,9 @@ def _joined(cx: Context, scans: Sequence[Scan]) -> Scan:
     for scan, start in zip(scans, starts, strict=True):
         cx.backend.copy(cx.launch, scan.queries, queries.sliced(0, start, scan.queries.shape[0]))
     shape = (total, max(scan.values.shape[1] for scan in scans))
-    mask = first.mask and first.mask.sliced(0, 0, 1).broadcast_to((total, first.table.shape[0]))
+    groups = [scan.groups[0] for scan in scans]
     values, indices = cx.empty(first.values.dtype, shape), cx.empty(INT64, shape)
-    return first._replace(queries=queries, values=values, indices=indices, mask=mask)
+    return first._replace(queries=queries, values=values, indices=indices, groups=groups)
 
 
 def _distinct_lines(mask: View) -> View:
@@ -74,40 +83,50 @@ def _distinct_lines(mask: View) -> View:
     return mask if mask.is_dense else mask.sliced(0, 0, 1)
 
 
-class _ChangedRows:
-    """The `SkippedRows` of a scan: those whose elements or mask have before-images for any of its readers."""
+class _Layout(NamedTuple):
+    """An operand's elements in its buffer. Each `width` of them belong to the next of its `rows`."""
 
-    def __init__(self, scan: Scan, readers: list[Reader]) -> None:
-        self.rows = np.empty(0, np.int64)
-        self._readers, self._count = readers, scan.table.shape[0]
-        #: Dense views, each with the number of its elements that belong to one row at a time.
-        self._operands = [(scan.table, scan.table.shape[1])]
-        if scan.mask:
-            self._operands.append((_distinct_lines(scan.mask), 1))
-        self._blocks_seen: dict[BeforeImages, int] = {}
+    offset: int
+    size: int
+    width: int
+    rows: int
+
+
+class _ChangedRows:
+    """The `SkippedRows` of a scan: those whose elements, mask or bias have before-images for any call."""
+
+    def __init__(self, searches: Sequence[Search], count: int) -> None:
+        self.rows, self._searches, self._count = _NO_ROWS, searches, count
+        self._blocks_seen: dict[tuple[BeforeImages, View], int] = {}
 
     def __call__(self) -> Array:
-        if found := [rows for block in self._new_blocks() for rows in self._rows_in(*block)]:
+        if found := [_rows_in(*key) for key in self._new_blocks()]:
             rows = np.concatenate([self.rows, *found])
             rows.sort(kind="stable")  # It merges sorted runs in linear time.
-            self.rows = rows[np.diff(rows, prepend=-1) > 0]
+            self.rows = rows[(np.diff(rows, prepend=-1) > 0) & (rows < self._count)]
         return self.rows
 
-    def _new_blocks(self) -> set[tuple[object, ImageBlock]]:
-        blocks: set[tuple[object, ImageBlock]] = set()
-        for reader, buffer in itertools.product(self._readers, {view.buffer for view, _ in self._operands}):
-            if images := reader.images.get(buffer):
-                blocks.update((buffer, block) for block in images.blocks[self._blocks_seen.get(images, 0) :])
-                self._blocks_seen[images] = len(images.blocks)
+    def _new_blocks(self) -> set[tuple[ImageBlock, _Layout]]:
+        blocks: set[tuple[ImageBlock, _Layout]] = set()
+        for scan, reader, _ in self._searches:
+            if not reader or not reader.images:
+                continue
+            (n, d), (group,) = scan.table.shape, scan.groups
+            for view, width in (scan.table, d), (group.mask, 1), (group.bias, 1):
+                if view and (images := reader.images.get(view.buffer)):
+                    layout = _Layout(view.offset, _distinct_lines(view).size, width, n)
+                    new = images.blocks[self._blocks_seen.get((images, view), 0) :]
+                    blocks.update((block, layout) for block in new)
+                    self._blocks_seen[images, view] = len(images.blocks)
         return blocks
 
-    def _rows_in(self, buffer: object, block: ImageBlock) -> Iterator[Array]:
-        for view, width in self._operands:
-            if view.buffer is buffer:
-                starts = block.positions * block.rows.shape[1] - view.offset
-                starts, ends = starts.clip(0, view.size), (starts + block.rows.shape[1]).clip(0, view.size)
-                firsts, lasts = starts[starts < ends] // width, (ends[starts < ends] - 1) // width
-                yield expand(firsts, np.minimum(lasts - firsts + 1, self._count))[1] % self._count
+
+def _rows_in(block: ImageBlock, layout: _Layout) -> Array:
+    offset, size, width, count = layout
+    starts = block.positions * block.rows.shape[1] - offset
+    starts, ends = starts.clip(0, size), (starts + block.rows.shape[1]).clip(0, size)
+    firsts, lasts = starts[starts < ends] // width, (ends[starts < ends] - 1) // width
+    return expand(firsts, np.minimum(lasts - firsts + 1, count))[1] % count
 
 
 def _add_rows(cx: Context, search: Search, rows: Array) -> None:
@@ -119,7 +138,9 @@ def _add_rows(cx: Context, search: Search, rows: Array) -> None:
     # A row that changed after the scan had read it would otherwise appear twice.
     is_repeat = rows.take(rows.searchsorted(indices), mode="clip") == indices
     values[is_repeat], indices[is_repeat] = -np.inf if scan.largest else np.inf, NO_INDEX
-    at_once = max(k, RESCORED_BYTES // (table.shape[1] * table.dtype.size + (count if scan.mask else 0)))
+    at_once = max(
+        k, RESCORED_BYTES // (table.shape[1] * table.dtype.size + (count if scan.groups[0].mask else 0))
+    )
     for first in range(0, len(rows), at_once):
         block = rows[first : first + at_once]
         part, shape = _snapshot_rows(cx, search, block), (count, min(k, len(block)))
@@ -134,29 +155,62 @@ def _add_rows(cx: Context, search: Search, rows: Array) -> None:
 
 def _snapshot_rows(cx: Context, search: Search, rows: Array) -> Scan:
     """The call's scan, of a copy of these rows as its snapshot has them. No commit applies meanwhile."""
-    scan, reader = search
+    scan, reader, _ = search
     own = Context(cx.backend, cx.launch.alloc, cx.host, reader.images if reader else NO_IMAGES)
     own.launch, may_park = cx.launch, bool(reader and reader.may_park)
     if reader:
         reader.may_park = False
-    table, mask = Overlay.of(scan.table).take(own, 0, 1, rows), scan.mask
-    if mask:
-        mask = (
-            Overlay.of(_distinct_lines(mask)).take(own, 1, 2, rows).broadcast_to((mask.shape[0], len(rows)))
-        )
+    table, (group,) = Overlay.of(scan.table).take(own, 0, 1, rows), scan.groups
+    if group.mask:
+        lines = Overlay.of(_distinct_lines(group.mask)).take(own, 1, 2, rows)
+        group = group._replace(mask=lines.broadcast_to((group.size, len(rows))))
+    if group.bias:
+        group = group._replace(bias=Overlay.of(group.bias).take(own, 0, 1, rows))
     if reader:
         reader.may_park = may_park
-    return scan._replace(table=table, mask=mask)
+    if group.excluded:
+        queries, excluded = group.excluded.pairs()
+        places = rows.searchsorted(excluded)
+        is_here = rows.take(places, mode="clip") == excluded
+        group = group._replace(excluded=Exclusions.of(queries[is_here], places[is_here], group.size))
+    return scan._replace(table=table, groups=[group])
+
+
+def _restore_negative_zeros(cx: Context, search: Search) -> None:
+    """Compute each zero of the results again, for its sign. A small or negative scale can give -0.0."""
+    scan, (group,) = search.scan, search.scan.groups
+    values = cx.download(scan.values)
+    if values.all():
+        return
+    counters.count("scan.signed_zeros")
+    indices, at_once = (
+        cx.download(scan.indices),
+        max(1, RESCORED_BYTES // max(1, scan.table.sliced(0, 0, 1).nbytes)),
+    )
+    search = search._replace(scan=scan._replace(groups=[group._replace(mask=None, excluded=None)]))
+    for query in np.flatnonzero(~values.all(1)).tolist():
+        zeros = np.flatnonzero(values[query] == 0)
+        for ranks in np.split(zeros, range(at_once, len(zeros), at_once)):
+            part, out = (
+                _snapshot_rows(cx, search, indices[query, ranks]),
+                cx.empty(scan.values.dtype, (1, len(ranks))),
+            )
+            cx.backend.score(cx.launch, part.table, scan.queries.sliced(0, query, 1), scan.metric, out)
+            scaled, bias = cx.download(out)[0] * values.dtype.type(group.scale), part.groups[0].bias
+            values[query, ranks] = scaled + group.bias_sign * cx.download(bias) if bias else scaled
+    cx.backend.upload(flat_bytes(values), scan.values)
 
 
 def _merge(values: Array, indices: Array, more_values: Array, more_indices: Array, largest: bool) -> None:
-    """Keep each query's best k of both. Ties go to the lower index, so padding is last."""
+    """Keep each query's best k of both. Ties go to the lower index, and padding is last."""
     k = values.shape[1]
     for first in range(0, len(values), at_once := max(1, MERGED_AT_ONCE // k)):
         queries = slice(first, first + at_once)
         scores = np.concatenate([values[queries], more_values[queries]], axis=1)
         rows = np.concatenate([indices[queries], more_indices[queries]], axis=1)
-        order = np.lexsort([rows, -scores if largest else scores])[:, :k]
+        order = np.lexsort(
+            [rows, -scores if largest else scores, np.isnan(scores) != largest, rows == NO_INDEX]
+        )[:, :k]
         values[queries], indices[queries] = (
             np.take_along_axis(scores, order, 1),
             np.take_along_axis(rows, order, 1),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from tensorsift._shared.dtypes import Array
 from tensorsift._shared.wire import flat_bytes
 from tensorsift_kernels.backend import Backend, Metric
 from tensorsift_kernels.launch import Allocator, Empty, Launch
+from tensorsift_kernels.query_groups import QueryGroup
 from tensorsift_kernels.view import INT64, Buffer, DType, Shape, View
 from tensorsift_server.ir.before_images import BeforeImages
 from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY, NUMPY_DTYPE, array_of, bytes_of
@@ -28,7 +29,7 @@ class Scan(NamedTuple):
     largest: bool
     values: View
     indices: View
-    mask: View | None
+    groups: Sequence[QueryGroup]
 
 
 class Results(NamedTuple):

@@ -5,17 +5,28 @@ and it may be evicted at any time, so no result may depend on it.
 """
 
 import abc
+from typing import Protocol
 
-from tensorsift_kernels.view import View
+from tensorsift_kernels.backend import Backend
+from tensorsift_kernels.launch import Allocator
+from tensorsift_kernels.view import Shape, View
 from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.patch import Patch
+
+
+class DerivedAllocator(Allocator, Protocol):
+    """The allocator of the context in which a structure is made."""
+
+    def lengthened(self, view: View, shape: Shape) -> View | None:
+        """A longer view of the memory, which may move. None if that would take a copy or an eviction."""
 
 
 class DerivedStructure(abc.ABC):
     """Data that a call finds in `Entry.derived`, and only while that entry is the current version.
 
     It is attached empty, and built a step at a time. Commits come between the steps, and change it in place.
-    So use it only under the lock or the running reader of the snapshot that has its entry.
+    So use it only under the lock or the running reader of a snapshot. Unless its kind says otherwise, that
+    snapshot's entry must still have it.
     """
 
     #: Its key in `Entry.derived`. An entry has at most one structure of each kind.
@@ -31,8 +42,8 @@ class DerivedStructure(abc.ABC):
 
     @staticmethod
     @abc.abstractmethod
-    def bytes_for(view: View) -> int:
-        """Its memory for a tensor of this type, or 0 if that is too small to gain from one."""
+    def bytes_for(view: View, backend: Backend) -> int:
+        """Its memory for a tensor of this type on that device, or 0 if it would not gain from one."""
 
     @abc.abstractmethod
     def build(self, cx: Context, view: View, traffic: int) -> bool:

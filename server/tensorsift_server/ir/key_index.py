@@ -3,10 +3,8 @@
 import math
 import secrets
 
-import numpy as np
-
 from tensorsift_kernels import counters
-from tensorsift_kernels.backend import NO_INDEX, KeyRange
+from tensorsift_kernels.backend import NO_INDEX, Backend, KeyRange
 from tensorsift_kernels.expression import Opcode
 from tensorsift_kernels.hash_table import BUCKET_SLOTS, HashTable, Search
 from tensorsift_kernels.view import BOOL, INT64, View
@@ -42,7 +40,7 @@ class KeyIndex(DerivedStructure):
         self._inconclusive = 0
 
     @staticmethod
-    def bytes_for(view: View) -> int:
+    def bytes_for(view: View, backend: Backend) -> int:
         return table_bytes(view.shape[0]) if view.nbytes >= MIN_INDEXED_BYTES else 0
 
     def build(self, cx: Context, view: View, traffic: int) -> bool:
@@ -66,9 +64,7 @@ class KeyIndex(DerivedStructure):
         if not len(positions):
             return True
         if length != width or not self.is_built:
-            common = math.gcd(length, width)
-            starts = (positions[:, None] * length + np.arange(0, length, common)).reshape(-1) // width
-            listed = cx.upload(starts[(np.diff(starts, prepend=-1) > 0) & (starts < self._rows)])
+            listed = cx.upload(patch.changed_rows(width, self._rows))
         counters.count("key_index.updated")
         return not listed.size or self._insert(cx, keys, listed, listed.size)
 

@@ -78,6 +78,8 @@ class Search(NamedTuple):
     prepare: Callable[..., Scan]
     #: `(op, context, results, scan) -> View`, or a tuple of them, once the scan has run.
     finish: Callable[..., Any]
+    #: What can speed the scan of a stored table.
+    structure: type[DerivedStructure]
 
 
 class Fusion(NamedTuple):
@@ -154,6 +156,9 @@ class Op:
     is_elementwise: Callable[..., Any] = _nothing
     #: `(op, context, result's type, *operands)`: what stands for its result when a reader does its work.
     defer: Callable[..., Any] = _fused
+    #: `(op, position, *operand types) -> Boost | None`: what it does to the operand at that position, if a
+    #: scan could do the same to its scores. Of a shape it may use only the rank.
+    as_boost: Callable[..., Any] = _nothing
     derivation: Derivation | None = None
     #: `(op, context, *operands) -> int`: the rows of its first result, if their bound is too loose to
     #: schedule by. It may read any operand but the first, unless that is a count.
@@ -174,6 +179,12 @@ class Op:
     traffic: Callable[..., int] | None = None
     #: A bound on its kernels' scratch.
     scratch: Callable[..., int] = _nothing
+
+    @property
+    def structure(self) -> type[DerivedStructure] | None:
+        """The kind of derived structure that it can use."""
+        user = self.derivation or (self.fusion and self.fusion.search)
+        return user.structure if user else None
 
 
 def view_op(name: str, roles: dict[str, Role], infer: Any, as_view: Any, **traits: Any) -> Op:

@@ -41,6 +41,15 @@ class Patch:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def changed_rows(self, width: int, count: int) -> Array:
+        """Which of the tensor's first `count` rows, of `width` elements, it writes. They are sorted."""
+        rows = self.rows.positions
+        if self.rows.length != width:
+            common = math.gcd(self.rows.length, width)
+            rows = _cut(self.rows, common) // (width // common)
+            rows = rows[np.diff(rows, prepend=-1) > 0]
+        return rows[: rows.searchsorted(count)]
+
     def write(self, cx: Context, out: View) -> None:
         """Write the whole patched tensor into the dense `out`."""
         kept = (min(self.base.size, out.size),)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -15,6 +16,14 @@ from tensorsift_server.ir.selection import expand
 COPY_RUN_BYTES = 1 << 20  # Runs this long are copied one by one; shorter ones share one gather.
 
 
+class Boost(enum.Enum):
+    """What an op does to a search's scores: multiply them by a scalar, or add or subtract a number a row."""
+
+    SCALE = enum.auto()
+    ADD = enum.auto()
+    SUBTRACT = enum.auto()
+
+
 class Fused(NamedTuple):
     """The result of a fused op: not computed, but left to its only reader as the op and its operands."""
 
@@ -22,6 +31,8 @@ class Fused(NamedTuple):
     shape: Shape
     op: Any
     operands: list[Any]
+    #: What later ops have done to it, each with one more operand.
+    boosts: tuple[Boost, ...] = ()
 
 
 @dataclass(eq=False)

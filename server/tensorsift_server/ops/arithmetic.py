@@ -11,6 +11,7 @@ from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.op import Op, Role
 from tensorsift_server.ir.terms import Term
 from tensorsift_server.ir.types import Type, Typed
+from tensorsift_server.ir.values import Boost
 from tensorsift_server.ops._elementwise import elementwise_op
 
 
@@ -55,7 +56,7 @@ _ON_BOOLS = {
 }
 
 
-def _function_op(name: str, functions: dict[Any, tuple[Opcode, _Domain]], *fields: str) -> Op:
+def _function_op(name: str, functions: dict[Any, tuple[Opcode, _Domain]], *fields: str, **traits: Any) -> Op:
     def infer(op: pb.Binary | pb.Unary, x: Typed, y: Typed | None = None) -> Type:
         if not op.function:
             raise InvalidArgument("MISSING_FIELD", f"function is not set; choose a {name.upper()}_FUNCTION")
@@ -73,7 +74,18 @@ def _function_op(name: str, functions: dict[Any, tuple[Opcode, _Domain]], *field
         return functions[op.function][0].name.lower() if op.function else name
 
     return elementwise_op(
-        name, dict.fromkeys(fields, Role.DATA), infer, term, may_overwrite=fields, label=label
+        name, dict.fromkeys(fields, Role.DATA), infer, term, may_overwrite=fields, label=label, **traits
+    )
+
+
+def _as_boost(op: pb.Binary, at: int, x: Typed, y: Typed) -> Boost | None:
+    other_rank = len((y, x)[at].shape)
+    if op.function == pb.BINARY_FUNCTION_MULTIPLY and other_rank == 0:
+        return Boost.SCALE
+    if op.function == pb.BINARY_FUNCTION_ADD and other_rank <= 1:
+        return Boost.ADD
+    return (
+        Boost.SUBTRACT if op.function == pb.BINARY_FUNCTION_SUBTRACT and other_rank <= 1 and not at else None
     )
 
 
@@ -89,7 +101,7 @@ def _logical_op(name: str, opcode: Opcode, *fields: str) -> Op:
     )
 
 
-BINARY = _function_op("binary", _BINARY, "x", "y")
+BINARY = _function_op("binary", _BINARY, "x", "y", as_boost=_as_boost)
 UNARY = _function_op("unary", _UNARY, "x")
 ABS = elementwise_op(
     "abs", {"x": Role.DATA}, lambda op, x: Type(x.dtype, x.shape), lambda op, cx, x: Term(Opcode.ABS, x)

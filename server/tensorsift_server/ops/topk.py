@@ -7,15 +7,18 @@ import numpy as np
 from tensorsift import InvalidArgument
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import ops_pb2 as pb
+from tensorsift_kernels import counters
 from tensorsift_kernels.backend import NO_INDEX, Reduce
+from tensorsift_kernels.query_groups import Exclusions, QueryGroup
 from tensorsift_kernels.view import BOOL, INT64, UINT8, Shape, View, fold
 from tensorsift_server.ir import checks
 from tensorsift_server.ir.context import Context, Results, Scan
 from tensorsift_server.ir.op import Fusion, Op, Role, Search, Sharding
 from tensorsift_server.ir.overlay import POSITION_BYTES
+from tensorsift_server.ir.search_shadow import SearchShadow
 from tensorsift_server.ir.terms import fill
 from tensorsift_server.ir.types import Extent, Symbol, Type, Typed, bound, differ, max_elements
-from tensorsift_server.ir.values import Fused
+from tensorsift_server.ir.values import Boost, Fused
 from tensorsift_server.ops import _indexing
 from tensorsift_server.ops.score import METRICS, query_batch
 
@@ -67,12 +70,8 @@ def excluded_points(cx: Context, shape: Shape, exclude: View) -> Array:
     return np.where(present < 0, present + extents, present)
 
 
-def _with_exclusions(cx: Context, shape: Shape, mask: View | None, exclude: View | None) -> View | None:
+def _with_exclusions(cx: Context, shape: Shape, mask: View | None, points: Array) -> View:
     """The mask, with the excluded elements cleared in a copy."""
-    if exclude is None:
-        return mask
-    _reserved = cx.host.empty(UINT8, (exclude.size * POSITION_BYTES // 2,))
-    points = excluded_points(cx, shape, exclude)
     if not len(points):
         return mask or fill(cx, cx.empty(BOOL, ()), 1)
     kept = cx.copy(mask.broadcast_to(shape)) if mask else fill(cx, cx.empty(BOOL, shape), 1)
@@ -97,7 +96,11 @@ def run(
     exclude: View | None,
 ) -> tuple[View, View]:
     axis = axis_of(op, axis) % x.rank
-    values, indices, mask = _allocate(cx, results, x, axis, _with_exclusions(cx, x.shape, mask, exclude))
+    if exclude is not None:
+        _reserved = cx.host.empty(UINT8, (exclude.size * POSITION_BYTES // 2,))
+        mask = _with_exclusions(cx, x.shape, mask, excluded_points(cx, x.shape, exclude))
+    mask, kept = _folded(cx, results, x, axis, mask)
+    values, indices = _allocate(cx, results, x, axis, kept)
     if values.size:
         folded = cx.dense(x).reshaped(fold(x.shape, axis))
         cx.backend.topk(cx.launch, folded, not op.smallest, values, indices, mask)
@@ -114,36 +117,59 @@ def prepare_search(
     mask: View | None,
     exclude: View | None,
 ) -> Scan:
-    mask = _with_exclusions(cx, scores.shape, mask, exclude)
-    values, indices, mask = _allocate(cx, results, scores, len(scores.shape) - 1, mask)
-    table, queries = scores.operands
-    batch, metric = query_batch(scores.op, cx, queries, scores.dtype), METRICS[scores.op.metric]
+    axis, n, excluded = len(scores.shape) - 1, scores.shape[-1], None
+    (q, _, _), k = fold(scores.shape, axis), bound(results.types[0].shape[axis])
+    lines, kept = _folded(cx, results, scores, axis, mask)
+    if exclude is not None:
+        _reserved = cx.host.empty(UINT8, (exclude.size * POSITION_BYTES // 2,))
+        points = excluded_points(cx, scores.shape, exclude)
+        excluded = Exclusions.of(points[:, 0] * axis, points[:, -1], q)
+        if not q or kept - np.diff(excluded.starts).max() < k:  # They may lower k, so they must be counted.
+            mask, excluded = _with_exclusions(cx, scores.shape, mask, points), None
+            lines, kept = _folded(cx, results, scores, axis, mask)
+        counters.count("search.excluded_by_list", excluded is not None)
+    values, indices = (out.reshaped(out.shape[:2]) for out in _allocate(cx, results, scores, axis, kept))
+    table, queries, *operands = scores.operands
+    batch, group = (
+        query_batch(scores.op, cx, queries, scores.dtype),
+        QueryGroup(q, None, kept / max(n, 1), excluded),
+    )
     if values.size:
         table = cx.dense(table)
-        if mask is not None:
-            mask = mask.reshaped(mask.shape[:2])
-            shared = mask.strides[0] == 0
-            mask = cx.dense(mask.sliced(0, 0, 1)).broadcast_to(mask.shape) if shared else cx.dense(mask)
-    shape = values.shape[:2]
-    return Scan(table, batch, metric, not op.smallest, values.reshaped(shape), indices.reshaped(shape), mask)
+        if lines is not None:
+            lines = lines.reshaped((q, n))
+            shared = lines.strides[0] == 0
+            lines = cx.dense(lines.sliced(0, 0, 1)).broadcast_to((q, n)) if shared else cx.dense(lines)
+        group = group._replace(mask=lines)
+        for boost, operand in zip(scores.boosts, operands, strict=True):
+            counters.count("search.boosted")
+            if boost is Boost.SCALE:
+                group = group._replace(scale=cx.item(operand))
+            else:
+                bias = cx.dense(operand.broadcast_to((n,)))
+                group = group._replace(bias=bias, bias_sign=1 if boost is Boost.ADD else -1)
+    return Scan(table, batch, METRICS[scores.op.metric], not op.smallest, values, indices, [group])
 
 
 def finish_search(op: pb.TopK, cx: Context, results: Results, scan: Scan) -> tuple[View, View]:
     return _shape_results(cx, results, len(results.types[0].shape) - 1, scan.values, scan.indices)
 
 
-def _allocate(
+def _folded(
     cx: Context, results: Results, x: View | Fused, axis: int, mask: View | None
-) -> tuple[View, View, View | None]:
-    """Values, int64 indices and the mask, each as `[outer, n, inner]`. A mask may lower k."""
-    outer, _, inner = folded = fold(x.shape, axis)
-    count = bound(results.types[0].shape[axis])
-    if mask is not None and outer * inner * count:
-        mask = cx.reshaped(mask.broadcast_to(x.shape), folded)
-        count = min(count, cx.backend.most_kept(cx.launch, mask))
-    elif mask is not None:
-        count = 0
-    return cx.empty(x.dtype, (outer, count, inner)), cx.empty(INT64, (outer, count, inner)), mask
+) -> tuple[View | None, int]:
+    """The mask as `[outer, n, inner]`, and the most elements that it keeps along `n`."""
+    outer, n, inner = folded = fold(x.shape, axis)
+    if mask is None or not outer * inner * bound(results.types[0].shape[axis]):
+        return None, n if mask is None else 0
+    mask = cx.reshaped(mask.broadcast_to(x.shape), folded)
+    return mask, cx.backend.most_kept(cx.launch, mask)
+
+
+def _allocate(cx: Context, results: Results, x: View | Fused, axis: int, kept: int) -> tuple[View, View]:
+    """Values and int64 indices, each as `[outer, k, inner]`. A mask may lower k."""
+    (outer, _, inner), count = fold(x.shape, axis), min(kept, bound(results.types[0].shape[axis]))
+    return cx.empty(x.dtype, (outer, count, inner)), cx.empty(INT64, (outer, count, inner))
 
 
 def _shape_results(
@@ -211,7 +237,7 @@ TOPK = Op(
     run,
     results=2,
     optional=("k_from", "axis_from", "mask", "exclude"),
-    fusion=Fusion("x", _is_search, Search(prepare_search, finish_search)),
+    fusion=Fusion("x", _is_search, Search(prepare_search, finish_search, SearchShadow)),
     is_replayable=lambda op, x, k, axis, mask, exclude: mask is None and exclude is None,
     scratch=scratch,
     sharding=Sharding.TOPK,

@@ -46,7 +46,7 @@ def broadcasts(plan: Plan) -> list[bool]:
 
 
 def is_elementwise(step: Step) -> bool:
-    return bool(step.node.op.is_elementwise(step.node.message, *step.given))
+    return not step.boost and bool(step.node.op.is_elementwise(step.node.message, *step.given))
 
 
 def _has_size_of(step: Step, last: Step) -> bool:

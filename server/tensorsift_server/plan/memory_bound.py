@@ -14,6 +14,7 @@ from tensorsift_server.ir.overlay import POSITION_BYTES, SPARSE_RATIO
 from tensorsift_server.ir.patch import PatchSize
 from tensorsift_server.ir.selection import BLOCK_GRANULES
 from tensorsift_server.ir.types import Type, is_known, max_bytes, max_elements
+from tensorsift_server.ir.values import Boost
 from tensorsift_server.plan.expressions import is_elementwise
 from tensorsift_server.plan.layouts import Layouts, Resolved
 from tensorsift_server.plan.program import Write
@@ -99,7 +100,9 @@ class _Simulation:
             self._add_layer(step, resolved.adds)
         if method is Method.FUSED:
             self._alias(out, step.operands)
-            shared = SMALL_SCRATCH_BYTES if is_elementwise(step) else 0  # An expression is one kernel.
+            shared = (
+                SMALL_SCRATCH_BYTES if is_elementwise(step) or step.boost else 0
+            )  # An expression is one kernel.
             self._fused_temporaries[out] = self._temporaries(step, resolved) - shared
             if step.node.op.reads_part and not self._is_plain(step.operands[0]):  # It may run after all.
                 self.allocate(out)
@@ -195,6 +198,12 @@ class _Simulation:
         """Dense copies of operands, indices widened to int64, and the kernels' scratch."""
         op, arguments = step.node.op, (step.node.message, step.types, *step.given)
         total = SMALL_SCRATCH_BYTES + self._size_class(op.scratch(*arguments))
+        if (
+            step.boost
+            and step.boost[1] is not Boost.SCALE
+            and step.given[0].shape[-1:] != step.given[1].shape[-1:]
+        ):
+            total += self._size_class(max_bytes(Type(step.types[0].dtype, step.types[0].shape[-1:])))
         if op.reads_part and not self._is_plain(step.operands[0]):
             count = min(op.reads_part(*arguments), max_elements(step.given[0]) * SPARSE_RATIO)
             total += 2 * self._read_bytes(count, step.given[0])

@@ -25,6 +25,7 @@ def whole_reads(plan: Plan, stored: Set[int]) -> Iterator[int]:
     for number, step in enumerate(plan.steps):
         if step.method is Method.FUSED:  # Its operands are read by a later step.
             read = step.operands[1:] if step.node.op.reads_part else step.operands
+            read = [step.operands[step.boost[0]]] if step.boost else read
             leaves = [leaf for slot in read for leaf in fused.get(slot, [slot])]
             fused[step.node.outputs[0]] = list(dict.fromkeys(leaves)) if is_elementwise(step) else leaves
             continue
@@ -32,7 +33,7 @@ def whole_reads(plan: Plan, stored: Set[int]) -> Iterator[int]:
         whole: list[int | None] = []
         for at, (slot, role) in enumerate(zip(step.operands, step.node.roles, strict=True)):
             if step.method is Method.SEARCH:
-                whole += fused.get(slot, [])[1:]  # The queries. A scan overlays its table and its mask.
+                whole += fused.get(slot, [])[1:]  # The queries. A scan overlays its table, mask and bias.
             elif role is not Role.SHAPE and (at or not reads_part):
                 whole += fused.get(slot, [slot])
         large = [slot for slot in whole if slot is not None and max_bytes(plan.types[slot]) > COPIED_BYTES]

@@ -2,12 +2,15 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Mapping
 
 from tensorsift_kernels import counters
-from tensorsift_server.ir.op import Role
+from tensorsift_server.ir.op import Fusion, Role
 from tensorsift_server.ir.types import max_elements
+from tensorsift_server.ir.values import Boost
 from tensorsift_server.plan import traffic
+from tensorsift_server.plan.boosts import boosted_chain, broadcasts_scores
 from tensorsift_server.plan.expressions import broadcasts, fuse_expressions, is_elementwise
 from tensorsift_server.plan.inference import retyped_step, typed_plan
 from tensorsift_server.plan.program import Program
@@ -20,7 +23,8 @@ def make_plan(program: Program, sources: Mapping[int, Source], optimise: bool = 
     kept = [*program.outputs, *(write.slot for write in program.writes)]
     if optimise:
         _drop_unused(plan, kept)
-        _fuse(plan, [*kept, *fuse_expressions(plan, kept)])
+        _fuse(plan, kept, searches=True)
+        _fuse(plan, [*kept, *fuse_expressions(plan, kept)], searches=False)
         _choose_structures(plan)
         _choose_views(plan)
         _choose_patches(plan, kept)
@@ -62,7 +66,7 @@ def rebind(plan: Plan, sources: Mapping[int, Source]) -> Plan | None:
         steps=[steps[step.node.position] for step in plan.steps],
         dropped=[steps[step.node.position] for step in plan.dropped],
     )
-    if broadcasts(rebound) != broadcasts(plan):
+    if broadcasts(rebound) != broadcasts(plan) or any(map(broadcasts_scores, rebound.steps)):
         return None
     traffic.estimate(rebound)
     return rebound
@@ -79,30 +83,40 @@ def _drop_unused(plan: Plan, kept: list[int]) -> None:
     counters.count("plan.dropped_node", len(plan.dropped))
 
 
-def _fuse(plan: Plan, kept: list[int]) -> None:
+def _fuse(plan: Plan, kept: list[int], searches: bool) -> None:
     """Fuse each producer into its only reader, where the reader's op can do the work of both.
 
-    The slots of `kept` are computed in full.
+    The slots of `kept` are computed in full. Searches go first, so that no expression takes their boosts.
     """
-    readers = [0] * len(plan.types)
+    readers, names = [0] * len(plan.types), _stored_names(plan)
     for slot in [*kept, *(slot for step in plan.steps for slot in step.operands if slot is not None)]:
         readers[slot] += 1
-    producers = {step.node.outputs[0]: step for step in plan.steps}
+    producers: dict[int | None, Step] = {
+        step.node.outputs[0]: step for step in plan.steps if readers[step.node.outputs[0]] == 1
+    }
     for step in plan.steps:
-        if fusion := step.node.op.fusion:
+        if (fusion := step.node.op.fusion) and bool(fusion.search) == searches:
             operand = step.operands[step.node.fields.index(fusion.operand)]
-            if operand in producers and readers[operand] == 1:
-                producer = producers[operand]
-                if fusion.applies(step.node.message, producer.node.message, producer.given, *step.given):
+            applies = functools.partial(_applies, fusion, step)
+            if chain := boosted_chain(producers, operand, applies, set(Boost if searches else ())):
+                for producer in chain:
                     producer.method, producer.fused_into = Method.FUSED, step.node
-                    step.fused_from = producer.node
-                    if fusion.search:
-                        step.method = Method.SEARCH
-                        step.is_batched = producer.operands[0] in plan.program.stored.values()
+                step.fused_from = chain[0].node
+                if searches:
+                    step.method = Method.SEARCH
+                    step.derives_from = names.get(chain[0].operands[0])
+
+
+def _applies(fusion: Fusion, step: Step, producer: Step) -> bool:
+    return fusion.applies(step.node.message, producer.node.message, producer.given, *step.given)
+
+
+def _stored_names(plan: Plan) -> dict[int | None, str]:
+    return {slot: name for name, slot in plan.program.stored.items()}
 
 
 def _choose_structures(plan: Plan) -> None:
-    names: dict[int | None, str] = {slot: name for name, slot in plan.program.stored.items()}
+    names = _stored_names(plan)
     for step in plan.steps:
         if (derivation := step.node.op.derivation) and derivation.applies(step.node.message, *step.given):
             step.derives_from = names.get(step.operands[step.node.fields.index(derivation.operand)])

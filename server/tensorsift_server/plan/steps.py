@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tensorsift_kernels.view import DType
+from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.types import Type
+from tensorsift_server.ir.values import Boost
 from tensorsift_server.plan.program import Node, Program
 
 
@@ -37,7 +39,7 @@ class Method(enum.Enum):
     KERNEL = enum.auto()
     #: Not at all: its only reader, or the last step of its expression, does the work.
     FUSED = enum.auto()
-    #: One scan of a table, which does the work of this step and of the one that is fused into it.
+    #: One scan of a table, which does the work of this step and of those that are fused into it.
     SEARCH = enum.auto()
     #: The op's `as_view`. If the operands' strides or values allow no view, it falls back to KERNEL.
     VIEW = enum.auto()
@@ -65,8 +67,8 @@ class Step:
     #: The node that does the work of a FUSED step, and the node that this step's `Fusion` takes in.
     fused_into: Node | None = None
     fused_from: Node | None = None
-    #: Whether it is a SEARCH of a stored table. Such a scan may be shared with other calls.
-    is_batched: bool = False
+    #: If it is FUSED into a SEARCH: the position of its operand that is the scores, and what it does to them.
+    boost: tuple[int, Boost] | None = None
     #: The stored name whose derived structure it uses, if that has one.
     derives_from: str | None = None
     #: Whether it is a VIEW of the first elements of a tensor that is being patched.
@@ -77,6 +79,19 @@ class Step:
     overwritable: list[int] = field(default_factory=list)
     #: Slots that nothing reads after this step.
     frees: list[int] = field(default_factory=list)
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether it is a SEARCH of a stored table. Such a scan may be shared with other calls."""
+        return self.method is Method.SEARCH and self.derives_from is not None
+
+    def defer(self, cx: Context, result: Type, operands: list[Any]) -> Any:
+        """What stands for the result of a FUSED step."""
+        if not self.boost:
+            return self.node.op.defer(self.node.message, cx, result, *operands)
+        at, boost = self.boost
+        scores, other = operands[at], operands[1 - at]
+        return scores._replace(operands=[*scores.operands, other], boosts=(*scores.boosts, boost))
 
 
 @dataclass(slots=True)

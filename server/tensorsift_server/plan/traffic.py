@@ -77,7 +77,11 @@ def _estimate_by_bounds(plan: Plan) -> None:
             held_stages = len(stages)
             if step.is_batched:  # It may wait for other calls' scans, so it is never express.
                 held_scans = max(scans, MAX_MESSAGE_BYTES)
-        elif step.method is not Method.SEARCH and parking.aliases(plan, step.operands, stored):
+        elif (
+            step.method is not Method.SEARCH
+            and not step.boost
+            and parking.aliases(plan, step.operands, stored)
+        ):
             # No commit applies during such a step. A fused one is held only for a copy of a strided operand.
             is_copy = step.method is Method.FUSED and step.operands[0] not in stored
             held_step = max(held_step, sizes[0] if is_copy else cost)
@@ -124,6 +128,8 @@ def _step_traffic(step: Step, sizes: list[int], stored: set[int]) -> int:
             + size.rows * POSITION_BYTES
             + sum(sizes[1:])
         )
+    if step.boost:  # At worst, a bias is copied for each row.
+        return 2 * max_bytes(Type(step.types[0].dtype, step.types[0].shape[-1:]))
     if step.method is Method.VIEW and (op.always_view or step.is_prefix):
         return 0
     if step.derives_from is not None and op.derivation:

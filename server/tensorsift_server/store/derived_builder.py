@@ -55,7 +55,7 @@ class DerivedBuilder:
         device, view, old = entry.device, entry.view, entry.derived.get(kind.kind)
         if old and old.is_ready and not old.is_worn:
             return
-        nbytes, memory = kind.bytes_for(view), device.memory
+        nbytes, memory = kind.bytes_for(view, device.backend), device.memory
         if old:
             old.evict()
         if not nbytes or ROOM_PARTS * size_class(nbytes) > memory.limit - memory.used:

@@ -1,7 +1,7 @@
 """The catalogue's entry for a stored tensor."""
 
 from dataclasses import dataclass, field
-from typing import cast
+from typing import TypeVar, cast
 
 from tensorsift.v1 import tensor_pb2
 from tensorsift_kernels.view import View
@@ -9,6 +9,8 @@ from tensorsift_server.device.allocator import CachingAllocator, Lease
 from tensorsift_server.device.device import Device
 from tensorsift_server.ir.derived import DerivedStructure
 from tensorsift_server.ir.dtypes import CODE
+
+_Structure = TypeVar("_Structure", bound=DerivedStructure)
 
 ENTRY_BYTES = 1024  # An entry's Python objects and its slots in the catalogue, apart from its name.
 
@@ -41,10 +43,10 @@ class Entry:
     def lease(self) -> Lease:
         return cast(Lease, self.view.buffer)
 
-    def ready(self, kind: type[DerivedStructure]) -> DerivedStructure | None:
+    def ready(self, kind: type[_Structure]) -> _Structure | None:
         """Its structure of that kind, if calls can use it."""
         structure = self.derived.get(kind.kind)
-        return structure if structure and structure.is_ready else None
+        return structure if isinstance(structure, kind) and structure.is_ready else None
 
     def full_info(self) -> tensor_pb2.TensorInfo:
         """`info`, with its derived structures."""

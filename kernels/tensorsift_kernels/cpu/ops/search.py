@@ -7,6 +7,7 @@ continues after a pause.
 """
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,16 @@ import numpy as np
 from tensorsift_kernels import counters
 from tensorsift_kernels.backend import Metric, SkippedRows
 from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, Ptr, T
+from tensorsift_kernels.cpu.ops.criteria import (
+    FIELDS,
+    Criteria,
+    Slice,
+    SortedRows,
+    boost,
+    is_left_out,
+    listing_masks,
+    mask_of,
+)
 from tensorsift_kernels.cpu.ops.score.common import PASS_QUERIES, Scoring
 from tensorsift_kernels.cpu.ops.score.dispatch import chunk_rows, scan_traffic, score_rows, scoring_for
 from tensorsift_kernels.cpu.ops.score.row_major import MAX_TILE_QUERIES
@@ -48,6 +59,7 @@ from tensorsift_kernels.cpu.simd.shuffle import compress_store
 from tensorsift_kernels.cpu.simd.vector import (
     address,
     iota,
+    item_bytes,
     load,
     lowest_bit,
     poll,
@@ -58,12 +70,13 @@ from tensorsift_kernels.cpu.simd.vector import (
     to_bits,
 )
 from tensorsift_kernels.launch import Launch
+from tensorsift_kernels.query_groups import QueryGroup, groups_of
 from tensorsift_kernels.view import INT64, View
 
 LIST_BYTES = 32 << 20  # Queries whose candidate lists need more than this are processed in several rounds.
 BATCH = 256  # The most queries in a unit. They and their lists stay in the second-level cache.
-# A row is scored for a whole batch if any query's mask keeps it, so batches with per-query masks are small.
-PER_QUERY_MASK_BATCH = 2 * MAX_TILE_QUERIES
+# A row is scored for a whole batch if any query's mask keeps it, so batches of sparse masks are small.
+SPARSE_MASKS_BATCH, SPARSE_DENSITY = 2 * MAX_TILE_QUERIES, 0.25
 _SPARSE = 4  # Up to this many rows of a tile are listed faster one by one.
 _NOT_BEGUN, _FINISHED = -1, (1 << 63) - 1  # Cursors.
 
@@ -74,22 +87,8 @@ class ScanParams(NamedTuple):
     batch: int
     span: int  #: Rows in a split.
     row_bytes: int
-    mask_pitch: int  #: The distance from one query's mask to the next, or 0 if they share one.
-
-
-class Masks(NamedTuple):
-    """The masks of a batch of queries."""
-
-    first: Ptr[np.int8]
-    size: int
-    pitch: int
-
-
-class Skipped(NamedTuple):
-    """The sorted rows that no list admits."""
-
-    rows: Ptr[np.int64]
-    size: int
+    #: Rows are listed by the masks of up to this many of a batch's queries: 1 if they share one.
+    listing_masks: int
 
 
 class Scored(NamedTuple):
@@ -99,7 +98,8 @@ class Scored(NamedTuple):
     size: int
     first: int  #: The first row, if the rows are consecutive.
     listed: Ptr[np.int64]  #: The rows' indices otherwise.
-    mask: Ptr[np.int8]  #: Null if every row is kept.
+    mask: Ptr[np.int8]  #: Null if each of the rows is kept.
+    record: Ptr[np.int64]  #: The query's `Criteria`.
 
 
 def search(
@@ -111,7 +111,7 @@ def search(
     largest: bool,
     values: View,
     indices: View,
-    mask: View | None = None,
+    groups: Sequence[QueryGroup],
     skipped: SkippedRows | None = None,
 ) -> None:
     if not values.size:
@@ -124,13 +124,14 @@ def search(
         counters.count("cpu.search.split_rows")
     sizes = sizes_for((q, n, 1), k, size, splits)
     round_size = min(q, max(-(-threads // splits), LIST_BYTES // (splits * sizes.list_words * WORD_BYTES)))
-    mask_pitch = mask.strides[0] if mask is not None and q > 1 else 0
+    masks = listing_masks(groups)
+    is_sparse = masks > 1 and all(group.density < SPARSE_DENSITY for group in groups)
     # The queries are divided among threads only if there are too few splits.
     batch = min(
-        PER_QUERY_MASK_BATCH if mask_pitch else BATCH,
+        SPARSE_MASKS_BATCH if is_sparse else BATCH,
         round_size if splits > threads else -(-round_size // threads),
     )
-    params = int64s(ScanParams(batch, -(-n // splits), d * table.dtype.size, mask_pitch))
+    params = int64s(ScanParams(batch, -(-n // splits), d * table.dtype.size, masks))
 
     chunk, word, stop = chunk_rows(table), WORD_OF_SIZE[size], ctypes.byref(launch.stop)
     scoring, order = scoring_for(cpu, table, metric, batch, chunk + LANES), order_of(values.dtype, largest)
@@ -143,13 +144,13 @@ def search(
         sizes = sizes._replace(columns=min(round_size, q - first))
         tables = (order, int64s(sizes), stop)
         query_data = queries.address + first * d * size
-        kept = mask and mask.sliced(0, first, 1)
-        args = table, query_data, kept, scoring, scorer, params, *tables, ctypes.byref(launch.slice_over)
+        own_groups = groups_of(groups, first, sizes.columns)
+        args = table, query_data, scoring, scorer, params, *tables, ctypes.byref(launch.slice_over)
         cursors = int64s([_NOT_BEGUN] * (splits * -(-sizes.columns // batch)))
         while unfinished := [unit for unit, cursor in enumerate(cursors) if cursor != _FINISHED]:
             launch.pause()
-            rows = skipped() if skipped else ()
-            progress = lists, cursors, rows.ctypes.data if len(rows) else None, len(rows)  # type: ignore[union-attr]
+            current = Slice(own_groups, skipped)
+            progress = lists, cursors, *current.arguments
             run_slice(cpu, launch, scan, (*args, *progress), len(cursors), traffic, 1, scratch, unfinished[0])
         out = (values.address + first * k * size, indices.address + first * k * WORD_BYTES)
         finish_splits(cpu, launch, finisher, (None, *out, *tables), sizes, lists, scratch)
@@ -160,7 +161,6 @@ def _scan(
     work: Work,
     table: Ptr[np.uint8],
     queries: Ptr[T],
-    mask: Ptr[np.int8],
     scoring_table: Ptr[np.int64],
     scorer: Ptr[np.uint8],
     params_table: Ptr[np.int64],
@@ -170,6 +170,7 @@ def _scan(
     slice_over: Ptr[np.int64],
     split_lists: Ptr[np.int64],
     cursors: Ptr[np.int64],
+    records: Ptr[np.int64],
     skipped_rows: Ptr[np.int64],
     skipped_count: int,
     scratch: Ptr[np.int64],
@@ -180,9 +181,9 @@ def _scan(
     """
     scoring, params = unpack(scoring_table, Scoring), unpack(params_table, ScanParams)
     order, sizes = unpack(order_table, Order), unpack(sizes_table, Sizes)
-    listed = scratch if address(mask) else null(scratch)
+    listed = scratch if params.listing_masks else null(scratch)
     scores = recast(scratch + scoring.chunk + TILE, queries)
-    earlier, earlier_batch, skipped = split_lists, -1, Skipped(skipped_rows, skipped_count)
+    earlier, earlier_batch, skipped = split_lists, -1, SortedRows(skipped_rows, skipped_count)
     for first_unit, last_unit in parts(work):
         for unit in range(first_unit, last_unit):
             batch, split = divmod(unit, sizes.splits)
@@ -201,22 +202,22 @@ def _scan(
             while start < end and not poll(stop):
                 count = min(scoring.chunk, end - start)
                 rows, after = table + start * params.row_bytes, start + count
-                if address(mask):
-                    masks = Masks(
-                        mask + first * params.mask_pitch, width if params.mask_pitch else 1, params.mask_pitch
-                    )
+                if params.listing_masks:
+                    masks = records + first * FIELDS, min(width, params.listing_masks)
                     rows, (count, after) = table, _list_rows(masks, (start, end), listed, scoring.chunk, stop)
                 for done in range(0, width, PASS_QUERIES):
                     pass_size = min(PASS_QUERIES, width - done)
                     query_data = queries + (first + done) * scoring.d
                     invoke(scorer, (rows, listed, count, query_data, pass_size, scores, scoring_table, stop))
                     for query in range(done, done + pass_size):
-                        own_mask = (
-                            mask + (first + query) * params.mask_pitch if params.mask_pitch else null(mask)
+                        record, own = (
+                            records + (first + query) * FIELDS,
+                            scores + (query - done) * scoring.pitch,
                         )
-                        scored = Scored(
-                            scores + (query - done) * scoring.pitch, count, start, listed, own_mask
-                        )
+                        if unpack(record, Criteria).is_boosted:
+                            _boost(record, own, count, start, listed)
+                        mask = null(mask_of(record)) if params.listing_masks == 1 else mask_of(record)
+                        scored = Scored(own, count, start, listed, mask, record)
                         _offer(
                             scored,
                             skipped,
@@ -230,15 +231,30 @@ def _scan(
 
 
 @inline
+def _boost(record: Ptr[np.int64], bits: Ptr[Any], count: int, first: int, listed: Ptr[np.int64]) -> None:
+    if item_bytes(bits) == 4:
+        boost(record, recast(bits, np.float32), count, first, listed)
+    else:
+        boost(record, recast(bits, np.float64), count, first, listed)
+
+
+@inline
 def _list_rows(
-    masks: Masks, span: tuple[int, int], listed: Ptr[np.int64], limit: int, stop: Ptr[np.int64]
+    masks: tuple[Ptr[np.int64], int],
+    span: tuple[int, int],
+    listed: Ptr[np.int64],
+    limit: int,
+    stop: Ptr[np.int64],
 ) -> tuple[int, int]:
-    """List up to `limit` rows of a span that any mask keeps. Returns how many, and where to resume."""
-    (at, end), count = span, 0
+    """List up to `limit` rows of a span that the mask of any of so many records keeps.
+
+    Returns how many, and where to resume.
+    """
+    (records, queries), (at, end), count = masks, span, 0
     while at < end and not poll(stop):
         bits = 0
-        for query in range(masks.size):
-            bits |= kept_bits(masks.first + (query * masks.pitch + at), 1, end - at)
+        for query in range(queries):
+            bits |= kept_bits(mask_of(records + query * FIELDS) + at, 1, end - at)
         found = popcount(bits)
         if count + found > limit:
             break
@@ -253,9 +269,9 @@ def _list_rows(
 
 
 @inline
-def _offer(scored: Scored, skipped: Skipped, order: Order, best: Candidates) -> None:
+def _offer(scored: Scored, skipped: SortedRows, order: Order, best: Candidates) -> None:
     """Add a chunk's scores that pass the threshold and the mask to `best`."""
-    least = min_admitted(best)
+    least, leaves_out = min_admitted(best), skipped.size + unpack(scored.record, Criteria).excluded_count
     for start in range(0, scored.size, TILE):
         if not to_bits(to_keys(load(scored.bits + start, TILE), order) >= least):
             continue
@@ -265,26 +281,24 @@ def _offer(scored: Scored, skipped: Skipped, order: Order, best: Candidates) -> 
             bits = admitted_bits(best, keys) & first_bits(scored.size - at)
             if address(scored.listed):
                 rows = load(scored.listed + at, LANES)
-            if address(scored.mask):
+            if address(scored.mask) and address(scored.listed):
                 bits &= to_bits(gather(scored.mask, scored.listed + at, LANES) != 0)
-            if skipped.size:
-                bits = _without_skipped(bits, scored, at, skipped)
+            elif address(scored.mask):
+                bits &= kept_bits(scored.mask + (scored.first + at), 1, scored.size - at)
+            if leaves_out:
+                bits = _without_left_out(bits, scored, at, skipped)
             append(best, keys, rows, bits)
         prune_if_full(best)
         least = min_admitted(best)
 
 
 @inline
-def _without_skipped(bits: int, scored: Scored, at: int, skipped: Skipped) -> int:
-    """Clear the bits of the skipped rows, among the chunk's rows from `at`. Few bits are ever set."""
+def _without_left_out(bits: int, scored: Scored, at: int, skipped: SortedRows) -> int:
+    """Clear the bits of skipped and excluded rows, among the chunk's from `at`. Few bits are ever set."""
     left = bits
     while left:
         lane, left = lowest_bit(left), left & left - 1
         row = scored.listed[at + lane] if address(scored.listed) else scored.first + at + lane
-        low, high = 0, skipped.size - 1
-        while low < high:
-            middle = (low + high) >> 1
-            low, high = (middle + 1, high) if skipped.rows[middle] < row else (low, middle)
-        if skipped.rows[low] == row:
+        if is_left_out(row, scored.record, skipped):
             bits ^= 1 << lane
     return bits

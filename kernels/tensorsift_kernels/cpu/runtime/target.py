@@ -25,7 +25,7 @@ _V2 = ("sse4.2", "popcnt", "ssse3", "cx16")
 _V3 = (*_V2, "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 # Older AVX-512 CPUs slow down on 512-bit code and cannot compress bytes, so they run the AVX2 level.
-_AVX512 = (*_V4, "avx512vbmi", "avx512vbmi2", "avx512vpopcntdq")
+_AVX512 = (*_V4, "avx512vbmi", "avx512vbmi2", "avx512vpopcntdq", "avx512vnni")
 
 #: Best first.
 LEVELS = {

@@ -5,11 +5,13 @@ from typing import Any
 
 from tensorsift_kernels.cpu.runtime.device import SPLIT_BYTES
 from tensorsift_server.execute.compiled.scratch import GiveUp, Scratch
+from tensorsift_server.execute.search import Search, search_together
 from tensorsift_server.ir.context import Context, Results
 from tensorsift_server.ir.dtypes import array_of
 from tensorsift_server.ir.op import Derivation
 from tensorsift_server.ir.types import Type, max_bytes, max_elements
 from tensorsift_server.plan import traffic
+from tensorsift_server.plan.boosts import broadcasts_scores
 from tensorsift_server.plan.inference import retyped_step
 from tensorsift_server.plan.steps import Method, Plan, Step
 from tensorsift_server.store.catalogue import Catalogue
@@ -45,11 +47,11 @@ class StepLaunch:
             operands[at] = given if isinstance(given, int) else array_of(operands[at]).item()
         result: Any
         if step.method is Method.FUSED:
-            result = op.defer(message, cx, results.types[0], *operands)
+            result = step.defer(cx, results.types[0], operands)
         elif step.method is Method.SEARCH and op.fusion and (search := op.fusion.search):
             scan = search.prepare(message, cx, results, *operands)
             if scan.values.size:
-                cx.backend.search(cx.launch, *scan)
+                search_together(cx, [Search(scan)])
             result = search.finish(message, cx, results, scan)
         elif step.derives_from is not None and op.derivation:
             result = self._derive(op.derivation, self._catalogue.get(step.derives_from), results, operands)
@@ -69,7 +71,9 @@ class StepLaunch:
             self._scratch.structures.append(structure)
             if result := derivation.run(node.message, self._cx, results, structure, *operands):
                 return result
-        if derivation.structure.bytes_for(entry.view):  # The interpreter scans, and has one built.
+        if derivation.structure.bytes_for(
+            entry.view, entry.device.backend
+        ):  # The interpreter scans, and has one built.
             raise GiveUp
         return node.op.run(node.message, self._cx, results, *operands)
 
@@ -79,6 +83,8 @@ class StepLaunch:
         step = retyped_step(self._step, types)
         # Fusion may depend on whether a tensor is empty, and even a view is refused if it exceeds the budget.
         if not all(map(max_elements, types.values())) or max(map(max_bytes, step.types)) > self._budget:
+            raise GiveUp
+        if broadcasts_scores(step):
             raise GiveUp
         if len(self._typings) == TYPINGS:
             del self._typings[next(iter(self._typings))]

@@ -56,9 +56,11 @@ def key_of(like: Ptr[Any], item: Any, order: KeyOrder) -> int:
 def item_of(like: Ptr[Any], key: int, order: KeyOrder) -> tuple[Any, bool]:
     """An element with this key, and whether others share the key.
 
-    For a shared key the element is +0.0, 1 or the NaN with every payload bit set.
+    For a shared key the element is +0.0, 1 or the positive quiet NaN with no payload.
     """
     bits, sign = bits_of(from_bits(like, key ^ order.flip)), sign_bit(like)
+    if order.infinity and bits == sign - 1:
+        return from_bits(like, order.infinity | order.infinity >> 1), True
     if order.infinity:
-        return from_bits(like, -bits | sign if bits & sign else bits), bits == 0 or bits == sign - 1
+        return from_bits(like, -bits | sign if bits & sign else bits), bits == 0
     return from_bits(like, bits), order.is_bool and bits != 0

@@ -1,0 +1,1 @@
+"""Searches by a table's shadow, which `tensorsift_kernels.shadow` describes."""
