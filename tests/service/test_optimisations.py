@@ -204,7 +204,9 @@ def test_every_counter_in_the_source_has_a_case():
 
 @pytest.mark.parametrize("index_dtype", ["int64", "int32"])
 def test_only_the_heavy_stages_of_a_search_leave_the_event_loop(server, index_dtype):
-    search = ts.topk(ts.score(TABLE, QUERY), 3, mask=TABLE[:, 0] > 0, index_dtype=index_dtype)
+    search = ts.topk(
+        ts.score(TABLE, QUERY), 3, mask=(TABLE[:, 0] > 0) & (TABLE[:, 1] > 0), index_dtype=index_dtype
+    )
     assert uses(server, "job.inline", lambda: server.client.run(search)) == 1
 
 

@@ -105,10 +105,11 @@ def query_batch(op: pb.Score, cx: Context, queries: View, dtype: DType) -> View:
         block = cx.download(given.sliced(0, first, rows))
         if block.itemsize < dtype.size:
             block = block.astype(NUMPY_DTYPE[dtype])
-        with np.errstate(all="ignore"):
-            if is_cosine:
-                block = np.ldexp(block, -np.frexp(np.abs(block).max(1, keepdims=True))[1])
-            block = block.astype(NUMPY_DTYPE[dtype], copy=False)
+        if batch is not given:
+            with np.errstate(all="ignore"):
+                if is_cosine:
+                    block = np.ldexp(block, -np.frexp(np.abs(block).max(1, keepdims=True))[1])
+                block = block.astype(NUMPY_DTYPE[dtype], copy=False)
         if not (is_finite := np.isfinite(block)).all():
             culprit = _indexing.quote(cx, "queries", queries, first * width + int(is_finite.argmin()))
             raise InvalidArgument("BAD_QUERY", f"{culprit}; use finite numbers that fit {NUMPY_DTYPE[dtype]}")

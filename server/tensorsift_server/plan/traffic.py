@@ -1,5 +1,6 @@
 """Estimates the bytes that a plan moves, which decides the threads that run it."""
 
+import collections
 import contextlib
 import dataclasses
 from collections.abc import Mapping
@@ -57,6 +58,7 @@ def _estimate_by_bounds(plan: Plan) -> None:
     stages = [sum(STEP_BYTES + max_bytes(plan.types[slot]) for slot in plan.on_host)]
     # The work of a virtual result is done when it is read, which may be in any later stage.
     deferred = scans = held_stages = held_scans = held_step = 0
+    fused = collections.Counter[int]()  # The part of that which each step does itself, by its position.
     overlays: set[int | None] = set()
     plan.largest, plan.parks_from = (0, None), max(parking.whole_reads(plan, stored), default=-1) + 1
     for number, step in enumerate(plan.steps):
@@ -72,6 +74,10 @@ def _estimate_by_bounds(plan: Plan) -> None:
             scans, cost = scans + sizes[0], cost - sizes[0]
         elif step.method is not Method.KERNEL:
             deferred += cost
+            if step.fused_into:
+                fused[step.fused_into.position] += cost
+        if step.method is not Method.FUSED:
+            deferred -= fused.pop(step.node.position, 0)
         stages[-1] += STEP_BYTES + cost
         if number < plan.parks_from:
             held_stages = len(stages)

@@ -16,7 +16,7 @@ from tensorsift.v1 import service_pb2
 from tensorsift_kernels import counters
 from tensorsift_kernels.cpu.runtime.recording import Recording
 from tensorsift_kernels.view import DType, Shape, View
-from tensorsift_server.execute.compiled.launch import TYPING_BYTES, TYPINGS, StepLaunch
+from tensorsift_server.execute.compiled.launch import MAX_TRAFFIC, TYPING_BYTES, TYPINGS, StepLaunch
 from tensorsift_server.execute.compiled.scratch import GiveUp, Scratch
 from tensorsift_server.execute.compiled.signature import InputType, shapes_of
 from tensorsift_server.execute.engine import Engine
@@ -117,6 +117,8 @@ class CompiledPlan:
         #: By the inputs' sizes.
         self._layouts: dict[tuple[int, ...], _Layout] = {}
         self._is_replayable = False
+        #: Whether it searches a table that is too large, so that each run would only give up later.
+        self._scans_long = False
 
     def run(self, inputs: Sequence[bytes]) -> Outputs | None:
         """The outputs for these bytes of the inputs, or None if it gives up."""
@@ -143,7 +145,7 @@ class CompiledPlan:
         return outputs
 
     def _launch(self, inputs: Sequence[bytes], sizes: tuple[int, ...]) -> Outputs:
-        if not (plan := self._plan):
+        if not (plan := self._plan) or self._scans_long:
             raise GiveUp
         scratch, values = self._compiler.scratch, self._sources(plan, sizes)
         for view, data in zip(values, inputs, strict=False):
@@ -215,6 +217,10 @@ class CompiledPlan:
         if (places := [(view.buffer.address, view.shape) for view in views]) != self._places:
             self._layouts.clear()
             self._places = places
+            tables = (
+                step.derives_from for step in (self._plan.steps if self._plan else ()) if step.is_batched
+            )
+            self._scans_long = any(snapshot[name].view.nbytes >= MAX_TRAFFIC for name in filter(None, tables))
         etags = {name: entry.etag for name, entry in snapshot.items()}
         self.response = service_pb2.RunResponse(device=host.name, etags=etags).SerializeToString()
         self._versions = [(name, entry.etag, entry.view.buffer.address) for name, entry in snapshot.items()]
