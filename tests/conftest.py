@@ -13,6 +13,7 @@ def pytest_addoption(parser):
         help="what runs the kernels: the CPU backend, the CUDA backend on the PTX runner, or a real card",
     )
     parser.addoption("--full", action="store_true", help="run the long form of the fault tests")
+    parser.addoption("--emulate-vnni", action="store_true", help="Test shadows as on a CPU with VNNI.")
     parser.addoption("--level", help="the CPU vector level to test; the default is the host's best")
 
 

@@ -13,6 +13,7 @@ from tensorsift_kernels.cpu.runtime.target import supported_levels
 
 FOLDER = Path(__file__).parent
 LEVELS = ("avx2", "generic")
+EMULATED = "shadows on emulated VNNI"  # For a host that lacks it.
 #: For each op's test module, the tests to run, as an expression for pytest's `-k`.
 SAMPLE = {
     "test_cast.py": "(every_pair or round_once or widens_exactly) and (float16 or float32 or int32)",
@@ -44,7 +45,10 @@ def selection():
 
 
 def run_sample(level):
-    command = [sys.executable, "-m", "pytest", "-q", "--level", level, "-k", selection(), FOLDER]
+    options = ["--level", level, "-k", selection(), FOLDER]
+    if level == EMULATED:
+        options = ["--emulate-vnni", "-k", SETTING, FOLDER / "test_shadow.py"]
+    command = [sys.executable, "-m", "pytest", "-q", *options]
     run = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     print(f"--- {level}\n{run.stdout}", end="", flush=True)
     return run.returncode
@@ -55,8 +59,9 @@ def main():
     for level in LEVELS:
         if level not in lower:
             print(f"--- {level}: skipped;", "`make test` covers it" if level == own else "this host lacks it")
+    levels = [level for level in LEVELS if level in lower] + [EMULATED] * (own != "avx512")
     with ThreadPoolExecutor() as threads:
-        return int(any(list(threads.map(run_sample, [level for level in LEVELS if level in lower]))))
+        return int(any(list(threads.map(run_sample, levels))))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from tensorsift_kernels.cpu.ops.shadow.scan import CHUNK_BLOCKS
 from tensorsift_kernels.launch import Cancelled
 from tensorsift_kernels.query_groups import QueryGroup
 from tensorsift_kernels.shadow import BLOCK_ROWS, MAX_WIDTH, Shadow, shape_for
+from tests.kernels import emulated_vnni
 from tests.support.arrays import FLOATS, assert_same, awkward, coin, moderate, normal
 from tests.support.kernel_checks import EveryChance, score
 from tests.support.searches import plain, random_groups
@@ -23,9 +24,12 @@ TOP = 127 - 2.0**-12  # A row whose largest item this is has a scale of 1, and t
 
 
 @pytest.fixture(autouse=True)
-def only_on_the_cpu(device):
+def shadow_kernels(device, pytestconfig, monkeypatch):
     if device.backend.name != "cpu":
         pytest.skip("only the CPU has shadows")
+    if pytestconfig.getoption("emulate_vnni"):
+        for declared, function in emulated_vnni.load().items():
+            monkeypatch.setitem(device.backend._loaded, (declared, ()), function)
 
 
 @pytest.fixture
