@@ -24,8 +24,10 @@ def check(c, scores, k, **options):
     """Returns the values. Scores that are also an output are computed in full."""
     search = ts.topk(scores, k, **options)
     assert "topk" in next(line for line in str(c.explain(*search)).splitlines() if "(score)" in line)
-    for got, want in zip(fused := c.run(*search), reference.topk(c.run(scores), k, **options), strict=True):
-        assert_same(got, want)
+    want = reference.topk(c.run(scores), k, **options)
+    for fused in c.run(*search), c.run(*search):  # The second call may have a compiled plan.
+        for got, expected in zip(fused, want, strict=True):
+            assert_same(got, expected)
     return fused[0]
 
 

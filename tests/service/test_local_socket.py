@@ -35,6 +35,7 @@ from tests.support.servers import COMMAND, Server, socket_path, wait_until
 T, MIB = ts.Value("t"), 1 << 20
 TABLE = np.arange(MIB, dtype="f4").reshape(-1, 16)
 #: Minutes of work, and a result of 4 MiB.
+#: Its rows are too short for a shadow, whose memory would outlast the call.
 ENDLESS = ts.topk(ts.score(ts.Value("rows"), ts.Value("rows")), 1).indices
 
 
@@ -42,7 +43,7 @@ ENDLESS = ts.topk(ts.score(ts.Value("rows"), ts.Value("rows")), 1).indices
 def server():
     with Server("--device", "cpu", "--metrics-listen", "127.0.0.1:0") as started:
         wait_until(started.is_serving, 600)
-        started.client.run(store={"t": TABLE, "rows": ts.full((1 << 19, 16), 1, "f4")})
+        started.client.run(store={"t": TABLE, "rows": ts.full((1 << 20, 8), 1, "f4")})
         yield started
         started.check_log()
 
@@ -93,7 +94,7 @@ def test_every_method_works_in_both_clients(server, c):
     listed, ops = asyncio.run(awaited())
     assert ([h.etag for h in listed], ops) == ([h.etag for h in c.list()], c.info().ops)
     assert_same(c.run(c.put("huge", huge)), huge)
-    assert c.explain(ENDLESS).outputs == [(np.int64, (1 << 19, 1))]
+    assert c.explain(ENDLESS).outputs == [(np.int64, (1 << 20, 1))]
     assert "absent" not in c
     with pytest.raises(ts.DeadlineExceeded):
         c.run(ENDLESS, huge, timeout=0.3)

@@ -34,6 +34,10 @@ def server(tmp_path_factory):
     with Server(*flags) as started:
         wait_until(started.is_serving, 600)  # Nothing runs inline until every kernel is compiled.
         started.client.run(store={"table": ROWS, "small": ROWS[:100]})
+        started.client.run(ts.topk(ts.score(TABLE, QUERY), 1))
+        wait_until(
+            lambda: started.client.stat("table").derived
+        )  # A later build would add to a count of jobs.
         yield started
         started.check_log()
 
@@ -198,7 +202,7 @@ def test_every_counter_in_the_source_has_a_case():
         "derived.evicted",
         "job.idle",
         "latch.passed_commit",
-        *(f"shadow.{name}" for name in ("encoded_rows", "gave_up", "rested", "used")),
+        *(f"shadow.{name}" for name in ("encoded_rows", "gave_up", "backed_off", "used")),
     }
 
 

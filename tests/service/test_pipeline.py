@@ -29,6 +29,7 @@ T = ts.Value("t")
 TABLE = np.arange(40_000, dtype="f4").reshape(-1, 4)
 LOOK_UP = request_of(ts.gather(T, np.array([1])))
 #: Minutes of work, in little memory.
+#: Its rows are too short for a shadow, whose memory would outlast the call.
 ENDLESS = ts.topk(ts.score(ts.Value("rows"), ts.Value("rows")), 1).indices[0]
 
 
@@ -43,7 +44,7 @@ def rows(response):
 def prepared_server(*flags):
     server = Server("--device", "cpu", "--metrics-listen", "127.0.0.1:0", *flags)
     wait_until(server.is_serving, 600)
-    server.client.run(store={"t": TABLE, "rows": ts.full((1 << 19, 16), 1, "f4")})
+    server.client.run(store={"t": TABLE, "rows": ts.full((1 << 20, 8), 1, "f4")})
     return server
 
 

@@ -9,6 +9,7 @@ from ml_dtypes import bfloat16
 import tensorsift as ts
 from tensorsift_kernels.counters import OPTIMISATIONS
 from tensorsift_server.device import scheduler
+from tensorsift_server.device.allocator import Evictable
 from tensorsift_server.execute.transaction import Transaction
 from tensorsift_server.ir.search_shadow import SearchShadow
 from tests.support import reference
@@ -95,6 +96,15 @@ async def test_it_grows_in_place_and_goes_with_its_table(rng):
     assert local.allocator.derived == 0
 
 
+@in_event_loop
+async def test_an_eviction_during_a_commit_is_not_undone(rng, monkeypatch):
+    local = await shadowed(rng.standard_normal((N, D), "f4"))
+    shadow, lengthened = shadow_of(local), Evictable.lengthened
+    monkeypatch.setattr(Evictable, "lengthened", lambda *given: shadow.evict() or lengthened(*given))
+    await local.run(store={"t": ts.concat([T, ts.full((100, D), 9, "float32")])})
+    assert not shadow_of(local)
+
+
 @pytest.mark.parametrize(
     "replace",
     [lambda: T[::-1], lambda: ts.reshape(T, (-1, 2 * D)), lambda: ts.cast(T, "float64"), lambda: T * -1],
@@ -132,7 +142,7 @@ async def test_a_useless_shadow_is_tried_ever_more_rarely(rng):
     local, counted = await shadowed(table), counting()
     for _ in range(2 + 4 + 8):
         await check(local, QUERY)
-    assert [counted(f"shadow.{name}") for name in ("used", "gave_up", "rested")] == [0, 3, 11]
+    assert [counted(f"shadow.{name}") for name in ("used", "gave_up", "backed_off")] == [0, 3, 11]
     await check(local, -QUERY)
     await check(local, -QUERY)
     assert counted("shadow.used") == 2

@@ -116,10 +116,8 @@ class Engine:
             raise
         finally:
             device.leave(plan.traffic + transfers)
-            for (
-                name,
-                structure,
-            ) in interpreter.lacked:  # Only now, so that a build takes nothing from this call.
+            # Only now, so that a build takes nothing from this call.
+            for name, structure in interpreter.lacked:
                 self.builder.request(name, structure)
         return interpreter.outcome
 

@@ -17,16 +17,14 @@ from tensorsift._shared.wire import flat_bytes
 from tensorsift_kernels import counters
 from tensorsift_kernels.backend import NO_INDEX
 from tensorsift_kernels.query_groups import Exclusions
-from tensorsift_kernels.view import INT64, View
-from tensorsift_server.ir.before_images import BeforeImages, ImageBlock
+from tensorsift_kernels.view import INT64
+from tensorsift_server.execute.changed_rows import ChangedRows, distinct_lines
 from tensorsift_server.ir.context import NO_IMAGES, Context, Scan
-from tensorsift_server.ir.overlay import Overlay
+from tensorsift_server.ir.overlay import POSITION_BYTES, Overlay
 from tensorsift_server.ir.search_shadow import SearchShadow
-from tensorsift_server.ir.selection import expand
 from tensorsift_server.store.latches import Reader
 
 RESCORED_BYTES = 1 << 20  # The rows that were left out are scored this much at a time, or k rows if more.
-_NO_ROWS = np.empty(0, np.int64)
 MERGED_AT_ONCE = 16 << 10  # Results sorted at a time, which bounds NumPy's temporaries.
 
 
@@ -43,7 +41,8 @@ def search_together(cx: Context, searches: Sequence[Search]) -> None:
     """Fill the outputs of scans of one buffer, with one metric and direction."""
     scans = [search.scan for search in searches]
     shared = scans[0] if len(scans) == 1 else _joined(cx, scans)
-    changed = _ChangedRows(searches, scanned := shared.table.shape[0])
+    scanned = shared.table.shape[0]
+    changed = ChangedRows([(scan, reader) for scan, reader, _ in searches if reader], scanned)
     shadow = next((shadow for *_, shadow in searches if shadow and shadow.is_of(shared.table)), None)
     if not (shadow and shadow.search(cx, shared, changed)):
         cx.backend.search(cx.launch, *shared, changed)
@@ -58,7 +57,7 @@ def search_together(cx: Context, searches: Sequence[Search]) -> None:
         length = search.scan.table.shape[0]
         if len(changed.rows) or length > scanned:
             _add_rows(cx, search, np.concatenate([changed.rows, np.arange(scanned, length)]))
-        if search.scan.groups[0].scale <= 0.5:
+        if search.scan.groups[0].scale <= 0.5:  # A larger one rounds no negative score to zero.
             _restore_negative_zeros(cx, search)
 
 
@@ -76,57 +75,6 @@ def _joined(cx: Context, scans: Sequence[Scan]) -> Scan:
     groups = [scan.groups[0] for scan in scans]
     values, indices = cx.empty(first.values.dtype, shape), cx.empty(INT64, shape)
     return first._replace(queries=queries, values=values, indices=indices, groups=groups)
-
-
-def _distinct_lines(mask: View) -> View:
-    """A scan's mask as a dense view: a line for each query, or the one that they share."""
-    return mask if mask.is_dense else mask.sliced(0, 0, 1)
-
-
-class _Layout(NamedTuple):
-    """An operand's elements in its buffer. Each `width` of them belong to the next of its `rows`."""
-
-    offset: int
-    size: int
-    width: int
-    rows: int
-
-
-class _ChangedRows:
-    """The `SkippedRows` of a scan: those whose elements, mask or bias have before-images for any call."""
-
-    def __init__(self, searches: Sequence[Search], count: int) -> None:
-        self.rows, self._searches, self._count = _NO_ROWS, searches, count
-        self._blocks_seen: dict[tuple[BeforeImages, View], int] = {}
-
-    def __call__(self) -> Array:
-        if found := [_rows_in(*key) for key in self._new_blocks()]:
-            rows = np.concatenate([self.rows, *found])
-            rows.sort(kind="stable")  # It merges sorted runs in linear time.
-            self.rows = rows[(np.diff(rows, prepend=-1) > 0) & (rows < self._count)]
-        return self.rows
-
-    def _new_blocks(self) -> set[tuple[ImageBlock, _Layout]]:
-        blocks: set[tuple[ImageBlock, _Layout]] = set()
-        for scan, reader, _ in self._searches:
-            if not reader or not reader.images:
-                continue
-            (n, d), (group,) = scan.table.shape, scan.groups
-            for view, width in (scan.table, d), (group.mask, 1), (group.bias, 1):
-                if view and (images := reader.images.get(view.buffer)):
-                    layout = _Layout(view.offset, _distinct_lines(view).size, width, n)
-                    new = images.blocks[self._blocks_seen.get((images, view), 0) :]
-                    blocks.update((block, layout) for block in new)
-                    self._blocks_seen[images, view] = len(images.blocks)
-        return blocks
-
-
-def _rows_in(block: ImageBlock, layout: _Layout) -> Array:
-    offset, size, width, count = layout
-    starts = block.positions * block.rows.shape[1] - offset
-    starts, ends = starts.clip(0, size), (starts + block.rows.shape[1]).clip(0, size)
-    firsts, lasts = starts[starts < ends] // width, (ends[starts < ends] - 1) // width
-    return expand(firsts, np.minimum(lasts - firsts + 1, count))[1] % count
 
 
 def _add_rows(cx: Context, search: Search, rows: Array) -> None:
@@ -162,7 +110,7 @@ def _snapshot_rows(cx: Context, search: Search, rows: Array) -> Scan:
         reader.may_park = False
     table, (group,) = Overlay.of(scan.table).take(own, 0, 1, rows), scan.groups
     if group.mask:
-        lines = Overlay.of(_distinct_lines(group.mask)).take(own, 1, 2, rows)
+        lines = Overlay.of(distinct_lines(group.mask)).take(own, 1, 2, rows)
         group = group._replace(mask=lines.broadcast_to((group.size, len(rows))))
     if group.bias:
         group = group._replace(bias=Overlay.of(group.bias).take(own, 0, 1, rows))
@@ -183,21 +131,21 @@ def _restore_negative_zeros(cx: Context, search: Search) -> None:
     if values.all():
         return
     counters.count("scan.signed_zeros")
-    indices, at_once = (
-        cx.download(scan.indices),
-        max(1, RESCORED_BYTES // max(1, scan.table.sliced(0, 0, 1).nbytes)),
-    )
+    flat, rows, d = values.reshape(-1), cx.download(scan.indices).reshape(-1), scan.table.shape[1]
     search = search._replace(scan=scan._replace(groups=[group._replace(mask=None, excluded=None)]))
-    for query in np.flatnonzero(~values.all(1)).tolist():
-        zeros = np.flatnonzero(values[query] == 0)
-        for ranks in np.split(zeros, range(at_once, len(zeros), at_once)):
-            part, out = (
-                _snapshot_rows(cx, search, indices[query, ranks]),
-                cx.empty(scan.values.dtype, (1, len(ranks))),
-            )
-            cx.backend.score(cx.launch, part.table, scan.queries.sliced(0, query, 1), scan.metric, out)
-            scaled, bias = cx.download(out)[0] * values.dtype.type(group.scale), part.groups[0].bias
-            values[query, ranks] = scaled + group.bias_sign * cx.download(bias) if bias else scaled
+    queries, at_once = (
+        scan.queries.reshaped((1, group.size, d)),
+        max(1, RESCORED_BYTES // (8 * d + POSITION_BYTES)),
+    )
+    for first in range(0, len(flat), at_once):
+        if not len(zeros := first + np.flatnonzero(flat[first : first + at_once] == 0)):
+            continue
+        part, own = _snapshot_rows(cx, search, rows[zeros]), cx.empty(queries.dtype, (1, len(zeros), d))
+        cx.backend.gather(cx.launch, queries, cx.upload(zeros // values.shape[1]), own)
+        scores = cx.empty(queries.dtype, (len(zeros), 1))
+        cx.backend.score_listed(cx.launch, part.table, None, own.reshaped(own.shape[1:]), scan.metric, scores)
+        scaled, bias = cx.download(scores)[:, 0] * values.dtype.type(group.scale), part.groups[0].bias
+        flat[zeros] = scaled + group.bias_sign * cx.download(bias) if bias else scaled
     cx.backend.upload(flat_bytes(values), scan.values)
 
 
@@ -208,9 +156,8 @@ def _merge(values: Array, indices: Array, more_values: Array, more_indices: Arra
         queries = slice(first, first + at_once)
         scores = np.concatenate([values[queries], more_values[queries]], axis=1)
         rows = np.concatenate([indices[queries], more_indices[queries]], axis=1)
-        order = np.lexsort(
-            [rows, -scores if largest else scores, np.isnan(scores) != largest, rows == NO_INDEX]
-        )[:, :k]
+        nan_order = np.isnan(scores) != largest  # NaN is above every number.
+        order = np.lexsort([rows, -scores if largest else scores, nan_order, rows == NO_INDEX])[:, :k]
         values[queries], indices[queries] = (
             np.take_along_axis(scores, order, 1),
             np.take_along_axis(rows, order, 1),

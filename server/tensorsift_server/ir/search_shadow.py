@@ -1,6 +1,7 @@
 """The shadow of a stored table, which `tensorsift_kernels.shadow` describes, as a derived structure."""
 
 import math
+import threading
 from typing import cast
 
 import numpy as np
@@ -22,7 +23,7 @@ MAX_SHARE = 0.75  # Of the table's bytes. Very short rows exceed it.
 #: A commit encodes rows of up to this many bytes, or of twice its patch's if more.
 ALWAYS_ENCODED_BYTES = 16 << 20
 #: After giving up n times in a row, a shadow is left unused for 2**n - 1 scans, up to this many.
-MAX_REST = 63
+MAX_BACKOFF = 63
 #: The centre is the mean of a sample of about this many items, in rows whose items are all below `TAME`.
 SAMPLE_ITEMS, TAME = 1 << 16, 1e9
 #: The sample is taken again whenever one row in this many has changed. If the old centre makes its rows this
@@ -46,10 +47,11 @@ class SearchShadow(DerivedStructure):
         self._row_type, d = (view.dtype, view.shape[1:]), view.shape[1]
         self._centre = View(cx.backend.allocate(d * FLOAT64.size), FLOAT64, (d,))
         self._buffer: Buffer | None = None
+        self._lock = threading.Lock()  # Keeps a commit from undoing an eviction.
         #: The first rows, which are all encoded, and how many have changed since the last sample.
         self._rows = self._changed = 0
-        #: By metric: the length of the last rest, and the scans that are left of it.
-        self._rests = dict.fromkeys(Metric, (0, 0))
+        #: By metric: the length of the last backoff, and the scans that are left of it.
+        self._backoffs = dict.fromkeys(Metric, (0, 0))
 
     @staticmethod
     def bytes_for(view: View, backend: Backend) -> int:
@@ -98,8 +100,9 @@ class SearchShadow(DerivedStructure):
         return True
 
     def evict(self) -> None:
-        super().evict()
-        self._buffer = None
+        with self._lock:
+            super().evict()
+            self._buffer = None
 
     def is_of(self, table: View) -> bool:
         """False once it is evicted, or has followed a commit that copied the table."""
@@ -109,14 +112,14 @@ class SearchShadow(DerivedStructure):
         """As `Backend.search`. Returns False, with the outputs undefined, if that should run instead."""
         if not _is_faster(self._kernels, scan):
             return False
-        rest, left = self._rests[scan.metric]
+        backoff, left = self._backoffs[scan.metric]
         if left:
-            counters.count("shadow.rested")
-            self._rests[scan.metric] = rest, left - 1
+            counters.count("shadow.backed_off")
+            self._backoffs[scan.metric] = backoff, left - 1
             return False
         is_done = self._kernels.search_shadow(cx.launch, self._shadow_of(scan.table), *scan, skipped)
-        rest = 0 if is_done else min(2 * rest + 1, MAX_REST)
-        self._rests[scan.metric] = rest, rest
+        backoff = 0 if is_done else min(2 * backoff + 1, MAX_BACKOFF)
+        self._backoffs[scan.metric] = backoff, backoff
         counters.count("shadow.used" if is_done else "shadow.gave_up")
         return is_done
 
@@ -131,9 +134,12 @@ class SearchShadow(DerivedStructure):
         if 2 * shape[0] < memory.shape[0] or view.shape[0] >= MAX_ROWS:
             return False
         if shape[0] > memory.shape[0]:
-            self.memory = memory = self._alloc.lengthened(memory, shape)
-        self._buffer = view.buffer
-        return memory is not None
+            memory = self._alloc.lengthened(memory, shape)
+        with self._lock:
+            if memory is None or self.memory is None:
+                return False
+            self.memory, self._buffer = memory, view.buffer
+        return True
 
 
 def _is_faster(kernels: ShadowKernels, scan: Scan) -> bool:

@@ -123,17 +123,15 @@ def prepare_search(
     if exclude is not None:
         _reserved = cx.host.empty(UINT8, (exclude.size * POSITION_BYTES // 2,))
         points = excluded_points(cx, scores.shape, exclude)
-        excluded = Exclusions.of(points[:, 0] * axis, points[:, -1], q)
+        excluded = Exclusions.of(points[:, 0] if axis else np.zeros(len(points), np.int64), points[:, -1], q)
         if not q or kept - np.diff(excluded.starts).max() < k:  # They may lower k, so they must be counted.
             mask, excluded = _with_exclusions(cx, scores.shape, mask, points), None
             lines, kept = _folded(cx, results, scores, axis, mask)
         counters.count("search.excluded_by_list", excluded is not None)
     values, indices = (out.reshaped(out.shape[:2]) for out in _allocate(cx, results, scores, axis, kept))
     table, queries, *operands = scores.operands
-    batch, group = (
-        query_batch(scores.op, cx, queries, scores.dtype),
-        QueryGroup(q, None, kept / max(n, 1), excluded),
-    )
+    batch = query_batch(scores.op, cx, queries, scores.dtype)
+    group = QueryGroup(q, density=kept / max(n, 1), excluded=excluded)
     if values.size:
         table = cx.dense(table)
         if lines is not None:

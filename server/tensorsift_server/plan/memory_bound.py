@@ -100,9 +100,8 @@ class _Simulation:
             self._add_layer(step, resolved.adds)
         if method is Method.FUSED:
             self._alias(out, step.operands)
-            shared = (
-                SMALL_SCRATCH_BYTES if is_elementwise(step) or step.boost else 0
-            )  # An expression is one kernel.
+            # An expression is one kernel, and a boost is part of one.
+            shared = SMALL_SCRATCH_BYTES if is_elementwise(step) or step.boost else 0
             self._fused_temporaries[out] = self._temporaries(step, resolved) - shared
             if step.node.op.reads_part and not self._is_plain(step.operands[0]):  # It may run after all.
                 self.allocate(out)
@@ -198,11 +197,8 @@ class _Simulation:
         """Dense copies of operands, indices widened to int64, and the kernels' scratch."""
         op, arguments = step.node.op, (step.node.message, step.types, *step.given)
         total = SMALL_SCRATCH_BYTES + self._size_class(op.scratch(*arguments))
-        if (
-            step.boost
-            and step.boost[1] is not Boost.SCALE
-            and step.given[0].shape[-1:] != step.given[1].shape[-1:]
-        ):
+        has_bias = step.boost and step.boost[1] is not Boost.SCALE
+        if has_bias and step.given[0].shape[-1:] != step.given[1].shape[-1:]:  # It is copied for each row.
             total += self._size_class(max_bytes(Type(step.types[0].dtype, step.types[0].shape[-1:])))
         if op.reads_part and not self._is_plain(step.operands[0]):
             count = min(op.reads_part(*arguments), max_elements(step.given[0]) * SPARSE_RATIO)

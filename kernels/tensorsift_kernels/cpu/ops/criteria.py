@@ -38,7 +38,7 @@ class SortedRows(NamedTuple):
     size: int
 
 
-class Slice:
+class SliceArguments:
     """The arguments that may change while a search is paused: the records, and the rows to skip."""
 
     def __init__(self, groups: Sequence[QueryGroup], skipped: SkippedRows | None) -> None:
@@ -47,7 +47,7 @@ class Slice:
             self._records += _records(group)
         rows = self._rows.ctypes.data if len(self._rows) else None  # type: ignore[union-attr]
         #: Valid for as long as this object lives.
-        self.arguments = self._records.buffer_info()[0], rows, len(self._rows)
+        self.values = self._records.buffer_info()[0], rows, len(self._rows)
 
 
 def listing_masks(groups: Sequence[QueryGroup]) -> int:

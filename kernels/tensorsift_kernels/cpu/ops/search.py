@@ -18,7 +18,7 @@ from tensorsift_kernels.compiler.signature import WORD_OF_SIZE, Ptr, T
 from tensorsift_kernels.cpu.ops.criteria import (
     FIELDS,
     Criteria,
-    Slice,
+    SliceArguments,
     SortedRows,
     boost,
     is_left_out,
@@ -149,8 +149,8 @@ def search(
         cursors = int64s([_NOT_BEGUN] * (splits * -(-sizes.columns // batch)))
         while unfinished := [unit for unit, cursor in enumerate(cursors) if cursor != _FINISHED]:
             launch.pause()
-            current = Slice(own_groups, skipped)
-            progress = lists, cursors, *current.arguments
+            current = SliceArguments(own_groups, skipped)
+            progress = lists, cursors, *current.values
             run_slice(cpu, launch, scan, (*args, *progress), len(cursors), traffic, 1, scratch, unfinished[0])
         out = (values.address + first * k * size, indices.address + first * k * WORD_BYTES)
         finish_splits(cpu, launch, finisher, (None, *out, *tables), sizes, lists, scratch)

@@ -71,10 +71,8 @@ class StepLaunch:
             self._scratch.structures.append(structure)
             if result := derivation.run(node.message, self._cx, results, structure, *operands):
                 return result
-        if derivation.structure.bytes_for(
-            entry.view, entry.device.backend
-        ):  # The interpreter scans, and has one built.
-            raise GiveUp
+        if derivation.structure.bytes_for(entry.view, entry.device.backend):
+            raise GiveUp  # The interpreter scans, and has one built.
         return node.op.run(node.message, self._cx, results, *operands)
 
     def _type(self, shapes: Hashable, values: list[Any]) -> tuple[Results, int]:

@@ -217,10 +217,9 @@ class CompiledPlan:
         if (places := [(view.buffer.address, view.shape) for view in views]) != self._places:
             self._layouts.clear()
             self._places = places
-            tables = (
-                step.derives_from for step in (self._plan.steps if self._plan else ()) if step.is_batched
-            )
-            self._scans_long = any(snapshot[name].view.nbytes >= MAX_TRAFFIC for name in filter(None, tables))
+            steps = self._plan.steps if self._plan else []
+            tables = [snapshot[step.derives_from] for step in steps if step.is_batched and step.derives_from]
+            self._scans_long = any(table.view.nbytes >= MAX_TRAFFIC for table in tables)
         etags = {name: entry.etag for name, entry in snapshot.items()}
         self.response = service_pb2.RunResponse(device=host.name, etags=etags).SerializeToString()
         self._versions = [(name, entry.etag, entry.view.buffer.address) for name, entry in snapshot.items()]

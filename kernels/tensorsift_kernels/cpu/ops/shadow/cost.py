@@ -15,7 +15,7 @@ from tensorsift_kernels.view import View
 
 _BYTES = 15  # What a core reads in a nanosecond,
 _FLOAT_ITEMS, _CODES = 29, 92  # and how many products it adds.
-_SCATTERED = 2.8  # A row that a mask picks out takes this many times as long to read.
+_SCATTERED = 2.3  # A row that a mask picks out takes this many times as long to read.
 _SURVIVOR = 250  # The cost of scoring one, apart from reading it. That includes the queue and the heap.
 
 

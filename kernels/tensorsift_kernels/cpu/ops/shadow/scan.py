@@ -20,8 +20,8 @@ from tensorsift_kernels.cpu.ops.shadow.bound import (
     row_terms,
 )
 from tensorsift_kernels.cpu.ops.shadow.survivors import (
+    FloatTable,
     Survivors,
-    Table,
     clear,
     enqueue,
     merge,
@@ -79,7 +79,7 @@ class ScanParams(NamedTuple):
     thread_words: int
     #: If every query has a mask, how many of the first are distinct. Otherwise 0.
     masks: int
-    #: A thread gives up once it has scored this many rows, and `chunk_allowance` more for each chunk.
+    #: A thread gives up once it has scored more rows than this, and `chunk_allowance` more for each chunk.
     allowance: int
     chunk_allowance: int
 
@@ -121,8 +121,8 @@ def begin(
         for query in range(params.q):
             clear(_survivors(queries, query, params, own))
     for query in range(params.q):
-        out = factors + query * FACTOR_WORDS, codes + query * SIGNED_WORDS
-        if not encode_query(items + query * params.d, centre, params.d, params.metric, out[0], out[1], pitch):
+        own_factors, own_codes, d = factors + query * FACTOR_WORDS, codes + query * SIGNED_WORDS, params.d
+        if not encode_query(items + query * d, centre, d, params.metric, own_factors, own_codes, pitch):
             return False
     return True
 
@@ -146,7 +146,7 @@ def scan(
 ) -> None:
     """Fill the heaps in `scratch`. It leaves no survivor waiting, since rows may change during a pause."""
     params, queries = unpack(params_table, ScanParams), Queries(items, factors, records)
-    table = Table(table_rows, params.row_bytes, scorer, scoring_table, stop)
+    table = FloatTable(table_rows, params.row_bytes, scorer, scoring_table, stop)
     sums, skipped = stack(np.int32, _LANES), SortedRows(skipped_rows, skipped_count)
     hits = Hits(
         stack(scratch, MAX_SUMS), stack(scratch, MAX_SUMS), stack(scratch, MAX_SUMS), stack(items, _LANES)
@@ -202,7 +202,7 @@ def _survivors(queries: Queries, query: int, params: ScanParams, scratch: Ptr[np
 
 
 @inline
-def _enqueue(hits: Hits, hit: int, own: Survivors, n: int, skipped: SortedRows, table: Table) -> int:
+def _enqueue(hits: Hits, hit: int, own: Survivors, n: int, skipped: SortedRows, table: FloatTable) -> int:
     """Queue the rows of a hit that the query keeps. Returns how many rows were scored to make room."""
     row, mask, scored = hits.rows[hit], mask_of(own.record), 0
     bits = hits.bits[hit] & (kept_bits(mask + row, 1, n - row) if address(mask) else first_bits(n - row))
@@ -250,18 +250,14 @@ def _bound(
                 store(own, add_byte_products(load(own, BLOCK_ROWS), lines, codes + query * SIGNED_WORDS))
         codes += q * SIGNED_WORDS
     for stream in range(streams):
-        row, facts = (
-            (first + stream * step) * BLOCK_ROWS,
-            blocks + ((first + stream * step + 1) * words - FACT_WORDS),
-        )
+        block = first + stream * step
+        row, facts = block * BLOCK_ROWS, blocks + ((block + 1) * words - FACT_WORDS)
         prefetch_lines(facts + FACT_WORDS, GROUP_WORDS)
         terms = row_terms(facts, params.metric)
         for query in range(q):
             own, factors = sums + (stream * q + query) * BLOCK_ROWS, queries.factors + query * FACTOR_WORDS
-            bounds, record = (
-                bounds_of(load(own, BLOCK_ROWS), terms, factors),
-                queries.records + query * FIELDS,
-            )
+            bounds = bounds_of(load(own, BLOCK_ROWS), terms, factors)
+            record = queries.records + query * FIELDS
             _reset(own, factors)
             if unpack(record, Criteria).is_boosted:
                 bounds = _boosted(bounds, record, row, params.n - row, params.metric)

@@ -26,7 +26,7 @@ _ROW, _MAGNITUDE, _INFINITY, _NAN = 0xFFFF_FFFF, 0x7FFF_FFFF, 0x7F80_0000, 0x7FC
 _PREFETCHED_ROWS, _PREFETCHED_BYTES = 12, 1024  # `score_rows` prefetches the rest.
 
 
-class Table(NamedTuple):
+class FloatTable(NamedTuple):
     """The float table, and a loaded `score_rows` with its arguments."""
 
     rows: Ptr[np.uint8]
@@ -100,7 +100,7 @@ def clear(own: Survivors) -> None:
 
 
 @inline
-def enqueue(own: Survivors, bound: Ptr[np.float32], row: int, table: Table) -> int:
+def enqueue(own: Survivors, bound: Ptr[np.float32], row: int, table: FloatTable) -> int:
     """Add a survivor. Returns how many were scored meanwhile."""
     own.queue[own.size[0]] = _item_of(_key_at(bound), row)
     own.size[0] += 1
@@ -110,7 +110,7 @@ def enqueue(own: Survivors, bound: Ptr[np.float32], row: int, table: Table) -> i
 
 
 @routine
-def settle(own: Survivors, table: Table, room: int) -> int:
+def settle(own: Survivors, table: FloatTable, room: int) -> int:
     """Score or drop survivors until at most `room` are left. Returns how many were scored."""
     queue, count, scored = own.queue, own.size[0], zero()
     now = min(own.k, count)
@@ -131,7 +131,7 @@ def settle(own: Survivors, table: Table, room: int) -> int:
 
 
 @inline
-def _score(own: Survivors, table: Table, count: int) -> int:
+def _score(own: Survivors, table: FloatTable, count: int) -> int:
     """Score those of the first `count` survivors that still reach the floor. Returns how many did."""
     rows, scores = stack(np.int64, SCORED_AT_ONCE), stack(np.float32, SCORED_AT_ONCE)
     sign, at, scored = -1 if unpack(table.scoring, Scoring).metric == L2 else 1, 0, 0
