@@ -14,7 +14,18 @@ from benchmarks.record import LAST_RUN, RECORDED, Figure, Record, Trial, meets_g
 from benchmarks.timing import other_cpu_seconds
 
 #: Each section is a module with `trials()`, or with `measure()` if it cannot be run in parts.
-SECTIONS = ("lookups", "workloads", "search", "computing", "updates", "mixed", "sweep", "scaling", "wire")
+SECTIONS = (
+    "lookups",
+    "workloads",
+    "search",
+    "shadow",
+    "computing",
+    "updates",
+    "mixed",
+    "sweep",
+    "scaling",
+    "wire",
+)
 ON_REQUEST = ("gpu",)
 DISTURBED_CORES = 0.25  # If other processes use more than this during a trial, its figures are marked.
 

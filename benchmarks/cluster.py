@@ -25,6 +25,7 @@ ROWS, WIDTH, K, BATCH = 1_000_000, 128, 10, 64
 #: of those shards a block.
 MANY_SHARDS, TINY_ROWS = 8, 8192
 BULK_ROWS = 1 << 17
+BUILD_SECONDS = 10  # Ample for the shadows that a first search asks for. A gateway does not report them.
 TARGET_ROWS, TARGET_NODES = 10**9, 64
 SCAN, BATCH_SCAN, TINY = "Search, 1 query", f"Search, {BATCH} queries", f"Search of {TINY_ROWS:,} rows"
 
@@ -49,6 +50,9 @@ def loaded_servers() -> Iterator[dict[int, Server]]:
             server.client.put("tiny", table[:TINY_ROWS], sharded=True)
             if shards != MANY_SHARDS:
                 server.client.put("table", table, sharded=True)
+        for server in list(servers.values())[:-1]:
+            server.client.run(ts.topk(ts.score(server.client["table"], table[0]), K))
+        time.sleep(BUILD_SECONDS)
         yield servers
 
 

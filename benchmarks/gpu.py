@@ -20,7 +20,7 @@ from tensorsift._shared.dtypes import Array
 from tensorsift.torch import as_tensor
 
 N = 64 * M
-SECONDS = 1.0
+SECONDS, PROFILED_CALLS = 1.0, 5
 BANDWIDTH_GOAL, PEER_GOAL, SEARCH_GOAL = 0.8, 1.5, 2
 SEARCH_TABLE, SEARCH_K = (M, 128), 10
 
@@ -84,6 +84,38 @@ def _search(count: int, dtype: str) -> Workload:
     return Workload(build, pytorch, None, None, SEARCH_GOAL)
 
 
+def _scatter(shape: tuple[int, ...], count: int, reduce: Any) -> Workload:
+    """Both sides make an updated copy. PyTorch applies the updates of one target in no fixed order."""
+
+    def build(d: Data) -> Case:
+        updates = d.values((count, *shape[1:]))
+        return indexing.scatter(d.values(shape), d.indices(count, shape[0]), updates, 0, reduce)
+
+    def pytorch(x: torch.Tensor, at: torch.Tensor, updates: torch.Tensor) -> Any:
+        return x.index_add(0, at, updates) if reduce else x.index_copy(0, at, updates)
+
+    return Workload(build, pytorch, None, None, None)
+
+
+def _scatter_elements(d: Data) -> Case:
+    shape = 8192, 2048
+    return indexing.scatter_elements(
+        d.values((8192, 8192)), d.indices(shape, 8192), d.values(shape), 1, "add"
+    )
+
+
+def _embedding_bag(bag: int) -> Workload:
+    def build(d: Data) -> Case:
+        return indexing.embedding_bag(
+            d.values((M, 128)), d.indices(2 * M, M), np.arange(0, 2 * M, bag), "sum"
+        )
+
+    def pytorch(table: torch.Tensor, indices: torch.Tensor, offsets: torch.Tensor) -> Any:
+        return torch.nn.functional.embedding_bag(indices, table, offsets, mode="sum")
+
+    return Workload(build, pytorch, None, None, None)
+
+
 def _along(name: str, axis: int) -> Workload:
     """`sum` or `cumsum`."""
     build = computing.cumsum if name == "cumsum" else functools.partial(computing.reduce, name)
@@ -134,6 +166,15 @@ WORKLOADS = {
         None,
         None,
     ),
+    "scatter 524,288 rows to [1M,128]": _scatter((M, 128), M // 2, None),
+    "scatter add 524,288 rows to [1M,128]": _scatter((M, 128), M // 2, "add"),
+    "scatter add 16M to [64M]": _scatter((N,), 16 * M, "add"),
+    "scatter_elements add [8192,2048] to [8192,8192]": Workload(
+        _scatter_elements, lambda x, at, updates: x.scatter_add(1, at, updates), None, None, None
+    ),
+    **{
+        f"embedding_bag of 2M rows of [1M,128], in bags of {bag}": _embedding_bag(bag) for bag in (4, 32, 512)
+    },
     "topk [512,131072] k=50": _topk((512, 131072), 50),
     "topk [1M,64] k=8": _topk((M, 64), 8),
     "topk [1,64M] k=100": _topk((1, N), 100),
@@ -159,7 +200,8 @@ def trials() -> Iterator[Trial]:
 def measure(runner: InProcess, name: str) -> list[Figure]:
     """Compare wall times, each taken until the card is idle.
 
-    The peers' caching allocators reuse their outputs.
+    Time on the host is the part of that in which the card is idle. The peers' caching allocators reuse their
+    outputs.
     """
     import cupy  # CuPy is installed only where there is a card.
 
@@ -177,6 +219,7 @@ def measure(runner: InProcess, name: str) -> list[Figure]:
     }
     times = race({"kernel": kernel, "copy": waited(torch.empty_like(source).copy_, source)}, peers, SECONDS)
     (peer, peer_ms), kernel_ms = fastest(times, peers), times["kernel"]
+    card_ms, peer_card_ms = _card_ms(kernel), _card_ms(peers[peer])
     details = {"kernel_ms": kernel_ms, "card": runner.device.backend.description}
     return [
         figure(
@@ -188,6 +231,15 @@ def measure(runner: InProcess, name: str) -> list[Figure]:
             peer_ms=peer_ms,
             **details,
         ),
+        figure(f"{name}: on the card", card_ms, "ms", None, "lower", peer_ms=peer_card_ms),
+        figure(
+            f"{name}: on the host",
+            max(0.0, kernel_ms - card_ms),
+            "ms",
+            None,
+            "lower",
+            peer_ms=max(0.0, peer_ms - peer_card_ms),
+        ),
         figure(
             f"{name}: bandwidth",
             times["copy"] / kernel_ms,
@@ -197,3 +249,14 @@ def measure(runner: InProcess, name: str) -> list[Figure]:
             **details,
         ),
     ]
+
+
+def _card_ms(run: Callable[[], object]) -> float:
+    """A call's kernels, copies and fills, by the card's own clock, whichever library queued them."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(PROFILED_CALLS):
+            run()
+    events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    if not events:
+        raise click.ClickException("PyTorch's profiler saw no work on the card; it needs CUPTI")
+    return sum(event.device_time_total for event in events) / (1e3 * PROFILED_CALLS)

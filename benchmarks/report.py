@@ -3,7 +3,6 @@
 Only the terminal compares figures with their floors and goals. The manual states what was measured.
 """
 
-import functools
 import itertools
 import re
 import statistics
@@ -45,11 +44,7 @@ def publish(record: Record) -> None:
 
     A block that has no renderer of its own lists the figures of the section with its name.
     """
-    headline, searches, cases = (
-        _figures(record, "workloads", "headline"),
-        _figures(record, "search"),
-        _figures(record, "sweep"),
-    )
+    headline, cases = _figures(record, "workloads", "headline"), _figures(record, "sweep")
     blocks = {
         "redis": (_lookups, _figures(record, "lookups", "redis")),
         "paths": (_paths, _figures(record, "lookups", "paths")),
@@ -57,11 +52,12 @@ def publish(record: Record) -> None:
         "headline": (_workloads, headline),
         "others": (_workloads, _figures(record, "workloads", "others")),
         "small": (_small, _figures(record, "workloads", "small")),
-        "search": (
-            functools.partial(_jobs, heading="Search"),
-            [search for search in searches if "peer" in search],
-        ),
-        "throughput": (_measures, [search for search in searches if "peer" not in search]),
+        "search_means": (_search_means, _figures(record, "search", "exact")),
+        "search": (_searches, _figures(record, "search", "exact")),
+        "masks": (_searches, _figures(record, "search", "others")),
+        "callers": (_callers, _figures(record, "search", "load")),
+        "hard": (_measures, _figures(record, "shadow", "hard")),
+        "hnsw": (_indexes, _figures(record, "shadow", "hnsw")),
         "jobs": (_jobs, _figures(record, "computing", "jobs")),
         "reductions": (_reductions, _figures(record, "computing", "reductions")),
         "updates": (_updates, _figures(record, "updates")),
@@ -160,10 +156,42 @@ def _small(workloads: list[Figure]) -> str:
     return _table(["Workload", "Peer", "Peer ms", "Kernel ms", "Call ms, fetched"], rows)
 
 
-def _jobs(jobs: list[Figure], heading: str = "Job") -> str:
+def _searches(searches: list[Figure]) -> str:
+    keys = "name", "peer", "peer_ms", "fetched_ms", "value"
+    rows = ([*(search[key] for key in keys), search["peer_ms"] / search["tcp_ms"]] for search in searches)
+    return _table(["Search", "Peer", "Peer ms", "Call ms", "×", "Over TCP ×"], rows)
+
+
+def _search_means(searches: list[Figure]) -> str:
+    """The geometric mean over the tables and metrics of each dtype and batch, with the range."""
+    groups: dict[str, list[Figure]] = {}
+    for search in searches:
+        groups.setdefault(", ".join(search["name"].split(", ")[1::2]), []).append(search)
+    rows = []
+    for name, group in groups.items():
+        ratios = [search["value"] for search in group]
+        over_tcp = statistics.geometric_mean(search["peer_ms"] / search["tcp_ms"] for search in group)
+        rows.append([name, statistics.geometric_mean(ratios), min(ratios), max(ratios), over_tcp])
+    return _table(["Search", "Geometric mean ×", "Lowest ×", "Highest ×", "Mean over TCP ×"], rows)
+
+
+def _callers(loads: list[Figure]) -> str:
+    keys = "name", "rate", "peer_rate", "value"
+    rows = ([*(load[key] for key in keys), load["tcp_rate"] / load["peer_rate"]] for load in loads)
+    return _table(["Table", "Queries a second", "Faiss", "×", "Over TCP ×"], rows)
+
+
+def _indexes(indexes: list[Figure]) -> str:
+    rows = (
+        [index["name"], f"{index['recall']:.3f}", index["value"], index["build_seconds"]] for index in indexes
+    )
+    return _table(["Search", "Recall", "ms a query", "Seconds to build"], rows)
+
+
+def _jobs(jobs: list[Figure]) -> str:
     keys = "name", "peer", "peer_ms", "kernel_ms", "value"
     rows = ([*(job[key] for key in keys), job["peer_ms"] / job["fetched_ms"]] for job in jobs)
-    return _table([heading, "Peer", "Peer ms", "Kernel ms", "Kernel ×", "Fetched ×"], rows)
+    return _table(["Job", "Peer", "Peer ms", "Kernel ms", "Kernel ×", "Fetched ×"], rows)
 
 
 def _reductions(cases: list[Figure]) -> str:

@@ -4,7 +4,10 @@ import asyncio
 import collections
 import contextlib
 import functools
+import secrets
+import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -26,7 +29,7 @@ from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.execute.engine import Engine
 from tensorsift_server.execute.interpreter import Interpreter
 from tensorsift_server.execute.request import Request
-from tensorsift_server.execute.search import Search
+from tensorsift_server.execute.search import Search, search_together
 from tensorsift_server.ir.context import Context
 from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY, array_of
 from tensorsift_server.rpc.codec import decode
@@ -36,6 +39,7 @@ from tensorsift_server.store.store import Store
 from tensorsift_server.telemetry.trace import TRACE
 
 MEMORY_BYTES = psutil.virtual_memory().total // 3
+SOCKET = Path(tempfile.gettempdir()) / f"tensorsift-{secrets.token_hex(8)}"  #: That of `server`.
 
 
 class InProcess:
@@ -89,7 +93,7 @@ class InProcess:
             interpreter = Interpreter(call, plan, snapshot, device, host, None)
             while ended := interpreter.run_stage():
                 if isinstance(ended, Search):  # No derived structure is ever built.
-                    device.backend.search(interpreter.cx.launch, *ended.scan)
+                    search_together(interpreter.cx, [ended])
             device.backend.synchronize()
             return [change.value for change in interpreter.outcome.changes]
 
@@ -115,7 +119,7 @@ def in_process() -> InProcess:
 @functools.cache
 def server() -> ts.Client:
     """A memory-only server, which ends with this process. The client uses its local socket."""
-    return ts.local("--device", "cpu", "--memory", f"{MEMORY_BYTES >> 20}MiB")
+    return ts.local("--device", "cpu", "--memory", f"{MEMORY_BYTES >> 20}MiB", "--socket", SOCKET)
 
 
 @contextlib.contextmanager
