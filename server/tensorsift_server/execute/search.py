@@ -6,7 +6,6 @@ score's bits do not depend on the batch, and the answer for k is a prefix of tha
 call gets exactly what it would have got alone, with no commits.
 """
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from tensorsift._shared.dtypes import Array
 from tensorsift._shared.wire import flat_bytes
 from tensorsift_kernels import counters
 from tensorsift_kernels.backend import NO_INDEX
-from tensorsift_kernels.query_groups import Exclusions
+from tensorsift_kernels.query_groups import Exclusions, located
 from tensorsift_kernels.view import INT64
 from tensorsift_server.execute.changed_rows import ChangedRows, distinct_lines
 from tensorsift_server.ir.context import NO_IMAGES, Context, Scan
@@ -48,7 +47,7 @@ def search_together(cx: Context, searches: Sequence[Search]) -> None:
         cx.backend.search(cx.launch, *shared, changed)
     if len(scans) > 1:
         counters.count("scan.merged", len(scans))
-        for scan, start in zip(scans, _first_queries(scans), strict=False):
+        for scan, (start, _) in zip(scans, located(shared.groups), strict=True):
             for joined, own in (shared.values, scan.values), (shared.indices, scan.indices):
                 cx.backend.copy(
                     cx.launch, joined.sliced(0, start, own.shape[0]).sliced(1, 0, own.shape[1]), own
@@ -61,18 +60,14 @@ def search_together(cx: Context, searches: Sequence[Search]) -> None:
             _restore_negative_zeros(cx, search)
 
 
-def _first_queries(scans: Sequence[Scan]) -> list[int]:
-    return list(itertools.accumulate((scan.queries.shape[0] for scan in scans), initial=0))
-
-
 def _joined(cx: Context, scans: Sequence[Scan]) -> Scan:
     """One scan of the shortest table, with every query."""
-    first, (*starts, total) = min(scans, key=lambda scan: scan.table.size), _first_queries(scans)
+    first, groups = min(scans, key=lambda scan: scan.table.size), [scan.groups[0] for scan in scans]
+    total = sum(group.size for group in groups)
     queries = cx.empty(first.queries.dtype, (total, first.queries.shape[1]))
-    for scan, start in zip(scans, starts, strict=True):
+    for scan, (start, _) in zip(scans, located(groups), strict=True):
         cx.backend.copy(cx.launch, scan.queries, queries.sliced(0, start, scan.queries.shape[0]))
     shape = (total, max(scan.values.shape[1] for scan in scans))
-    groups = [scan.groups[0] for scan in scans]
     values, indices = cx.empty(first.values.dtype, shape), cx.empty(INT64, shape)
     return first._replace(queries=queries, values=values, indices=indices, groups=groups)
 

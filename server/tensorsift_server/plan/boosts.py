@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Set
 
+from tensorsift_server.ir.types import Type, max_bytes
 from tensorsift_server.ir.values import Boost
 from tensorsift_server.plan.steps import Step
 
@@ -34,3 +35,8 @@ def boosted_chain(
 def broadcasts_scores(step: Step) -> bool:
     """Whether new extents have made a bias longer than the scores, as of a table that is down to one row."""
     return step.boost is not None and step.given[step.boost[0]].shape != step.types[0].shape
+
+
+def bias_bytes(step: Step) -> int:
+    """The size of a dense bias for each row of a boost's scores."""
+    return max_bytes(Type(step.types[0].dtype, step.types[0].shape[-1:]))

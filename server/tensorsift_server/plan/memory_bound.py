@@ -15,6 +15,7 @@ from tensorsift_server.ir.patch import PatchSize
 from tensorsift_server.ir.selection import BLOCK_GRANULES
 from tensorsift_server.ir.types import Type, is_known, max_bytes, max_elements
 from tensorsift_server.ir.values import Boost
+from tensorsift_server.plan.boosts import bias_bytes
 from tensorsift_server.plan.expressions import is_elementwise
 from tensorsift_server.plan.layouts import Layouts, Resolved
 from tensorsift_server.plan.program import Write
@@ -199,7 +200,7 @@ class _Simulation:
         total = SMALL_SCRATCH_BYTES + self._size_class(op.scratch(*arguments))
         has_bias = step.boost and step.boost[1] is not Boost.SCALE
         if has_bias and step.given[0].shape[-1:] != step.given[1].shape[-1:]:  # It is copied for each row.
-            total += self._size_class(max_bytes(Type(step.types[0].dtype, step.types[0].shape[-1:])))
+            total += self._size_class(bias_bytes(step))
         if op.reads_part and not self._is_plain(step.operands[0]):
             count = min(op.reads_part(*arguments), max_elements(step.given[0]) * SPARSE_RATIO)
             total += 2 * self._read_bytes(count, step.given[0])

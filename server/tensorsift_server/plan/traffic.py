@@ -11,6 +11,7 @@ from tensorsift_server.ir.op import Role
 from tensorsift_server.ir.overlay import POSITION_BYTES, SPARSE_RATIO
 from tensorsift_server.ir.types import Symbol, Type, is_known, max_bytes, max_elements
 from tensorsift_server.plan import parking
+from tensorsift_server.plan.boosts import bias_bytes
 from tensorsift_server.plan.inference import retyped_step
 from tensorsift_server.plan.steps import Method, Plan, Step
 
@@ -135,7 +136,7 @@ def _step_traffic(step: Step, sizes: list[int], stored: set[int]) -> int:
             + sum(sizes[1:])
         )
     if step.boost:  # At worst, a bias is copied for each row.
-        return 2 * max_bytes(Type(step.types[0].dtype, step.types[0].shape[-1:]))
+        return 2 * bias_bytes(step)
     if step.method is Method.VIEW and (op.always_view or step.is_prefix):
         return 0
     if step.derives_from is not None and op.derivation:
