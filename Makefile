@@ -76,7 +76,7 @@ test-deploy: $(VENV)/.test $(VENV)/.deploy build/deploy/.tools
 generate: OUT := client
 generate: .venv-proto/.base
 	$(PROTOC) --python_out=$(OUT) --pyi_out=$(OUT) protos/tensorsift/v1/*.proto
-	$(PROTOC) --grpc_python_out=$(OUT) protos/tensorsift/v1/service.proto
+	$(PROTOC) --grpc_python_out=$(OUT) protos/tensorsift/v1/service.proto protos/tensorsift/v1/table.proto
 
 check-generated:
 	rm -rf build/generated && mkdir -p build/generated

@@ -1,7 +1,8 @@
 """The Python SDK of tensorsift, a gRPC service that stores tensors and selects elements from them.
 
 `connect` and `local` return a `Client`. Op functions such as `topk` and `gather` build lazy `Value`s, and
-`Client.run` computes those on the server and returns NumPy arrays. `aio` has the asyncio client.
+`Client.run` computes those on the server and returns NumPy arrays. `Client.create_table` makes a `Table`,
+whose rows are known by key. `aio` has the asyncio client.
 `tensorsift.torch` has PyTorch modules, and must be imported by that name.
 
 The public API is the names in `__all__`, and the generated messages in `tensorsift.v1`.
@@ -53,12 +54,15 @@ from tensorsift._ops import (
     where_grad,
 )
 from tensorsift._reports import DeviceInfo, Explanation, ServerInfo
+from tensorsift._shared.columns import ColumnType
+from tensorsift._tables import Table
 from tensorsift._values import Handle, Value
 
 __version__ = "0.1.0"
 __all__ = [
     "AlreadyApplied",
     "Client",
+    "ColumnType",
     "Conflict",
     "DataLoss",
     "DeadlineExceeded",
@@ -72,6 +76,7 @@ __all__ = [
     "PermissionDenied",
     "ResourceExhausted",
     "ServerInfo",
+    "Table",
     "Unauthenticated",
     "Unavailable",
     "Unimplemented",

@@ -35,12 +35,13 @@ class Unary(NamedTuple):
 
 
 class Stream(NamedTuple):
-    """Make a RunStream RPC that sends `messages`, and pass each reply message to `feed`."""
+    """Make a streaming RPC that sends `messages`, and pass each reply message to `feed`."""
 
     messages: Iterator[bytes]
     feed: Callable[[bytes], None]
     timeout: float | None
     is_write: bool
+    method: str = "RunStream"
 
 
 class Pause(NamedTuple):

@@ -25,7 +25,7 @@ _DLPACK_CODE_OFFSET = 20  # In a DLTensor: after the data pointer, the device an
 _BELOW_INT64 = math.nextafter(-(2.0**63), -math.inf)
 _MAX_DEPTH = 64  # NumPy's limit on rank. Also ends the walk of a list that contains itself.
 _SEQUENCE_TYPES = {list, tuple, range}
-_MISSING_TYPE_NAMES = ("NoneType", "NAType", "NaTType", "MaskedConstant")
+MISSING_TYPE_NAMES = ("NoneType", "NAType", "NaTType", "MaskedConstant")
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -44,7 +44,7 @@ def to_array(operand: Any) -> tuple[Array, bool]:
     except Error:
         raise
     except Exception as failure:
-        name = f"{_library(operand)} {type(operand).__name__}"
+        name = f"{library_of(operand)} {type(operand).__name__}"
         message = f"this {name} cannot be read as a dense array of numbers; convert it to a NumPy array first"
         raise InvalidArgument("BAD_OPERAND", message) from failure
     is_python = isinstance(operand, numbers.Number | np.generic | list | tuple | range)
@@ -59,7 +59,7 @@ def _nearest_float(number: int) -> float:
         raise bad_operand((), "an integer that no dtype can hold; use an infinity") from None
 
 
-def _library(item: Any) -> str:
+def library_of(item: Any) -> str:
     """The top-level package of an object's class. A subclass of a dataframe type counts as its base."""
     roots = [cls.__module__.partition(".")[0] for cls in type(item).__mro__]
     return next((root for root in roots if root in ("pandas", "polars", "pyarrow")), roots[0])
@@ -67,7 +67,7 @@ def _library(item: Any) -> str:
 
 def _convert(item: Any, position: Position) -> Array:
     """Convert an operand, or the item of one that is at this position, according to its type."""
-    if type(item).__name__ in _MISSING_TYPE_NAMES:
+    if type(item).__name__ in MISSING_TYPE_NAMES:
         raise _missing_error(position)
     if isinstance(item, np.ma.MaskedArray):
         raise bad_operand(position, "a masked array, which would lose its mask; pass .filled() or .data")
@@ -77,7 +77,7 @@ def _convert(item: Any, position: Position) -> Array:
         return _exact.from_number(item, position)
     if isinstance(item, list | tuple | range):
         return _from_list(item, position)
-    if reader := _READERS.get(_library(item)):
+    if reader := _READERS.get(library_of(item)):
         return reader(item, position)
     if hasattr(item, "__dlpack__"):
         return _from_dlpack(item, position)

@@ -123,7 +123,7 @@ class Calls:
     ) -> Call[list[Handle]]:
         """Commit `writes` together. Each is a name, a value and the result of `write_options`."""
         program = Program((), [_make_write(*write) for write in writes])
-        fields = _request_fields(True, etags, device, request_id)
+        fields = request_fields(True, etags, device, request_id)
         written, _ = yield from self._run(program, fields, self.attempts(timeout, fields["request_id"]))
         return [Handle(info) for info in written]
 
@@ -141,7 +141,7 @@ class Calls:
     ) -> Call[Explanation]:
         program, fields = _program(outputs, store, delete, etags, device, ttl, overwrite, request_id)
         request = wire.encode_header(program.request(fields))
-        raw = yield from _call_unary("Explain", request, self.attempts(timeout))
+        raw = yield from call_unary("Explain", request, self.attempts(timeout))
         response = service_pb2.ExplainResponse.FromString(raw)
         types = [
             (DTYPE_OF[output.dtype], tuple(None if n < 0 else n for n in output.shape))
@@ -151,7 +151,7 @@ class Calls:
 
     def stat(self, name: str, timeout: float | None) -> Call[Handle]:
         request = service_pb2.GetTensorRequest(name=check_name(name))
-        raw = yield from _call_unary("GetTensor", request.SerializeToString(), self.attempts(timeout))
+        raw = yield from call_unary("GetTensor", request.SerializeToString(), self.attempts(timeout))
         return Handle(service_pb2.GetTensorResponse.FromString(raw).tensor)
 
     def list_tensors(self, prefix: str, timeout: float | None) -> Call[list[Handle]]:
@@ -159,7 +159,7 @@ class Calls:
         attempts = self.attempts(timeout)
         handles: list[Handle] = []
         while True:
-            raw = yield from _call_unary("ListTensors", request.SerializeToString(), attempts)
+            raw = yield from call_unary("ListTensors", request.SerializeToString(), attempts)
             page = service_pb2.ListTensorsResponse.FromString(raw)
             handles += map(Handle, page.tensors)
             if not page.next_page_token:
@@ -167,7 +167,7 @@ class Calls:
             request.page_token = page.next_page_token
 
     def info(self, timeout: float | None) -> Call[ServerInfo]:
-        raw = yield from _call_unary("GetServerInfo", b"", self.attempts(timeout))
+        raw = yield from call_unary("GetServerInfo", b"", self.attempts(timeout))
         info = service_pb2.GetServerInfoResponse.FromString(raw)
         devices = [
             DeviceInfo(d.name, d.description, d.memory_limit, d.memory_used, d.fault) for d in info.devices
@@ -256,12 +256,12 @@ def _size_key(program: Program) -> int:
     return hash((program.structure, program.input_bytes.bit_length()))
 
 
-def _call_unary(method: str, request: bytes, attempts: Attempts) -> Call[bytes]:
-    """Make a unary RPC that writes nothing, with retries."""
+def call_unary(method: str, request: bytes, attempts: Attempts, is_write: bool = False) -> Call[bytes]:
+    """Make a unary RPC, with retries. A write must have a request id."""
     while True:
         time_left = attempts.time_left()
         try:
-            reply: bytes = yield Unary(method, request, time_left)
+            reply: bytes = yield Unary(method, request, time_left, is_write)
             return reply
         except Error as error:
             yield Pause(attempts.pause_after(error))
@@ -289,7 +289,7 @@ def _program(
     if type(delete) is not tuple and not isinstance(delete, Iterable | None):
         raise bad_argument("delete", delete, "a name, or a list of names")
     deletes = list(map(check_name, [delete] if isinstance(delete, str) else () if delete is None else delete))
-    fields = _request_fields(bool(writes or deletes), etags, device, request_id)
+    fields = request_fields(bool(writes or deletes), etags, device, request_id)
     if deletes:
         fields["deletes"] = deletes
     return Program(_flatten(outputs, []), writes), fields
@@ -299,7 +299,7 @@ def _make_write(name: str, value: Any, options: Fields) -> tuple[Fields, Source]
     return (("name", check_name(name)), *options), as_source(value)
 
 
-def _request_fields(
+def request_fields(
     is_write: bool, etags: Mapping[str, str] | None, device: str | None, request_id: str | None
 ) -> dict[str, Any]:
     fields: dict[str, Any] = {}

@@ -11,16 +11,19 @@ from typing import Any, Self, TypeVar, overload
 
 import grpc
 
+from tensorsift import _table_calls as table_calls
 from tensorsift._actions import Action, Pause, Pipelined, Unary
 from tensorsift._arguments import Ttl, check_name
 from tensorsift._calls import Call, write_options
 from tensorsift._channel import DEFAULT_ADDRESS, NO_NAMES, BaseClient, Tls, closed_error
+from tensorsift._columns import TableData
 from tensorsift._errors import Error, InvalidArgument, NotFound
 from tensorsift._forks import FORK_GUARD
 from tensorsift._program import BULK_BYTES
 from tensorsift._reports import Explanation, ServerInfo
 from tensorsift._shared.dtypes import Array
 from tensorsift._shared.status import from_rpc
+from tensorsift._tables import Table
 from tensorsift._transport.grpc_blocking import BlockingGrpc
 from tensorsift._transport.local_blocking import BlockingLocal
 from tensorsift._values import Handle, Operand, Value
@@ -192,6 +195,44 @@ class Client(BaseClient):
         call = self._calls.explain(outputs, store, delete, etags, device, timeout, ttl, overwrite, request_id)
         return self._drive(call)
 
+    def create_table(
+        self,
+        name: str,
+        data: TableData,
+        *,
+        key: str,
+        sharded: bool = False,
+        device: str | None = None,
+        request_id: str | None = None,
+        timeout: float | None = None,
+    ) -> Table:
+        """Create a table whose columns, and first rows if any, are those of `data`.
+
+        It raises `Conflict` if any tensor's name starts with `name` and a slash.
+
+        Args:
+            data: As for `Table.upsert`.
+            key: The column of unique integers or strings by which rows are known.
+            sharded, device, request_id: As for `put`.
+
+        >>> c.create_table("pets", {"name": ["Rex", "Tom"], "age": [3, 5]}, key="name")
+        <Table 'pets': name string (key), age int64>
+        """
+        call = table_calls.create(self._calls, name, data, key, sharded, device, request_id, timeout)
+        return Table(self, self._drive(call))
+
+    def table(self, name: str, *, timeout: float | None = None) -> Table:
+        """Return a stored table, or raise `NotFound`."""
+        return Table(self, self._drive(table_calls.describe(self._calls, name, timeout)))
+
+    def list_tables(self, prefix: str = "", *, timeout: float | None = None) -> builtins.list[str]:
+        """Return the names of the tables that start with `prefix`, sorted."""
+        return self._drive(table_calls.list_names(self._calls, prefix, timeout))
+
+    def drop_table(self, name: str, *, request_id: str | None = None, timeout: float | None = None) -> None:
+        """Delete a table, or raise `NotFound`."""
+        self._drive(table_calls.drop(self._calls, name, request_id, timeout))
+
     def info(self, *, timeout: float | None = None) -> ServerInfo:
         """Describe the server and its devices."""
         return self._drive(self._calls.info(timeout))
@@ -232,7 +273,7 @@ class Client(BaseClient):
                 return connection.unary(action)
         with (
             Attempt(self, True, action.is_write) as connection,
-            contextlib.closing(connection.stream(action.messages, action.timeout)) as replies,
+            contextlib.closing(connection.stream(action.messages, action.timeout, action.method)) as replies,
         ):
             for reply in replies:
                 action.feed(reply)

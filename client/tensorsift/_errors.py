@@ -33,7 +33,7 @@ class InvalidArgument(Error, ValueError):
 
 
 class NotFound(Error, KeyError):
-    """No tensor is stored under the name, or the tensor has expired."""
+    """No tensor, table or row has that name or key, or the tensor has expired."""
 
     code = grpc.StatusCode.NOT_FOUND
 

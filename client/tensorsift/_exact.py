@@ -13,9 +13,18 @@ from tensorsift._shared.dtypes import BFLOAT16, Array
 Position: TypeAlias = tuple[int, ...]
 
 
+class BadItem(InvalidArgument):
+    """What is wrong with an operand, and where."""
+
+    position: Position
+    problem: str
+
+
 def bad_operand(position: Position, problem: str) -> InvalidArgument:
     subject = f"the item at {list(position)}" if position else "the operand"
-    return InvalidArgument("BAD_OPERAND", f"{subject} is {problem}")
+    error = BadItem("BAD_OPERAND", f"{subject} is {problem}")
+    error.position, error.problem = position, problem
+    return error
 
 
 def ragged_error(position: Position, shape: tuple[int, ...], first: tuple[int, ...]) -> InvalidArgument:

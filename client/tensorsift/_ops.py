@@ -20,7 +20,7 @@ Reduce: TypeAlias = Literal["add", "min", "max"] | None
 
 _REDUCES = {None: 0, "add": ops_pb2.REDUCE_ADD, "min": ops_pb2.REDUCE_MIN, "max": ops_pb2.REDUCE_MAX}
 _MODES = {"sum": ops_pb2.POOLING_SUM, "mean": ops_pb2.POOLING_MEAN, "max": ops_pb2.POOLING_MAX}
-_METRICS = {"dot": ops_pb2.METRIC_DOT, "cosine": ops_pb2.METRIC_COSINE, "l2": ops_pb2.METRIC_L2}
+METRICS = {"dot": ops_pb2.METRIC_DOT, "cosine": ops_pb2.METRIC_COSINE, "l2": ops_pb2.METRIC_L2}
 
 
 def cond_take(x: Operand, mask: Operand, *, index_dtype: DTypeLike = "int64") -> Selection:
@@ -202,7 +202,7 @@ def scatter(x: Operand, indices: Operand, updates: Operand, axis: int = 0, *, re
     """
     operands = {"x": x, "indices": indices, "updates": updates}
     axis = check_integer("axis", axis, 32)
-    return build("scatter", operands, axis=axis, reduce=_enum_value("reduce", reduce, _REDUCES))
+    return build("scatter", operands, axis=axis, reduce=enum_value("reduce", reduce, _REDUCES))
 
 
 def scatter_nd(x: Operand, indices: Operand, updates: Operand, *, reduce: Reduce = None) -> Value:
@@ -215,7 +215,7 @@ def scatter_nd(x: Operand, indices: Operand, updates: Operand, *, reduce: Reduce
            [7, 0]])
     """
     operands = {"x": x, "indices": indices, "updates": updates}
-    return build("scatter_nd", operands, reduce=_enum_value("reduce", reduce, _REDUCES))
+    return build("scatter_nd", operands, reduce=enum_value("reduce", reduce, _REDUCES))
 
 
 def scatter_elements(
@@ -230,7 +230,7 @@ def scatter_elements(
            [4, 4]])
     """
     operands = {"x": x, "indices": indices, "updates": updates}
-    reduce_code = _enum_value("reduce", reduce, _REDUCES)
+    reduce_code = enum_value("reduce", reduce, _REDUCES)
     return build("scatter_elements", operands, axis=check_integer("axis", axis, 32), reduce=reduce_code)
 
 
@@ -259,7 +259,7 @@ def embedding_bag(
     if weights is not None:
         operands["weights"] = weights
     padding = {} if padding_idx is None else {"padding_idx": check_integer("padding_idx", padding_idx)}
-    return build("embedding_bag", operands, mode=_enum_value("mode", mode, _MODES), **padding)
+    return build("embedding_bag", operands, mode=enum_value("mode", mode, _MODES), **padding)
 
 
 def score(table: Operand, queries: Operand, *, metric: Literal["dot", "cosine", "l2"] = "dot") -> Value:
@@ -276,9 +276,7 @@ def score(table: Operand, queries: Operand, *, metric: Literal["dot", "cosine", 
     >>> c.run(ts.topk(ts.score(points, [3, 3], metric="l2"), 2, largest=False))
     (array([1., 8.], dtype=float32), array([1, 2]))
     """
-    return build(
-        "score", {"table": table, "queries": queries}, metric=_enum_value("metric", metric, _METRICS)
-    )
+    return build("score", {"table": table, "queries": queries}, metric=enum_value("metric", metric, METRICS))
 
 
 def isclose(x: Operand, y: Operand, tolerance: float) -> Value:
@@ -372,7 +370,7 @@ def _integer_or_operand(name: str, argument: Any, bits: int, operands: dict[str,
     return {}
 
 
-def _enum_value(label: str, argument: str | None, choices: Mapping[Any, int]) -> int:
+def enum_value(label: str, argument: str | None, choices: Mapping[Any, int]) -> int:
     if not isinstance(argument, str | None) or argument not in choices:
         raise bad_argument(label, argument, f"one of {list(choices)}")
     return choices[argument]

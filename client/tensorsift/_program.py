@@ -65,6 +65,10 @@ class Program:
             parts.append(service_pb2.RunRequest(**fields).SerializeToString())
         return b"".join(parts)
 
+    def input_names(self) -> tuple[str, ...]:
+        """The names by which `structure` refers to the inputs."""
+        return tuple([str(~position) for position in range(len(self.inputs))])
+
     def chunks(self) -> Iterator[bytes]:
         """The chunk messages of the inputs that `request` marked as streamed."""
         for position in self.streamed:

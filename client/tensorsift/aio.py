@@ -11,21 +11,24 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import grpc
 
+from tensorsift import _table_calls as table_calls
 from tensorsift._actions import Action, Pause, Pipelined, Stream, Unary
 from tensorsift._arguments import Ttl, check_name
 from tensorsift._calls import Call, write_options
 from tensorsift._channel import DEFAULT_ADDRESS, NO_NAMES, BaseClient, Tls, closed_error
+from tensorsift._columns import TableData
 from tensorsift._errors import Error, Misuse
 from tensorsift._forks import FORK_GUARD
 from tensorsift._program import BULK_BYTES
 from tensorsift._reports import Explanation, ServerInfo
 from tensorsift._shared.dtypes import Array
 from tensorsift._shared.status import from_rpc
+from tensorsift._tables import AsyncTable as Table
 from tensorsift._transport.grpc_async import AsyncGrpc
 from tensorsift._transport.local_async import AsyncLocal
 from tensorsift._values import Handle, Operand
 
-__all__ = ["Client", "connect"]
+__all__ = ["Client", "Table", "connect"]
 
 _Result = TypeVar("_Result")
 
@@ -141,6 +144,31 @@ class Client(BaseClient):
     ) -> Explanation:
         call = self._calls.explain(outputs, store, delete, etags, device, timeout, ttl, overwrite, request_id)
         return await self._drive(call)
+
+    async def create_table(
+        self,
+        name: str,
+        data: TableData,
+        *,
+        key: str,
+        sharded: bool = False,
+        device: str | None = None,
+        request_id: str | None = None,
+        timeout: float | None = None,
+    ) -> Table:
+        call = table_calls.create(self._calls, name, data, key, sharded, device, request_id, timeout)
+        return Table(self, await self._drive(call))
+
+    async def table(self, name: str, *, timeout: float | None = None) -> Table:
+        return Table(self, await self._drive(table_calls.describe(self._calls, name, timeout)))
+
+    async def list_tables(self, prefix: str = "", *, timeout: float | None = None) -> builtins.list[str]:
+        return await self._drive(table_calls.list_names(self._calls, prefix, timeout))
+
+    async def drop_table(
+        self, name: str, *, request_id: str | None = None, timeout: float | None = None
+    ) -> None:
+        await self._drive(table_calls.drop(self._calls, name, request_id, timeout))
 
     async def info(self, *, timeout: float | None = None) -> ServerInfo:
         return await self._drive(self._calls.info(timeout))

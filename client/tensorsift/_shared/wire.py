@@ -11,7 +11,7 @@ import numpy as np
 from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import tensor_pb2
 
-SERVICE = "tensorsift.v1.TensorService"
+SERVICE, TABLE_SERVICE = "tensorsift.v1.TensorService", "tensorsift.v1.TableService"
 MAX_MESSAGE_BYTES = 16 << 20
 CHUNK_BYTES = 1 << 20
 PAGE_BYTES = 4096  # Outputs in shared memory start on a multiple of this.

@@ -25,11 +25,11 @@ class AsyncGrpc(GrpcConnection):
     _api = grpc.aio
 
     async def unary(self, action: Unary) -> bytes:
-        method = self._unary[action.method]
+        method = self._methods[action.method]
         return await method(action.request, timeout=action.timeout, metadata=self.metadata)  # type: ignore[no-any-return]
 
     async def stream(self, action: Stream) -> None:
-        stream = self._stream(timeout=action.timeout, metadata=self.metadata)
+        stream = self._methods[action.method](timeout=action.timeout, metadata=self.metadata)
         status = _status_of(stream)
         try:
             try:

@@ -29,11 +29,13 @@ class BlockingGrpc(GrpcConnection):
     _api = grpc
 
     def unary(self, action: Unary) -> bytes:
-        return self._unary[action.method](action.request, action.timeout, self.metadata)  # type: ignore[no-any-return]
+        return self._methods[action.method](action.request, action.timeout, self.metadata)  # type: ignore[no-any-return]
 
-    def stream(self, messages: Iterator[bytes], timeout: float | None) -> Generator[bytes, None, None]:
-        """The replies of a RunStream, which closing this cancels."""
-        replies = self._stream(messages, timeout, self.metadata)
+    def stream(
+        self, messages: Iterator[bytes], timeout: float | None, method: str = "RunStream"
+    ) -> Generator[bytes, None, None]:
+        """The replies of a call, which closing this cancels."""
+        replies = self._methods[method](messages, timeout, self.metadata)
         try:
             yield from replies
         finally:

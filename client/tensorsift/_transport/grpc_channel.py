@@ -15,9 +15,15 @@ from tensorsift._errors import NotPipelined
 from tensorsift._forks import FORK_GUARD
 from tensorsift._shared import wire
 from tensorsift._transport.pool import Connection
+from tensorsift.v1 import service_pb2, table_pb2
 
 PIPELINE = f"/{wire.SERVICE}/Pipeline"
-_UNARY_METHODS = ("Run", "Explain", "GetTensor", "ListTensors", "GetServerInfo")
+_METHODS = [
+    (method.name, f"/{service.full_name}/{method.name}", method.client_streaming)
+    for schema in (service_pb2, table_pb2)
+    for service in schema.DESCRIPTOR.services_by_name.values()
+    for method in service.methods
+]
 _OPTIONS = {
     "grpc.max_receive_message_length": wire.MAX_MESSAGE_BYTES,
     "grpc.use_local_subchannel_pool": 1,  # A forked child must not share its parent's connection.
@@ -66,8 +72,10 @@ class GrpcConnection(Connection):
         else:
             self.channel = self._api.secure_channel(address, credentials, channel_options)
         self.metadata = (("authorization", authorization),) if authorization else None
-        self._unary = {name: self.channel.unary_unary(f"/{wire.SERVICE}/{name}") for name in _UNARY_METHODS}
-        self._stream = self.channel.stream_stream(f"/{wire.SERVICE}/RunStream")
+        self._methods = {
+            name: (self.channel.stream_stream if streams else self.channel.unary_unary)(path)
+            for name, path, streams in _METHODS
+        }
 
     def pipeline(self) -> Any:
         if FORK_GUARD.is_forking:

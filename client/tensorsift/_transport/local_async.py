@@ -31,7 +31,7 @@ class AsyncLocal(LocalConnection):
         return replies[0]
 
     async def stream(self, action: Stream) -> None:
-        await self._call("RunStream", action.messages, action.feed, action.timeout)
+        await self._call(action.method, action.messages, action.feed, action.timeout)
 
     async def close(self) -> None:
         self._close()

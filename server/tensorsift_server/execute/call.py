@@ -14,6 +14,7 @@ from tensorsift_server.execute.reply import IN_PROCESS, ReplyFormat
 from tensorsift_server.execute.request import Request
 from tensorsift_server.ir.values import Value
 from tensorsift_server.plan.program import Expiry, Program, ReadWriteSet, Write
+from tensorsift_server.store.journal import Receipt
 from tensorsift_server.store.latches import Reader
 
 #: A function that consumes the next bytes of a streamed input.
@@ -40,6 +41,10 @@ class Call:
     describe: bool = False
     #: Changes to the journal's notes, which are committed with the call's writes.
     notes: Mapping[str, bytes | None] = field(default_factory=dict)
+    #: For a program that stands for another request: makes that request's receipt, from the call's response.
+    make_receipt: Callable[[service_pb2.RunResponse], Receipt] | None = None
+    #: Whether the server made the program, and so its writes need no `Guard`.
+    is_trusted: bool = False
 
     @property
     def read_write_set(self) -> ReadWriteSet:

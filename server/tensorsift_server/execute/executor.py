@@ -9,7 +9,7 @@ from tensorsift.v1 import service_pb2
 from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.execute.call import Call, Result, Sink
 from tensorsift_server.execute.engine import Engine
-from tensorsift_server.execute.transaction import Transaction
+from tensorsift_server.execute.transaction import Guard, Transaction
 from tensorsift_server.store.derived_builder import DerivedBuilder
 from tensorsift_server.store.store import Store
 
@@ -29,6 +29,8 @@ class Executor(Protocol):
     pool: DevicePool
     store: Store
     engine: Engine
+    #: Checks each call's writes, under its locks.
+    guard: Guard | None
 
     async def run(self, call: Call) -> Result:
         """Run the call on one snapshot, and commit its writes atomically."""
@@ -56,9 +58,10 @@ class LocalExecutor:
         self.pool = pool
         self.store = store
         self.engine = Engine(pool, DerivedBuilder(store), optimise)
+        self.guard: Guard | None = None
 
     async def run(self, call: Call) -> Result:
-        return await Transaction(self.store, call).run(self.perform, self.pool.host)
+        return await Transaction(self.store, call, self.guard).run(self.perform, self.pool.host)
 
     async def perform(self, transaction: Transaction) -> Result | None:
         """Compute and commit a call whose transaction has its snapshot. See `Transaction.run`."""

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TypeAlias
 
-from tensorsift import AlreadyApplied, Conflict, DataLoss, InvalidArgument, Unavailable
+from tensorsift import AlreadyApplied, Conflict, InvalidArgument
 from tensorsift.v1 import service_pb2
 from tensorsift_kernels.view import View
 from tensorsift_server.device.device import Device
@@ -14,6 +15,7 @@ from tensorsift_server.device.scheduler import EXPRESS, EXPRESS_BYTES, class_of
 from tensorsift_server.errors import quoted
 from tensorsift_server.execute.call import Call, Result
 from tensorsift_server.execute.interpreter import Outcome
+from tensorsift_server.execute.request import Request
 from tensorsift_server.ir.patch import Patch
 from tensorsift_server.ir.values import layout_of
 from tensorsift_server.store.entry import Entry
@@ -22,6 +24,8 @@ from tensorsift_server.store.latches import Reader
 from tensorsift_server.store.store import Store
 
 _DIGEST_BYTES = 16
+#: Refuses a call's new entries or its deletes, or else gives the context in which they are committed.
+Guard: TypeAlias = Callable[[Call, list[Entry]], contextlib.AbstractContextManager[None]]
 
 
 class Transaction:
@@ -31,18 +35,16 @@ class Transaction:
     steps around a function that computes the result and commits.
     """
 
-    __slots__ = ("_job_class", "_receipt_key", "_store", "_unlock", "call", "reader", "snapshot")
+    __slots__ = ("_guard", "_job_class", "_receipt_key", "_store", "_unlock", "call", "reader", "snapshot")
 
-    def __init__(self, store: Store, call: Call) -> None:
-        self.call = call
+    def __init__(self, store: Store, call: Call, guard: Guard | None = None) -> None:
+        self.call, self._guard = call, None if call.is_trusted else guard
         #: The entries that the call reads or replaces.
         self.snapshot: dict[str, Entry] = {}
         #: Keeps the snapshot of a call that only reads, in place of locks.
         self.reader: Reader | None = None
         self._store, self._job_class = store, EXPRESS
-        self._receipt_key = (
-            _digest(call.request.grant.caller, call.request_id.encode()) if call.has_receipt else b""
-        )
+        self._receipt_key = receipt_key(call.request, call.request_id) if call.has_receipt else b""
 
     async def run(self, perform: Callable[[Transaction], Awaitable[Result | None]], host: Device) -> Result:
         """Await `perform` on a snapshot, under the locks. A retry gets its recorded reply instead.
@@ -109,7 +111,7 @@ class Transaction:
             if entry is None or entry.etag != etag:
                 now = f"its etag is now {entry.etag}" if entry else "it no longer exists"
                 raise Conflict("STALE_ETAG", f"{quoted(name)} was expected at etag {quoted(etag)}, but {now}")
-        snapshot = {name: self._check_readable(catalogue.get(name)) for name in program.stored}
+        snapshot = {name: self._store.check_readable(catalogue.get(name)) for name in program.stored}
         for name in program.deletes:
             catalogue.get(name)
         for write in program.writes:
@@ -150,34 +152,35 @@ class Transaction:
         call, key = self.call, self._receipt_key
         response.writes.extend(entry.info() for entry in entries)
         receipt = Receipt(key, _fingerprint(call) + response.SerializeToString()) if key else None
-        await self._store.commit(Commit(entries, patches, call.program.deletes, receipt, call.notes, then))
-
-    def _check_readable(self, entry: Entry) -> Entry:
-        if entry.damage:
-            raise DataLoss(
-                "DAMAGED", f"{quoted(entry.name)} is damaged: {entry.damage}; store it again, or delete it"
+        receipt = call.make_receipt(response) if call.make_receipt else receipt
+        with self._guard(call, entries) if self._guard else contextlib.nullcontext():
+            await self._store.commit(
+                Commit(entries, patches, call.program.deletes, receipt, call.notes, then)
             )
-        if entry.device.fault:
-            cause = f"{quoted(entry.name)} was on {entry.device.name}, which has failed"
-            if self._store.journal.durable:
-                raise Unavailable("DEVICE_LOST", f"{cause}; restart the server to load it again")
-            raise DataLoss("DEVICE_LOST", f"{cause}; store it again")
-        return entry
 
     def _recorded_reply(self, receipt: bytes) -> service_pb2.RunResponse:
         call = self.call
         # A receipt of format 1 has a digest of the program alone.
-        if receipt[:_DIGEST_BYTES] not in (_fingerprint(call), _digest(call.program.encoded)):
-            raise InvalidArgument(
-                "REQUEST_ID_REUSED",
-                f"request id {quoted(call.request_id)} belongs to another program or other inputs; "
-                "use a new one",
-            )
+        reply = recorded_reply(receipt, call.request_id, _fingerprint(call), _digest(call.program.encoded))
         if call.program.outputs:
             raise AlreadyApplied(
                 "ALREADY_APPLIED", "this call's writes were committed before, and its outputs were not kept"
             )
-        return service_pb2.RunResponse.FromString(receipt[_DIGEST_BYTES:])
+        return service_pb2.RunResponse.FromString(reply)
+
+
+def receipt_key(request: Request, request_id: str) -> bytes:
+    return _digest(request.grant.caller, request_id.encode())
+
+
+def recorded_reply(receipt: bytes, request_id: str, *fingerprints: bytes) -> bytes:
+    """The reply in a receipt, which starts with 16 bytes that a retry's fingerprint must equal."""
+    if receipt[:_DIGEST_BYTES] not in fingerprints:
+        raise InvalidArgument(
+            "REQUEST_ID_REUSED",
+            f"request id {quoted(request_id)} belongs to another program or other inputs; use a new one",
+        )
+    return receipt[_DIGEST_BYTES:]
 
 
 def _fingerprint(call: Call) -> bytes:

@@ -28,20 +28,21 @@ def fit_into(numbers: Array, out: Array, is_guess: bool = False) -> None:
     dtype, numbers, out = DTYPE_OF_NUMPY[out.dtype], numbers.reshape(-1), out.reshape(-1)
     for start in range(0, numbers.size, BLOCK):
         block = numbers[start : start + BLOCK]
-        with np.errstate(all="ignore"):
-            if dtype.is_float:
-                converted = rounded(block, dtype)
-                bad = np.isinf(converted) & np.isfinite(block)
-                if is_guess and block.dtype.kind in "iu":
-                    _refuse_rounded(block, converted)
-            else:
-                converted, bad = block, _misfits(block, dtype)
+        fitted, bad = converted(block, dtype)
+        if is_guess and dtype.is_float and block.dtype.kind in "iu":
+            _refuse_rounded(block, fitted)
         if bad.any():
-            raise InvalidArgument(
-                "LITERAL_DOES_NOT_FIT",
-                f"{block[bad.argmax()]} does not fit {out.dtype}; {_accepted(dtype)}",
-            )
-        out[start : start + BLOCK] = converted
+            raise InvalidArgument("LITERAL_DOES_NOT_FIT", describe_misfit(block[bad.argmax()], dtype))
+        out[start : start + BLOCK] = fitted
+
+
+def converted(numbers: Array, dtype: DType) -> tuple[Array, Array]:
+    """The numbers in `dtype`, with floats rounded to nearest, and a mask of those that it cannot hold."""
+    with np.errstate(all="ignore"):
+        if not dtype.is_float:
+            return numbers.astype(NUMPY_DTYPE[dtype]), _misfits(numbers, dtype)
+        floats = rounded(numbers, dtype)
+        return floats, np.isinf(floats) & np.isfinite(numbers)
 
 
 def _refuse_rounded(integers: Array, floats: Array) -> None:
@@ -78,7 +79,8 @@ def _misfits(numbers: Array, dtype: DType) -> Array:
     return fractional | (wide < float(low)) | (wide >= float(high + 1))
 
 
-def _accepted(dtype: DType) -> str:
+def describe_misfit(number: object, dtype: DType) -> str:
+    problem = f"{number} does not fit {NUMPY_DTYPE[dtype]}"
     if dtype.is_float:
-        return "use a number in its range, or an infinity"
-    return "use a whole number from {} to {}".format(*integer_range(dtype))
+        return f"{problem}; use a number in its range, or an infinity"
+    return "{}; use a whole number from {} to {}".format(problem, *integer_range(dtype))

@@ -1,7 +1,7 @@
 """Validation that involves no op: unknown fields, names, and inline tensors."""
 
 import math
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,7 @@ def reject_unknown(message: Any) -> None:
             )
         if field.message_type:
             parts = [value] if hasattr(value, "ListFields") else value
+            parts = list(parts.values()) if isinstance(parts, Mapping) else parts
             check_count(field.name, parts)
             for part in parts:
                 reject_unknown(part)

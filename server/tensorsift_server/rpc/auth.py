@@ -109,14 +109,17 @@ class Access:
     def authorise(self, grant: Grant, program: Program, guarded: Iterable[str] = ()) -> None:
         """Refuse a program that the grant does not allow. `guarded` has the names whose etags are checked."""
         if program.writes or program.deletes:
-            if self.read_only:
-                raise FailedPrecondition("READ_ONLY", "this server is read-only, so it refuses every write")
-            if not grant.writes:
-                raise PermissionDenied("READ_TOKEN", "this token may only read; use a write token")
+            self.authorise_write(grant)
         if grant.prefix:
             read, written = program.read_write_set(guarded)
             for name in sorted(read | written):
                 grant.check_name(name)
+
+    def authorise_write(self, grant: Grant) -> None:
+        if self.read_only:
+            raise FailedPrecondition("READ_ONLY", "this server is read-only, so it refuses every write")
+        if not grant.writes:
+            raise PermissionDenied("READ_TOKEN", "this token may only read; use a write token")
 
     def _fingerprint(self, token: str) -> bytes:
         """A keyed hash. Comparing these instead of tokens means that timing reveals nothing of a token."""

@@ -24,6 +24,7 @@ from tensorsift_server.rpc.pipeline.stream import Pipelines
 from tensorsift_server.rpc.reflection import reflect
 from tensorsift_server.rpc.run_stream import run_stream
 from tensorsift_server.rpc.service import Service
+from tensorsift_server.rpc.table_service import TableService
 from tensorsift_server.telemetry.trace import TRACE, Trace
 
 #: Takes a call's first message. It returns the reply, or None if it has written a stream.
@@ -39,14 +40,17 @@ class Routes(grpc.GenericRpcHandler):
     unary call's message before its token was checked and it was admitted.
     """
 
-    def __init__(self, service: Service, health: Health, admission: Admission, call_log: CallLog) -> None:
+    def __init__(
+        self, service: Service, tables: TableService, health: Health, admission: Admission, call_log: CallLog
+    ) -> None:
         self._service, self._admission, self._call_log = service, admission, call_log
         self._failures = Failures(service.executor.store, admission, call_log)
         self.pipelines = Pipelines(service, admission, call_log, self._failures)
-        #: The handlers of TensorService, by the names of its methods.
+        #: The handlers of both services, by the names of their methods.
         self.handlers: dict[str, Handler] = {
             "Pipeline": self._reporting("Pipeline", self.pipelines.serve),
             "RunStream": self._admitting("RunStream", functools.partial(run_stream, service)),
+            "WriteStream": self._admitting("WriteStream", tables.write_stream),
         }
         self._routes = {f"/{HEALTH_SERVICE}/{name}": route for name, route in health.handlers().items()}
         self._route(
@@ -54,12 +58,12 @@ class Routes(grpc.GenericRpcHandler):
             self._admitting("ServerReflectionInfo", reflect),
             True,
         )
-        for method in service_pb2.DESCRIPTOR.pool.FindServiceByName(wire.SERVICE).methods:
-            name, streams = method.name, method.name in self.handlers
-            if not streams:
-                unary = getattr(service, re.sub("(?<=.)(?=[A-Z])", "_", name).lower())
-                self.handlers[name] = self._admitting(name, _unary(unary))
-            self._route(f"/{wire.SERVICE}/{name}", self.handlers[name], streams)
+        for path, methods in (wire.SERVICE, service), (wire.TABLE_SERVICE, tables):
+            for method in service_pb2.DESCRIPTOR.pool.FindServiceByName(path).methods:
+                if (name := method.name) not in self.handlers:
+                    unary = getattr(methods, re.sub("(?<=.)(?=[A-Z])", "_", name).lower())
+                    self.handlers[name] = self._admitting(name, _unary(unary))
+                self._route(f"/{path}/{name}", self.handlers[name], method.server_streaming)
 
     def service(self, handler_call_details: Any) -> Any:
         return self._routes.get(handler_call_details.method)

@@ -12,7 +12,7 @@ from tensorsift_server.execute.request import Request
 from tensorsift_server.rpc.codec.decode import parse_small
 from tensorsift_server.rpc.context import RpcContext
 
-_SERVICES = (wire.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
+_SERVICES = (wire.SERVICE, wire.TABLE_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
 
 
 async def reflect(raw: bytes, request: Request, rpc: RpcContext) -> None:

@@ -22,6 +22,8 @@ from tensorsift_server.rpc.handlers import Routes
 from tensorsift_server.rpc.health import Health
 from tensorsift_server.rpc.local.listener import LocalListener
 from tensorsift_server.rpc.service import Service
+from tensorsift_server.rpc.table_service import TableService
+from tensorsift_server.tables.tables import Tables
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +63,9 @@ class Server:
         self._compiled = False
         self.serving: bool | None = None
         self._tasks: list[asyncio.Task[None]] = []
-        self._routes = Routes(Service(executor, access), self._health, self.admission, self.call_log)
+        self._tables = Tables(executor)
+        services = Service(executor, access), TableService(self._tables, access)
+        self._routes = Routes(*services, self._health, self.admission, self.call_log)
         self._grpc.add_generic_rpc_handlers([self._routes])
         self.pipelines = self._routes.pipelines
         self._local: LocalListener | None = None
@@ -104,6 +108,7 @@ class Server:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tables.stop()
         while self.admission.calls:  # A cancelled call still finishes its commit.
             await asyncio.sleep(0.01)
         self._resident.stop_watching()
@@ -136,7 +141,7 @@ class Server:
         serving = self._compiled and not self.executor.has_failed_device()
         if serving != self.serving:
             self.serving = serving
-            for service in ("", wire.SERVICE):
+            for service in ("", wire.SERVICE, wire.TABLE_SERVICE):
                 await self._health.servicer.set(service, _HEALTH.SERVING if serving else _HEALTH.NOT_SERVING)
 
 

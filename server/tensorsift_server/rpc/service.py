@@ -53,24 +53,20 @@ class Service:
     async def explain(self, raw: bytes, request: Request) -> bytes:
         call, streamed = await self.decode_call(pb.ExplainRequest, raw, request)
         try:
-            return _serialise(await self.executor.explain(call, streamed), request)
+            return serialise(await self.executor.explain(call, streamed), request)
         except InvalidArgument as error:
             raise with_stored_shapes(error, call.program, self.executor.store.catalogue) from None
 
     async def get_tensor(self, raw: bytes, request: Request) -> bytes:
-        name, store = check_name(_parse(pb.GetTensorRequest, raw).name), self.executor.store
+        name, store = check_name(parse_plain(pb.GetTensorRequest, raw).name), self.executor.store
         request.grant.check_name(name)
         if name in store.pending_names():
             raise pending_error(name)
         return pb.GetTensorResponse(tensor=store.catalogue.get(name).full_info()).SerializeToString()
 
     async def list_tensors(self, raw: bytes, request: Request) -> bytes:
-        query = _parse(pb.ListTensorsRequest, raw)
-        if query.page_size < 0:
-            raise InvalidArgument(
-                "BAD_PAGE_SIZE", f"page_size is {query.page_size}; use 0 to {MAX_PAGE_SIZE}"
-            )
-        size = min(query.page_size or MAX_PAGE_SIZE, MAX_PAGE_SIZE)
+        query = parse_plain(pb.ListTensorsRequest, raw)
+        size = page_size(query.page_size)
         store, prefix = self.executor.store, request.grant.narrowed(query.prefix)
         if pending := [name for name in store.pending_names() if name.startswith(prefix)]:
             raise pending_error(min(pending))
@@ -80,10 +76,10 @@ class Service:
         )
         if next(entries, None):
             page.next_page_token = page.tensors[-1].name
-        return _serialise(page, request)
+        return serialise(page, request)
 
     async def get_server_info(self, raw: bytes, request: Request) -> bytes:
-        _parse(pb.GetServerInfoRequest, raw)
+        parse_plain(pb.GetServerInfoRequest, raw)
         durable, is_confined = self.executor.store.journal.durable, bool(request.grant.prefix)
         info = pb.GetServerInfoResponse(version=tensorsift.__version__, ops=list(OPS), durable=durable)
         info.read_only = self.access.read_only
@@ -137,20 +133,26 @@ class Service:
         return call, decode.add_inputs(call, map(decode.read_input, listed), self._host.memory)
 
 
+def page_size(asked: int) -> int:
+    if asked < 0:
+        raise InvalidArgument("BAD_PAGE_SIZE", f"page_size is {asked}; use 0 to {MAX_PAGE_SIZE}")
+    return min(asked or MAX_PAGE_SIZE, MAX_PAGE_SIZE)
+
+
 def _require_inline(call: Call, streamed: set[int]) -> Call:
     if streamed:
         raise InvalidArgument("BAD_STREAM", f"inputs[{min(streamed)}] is streamed; use RunStream")
     return call
 
 
-def _serialise(response: Any, request: Request) -> bytes:
+def serialise(response: Any, request: Request) -> bytes:
     """The response's bytes, charged to the request."""
     reply: bytes = response.SerializeToString()
     request.charge(encode.MESSAGE_COPIES * len(reply))
     return reply
 
 
-def _parse(message_type: Any, raw: bytes) -> Any:
+def parse_plain(message_type: Any, raw: bytes) -> Any:
     """Parse a message that holds no program."""
     if len(raw) > CHEAP_BYTES:
         decoding_bytes(raw, message_type, CHEAP_FIELDS)

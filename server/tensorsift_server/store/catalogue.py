@@ -11,6 +11,13 @@ from tensorsift_server.device.allocator import CachingAllocator
 from tensorsift_server.errors import quoted
 from tensorsift_server.store.entry import Entry
 
+#: A tensor named "PREFIX/" and this is a table's schema. The table owns every name with that prefix.
+SCHEMA_NAME = ".tensorsift-table"
+
+
+def table_prefix_of_schema(name: str) -> str | None:
+    return name.removesuffix(SCHEMA_NAME) if name.endswith("/" + SCHEMA_NAME) else None
+
 
 class Catalogue:
     """The current entries, indexed by name and by expiry. Not thread-safe: use it from the event loop.
@@ -23,6 +30,8 @@ class Catalogue:
         self._entries: dict[str, Entry] = {}
         self._names: SortedList[str] = SortedList()
         self._expiries: SortedList[tuple[float, str]] = SortedList()
+        #: The prefix of each table. None starts with another.
+        self.table_prefixes: SortedList[str] = SortedList()
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -47,6 +56,11 @@ class Catalogue:
         present = self._names.bisect_left(prefix + "\U0010ffff") - self._names.bisect_left(prefix)
         return present - sum(name.startswith(prefix) for name in self.expired())
 
+    def table_prefix(self, name: str) -> str | None:
+        """The prefix of the table that owns this name, if any."""
+        before = next(self.table_prefixes.irange(maximum=name, reverse=True), None)
+        return before if before and name.startswith(before) else None
+
     def is_expired(self, name: str) -> bool:
         """Whether the name has an entry that is yet to be deleted."""
         return name in self._entries and not self.find(name)
@@ -63,6 +77,8 @@ class Catalogue:
             self._forget(old)
         else:
             self._names.add(entry.name)
+            if prefix := table_prefix_of_schema(entry.name):
+                self.table_prefixes.add(prefix)
         self._entries[entry.name] = entry
         self._account(entry, 1)
         if entry.expires is not None:
@@ -72,6 +88,8 @@ class Catalogue:
         if old := self._entries.pop(name, None):
             self._forget(old)
             self._names.remove(name)
+            if prefix := table_prefix_of_schema(name):
+                self.table_prefixes.remove(prefix)
 
     def _forget(self, old: Entry) -> None:
         self._account(old, -1)

@@ -21,7 +21,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable, Set
 from typing import NamedTuple
 
-from tensorsift import Unavailable
+from tensorsift import DataLoss, Unavailable
 from tensorsift_kernels import counters
 from tensorsift_kernels.view import View
 from tensorsift_server.device.allocator import CachingAllocator, size_class
@@ -135,6 +135,19 @@ class Store:
             yield
         finally:
             release()
+
+    def check_readable(self, entry: Entry) -> Entry:
+        """The entry, unless its bytes are lost."""
+        if entry.damage:
+            raise DataLoss(
+                "DAMAGED", f"{quoted(entry.name)} is damaged: {entry.damage}; store it again, or delete it"
+            )
+        if entry.device.fault:
+            cause = f"{quoted(entry.name)} was on {entry.device.name}, which has failed"
+            if self.journal.durable:
+                raise Unavailable("DEVICE_LOST", f"{cause}; restart the server to load it again")
+            raise DataLoss("DEVICE_LOST", f"{cause}; store it again")
+        return entry
 
     def pending_names(self) -> Set[str]:
         """The names whose last commit is recorded, but not yet applied in memory."""

@@ -23,7 +23,7 @@ from tensorsift_server.cluster.protocol import Transport
 from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.execute.call import Call, Result
 from tensorsift_server.execute.executor import LocalExecutor, StreamedCall
-from tensorsift_server.execute.transaction import Transaction
+from tensorsift_server.execute.transaction import Guard, Transaction
 from tensorsift_server.store.store import Store
 
 
@@ -37,6 +37,7 @@ class Gateway:
         self._local = LocalExecutor(pool, store, optimise)
         self.pool, self.store, self.engine = pool, store, self._local.engine
         self.shard_clients: list[ShardClient] = []
+        self.guard: Guard | None = None
         self._part_map, self._parked = PartMap(store.catalogue), ParkedCalls()
 
     def connect(self, transports: Sequence[Transport]) -> None:
@@ -109,7 +110,7 @@ class Gateway:
 
     async def _run(self, call: Call, shard_txn: ShardTransaction, piped: set[int]) -> Result:
         perform = functools.partial(self._perform, shard_txn, piped)
-        return await Transaction(self.store, call).run(perform, self.pool.host)
+        return await Transaction(self.store, call, self.guard).run(perform, self.pool.host)
 
     async def _perform(
         self, shard_txn: ShardTransaction, piped: set[int], transaction: Transaction

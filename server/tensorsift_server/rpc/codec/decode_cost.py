@@ -23,7 +23,7 @@ NUMBER_BYTES = 48
 TEXT_COPIES = 4  # One wide character makes Python store the whole string at four bytes a character.
 
 _VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
-_READABLE = ("floats", "ints", "uints", "bools")
+_READABLE = ("floats", "ints", "uints", "bools", "lengths", "nulls")
 
 
 class DecodeCost(NamedTuple):

@@ -6,14 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from tensorsift._shared import wire
-from tensorsift._shared.dtypes import Array
-from tensorsift.v1 import service_pb2, tensor_pb2
-from tensorsift_kernels.view import DType, Kind, Shape, View
+from tensorsift.v1 import service_pb2
+from tensorsift_kernels.view import DType, Shape, View
 from tensorsift_server.execute.call import Result
 from tensorsift_server.execute.compiled.plan import Outputs
+from tensorsift_server.execute.readable import extend_readable
 from tensorsift_server.execute.reply import LentMemory, ReplyFormat
 from tensorsift_server.ir.dtypes import CODE, array_of
 
@@ -36,8 +34,6 @@ READABLE = UNARY._replace(number_bytes=10, message_copies=5)
 #: A header, and then chunks.
 STREAMED = UNARY._replace(is_streamed=True, chunk_copies=3)
 
-_AT_ONCE = 16 << 10  # Numbers converted at a time for a readable reply. Each becomes a Python object.
-
 
 def whole_reply(result: Result, response: Any, readable: bool) -> bytes:
     """Serialise `response`, a `RunResponse` or an `ApplyResponse`, with the result's outputs inline."""
@@ -46,9 +42,7 @@ def whole_reply(result: Result, response: Any, readable: bool) -> bytes:
     for output in result.outputs:
         assert isinstance(output, View)
         tensor = response.outputs.add(dtype=CODE[output.dtype], shape=output.shape)
-        numbers = array_of(output).reshape(-1)
-        for start in range(0, len(numbers), _AT_ONCE):
-            _extend(tensor, numbers[start : start + _AT_ONCE], output.dtype)
+        extend_readable(tensor, array_of(output))
     return response.SerializeToString()  # type: ignore[no-any-return]
 
 
@@ -87,13 +81,3 @@ def stream_header(result: Result) -> bytes:
     for output in result.outputs:
         result.response.outputs.add(dtype=CODE[output.dtype], shape=output.shape)
     return service_pb2.RunStreamResponse(header=result.response).SerializeToString()
-
-
-def _extend(tensor: tensor_pb2.Tensor, numbers: Array, dtype: DType) -> None:
-    if dtype.is_float:
-        with np.errstate(invalid="ignore"):  # A signalling NaN.
-            tensor.floats.extend(numbers.astype(np.float64).tolist())
-    elif dtype.kind is Kind.BOOL:
-        tensor.bools.extend((numbers.view(np.uint8) != 0).tolist())
-    else:
-        (tensor.uints if dtype == (Kind.UINT, 8) else tensor.ints).extend(numbers.tolist())

@@ -1,0 +1,212 @@
+"""The methods of TableService, from a request's bytes to a reply's. They authorise it and charge for it."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import grpc
+import xxhash
+
+from tensorsift import InvalidArgument
+from tensorsift._shared.columns import TERMINATOR, Cells
+from tensorsift._shared.wire import MAX_MESSAGE_BYTES
+from tensorsift.v1 import table_pb2 as pb
+from tensorsift_server.execute.request import Request
+from tensorsift_server.execute.transaction import receipt_key
+from tensorsift_server.plan.validate import reject_unknown
+from tensorsift_server.rpc.admission import WINDOW_BYTES
+from tensorsift_server.rpc.auth import Access
+from tensorsift_server.rpc.codec import decode, encode
+from tensorsift_server.rpc.codec.decode_cost import decoding_bytes, is_cheap
+from tensorsift_server.rpc.context import RpcContext
+from tensorsift_server.rpc.service import page_size, parse_plain, serialise
+from tensorsift_server.tables import reads, search, writes
+from tensorsift_server.tables.decode import read_columns
+from tensorsift_server.tables.layout import check_table_name
+from tensorsift_server.tables.runner import INLINE_BYTES, Operation, Retry
+from tensorsift_server.tables.tables import Tables
+
+#: A request with longer expressions, or more strings to hash, is compiled off the event loop.
+INLINE_EXPRESSION, INLINE_STRINGS = 512, 2048
+#: The memory of a row's value in one column, beside its bytes: its hash, its spans, and masks and positions.
+CELL_BYTES = 64
+#: How many copies of a write's values exist beside its messages: joined, and converted or filtered.
+VALUE_COPIES = 2
+
+
+class Received(NamedTuple):
+    """A parsed request, or one message of a stream."""
+
+    message: Any
+    #: Its rows, if it has any.
+    columns: list[Cells]
+    #: Whether handling it could hold up the event loop.
+    is_large: bool
+
+
+class TableService:
+    """Each method is named as in the schema, in snake case. Not thread-safe: use it from the event loop."""
+
+    def __init__(self, tables: Tables, access: Access) -> None:
+        self._tables, self._access, self._offload = tables, access, tables.executor.engine.offload
+        self.get_rows = functools.partial(self._read, pb.GetRowsRequest, reads.get_rows)
+        self.list_rows = functools.partial(self._read, pb.ListRowsRequest, reads.list_rows)
+        self.count_rows = functools.partial(self._read, pb.CountRowsRequest, reads.count_rows)
+        self.search_rows = functools.partial(self._read, pb.SearchRowsRequest, search.search_rows)
+        self.create_table = functools.partial(self._write_rows, pb.CreateTableRequest)
+        self.upsert_rows = functools.partial(self._write_rows, pb.UpsertRowsRequest)
+
+    async def get_table(self, raw: bytes, request: Request) -> bytes:
+        name = self._authorise(request, parse_plain(pb.GetTableRequest, raw))
+        return serialise(pb.GetTableResponse(table=self._tables.catalogue.describe(name)), request)
+
+    async def list_tables(self, raw: bytes, request: Request) -> bytes:
+        query = parse_plain(pb.ListTablesRequest, raw)
+        size, found = (
+            page_size(query.page_size),
+            self._tables.names(request.grant.narrowed(query.prefix), query.page_token),
+        )
+        names = (name for name in found if name.startswith(query.prefix))
+        page = pb.ListTablesResponse(tables=itertools.islice(names, size))
+        if next(names, None):
+            page.next_page_token = page.tables[-1]
+        return serialise(page, request)
+
+    async def drop_table(self, raw: bytes, request: Request) -> bytes:
+        name = self._authorise(request, message := parse_plain(pb.DropTableRequest, raw))
+        return serialise(
+            await self._tables.drop(request, name, _retry(request, message, xxhash.xxh3_128(raw))), request
+        )
+
+    async def delete_rows(self, raw: bytes, request: Request) -> bytes:
+        message, _, is_large = await self._receive(pb.DeleteRowsRequest, raw, request)
+        retry = _retry(request, message, xxhash.xxh3_128(message.SerializeToString(deterministic=True)))
+        operation = functools.partial(writes.delete_rows, request=message)
+        return serialise(
+            await self._tables.write(
+                request, message.table, retry, operation, pb.DeleteRowsResponse, is_large
+            ),
+            request,
+        )
+
+    async def write_stream(self, raw: bytes, request: Request, rpc: RpcContext) -> bytes:
+        """`raw` is the stream's first message."""
+        header, first, _ = await self._receive(pb.WriteStreamRequest, raw, request)
+        field, digest = header.WhichOneof("request"), xxhash.xxh3_128(raw)
+        if not field or header.columns or not first:
+            raise InvalidArgument(
+                "BAD_STREAM", "a stream starts with its create or upsert, which has its first rows"
+            )
+        request.charge(WINDOW_BYTES)
+        batches, count = [first], first[0].count
+        while count <= header.total_rows and (raw := await rpc.receive()) is not grpc.aio.EOF:
+            request.trace.received += len(raw)
+            request.charge(encode.CALL_BYTES + len(raw))
+            message, batch, _ = await self._receive(pb.WriteStreamRequest, raw, request)
+            digest.update(raw)
+            if message.WhichOneof("request") or list(map(_heading, batch)) != list(map(_heading, first)):
+                problem = (
+                    f"message {len(batches)} must have only rows, with the columns and types of the first"
+                )
+                raise InvalidArgument("BAD_STREAM", problem)
+            batches.append(batch)
+            count += batch[0].count
+            del raw, message, batch
+        if count != header.total_rows:
+            raise InvalidArgument(
+                "BAD_STREAM", f"total_rows is {header.total_rows}, but {count} arrived, so none was written"
+            )
+        request.grant = self._access.authenticate(rpc.authorization)  # It may have changed during the upload.
+        self._authorise(request, message := getattr(header, field))
+        columns = await self._offload(
+            lambda: [Cells.concatenated(parts) for parts in zip(*batches, strict=True)]
+        )
+        batches.clear()
+        reply = await self._apply_rows(request, Received(message, columns, True), digest)
+        return serialise(pb.WriteStreamResponse(**{field: reply}), request)
+
+    async def _read(
+        self, message_type: Any, operation: Callable[..., Operation], raw: bytes, request: Request
+    ) -> bytes:
+        message, _, is_large = await self._receive(message_type, raw, request)
+        reply = encode.READABLE if getattr(message, "readable", False) else encode.UNARY
+        response = await self._tables.read(
+            request, message.table, lambda schema: operation(schema, message, reply), is_large
+        )
+        return response.SerializeToString()  # type: ignore[no-any-return]
+
+    async def _write_rows(self, message_type: Any, raw: bytes, request: Request) -> bytes:
+        received = await self._receive(message_type, raw, request)
+        return serialise(await self._apply_rows(request, received, xxhash.xxh3_128(raw)), request)
+
+    async def _apply_rows(self, request: Request, received: Received, digest: xxhash.xxh3_128) -> Any:
+        message, columns, is_large = received
+        retry = _retry(request, message, digest)
+        if isinstance(message, pb.CreateTableRequest):
+            return await self._tables.create(
+                request, message.table, retry, writes.create_table(message, columns), is_large
+            )
+        operation = functools.partial(writes.upsert_rows, columns=columns)
+        return await self._tables.write(
+            request, message.table, retry, operation, pb.UpsertRowsResponse, is_large
+        )
+
+    async def _receive(self, message_type: Any, raw: bytes, request: Request) -> Received:
+        """Parse and authorise a message, decode its rows, and charge for what handling it will take."""
+        if len(raw) <= INLINE_BYTES and is_cheap(raw, message_type):
+            return self._decode(message_type, raw, request)
+        request.charge(await self._offload(decoding_bytes, raw, message_type))
+        return (await self._offload(self._decode, message_type, raw, request))._replace(is_large=True)
+
+    def _decode(self, message_type: Any, raw: bytes, request: Request) -> Received:
+        body = message = decode.parse(message_type.FromString, raw)
+        reject_unknown(message)
+        if message_type is pb.WriteStreamRequest and (field := message.WhichOneof("request")):
+            body = getattr(message, field)
+        if hasattr(body, "table"):
+            self._authorise(request, body)
+        has_rows = isinstance(body, pb.CreateTableRequest | pb.UpsertRowsRequest | pb.WriteStreamRequest)
+        given = list(body.columns) if has_rows else _key_columns(body)
+        strings = sum(column.text.count(TERMINATOR) + len(column.strings) for column in given)
+        cells = strings + sum(
+            max(len(column.lengths), len(column.nulls), *column.tensor.shape[:1], 0) for column in given
+        )
+        if (
+            nbytes := CELL_BYTES * min(cells, 64 * MAX_MESSAGE_BYTES) + VALUE_COPIES * len(raw)
+        ) > encode.CALL_BYTES:
+            request.charge(nbytes)
+        expressions = len(getattr(body, "where", "")) + len(getattr(body, "boost", ""))
+        is_large = strings > INLINE_STRINGS or expressions > INLINE_EXPRESSION or len(given) > 32
+        return Received(message, read_columns(given) if has_rows else [], is_large)
+
+    def _authorise(self, request: Request, message: Any) -> str:
+        """Check the request's table against its grant, and return the name."""
+        if hasattr(message, "request_id"):
+            request.trace.request_id = decode.checked_request_id(message.request_id)
+            self._access.authorise_write(request.grant)
+        request.grant.check_name(check_table_name(message.table) + "/")
+        return message.table  # type: ignore[no-any-return]
+
+
+def _key_columns(message: Any) -> list[pb.Column]:
+    """The lists of a request that has no rows."""
+    lists = [
+        param.list_value for param in getattr(message, "params", {}).values() if param.HasField("list_value")
+    ]
+    return lists + [
+        getattr(message, field)
+        for field in ("keys", "exclude")
+        if hasattr(message, field) and message.HasField(field)
+    ]
+
+
+def _heading(cells: Cells) -> tuple[str, object]:
+    return cells.name, cells.type
+
+
+def _retry(request: Request, message: Any, digest: xxhash.xxh3_128) -> Retry | None:
+    if not message.request_id:
+        return None
+    digest.update(message.DESCRIPTOR.name.encode())
+    return Retry(message.request_id, receipt_key(request, message.request_id), digest.digest())
