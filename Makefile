@@ -56,7 +56,7 @@ examples: $(VENV)/.test $(VENV)/.peers kernels
 	$(PYTEST) tests/examples
 
 # For example: make bench ARGS="sweep --only topk", or ARGS=--record.
-bench: $(VENV)/.peers .venv-kserve/.base build/redis/.base kernels
+bench: $(VENV)/.peers .venv-kserve/.base build/redis/.base build/postgres/.base kernels
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-gpu: $(VENV)/.peers $(VENV)/.cuda
@@ -119,6 +119,11 @@ $(VENV)/.cuda $(VENV)/.ray: $(VENV)/.%: $(VENV)/.base
 build/redis/.base:
 	$(if $(REDIS_SERVER),mkdir -p $(@D),micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge redis-server)
 	$(if $(REDIS_SERVER),,touch $@)
+
+# A peer of the table benchmark, from conda-forge. To use another, set POSTGRES_BIN to the folder of its programs.
+build/postgres/.base:
+	$(if $(POSTGRES_BIN),mkdir -p $(@D),micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge postgresql pgvector)
+	$(if $(POSTGRES_BIN),,touch $@)
 
 # The images' dependencies. Versions stay as they are, unless UPGRADE=--upgrade.
 lock: $(VENV)/.deploy

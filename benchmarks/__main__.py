@@ -21,6 +21,7 @@ SECTIONS = (
     "shadow",
     "computing",
     "updates",
+    "tables",
     "mixed",
     "sweep",
     "scaling",

@@ -61,6 +61,9 @@ def publish(record: Record) -> None:
         "jobs": (_jobs, _figures(record, "computing", "jobs")),
         "reductions": (_reductions, _figures(record, "computing", "reductions")),
         "updates": (_updates, _figures(record, "updates")),
+        "table_peers": (_table_peers, _figures(record, "tables", "peers")),
+        "by_hand": (_by_hand, _figures(record, "tables", "by hand")),
+        "table_writes": (_table_writes, _figures(record, "tables", "scaling")),
         "load": (_load, _figures(record, "mixed", "load")),
         "sweep": (_sweep, cases),
         "worst": (_worst, cases),
@@ -206,6 +209,30 @@ def _reductions(cases: list[Figure]) -> str:
 def _updates(writes: list[Figure]) -> str:
     rows = ([write[key] for key in ("name", "large_ms", "small_ms", "value")] for write in writes)
     return _table(["Write", "1 GiB, ms", "10 MiB, ms", "Ratio"], rows)
+
+
+def _table_peers(jobs: list[Figure]) -> str:
+    rows = ([job[key] for key in ("name", "table_ms", "lancedb_ms", "pgvector_ms", "value")] for job in jobs)
+    return _table(["Request", "tensorsift, ms", "LanceDB, ms", "pgvector, ms", "×"], rows)
+
+
+def _by_hand(searches: list[Figure]) -> str:
+    rows = (
+        [
+            own["name"].removeprefix("By hand: "),
+            own["table_ms"],
+            own["hand_ms"],
+            own["value"],
+            own["tcp_ms"] / own["tcp_hand_ms"],
+        ]
+        for own in searches
+    )
+    return _table(["Filter", "`search`, ms", "By hand, ms", "Ratio", "Ratio over TCP"], rows)
+
+
+def _table_writes(writes: list[Figure]) -> str:
+    rows = ([write[key] for key in ("name", "large_ms", "small_ms", "value")] for write in writes)
+    return _table(["Write", "1,000,000 rows, ms", "10,000 rows, ms", "Ratio"], rows)
 
 
 def _load(calls: list[Figure]) -> str:

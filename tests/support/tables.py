@@ -15,7 +15,9 @@ FILTERS = {
     "not year >= 2020": lambda row: row["year"] is not None and row["year"] < 2020,
     "year is None or 'red' in tags": lambda row: row["year"] is None or "red" in (row["tags"] or []),
     "title in words and 3 not in refs": lambda row: row["title"] in WORDS[1:5] and 3 not in row["refs"],
-    "title != 'red' and len(refs) > 1": lambda row: row["title"] not in ("red", None) and len(row["refs"]) > 1,
+    "title != 'red' and len(refs) > 1": lambda row: (
+        row["title"] not in ("red", None) and len(row["refs"]) > 1
+    ),
     "seen < '2020-01-20' and author != 2": lambda row: row["seen"].day < 20 and row["author"] != 2,
     "False": lambda row: False,
 }
@@ -53,15 +55,26 @@ class Model:
     def create(client, name, string_keys=False, **options):
         """Some of its columns learn their types from their first values."""
         columns = dict.fromkeys(["title", "tags", "refs", "year", "seen", "author", "owner"], ())
-        columns |= {"id": np.empty(0, str if string_keys else np.int64), "vec": np.empty((0, WIDTH), np.float32)}
+        columns |= {
+            "id": np.empty(0, str if string_keys else np.int64),
+            "vec": np.empty((0, WIDTH), np.float32),
+        }
         return client.create_table(name, columns, key="id", **options)
 
     def step(self):
-        requests = [self.upsert] * 3 + [self.update, self.delete_keys, self.delete_where, self.get, self.count]
+        requests = [self.upsert] * 3 + [
+            self.update,
+            self.delete_keys,
+            self.delete_where,
+            self.get,
+            self.count,
+        ]
         self._pick([*requests, self.search, self.search])()
 
     def check(self):
-        assert {key: row for key, row in contents(self.table).items() if row["owner"] == self.owner} == self.rows
+        assert {
+            key: row for key, row in contents(self.table).items() if row["owner"] == self.owner
+        } == self.rows
 
     def upsert(self):
         rows = [self._row(self._pick(self.keys)) for _ in range(self.rng.integers(1, 25))]
@@ -72,7 +85,9 @@ class Model:
     def update(self):
         if self.rows:
             names = ["id", *self._some(["title", "tags", "refs", "year", "vec"], 3)]
-            rows = [{name: self._row(key)[name] for name in names} for key in self._some(list(self.rows), 9, 1)]
+            rows = [
+                {name: self._row(key)[name] for name in names} for key in self._some(list(self.rows), 9, 1)
+            ]
             self.table.upsert(rows)
             for row in rows:
                 self.rows[row["id"]] = self.rows[row["id"]] | row
@@ -105,8 +120,16 @@ class Model:
         k, offset = int(self.rng.integers(8)), self._pick([0, 0, 2])
         excluded, boost = self._some(self.keys, 10), self._pick([None, "(year - 2020) / 2"])
         queries = self.rng.integers(-9, 10, (self._pick([1, 1, 3]), WIDTH))
-        options |= {"metric": metric, "group_by": group, "offset": offset, "exclude": excluded, "boost": boost}
-        results = self.table.search(queries[0] if len(queries) == 1 else queries, k, columns=self.table.columns, **options)
+        options |= {
+            "metric": metric,
+            "group_by": group,
+            "offset": offset,
+            "exclude": excluded,
+            "boost": boost,
+        }
+        results = self.table.search(
+            queries[0] if len(queries) == 1 else queries, k, columns=self.table.columns, **options
+        )
         sign = -1 if metric == "l2" else 1
 
         def score(row, query):

@@ -21,6 +21,17 @@ from tensorsift_server.store.latches import Reader
 Sink: TypeAlias = Callable[[memoryview | bytes], Awaitable[None]]
 
 
+class RowWrite(NamedTuple):
+    """New values for some rows of a stored tensor, in its dtype. There is at least one element.
+
+    The tensor is taken as rows of as many elements as each of `values` has, whatever its own shape.
+    """
+
+    #: Sorted, distinct int64s. Those past the tensor's end continue it, with no gap.
+    positions: Array
+    values: Array
+
+
 @dataclass(slots=True)
 class Call:
     """A program to run for a request, with its inputs and options."""
@@ -43,6 +54,8 @@ class Call:
     notes: Mapping[str, bytes | None] = field(default_factory=dict)
     #: For a program that stands for another request: makes that request's receipt, from the call's response.
     make_receipt: Callable[[service_pb2.RunResponse], Receipt] | None = None
+    #: If there are any, the program only stores each of these unsharded names as it is, and does not run.
+    row_writes: Mapping[str, RowWrite] = field(default_factory=dict)
     #: Whether the server made the program, and so its writes need no `Guard`.
     is_trusted: bool = False
 

@@ -9,6 +9,7 @@ from tensorsift.v1 import service_pb2
 from tensorsift_server.device.placement import DevicePool
 from tensorsift_server.execute.call import Call, Result, Sink
 from tensorsift_server.execute.engine import Engine
+from tensorsift_server.execute.row_writes import patch_rows
 from tensorsift_server.execute.transaction import Guard, Transaction
 from tensorsift_server.store.derived_builder import DerivedBuilder
 from tensorsift_server.store.store import Store
@@ -66,10 +67,13 @@ class LocalExecutor:
     async def perform(self, transaction: Transaction) -> Result | None:
         """Compute and commit a call whose transaction has its snapshot. See `Transaction.run`."""
         call, snapshot = transaction.call, transaction.snapshot
-        plan = await self.engine.plan(call, snapshot)
-        if not transaction.may_hold(self.engine.held_traffic(call, plan, snapshot)):
-            return None
-        outcome = await self.engine.run(call, plan, snapshot, transaction.reader)
+        if call.row_writes:
+            outcome = await patch_rows(call, snapshot, self.pool.host)
+        else:
+            plan = await self.engine.plan(call, snapshot)
+            if not transaction.may_hold(self.engine.held_traffic(call, plan, snapshot)):
+                return None
+            outcome = await self.engine.run(call, plan, snapshot, transaction.reader)
         result = transaction.make_result(outcome)
         if call.program.writes or call.program.deletes:
             try:

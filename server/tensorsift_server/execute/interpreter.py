@@ -139,7 +139,7 @@ class Interpreter:
         for number, step in enumerate(plan.steps):
             may_park = number >= plan.parks_from
             if step.node.op.count_rows and (rows := self._rows_beyond_estimate(step)):
-                counted[step.node.position] = rows
+                counted[step.node.position], is_sliced = rows, True
                 self._allow_parking(may_park)
                 yield Underestimated(traffic.stages_given(plan, counted))
                 self._allow_parking(False)

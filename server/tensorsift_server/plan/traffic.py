@@ -24,7 +24,9 @@ def estimate(plan: Plan) -> None:
     """Set the plan's estimates, and `parks_from`, which depends on its sizes too."""
     _estimate_by_bounds(plan)
     if any(map(assumed_rows, plan.steps)):
-        plan.stage_traffic = stages_given(plan, {})
+        narrowed = _narrowed(plan, {})
+        plan.traffic, plan.held_traffic = narrowed.traffic, narrowed.held_traffic
+        plan.stage_traffic = narrowed.stage_traffic
 
 
 def assumed_rows(step: Step) -> int:
@@ -38,19 +40,30 @@ def assumed_rows(step: Step) -> int:
 
 def stages_given(plan: Plan, counted: Mapping[int, int]) -> list[int]:
     """The traffic of each stage, given the rows of some such results, by their nodes' positions."""
+    return _narrowed(plan, counted).stage_traffic
+
+
+def with_rows(step: Step, counted: int = 0) -> Step:
+    """The step, with a loose bound on its result's rows replaced by their count, or by the assumption."""
+    if not (assumed := assumed_rows(step)):
+        return step
+    first, *others = step.types
+    return dataclasses.replace(
+        step, types=(Type(first.dtype, (Symbol(counted or assumed), *first.shape[1:])), *others)
+    )
+
+
+def _narrowed(plan: Plan, counted: Mapping[int, int]) -> Plan:
     narrowed = dataclasses.replace(plan, types=list(plan.types), steps=[])
     for step in plan.steps:
         with contextlib.suppress(Error):  # The assumption may not suit the program's other shapes.
             step = retyped_step(step, narrowed.types)
-        if assumed := assumed_rows(step):
-            first, *others = step.types
-            rows = Symbol(counted.get(step.node.position, assumed))
-            step = dataclasses.replace(step, types=(Type(first.dtype, (rows, *first.shape[1:])), *others))
+        step = with_rows(step, counted.get(step.node.position, 0))
         for slot, result in zip(step.node.outputs, step.types, strict=True):
             narrowed.types[slot] = result
         narrowed.steps.append(step)
     _estimate_by_bounds(narrowed)
-    return narrowed.stage_traffic
+    return narrowed
 
 
 def _estimate_by_bounds(plan: Plan) -> None:

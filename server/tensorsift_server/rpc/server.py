@@ -63,9 +63,11 @@ class Server:
         self._compiled = False
         self.serving: bool | None = None
         self._tasks: list[asyncio.Task[None]] = []
-        self._tables = Tables(executor)
-        services = Service(executor, access), TableService(self._tables, access)
-        self._routes = Routes(*services, self._health, self.admission, self.call_log)
+        service = Service(executor, access)
+        self._tables = Tables(executor, service.compiler)
+        self._routes = Routes(
+            service, TableService(self._tables, access), self._health, self.admission, self.call_log
+        )
         self._grpc.add_generic_rpc_handlers([self._routes])
         self.pipelines = self._routes.pipelines
         self._local: LocalListener | None = None

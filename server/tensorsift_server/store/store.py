@@ -18,7 +18,7 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Set
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Set
 from typing import NamedTuple
 
 from tensorsift import DataLoss, Unavailable
@@ -118,6 +118,11 @@ class Store:
             if not entry or entry.etag != etag or entry.view.buffer.address != address:
                 return False
         return True
+
+    def has_etags(self, etags: Mapping[str, str]) -> bool:
+        return all(
+            (entry := self.catalogue.find(name)) and entry.etag == etag for name, etag in etags.items()
+        )
 
     @contextlib.asynccontextmanager
     async def read(self, name: str) -> AsyncIterator[Entry]:

@@ -11,7 +11,7 @@ from tensorsift_server.execute.call import Call
 from tensorsift_server.store.catalogue import table_prefix_of_schema
 from tensorsift_server.store.entry import Entry
 from tensorsift_server.store.store import Store
-from tensorsift_server.tables.layout import SHARDED_PARTS, SPANS_OF_HEAP, Part, listed, schema_name
+from tensorsift_server.tables.layout import HEAPS, SHARDED_PARTS, TEXT_BLOCK, Part, listed, schema_name
 from tensorsift_server.tables.stored import SHARDS, TableCatalogue, read_schema
 
 
@@ -92,7 +92,12 @@ class TableGuard:
             and schema.tensors[name][0] is Part.VALUES
         ):
             before, after = self._catalogue.get(name).info(), new.info()
-            if (before.dtype, before.shape) == (after.dtype, after.shape) and new.expires is None:
+            is_moved = (before.device == SHARDS) != (after.device == SHARDS)
+            if (
+                (before.dtype, before.shape) == (after.dtype, after.shape)
+                and new.expires is None
+                and not is_moved
+            ):
                 return
         raise FailedPrecondition(
             "TABLE_TENSOR",
@@ -109,15 +114,17 @@ class TableGuard:
             raise _refusal(table, f"the call must also write {listed(sorted(lacking))}")
         if extra := written.keys() - schema.tensors:
             raise _refusal(table, f"its schema has no place for {listed(sorted(extra))}")
-        rows = written[schema.key_tensor].info().shape[:1]
+        key = written[schema.key_tensor].info()
         for name, (part, (dtype, row)) in schema.tensors.items():
             info = written[name].info()
-            shape = [*(info.shape[:1] if part in SPANS_OF_HEAP else rows), *row]
+            shape = [*(info.shape[:1] if part in HEAPS else key.shape[:1]), *row]
             if (DTYPE_OF[info.dtype], list(info.shape)) != (dtype, shape) or len(shape) == len(row):
                 given = f"{DTYPE_OF[info.dtype]}{list(info.shape)}"
                 raise _refusal(table, f"{quoted(name)} is {given}, and the schema needs {dtype}{shape}")
-            if info.device == SHARDS and part not in SHARDED_PARTS:
-                raise _refusal(table, f"{quoted(name)} cannot be sharded")
+            if part is Part.TEXT and shape[0] % TEXT_BLOCK:
+                raise _refusal(table, f"the length of {quoted(name)} must be a multiple of {TEXT_BLOCK}")
+            if (info.device == SHARDS) != (is_sharded := key.device == SHARDS and part in SHARDED_PARTS):
+                raise _refusal(table, f"{quoted(name)} {'must' if is_sharded else 'cannot'} be sharded")
 
     @staticmethod
     def _refuse_names_under(prefixes: tuple[str, ...], names: Iterable[str]) -> None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorsift import FailedPrecondition, InvalidArgument
-from tensorsift._shared.columns import LISTS, TERMINATOR, TIME_UNITS, Cells, ColumnType, Kind
+from tensorsift._shared.columns import LISTS, TERMINATOR, TEXTS, TIME_UNITS, Cells, ColumnType, Kind
 from tensorsift._shared.dtypes import CODE_OF, Array
 from tensorsift_server.errors import quoted
 from tensorsift_server.store.catalogue import SCHEMA_NAME
@@ -24,26 +24,28 @@ MAX_TABLE_NAME_BYTES, MAX_COLUMN_NAME_BYTES, MAX_ZONE_BYTES = 512, 256, 256
 MAX_SCHEMA_BYTES = 1 << 20
 MAX_LISTED = 20
 HASH_BYTES = 16
+#: Text is added in blocks of this many bytes, because a patch costs eight bytes more for each of its rows.
+TEXT_BLOCK = 64
 _BOOL, _UINT8, _INT64 = np.dtype(bool), np.dtype(np.uint8), np.dtype(np.int64)
 _HASHED_AT_ONCE = 1 << 20  # Bytes of text, each of whose strings becomes two Python objects.
 
 
 class Part(enum.StrEnum):
-    """One of a column's tensors."""
+    """A kind of tensor. The columns of text share the last two, and any other belongs to one column."""
 
     VALUES = "values"
     #: False where the row is null.
     VALID = "valid"
     HASHES = "hashes"
-    TEXT = "text"
-    TEXT_SPANS = "text-spans"
     #: Of lists: integers, or the hashes of strings.
     ITEMS = "items"
     ITEM_SPANS = "item-spans"
+    TEXT = "text"
+    TEXT_SPANS = "text-spans"
 
 
-#: A *heap* has runs in any order, some of them dead. Its *spans* have the start and length of each row's run.
-SPANS_OF_HEAP = {Part.TEXT: Part.TEXT_SPANS, Part.ITEMS: Part.ITEM_SPANS}
+#: A *heap* has runs in any order, some of them dead. Its *spans* have the start and length of each live one.
+HEAPS = frozenset([Part.TEXT, Part.ITEMS])
 #: The others stay on a cluster's gateway.
 SHARDED_PARTS = frozenset([Part.VALUES, Part.VALID, Part.HASHES])
 
@@ -55,7 +57,6 @@ class PartType(NamedTuple):
 
 
 _PAIRS = PartType(_INT64, (2,))
-_TEXT = {Part.TEXT: PartType(_UINT8), Part.TEXT_SPANS: _PAIRS}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,12 +70,12 @@ class Column:
 
     @functools.cached_property
     def parts(self) -> dict[Part, PartType]:
-        """Its tensors. The first is the one by which values are compared."""
+        """Its own tensors. The first is the one by which values are compared."""
         kind, dtype, shape, _ = self.type
         if kind is Kind.STRING:
-            parts = {Part.HASHES: _PAIRS, **_TEXT}
+            parts = {Part.HASHES: _PAIRS}
         elif kind is Kind.STRING_LIST:
-            parts = {Part.ITEMS: _PAIRS, Part.ITEM_SPANS: _PAIRS, **_TEXT}
+            parts = {Part.ITEMS: _PAIRS, Part.ITEM_SPANS: _PAIRS}
         elif kind in LISTS:
             parts = {Part.ITEMS: PartType(dtype), Part.ITEM_SPANS: _PAIRS}
         else:
@@ -105,24 +106,39 @@ class Schema:
     def tensor(self, column: Column, part: Part) -> str:
         return f"{self.table}/{part.value}/{column.name}"
 
+    @property
+    def text(self) -> str:
+        return f"{self.table}/{Part.TEXT.value}"
+
+    @property
+    def text_spans(self) -> str:
+        return f"{self.table}/{Part.TEXT_SPANS.value}"
+
+    @functools.cached_property
+    def text_slots(self) -> dict[str, int]:
+        """For each column of text, its position among a row's spans."""
+        names = [name for name, column in self.columns.items() if column.type.kind in TEXTS]
+        return {name: slot for slot, name in enumerate(names)}
+
     @functools.cached_property
     def tensors(self) -> dict[str, tuple[Part, PartType]]:
         """Every tensor but the schema's own, by name."""
-        return {
+        tensors = {
             self.tensor(column, part): (part, part_type)
             for column in self.columns.values()
             for part, part_type in column.parts.items()
         }
+        if self.text_slots:
+            tensors[self.text] = Part.TEXT, PartType(_UINT8)
+            tensors[self.text_spans] = Part.TEXT_SPANS, PartType(_INT64, (len(self.text_slots), 2))
+        return tensors
 
     @functools.cached_property
     def heaps(self) -> dict[str, str]:
         """The name of each heap, and of its spans."""
-        return {
-            self.tensor(column, heap): self.tensor(column, spans)
-            for column in self.columns.values()
-            for heap, spans in SPANS_OF_HEAP.items()
-            if heap in column.parts
-        }
+        lists = [column for column in self.columns.values() if column.type.kind in LISTS]
+        heaps = {self.tensor(column, Part.ITEMS): self.tensor(column, Part.ITEM_SPANS) for column in lists}
+        return heaps | {self.text: self.text_spans} if self.text_slots else heaps
 
     def column(self, name: str) -> Column:
         if name not in self.columns:
@@ -136,6 +152,10 @@ class Schema:
         check_column_count(len(self.columns))
         for name, column in self.columns.items():
             _check_name("a column", name, MAX_COLUMN_NAME_BYTES)
+            if 0 in column.type.shape:
+                raise InvalidArgument(
+                    "SHAPE_MISMATCH", f"column {quoted(name)} holds {column.type}, which has no elements"
+                )
             if len(column.type.zone.encode()) > MAX_ZONE_BYTES:
                 raise InvalidArgument("BAD_NAME", f"the time zone of column {quoted(name)} is too long")
         kind, dtype, shape, _ = own = self.column(self.key).type
@@ -222,12 +242,13 @@ def hashes_of(text: Array) -> Array:
     while start < len(data):
         stop = data.find(TERMINATOR, start + _HASHED_AT_ONCE) + 1 or len(data)
         strings, start = data[start : stop - 1].split(TERMINATOR), stop
-        digests.append(b"".join([blake2b(string, digest_size=HASH_BYTES).digest() for string in strings]))
+        distinct = {string: blake2b(string, digest_size=HASH_BYTES).digest() for string in set(strings)}
+        digests.append(b"".join(map(distinct.__getitem__, strings)))
     return np.frombuffer(b"".join(digests), _INT64).reshape(-1, 2)
 
 
 def compared_values(cells: Cells) -> Array:
     """What `Column.compared_part` holds for these cells."""
-    if cells.type.kind in (Kind.STRING, Kind.STRING_LIST):
+    if cells.type.kind in TEXTS:
         return hashes_of(cells.values)
     return cells.values.view(_INT64) if cells.type.kind is Kind.TIMESTAMP else cells.values

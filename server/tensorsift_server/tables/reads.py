@@ -27,11 +27,13 @@ def get_rows(schema: Schema, request: pb.GetRowsRequest, reply: ReplyFormat) -> 
     keys, columns = read_column(request.keys, "keys"), columns_wanted(schema, request)
     wanted, possible = comparable_keys(schema, keys)
     rows = ts.index_of(ts.Value(schema.key_tensor), wanted)
-    found, *outputs = yield Step([rows != NO_INDEX, *selection.outputs_for(schema, columns, rows, 0)], reply)
-    if not (found := found & possible).all():
-        others = f", or {missing - 1} more of the keys" if (missing := int((~found).sum())) > 1 else ""
-        key = f"{fit.shown(keys, int(found.argmin()))}, which is keys[{found.argmin()}]"
-        raise NotFound("NO_SUCH_KEY", f"table {quoted(schema.table)} has no row with the key {key}{others}")
+    found, *outputs = yield Step([rows, *selection.outputs_for(schema, columns, rows, may_lack=True)], reply)
+    if (is_missing := (found == NO_INDEX) | ~possible).any():
+        first, others = int(is_missing.argmax()), int(is_missing.sum()) - 1
+        problem = (
+            f"table {quoted(schema.table)} has no row with the key {fit.shown(keys, first)}, keys[{first}]"
+        )
+        raise NotFound("NO_SUCH_KEY", problem + f", and lacks {others} more of them" * (others > 0))
     selection.write_columns(
         selection.cells_from(columns, iter(outputs)), response := pb.GetRowsResponse(), request.readable
     )

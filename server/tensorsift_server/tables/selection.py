@@ -1,16 +1,18 @@
 """Reads chosen rows of chosen columns: the outputs that a program needs, and the cells that they give."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 import tensorsift as ts
 from tensorsift._shared.columns import LISTS, TERMINATOR, TEXTS, Cells, Kind
-from tensorsift._shared.dtypes import Array
+from tensorsift._shared.dtypes import CODE_OF, Array
 from tensorsift.v1 import table_pb2 as pb
 from tensorsift_server.execute.readable import extend_readable
-from tensorsift_server.tables.layout import SPANS_OF_HEAP, Column, Part, Schema
+from tensorsift_server.tables.layout import Column, Part, Schema
+
+_ZEROS = {dtype: np.zeros((), dtype) for dtype in CODE_OF}
 
 
 def chosen_columns(schema: Schema, names: Iterable[str] | None) -> list[Column]:
@@ -20,49 +22,69 @@ def chosen_columns(schema: Schema, names: Iterable[str] | None) -> list[Column]:
     return [schema.column(name) for name in dict.fromkeys([schema.key, *names])]
 
 
-def heap_of(column: Column) -> Part | None:
-    """The heap that has the column's values, if any does."""
-    return Part.TEXT if column.type.kind in TEXTS else Part.ITEMS if column.type.kind in LISTS else None
-
-
 def outputs_for(
-    schema: Schema, columns: Iterable[Column], rows: ts.Value, fill: int | None = None
+    schema: Schema, columns: Sequence[Column], rows: ts.Value, may_lack: bool = False
 ) -> list[ts.Value]:
-    """With a `fill` of 0, a row may be the index of a missing key."""
+    """With `may_lack`, a row may be the index of a missing key, and then gives zeros."""
+
+    def taken(tensor: str) -> ts.Value:
+        fill = _ZEROS[schema.tensors[tensor][1].dtype] if may_lack else None
+        return ts.gather(ts.Value(tensor), rows, fill=fill)
+
     outputs: list[ts.Value] = []
+    if slots := [schema.text_slots[column.name] for column in columns if column.type.kind in TEXTS]:
+        spans = taken(schema.text_spans)
+        if len(slots) == 1:
+            starts, lengths = spans[:, slots[0], 0], spans[:, slots[0], 1]
+        else:  # A column at a time.
+            spans = (
+                spans.T if slots == list(schema.text_slots.values()) else spans.T[:, np.array(slots)]
+            ).reshape(2, -1)
+            starts, lengths = spans[0], spans[1]
+        outputs += ts.gather_ragged(ts.Value(schema.text), starts, lengths)
     for column in columns:
-        heap = heap_of(column)
-        taken = ts.gather(
-            ts.Value(schema.tensor(column, SPANS_OF_HEAP[heap] if heap else Part.VALUES)), rows, fill=fill
-        )
-        outputs += (
-            ts.gather_ragged(ts.Value(schema.tensor(column, heap)), taken[:, 0], taken[:, 1])
-            if heap
-            else [taken]
-        )
+        if Part.VALUES in column.parts:
+            outputs.append(taken(schema.tensor(column, Part.VALUES)))
+        elif column.type.kind not in TEXTS:
+            spans = taken(schema.tensor(column, Part.ITEM_SPANS))
+            outputs += ts.gather_ragged(ts.Value(schema.tensor(column, Part.ITEMS)), spans[:, 0], spans[:, 1])
         if column.nullable:
-            outputs.append(ts.gather(ts.Value(schema.tensor(column, Part.VALID)), rows, fill=fill))
+            outputs.append(taken(schema.tensor(column, Part.VALID)))
     return outputs
 
 
-def cells_from(columns: Iterable[Column], outputs: Iterator[Array]) -> Iterator[Cells]:
+def cells_from(columns: Sequence[Column], outputs: Iterator[Array]) -> Iterator[Cells]:
     """The cells of the arrays that `outputs_for` asked for."""
+    text_columns = sum(column.type.kind in TEXTS for column in columns)
+    texts = _split_text(next(outputs), next(outputs), text_columns) if text_columns else iter(())
     for column in columns:
-        kind, values, lengths = column.type.kind, next(outputs), None
-        starts = next(outputs) if heap_of(column) else values
-        if kind is Kind.STRING_LIST:
-            terminators = np.flatnonzero(values == TERMINATOR[0])
-            lengths = np.diff(terminators.searchsorted(starts), append=len(terminators))
-        elif kind in LISTS:
-            lengths = np.diff(starts, append=len(values))
-        elif (
-            kind is Kind.STRING and column.nullable
-        ):  # A row from before the column's first value has no text.
-            values = np.insert(values, starts[np.diff(starts, append=len(values)) == 0], TERMINATOR[0])
-        elif kind is Kind.TIMESTAMP:
-            values = values.view(column.type.dtype)
+        kind, lengths = column.type.kind, None
+        if Part.VALUES in column.parts:
+            values = next(outputs).view(column.type.dtype)
+            count = len(values)
+        else:
+            values, bounds = (
+                next(texts)
+                if kind in TEXTS
+                else (items := next(outputs), np.append(next(outputs), len(items)))
+            )
+            if kind is Kind.STRING_LIST:
+                bounds = np.flatnonzero(values == TERMINATOR[0]).searchsorted(bounds)
+            count = len(bounds) - 1
+            if kind in LISTS:
+                lengths = bounds[1:] - bounds[:-1]
+            elif column.nullable:  # A row from before the column's first value has no text at all.
+                values = np.insert(values, bounds[1:][bounds[1:] == bounds[:-1]], TERMINATOR[0])
         nulls = next(outputs).view(np.uint8) == 0 if column.nullable else None
-        yield Cells(column.name, column.type, len(starts), values, lengths, nulls)
+        yield Cells(column.name, column.type, count, values, lengths, nulls)
+
+
+def _split_text(text: Array, starts: Array, columns: int) -> Iterator[tuple[Array, Array]]:
+    """Each column's text, and the bounds of its rows in that."""
+    bounds, rows = np.concatenate([starts, [len(text)]]), len(starts) // columns
+    for number in range(columns):
+        own = bounds[number * rows : (number + 1) * rows + 1]
+        yield text[own[0] : own[-1]], own - own[0]
 
 
 def write_columns(columns: Iterable[Cells], response: Any, readable: bool) -> None:

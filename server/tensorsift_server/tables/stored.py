@@ -35,6 +35,10 @@ class StoredTable(NamedTuple):
     def rows(self) -> int:
         return self.lengths.get(self.schema.key_tensor, 0)
 
+    @property
+    def is_sharded(self) -> bool:
+        return self.device == SHARDS
+
 
 class TableCatalogue:
     """Finds tables in the store, and caches their schemas. Not thread-safe: use it from the event loop."""
@@ -63,11 +67,11 @@ class TableCatalogue:
 
     def find(self, table: str) -> StoredTable:
         schema, etags = self.schema(table)
-        infos = {name: self._store.catalogue.get(name).info() for name in (schema.key_tensor, *schema.heaps)}
-        lengths = dict.fromkeys(schema.tensors, infos[schema.key_tensor].shape[0])
-        for name, info in infos.items():
-            etags[name], lengths[name] = info.etag, info.shape[0]
-        return StoredTable(schema, lengths, etags, infos[schema.key_tensor].device)
+        key = self._store.catalogue.get(schema.key_tensor).info()
+        lengths, etags[key.name] = dict.fromkeys(schema.tensors, key.shape[0]), key.etag
+        for heap in map(self._store.catalogue.get, schema.heaps):
+            etags[heap.name], lengths[heap.name] = heap.etag, heap.view.shape[0]
+        return StoredTable(schema, lengths, etags, key.device)
 
     def describe(self, table: str) -> table_pb2.TableInfo:
         schema, _ = self.schema(table)

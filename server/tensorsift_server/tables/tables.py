@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 import itertools
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -13,6 +14,7 @@ import cachetools
 from tensorsift import Conflict, Error, NotFound
 from tensorsift.v1 import table_pb2 as pb
 from tensorsift_server.errors import clear_frames, quoted
+from tensorsift_server.execute.compiled.plan import Compiler
 from tensorsift_server.execute.executor import Executor
 from tensorsift_server.execute.request import Request
 from tensorsift_server.execute.transaction import recorded_reply
@@ -37,10 +39,11 @@ class Tables:
     changed meanwhile, the request starts again.
     """
 
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: Executor, compiler: Compiler) -> None:
         self.executor, self._store = executor, executor.store
         self.catalogue = TableCatalogue(executor.store)
         executor.guard = self._guard = TableGuard(executor.store, self.catalogue)
+        self._run = functools.partial(Run, executor, compiler)
         self._locks = NameLocks()
         self._churn: cachetools.LRUCache[str, compaction.Churn] = cachetools.LRUCache(MAX_TRACKED)
         self._compactions: dict[str, asyncio.Task[None]] = {}
@@ -57,7 +60,7 @@ class Tables:
         while True:
             schema, etags = self.catalogue.schema(name)
             with _unless_stale():
-                return await Run(self.executor, request, etags).complete(
+                return await self._run(request, etags).complete(
                     operation(schema), is_large or len(schema.columns) > WIDE_COLUMNS
                 )
 
@@ -68,7 +71,7 @@ class Tables:
             if recorded is not None:
                 return pb.CreateTableResponse.FromString(recorded)
             self._guard.check_unused(name)
-            return await Run(self.executor, request, {}, retry).complete(operation, is_large)
+            return await self._run(request, {}, retry).complete(operation, is_large)
 
     async def drop(self, request: Request, name: str, retry: Retry | None) -> Any:
         """This does not read the schema, so a damaged table can be dropped."""
@@ -81,9 +84,7 @@ class Tables:
                 )
                 del schema
                 with _unless_stale():
-                    return await Run(self.executor, request, etags, retry).complete(
-                        writes.drop_table(names), False
-                    )
+                    return await self._run(request, etags, retry).complete(writes.drop_table(names), False)
         return pb.DropTableResponse()
 
     async def write(
@@ -100,7 +101,7 @@ class Tables:
             while recorded is None:
                 table = self.catalogue.find(name)
                 with _unless_stale():
-                    run = Run(self.executor, request, table.etags, retry)
+                    run = self._run(request, table.etags, retry)
                     reply = await run.complete(
                         operation(table), is_large or len(table.schema.columns) > WIDE_COLUMNS
                     )
@@ -129,7 +130,7 @@ class Tables:
     def _note_change(self, before: StoredTable, rows: int) -> None:
         """Start a compaction if one may be due. Only the table's later writes wait for it."""
         name = before.schema.table
-        if not rows or not before.schema.heaps or name in self._compactions:
+        if not before.schema.heaps or name in self._compactions:
             return
         if churn := self._churn.get(name):
             churn.rows += rows
@@ -141,17 +142,9 @@ class Tables:
         request = Request(self.executor.pool.host.memory, trace)
         try:
             async with self._writing(request, name, None):
-                table, wasteful = self.catalogue.find(name), list[str]()
+                table, (_, etags) = self.catalogue.find(name), self.catalogue.schema(name)
                 self._churn[name] = compaction.Churn(compaction.heap_items(table))
-                await Run(self.executor, request, table.etags).complete(
-                    compaction.find_wasteful(table, wasteful), False
-                )
-                for heap in wasteful:
-                    schema, etags = self.catalogue.schema(name)
-                    if schema is table.schema:
-                        await Run(self.executor, request, etags).complete(
-                            compaction.compact(heap, schema.heaps[heap]), False
-                        )
+                await self._run(request, etags).complete(compaction.compact(table), False)
                 self._churn[name] = compaction.Churn(compaction.heap_items(self.catalogue.find(name)))
         except (NotFound, Conflict):
             pass  # The table has been dropped or replaced.

@@ -26,7 +26,7 @@ Relation: TypeAlias = Callable[[Any, Any], Any]
 BOOL, FLOAT = ColumnType(Kind.NUMBER, np.dtype(bool)), ColumnType(Kind.NUMBER, np.dtype(np.float64))
 _INTEGER, _STRING = ColumnType(Kind.NUMBER), ColumnType(Kind.STRING)
 _MOMENT = ColumnType(Kind.TIMESTAMP, NANOSECONDS)
-FEW_STRINGS = 2  # Comparing with each of these is faster than a look-up.
+FEW_STRINGS = 5  # Comparing with each of these is faster than a look-up.
 _MIRRORED = {
     operator.lt: operator.gt,
     operator.le: operator.ge,
@@ -289,8 +289,8 @@ def overlapping(lists: Term, wanted: Term) -> Term:
     if isinstance(matches, bool):
         return Term(BOOL, False, lists.valid)
     before = ts.cumsum(ts.concat([[False], matches]))  # How many items match, before each position.
-    starts = lists.spans[:, 0]
-    return Term(BOOL, ts.gather(before, starts + lists.spans[:, 1]) > ts.gather(before, starts), lists.valid)
+    at_bounds = ts.gather(before, ts.cumsum(lists.spans, 1))
+    return Term(BOOL, at_bounds[:, 1] > at_bounds[:, 0], lists.valid)
 
 
 def among(values: ts.Value, own: ColumnType, wanted: Cells, what: str) -> Mask:

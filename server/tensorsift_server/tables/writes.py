@@ -1,6 +1,7 @@
 """The operations that write. Each runs under its table's write lock, and commits one program."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,13 @@ from tensorsift._shared.dtypes import Array
 from tensorsift.v1 import service_pb2
 from tensorsift.v1 import table_pb2 as pb
 from tensorsift_kernels.backend import NO_INDEX
+from tensorsift_server.execute.call import RowWrite
 from tensorsift_server.tables import fit
 from tensorsift_server.tables.decode import read_column, read_params
 from tensorsift_server.tables.expressions import compile_filter
 from tensorsift_server.tables.layout import (
     SHARDED_PARTS,
-    SPANS_OF_HEAP,
-    Column,
+    TEXT_BLOCK,
     Part,
     Schema,
     compared_values,
@@ -26,15 +27,13 @@ from tensorsift_server.tables.layout import (
 )
 from tensorsift_server.tables.reads import comparable_keys
 from tensorsift_server.tables.runner import Operation, Step
-from tensorsift_server.tables.stored import SHARDS, StoredTable, describe
+from tensorsift_server.tables.stored import StoredTable, describe
 
 
 def create_table(request: pb.CreateTableRequest, columns: Sequence[Cells]) -> Operation:
     schema, given = fit.fit_rows(fit.new_schema(request.table, request.key, columns), columns, 0)
     given, keys = _last_of_each_key(schema, given)
-    values = {schema_name(schema.table): schema.encode()}
-    for name, cells in given.items():
-        values |= _arrays(schema, schema.columns[name], cells, {}, keys if name == schema.key else None)
+    values = {schema_name(schema.table): schema.encode(), **_arrays(schema, given.values(), keys, {})}
 
     def make_reply(response: service_pb2.RunResponse) -> pb.CreateTableResponse:
         return pb.CreateTableResponse(table=describe(schema, {info.name: info for info in response.writes}))
@@ -49,63 +48,85 @@ def create_table(request: pb.CreateTableRequest, columns: Sequence[Cells]) -> Op
 
 
 def upsert_rows(table: StoredTable, columns: Sequence[Cells]) -> Operation:
-    """Look the keys up, and then write.
+    """Look the keys up, and then write. The table's lock keeps the rows where they are in between.
 
-    The lock keeps the rows where they are in between. Knowing them, the second program needs at most two ops
-    for each tensor, and does not touch the keys unless some are new.
+    So the rows' places are known here, and most upserts are committed as they are, with nothing to compute.
     """
     schema, all_rows = fit.fit_rows(table.schema, columns, table.rows)
     given, keys = _last_of_each_key(schema, all_rows)
     rows = np.full(len(keys), NO_INDEX)
     if table.rows and len(keys):
-        (rows,) = yield Step([ts.index_of(ts.Value(schema.key_tensor), keys)])
-    is_new, is_old = rows == NO_INDEX, rows != NO_INDEX
-    inserted, old_rows = int(is_new.sum()), rows[is_old]
-    reply = pb.UpsertRowsResponse(inserted=inserted, updated=len(old_rows))
+        (found,) = yield Step([ts.index_of(ts.Value(schema.key_tensor), keys)])
+        rows[:] = found
+    is_new = rows == NO_INDEX
+    inserted = int(np.count_nonzero(is_new))
     if inserted and (absent := next((name for name in schema.columns if name not in given), None)):
         first = int(is_new.argmax())
         row = np.flatnonzero(_is_last(compared_values(all_rows[schema.key])))[first]
         problem = f"the key {fit.shown(given[schema.key], first)} is new, so its row needs every column"
         raise bad_cell("MISSING_COLUMN", absent, row, f"{problem}; give None for a null")
-    kept = {
-        name: length
-        for name, length in table.lengths.items()
-        if schema.tensors.get(name) == table.schema.tensors[name]
-    }
-    values = _added_tensors(table, schema, kept)
-    for name, cells in given.items():
-        column, is_key = schema.columns[name], name == schema.key
-        if not cells.count or (is_key and not inserted):
-            continue
-        arrays = (
-            _arrays(schema, column, cells.filtered(is_new), kept, keys[is_new])
-            if is_key
-            else _arrays(schema, column, cells, kept)
-        )
-        for tensor, array in arrays.items():
-            value = values.get(tensor, ts.Value(tensor))
-            if is_key or tensor in schema.heaps or not table.rows or not len(old_rows):
-                added = array
-            else:
-                value, added = (
-                    ts.scatter(value, old_rows, array[is_old] if inserted else array),
-                    array[is_new],
-                )
-            if len(added):
-                is_empty = not (kept.get(tensor) if tensor in schema.heaps else table.rows)
-                values[tensor] = added if is_empty else ts.concat([value, added])
-            elif added is not array:
-                values[tensor] = value
-    if not values:
-        return reply
-    is_changed, is_sharded = schema is not table.schema, table.device == SHARDS
-    yield Step(
-        writes=_writes(schema, values, is_sharded),
+    rows[is_new] = appended = np.arange(table.rows, table.rows + inserted)
+    kept = table.lengths
+    if is_changed := schema is not table.schema:
+        kept = {name: kept[name] for name in kept if schema.tensors.get(name) == table.schema.tensors[name]}
+    # Keys that are all there already need no write, not even of their text.
+    written = [cells for name, cells in given.items() if inserted or name != schema.key]
+    order = rows.argsort() if inserted < len(rows) else slice(None)
+    writes, rows = {}, rows[order]
+    for name, array in _arrays(schema, written, keys, kept).items():
+        if name == schema.text:
+            blocks = array.reshape(-1, TEXT_BLOCK)
+            writes[name] = RowWrite(np.arange(len(blocks)) + kept.get(name, 0) // TEXT_BLOCK, blocks)
+        elif name in schema.heaps:
+            writes[name] = RowWrite(np.arange(len(array)) + kept.get(name, 0), array)
+        elif name == schema.key_tensor:
+            writes[name] = RowWrite(appended, array[is_new])
+        elif name == schema.text_spans and array.shape[1] < len(schema.text_slots):
+            slots = [slot for name, slot in schema.text_slots.items() if name in given and name != schema.key]
+            writes[name] = RowWrite(
+                (rows[:, None] * len(schema.text_slots) + slots).reshape(-1), array[order].reshape(-1, 2)
+            )
+        else:
+            writes[name] = RowWrite(rows, array[order])
+    writes = {name: write for name, write in writes.items() if len(write.positions)}
+    reply = pb.UpsertRowsResponse(inserted=inserted, updated=len(rows) - inserted)
+    if is_changed or (writes and (table.is_sharded or not table.rows)):
+        yield _write_by_program(table, schema, kept, writes)._replace(make_reply=lambda _: reply)
+    elif writes:
+        yield Step(row_writes=writes, make_reply=lambda _: reply)
+    return reply
+
+
+def _write_by_program(
+    table: StoredTable, schema: Schema, kept: Mapping[str, int], writes: Mapping[str, RowWrite]
+) -> Step:
+    """Make the writes by ops, and change the table to `schema`, whose `kept` tensors exist already."""
+    values: dict[str, Any] = {} if schema is table.schema else {schema_name(schema.table): schema.encode()}
+    for name, (part, (dtype, row)) in schema.tensors.items():
+        length = kept.get(name, 0 if name in schema.heaps else table.rows)
+        value: Any = ts.Value(name)
+        if name not in kept:
+            value = values[name] = ts.full((length, *row), part is Part.VALID, dtype)
+            if part is Part.TEXT_SPANS and (slots := table.schema.text_slots):
+                moved = np.array([schema.text_slots[column] for column in slots])
+                value = values[name] = ts.scatter(value, moved, ts.Value(name), axis=1)
+        if write := writes.get(name):
+            own_row = write.values.shape[1:]
+            count = length * math.prod(row) // math.prod(own_row)
+            value, old = (
+                value if own_row == row else value.reshape(-1, *own_row),
+                write.positions.searchsorted(count),
+            )
+            if old:
+                value = ts.scatter(value, write.positions[:old], write.values[:old])
+            if old < len(write.positions):
+                value = ts.concat([value, write.values[old:]]) if count else write.values
+            values[name] = value if own_row == row else value.reshape(-1, *row)
+    return Step(
+        writes=_writes(schema, values, table.is_sharded),
         deletes=[name for name in table.lengths if name not in schema.tensors],
-        device=table.device if is_changed and not is_sharded else "",
-        make_reply=lambda _: reply,
+        device="" if table.is_sharded else table.device,
     )
-    return None
 
 
 def delete_rows(table: StoredTable, request: pb.DeleteRowsRequest) -> Operation:
@@ -136,7 +157,7 @@ def delete_rows(table: StoredTable, request: pb.DeleteRowsRequest) -> Operation:
     def make_reply(response: service_pb2.RunResponse) -> pb.DeleteRowsResponse:
         return pb.DeleteRowsResponse(deleted=table.rows - response.writes[0].shape[0])
 
-    yield Step(writes=_writes(schema, values, table.device == SHARDS), make_reply=make_reply)
+    yield Step(writes=_writes(schema, values, table.is_sharded), make_reply=make_reply)
     return None
 
 
@@ -163,33 +184,44 @@ def _is_last(keys: Array) -> Array:
 
 
 def _arrays(
-    schema: Schema, column: Column, cells: Cells, lengths: Mapping[str, int], compared: Array | None = None
+    schema: Schema, columns: Iterable[Cells], keys: Array, lengths: Mapping[str, int]
 ) -> dict[str, Array]:
-    """What each of the column's tensors holds for these cells, after heaps of those lengths."""
-    arrays = {column.compared_part: compared_values(cells) if compared is None else compared}
-    if column.nullable:
-        arrays[Part.VALID] = ~cells.is_null()
-    for heap, spans in SPANS_OF_HEAP.items():
-        if heap in column.parts:
-            arrays.setdefault(heap, cells.values)
-            sizes = np.diff(cells.bounds()) if heap is Part.TEXT else cells.lengths
-            assert sizes is not None
-            starts = sizes.cumsum() - sizes + lengths.get(schema.tensor(column, heap), 0)
-            arrays[spans] = np.stack([starts, sizes], 1)
-    return {schema.tensor(column, part): array for part, array in arrays.items()}
-
-
-def _added_tensors(table: StoredTable, schema: Schema, kept: Mapping[str, int]) -> dict[str, Any]:
-    """The schema if it has changed, and the tensors that it adds, filled in for the stored rows."""
-    if schema is table.schema:
-        return {}
-    values: dict[str, Any] = {schema_name(schema.table): schema.encode()}
-    for name, (part, (dtype, row)) in schema.tensors.items():
-        if name not in kept:
-            values[name] = ts.full(
-                (0 if name in schema.heaps else table.rows, *row), part is Part.VALID, dtype
+    """What each tensor holds for these cells, whose runs are to follow heaps of those lengths."""
+    arrays, texts = {}, {}
+    for cells in columns:
+        column = schema.columns[cells.name]
+        arrays[schema.tensor(column, column.compared_part)] = (
+            keys if cells.name == schema.key else compared_values(cells)
+        )
+        if column.nullable:
+            arrays[schema.tensor(column, Part.VALID)] = ~cells.is_null()
+        if (sizes := cells.lengths) is not None:
+            spans = arrays[schema.tensor(column, Part.ITEM_SPANS)] = np.empty((cells.count, 2), np.int64)
+            spans[:, 0], spans[:, 1] = (
+                sizes.cumsum() - sizes + lengths.get(schema.tensor(column, Part.ITEMS), 0),
+                sizes,
             )
-    return values
+        if cells.name in schema.text_slots:
+            texts[schema.text_slots[cells.name]] = cells
+    if texts:
+        size, start, before = (
+            sum(cells.values.size for cells in texts.values()),
+            0,
+            lengths.get(schema.text, 0),
+        )
+        text, spans = (
+            np.zeros(size + -size % TEXT_BLOCK, np.uint8),
+            np.empty((len(keys), len(texts), 2), np.int64),
+        )
+        for number, (_, cells) in enumerate(sorted(texts.items())):
+            bounds, text[start : start + cells.values.size] = cells.bounds(), cells.values
+            spans[:, number, 0], spans[:, number, 1] = (
+                bounds[:-1] + (before + start),
+                bounds[1:] - bounds[:-1],
+            )
+            start += cells.values.size
+        arrays[schema.text], arrays[schema.text_spans] = text, spans
+    return arrays
 
 
 def _writes(schema: Schema, values: Mapping[str, Any], sharded: bool) -> dict[str, tuple[Any, bool]]:

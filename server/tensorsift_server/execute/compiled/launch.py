@@ -79,13 +79,14 @@ class StepLaunch:
         slots = [slot for slot in self._step.operands if slot is not None]
         types = {slot: Type(values[slot].dtype, values[slot].shape) for slot in slots}
         step = retyped_step(self._step, types)
+        assumed = traffic.with_rows(step)  # If there are many more, the scratch buffer runs out.
         # Fusion may depend on whether a tensor is empty, and even a view is refused if it exceeds the budget.
-        if not all(map(max_elements, types.values())) or max(map(max_bytes, step.types)) > self._budget:
+        if not all(map(max_elements, types.values())) or max(map(max_bytes, assumed.types)) > self._budget:
             raise GiveUp
         if broadcasts_scores(step):
             raise GiveUp
         if len(self._typings) == TYPINGS:
             del self._typings[next(iter(self._typings))]
-        cost = traffic.STEP_BYTES + traffic.of_step(step, self._stored)
+        cost = traffic.STEP_BYTES + traffic.of_step(assumed, self._stored)
         typing = self._typings[shapes] = Results(step.types, step.wanted), cost
         return typing
