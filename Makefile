@@ -26,7 +26,7 @@ test-levels: $(VENV)/.test
 	$(BIN)/python -m tests.kernels.levels
 
 test-faults: $(VENV)/.test kernels
-	$(PYTEST) --full tests/service/faults
+	$(PYTEST) --full tests/service/faults tests/service/tables
 
 kernels: $(VENV)/.base
 	$(BIN)/tensorsift compile --device cpu
@@ -40,17 +40,20 @@ lint: $(VENV)/.lint check-generated
 
 test-cuda: $(VENV)/.test $(VENV)/.cuda
 	$(PYTEST) --backend ptx tests/kernels tests/cuda tests/service/conformance tests/service/test_boosts.py \
-		tests/service/test_key_index.py tests/service/test_snapshots.py tests/service/faults/test_devices.py
+		tests/service/test_key_index.py tests/service/test_snapshots.py tests/service/faults/test_devices.py \
+		tests/service/tables/test_model.py
 
 test-gpu: $(VENV)/.test $(VENV)/.cuda
 	$(PYTEST) --backend gpu tests/kernels tests/cuda tests/service/conformance tests/service/test_concurrency.py \
-		tests/service/test_boosts.py tests/service/test_key_index.py tests/service/test_snapshots.py tests/service/faults/test_devices.py
+		tests/service/test_boosts.py tests/service/test_key_index.py tests/service/test_snapshots.py tests/service/faults/test_devices.py \
+		tests/service/tables/test_model.py
 
 # The oldest version of each dependency that pyproject.toml allows. test-deploy does so for the SDK alone.
 test-lowest: .venv-lowest/.base
 	.venv-lowest/bin/tensorsift compile --device cpu
 	.venv-lowest/bin/python -m pytest $(addprefix tests/service/test_,$(LOWEST_SAMPLE)) \
-		$(addprefix tests/service/faults/test_,backup.py format.py load.py network.py)
+		$(addprefix tests/service/faults/test_,backup.py format.py load.py network.py) \
+		$(addprefix tests/service/tables/test_,cli.py requests.py)
 
 examples: $(VENV)/.test $(VENV)/.peers kernels
 	$(PYTEST) tests/examples

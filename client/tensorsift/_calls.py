@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from tensorsift._actions import Action, Pause, Pipelined, Reply, Stream, Unary
@@ -120,10 +120,13 @@ class Calls:
         device: str | None,
         request_id: str | None,
         timeout: float | None,
+        deletes: Sequence[str] = (),
     ) -> Call[list[Handle]]:
         """Commit `writes` together. Each is a name, a value and the result of `write_options`."""
         program = Program((), [_make_write(*write) for write in writes])
         fields = request_fields(True, etags, device, request_id)
+        if deletes:
+            fields["deletes"] = deletes
         written, _ = yield from self._run(program, fields, self.attempts(timeout, fields["request_id"]))
         return [Handle(info) for info in written]
 

@@ -202,9 +202,16 @@ def _from_items(name: str, items: list[Any]) -> Cells:
 
 
 def _from_moments(name: str, items: list[Any]) -> Cells:
-    zones = {str(item.tzinfo) for item in items if getattr(item, "tzinfo", None)}
+    zones = {_zone_name(item.tzinfo) for item in items if getattr(item, "tzinfo", None)}
     zone = zones.pop() if len(zones) == 1 else "UTC" if zones else ""
     return _timestamps(name, np.array([to_datetime64(item) for item in items]), zone)
+
+
+def _zone_name(zone: datetime.tzinfo) -> str:
+    """A name or an offset, as Arrow writes them."""
+    if isinstance(zone, datetime.timezone) and (offset := zone.utcoffset(None)):
+        return str(datetime.timezone(offset)).removeprefix("UTC")
+    return str(zone)
 
 
 def to_datetime64(moment: Any) -> np.datetime64:
@@ -218,13 +225,14 @@ def to_datetime64(moment: Any) -> np.datetime64:
 
 def _from_sequences(name: str, rows: list[Any]) -> Cells:
     """Lists of strings or of integers keep their lengths. Any other numbers must have one shape."""
-    if any(
+    are_lists = set(map(type, rows)) == {list}
+    if not are_lists and any(
         isinstance(row, np.ndarray) and (row.ndim != 1 or row.dtype.kind not in "iuOUT") and row.size
         for row in rows
     ):
         return _tensors(name, rows)
     lengths = np.array(list(map(len, rows)), np.int64)
-    ordered = (sorted(row, key=repr) if isinstance(row, Set) else row for row in rows)
+    ordered = rows if are_lists else (sorted(row, key=repr) if isinstance(row, Set) else row for row in rows)
     items = list(itertools.chain.from_iterable(ordered))
     types = set(map(type, items))
     if not items:
@@ -284,7 +292,7 @@ def _from_pandas(name: str, column: Any) -> Cells:
     if isinstance(dtype, np.dtype) and dtype.kind != "O":
         return _from_array_like(name, column.to_numpy())
     if hasattr(dtype, "tz"):
-        return _timestamps(name, column.to_numpy(f"M8[{dtype.unit}]"), str(dtype.tz))
+        return _timestamps(name, column.to_numpy(f"M8[{dtype.unit}]"), _zone_name(dtype.tz))
     nulls = np.asarray(column.isna())
     if hasattr(dtype, "numpy_dtype"):
         return _with_nulls(_numbers(name, column.to_numpy(dtype.numpy_dtype, na_value=0)), nulls)
@@ -315,7 +323,11 @@ def _from_arrow(name: str, column: Any) -> Cells:
     import pyarrow
 
     types, column = pyarrow.types, column.combine_chunks() if hasattr(column, "chunks") else column
-    column = column.dictionary_decode() if types.is_dictionary(column.type) else column
+    if types.is_dictionary(column.type):  # pyarrow cannot take from the string views that Polars writes.
+        values = column.dictionary
+        column = (values.cast("large_string") if str(values.type) == "string_view" else values).take(
+            column.indices
+        )
     own, nulls = column.type, column.is_null().to_numpy(zero_copy_only=False)
     if types.is_timestamp(own) or types.is_date(own):
         column = column.cast(pyarrow.date32(), safe=False) if types.is_date(own) else column

@@ -21,6 +21,7 @@ from tests.support.cases import CASES
 from tests.support.nodes import Nodes, wait_for_shards
 from tests.support.paths import PATHS, connect
 from tests.support.servers import COMMAND, wait_until
+from tests.support.tables import run_models
 
 SHARDS = 3
 MEMORY = 64 << 20
@@ -90,6 +91,15 @@ def test_sharded_and_plain_tensors_on_every_path(durable, c, rng, path):
                 ):
                     assert_same(array, wanted)
                 assert_same(client.run(small), expected)
+
+
+def test_a_sharded_table(c):
+    run_models(c, 1, 20, writers=2, sharded=True)
+    table = c.create_table(
+        "t", {"id": np.arange(4200), "vec": np.arange(4200.0)[:, None]}, key="id", sharded=True
+    )
+    assert table.delete(where="id < 1500 or id == 4198") == 1501
+    assert table.search([1], 3, metric="dot", exclude=[4197])["id"].tolist() == [4199, 4196, 4195]
 
 
 def test_conformance_cases(c):

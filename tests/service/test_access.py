@@ -19,7 +19,7 @@ from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 import tensorsift as ts
 from tensorsift._shared.status import from_call_error
 from tensorsift.v1 import service_pb2 as pb
-from tensorsift.v1 import tensor_pb2
+from tensorsift.v1 import table_pb2, tensor_pb2
 from tensorsift_server.cli.main import cli
 from tensorsift_server.cli.options import address
 from tensorsift_server.cli.serve import check_exposure
@@ -67,6 +67,21 @@ REQUESTS = {
     "GetTensor": lambda name: [(pb.GetTensorRequest(name=name), False)],
     "ListTensors": lambda name: [(pb.ListTensorsRequest(prefix=name), False)],
     "GetServerInfo": lambda name: [(pb.GetServerInfoRequest(), False)],
+}
+ROWS = [{"name": "id", "tensor": {"ints": [1]}}, {"name": "vec", "tensor": {"shape": [1, 1], "floats": [1]}}]
+#: For each RPC of TableService: its request's fields for a table, and whether it is a write.
+TABLE_REQUESTS = {
+    "CreateTable": (lambda name: {"table": name, "key": "id", "columns": ROWS}, True),
+    "GetTable": (lambda name: {"table": name}, False),
+    "ListTables": (lambda name: {"prefix": name}, False),
+    "DropTable": (lambda name: {"table": name}, True),
+    "UpsertRows": (lambda name: {"table": name, "columns": ROWS}, True),
+    "WriteStream": (lambda name: {"upsert": {"table": name, "columns": ROWS}, "total_rows": 1}, True),
+    "DeleteRows": (lambda name: {"table": name, "where": "True"}, True),
+    "GetRows": (lambda name: {"table": name, "keys": ROWS[0]}, False),
+    "ListRows": (lambda name: {"table": name}, False),
+    "CountRows": (lambda name: {"table": name}, False),
+    "SearchRows": (lambda name: {"table": name, "query": {"floats": [1]}}, False),
 }
 NAMELESS = {"GetServerInfo"}
 #: The RPCs of gRPC's own services: a request, and whether it needs a token.
@@ -153,6 +168,7 @@ def test_the_tables_list_every_rpc_that_a_server_offers(server):
     services = [service for file in files for service in file.services_by_name.values()]
     rpcs = {f"{service.full_name}/{method.name}" for service in services for method in service.methods}
     listed = {*STANDARD, *(f"tensorsift.v1.TensorService/{method}" for method in REQUESTS)}
+    listed |= {f"tensorsift.v1.TableService/{method}" for method in TABLE_REQUESTS}
     assert listed <= rpcs
     for rpc in rpcs - listed:  # The health service's schema has more than its Python package serves.
         assert error_of(server.channel.unary_unary(f"/{rpc}"), b"").reason == "UNIMPLEMENTED", rpc
@@ -188,6 +204,33 @@ def test_every_rpc_against_every_kind_of_token(token_server, owner, listener, me
                 assert owner.stat(name).etag == etag
                 owner.delete(name)  # The refusal must not tell whether the name exists.
                 assert outcome(token_server, method, request, metadata, listener).args == error.args
+
+
+@pytest.mark.parametrize("method", TABLE_REQUESTS)
+@pytest.mark.parametrize("listener", ["grpc", "local"])
+def test_every_rpc_of_tables_against_every_kind_of_token(token_server, owner, listener, method):
+    fields, writes = TABLE_REQUESTS[method]
+    for outside, name in enumerate(["team/x", "teamx"]):
+        request = getattr(table_pb2, f"{method}Request")(**fields(name))
+        for kind, (metadata, refusals) in REFUSALS.items():
+            expected = (
+                REFUSALS["unknown"][1][0]
+                if (listener, kind) == ("local", "two")
+                else refusals[2 * outside + writes]
+            )
+            etag = owner.create_table(name, {"id": [1], "vec": [[1.0]]}, key="id")["vec"].etag
+            error = outcome(token_server, method, request, metadata, listener)
+            assert (error and error.reason) == expected, kind
+            assert not error or owner.table(name)["vec"].etag == etag
+            owner.run(delete=[handle.name for handle in owner.list()])
+            assert not error or outcome(token_server, method, request, metadata, listener).args == error.args
+
+
+def test_a_confined_token_sees_only_its_own_tables(token_server, owner):
+    for name in "a", "team/a", "team0":
+        owner.create_table(name, {"id": [1]}, key="id")
+    with ts.connect(token_server.address, token="s3cret-team") as team:
+        assert team.list_tables() == team.list_tables("te") == ["team/a"]
 
 
 def test_a_confined_token_sees_only_its_own_names(token_server, owner):

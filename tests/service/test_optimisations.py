@@ -137,6 +137,13 @@ def find_a_repeated_key_whose_row_has_changed(server):
     server.client.run(ts.index_of(keys, [0]))
 
 
+def upsert(server):
+    name = f"table {len(server.client.list_tables())}"
+    table = server.client.create_table(name, {"id": [1], "text": ["x" * 10_000]}, key="id")
+    for _ in range(2):  # The second waits for the first's compaction.
+        table.upsert({"id": [1], "text": [""]})
+
+
 CASES = {
     "allocator.remapped": append("large", 100_000, 20_000),
     "allocator.reused": run_twice(abs(SMALL)),
@@ -185,6 +192,8 @@ CASES = {
     "step.regions": run(ts.gather(TABLE, np.r_[5000:6000, 0:1000])),
     "step.search": run(ts.topk(ts.score(SMALL, QUERY), 3)),
     "step.view": run(ts.transpose(SMALL)),
+    "table.compacted": upsert,
+    "write.unplanned": upsert,
 }
 
 
@@ -223,6 +232,11 @@ def test_ragged_runs_are_scheduled_by_their_real_length(server, rows, express):
     counted = growth(server, lambda: assert_same(server.client.run(total), np.float32(32 * (rows + 1))))
     jobs = [counted("tensorsift_optimisations_total", name=f"job.{kind}") for kind in ("inline", "express")]
     assert jobs == [1, express]
+
+
+def test_a_small_read_of_a_large_tables_text_is_compiled(server):
+    table = server.client.create_table("texts", {"id": IDS, "text": ["x" * 400] * len(IDS)}, key="id")
+    wait_until(lambda: uses(server, "plan.compiled", lambda: table.get([7, 14])))
 
 
 def test_a_query_keeps_its_plan_through_appends(server):

@@ -13,6 +13,7 @@ from tensorsift._errors import NotPipelined
 from tensorsift._shared import frames, wire
 from tensorsift._shared.status import from_call_error, from_rpc, from_status
 from tensorsift.v1 import service_pb2 as pb
+from tensorsift.v1 import table_pb2
 
 PATHS = ("unary", "pipeline", "local")
 HANG_SECONDS = 60
@@ -76,7 +77,10 @@ class GrpcCall:
 
     def __init__(self, server, method, metadata=()):
         self._outbox = queue.SimpleQueue()
-        start = server.channel.stream_stream(f"/{wire.SERVICE}/{method}")
+        is_of_tables = method in table_pb2.DESCRIPTOR.services_by_name["TableService"].methods_by_name
+        start = server.channel.stream_stream(
+            f"/{wire.TABLE_SERVICE if is_of_tables else wire.SERVICE}/{method}"
+        )
         self._replies = start(iter(self._outbox.get, None), 10 * HANG_SECONDS, metadata)
 
     def send(self, message):

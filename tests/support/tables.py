@@ -1,11 +1,15 @@
-"""A model of a table as a dict, random requests against both, and a reference for expressions."""
+"""A model of a table as a dict, random requests against both, and sample rows."""
 
 import datetime
+import functools
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+from click.testing import CliRunner
 
 import tensorsift as ts
+from tensorsift_server.cli.main import cli
 
 WIDTH = 4
 WORDS = ["", "red", "blue", "grün", "a b", "'", "日本", "\0", "x" * 70]
@@ -174,3 +178,73 @@ class Model:
 
     def _some(self, items, most, least=0):
         return [self._pick(items) for _ in range(self.rng.integers(least, most + 1) if items else 0)]
+
+
+def run_models(client, seed, steps, writers=1, between=None, **options):
+    """Run a model for each writer, on one new table. `between` is called while they run, until they end."""
+    table = Model.create(client, f"model {seed}", string_keys=seed % 2, **options)
+    models = [Model(table, np.random.default_rng([seed, owner]), owner, seed % 2) for owner in range(writers)]
+
+    def run(model):
+        for _ in range(steps):
+            model.step()
+
+    with ThreadPoolExecutor(writers) as threads:
+        running = [threads.submit(run, model) for model in models]
+        while between and not all(future.done() for future in running):
+            between()
+        for future in running:
+            future.result()
+    for model in models:
+        model.check()
+    assert table.count() == sum(len(model.rows) for model in models)
+    return table
+
+
+#: A column of each type, as `plain` gives it.
+EVERY_TYPE = {
+    "id": ["a", "", "日本"],
+    "count": [1, None, -(2**63)],
+    "flag": [True, False, None],
+    "price": [0.5, math.inf, None],
+    "vec": [[1.0, 0.0], [0.0, 1.0], [3.0, 4.0]],
+    "grid": [[[1, 2], [3, 4]], [[5, 6], [7, 8]], [[0, 0], [0, 9]]],
+    "doc title": ["=1+1", None, 'line\nbreak, "quoted"\x1b[31m'],
+    "tags": [["x", ""], [], None],
+    "refs": [None, [2**64 - 1, 0], []],
+    "seen": [datetime.datetime(2024, 3, 31, 9, 30, 0, 5), None, datetime.datetime(1, 1, 1)],
+    "day": [datetime.date(1969, 12, 31), datetime.date(2024, 2, 29), None],
+    "nothing": [None, None, None],
+    "empty": [[], None, []],
+}
+
+
+def every_row(table):
+    return plain(table.rows(columns=table.columns, limit=1 << 40))
+
+
+def rewrite_text(client, rounds, **options):
+    """Rewrite 200 KB of text and lists this often, and return the most that the table ever stored."""
+    keys, most = np.arange(20), 0
+    table = client.create_table("rewritten", {"id": [], "text": [], "tags": []}, key="id", **options)
+    for number in range(rounds):
+        rows = {"id": keys, "text": [f"{number} {key} " + "x" * 5000 for key in keys]}
+        table.upsert(rows | {"tags": [[f"tag {number}"] * (200 + key) for key in keys]})
+        if number % 7 == 0:
+            most = max(most, client.table("rewritten")._info.stored_bytes)
+    assert table.get(keys)["text"] == rows["text"]
+    assert table.count("tag in tags and len(tags) >= 210", params={"tag": f"tag {rounds - 1}"}) == 10
+    return most
+
+
+def command(server, *arguments, status=0):
+    """Run `tensorsift` in this process, and return its output, or if it must fail, its message."""
+    result = CliRunner().invoke(cli, [*map(str, arguments), "--server", server.address])
+    if not isinstance(result.exception, ts.Error | SystemExit | None):
+        raise result.exception
+    assert result.exit_code == status, (result.output, result.exception)
+    return f"{result.output}{result.exception}" if status else result.stdout
+
+
+def table_command(server):
+    return functools.partial(command, server, "table")

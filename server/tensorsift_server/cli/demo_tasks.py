@@ -3,6 +3,7 @@
 The demo prints a task's docstring as its title.
 """
 
+import secrets
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -119,7 +120,28 @@ def order_totals(c: ts.Client, rng: np.random.Generator) -> Outcome:
     return Outcome(totals, (cents[rows] * counts).sum(1), f"order 0 comes to {totals[0] / 100:.2f}")
 
 
+def articles(c: ts.Client, rng: np.random.Generator) -> Outcome:
+    """tables: keep 20,000 articles by key, delete the old ones, and search those of one topic"""
+    vectors, years = rng.integers(-50, 50, (20_000, 32)).astype(np.float32), rng.integers(2000, 2027, 20_000)
+    keys, topics = (
+        np.char.add("article-", np.arange(20_000).astype(str)),
+        rng.choice(["art", "food", "law"], 20_000),
+    )
+    name = f"demo/articles-{secrets.token_hex(4)}"  # A table cannot expire, so each run has its own.
+    table = c.create_table(name, {"id": keys, "vec": vectors, "year": years, "topic": topics}, key="id")
+    try:
+        deleted = table.delete(where="year < 2010")
+        hits = table.search(vectors[7], 3, metric="l2", where="topic == wanted", params={"wanted": "food"})
+    finally:
+        c.drop_table(name)
+    distances = np.where((years >= 2010) & (topics == "food"), ((vectors - vectors[7]) ** 2).sum(1), np.inf)
+    expected = (years < 2010).sum(), keys[np.argsort(distances)[:3]]
+    return Outcome(
+        (deleted, hits["id"]), expected, f"{deleted:,} went; the nearest are {', '.join(hits['id'])}"
+    )
+
+
 TASKS: list[Callable[[ts.Client, np.random.Generator], Outcome]] = [
     *(next_tokens, hot_sensors, graph_edges, causal_mask, embeddings),
-    *(keypoints, label_losses, page_views, order_totals, similar_products),
+    *(keypoints, label_losses, page_views, order_totals, similar_products, articles),
 ]

@@ -1,9 +1,11 @@
-"""Progress bars and readable sizes. A bar shows on standard error, if that is a terminal, after a delay."""
+"""Progress bars, sizes and aligned rows. A bar shows on standard error, if a terminal, after a delay."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
+import click
 from tqdm import tqdm
 
 DELAY_SECONDS = 0.5
@@ -22,3 +24,10 @@ def readable_size(nbytes: int) -> str:
         return f"{nbytes} B"
     power = min((nbytes.bit_length() - 1) // 10, 4)
     return f"{nbytes / 1024**power:.1f} {' KMGT'[power]}iB"
+
+
+def print_table(cells: Iterable[list[str]]) -> None:
+    rows = list(cells)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -17,6 +17,7 @@ from tensorsift.v1 import service_pb2
 from tensorsift_server.cli import files
 from tensorsift_server.cli.progress import byte_bar
 from tensorsift_server.plan.validate import MAX_ITEMS
+from tensorsift_server.tables.layout import table_groups
 
 ATTEMPTS = 20
 CALL_BYTES = 12 << 20  # One call's limit for names and shapes. The rest of a message is for inline inputs.
@@ -25,16 +26,19 @@ SMALL_BATCH = 64  # Even a full server has room for a call with this many names.
 _EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
 
 
-def batches(names: Iterable[str], most: int = MAX_ITEMS) -> Iterator[list[str]]:
-    """Split names into the largest batches that one call can read or write, of up to `most` each."""
+def batches(names: Iterable[str], most: int = MAX_ITEMS, keep_tables: bool = False) -> Iterator[list[str]]:
+    """Split names into the largest batches that one call can read or write, of up to `most` each.
+
+    With `keep_tables`, a table's names stay in one batch, as a write of them needs.
+    """
     batch: list[str] = []
     room = CALL_BYTES
-    for name in names:
-        needed = TENSOR_BYTES + 2 * len(name.encode())
-        if needed > room or len(batch) == most:
+    for group in table_groups(names).values() if keep_tables else ([name] for name in names):
+        needed = sum(TENSOR_BYTES + 2 * len(name.encode()) for name in group)
+        if batch and (needed > room or len(batch) + len(group) > most):
             yield batch
             batch, room = [], CALL_BYTES
-        batch.append(name)
+        batch += group
         room -= needed
     if batch:
         yield batch

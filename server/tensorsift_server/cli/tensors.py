@@ -12,10 +12,12 @@ from tensorsift._calls import timestamp, write_options
 from tensorsift_server.cli import files, snapshot
 from tensorsift_server.cli.connection import showing_progress, with_client
 from tensorsift_server.cli.options import name_filters
-from tensorsift_server.cli.progress import readable_size
+from tensorsift_server.cli.progress import print_table, readable_size
 from tensorsift_server.device.allocator import tight_capacity
 from tensorsift_server.plan.validate import MAX_ITEMS
+from tensorsift_server.store.catalogue import table_prefix_of_schema
 from tensorsift_server.store.entry import entry_bytes
+from tensorsift_server.tables.layout import SHARDED_PARTS, table_groups
 
 
 @click.command()
@@ -26,7 +28,7 @@ def info(client: ts.Client) -> None:
     storage = "kept on disk" if server.durable else "in memory only"
     access = ", read-only" if server.read_only else ""
     click.echo(f"tensorsift {server.version} at {client.address}; tensors are {storage}{access}")
-    _print_table(
+    print_table(
         [
             device.name,
             device.description,
@@ -43,7 +45,7 @@ def info(client: ts.Client) -> None:
 @with_client()
 def ls(client: ts.Client, prefix: str) -> None:
     """List the stored tensors whose names start with PREFIX."""
-    _print_table(map(_row, client.list(prefix)))
+    print_table(map(_row, client.list(prefix)))
 
 
 @click.command()
@@ -74,18 +76,25 @@ def put(
         raise click.ClickException(f"{file} holds {len(found)} tensors, and --name is for a file of one")
     if ttl is None:
         found = files.unexpired(found, lambda line: report(f"{line}; --ttl would restore it"))
-    writes = {}
+    writes, unsharded = {}, _kept_on_gateway(found)
     for key, tensor in found.items():
-        options = write_options(ttl, True, sharded or tensor.description.sharded)
+        options = write_options(ttl, True, (sharded and key not in unsharded) or tensor.description.sharded)
         if ttl is None and (expires := tensor.description.expires):
             options += (("expire_time", timestamp(expires)),)
         writes[key if name is None else name] = tensor.read(), options
     most, is_split = MAX_ITEMS, False
-    while names := next(snapshot.batches(writes, most), None):
+    while names := next(snapshot.batches(writes, most, keep_tables=True), None):
         is_split |= len(names) < len(writes)
         try:
             with showing_progress(client, "sending"):
-                call = client._calls.put([(key, *writes[key]) for key in names], None, device, None, None)
+                call = client._calls.put(
+                    [(key, *writes[key]) for key in names],
+                    None,
+                    device,
+                    None,
+                    None,
+                    _left_over(client, names),
+                )
                 handles = client._drive(call)
         except ts.ResourceExhausted as error:
             smaller = snapshot.smaller_batch(error, len(names))
@@ -98,9 +107,27 @@ def put(
                 )
             most = smaller
             continue
-        _print_table(map(_row, handles))
+        print_table(map(_row, handles))
         for key in names:
             del writes[key]
+
+
+def _kept_on_gateway(names: Iterable[str]) -> set[str]:
+    """Those of the names that belong to tables, and are never sharded."""
+    return {
+        name
+        for schema, group in table_groups(names).items()
+        if (prefix := table_prefix_of_schema(schema))
+        for name in group
+        if name.removeprefix(prefix).partition("/")[0] not in SHARDED_PARTS
+    }
+
+
+def _left_over(client: ts.Client, names: list[str]) -> list[str]:
+    """The tensors of the stored tables that these replace, which the new versions do not have."""
+    stored = (client.list(prefix) for prefix in map(table_prefix_of_schema, names) if prefix)
+    tables = (own for own in stored if any(table_prefix_of_schema(handle.name) for handle in own))
+    return sorted({handle.name for own in tables for handle in own}.difference(names))
 
 
 def _can_put_in_parts(client: ts.Client, sizes: dict[str, int], is_split: bool) -> bool:
@@ -143,10 +170,3 @@ def _row(handle: ts.Handle) -> list[str]:
     expiry = f"expires {handle.expires:%Y-%m-%d %H:%M:%S} UTC" if handle.expires else ""
     size = readable_size(math.prod(handle.shape) * handle.dtype.itemsize)
     return [handle.name, str(handle.dtype), str(list(handle.shape)), size, handle.device, expiry]
-
-
-def _print_table(cells: Iterable[list[str]]) -> None:
-    rows = list(cells)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -10,7 +10,6 @@ import xxhash
 
 from tensorsift import InvalidArgument
 from tensorsift._shared.columns import TERMINATOR, Cells
-from tensorsift._shared.wire import MAX_MESSAGE_BYTES
 from tensorsift.v1 import table_pb2 as pb
 from tensorsift_server.execute.request import Request
 from tensorsift_server.execute.transaction import receipt_key
@@ -21,10 +20,11 @@ from tensorsift_server.rpc.codec import decode, encode
 from tensorsift_server.rpc.codec.decode_cost import decoding_bytes, is_cheap
 from tensorsift_server.rpc.context import RpcContext
 from tensorsift_server.rpc.service import page_size, parse_plain, serialise
-from tensorsift_server.tables import reads, search, writes
+from tensorsift_server.tables import fit, reads, search, writes
 from tensorsift_server.tables.decode import read_columns
 from tensorsift_server.tables.layout import check_table_name
 from tensorsift_server.tables.runner import INLINE_BYTES, Operation, Retry
+from tensorsift_server.tables.stored import StoredTable
 from tensorsift_server.tables.tables import Tables
 
 #: A request with longer expressions, or more strings to hash, is compiled off the event loop.
@@ -147,7 +147,12 @@ class TableService:
             return await self._tables.create(
                 request, message.table, retry, writes.create_table(message, columns), is_large
             )
-        operation = functools.partial(writes.upsert_rows, columns=columns)
+
+        def operation(table: StoredTable) -> Operation:
+            if growth := fit.growth_bytes(table.schema, columns):
+                request.charge(VALUE_COPIES * growth)
+            return writes.upsert_rows(table, columns)
+
         return await self._tables.write(
             request, message.table, retry, operation, pb.UpsertRowsResponse, is_large
         )
@@ -172,9 +177,7 @@ class TableService:
         cells = strings + sum(
             max(len(column.lengths), len(column.nulls), *column.tensor.shape[:1], 0) for column in given
         )
-        if (
-            nbytes := CELL_BYTES * min(cells, 64 * MAX_MESSAGE_BYTES) + VALUE_COPIES * len(raw)
-        ) > encode.CALL_BYTES:
+        if (nbytes := CELL_BYTES * min(cells, len(raw)) + VALUE_COPIES * len(raw)) > encode.CALL_BYTES:
             request.charge(nbytes)
         expressions = len(getattr(body, "where", "")) + len(getattr(body, "boost", ""))
         is_large = strings > INLINE_STRINGS or expressions > INLINE_EXPRESSION or len(given) > 32

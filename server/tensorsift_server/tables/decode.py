@@ -28,9 +28,6 @@ from tensorsift_server.tables import fit
 from tensorsift_server.tables.layout import check_column_count
 from tensorsift_server.tables.times import Moment
 
-#: A tensor with an extent of zero can claim any number of rows, so its size does not limit them.
-MAX_MESSAGE_ROWS = 16 << 20
-
 
 def read_columns(messages: Iterable[pb.Column]) -> list[Cells]:
     check_column_count(len(listed := list(messages)))
@@ -75,6 +72,8 @@ def read_column(message: pb.Column, name: str) -> Cells:
                 name,
                 f"has a tensor of {values.dtype}{list(values.shape)}, which does not suit its kind, {kind}",
             )
+        if 0 in values.shape[1:]:  # Any number of them would fit a message.
+            raise _bad_column(name, f"has rows of shape {list(values.shape[1:])}, which have no elements")
         if kind is Kind.TIMESTAMP or (kind is Kind.INTEGER_LIST and values.dtype.kind not in "iu"):
             values = fit.numbers(Cells(name, own, len(values), values), np.dtype(np.int64))
         own, items = ColumnType(kind, values.dtype, values.shape[1:]), len(values)
@@ -84,8 +83,6 @@ def read_column(message: pb.Column, name: str) -> Cells:
     if kind is Kind.TIMESTAMP:
         own, values = time_type, values.view(time_type.dtype)
     count = len(lengths) if kind in LISTS else items
-    if count > MAX_MESSAGE_ROWS:
-        raise _bad_column(name, f"has {count:,} rows, and one message holds {MAX_MESSAGE_ROWS:,}")
     if kind in LISTS and (((lengths < 0) | (lengths > items)).any() or lengths.sum() != items):
         raise _bad_column(name, f"has {items} items, and its lengths must add up to that")
     if nulls is not None and (len(nulls) != count or (kind is Kind.UNKNOWN and not nulls.all())):

@@ -124,10 +124,11 @@ class _Expression:
         except TermError as error:
             raise self._error_at(node, str(error)) from None
         except InvalidArgument as error:
+            if error.reason == "BAD_OPERAND":  # The SDK was misused, which is no fault of the text.
+                raise
+            is_unknown = error.reason == "UNKNOWN_COLUMN"
             raise self._error_at(
-                node,
-                error.message,
-                "UNKNOWN_COLUMN" if error.reason == "UNKNOWN_COLUMN" else "BAD_EXPRESSION",
+                node, error.message, error.reason if is_unknown else "BAD_EXPRESSION"
             ) from None
 
     def known_to_be(self, node: ast.expr, truth: bool) -> Mask:

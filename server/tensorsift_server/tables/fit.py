@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorsift import InvalidArgument
-from tensorsift._shared.columns import LISTS, Cells, ColumnType, Kind, bad_cell
+from tensorsift._shared.columns import LISTS, TEXTS, Cells, ColumnType, Kind, bad_cell
 from tensorsift._shared.dtypes import Array
 from tensorsift_server.errors import quoted
 from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY
@@ -52,6 +52,16 @@ def fit_rows(schema: Schema, columns: Sequence[Cells], stored_rows: int) -> tupl
     return dataclasses.replace(
         schema, columns={**schema.columns, **changed}
     ).check() if changed else schema, fitted
+
+
+def growth_bytes(schema: Schema, columns: Sequence[Cells]) -> int:
+    """How much larger the values are in their columns' types. A null may stand for a large tensor."""
+    growth = 0
+    for cells in columns:
+        if (column := schema.columns.get(cells.name)) and column.type.kind not in TEXTS:
+            elements = max(cells.values.size, cells.count * math.prod(column.type.shape))
+            growth += max(0, elements * column.type.dtype.itemsize - cells.values.nbytes)
+    return growth
 
 
 def fit(cells: Cells, own: ColumnType) -> Cells:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import enum
 import functools
@@ -16,7 +17,7 @@ from tensorsift import FailedPrecondition, InvalidArgument
 from tensorsift._shared.columns import LISTS, TERMINATOR, TEXTS, TIME_UNITS, Cells, ColumnType, Kind
 from tensorsift._shared.dtypes import CODE_OF, Array
 from tensorsift_server.errors import quoted
-from tensorsift_server.store.catalogue import SCHEMA_NAME
+from tensorsift_server.store.catalogue import SCHEMA_NAME, table_prefix_of_schema
 
 FORMAT = 1
 MAX_COLUMNS = 256  # So that a program on all of them is within the limit on nodes.
@@ -152,10 +153,6 @@ class Schema:
         check_column_count(len(self.columns))
         for name, column in self.columns.items():
             _check_name("a column", name, MAX_COLUMN_NAME_BYTES)
-            if 0 in column.type.shape:
-                raise InvalidArgument(
-                    "SHAPE_MISMATCH", f"column {quoted(name)} holds {column.type}, which has no elements"
-                )
             if len(column.type.zone.encode()) > MAX_ZONE_BYTES:
                 raise InvalidArgument("BAD_NAME", f"the time zone of column {quoted(name)} is too long")
         kind, dtype, shape, _ = own = self.column(self.key).type
@@ -200,7 +197,9 @@ class Schema:
 def _decode_column(name: str, kind: str, dtype: str, shape: list[int], zone: str, nullable: bool) -> Column:
     dtypes = {known.name: known for known in (TIME_UNITS if kind == Kind.TIMESTAMP else CODE_OF)}
     own = ColumnType(Kind(kind), dtypes[dtype], tuple(shape), zone)
-    if (shape and own.kind is not Kind.NUMBER) or any(type(extent) is not int for extent in shape):
+    if (shape and own.kind is not Kind.NUMBER) or any(
+        type(extent) is not int or extent < 1 for extent in shape
+    ):
         raise ValueError(f"column {name!r} cannot have shape {shape}")
     if own.kind is not Kind.NUMBER and own.dtype.kind not in "iuM":
         raise ValueError(f"column {name!r} cannot have dtype {dtype}")
@@ -252,3 +251,16 @@ def compared_values(cells: Cells) -> Array:
     if cells.type.kind in TEXTS:
         return hashes_of(cells.values)
     return cells.values.view(_INT64) if cells.type.kind is Kind.TIMESTAMP else cells.values
+
+
+def table_groups(names: Iterable[str]) -> dict[str, list[str]]:
+    """The names of each table among these, by its schema's name. Any other name is a group by itself."""
+    listed_names = list(names)
+    prefixes = sorted(filter(None, map(table_prefix_of_schema, listed_names)))
+    groups: dict[str, list[str]] = {}
+    for name in listed_names:
+        prefix = prefixes[bisect.bisect_right(prefixes, name) - 1] if prefixes else None
+        groups.setdefault(prefix + SCHEMA_NAME if prefix and name.startswith(prefix) else name, []).append(
+            name
+        )
+    return groups

@@ -1,6 +1,6 @@
 """Reads chosen rows of chosen columns: the outputs that a program needs, and the cells that they give."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,29 +27,36 @@ def outputs_for(
 ) -> list[ts.Value]:
     """With `may_lack`, a row may be the index of a missing key, and then gives zeros."""
 
-    def taken(tensor: str) -> ts.Value:
-        fill = _ZEROS[schema.tensors[tensor][1].dtype] if may_lack else None
-        return ts.gather(ts.Value(tensor), rows, fill=fill)
+    def take(tensor: str) -> ts.Value:
+        return ts.gather(
+            ts.Value(tensor), rows, fill=_ZEROS[schema.tensors[tensor][1].dtype] if may_lack else None
+        )
 
-    outputs: list[ts.Value] = []
+    return taken(schema, columns, take, lambda heap, *spans: ts.gather_ragged(ts.Value(heap), *spans))
+
+
+def taken(
+    schema: Schema, columns: Sequence[Column], take: Callable[[str], Any], take_runs: Callable[..., Any]
+) -> list[Any]:
+    """What `cells_from` needs, lazy or not. `take` gives a tensor's rows, and `take_runs` a heap's runs."""
+    outputs: list[Any] = []
     if slots := [schema.text_slots[column.name] for column in columns if column.type.kind in TEXTS]:
-        spans = taken(schema.text_spans)
+        spans = take(schema.text_spans)
         if len(slots) == 1:
             starts, lengths = spans[:, slots[0], 0], spans[:, slots[0], 1]
         else:  # A column at a time.
-            spans = (
-                spans.T if slots == list(schema.text_slots.values()) else spans.T[:, np.array(slots)]
-            ).reshape(2, -1)
+            spans = spans.T if slots == list(schema.text_slots.values()) else spans.T[:, np.array(slots)]
+            spans = spans.reshape(2, -1)
             starts, lengths = spans[0], spans[1]
-        outputs += ts.gather_ragged(ts.Value(schema.text), starts, lengths)
+        outputs += take_runs(schema.text, starts, lengths)
     for column in columns:
         if Part.VALUES in column.parts:
-            outputs.append(taken(schema.tensor(column, Part.VALUES)))
+            outputs.append(take(schema.tensor(column, Part.VALUES)))
         elif column.type.kind not in TEXTS:
-            spans = taken(schema.tensor(column, Part.ITEM_SPANS))
-            outputs += ts.gather_ragged(ts.Value(schema.tensor(column, Part.ITEMS)), spans[:, 0], spans[:, 1])
+            spans = take(schema.tensor(column, Part.ITEM_SPANS))
+            outputs += take_runs(schema.tensor(column, Part.ITEMS), spans[:, 0], spans[:, 1])
         if column.nullable:
-            outputs.append(taken(schema.tensor(column, Part.VALID)))
+            outputs.append(take(schema.tensor(column, Part.VALID)))
     return outputs
 
 

@@ -16,7 +16,7 @@ from tensorsift._shared.columns import LISTS, NANOSECONDS, Cells, ColumnType, Ki
 from tensorsift._shared.dtypes import Array
 from tensorsift_kernels.backend import NO_INDEX
 from tensorsift_server.tables import fit
-from tensorsift_server.tables.layout import Column, Part, Schema, hashes_of
+from tensorsift_server.tables.layout import Column, Part, Schema, compared_values, hashes_of
 from tensorsift_server.tables.times import NANOSECONDS_IN, Moment, parse_moment
 
 #: A bool for each row, or one for all.
@@ -71,7 +71,9 @@ def constant(value: Any) -> Term:
 
 
 def constant_list(items: list[Term]) -> Term:
-    if not all(item.is_constant and item.type.kind not in LISTS for item in items):
+    if not all(
+        item.is_constant and isinstance(item.valid, bool) and item.type.kind not in LISTS for item in items
+    ):
         raise TermError("a list may hold only numbers, strings and params")
     if any(item.type == _MOMENT and abs(item.value) >= 2**63 for item in items):
         raise TermError("a timestamp in this list is out of range; pass the list as one param")
@@ -261,17 +263,17 @@ def contained(item: Term, container: Term) -> Term:
         raise TermError(
             f"`in` looks for a value in a list, not for {_described(item)} in {_described(container)}{advice}"
         )
-    if not container.is_constant:
-        if not item.is_constant:
+    if not item.is_constant:
+        if not container.is_constant:
             raise TermError("`in` cannot look for one column in another")
-        return overlapping(container, constant_list([item]))
-    if item.is_constant:
-        own = constant_list([item]).value
-        wanted, possible = fit.comparable(container.value, own.type, "the value")
-        same = wanted[possible] == fit.comparable(own, own.type, "the value")[0]
-        found: Mask = bool((same.all(1) if same.ndim > 1 else same).any()) and item.valid is True
-    else:
         found = among(item.value, item.type, container.value, "the column")
+    else:
+        alone = constant_list([item._replace(valid=True)])
+        if not container.is_constant:
+            return overlapping(container, alone)._replace(valid=both(item.valid, container.valid))
+        wanted, possible = fit.comparable(container.value, alone.value.type, "the value")
+        same = wanted[possible] == compared_values(alone.value)
+        found = bool((same.all(1) if same.ndim > 1 else same).any())
     return Term(BOOL, found, both(item.valid, found if container.value.has_nulls else True))
 
 

@@ -1,7 +1,8 @@
 """Loads tensor files into the store at a start, for `serve --load`.
 
 A name is loaded again when its file changes, unless a caller has written the name since. To tell which side
-has changed, the journal keeps a note for each loaded name, with its tensor's checksum at the last load.
+has changed, the journal keeps a note for each loaded name, with its tensor's checksum at the last load. A
+table's tensors are compared and loaded as one *group*, and any other tensor is a group by itself.
 """
 
 import contextlib
@@ -30,7 +31,9 @@ from tensorsift_server.execute.request import Request
 from tensorsift_server.execute.transfer import chunks
 from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY, NUMPY_DTYPE, array_of, bytes_of
 from tensorsift_server.ir.types import Type, check_shape
+from tensorsift_server.store.catalogue import table_prefix_of_schema
 from tensorsift_server.store.journal import Commit
+from tensorsift_server.tables.layout import table_groups
 from tensorsift_server.telemetry.trace import TRACE, Trace
 
 log = logging.getLogger(__name__)
@@ -45,52 +48,56 @@ async def load(executor: Executor, tensors: Mapping[str, FileTensor], side: Side
     """Update the store from the files. Every conflict is found before anything changes."""
     tensors = files.unexpired(tensors, log.warning)
     to_load, notes = await _compare(executor, tensors, side)
-    stale = [name for name in to_load if executor.store.catalogue.find(name)]
-    _check_room(executor, [tensors[name] for name in to_load], stale)
+    stale = [name for group in to_load for name in _stored_names(executor, group)]
+    loaded = [tensors[name] for names in to_load.values() for name in names]
+    _check_room(executor, loaded, stale)
     # Delete old versions first, to free their memory and so that an interrupted start leaves no mixture.
-    for names in batches(stale):
+    for names in batches(stale, keep_tables=True):
         request = service_pb2.RunRequest(deletes=names)
         await executor.run(_call(executor, request, [], {NOTE_PREFIX + name: None for name in names}))
     if notes:
         await executor.store.commit(Commit([], {}, [], None, notes))
     with byte_bar("loading") as bar:
-        for name in to_load:
-            await _load_tensor(executor, tensors[name], bar.update)
+        for group, names in to_load.items():
+            await _load_group(executor, group, [tensors[name] for name in names], bar.update)
     log.info(
         "loaded %d tensors, %d of them in place of older versions, and left %d as they were",
-        len(to_load),
+        len(loaded),
         len(stale),
-        len(tensors) - len(to_load),
+        len(tensors) - len(loaded),
     )
 
 
 async def _compare(
     executor: Executor, tensors: Mapping[str, FileTensor], side: Side
-) -> tuple[list[str], dict[str, bytes | None]]:
-    """Return the names to load, and the new notes of names whose stored tensors stay as they are."""
-    store = executor.store
+) -> tuple[dict[str, list[str]], dict[str, bytes | None]]:
+    """Return the groups to load, and the new notes of names whose stored tensors stay as they are."""
+    groups = table_groups(tensors)
     to_load: list[str] = []
     conflicts: list[str] = []
     unknown: list[str] = []
     notes: dict[str, bytes | None] = {}
-    if not store.journal.durable:
-        return list(tensors), notes
+    if not executor.store.journal.durable:
+        return groups, notes
     with byte_bar("comparing") as bar:
-        for name, tensor in tensors.items():
-            checksum, before = _checksum(tensor), store.journal.notes.get(NOTE_PREFIX + name)
-            bar.update(tensor.description.layout.nbytes)
-            if before == (note := _note(tensor, checksum)):
+        for group, names in groups.items():
+            checksums, new_notes, before = {}, {}, _last_notes(executor, group)
+            for name in names:
+                checksum = checksums[NOTE_PREFIX + name] = _checksum(tensors[name])
+                new_notes[NOTE_PREFIX + name] = _note(tensors[name], checksum)
+                bar.update(tensors[name].description.layout.nbytes)
+            if before == new_notes:
                 continue
-            if not store.catalogue.find(name):
-                to_load.append(name)
-                continue
-            stored = await _stored_checksum(executor, name)
-            if before and stored == json.loads(before)["checksum"]:
-                to_load.append(name)
-            elif stored == checksum or (before and side == "stored"):
-                notes[NOTE_PREFIX + name] = note
+            stored = {
+                NOTE_PREFIX + name: await _stored_checksum(executor, name)
+                for name in _stored_names(executor, group)
+            }
+            if not stored or stored == {key: json.loads(note)["checksum"] for key, note in before.items()}:
+                to_load.append(group)
+            elif stored == checksums or (before and side == "stored"):
+                notes |= dict.fromkeys(before) | new_notes
             else:
-                (to_load if side == "file" else conflicts if before else unknown).append(name)
+                (to_load if side == "file" else conflicts if before else unknown).append(group)
     if conflicts:
         raise FailedPrecondition(
             "LOAD_CONFLICT",
@@ -103,7 +110,22 @@ async def _compare(
             "--load-conflict file would replace them",
             _name_list(unknown),
         )
-    return to_load, notes
+    return {group: groups[group] for group in to_load}, notes
+
+
+def _stored_names(executor: Executor, group: str) -> list[str]:
+    catalogue = executor.store.catalogue
+    if prefix := table_prefix_of_schema(group):
+        return [entry.name for entry in catalogue.listed(prefix)]
+    return [group] if catalogue.find(group) else []
+
+
+def _last_notes(executor: Executor, group: str) -> dict[str, bytes]:
+    """The notes of the group's last load, by their keys."""
+    notes = executor.store.journal.notes
+    if prefix := table_prefix_of_schema(NOTE_PREFIX + group):
+        return {key: note for key, note in notes.items() if key.startswith(prefix)}
+    return {key: notes[key] for key in [NOTE_PREFIX + group] if key in notes}
 
 
 def _checksum(tensor: FileTensor) -> str:
@@ -154,22 +176,27 @@ def _check_room(executor: Executor, tensors: list[FileTensor], stale: list[str])
         )
 
 
-async def _load_tensor(executor: Executor, tensor: FileTensor, advance: Callable[[int], object]) -> None:
-    """Store one tensor through the executor, as a caller's upload would, with its note."""
-    request, (_, expires, sharded) = service_pb2.RunRequest(), tensor.description
-    write = request.writes.add(name=tensor.name, value={"value": "0"}, sharded=sharded)
-    if expires:
-        write.expire_time.FromMicroseconds(expires)
+async def _load_group(
+    executor: Executor, group: str, tensors: list[FileTensor], advance: Callable[[int], object]
+) -> None:
+    """Store a group through the executor, as a caller's upload would, with its notes."""
+    request, views = service_pb2.RunRequest(), list[View]()
+    notes: dict[str, bytes | None] = dict.fromkeys(_last_notes(executor, group))
     TRACE.set(Trace("load"))
     try:
-        view, notes = _read(tensor, executor.pool.host.memory, advance), {}
-        if executor.store.journal.durable:
-            notes[NOTE_PREFIX + tensor.name] = _note(tensor, files.checksum_of(array_of(view)))
-        await executor.run(_call(executor, request, [view], notes))
+        for tensor in tensors:
+            _, expires, sharded = tensor.description
+            write = request.writes.add(name=tensor.name, value={"value": str(len(views))}, sharded=sharded)
+            if expires:
+                write.expire_time.FromMicroseconds(expires)
+            views.append(_read(tensor, executor.pool.host.memory, advance))
+            if executor.store.journal.durable:
+                notes[NOTE_PREFIX + tensor.name] = _note(tensor, files.checksum_of(array_of(views[-1])))
+        await executor.run(_call(executor, request, views, notes))
     except Error as error:
         if error.reason == "BAD_FILE":
             raise
-        raise prefixed(error, f"cannot load {quoted(tensor.name)} from {tensor.path}") from None
+        raise prefixed(error, f"cannot load {quoted(group)} from {tensors[0].path}") from None
 
 
 def _read(tensor: FileTensor, host: CachingAllocator, advance: Callable[[int], object]) -> View:

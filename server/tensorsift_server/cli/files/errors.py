@@ -24,7 +24,7 @@ _KINDS = (
     (rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh", "", "compressed; decompress it"),
     (rb"GGUF", "", f"a GGUF model; {_CONVERT}"),
     (rb"\x89HDF", "", f"an HDF5 file; {_CONVERT}"),
-    (rb"PAR1", "", f"a Parquet file; {_CONVERT}"),
+    (rb"PAR1", ".parquet", "a Parquet file, which `tensorsift table import` reads"),
     (rb"(\xef\xbb\xbf)?[\t\n\r -~]+\Z", "", "text, such as JSON, CSV or an error message"),
 )
 _HEAD_BYTES = 512

@@ -30,6 +30,10 @@ _Tensors: TypeAlias = Mapping[str, Description]
 
 def check_writable(path: Path) -> None:
     check_suffix(path, is_input=False)
+    check_replaceable(path)
+
+
+def check_replaceable(path: Path) -> None:
     target = Path(os.path.realpath(path))
     if not target.parent.is_dir():
         raise InvalidArgument("BAD_FILE", f"cannot write {path}: there is no folder {target.parent}")
@@ -38,25 +42,31 @@ def check_writable(path: Path) -> None:
 
 
 def write_tensors(path: Path, tensors: _Tensors, chunks: Iterator[Chunk]) -> None:
-    """Write `tensors`, whose bytes `chunks` yields in order. If `path` is a link, its target is replaced."""
-    suffix, target = path.suffix.lower(), Path(os.path.realpath(path))
-    if problem := _format_problem(suffix, tensors):
+    """Write `tensors`, whose bytes `chunks` yields in order."""
+    if problem := _format_problem(suffix := path.suffix.lower(), tensors):
         raise InvalidArgument("BAD_FILE", f"cannot write {path}: {problem}")
+    with replacing(path) as file:
+        _WRITERS[suffix](file, tensors, _synced_in_steps(file, chunks))
+        for _ in chunks:  # Exhaust the iterator, which may have checks after the last byte.
+            raise InvalidArgument("BAD_FILE", f"cannot write {path}: more bytes came than it has room for")
+        file.flush()
+        if suffix == ".safetensors":  # The library limits the size of the header that it will read.
+            with safetensors.safe_open(file.name, "numpy"):
+                pass
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A new file in a private folder, which replaces `path`, or the target of that link, once it is whole."""
+    target = Path(os.path.realpath(path))
     with (
         translate_errors(path, "write", (OSError, safetensors.SafetensorError)),
         tempfile.TemporaryDirectory(prefix=".tensorsift-", dir=target.parent) as folder,
     ):
-        temporary = Path(folder, f"draft{suffix}")
+        temporary = Path(folder, f"draft{path.suffix.lower()}")
         with temporary.open("wb") as file:
-            _WRITERS[suffix](file, tensors, _synced_in_steps(file, chunks))
-            for _ in chunks:  # Exhaust the iterator, which may have checks after the last byte.
-                raise InvalidArgument(
-                    "BAD_FILE", f"cannot write {path}: more bytes came than it has room for"
-                )
+            yield file
             file.flush()
-            if suffix == ".safetensors":  # The library limits the size of the header that it will read.
-                with safetensors.safe_open(temporary, "numpy"):
-                    pass
             _copy_access(target, temporary)
             os.fsync(file)
         temporary.replace(target)

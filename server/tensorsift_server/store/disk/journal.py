@@ -28,6 +28,8 @@ from tensorsift_server.store.journal import Commit, EntryReader, Step, update_no
 
 log = logging.getLogger(__name__)
 
+_DTYPE_NAMES = {dtype: numpy.name for dtype, numpy in NUMPY_DTYPE.items()}  # NumPy builds a name each time.
+
 
 class DiskJournal:
     """A `Journal` in a data folder. Construction blocks; after that, use it only from the event loop."""
@@ -186,7 +188,7 @@ class DiskJournal:
             else:
                 chain, last = secrets.token_hex(12), 0
                 pending_segments.append(PendingSegment(Segment(chain, last, 0, view.nbytes), device, view))
-            dtype = NUMPY_DTYPE[view.dtype].name
+            dtype = _DTYPE_NAMES[view.dtype]
             records.append(
                 Record(entry.name, dtype, view.shape, entry.etag, entry.expires, device.name, chain, last)
             )
@@ -272,8 +274,7 @@ def _replay_costs(pending_segments: list[PendingSegment]) -> dict[str, int]:
 
 
 def _write(db: sqlite3.Connection, update: Update) -> None:
-    for record in update.records:
-        db.execute("REPLACE INTO tensors VALUES (?, ?)", (record.name, record.encode()))
+    db.executemany("REPLACE INTO tensors VALUES (?, ?)", [(own.name, own.encode()) for own in update.records])
     for name in update.deletes:
         db.execute("DELETE FROM tensors WHERE name = ?", (name,))
     for key, value in update.notes.items():

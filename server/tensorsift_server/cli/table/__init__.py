@@ -1,0 +1,1 @@
+"""`tensorsift table`: its commands, and the files that they read and write."""
