@@ -1,4 +1,4 @@
-// Uploads a table, runs a filtered search on it, and reads a typed error.
+// Searches a keyed table. Then uploads tensors, runs a program on them, and reads a typed error.
 //   npm ci && node search.js [HOST:PORT]
 import { Readable } from "node:stream";
 import { finished } from "node:stream/promises";
@@ -14,15 +14,32 @@ const CHUNK_BYTES = 1 << 20;
 const [TABLE, YEAR] = ["node/table", "node/year"];
 
 const schema = protoLoader.loadSync(
-  ["tensorsift/v1/service.proto", "google/rpc/status.proto", "google/rpc/error_details.proto"],
+  ["tensorsift/v1/service.proto", "tensorsift/v1/table.proto", "google/rpc/status.proto", "google/rpc/error_details.proto"],
   {
     includeDirs: [fileURLToPath(new URL("../../protos", import.meta.url)), googleProtos.getProtoPath("..")],
     longs: Number, // Exact up to 2 ** 53, which is enough for indices.
   },
 );
-const { TensorService } = grpc.loadPackageDefinition(schema).tensorsift.v1;
-const client = new TensorService(process.argv[2] ?? "127.0.0.1:50051", grpc.credentials.createInsecure());
-const call = (method, request) => promisify(client[method]).call(client, request);
+const { TableService, TensorService } = grpc.loadPackageDefinition(schema).tensorsift.v1;
+const [tables, client] = [TableService, TensorService].map(
+  (Service) => new Service(process.argv[2] ?? "127.0.0.1:50051", grpc.credentials.createInsecure()),
+);
+const call = (method, request, service = client) => promisify(service[method]).call(service, request);
+
+/** Keeps three documents by id, and prints those with a tag, nearest first. */
+async function searchDocuments(query, tag) {
+  const table = `node/docs-${process.pid}`;
+  const columns = [
+    { name: "id", strings: ["tea", "coffee", "cake"] },
+    { name: "vec", tensor: { dtype: "DTYPE_FLOAT32", shape: [3, 2], floats: [1, 0, 3, 4, 0, 1] } },
+    { name: "tags", strings: ["drink", "drink", "hot", "food"], lengths: [1, 2, 1] },
+  ];
+  await call("CreateTable", { table, key: "id", columns }, tables);
+  const filter = { where: "tag in tags", params: { tag: { stringValue: tag } } };
+  const hits = await call("SearchRows", { table, query: { floats: query }, ...filter, readable: true }, tables);
+  hits.columns[0].strings.forEach((id, i) => console.log(`${id} scores ${hits.scores.floats[i].toFixed(1)}`));
+  await call("DropTable", { table }, tables);
+}
 
 /** Stores a typed array for an hour. A stream carries a tensor of any size. */
 async function upload(name, declared, numbers) {
@@ -64,6 +81,8 @@ function reason(error) {
   return info && schema["google.rpc.ErrorInfo"].deserialize(info.value).reason;
 }
 
+await searchDocuments([0, 1], "drink");
+
 const vectors = Float32Array.from({ length: ROWS * COLUMNS }, (_, i) => (i % COLUMNS ? 0 : i / COLUMNS));
 const years = Int32Array.from({ length: ROWS }, (_, row) => 2000 + (row % 25));
 await upload(TABLE, { dtype: "DTYPE_FLOAT32", shape: [ROWS, COLUMNS] }, vectors);
@@ -76,3 +95,4 @@ try {
   console.log(`${grpc.status[error.code]} ${reason(error)}: ${error.details}`);
 }
 client.close();
+tables.close();

@@ -27,11 +27,11 @@ from tensorsift_server.tables.runner import INLINE_BYTES, Operation, Retry
 from tensorsift_server.tables.stored import StoredTable
 from tensorsift_server.tables.tables import Tables
 
-#: A request with longer expressions, or more strings to hash, is compiled off the event loop.
-INLINE_EXPRESSION, INLINE_STRINGS = 512, 2048
-#: The memory of a row's value in one column, beside its bytes: its hash, its spans, and masks and positions.
+#: A request with longer expressions, more strings to hash, or more lists, is compiled off the event loop.
+INLINE_EXPRESSION, INLINE_STRINGS, INLINE_LISTS = 512, 2048, 32
+#: The memory of a row, a list or a string, beside its bytes: its hash, its spans, and masks and positions.
 CELL_BYTES = 64
-#: How many copies of a write's values exist beside its messages: joined, and converted or filtered.
+#: How many copies of a request's values exist at once: as they came, and joined, converted or sorted.
 VALUE_COPIES = 2
 
 
@@ -63,11 +63,10 @@ class TableService:
 
     async def list_tables(self, raw: bytes, request: Request) -> bytes:
         query = parse_plain(pb.ListTablesRequest, raw)
-        size, found = (
-            page_size(query.page_size),
-            self._tables.names(request.grant.narrowed(query.prefix), query.page_token),
+        size, prefix = page_size(query.page_size), request.grant.narrowed(query.prefix)
+        names = (
+            name for name in self._tables.names(prefix, query.page_token) if name.startswith(query.prefix)
         )
-        names = (name for name in found if name.startswith(query.prefix))
         page = pb.ListTablesResponse(tables=itertools.islice(names, size))
         if next(names, None):
             page.next_page_token = page.tables[-1]
@@ -75,20 +74,17 @@ class TableService:
 
     async def drop_table(self, raw: bytes, request: Request) -> bytes:
         name = self._authorise(request, message := parse_plain(pb.DropTableRequest, raw))
-        return serialise(
-            await self._tables.drop(request, name, _retry(request, message, xxhash.xxh3_128(raw))), request
-        )
+        retry = _retry(request, message, xxhash.xxh3_128(raw))
+        return serialise(await self._tables.drop(request, name, retry), request)
 
     async def delete_rows(self, raw: bytes, request: Request) -> bytes:
         message, _, is_large = await self._receive(pb.DeleteRowsRequest, raw, request)
         retry = _retry(request, message, xxhash.xxh3_128(message.SerializeToString(deterministic=True)))
         operation = functools.partial(writes.delete_rows, request=message)
-        return serialise(
-            await self._tables.write(
-                request, message.table, retry, operation, pb.DeleteRowsResponse, is_large
-            ),
-            request,
+        reply = await self._tables.write(
+            request, message.table, retry, operation, pb.DeleteRowsResponse, is_large
         )
+        return serialise(reply, request)
 
     async def write_stream(self, raw: bytes, request: Request, rpc: RpcContext) -> bytes:
         """`raw` is the stream's first message."""
@@ -99,30 +95,28 @@ class TableService:
                 "BAD_STREAM", "a stream starts with its create or upsert, which has its first rows"
             )
         request.charge(WINDOW_BYTES)
-        batches, count = [first], first[0].count
+        pieces, count = [[cells] for cells in first], first[0].count
         while count <= header.total_rows and (raw := await rpc.receive()) is not grpc.aio.EOF:
             request.trace.received += len(raw)
-            request.charge(encode.CALL_BYTES + len(raw))
-            message, batch, _ = await self._receive(pb.WriteStreamRequest, raw, request)
+            request.charge(encode.CALL_BYTES)
             digest.update(raw)
-            if message.WhichOneof("request") or list(map(_heading, batch)) != list(map(_heading, first)):
+            batch = await self._offload(self._decode_more, raw, request)
+            if list(map(_heading, batch)) != list(map(_heading, first)):
                 problem = (
-                    f"message {len(batches)} must have only rows, with the columns and types of the first"
+                    f"message {len(pieces[0])} must have only rows, with the columns and types of the first"
                 )
                 raise InvalidArgument("BAD_STREAM", problem)
-            batches.append(batch)
+            for own, cells in zip(pieces, batch, strict=True):
+                own.append(cells)
             count += batch[0].count
-            del raw, message, batch
+            del raw, batch
         if count != header.total_rows:
             raise InvalidArgument(
                 "BAD_STREAM", f"total_rows is {header.total_rows}, but {count} arrived, so none was written"
             )
         request.grant = self._access.authenticate(rpc.authorization)  # It may have changed during the upload.
         self._authorise(request, message := getattr(header, field))
-        columns = await self._offload(
-            lambda: [Cells.concatenated(parts) for parts in zip(*batches, strict=True)]
-        )
-        batches.clear()
+        columns = [await self._offload(Cells.concatenated, pieces.pop(0)) for _ in first]
         reply = await self._apply_rows(request, Received(message, columns, True), digest)
         return serialise(pb.WriteStreamResponse(**{field: reply}), request)
 
@@ -173,15 +167,19 @@ class TableService:
             self._authorise(request, body)
         has_rows = isinstance(body, pb.CreateTableRequest | pb.UpsertRowsRequest | pb.WriteStreamRequest)
         given = list(body.columns) if has_rows else _key_columns(body)
-        strings = sum(column.text.count(TERMINATOR) + len(column.strings) for column in given)
-        cells = strings + sum(
-            max(len(column.lengths), len(column.nulls), *column.tensor.shape[:1], 0) for column in given
-        )
-        if (nbytes := CELL_BYTES * min(cells, len(raw)) + VALUE_COPIES * len(raw)) > encode.CALL_BYTES:
-            request.charge(nbytes)
         expressions = len(getattr(body, "where", "")) + len(getattr(body, "boost", ""))
-        is_large = strings > INLINE_STRINGS or expressions > INLINE_EXPRESSION or len(given) > 32
+        is_large = (
+            _charge_for(given, raw, request) > INLINE_STRINGS
+            or expressions > INLINE_EXPRESSION
+            or len(given) > INLINE_LISTS
+        )
         return Received(message, read_columns(given) if has_rows else [], is_large)
+
+    def _decode_more(self, raw: bytes, request: Request) -> list[Cells]:
+        """The rows of a stream's later message, or none if it has a request too."""
+        _parsed = self._tables.executor.pool.host.memory.charge(decoding_bytes(raw, pb.WriteStreamRequest))
+        message, columns, _ = self._decode(pb.WriteStreamRequest, raw, request)
+        return [] if message.WhichOneof("request") else columns
 
     def _authorise(self, request: Request, message: Any) -> str:
         """Check the request's table against its grant, and return the name."""
@@ -190,6 +188,23 @@ class TableService:
             self._access.authorise_write(request.grant)
         request.grant.check_name(check_table_name(message.table) + "/")
         return message.table  # type: ignore[no-any-return]
+
+
+def _charge_for(columns: list[pb.Column], raw: bytes, request: Request) -> int:
+    """Charge for what these columns of a message will take, and return how many strings they have."""
+    strings = lists = rows = numbers = 0
+    for column in columns:
+        strings += column.text.count(TERMINATOR) + len(column.strings)
+        lists, tensor = lists + len(column.lengths), column.tensor
+        listed = len(tensor.ints) + len(tensor.uints) + len(tensor.bools) + len(tensor.floats)
+        rows, numbers = (
+            max(rows, len(column.nulls), tensor.shape[0] if tensor.shape else listed),
+            numbers + listed,
+        )
+    nbytes = CELL_BYTES * (strings + lists + min(rows, len(raw))) + VALUE_COPIES * (len(raw) + 8 * numbers)
+    if nbytes > encode.CALL_BYTES:
+        request.charge(nbytes)
+    return strings
 
 
 def _key_columns(message: Any) -> list[pb.Column]:

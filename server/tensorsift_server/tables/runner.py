@@ -135,6 +135,7 @@ class Run:
             [InputType.of(DTYPE_OF_NUMPY[own.array.dtype], own.array.shape, own.literal) for own in inputs]
         )
         compiled = self._compiler.find(program, types, "")
+        self._request.trace.enter("run")
         if not (outputs := compiled and compiled.run([own.to_bytes() for own in inputs])):
             return None
         self._request.trace.device = self._compiler.host.name

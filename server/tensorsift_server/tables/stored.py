@@ -67,9 +67,14 @@ class TableCatalogue:
 
     def find(self, table: str) -> StoredTable:
         schema, etags = self.schema(table)
-        key = self._store.catalogue.get(schema.key_tensor).info()
+        # A damaged tensor's length may be unknown, and a table that seemed empty would be overwritten.
+        entries = [
+            self._store.check_readable(self._store.catalogue.get(name))
+            for name in (schema.key_tensor, *schema.heaps)
+        ]
+        key = entries[0].info()
         lengths, etags[key.name] = dict.fromkeys(schema.tensors, key.shape[0]), key.etag
-        for heap in map(self._store.catalogue.get, schema.heaps):
+        for heap in entries[1:]:
             etags[heap.name], lengths[heap.name] = heap.etag, heap.view.shape[0]
         return StoredTable(schema, lengths, etags, key.device)
 

@@ -4,7 +4,9 @@ tables-1.tar.xz has a killed server's folder, and a backup of it. Never regenera
 format.
 """
 
+import contextlib
 import datetime
+import sqlite3
 import tarfile
 import time
 from pathlib import Path
@@ -63,6 +65,20 @@ def test_every_format_opens(start, tmp_path, source, version):
     assert docs.upsert({"id": ["日本"], "title": ["more"], "nothing": [1]}) == (0, 1)
     assert docs.get(["日本", "a"])["title"] == ["more", "new"]
     assert every_row(numbers) == {"key": [7], "grid": [[[1, 2], [3, 4]]], "fine": [1]}
+
+
+@pytest.mark.parametrize("part", ["values/id", "values/n", "text", ".tensorsift-table"])
+def test_a_damaged_table_is_never_overwritten_and_can_be_dropped(start, tmp_path, part):
+    with start(tmp_path) as server:
+        server.client.create_table("t", {"id": [1], "n": [2], "s": ["x"]}, key="id")
+        server.stop()
+    with contextlib.closing(sqlite3.connect(tmp_path / "catalogue.db")) as db, db:
+        db.execute("UPDATE tensors SET record = x'00' WHERE name = ?", (f"t/{part}",))
+    c = start(tmp_path).client
+    with pytest.raises(ts.DataLoss, match=f"'t/{part}' is damaged"):
+        c.table("t").upsert({"id": [5], "n": [6], "s": ["y"]})
+    c.drop_table("t")
+    assert c.list() == []
 
 
 @pytest.mark.parametrize("suffix", [".safetensors", ".npz"])

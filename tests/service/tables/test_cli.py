@@ -52,6 +52,8 @@ SAVED = {
         ",", [[str(at - 1) * bool(at), *row] for at, row in enumerate(CELLS)]
     ).encode(),
     "empty columns and padding": joined("|", [[f" {row[0]} ", *row[1:], "", ""] for row in CELLS]).encode(),
+    "spaces after commas": joined(", ", CELLS[1:]).join([", ".join(CELLS[0]) + "\n", ""]).encode(),
+    "keys as floats": CLEAN.replace("\n1,", "\n1.0,").encode(),
     "other spellings": CLEAN.replace("true", "TRUE").replace("NA,,", "NA,#N/A,").encode(),
     "lists from NumPy": CLEAN.replace("[0.5, 2]", "[0.5\n 2. ]")
     .replace('""a"", ""b c""', "'a' 'b c'")
@@ -69,7 +71,13 @@ REFUSED = [
     ("a.csv", b'id,n\n1,"1,234"\n', "'1,234' may have decimals or thousands"),
     ("a.csv", b"id,d\n1,01/02/2024\n", "column 'd': '01/02/2024' is a date in a local form"),
     ("a.csv", b"id,p\n1,$5.00\n", "'$5.00' is a formatted number; save plain ones, or --type 'p=string'"),
-    ("a.csv", b"id,d\n1,2024-02-30\n", "a.csv, row 2, column 'd': '2024-02-30'"),
+    ("a.csv", b"id,d\n1,2024-02-30\n", "a.csv, row 2, column 'd': it is '2024-02-30'"),
+    (
+        "a.csv",
+        b"id,n\n1,1\n2,2\n3,3\nTotal,6\n",
+        "row 5, column 'id': it is 'Total', and the column holds numbers",
+    ),
+    ("a.csv", b"id,n\n1,1\n2,#DIV/0!\n3,3\n4,4\n", "row 3, column 'n': it is '#DIV/0!'"),
     ("a.csv", b"id,v\n1,[0.1 ... 0.9]\n", "its middle was left out when it was saved"),
     ("a.csv", b"Title\nid,n\n1,2\n\n,3\n", "a.csv, row 5, column 'id': a key cannot be null"),
     (
@@ -127,7 +135,7 @@ def test_an_import_into_a_table_uses_its_types_and_checks_every_row_first(run, c
     table = c.create_table("t", {"id": ["1", "2"], "n": np.int8([0, 0]), "code": ["", ""]}, key="id")
     for content, message in [
         ("id,n\n1,5\n2,300\n", "a.csv, row 3, column 'n': 300 does not fit int8"),
-        ("id,n\n1,5\n2,many\n", "a.csv, row 3, column 'n': 'many'"),
+        ("id,n\n1,5\n2,many\n", "a.csv, row 3, column 'n': it is 'many'"),
         (
             "id,n\n1,5\n3,6\n",
             "lacks 'code', which a new row needs, and table 't' has no row with the key '3'",

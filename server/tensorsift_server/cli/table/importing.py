@@ -106,7 +106,9 @@ class Import:
             for name in batch.columns.keys() - self._skipped:
                 if (strings := _strings(batch, name)) is not None:
                     if (name, batch.delimiter) not in self._guesses:
-                        self._guesses[name, batch.delimiter] = Guess(batch.delimiter, self._decimal)
+                        self._guesses[name, batch.delimiter] = Guess(
+                            batch.delimiter, self._decimal, name == self._key
+                        )
                     self._guesses[name, batch.delimiter].add(strings)
         for flag, name in (
             *(("--type", name) for name in self._overrides),
@@ -123,7 +125,7 @@ class Import:
                 raise click.ClickException(f"{path} lacks {listed(absent)}, which the other files have")
         for (name, delimiter), guess in self._guesses.items():
             try:
-                self._forms[name, delimiter] = guess.form(name, self._decided.get(name), name == self._key)
+                self._forms[name, delimiter] = guess.form(name, self._decided.get(name))
             except ValueError as error:
                 raise click.ClickException(str(error)) from None
 

@@ -157,9 +157,9 @@ def _read_csv(path: Path, key: str) -> Iterator[Batch]:
     _checked_names(path, list(filter(None, names)))
     named = max(position for position, name in enumerate(names, 1) if name)
     with _open_text(path) as text:
-        rows = itertools.islice(
-            enumerate(csv.reader(text, delimiter=delimiter, strict=True), 1), header_number, None
-        )
+        is_spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+        reader = csv.reader(text, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+        rows = itertools.islice(enumerate(reader, 1), header_number, None)
         number, is_first = header_number, True
         while True:
             kept, size = {}, 0
@@ -178,19 +178,19 @@ def _read_csv(path: Path, key: str) -> Iterator[Batch]:
                 raise _bad_file(path, f"the quotes in row {number + 1} do not pair up ({error})") from None
             if not kept and not is_first:
                 return
-            cells = itertools.zip_longest(names, *kept.values(), fillvalue="")
-            columns = {}
-            for position, (name, *values) in enumerate(cells):
-                if name:
-                    columns[name] = [value or None for value in values]
-                elif position and any(
-                    map(str.strip, values)
-                ):  # The first is an index that pandas left unnamed.
-                    raise _bad_file(
-                        path, f"column {position + 1} has values, but no name in row {header_number}"
-                    )
-            yield Batch(columns, list(kept), "row", delimiter)
+            yield Batch(_named_columns(path, names, list(kept.values())), list(kept), "row", delimiter)
             is_first = False
+
+
+def _named_columns(path: Path, names: list[str], rows: list[list[str]]) -> dict[str, list[str | None]]:
+    """A first column with no name is an index that pandas wrote."""
+    columns = {}
+    for position, (name, *values) in enumerate(itertools.zip_longest(names, *rows, fillvalue="")):
+        if name:
+            columns[name] = [value or None for value in values]
+        elif position and any(map(str.strip, values)):
+            raise _bad_file(path, f"column {position + 1} has values, but no name in the header")
+    return columns
 
 
 def _find_header(path: Path, key: str) -> tuple[str, int, list[str]]:

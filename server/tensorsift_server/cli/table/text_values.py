@@ -6,6 +6,7 @@ could be read in two ways is refused, with the flag that settles it.
 
 import ast
 import contextlib
+import itertools
 import json
 import re
 import warnings
@@ -15,7 +16,6 @@ from typing import Any, NamedTuple
 from tensorsift._columns import cells_of
 from tensorsift._shared.columns import (
     DAYS,
-    LISTS,
     MICROSECONDS,
     NANOSECONDS,
     Cells,
@@ -29,6 +29,9 @@ from tensorsift_server.tables.times import parse_moment
 
 #: What stands for null, in a column that is not text.
 _NULLS = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", "NaT", "\\N"])
+#: A column with this share of numbers is of numbers, and any other value in it is an error, such as "Total".
+MOSTLY = 0.75
+_MARKED = re.compile(r"\d[.,]\d")
 _DIGITS = r"[+-]?(?:0|[1-9]\d*)"  # With a leading zero it is a code, such as 01234.
 _EXPONENT = r"(?:[eE][+-]?\d+)?"
 _ISO_DATE, _ISO_TIME = r"\d{4}-\d\d-\d\d", r"[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,9})?)?(?:Z|[+-]\d\d(?::?\d\d)?)?"
@@ -61,6 +64,8 @@ def _list(text: str) -> Any:
     """A list as JSON, Python or NumPy writes it. NumPy puts no commas between the items."""
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(text)
+    if text[0] + text[-1] != "[]":
+        raise ValueError("the column holds lists, which are written in square brackets")
     items = re.findall(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,\[\]'"]+|[\[\]'"]""", text[1:-1])
     if "..." in items:
         raise ValueError(
@@ -70,11 +75,14 @@ def _list(text: str) -> Any:
         with warnings.catch_warnings(action="ignore"):
             return [ast.literal_eval(item) if item[0] in "'\"" else _number(item) for item in items]
     except (ValueError, SyntaxError):
-        raise ValueError("it is not a list of numbers or of quoted strings") from None
+        raise ValueError("the column holds lists, of numbers or of quoted strings") from None
 
 
 def _time(text: str) -> str:
-    parse_moment(text)
+    try:
+        parse_moment(text)
+    except ValueError:
+        raise ValueError("a timestamp is written as 2024-03-31 or 2024-03-31T09:30:00Z") from None
     return text
 
 
@@ -84,6 +92,7 @@ _PLAIN = Form(
     re.compile(rf"(?:{_DIGITS}(?:\.\d*)?|[+-]?\.\d+){_EXPONENT}|(?i:[+-]?(?:nan|inf|infinity))", re.ASCII),
     _number,
 )
+_WHOLE = Form(re.compile(rf"{_DIGITS}(?:\.0)?", re.ASCII), lambda text: int(text.removesuffix(".0")))
 _TIMES = Form(re.compile(rf"{_ISO_DATE}(?:{_ISO_TIME})?", re.ASCII), _time)
 _LISTS = Form(re.compile(r"\[\s*(?:\]|[-+.\d'\"\[].*\])", re.DOTALL), _list)
 _POINT, _COMMA = _localised("."), _localised(",")
@@ -105,59 +114,63 @@ _AMOUNTS = Form(
 class Guess:
     """The forms that every value of a column has had so far, best first."""
 
-    def __init__(self, delimiter: str, decimal: str | None) -> None:
+    def __init__(self, delimiter: str, decimal: str | None, is_key: bool) -> None:
         """With no delimiter the file is JSON, which has forms of its own for all but timestamps."""
         numbers = [_PLAIN, _POINT, _COMMA] if decimal is None else [_POINT if decimal == "." else _COMMA]
-        self._forms = [_BOOLS, *numbers, _TIMES, _LISTS, _LOCAL_DATES, _AMOUNTS] if delimiter else [_TIMES]
-        self._numbers = numbers[0]
-        self._nulls, self._trusts_point = _NULLS if delimiter else frozenset(), delimiter != ";"
-        #: The first value that is more than digits, or else the first.
-        self._example: str | None = None
-        self._has_mark = False
+        if is_key:
+            self._forms = [_WHOLE] if delimiter else []
+        else:
+            self._forms = (
+                [_BOOLS, *numbers, _TIMES, _LISTS, _LOCAL_DATES, _AMOUNTS] if delimiter else [_TIMES]
+            )
+        self._delimiter, self._numbers = delimiter, _WHOLE if is_key else numbers[0]
+        self._nulls = _NULLS if delimiter else frozenset()
+        #: The first value that has a point or a comma between digits, or else the first.
+        self._example = ""
+        #: How many values there are, how many are numbers, and whether any is digits that are not a number.
+        self._count = self._number_count = 0
+        self._has_codes = False
 
     def add(self, strings: Sequence[str | None]) -> None:
-        if self._forms and (
-            present := [text for text in _stripped(strings, self._nulls) if text is not None]
-        ):
-            self._forms = [form for form in self._forms if all(map(form.pattern.fullmatch, present))]
-            if not self._has_mark:
-                marked = next((text for text in present if not text.lstrip("+-").isdecimal()), None)
-                self._example, self._has_mark = marked or self._example or present[0], marked is not None
+        present = [text for text in _stripped(strings, self._nulls) if text is not None]
+        self._forms = [form for form in self._forms if all(map(form.pattern.fullmatch, present))]
+        if self._forms and present and not _MARKED.search(self._example):
+            self._example = next(filter(_MARKED.search, present), self._example or present[0])
+        if self._delimiter:
+            others = list(itertools.filterfalse(self._numbers.pattern.fullmatch, present))
+            self._count, self._number_count = (
+                self._count + len(present),
+                self._number_count + len(present) - len(others),
+            )
+            self._has_codes |= any(text.isascii() and text.isdecimal() for text in others)
 
-    def form(self, name: str, target: ColumnType | None, is_key: bool) -> Form | None:
-        """The form to parse by, or None for text. `target` is the column's type, if that is decided."""
-        flag = f"--type {quoted(name + '=string')} keeps it as text"
+    def form(self, name: str, target: ColumnType | None) -> Form | None:
+        """The form to parse by, or None for text. `target` is the column's type, if that is decided.
+
+        If some values lack the form that the column should have, parsing by it will name their row.
+        """
         if target and target.kind is Kind.STRING:
             return None
+        if target and self._delimiter and not any(form.parse for form in self._forms):
+            if target.kind is Kind.NUMBER and not target.shape:
+                return _BOOLS if target.dtype == bool else self._numbers
+            return _TIMES if target.kind is Kind.TIMESTAMP else _LISTS
+        if not self._forms or not self._example:
+            is_numeric = self._number_count >= MOSTLY * self._count > 0 and not self._has_codes
+            return self._numbers if is_numeric else None
+        best, subject = self._forms[0], f"column {quoted(name)}: {quoted(self._example)}"
         if (
-            self._nulls
-            and target
-            and target.kind is not Kind.UNKNOWN
-            and not any(form.parse for form in self._forms)
-        ):
-            # Parsing as the type asks then names the row that has another form, if any does.
-            if target.kind is Kind.TIMESTAMP:
-                return _TIMES
-            return (
-                _LISTS
-                if target.kind in LISTS or target.shape
-                else _BOOLS
-                if target.dtype == bool
-                else self._numbers
-            )
-        if not self._forms or self._example is None or (is_key and not target and self._has_mark):
-            return None
-        best = self._forms[0]
-        is_ambiguous = (
             _COMMA in self._forms[1:]
-            and re.search(r"\d[.,]\d", self._example)
-            and not (best is _PLAIN and self._trusts_point)
-        )
-        if is_ambiguous:
-            problem = f"{quoted(self._example)} may have decimals or thousands"
-            raise ValueError(f"column {quoted(name)}: {problem}; say which, with --decimal . or --decimal ,")
+            and _MARKED.search(self._example)
+            and (best is not _PLAIN or self._delimiter == ";")
+        ):
+            raise ValueError(
+                f"{subject} may have decimals or thousands; say which, with --decimal . or --decimal ,"
+            )
         if not best.parse:
-            raise ValueError(f"column {quoted(name)}: {quoted(self._example)} {best.advice}, or {flag}")
+            raise ValueError(
+                f"{subject} {best.advice}, or --type {quoted(name + '=string')} keeps it as text"
+            )
         return best
 
     def cells(self, name: str, strings: Sequence[str | None], form: Form | None) -> Cells:
@@ -168,21 +181,22 @@ class Guess:
             try:
                 values.append(None if text is None else form.parse(text))
             except (ValueError, KeyError) as error:
-                cause = error if form in (_LISTS, _TIMES) else "it is not of the column's type"
-                raise bad_cell("BAD_VALUE", name, row, f"{quoted(text or '')}: {cause}") from None
-        if form is not _TIMES:
-            return cells_of(name, values)
-        present = list(filter(None, values))
-        is_fine = any(re.search(r"\.\d{6}0*[1-9]", text) for text in present)
-        dtype = (
-            DAYS
-            if all(len(text) == len("2024-03-31") for text in present)
-            else NANOSECONDS
-            if is_fine
-            else MICROSECONDS
-        )
-        zone = "UTC" if any(re.search(r":.*[Z+-]", text) for text in present) else ""
-        return fit.fit(cells_of(name, values), ColumnType(Kind.TIMESTAMP, dtype, (), zone))
+                cause = (
+                    error
+                    if form in (_LISTS, _TIMES)
+                    else f"the column holds {'bools' if form is _BOOLS else 'numbers'}"
+                )
+                raise bad_cell("BAD_VALUE", name, row, f"it is {quoted(text or '')}, and {cause}") from None
+        cells = cells_of(name, values)
+        return fit.fit(cells, _time_type(list(filter(None, values)))) if form is _TIMES else cells
+
+
+def _time_type(texts: list[str]) -> ColumnType:
+    if not any(":" in text for text in texts):
+        return ColumnType(Kind.TIMESTAMP, DAYS)
+    is_fine = any(re.search(r"\.\d{6}0*[1-9]", text) for text in texts)
+    zone = "UTC" if any(re.search(r":.*[Z+-]", text) for text in texts) else ""
+    return ColumnType(Kind.TIMESTAMP, NANOSECONDS if is_fine else MICROSECONDS, (), zone)
 
 
 def _stripped(strings: Sequence[str | None], nulls: frozenset[str]) -> list[str | None]:
