@@ -19,7 +19,7 @@ demo: $(VENV)/.base
 	$(BIN)/tensorsift demo
 
 test: $(VENV)/.test kernels
-	$(PYTEST) --numprocesses 2 --dist loadfile
+	$(PYTEST) --numprocesses 3 --dist loadfile
 
 # A sample of the kernel tests on the AVX2 and generic vector levels, where those are below the host's.
 test-levels: $(VENV)/.test

@@ -59,6 +59,10 @@ class Lance:
     def count(self) -> int:
         return self._table.count_rows()
 
+    def titles(self, ids: Array) -> list[str]:
+        found = self._table.search().where(f"id IN {tuple(ids.tolist())}").select(["id", "title"]).to_arrow()
+        return found["title"].to_pylist()
+
     def searchers(self) -> dict[str, Searcher]:
         def searcher(table: Any) -> Searcher:
             def search(query: Array, k: int, where: str) -> tuple[Any, Any, Any]:
@@ -113,6 +117,12 @@ class Postgres:
 
     def count(self) -> int:
         return self._execute("SELECT count(*) FROM docs").fetchone()[0]
+
+    def titles(self, ids: Array) -> list[str]:
+        rows = self._execute(
+            "SELECT id, title FROM docs WHERE id = ANY(%b::int8[])", [ids.tolist()], prepare=True
+        )
+        return [title for _, title in rows.fetchall()]
 
     @contextlib.contextmanager
     def searchers(self) -> Iterator[dict[str, Searcher]]:

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import hashlib
+import operator
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 
 import tensorsift as ts
 from benchmarks.record import Figure, Trial, figure
-from benchmarks.table_peers import Lance, Rows, postgres
+from benchmarks.table_peers import Lance, Postgres, Rows, postgres
 from benchmarks.timing import fastest, interleaved, race, timer
 from tensorsift._shared.dtypes import Array
 from tests.support.servers import Server, wait_until
@@ -38,22 +39,22 @@ def _part(name: str) -> ts.Value:
     return ts.Value(f"docs/{name}")
 
 
-def _is_string(hashes: ts.Value, text: str) -> ts.Value:
-    low, high = np.frombuffer(hashlib.blake2b(text.encode(), digest_size=16).digest(), np.int64)
-    return (hashes[:, 0] == low) & (hashes[:, 1] == high)
+def _is_among(hashes: ts.Value, texts: list[str]) -> ts.Value:
+    low, high = hashes[:, 0], hashes[:, 1]
+    wanted = (
+        np.frombuffer(hashlib.blake2b(text.encode(), digest_size=16).digest(), np.int64) for text in texts
+    )
+    return functools.reduce(operator.or_, ((low == own[0]) & (high == own[1]) for own in wanted))
 
 
 def _has_tag(tag: str) -> ts.Value:
-    before, spans = (
-        ts.cumsum(ts.concat([[False], _is_string(_part("items/tags"), tag)])),
-        _part("item-spans/tags"),
-    )
-    at_bounds = before[ts.cumsum(spans, 1)]
+    before = ts.cumsum(ts.concat([[False], _is_among(_part("items/tags"), [tag])]))
+    at_bounds = before[_part("item-spans/tags")]
     return at_bounds[:, 1] > at_bounds[:, 0]
 
 
 def _in_tenants() -> ts.Value:
-    return _is_string(_part("hashes/tenant"), TENANTS[0]) | _is_string(_part("hashes/tenant"), TENANTS[1])
+    return _is_among(_part("hashes/tenant"), TENANTS[:2])
 
 
 _SQL_TENANTS = f"year >= 2020 AND tenant IN {tuple(TENANTS[:2])}"
@@ -106,26 +107,24 @@ def _first_rows(count: int) -> Rows:
     return make_rows(rng, rng.permutation(count))
 
 
-def _batches(stored: int, count: int) -> Iterator[Rows]:
-    """Rows to upsert, made beforehand. Half of each batch's keys are new."""
-    rng, half = np.random.default_rng(0), BATCH // 2
-    ids = (
-        np.r_[rng.choice(stored, half, replace=False), stored + half * number + np.arange(half)]
-        for number in range(count)
-    )
+def _batches(stored: int, count: int, size: int = BATCH) -> Iterator[Rows]:
+    """Rows to upsert, made beforehand. Half of each batch's keys are new, from `stored` on."""
+    rng, half = np.random.default_rng(0), size // 2
+    new = stored + np.arange(count * half).reshape(count, half)
+    ids = (np.r_[rng.choice(min(stored, LARGE), half, replace=False), own] for own in new)
     return iter([make_rows(rng, rng.permutation(own)) for own in ids])
 
 
 @contextlib.contextmanager
-def _durable_server() -> Iterator[tuple[ts.Client, Path]]:
+def _durable_server() -> Iterator[tuple[ts.Client, ts.Client, Path]]:
+    """Clients on the local socket and over TCP, and a folder on the same disk."""
     with (
         tempfile.TemporaryDirectory() as folder,
         Server("--device", "cpu", "--memory", "6GiB", "--data-dir", f"{folder}/ours") as server,
+        ts.connect(f"local:{server.socket}") as c,
     ):
         wait_until(server.is_serving, 600)
-        with ts.connect(f"local:{server.socket}") as c:
-            c.tcp = server.client
-            yield c, Path(folder)
+        yield c, server.client, Path(folder)
 
 
 def _create(c: ts.Client, name: str, count: int) -> ts.Table:
@@ -141,7 +140,7 @@ def _create(c: ts.Client, name: str, count: int) -> ts.Table:
 
 def _scaling() -> list[Figure]:
     calls, rng = (ROUNDS + 1) * CALLS, np.random.default_rng(1)
-    with _durable_server() as (c, _):
+    with _durable_server() as (c, _, _):
         tables = {count: _create(c, f"rows {count}", count) for count in (LARGE, SMALL)}
         upserts, deletes = [], []
         for count, table in tables.items():
@@ -178,15 +177,19 @@ def _assert(holds: bool) -> None:
 
 def _against_databases() -> list[Figure]:
     rows = _first_rows(LARGE)
-    with _durable_server() as (c, folder), postgres(rows) as pg:
+    with _durable_server() as (c, tcp, folder), postgres(rows) as pg:
         table, lance = _create(c, "docs", LARGE), Lance(folder / "lance", rows)
         with pg.searchers() as by_postgres:
             peers = lance.searchers() | by_postgres
-            figures = [result for own in FILTERS for result in _search(c, table, peers, own)]
-        return [*figures, _upsert(c, table, lance, pg)]
+            figures = [result for own in FILTERS for result in _search(c, tcp, peers, own)]
+        return [
+            *figures,
+            _get(table, lance, pg),
+            *(_upsert(table, lance, pg, size) for size in (BATCH, 10 * BATCH)),
+        ]
 
 
-def _search(c: Any, table: ts.Table, searchers: dict[str, Any], own: Filter) -> list[Figure]:
+def _search(c: ts.Client, tcp: ts.Client, searchers: dict[str, Any], own: Filter) -> list[Figure]:
     rng, rows = np.random.default_rng(2), _first_rows(LARGE)
 
     def by_table(table: ts.Table, query: Array) -> tuple[Any, Any, Any]:
@@ -196,15 +199,15 @@ def _search(c: Any, table: ts.Table, searchers: dict[str, Any], own: Filter) -> 
     def by_hand(c: ts.Client, query: Array) -> tuple[Any, Any, Any]:
         best, at = ts.topk(ts.score(_part("values/vec"), query, metric="cosine"), K, mask=own.by_hand())
         spans = _part("text-spans")[at]
-        text, _ = ts.gather_ragged(_part("text").reshape(-1), spans[:, 0, 0], spans[:, 0, 1])
+        text, _ = ts.gather_ragged(_part("text"), starts := spans[:, 0, 0], spans[:, 0, 1] - starts)
         ids, text, best = c.run(_part("values/id")[at], text, best)
         return ids, [title.decode() for title in text.tobytes().split(b"\xff")[:-1]], best
 
     ours = {
-        "table": functools.partial(by_table, table),
+        "table": functools.partial(by_table, c.table("docs")),
         "hand": functools.partial(by_hand, c),
-        "tcp": functools.partial(by_table, c.tcp.table("docs")),
-        "tcp_hand": functools.partial(by_hand, c.tcp),
+        "tcp": functools.partial(by_table, tcp.table("docs")),
+        "tcp_hand": functools.partial(by_hand, tcp),
     }
     sql = {name: own.postgres_sql if own.postgres_sql and "pg" in name else own.sql for name in searchers}
     peers = {name: functools.partial(search, k=K, where=sql[name]) for name, search in searchers.items()}
@@ -240,23 +243,42 @@ def _search(c: Any, table: ts.Table, searchers: dict[str, Any], own: Filter) -> 
     ]
 
 
-def _upsert(c: ts.Client, table: ts.Table, lance: Lance, pg: Any) -> Figure:
+def _get(table: ts.Table, lance: Lance, pg: Postgres) -> Figure:
+    rng, rows = np.random.default_rng(3), _first_rows(LARGE)
+    getters = {
+        "table": lambda ids: table.get(ids, ["title"])["title"],
+        "LanceDB": lance.titles,
+        "pgvector": pg.titles,
+    }
+    for name, get in getters.items():
+        assert sorted(get(rows["id"][:K])) == sorted(rows["title"][:K]), f"{name} is wrong"
+    timers = (timer(lambda get=get: get(rng.integers(LARGE, size=K)), CALLS) for get in getters.values())
+    return _against_peers(f"The titles of {K} keys", _milliseconds(getters, timers), None)
+
+
+def _upsert(table: ts.Table, lance: Lance, pg: Postgres, size: int) -> Figure:
     """PostgreSQL's two ways share one table, so they take turns in one sequence of batches."""
     calls, contenders = (ROUNDS + 1) * CALLS, {"table": table.upsert} | lance.upserters() | pg.upserters()
-    shared = _batches(LARGE, 2 * calls)
-    batches = {name: shared if "pg" in name else _batches(LARGE, calls) for name in contenders}
+    before, added = (table.count(), lance.count(), pg.count()), calls * size // 2
+    shared = _batches(before[2], 2 * calls, size)
+    batches = {name: shared if "pg" in name else _batches(before[0], calls, size) for name in contenders}
     timers = (
         timer(lambda run=run, own=batches[name]: run(next(own)), CALLS) for name, run in contenders.items()
     )
-    times = {
-        name: 1e3 * seconds for name, seconds in zip(contenders, interleaved(ROUNDS, *timers), strict=True)
-    }
-    added = calls * BATCH // 2
-    assert (table.count(), lance.count(), pg.count()) == (LARGE + added, LARGE + added, LARGE + 2 * added)
-    return _against_peers(f"Durable upsert of {BATCH} rows, half of them new", times, UPSERT_GOAL)
+    times = _milliseconds(contenders, timers)
+    assert np.subtract((table.count(), lance.count(), pg.count()), before).tolist() == [
+        added,
+        added,
+        2 * added,
+    ]
+    return _against_peers(f"Durable upsert of {size:,} rows, half of them new", times, UPSERT_GOAL)
 
 
-def _against_peers(name: str, times: dict[str, float], goal: float) -> Figure:
+def _milliseconds(names: Iterable[str], timers: Iterable[Callable[[], float]]) -> dict[str, float]:
+    return {name: 1e3 * seconds for name, seconds in zip(names, interleaved(ROUNDS, *timers), strict=True)}
+
+
+def _against_peers(name: str, times: dict[str, float], goal: float | None) -> Figure:
     best = {
         f"{peer.lower()}_ms": fastest(times, {name: None for name in times if name.startswith(peer)})[1]
         for peer in ("LanceDB", "pgvector")

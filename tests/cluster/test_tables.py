@@ -37,7 +37,7 @@ def test_requests_happen_once_while_shards_crash(tiny_blocks, tmp_path, full):
 
 
 def test_rewritten_text_takes_bounded_memory(c):
-    assert rewrite_text(c, 30, sharded=True) < 1_000_000
+    assert rewrite_text(c, 30, sharded=True) < 250_000
 
 
 @pytest.mark.parametrize("sharded", [True, False])

@@ -224,16 +224,16 @@ def every_row(table):
 
 
 def rewrite_text(client, rounds, **options):
-    """Rewrite 200 KB of text and lists this often, and return the most that the table ever stored."""
+    """Rewrite 30 KB of text and lists this often, and return the most that the table ever stored."""
     keys, most = np.arange(20), 0
     table = client.create_table("rewritten", {"id": [], "text": [], "tags": []}, key="id", **options)
     for number in range(rounds):
-        rows = {"id": keys, "text": [f"{number} {key} " + "x" * 5000 for key in keys]}
-        table.upsert(rows | {"tags": [[f"tag {number}"] * (200 + key) for key in keys]})
+        rows = {"id": keys, "text": [f"{number} {key} " + "x" * 1000 for key in keys]}
+        table.upsert(rows | {"tags": [[f"tag {number}"] * (10 + key) for key in keys]})
         if number % 7 == 0:
             most = max(most, client.table("rewritten")._info.stored_bytes)
     assert table.get(keys)["text"] == rows["text"]
-    assert table.count("tag in tags and len(tags) >= 210", params={"tag": f"tag {rounds - 1}"}) == 10
+    assert table.count("tag in tags and len(tags) >= 20", params={"tag": f"tag {rounds - 1}"}) == 10
     return most
 
 

@@ -36,25 +36,21 @@ def heap_items(table: StoredTable) -> int:
 def compact(table: StoredTable) -> Operation:
     """Measure the heaps, and rewrite each that is worth it, in a commit of its own."""
     schema = table.schema
-    heaps = {
-        heap: ts.Value(spans).reshape(-1, 2)
-        for heap, spans in schema.heaps.items()
-        if table.lengths[heap] > MIN_DEAD
-    }
-    counts = (yield Step([ts.sum(spans[:, 1]) for spans in heaps.values()])) if heaps else []
-    for (heap, spans), live in zip(heaps.items(), map(int, counts), strict=True):
+    for heap, name in schema.heaps.items():
+        if table.lengths[heap] <= MIN_DEAD:
+            continue
+        spans = ts.Value(name).reshape(-1, 2)
+        lengths = spans[:, 1] - (starts := spans[:, 0])
+        (live,) = map(int, (yield Step([ts.sum(lengths)])))
         if table.lengths[heap] - live > max(MIN_DEAD, (live + table.rows) // 2):
             counters.count("table.compacted")
-            padding = (
-                -live % TEXT_BLOCK if heap == schema.text else 0
-            )  # A run of any bytes, to fill the block.
-            starts, lengths = ts.concat([spans[:, 0], [0]]), ts.concat([spans[:, 1], [padding]])
-            runs, starts = ts.gather_ragged(ts.Value(heap), starts, lengths)
-            values = {heap: runs, schema.heaps[heap]: ts.concat([starts[:-1, None], spans[:, 1:]], 1)}
-            yield Step(
-                writes={
-                    name: (value.reshape(-1, *schema.tensors[name][1].row), False)
-                    for name, value in values.items()
-                }
+            # One more run, of any bytes, fills the last block of text.
+            padding = -live % TEXT_BLOCK if heap == schema.text else 0
+            runs, bounds = ts.gather_ragged(
+                ts.Value(heap), ts.concat([starts, [0]]), ts.concat([lengths, [padding]])
             )
+            spans = ts.concat([bounds[:-1, None], bounds[1:, None]], 1).reshape(
+                -1, *schema.tensors[name][1].row
+            )
+            yield Step(writes={heap: (runs, False), name: (spans, False)})
     return None

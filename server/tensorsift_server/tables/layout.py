@@ -45,7 +45,7 @@ class Part(enum.StrEnum):
     TEXT_SPANS = "text-spans"
 
 
-#: A *heap* has runs in any order, some of them dead. Its *spans* have the start and length of each live one.
+#: A *heap* has runs in any order, some of them dead. Its *spans* have the start and stop of each live one.
 HEAPS = frozenset([Part.TEXT, Part.ITEMS])
 #: The others stay on a cluster's gateway.
 SHARDED_PARTS = frozenset([Part.VALUES, Part.VALID, Part.HASHES])

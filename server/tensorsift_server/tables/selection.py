@@ -43,18 +43,20 @@ def taken(
     if slots := [schema.text_slots[column.name] for column in columns if column.type.kind in TEXTS]:
         spans = take(schema.text_spans)
         if len(slots) == 1:
-            starts, lengths = spans[:, slots[0], 0], spans[:, slots[0], 1]
+            starts, stops = spans[:, slots[0], 0], spans[:, slots[0], 1]
         else:  # A column at a time.
             spans = spans.T if slots == list(schema.text_slots.values()) else spans.T[:, np.array(slots)]
             spans = spans.reshape(2, -1)
-            starts, lengths = spans[0], spans[1]
-        outputs += take_runs(schema.text, starts, lengths)
+            starts, stops = spans[0], spans[1]
+        outputs += take_runs(schema.text, starts, stops - starts)
     for column in columns:
         if Part.VALUES in column.parts:
             outputs.append(take(schema.tensor(column, Part.VALUES)))
         elif column.type.kind not in TEXTS:
             spans = take(schema.tensor(column, Part.ITEM_SPANS))
-            outputs += take_runs(schema.tensor(column, Part.ITEMS), spans[:, 0], spans[:, 1])
+            outputs += take_runs(
+                schema.tensor(column, Part.ITEMS), starts := spans[:, 0], spans[:, 1] - starts
+            )
         if column.nullable:
             outputs.append(take(schema.tensor(column, Part.VALID)))
     return outputs

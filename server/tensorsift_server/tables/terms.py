@@ -5,7 +5,7 @@ A value that differs between rows is a lazy `Value`. Any other is computed here,
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -166,11 +166,9 @@ def chosen(condition: Mask, x: Term, y: Term) -> Term:
 def length(term: Term) -> Term:
     if term.type.kind not in LISTS and term is not NULL:
         raise TermError(f"len takes a list, and this is {_described(term)}")
-    return (
-        term
-        if term is NULL
-        else Term(_INTEGER, term.value.count if term.spans is None else term.spans[:, 1], term.valid)
-    )
+    if term.spans is not None:
+        return Term(_INTEGER, term.spans[:, 1] - term.spans[:, 0], term.valid)
+    return term if term is NULL else constant(term.value.count)
 
 
 # Comparisons
@@ -192,7 +190,8 @@ def compared(relation: Relation, x: Term, y: Term) -> Term:
         holds = bool(relation(_plain(x.value), _plain(y.value)))
     elif kind is Kind.STRING:
         other = hashes_of(joined([y.value]))[0] if y.is_constant else y.value
-        holds = _equal_hashes(x.value, other) if relation is operator.eq else ~_equal_hashes(x.value, other)
+        is_equal = _equal_to_any(x.value, [other])
+        holds = is_equal if relation is operator.eq else negated(is_equal)
     elif kind is Kind.TIMESTAMP:
         holds = _compared_times(relation, x, y)
     else:
@@ -214,8 +213,12 @@ def _as_moment(term: Term, other: Term) -> Term:
         raise TermError(str(error)) from None
 
 
-def _equal_hashes(hashes: ts.Value, other: Any) -> ts.Value:
-    return (hashes[:, 0] == other[..., 0]) & (hashes[:, 1] == other[..., 1])  # type: ignore[no-any-return]
+def _equal_to_any(hashes: ts.Value, others: Iterable[Any]) -> Mask:
+    low, high = hashes[:, 0], hashes[:, 1]
+    found: Mask = False
+    for other in others:
+        found = either(found, (low == other[..., 0]) & (high == other[..., 1]))
+    return found
 
 
 def _compared_times(relation: Relation, x: Term, y: Term) -> Any:
@@ -291,7 +294,7 @@ def overlapping(lists: Term, wanted: Term) -> Term:
     if isinstance(matches, bool):
         return Term(BOOL, False, lists.valid)
     before = ts.cumsum(ts.concat([[False], matches]))  # How many items match, before each position.
-    at_bounds = ts.gather(before, ts.cumsum(lists.spans, 1))
+    at_bounds = ts.gather(before, lists.spans)
     return Term(BOOL, at_bounds[:, 1] > at_bounds[:, 0], lists.valid)
 
 
@@ -302,7 +305,7 @@ def among(values: ts.Value, own: ColumnType, wanted: Cells, what: str) -> Mask:
     if own.kind is not Kind.STRING:
         return bool(len(kept)) and ts.isin(values, kept)
     if len(kept) <= FEW_STRINGS:
-        return functools.reduce(either, (_equal_hashes(values, other) for other in kept), False)  # type: ignore[arg-type]
+        return _equal_to_any(values, kept)
     return ts.index_of(kept, values) != NO_INDEX
 
 

@@ -196,32 +196,24 @@ def _arrays(
         if column.nullable:
             arrays[schema.tensor(column, Part.VALID)] = ~cells.is_null()
         if (sizes := cells.lengths) is not None:
-            spans = arrays[schema.tensor(column, Part.ITEM_SPANS)] = np.empty((cells.count, 2), np.int64)
-            spans[:, 0], spans[:, 1] = (
-                sizes.cumsum() - sizes + lengths.get(schema.tensor(column, Part.ITEMS), 0),
-                sizes,
-            )
+            stops = sizes.cumsum() + lengths.get(schema.tensor(column, Part.ITEMS), 0)
+            arrays[schema.tensor(column, Part.ITEM_SPANS)] = np.column_stack([stops - sizes, stops])
         if cells.name in schema.text_slots:
             texts[schema.text_slots[cells.name]] = cells
     if texts:
-        size, start, before = (
-            sum(cells.values.size for cells in texts.values()),
-            0,
-            lengths.get(schema.text, 0),
-        )
-        text, spans = (
-            np.zeros(size + -size % TEXT_BLOCK, np.uint8),
-            np.empty((len(keys), len(texts), 2), np.int64),
-        )
-        for number, (_, cells) in enumerate(sorted(texts.items())):
-            bounds, text[start : start + cells.values.size] = cells.bounds(), cells.values
-            spans[:, number, 0], spans[:, number, 1] = (
-                bounds[:-1] + (before + start),
-                bounds[1:] - bounds[:-1],
-            )
-            start += cells.values.size
-        arrays[schema.text], arrays[schema.text_spans] = text, spans
+        in_order = [cells for _, cells in sorted(texts.items())]
+        arrays[schema.text], arrays[schema.text_spans] = _text(in_order, lengths.get(schema.text, 0))
     return arrays
+
+
+def _text(columns: Sequence[Cells], start: int) -> tuple[Array, Array]:
+    """The columns' text in whole blocks, and its spans in a heap that has `start` bytes before it."""
+    spans = np.empty((columns[0].count, len(columns), 2), np.int64)
+    for number, cells in enumerate(columns):
+        bounds = cells.bounds() + start
+        spans[:, number, 0], spans[:, number, 1], start = bounds[:-1], bounds[1:], int(bounds[-1])
+    padding = np.zeros(-start % TEXT_BLOCK, np.uint8)
+    return np.concatenate([*(cells.values for cells in columns), padding]), spans
 
 
 def _writes(schema: Schema, values: Mapping[str, Any], sharded: bool) -> dict[str, tuple[Any, bool]]:

@@ -27,8 +27,8 @@ def test_every_type_comes_back_as_it_was_stored(c):
 
 def test_text_that_is_rewritten_a_thousand_times_takes_bounded_memory(c, server, pytestconfig):
     before = server.used_bytes()
-    assert rewrite_text(c, 20 if pytestconfig.getoption("backend") == "ptx" else 1000) < 1_000_000
-    assert server.used_bytes() < before + 3_000_000
+    assert rewrite_text(c, 20 if pytestconfig.getoption("backend") == "ptx" else 1000) < 250_000
+    assert server.used_bytes() < before + 1_000_000
 
 
 @pytest.mark.parametrize("how", ["deleted", "shortened"])

@@ -70,7 +70,7 @@ def _batches(schema: Schema, arrays: Mapping[str, Array]) -> _Batches:
         while True:
             sizes = np.full(min(most, count - start), row_bytes)
             for spans in schema.heaps.values():
-                lengths = arrays[spans][start : start + most, ..., 1]
+                lengths = np.diff(arrays[spans][start : start + most])
                 sizes += 8 * lengths.sum(tuple(range(1, lengths.ndim)))  # Each item gets a position.
             rows = slice(
                 start, start := min(count, start + max(1, int(sizes.cumsum().searchsorted(BATCH_BYTES))))
