@@ -11,7 +11,8 @@ import numpy as np
 from tensorsift._actions import Pause, Stream
 from tensorsift._arguments import bad_argument, check_name, check_real, check_text
 from tensorsift._calls import Call, Calls, call_unary, request_fields
-from tensorsift._columns import TableData, cells_of, columns_of, to_datetime64
+from tensorsift._cells import to_datetime64
+from tensorsift._columns import TableData, cells_of, columns_of
 from tensorsift._errors import Error, InvalidArgument
 from tensorsift._replies import inline_array
 from tensorsift._shared import wire

@@ -197,10 +197,8 @@ def _charge_for(columns: list[pb.Column], raw: bytes, request: Request) -> int:
         strings += column.text.count(TERMINATOR) + len(column.strings)
         lists, tensor = lists + len(column.lengths), column.tensor
         listed = len(tensor.ints) + len(tensor.uints) + len(tensor.bools) + len(tensor.floats)
-        rows, numbers = (
-            max(rows, len(column.nulls), tensor.shape[0] if tensor.shape else listed),
-            numbers + listed,
-        )
+        rows = max(rows, len(column.nulls), tensor.shape[0] if tensor.shape else listed)
+        numbers = numbers + listed
     nbytes = CELL_BYTES * (strings + lists + min(rows, len(raw))) + VALUE_COPIES * (len(raw) + 8 * numbers)
     if nbytes > encode.CALL_BYTES:
         request.charge(nbytes)

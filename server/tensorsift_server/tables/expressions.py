@@ -136,10 +136,8 @@ class _Expression:
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
             return self.known_to_be(node.operand, not truth)
         if isinstance(node, ast.BoolOp):
-            masks, needs_all = (
-                [self.known_to_be(value, truth) for value in node.values],
-                isinstance(node.op, ast.And),
-            )
+            masks = [self.known_to_be(value, truth) for value in node.values]
+            needs_all = isinstance(node.op, ast.And)
         elif isinstance(node, ast.Compare) and len(node.ops) > 1:
             masks, needs_all = [terms.known_to_be(link, truth) for link in self._links(node)], True
         else:
@@ -162,10 +160,8 @@ class _Expression:
             case ast.Name():
                 return self._named(node)
             case ast.Call(func=ast.Name(id="col"), args=[ast.Constant(value=str() as name)], keywords=[]):
-                operation, operands = (
-                    terms.of_column,
-                    [self._schema, self.at(node, self._schema.column, name)],
-                )
+                operation = terms.of_column
+                operands = [self._schema, self.at(node, self._schema.column, name)]
             case ast.Call(func=ast.Name(id=name), keywords=[]) if name in _FUNCTIONS:
                 operation, count = _FUNCTIONS[name]
                 if len(operands := list(map(self.term, node.args))) != count:
@@ -183,15 +179,11 @@ class _Expression:
                 signed = operator.neg if isinstance(sign, ast.USub) else lambda x: x
                 operation, operands = terms.computed, [signed, signed, self.term(node.operand)]
             case ast.BinOp() if function := _ARITHMETIC.get(type(node.op)):
-                operation, operands = (
-                    terms.computed,
-                    [function, function, self.term(node.left), self.term(node.right)],
-                )
+                operation = terms.computed
+                operands = [function, function, self.term(node.left), self.term(node.right)]
             case ast.IfExp():
-                operation, operands = (
-                    terms.chosen,
-                    [self.known_to_be(node.test, True), self.term(node.body), self.term(node.orelse)],
-                )
+                operation = terms.chosen
+                operands = [self.known_to_be(node.test, True), self.term(node.body), self.term(node.orelse)]
             case _:
                 raise self._error_at(node, f"this is not supported; use {_SUPPORTED}")
         return self.at(node, operation, *operands)  # type: ignore[no-any-return]

@@ -107,11 +107,9 @@ def numbers(cells: Cells, dtype: np.dtype[Any]) -> Array:
     """The values in this dtype, a block at a time, which bounds NumPy's temporaries."""
     if cells.values.dtype == dtype:
         return cells.values
-    given, out, width = (
-        cells.values.reshape(-1),
-        np.empty(cells.values.size, dtype),
-        math.prod(cells.type.shape),
-    )
+    given = cells.values.reshape(-1)
+    out = np.empty(cells.values.size, dtype)
+    width = math.prod(cells.type.shape)
     for start in range(0, given.size, BLOCK):
         out[start : start + BLOCK], bad = converted(given[start : start + BLOCK], DTYPE_OF_NUMPY[dtype])
         if bad.any():

@@ -32,7 +32,6 @@ from tensorsift_server.store.journal import Receipt
 
 #: Work on more data than this leaves the event loop.
 INLINE_BYTES = 256 << 10
-_WRITE_OPTIONS = {sharded: write_options(None, True, sharded) for sharded in (False, True)}
 #: For outputs that only the operation reads.
 _UNLIMITED = ReplyFormat(1 << 62, is_streamed=False)
 
@@ -53,6 +52,8 @@ class Step(NamedTuple):
     make_reply: Callable[[service_pb2.RunResponse], Message] | None = None
     #: Whether the executor's guard checks the writes, as it does a caller's own.
     is_guarded: bool = False
+    #: Whether it fails if any name that it writes exists.
+    create_only: bool = False
 
 
 Operation: TypeAlias = Generator[Step, list[Array], Message | None]
@@ -116,7 +117,7 @@ class Run:
         except StopIteration as done:
             return done.value  # type: ignore[no-any-return]
         writes = [
-            ((("name", name), *_WRITE_OPTIONS[sharded]), as_source(value))
+            ((("name", name), *write_options(None, not step.create_only, sharded)), as_source(value))
             for name, (value, sharded) in step.writes.items()
         ]
         writes += [((("name", name),), name) for name in step.row_writes]

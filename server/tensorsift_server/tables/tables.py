@@ -21,7 +21,7 @@ from tensorsift_server.execute.transaction import recorded_reply
 from tensorsift_server.store.locks import NameLocks
 from tensorsift_server.tables import compaction, writes
 from tensorsift_server.tables.guard import TableGuard
-from tensorsift_server.tables.layout import Schema
+from tensorsift_server.tables.layout import Schema, schema_name
 from tensorsift_server.tables.runner import Operation, Retry, Run
 from tensorsift_server.tables.stored import StoredTable, TableCatalogue
 from tensorsift_server.telemetry.trace import TRACE, Trace
@@ -45,6 +45,7 @@ class Tables:
         executor.guard = self._guard = TableGuard(executor.store, self.catalogue)
         self._run = functools.partial(Run, executor, compiler)
         self._locks = NameLocks()
+        #: By the etag of the table's schema, which no later table of its name has.
         self._churn: cachetools.LRUCache[str, compaction.Churn] = cachetools.LRUCache(MAX_TRACKED)
         self._compactions: dict[str, asyncio.Task[None]] = {}
 
@@ -77,12 +78,8 @@ class Tables:
         """This does not read the schema, so a damaged table can be dropped."""
         async with self._writing(request, name, retry) as recorded:
             while recorded is None:
-                schema = self.catalogue.entry(name)
-                names, etags = (
-                    [entry.name for entry in self._store.catalogue.listed(name + "/")],
-                    {schema.name: schema.etag},
-                )
-                del schema
+                etags = {schema_name(name): self.catalogue.entry(name).etag}
+                names = [entry.name for entry in self._store.catalogue.listed(name + "/")]
                 with _unless_stale():
                     return await self._run(request, etags, retry).complete(writes.drop_table(names), False)
         return pb.DropTableResponse()
@@ -132,7 +129,7 @@ class Tables:
         name = before.schema.table
         if not before.schema.heaps or name in self._compactions:
             return
-        if churn := self._churn.get(name):
+        if churn := self._churn.get(before.etags[schema_name(name)]):
             churn.rows += rows
         if not churn or churn.is_due(before):
             self._compactions[name] = asyncio.create_task(self._compact(name), context=contextvars.Context())
@@ -143,9 +140,9 @@ class Tables:
         try:
             async with self._writing(request, name, None):
                 table, (_, etags) = self.catalogue.find(name), self.catalogue.schema(name)
-                self._churn[name] = compaction.Churn(compaction.heap_items(table))
+                churn = self._churn[etags[schema_name(name)]] = compaction.Churn(compaction.heap_items(table))
                 await self._run(request, etags).complete(compaction.compact(table), False)
-                self._churn[name] = compaction.Churn(compaction.heap_items(self.catalogue.find(name)))
+                churn.heap_items = compaction.heap_items(self.catalogue.find(name))
         except (NotFound, Conflict):
             pass  # The table has been dropped or replaced.
         except Error as error:

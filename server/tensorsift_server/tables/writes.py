@@ -43,6 +43,7 @@ def create_table(request: pb.CreateTableRequest, columns: Sequence[Cells]) -> Op
         device=request.device,
         make_reply=make_reply,
         is_guarded=True,
+        create_only=True,
     )
     return None
 
@@ -52,6 +53,8 @@ def upsert_rows(table: StoredTable, columns: Sequence[Cells]) -> Operation:
 
     So the rows' places are known here, and most upserts are committed as they are, with nothing to compute.
     """
+    if not columns:
+        return pb.UpsertRowsResponse()
     schema, all_rows = fit.fit_rows(table.schema, columns, table.rows)
     given, keys = _last_of_each_key(schema, all_rows)
     rows = np.full(len(keys), NO_INDEX)
@@ -113,10 +116,8 @@ def _write_by_program(
         if write := writes.get(name):
             own_row = write.values.shape[1:]
             count = length * math.prod(row) // math.prod(own_row)
-            value, old = (
-                value if own_row == row else value.reshape(-1, *own_row),
-                write.positions.searchsorted(count),
-            )
+            value = value if own_row == row else value.reshape(-1, *own_row)
+            old = write.positions.searchsorted(count)
             if old:
                 value = ts.scatter(value, write.positions[:old], write.values[:old])
             if old < len(write.positions):
@@ -145,10 +146,8 @@ def delete_rows(table: StoredTable, request: pb.DeleteRowsRequest) -> Operation:
     count = ts.size(doomed)
     left = ts.size(keys, 0) - count
     tail = ts.arange(count) + left
-    holes, moved = (
-        ts.cond_take(doomed, doomed < left).values,
-        ts.cond_take(tail, ~ts.isin(tail, doomed)).values,
-    )
+    holes = ts.cond_take(doomed, doomed < left).values
+    moved = ts.cond_take(tail, ~ts.isin(tail, doomed)).values
     stored = {name: ts.Value(name) for name in schema.tensors if name not in schema.heaps}
     values = {
         name: ts.scatter(value[:left], holes, ts.gather(value, moved)) for name, value in stored.items()

@@ -54,11 +54,9 @@ class Grammar:
     def condition(self, depth):
         pick, word = self.random.choice, repr(self.random.choice(WORDS))
         if depth and self.random.random() < 0.6:
-            (x, sql_x), (y, sql_y), joint = (
-                self.condition(depth - 1),
-                self.condition(depth - 1),
-                pick(["and", "or"]),
-            )
+            (x, sql_x) = self.condition(depth - 1)
+            (y, sql_y) = self.condition(depth - 1)
+            joint = pick(["and", "or"])
             return pick(
                 [(f"({x} {joint} {y})", f"({sql_x} {joint} {sql_y})"), (f"(not {x})", f"(NOT {sql_x})")]
             )

@@ -191,6 +191,19 @@ def test_a_table_and_a_tensor_never_both_win_a_prefix(serve, tmp_path):
             assert sum(bool(future.result()) for future in (*tables, tensor)) == 1
 
 
+def test_a_new_table_never_replaces_one_that_is_being_restored(serve, tmp_path):
+    c = serve("--data-dir", tmp_path).client
+    c.create_table("saved", {"id": [1]}, key="id")
+    parts = {own.name.removeprefix("saved"): own for own in c.list()}
+    with ThreadPoolExecutor(1) as threads:
+        for name in map(str, range(30)):
+            restore = threads.submit(c.run, store={name + part: own for part, own in parts.items()})
+            with contextlib.suppress(ts.Conflict):
+                c.create_table(name, {"id": [2]}, key="id")
+            restore.result()
+            assert c.table(name).rows()["id"] == [1]
+
+
 def test_a_program_may_update_a_column_of_numbers(c, table):
     ids, n = table["id"], table["n"]
     c.put(n.name, ts.scatter(n, ts.index_of(ids, [2]), 10, reduce="add"))

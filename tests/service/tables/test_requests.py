@@ -148,6 +148,16 @@ def test_a_column_called_score_needs_another_name_for_the_scores(c):
     assert plain(table.search([1], score_name="s")) == {"id": [1], "score": [7], "s": [1]}
 
 
+def test_no_rows_and_no_keys_change_nothing(docs):
+    assert (docs.upsert([]), docs.upsert({"id": []}), docs.delete([]), docs.get([])["author"]) == (
+        (0, 0),
+        (0, 0),
+        0,
+        [],
+    )
+    assert docs.count() == 4
+
+
 def test_rows_are_paged(docs):
     assert docs.rows(limit=2, offset=1)["id"].tolist() == [20, 30]
     assert docs.rows("id > 10", offset=2, columns=[])["id"].tolist() == [40]

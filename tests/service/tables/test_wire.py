@@ -145,10 +145,8 @@ def test_damaged_requests_are_answered_or_refused(serve, full):
             c.run(delete=[handle.name for handle in c.list()])
             c.create_table("t", EVERY_TYPE, key="id")
         request = chooser.choice(requests)
-        method, raw = (
-            request.DESCRIPTOR.name.removesuffix("Request"),
-            corrupt(chooser, request.SerializeToString()),
-        )
+        method = request.DESCRIPTOR.name.removesuffix("Request")
+        raw = corrupt(chooser, request.SerializeToString())
         try:
             exchange(server, "local", method, [raw])
             outcomes["OK"] += 1

@@ -138,10 +138,8 @@ class Guess:
             self._example = next(filter(_MARKED.search, present), self._example or present[0])
         if self._delimiter:
             others = list(itertools.filterfalse(self._numbers.pattern.fullmatch, present))
-            self._count, self._number_count = (
-                self._count + len(present),
-                self._number_count + len(present) - len(others),
-            )
+            self._count = self._count + len(present)
+            self._number_count = self._number_count + len(present) - len(others)
             self._has_codes |= any(text.isascii() and text.isdecimal() for text in others)
 
     def form(self, name: str, target: ColumnType | None) -> Form | None:
