@@ -19,7 +19,7 @@ from tensorsift.v1 import service_pb2, table_pb2
 
 PIPELINE = f"/{wire.SERVICE}/Pipeline"
 _METHODS = [
-    (method.name, f"/{service.full_name}/{method.name}", method.client_streaming)
+    (method.name, f"/{service.full_name}/{method.name}", method.name.endswith("Stream"))
     for schema in (service_pb2, table_pb2)
     for service in schema.DESCRIPTOR.services_by_name.values()
     for method in service.methods

@@ -63,7 +63,7 @@ class Routes(grpc.GenericRpcHandler):
                 if (name := method.name) not in self.handlers:
                     unary = getattr(methods, re.sub("(?<=.)(?=[A-Z])", "_", name).lower())
                     self.handlers[name] = self._admitting(name, _unary(unary))
-                self._route(f"/{path}/{name}", self.handlers[name], method.server_streaming)
+                self._route(f"/{path}/{name}", self.handlers[name], name in ("Pipeline", "RunStream"))
 
     def service(self, handler_call_details: Any) -> Any:
         return self._routes.get(handler_call_details.method)

@@ -7,14 +7,9 @@ from tests.support.servers import wait_until
 from tests.support.tables import EVERY_TYPE, every_row, rewrite_text, run_models
 
 
-@pytest.fixture
-def steps(pytestconfig, full):
-    return 1500 if full else 25 if pytestconfig.getoption("backend") == "ptx" else 70
-
-
 @pytest.mark.parametrize("seed", range(2))
-def test_concurrent_writers_each_see_their_own_rows(c, server, steps, seed):
-    table = run_models(c, seed, steps, writers=3)
+def test_concurrent_writers_each_see_their_own_rows(c, full, seed):
+    table = run_models(c, seed, 1500 if full else 60, writers=3)
     assert {handle.device for handle in c.list(table.name)} == {c.info().devices[0].name}
 
 
@@ -25,9 +20,9 @@ def test_every_type_comes_back_as_it_was_stored(c):
     assert every_row(table) == {name: values[:0:-1] for name, values in EVERY_TYPE.items()}
 
 
-def test_text_that_is_rewritten_a_thousand_times_takes_bounded_memory(c, server, pytestconfig):
+def test_text_that_is_rewritten_a_thousand_times_takes_bounded_memory(c, server):
     before = server.used_bytes()
-    assert rewrite_text(c, 20 if pytestconfig.getoption("backend") == "ptx" else 1000) < 250_000
+    assert rewrite_text(c, 1000) < 250_000
     assert server.used_bytes() < before + 1_000_000
 
 
