@@ -159,7 +159,8 @@ def test_an_export_imports_as_the_same_rows(run, c, tmp_path, suffix, tiny_batch
     c.create_table("t", rows, key="id")
     c.create_table("none", {"id": np.empty(0, int), "v": np.empty((0, 2), "f4")}, key="id")
     assert "saved 0 rows" in run("export", "none", "-o", tmp_path / f"t{suffix}")
-    assert json.loads(run("export", "t", "-o", tmp_path / f"t{suffix}", "--json"))["rows"] == 3
+    *_, report = run("export", "t", "-o", tmp_path / f"t{suffix}", "--json").splitlines()
+    assert json.loads(report)["rows"] == 3
     assert [path.name for path in tmp_path.iterdir()] == [f"t{suffix}"]
     run("import", "copy", tmp_path / f"t{suffix}", "--key", "id")
     if suffix == ".csv":  # A spreadsheet must not run it.

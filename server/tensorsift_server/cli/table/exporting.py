@@ -102,7 +102,7 @@ def _to_arrow(cells: Cells) -> Any:
     mask = None if nulls is None else pa.array(nulls)
     if cells.lengths is not None:
         if nulls is not None:  # Parquet refuses a null list that has items.
-            array = array.filter(np.repeat(~nulls, cells.lengths))
+            array = array.filter(pa.array(np.repeat(~nulls, cells.lengths)))
         lengths = cells.lengths * ~cells.is_null()
         items = pa.nulls(0) if kind is Kind.LIST else array
         return pa.ListArray.from_arrays(
