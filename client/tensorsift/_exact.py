@@ -66,12 +66,12 @@ def stack(parts: Sequence[Array], position: Position, axis: int = 0) -> Array:
     if all(dtype.kind in "biu" for dtype in dtypes) and common.kind == "f":  # Signed integers and uint64.
         candidates.reverse()
     for dtype in candidates:
-        if all(_is_exact_in(part, dtype).all() for part in parts):
+        if all(is_exact_in(part, dtype).all() for part in parts):
             return np.stack([part.astype(dtype) for part in parts], axis)
     index, part = next(
-        (index, part) for index, part in enumerate(parts) if not _is_exact_in(part, common).all()
+        (index, part) for index, part in enumerate(parts) if not is_exact_in(part, common).all()
     )
-    within = tuple(map(int, np.unravel_index(_is_exact_in(part, common).argmin(), part.shape)))
+    within = tuple(map(int, np.unravel_index(is_exact_in(part, common).argmin(), part.shape)))
     raise bad_operand(
         (*position, *within[:axis], index, *within[axis:]),
         f"{part[within]}, and no dtype holds both that and the other items exactly; "
@@ -79,7 +79,7 @@ def stack(parts: Sequence[Array], position: Position, axis: int = 0) -> Array:
     )
 
 
-def _is_exact_in(part: Array, dtype: np.dtype[Any]) -> Array:
+def is_exact_in(part: Array, dtype: np.dtype[Any]) -> Array:
     """A mask of the elements that keep their value in `dtype`.
 
     They are compared as Python objects, because Python compares integers with floats exactly.

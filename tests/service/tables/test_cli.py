@@ -123,6 +123,18 @@ def test_a_bad_file_is_refused_with_its_cause_and_changes_nothing(run, c, tmp_pa
         assert c.list() == []
 
 
+@pytest.mark.parametrize("cell", ["{}", "[{}, 1]"])
+def test_a_float_in_another_batch_rounds_no_integer_unasked(run, c, tmp_path, cell, tiny_batches):
+    path = tmp_path / "a.jsonl"
+    cells = [cell.format(n) for n in (2**60, 2**60 + 1, 0.5)] + ["null"] * (cell == "{}")
+    path.write_text("".join(f'{{"id": {key}, "n": {text}}}\n' for key, text in enumerate(cells)))
+    message = run("import", "t", path, "--key", "id", status=1)
+    assert f"line 2, column 'n': it has {2**60 + 1}, and other rows need float64" in message
+    assert c.list() == []
+    run("import", "t", path, "--key", "id", "--type", "n=float64")
+    assert every_row(c.table("t"))["n"][:3] == [json.loads(cell.format(n)) for n in (2**60, 2**60, 0.5)]
+
+
 def test_flags_settle_what_a_file_leaves_open(run, c, tmp_path):
     (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"id;n;d;v;x\n007;1.234;1/2/24;[1, 2];?\n"))
     flags = "--decimal", ",", "--type", "d=string", "--type", "v=float16", "--type", "n=int16", "--skip", "x"

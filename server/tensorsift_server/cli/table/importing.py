@@ -1,16 +1,19 @@
 """`table import`. It reads its files several times: to find the types, check every row, and send them."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import Path
 
 import click
+import numpy as np
 
 import tensorsift as ts
 from tensorsift import _table_calls
 from tensorsift._calls import request_fields
 from tensorsift._columns import cells_of
-from tensorsift._shared.columns import BadCell, Cells, ColumnType, Kind
+from tensorsift._exact import is_exact_in
+from tensorsift._shared.columns import BadCell, Cells, ColumnType, Kind, bad_cell
 from tensorsift.v1 import table_pb2
 from tensorsift_server.cli.progress import bar
 from tensorsift_server.cli.table.readers import Batch, read_batches
@@ -167,7 +170,12 @@ class Import:
         return cells_of(name, batch.columns.get(name, [None] * len(batch.numbers)))
 
     def _fitted(self, schema: Schema, batch: Batch) -> dict[str, Cells]:
-        return fit.fit_rows(schema, [self._cells(batch, name) for name in self._names], 0)[1]
+        given = [self._cells(batch, name) for name in self._names]
+        fitted = fit.fit_rows(schema, given, 0)[1]
+        for cells in given:
+            if cells.name not in self._decided and cells.name not in self._overrides:
+                _check_unrounded(cells, fitted[cells.name].type)
+        return fitted
 
     def _check_present(self, path: Path, batch: Batch, columns: dict[str, Cells]) -> None:
         """Rows that lack some of the table's columns must all have keys that it has."""
@@ -187,6 +195,19 @@ def _strings(batch: Batch, name: str) -> list[str | None] | None:
     values = batch.columns.get(name)
     is_text = batch.delimiter or (isinstance(values, list) and set(map(type, values)) <= {str, type(None)})
     return values if is_text else None
+
+
+def _check_unrounded(cells: Cells, inferred: ColumnType) -> None:
+    """A float in another batch must not cost an integer its last digits, as it would not in the same one."""
+    if cells.type.dtype.kind not in "iu" or inferred.dtype.kind in "iu" or inferred.kind is not Kind.NUMBER:
+        return
+    present = ~cells.is_null()
+    values = cells.filtered(present).values.reshape(int(present.sum()), math.prod(inferred.shape))
+    if not (is_exact := is_exact_in(values, inferred.dtype)).all():
+        problem = (
+            f"it has {values[~is_exact][0]}, and other rows need {inferred.dtype}, which would round that"
+        )
+        raise bad_cell("BAD_VALUE", cells.name, np.flatnonzero(present)[is_exact.all(1).argmin()], problem)
 
 
 @contextlib.contextmanager
