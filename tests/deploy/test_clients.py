@@ -78,14 +78,21 @@ SDK_SCRIPT = """
 import importlib.util, sys
 import google.protobuf, ml_dtypes, numpy as np, tensorsift as ts
 
-assert not any(map(importlib.util.find_spec, ["numba", "tensorsift_server", "tensorsift_kernels", "pandas",
-"pyarrow"])) x = np.arange(5_000_000, dtype=np.float32) with ts.connect(sys.argv[1]) as c: stored =
-c.put("sdk", x, ttl=60) assert np.array_equal(c.get("sdk"), x) assert c.run(ts.topk(stored, 2))[1].tolist() ==
-[4_999_999, 4_999_998] assert c.run(ts.where([True, False], np.ones(2, ml_dtypes.bfloat16), 3)).tolist() ==
-[1, 3] docs = c.create_table("sdk docs", {"id": ["a", "b"], "vec": [[1.0], [-1.0]], "n": [None, 2]}, key="id")
-assert docs.search([1], where="n is None or n in ns", params={"ns": [2]})["n"].tolist() == [None, 2]
-c.drop_table("sdk docs") try: c.run(ts.gather(stored, [x.size])) except ts.InvalidArgument as error:
-print(error.reason, google.protobuf.__version__.partition(".")[0])
+absent = ["numba", "tensorsift_server", "tensorsift_kernels", "pandas", "pyarrow"]
+assert not any(map(importlib.util.find_spec, absent))
+x = np.arange(5_000_000, dtype=np.float32)
+with ts.connect(sys.argv[1]) as c:
+    stored = c.put("sdk", x, ttl=60)
+    assert np.array_equal(c.get("sdk"), x)
+    assert c.run(ts.topk(stored, 2))[1].tolist() == [4_999_999, 4_999_998]
+    assert c.run(ts.where([True, False], np.ones(2, ml_dtypes.bfloat16), 3)).tolist() == [1, 3]
+    docs = c.create_table("sdk docs", {"id": ["a", "b"], "vec": [[1.0], [-1.0]], "n": [None, 2]}, key="id")
+    assert docs.search([1], where="n is None or n in ns", params={"ns": [2]})["n"].tolist() == [None, 2]
+    c.drop_table("sdk docs")
+    try:
+        c.run(ts.gather(stored, [x.size]))
+    except ts.InvalidArgument as error:
+        print(error.reason, google.protobuf.__version__.partition(".")[0])
 """
 
 
