@@ -4,6 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest
+# More workers than cores, because many tests wait for servers.
+PARALLEL := --numprocesses 4 --dist loadfile
 ISOLATED := $(BIN)/python -m tests.support.isolation
 # Its output has no version check, and so runs on old and new protobuf. It has wheels up to Python 3.12.
 GENERATOR := grpcio-tools==1.62.3
@@ -19,7 +21,7 @@ demo: $(VENV)/.base
 	$(BIN)/tensorsift demo
 
 test: $(VENV)/.test kernels
-	$(PYTEST) --numprocesses 3 --dist loadfile
+	$(PYTEST) $(PARALLEL)
 
 # A sample of the kernel tests on the AVX2 and generic vector levels, where those are below the host's.
 test-levels: $(VENV)/.test
@@ -39,7 +41,8 @@ lint: $(VENV)/.lint check-generated
 	$(BIN)/buf lint protos
 
 test-cuda: $(VENV)/.test $(VENV)/.cuda
-	$(PYTEST) --backend ptx tests/kernels tests/cuda tests/service/conformance tests/service/test_boosts.py \
+	$(PYTEST) --numprocesses 2 --dist loadfile --backend ptx \
+		tests/kernels tests/cuda tests/service/conformance tests/service/test_boosts.py \
 		tests/service/test_key_index.py tests/service/test_snapshots.py tests/service/faults/test_devices.py \
 		tests/service/tables/test_model.py
 
@@ -51,7 +54,7 @@ test-gpu: $(VENV)/.test $(VENV)/.cuda
 # The oldest version of each dependency that pyproject.toml allows. test-deploy does so for the SDK alone.
 test-lowest: .venv-lowest/.base
 	.venv-lowest/bin/tensorsift compile --device cpu
-	.venv-lowest/bin/python -m pytest $(addprefix tests/service/test_,$(LOWEST_SAMPLE)) \
+	.venv-lowest/bin/python -m pytest $(PARALLEL) $(addprefix tests/service/test_,$(LOWEST_SAMPLE)) \
 		$(addprefix tests/service/faults/test_,backup.py format.py load.py network.py) \
 		$(addprefix tests/service/tables/test_,cli.py requests.py)
 
@@ -104,7 +107,7 @@ $(VENV)/.cuda $(VENV)/.ray: $(VENV)/.%: $(VENV)/.base
 	$(PYTHON) -m venv --clear .venv-lowest
 	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct \
 		--only-binary :all: --no-binary tensorsift -e .
-	$(BIN)/uv pip install --quiet --python .venv-lowest pytest pytest-timeout
+	$(BIN)/uv pip install --quiet --python .venv-lowest pytest pytest-timeout pytest-xdist
 	touch $@
 
 .venv-proto/.base:

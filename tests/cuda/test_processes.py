@@ -97,6 +97,7 @@ def test_one_compiler_process_serves_both_backends_without_row_stack(order):
     script = f"""
         import numba.np.arrayobj, numpy  # Numba itself goes by the version number.
         vars(numpy).pop("row_stack", None)
+        numpy.__all__ = [name for name in numpy.__all__ if name != "row_stack"]  # SciPy imports them all.
 
         def cpu():
             from tensorsift_kernels.cpu.backend import CpuBackend
