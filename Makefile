@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest
 # More workers than cores, because many tests wait for servers.
-PARALLEL := --numprocesses 4 --dist loadfile
+PARALLEL := --numprocesses 3 --dist loadfile
 ISOLATED := $(BIN)/python -m tests.support.isolation
 # Its output has no version check, and so runs on old and new protobuf. It has wheels up to Python 3.12.
 GENERATOR := grpcio-tools==1.62.3
