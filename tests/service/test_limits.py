@@ -51,14 +51,14 @@ def test_a_tiny_request_for_a_huge_result_is_refused(c):
         assert caught.value.retry_after is None
 
 
-def test_refused_calls_leave_no_memory_behind(serve):
+def test_refused_calls_leave_no_memory_behind(serve, full):
     server = serve("--memory", "64MiB")
     wait_until(server.is_serving, 280)
     bad, resident = ts.gather(np.zeros(MIB, "u1"), [0, 1, MIB]), []
-    for number in range(2000):
+    for number in range(calls := 2000 if full else 500):
         with pytest.raises(ts.InvalidArgument):
             server.client.run(bad)
-        if number in (200, 1999):
+        if number in (200, calls - 1):
             resident.append(server.resident_bytes())
     assert resident[1] < resident[0] + 16 * MIB
     assert server.used_bytes() < MIB
@@ -101,7 +101,7 @@ def test_sigterm_lets_a_running_call_finish(serve):
 UPLOAD = """if True:
     import sys, numpy as np, tensorsift as ts
     from tests.support.servers import peak_resident_bytes as peak
-    c, x = ts.connect(sys.argv[1]), np.arange(3 << 27)
+    c, x = ts.connect(sys.argv[1]), np.arange(int(sys.argv[2]) << 17)
     before = peak()
     c.put("x", x)
     print(peak() - before)
@@ -113,21 +113,21 @@ DOWNLOAD = """if True:
     before = peak()
     back = c.get("x")
     print(peak() - before)
-    assert (back.dtype, back.shape) == (np.int64, (3 << 27,))
-    for number, part in enumerate(back.reshape(384, -1)):
+    assert (back.dtype, back.shape) == (np.int64, (int(sys.argv[2]) << 17,))
+    for number, part in enumerate(back.reshape(-1, 1 << 20)):
         assert np.array_equal(part, np.arange(number << 20, (number + 1) << 20))
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux" or psutil.virtual_memory().total < 8 << 30, reason="needs 8 GiB")
-def test_three_gibibytes_go_up_and_come_back(serve):
-    server = serve("--memory", "4GiB")
+def test_a_large_tensor_goes_up_and_comes_back_with_no_second_copy(serve, full):
+    server, mebibytes = serve("--memory", "4GiB"), 3072 if full else 768
     before = server.resident_bytes()
     client_extra = sum(
-        int(subprocess.check_output([sys.executable, "-c", script, server.address]))
+        int(subprocess.check_output([sys.executable, "-c", script, server.address, str(mebibytes)]))
         for script in (UPLOAD, DOWNLOAD)
     )
     server_extra = server.peak_resident_bytes() - before
-    print(f"extra memory: client {client_extra / (3 << 30):.3f}, server {server_extra / (3 << 30):.3f}")
-    for extra in (client_extra, server_extra):
-        assert 0.99 <= extra / (3 << 30) <= 1.2
+    shares = [extra / (mebibytes * MIB) for extra in (client_extra, server_extra)]
+    print("extra memory: client {:.3f}, server {:.3f}".format(*shares))
+    assert all(0.99 <= share <= 1.2 for share in shares)

@@ -21,7 +21,7 @@ def unoptimised(backend_server):
 @pytest.fixture
 def rounds(pytestconfig):
     """How many random programs a test runs. Fewer on the PTX runner, which is slow."""
-    return 3 if pytestconfig.getoption("backend") == "ptx" else 20
+    return 3 if pytestconfig.getoption("backend") == "ptx" else 20 if pytestconfig.getoption("full") else 12
 
 
 def in_turn(clients, rng):
