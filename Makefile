@@ -15,7 +15,7 @@ LOCK := $(BIN)/uv pip compile --quiet --no-header --no-annotate --generate-hashe
 LOWEST_SAMPLE := access.py cli.py monitoring.py operands.py processes.py sdk.py store.py wire.py
 
 .PHONY: lock test-deploy demo test test-faults lint generate check-generated kernels test-cuda test-gpu examples bench bench-gpu
-.PHONY: test-cluster bench-cluster test-lowest test-levels
+.PHONY: test-console test-cluster bench-cluster test-lowest test-levels
 
 demo: $(VENV)/.base
 	$(BIN)/tensorsift demo
@@ -28,7 +28,12 @@ test-levels: $(VENV)/.test
 	$(BIN)/python -m tests.kernels.levels
 
 test-faults: $(VENV)/.test kernels
-	$(PYTEST) --full tests/service/faults tests/service/tables
+	$(PYTEST) --full tests/service/faults tests/service/tables tests/service/http tests/service/conformance \
+		tests/service/test_limits.py
+
+# It drives the Chromium that is on PATH, or that CHROMIUM names.
+test-console: $(VENV)/.test $(VENV)/.browser kernels
+	$(PYTEST) tests/console
 
 kernels: $(VENV)/.base
 	$(BIN)/tensorsift compile --device cpu
@@ -56,13 +61,14 @@ test-lowest: .venv-lowest/.base
 	.venv-lowest/bin/tensorsift compile --device cpu
 	.venv-lowest/bin/python -m pytest $(PARALLEL) $(addprefix tests/service/test_,$(LOWEST_SAMPLE)) \
 		$(addprefix tests/service/faults/test_,backup.py format.py load.py network.py) \
-		$(addprefix tests/service/tables/test_,cli.py requests.py)
+		$(addprefix tests/service/tables/test_,cli.py requests.py) \
+		$(addprefix tests/service/http/test_,calls.py json.py)
 
 examples: $(VENV)/.test $(VENV)/.peers kernels
 	$(PYTEST) tests/examples
 
 # For example: make bench ARGS="sweep --only topk", or ARGS=--record.
-bench: $(VENV)/.peers .venv-kserve/.base build/redis/.base build/postgres/.base kernels
+bench: $(VENV)/.peers $(VENV)/.browser .venv-kserve/.base build/redis/.base build/postgres/.base kernels
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-gpu: $(VENV)/.peers $(VENV)/.cuda
@@ -95,7 +101,7 @@ $(VENV)/.base: pyproject.toml
 	$(PIP) -e .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.deploy $(VENV)/.peers: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.test $(VENV)/.lint $(VENV)/.deploy $(VENV)/.browser $(VENV)/.peers: $(VENV)/.%: $(VENV)/.base
 	$(PIP) --group $*
 	touch $@
 

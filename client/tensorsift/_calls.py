@@ -173,9 +173,17 @@ class Calls:
         raw = yield from call_unary("GetServerInfo", b"", self.attempts(timeout))
         info = service_pb2.GetServerInfoResponse.FromString(raw)
         devices = [
-            DeviceInfo(d.name, d.description, d.memory_limit, d.memory_used, d.fault) for d in info.devices
+            DeviceInfo(
+                d.name,
+                d.description,
+                d.memory_limit,
+                d.memory_used,
+                d.fault,
+                dict(sorted(d.memory_by_use.items())),
+            )
+            for d in info.devices
         ]
-        return ServerInfo(info.version, devices, list(info.ops), info.durable, info.read_only)
+        return ServerInfo(info.version, devices, list(info.ops), info.durable, info.read_only, info.http_port)
 
     def attempts(self, timeout: float | None, request_id: str | None = None) -> Attempts:
         return Attempts(self._timeout if timeout is None else check_timeout(timeout), request_id)

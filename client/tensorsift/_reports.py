@@ -1,6 +1,6 @@
 """The results of `Client.explain` and `Client.info`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,8 @@ class DeviceInfo:
     memory_used: int
     #: Why the device is out of service. Empty while it works.
     fault: str
+    #: The bytes of each use of its memory, as in the metric `memory_bytes`. Empty for a confined token.
+    memory_by_use: dict[str, int] = field(hash=False)
 
 
 @dataclass(frozen=True)
@@ -51,3 +53,5 @@ class ServerInfo:
     durable: bool
     #: Whether the server refuses every write.
     read_only: bool
+    #: The port on which it serves HTTP and the console, or zero.
+    http_port: int

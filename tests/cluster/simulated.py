@@ -116,6 +116,7 @@ class SimulatedCluster:
         await startup.wait_for_shards(self.gateway, asyncio.Event())
         server = Server(self.gateway, Access(None, read_only=False))
         self.address = f"127.0.0.1:{server.bind('127.0.0.1:0', None)}"
+        self.url = f"http://127.0.0.1:{server.bind_http('127.0.0.1', 0, None, [])}"
         await server.start()
         self._running.push_async_callback(server.stop)
         self.client = self._running.enter_context(ts.connect(self.address))

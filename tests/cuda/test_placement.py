@@ -9,6 +9,7 @@ import pytest
 import tensorsift as ts
 from tensorsift.v1 import service_pb2 as pb
 from tests.cuda.backends import emulated_environment
+from tests.support import http
 from tests.support.arrays import assert_same
 from tests.support.servers import COMMAND, Server, wait_until
 
@@ -17,7 +18,7 @@ X = np.arange(4000, dtype="f4").reshape(-1, 8)
 
 @pytest.fixture
 def server(tmp_path):
-    with Server(env=emulated_environment(2, tmp_path)) as started:
+    with Server(env=emulated_environment(2, tmp_path), http=True) as started:
         yield started
         started.check_log()
 
@@ -96,6 +97,7 @@ def test_a_failed_device_is_taken_out_and_the_rest_go_on(server, tmp_path):
         c.run(ts.where(True, kept, lost), device="cuda:1")
     assert [device.name for device in c.info().devices if device.fault] == ["cuda:0"]
     assert "cuda:0 has failed" in server.log()
+    assert http.send(server, "GET", "/healthz")[::2] == (503, b"a device has failed\n")
     wait_until(lambda: not server.is_serving())
     assert "FAILED" in subprocess.check_output([*COMMAND, "info", "--server", c.address], text=True)
     with pytest.raises(ts.FailedPrecondition, match="cuda:0 has failed"):

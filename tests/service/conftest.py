@@ -21,7 +21,7 @@ def backend_server(pytestconfig, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(backend_server):
-    with backend_server() as shared:
+    with backend_server(http=True) as shared:
         yield shared
         shared.check_log()
 

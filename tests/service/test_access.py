@@ -4,7 +4,9 @@ import asyncio
 import codecs
 import queue
 import signal
+import ssl
 import subprocess
+from pathlib import Path
 
 import click
 import grpc
@@ -17,6 +19,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 
 import tensorsift as ts
+import tensorsift_server
 from tensorsift._shared.status import from_call_error
 from tensorsift.v1 import service_pb2 as pb
 from tensorsift.v1 import table_pb2, tensor_pb2
@@ -25,6 +28,9 @@ from tensorsift_server.cli.options import address
 from tensorsift_server.cli.serve import check_exposure
 from tensorsift_server.rpc import auth
 from tensorsift_server.rpc.auth import read_tokens
+from tensorsift_server.rpc.server import Server as RpcServer
+from tests.support import http
+from tests.support.in_process import InProcess, in_event_loop
 from tests.support.paths import PATHS, RawPipeline, connect, exchange
 from tests.support.servers import Server, error_of, wait_until
 
@@ -93,6 +99,12 @@ STANDARD = {
         True,
     ),
 }
+#: The HTTP routes that are not methods. They need no token, and tell nothing of what is stored.
+CONSOLE = Path(tensorsift_server.__file__).with_name("console")
+OPEN_ROUTES = [
+    "/healthz",
+    *(f"/{file.name.removesuffix('index.html')}" for file in sorted(CONSOLE.iterdir())),
+]
 #: For each kind of token: its metadata, and the reason (None if allowed) for refusing a read inside team/,
 #: a write inside, a read outside and a write outside.
 REFUSALS = {
@@ -106,6 +118,15 @@ REFUSALS = {
     "confined write": (bearer("s3cret-team"), [None, None, "OUTSIDE_PREFIX", "OUTSIDE_PREFIX"]),
     "confined read": (bearer("s3cret-guest"), [None, "READ_TOKEN", "OUTSIDE_PREFIX", "READ_TOKEN"]),
 }
+
+
+def on_each_listener(methods):
+    """Pairs of a listener and a method that it serves."""
+    return [
+        (listener, method)
+        for method in methods
+        for listener in ("grpc", "local", *http.ENCODINGS * (method in http.METHODS))
+    ]
 
 
 def outcome(server, method, request, metadata=(), listener="grpc"):
@@ -137,7 +158,7 @@ def token_file(tmp_path_factory):
 @pytest.fixture(scope="module")
 def token_server(token_file):
     token_file.write_text(TOKENS)
-    with Server("--device", "cpu", "--token-file", token_file) as server:
+    with Server("--device", "cpu", "--token-file", token_file, http=True) as server:
         yield server
         assert "s3cret" not in server.log()
         server.check_log()
@@ -174,6 +195,57 @@ def test_the_tables_list_every_rpc_that_a_server_offers(server):
         assert error_of(server.channel.unary_unary(f"/{rpc}"), b"").reason == "UNIMPLEMENTED", rpc
 
 
+@in_event_loop
+async def test_the_tables_list_every_http_route():
+    server = RpcServer(InProcess().executor, auth.Access())
+    server.bind_http("127.0.0.1", 0, None, [])
+    server._http._socket.close()
+    tested = {
+        method for listener, method in on_each_listener(REQUESTS | TABLE_REQUESTS) if listener == "json"
+    }
+    assert server._http._router.routes.keys() == {*OPEN_ROUTES, *map(http.path_of, tested)}
+
+
+@pytest.mark.parametrize("path", OPEN_ROUTES)
+def test_the_console_and_healthz_are_the_same_for_every_kind_of_token(token_server, owner, path):
+    wait_until(token_server.is_serving, 280)
+    plain = http.send(token_server, "GET", path)
+    owner.put("team/x", [7])
+    for metadata, _ in REFUSALS.values():
+        reply = http.send(token_server, "GET", path, headers=metadata)
+        assert (reply.status, reply.body) == (200, plain.body)
+
+
+@pytest.mark.parametrize("path", [*OPEN_ROUTES, *map(http.path_of, http.METHODS)])
+def test_no_http_route_answers_another_site(token_server, path):
+    verb, own = "GET" if path in OPEN_ROUTES else "POST", token_server.url
+    port, allowed = own.rpartition(":")[2], [*bearer("s3cret-all"), ("Content-Type", "application/json")]
+    foreign = [
+        ("FOREIGN_ORIGIN", [("Origin", origin)])
+        for origin in ("http://site.invalid", "null", "http://127.0.0.1:1", f"{own}.site.invalid", "")
+    ]
+    rebound = f"site.invalid:{port}"
+    foreign += [
+        ("FOREIGN_ORIGIN", [("Origin", own), ("Origin", "null")]),
+        ("UNEXPECTED_HOST", [("Host", rebound), ("Origin", f"http://{rebound}")]),
+        *(("UNEXPECTED_HOST", [("Host", host)]) for host in ("localhost.invalid", "127.0.0.1.invalid")),
+    ]
+    for reason, headers in foreign:
+        for reply in (
+            http.send(token_server, own, path, b"{}", allowed + headers) for own in (verb, "OPTIONS")
+        ):
+            assert (reply.status, reply.error().reason) == (403, reason), headers
+            assert not any(name.lower().startswith("access-control") for name in reply.headers)
+    assert http.send(token_server, verb, path, b"{}", [*allowed, ("Origin", own)]).status != 403
+    if verb == "POST":  # What a page may send with no preflight.
+        for simple in ("text/plain", "application/x-www-form-urlencoded", "multipart/form-data", None):
+            headers = bearer("s3cret-all") + [("Content-Type", simple)] * bool(simple)
+            assert http.send(token_server, verb, path, b"{}", headers).status == 415
+        assert (
+            http.send(token_server, "GET", f"{path}?encoding=json&message={{}}", None, allowed).status == 405
+        )
+
+
 @pytest.mark.parametrize("kind", REFUSALS)
 @pytest.mark.parametrize("rpc", STANDARD)
 def test_health_needs_no_token_and_reflection_needs_any(token_server, rpc, kind):
@@ -187,8 +259,7 @@ def test_health_needs_no_token_and_reflection_needs_any(token_server, rpc, kind)
 
 
 @pytest.mark.parametrize("kind", REFUSALS)
-@pytest.mark.parametrize("method", REQUESTS)
-@pytest.mark.parametrize("listener", ["grpc", "local"])
+@pytest.mark.parametrize(("listener", "method"), on_each_listener(REQUESTS))
 def test_every_rpc_against_every_kind_of_token(token_server, owner, listener, method, kind):
     metadata, refusals = REFUSALS[kind]
     if (listener, kind) == ("local", "two"):  # Its header has one value, which is then no token.
@@ -206,8 +277,7 @@ def test_every_rpc_against_every_kind_of_token(token_server, owner, listener, me
                 assert outcome(token_server, method, request, metadata, listener).args == error.args
 
 
-@pytest.mark.parametrize("method", TABLE_REQUESTS)
-@pytest.mark.parametrize("listener", ["grpc", "local"])
+@pytest.mark.parametrize(("listener", "method"), on_each_listener(TABLE_REQUESTS))
 def test_every_rpc_of_tables_against_every_kind_of_token(token_server, owner, listener, method):
     fields, writes = TABLE_REQUESTS[method]
     for outside, name in enumerate(["team/x", "teamx"]):
@@ -249,6 +319,14 @@ def test_a_confined_token_sees_only_its_own_names(token_server, owner):
         assert page(prefix=prefix, page_token="team0") == ([], "")
     with ts.connect(token_server.address, token="s3cret-team") as team:
         assert team.info().devices[0].memory_used == 0 < owner.info().devices[0].memory_used
+    confined, whole = (
+        http.call(token_server, "GetServerInfo", {}, bearer(token))
+        for token in ("s3cret-team", "s3cret-read")
+    )
+    assert whole.keys() - confined.keys() == {"calls"}
+    assert whole["devices"][0].keys() - confined["devices"][0].keys() == {"memoryUsed", "memoryByUse"}
+    found = http.call(token_server, "ListTensors", {"contains": "a"}, bearer("s3cret-guest"))
+    assert [tensor["name"] for tensor in found["tensors"]] == ["team/a", "team/b"]
 
 
 def test_request_ids_belong_to_their_token_and_outlast_a_reload(token_server, owner, reload):
@@ -428,14 +506,12 @@ def test_a_bad_token_file_is_explained_without_its_text(tmp_path, content, probl
 
 def test_a_read_only_server_serves_what_it_loaded_and_refuses_every_write(tmp_path):
     np.save(tmp_path / "x.npy", [7])
-    with Server("--device", "cpu", "--read-only", "--load", tmp_path / "x.npy") as server:
+    with Server("--device", "cpu", "--read-only", "--load", tmp_path / "x.npy", http=True) as server:
         assert server.client.info().read_only
-        for method, requests in REQUESTS.items():
-            for request, writes in requests("x"):
-                for error in (
-                    outcome(server, method, request, (), listener) for listener in ("grpc", "local")
-                ):
-                    assert (error and error.reason) == ("READ_ONLY" if writes else None), request
+        for listener, method in on_each_listener(REQUESTS):
+            for request, writes in REQUESTS[method]("x"):
+                error = outcome(server, method, request, (), listener)
+                assert (error and error.reason) == ("READ_ONLY" if writes else None), request
         assert server.client.get("x").tolist() == [7]
 
 
@@ -478,18 +554,34 @@ def cannot_connect(server, **options):
     return raised.value.reason in ("UNAVAILABLE", "DEADLINE_EXCEEDED")
 
 
+def over_https(server, authority="ca.crt", identity=None, metadata=()):
+    """The HTTP status of a listing, or None if there is no connection."""
+    context = ssl.create_default_context(cafile=authority) if authority else None
+    if identity:
+        context.load_cert_chain(f"{identity}.crt", f"{identity}.key")
+    headers = [*metadata, ("Content-Type", "application/json")]
+    try:
+        return http.send(server, "POST", http.path_of("ListTensors"), b"{}", headers, context).status
+    except OSError:
+        return None
+
+
 def test_tls_with_tokens(pem, monkeypatch, rng):
     monkeypatch.chdir(pem)
     (pem / "tokens").write_text(TOKENS)
     flags = "--device cpu --tls-cert server.crt --tls-key server.key --token-file tokens"
-    with Server(*flags.split()) as server:
+    with Server(*flags.split(), http=True) as server:
         with ts.connect(server.address, token="s3cret-all", tls="ca.crt") as client:
             table = rng.integers(0, 255, 20 << 20, np.uint8)
             client.put("table", table)
             assert np.array_equal(client.get("table"), table)
         assert "table" in command(f"ls --server {server.address} --tls-ca ca.crt --token s3cret-read").output
+        assert server.url.startswith("https://")
+        assert (over_https(server, metadata=bearer("s3cret-read")), over_https(server)) == (200, 401)
+        assert over_https(server, None) is over_https(server, "stranger.crt") is None
         assert cannot_connect(server, token="s3cret-all")
         assert cannot_connect(server, token="s3cret-all", tls="stranger.crt")
+        server.check_log()
     with pytest.raises(ts.InvalidArgument, match="not a PEM file"):
         ts.connect(server.address, tls="tokens")
 
@@ -502,11 +594,17 @@ def test_mutual_tls(pem, monkeypatch):
         return grpc.ssl_channel_credentials(*((pem / f).read_text("utf-8-sig").encode() for f in files))
 
     flags = "--device cpu --tls-cert server.crt --tls-key server.key --tls-client-ca ca.crt"
-    with Server(*flags.split()) as server:
+    with Server(*flags.split(), http=True) as server:
         with ts.connect(server.address, tls=credentials("client")) as client:
             client.put("table", [1])
         flags = "--tls-ca ca.crt --client-cert client.crt --client-key client.key"
         assert "table" in command(f"ls --server {server.address} {flags}").output
+        wait_until(lambda: command(f"health --server {server.address} {flags}").output == "ok\n", 280)
+        assert [over_https(server, identity=name) for name in ("client", "stranger", None)] == [
+            200,
+            None,
+            None,
+        ]
         assert cannot_connect(server, tls="ca.crt")
         assert cannot_connect(server, tls=credentials("stranger"))
 
@@ -523,6 +621,8 @@ def test_mutual_tls(pem, monkeypatch):
         ("--tls-cert server.crt --tls-key server.key --tls-client-ca ca.key", "ca.key is not a PEM file"),
         # TLS authenticates no client. The files are absent, so this cannot listen even if the rule breaks.
         ("--tls-cert absent --tls-key absent --listen 0.0.0.0:0", "reached from other machines"),
+        ("--tls-cert absent --tls-key absent --http-listen 0.0.0.0:0", "reached from other machines"),
+        ("--http-host name", "--http-listen, which is not given"),
     ],
 )
 def test_a_server_that_cannot_be_secured_says_why_in_one_line(pem, monkeypatch, flags, problem):

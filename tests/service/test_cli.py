@@ -256,8 +256,9 @@ def test_a_client_command_does_not_import_numba(c):
     assert subprocess.run(line, capture_output=True, text=True, check=True).stdout == "False\n"
 
 
-def test_demo():
-    assert output("demo").endswith("results equal NumPy's.\n")
+def test_demo_leaves_only_tensors_that_expire(c):
+    assert output("demo", "--server", c.address).endswith("results equal NumPy's.\n")
+    assert {bool(handle.expires) for handle in c.list()} == {True}
 
 
 def test_compile_names_a_cache_that_cannot_be_written(tmp_path):

@@ -14,6 +14,7 @@ from tensorsift._shared import frames, wire
 from tensorsift._shared.status import from_call_error, from_rpc, from_status
 from tensorsift.v1 import service_pb2 as pb
 from tensorsift.v1 import table_pb2
+from tests.support import http
 
 PATHS = ("unary", "pipeline", "local")
 HANG_SECONDS = 60
@@ -101,7 +102,12 @@ class GrpcCall:
 
 
 def exchange(server, path, method, messages, metadata=()):
-    """The replies of one call that is not pipelined, on the socket for "local", or else over gRPC."""
+    """The replies of one call that is not pipelined, on the socket for "local", or else over gRPC.
+
+    A unary call may also go over HTTP, as "json" or "proto".
+    """
+    if path in http.ENCODINGS:
+        return [http.call_with_message(server, path, method, *messages, metadata)]
     with contextlib.closing((SocketCall if path == "local" else GrpcCall)(server, method, metadata)) as call:
         for message in messages:
             call.send(message)

@@ -50,9 +50,13 @@ def error_of(call, *arguments, **options):
 
 
 class Server:
-    """A `tensorsift serve` process with these flags. `client` is an SDK client, and `stub` a raw stub."""
+    """A `tensorsift serve` process with these flags. `client` is an SDK client, and `stub` a raw stub.
 
-    def __init__(self, *flags, env=None, listen="127.0.0.1:0", socket=None, command=COMMAND):
+    With `http`, it serves that too, at `url`.
+    """
+
+    def __init__(self, *flags, env=None, listen="127.0.0.1:0", socket=None, command=COMMAND, http=False):
+        flags += ("--http-listen", "127.0.0.1:0" if http is True else http) if http else ()
         self.socket = socket or socket_path()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
@@ -66,6 +70,7 @@ class Server:
         line = self.process.stdout.readline()
         assert line.startswith("listening on "), self.log()
         self.address = line.split()[-1]
+        self.url = self.process.stdout.readline().split()[-1] if http else None
         self.client = ts.connect(self.address)
         self.channel = grpc.insecure_channel(self.address, [("grpc.max_receive_message_length", -1)])
         self.stub = service_pb2_grpc.TensorServiceStub(self.channel)

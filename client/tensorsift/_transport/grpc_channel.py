@@ -23,7 +23,7 @@ _METHODS = [
     for schema in (service_pb2, table_pb2)
     for service in schema.DESCRIPTOR.services_by_name.values()
     for method in service.methods
-]
+] + [("Check", "/grpc.health.v1.Health/Check", False)]
 _OPTIONS = {
     "grpc.max_receive_message_length": wire.MAX_MESSAGE_BYTES,
     "grpc.use_local_subchannel_pool": 1,  # A forked child must not share its parent's connection.

@@ -253,14 +253,16 @@ class GetTensorResponse(_message.Message):
     def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorInfo, _Mapping]] = ...) -> None: ...
 
 class ListTensorsRequest(_message.Message):
-    __slots__ = ("prefix", "page_size", "page_token")
+    __slots__ = ("prefix", "page_size", "page_token", "contains")
     PREFIX_FIELD_NUMBER: _ClassVar[int]
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    CONTAINS_FIELD_NUMBER: _ClassVar[int]
     prefix: str
     page_size: int
     page_token: str
-    def __init__(self, prefix: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
+    contains: str
+    def __init__(self, prefix: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ..., contains: _Optional[str] = ...) -> None: ...
 
 class ListTensorsResponse(_message.Message):
     __slots__ = ("tensors", "next_page_token")
@@ -275,29 +277,62 @@ class GetServerInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
-    __slots__ = ("version", "devices", "ops", "durable", "read_only")
+    __slots__ = ("version", "devices", "ops", "durable", "read_only", "grpc_port", "http_port", "calls")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     OPS_FIELD_NUMBER: _ClassVar[int]
     DURABLE_FIELD_NUMBER: _ClassVar[int]
     READ_ONLY_FIELD_NUMBER: _ClassVar[int]
+    GRPC_PORT_FIELD_NUMBER: _ClassVar[int]
+    HTTP_PORT_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
     version: str
     devices: _containers.RepeatedCompositeFieldContainer[DeviceInfo]
     ops: _containers.RepeatedScalarFieldContainer[str]
     durable: bool
     read_only: bool
-    def __init__(self, version: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceInfo, _Mapping]]] = ..., ops: _Optional[_Iterable[str]] = ..., durable: bool = ..., read_only: bool = ...) -> None: ...
+    grpc_port: int
+    http_port: int
+    calls: CallCounts
+    def __init__(self, version: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceInfo, _Mapping]]] = ..., ops: _Optional[_Iterable[str]] = ..., durable: bool = ..., read_only: bool = ..., grpc_port: _Optional[int] = ..., http_port: _Optional[int] = ..., calls: _Optional[_Union[CallCounts, _Mapping]] = ...) -> None: ...
+
+class CallCounts(_message.Message):
+    __slots__ = ("uptime_seconds", "buckets", "failed")
+    UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BUCKETS_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FIELD_NUMBER: _ClassVar[int]
+    uptime_seconds: float
+    buckets: _containers.RepeatedCompositeFieldContainer[LatencyBucket]
+    failed: int
+    def __init__(self, uptime_seconds: _Optional[float] = ..., buckets: _Optional[_Iterable[_Union[LatencyBucket, _Mapping]]] = ..., failed: _Optional[int] = ...) -> None: ...
+
+class LatencyBucket(_message.Message):
+    __slots__ = ("max_seconds", "count")
+    MAX_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    max_seconds: float
+    count: int
+    def __init__(self, max_seconds: _Optional[float] = ..., count: _Optional[int] = ...) -> None: ...
 
 class DeviceInfo(_message.Message):
-    __slots__ = ("name", "description", "memory_limit", "memory_used", "fault")
+    __slots__ = ("name", "description", "memory_limit", "memory_used", "fault", "memory_by_use")
+    class MemoryByUseEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
     MEMORY_USED_FIELD_NUMBER: _ClassVar[int]
     FAULT_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BY_USE_FIELD_NUMBER: _ClassVar[int]
     name: str
     description: str
     memory_limit: int
     memory_used: int
     fault: str
-    def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., memory_limit: _Optional[int] = ..., memory_used: _Optional[int] = ..., fault: _Optional[str] = ...) -> None: ...
+    memory_by_use: _containers.ScalarMap[str, int]
+    def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., memory_limit: _Optional[int] = ..., memory_used: _Optional[int] = ..., fault: _Optional[str] = ..., memory_by_use: _Optional[_Mapping[str, int]] = ...) -> None: ...

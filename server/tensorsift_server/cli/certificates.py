@@ -32,6 +32,16 @@ def identity(certificate: Path, key: Path) -> tuple[bytes, bytes]:
     return secret, chain
 
 
+def server_context(certificate: Path, key: Path, callers: Path | None) -> ssl.SSLContext:
+    """The TLS settings of the HTTP port, from files that have been checked."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    if callers:
+        context.load_verify_locations(callers)
+        context.verify_mode = ssl.CERT_REQUIRED
+    return context
+
+
 def _read(path: Path) -> bytes:
     try:
         return path.read_bytes().removeprefix(codecs.BOM_UTF8)

@@ -12,6 +12,14 @@ import numpy as np
 import tensorsift as ts
 
 TTL_SECONDS = 600  # The demo's tensors expire, so that they do not stay on a shared server.
+#: A table cannot expire, so each run has its own, which it drops as it ends.
+TABLE = f"demo/catalogue-{secrets.token_hex(4)}"
+PRODUCT_WORDS = (
+    ("plain", "striped", "quilted", "hooded", "cropped", "long", "slim", "padded", "vintage", "light"),
+    ("red", "navy", "green", "black", "white", "grey", "yellow", "pink", "brown", "teal"),
+    ("wool", "cotton", "linen", "silk", "denim", "leather", "fleece", "velvet"),
+    ("scarf", "jacket", "shirt", "coat", "dress", "cardigan", "vest", "skirt", "cap", "sweater"),
+)
 
 
 class Outcome(NamedTuple):
@@ -120,28 +128,29 @@ def order_totals(c: ts.Client, rng: np.random.Generator) -> Outcome:
     return Outcome(totals, (cents[rows] * counts).sum(1), f"order 0 comes to {totals[0] / 100:.2f}")
 
 
-def articles(c: ts.Client, rng: np.random.Generator) -> Outcome:
-    """tables: keep 20,000 articles by key, delete the old ones, and search those of one topic"""
-    vectors, years = rng.integers(-50, 50, (20_000, 32)).astype(np.float32), rng.integers(2000, 2027, 20_000)
-    keys, topics = (
-        np.char.add("article-", np.arange(20_000).astype(str)),
-        rng.choice(["art", "food", "law"], 20_000),
-    )
-    name = f"demo/articles-{secrets.token_hex(4)}"  # A table cannot expire, so each run has its own.
-    table = c.create_table(name, {"id": keys, "vec": vectors, "year": years, "topic": topics}, key="id")
-    try:
-        deleted = table.delete(where="year < 2010")
-        hits = table.search(vectors[7], 3, metric="l2", where="topic == wanted", params={"wanted": "food"})
-    finally:
-        c.drop_table(name)
-    distances = np.where((years >= 2010) & (topics == "food"), ((vectors - vectors[7]) ** 2).sum(1), np.inf)
+def catalogue(c: ts.Client, rng: np.random.Generator) -> Outcome:
+    """tables: keep 20,000 products by key, delete the old ones, and search the cheap ones"""
+    count = 20_000
+    choices = [rng.integers(len(words), size=count) for words in PRODUCT_WORDS]
+    words = [np.array(own)[chosen] for own, chosen in zip(PRODUCT_WORDS, choices, strict=True)]
+    names = list(map(" ".join, zip(*words, strict=True)))
+    # A product's vector is the sum of its words', so the nearest share the most words.
+    parts = (rng.integers(-20, 20, (chosen.max() + 1, 32))[chosen] for chosen in choices)
+    vectors = sum(parts, rng.integers(-4, 5, (count, 32))).astype(np.float32)
+    years, prices = rng.integers(2000, 2027, count), rng.integers(5, 200, count) - 0.25
+    tags = [[tag for tag in ("new", "sale", "recycled") if rng.random() < 0.3] for _ in range(count)]
+    keys = np.char.add("sku-", np.arange(count).astype(str))
+    rows = {"id": keys, "name": names, "price": prices, "year": years, "tags": tags, "vec": vectors}
+    table = c.create_table(TABLE, rows, key="id")
+    deleted = table.delete(where="year < 2010")
+    hits = table.search(vectors[7], 3, metric="l2", where="price < most", params={"most": 50})
+    distances = np.where((years >= 2010) & (prices < 50), ((vectors - vectors[7]) ** 2).sum(1), np.inf)
     expected = (years < 2010).sum(), keys[np.argsort(distances)[:3]]
-    return Outcome(
-        (deleted, hits["id"]), expected, f"{deleted:,} went; the nearest are {', '.join(hits['id'])}"
-    )
+    summary = f"{deleted:,} went; the nearest to a {names[7]} is a {hits['name'][0]}"
+    return Outcome((deleted, hits["id"]), expected, summary)
 
 
 TASKS: list[Callable[[ts.Client, np.random.Generator], Outcome]] = [
     *(next_tokens, hot_sensors, graph_edges, causal_mask, embeddings),
-    *(keypoints, label_losses, page_views, order_totals, similar_products, articles),
+    *(keypoints, label_losses, page_views, order_totals, similar_products, catalogue),
 ]

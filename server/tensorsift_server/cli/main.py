@@ -7,7 +7,9 @@ import click
 import tensorsift
 from tensorsift_server.cli.compile import compile_kernels
 from tensorsift_server.cli.demo import demo
+from tensorsift_server.cli.health import health
 from tensorsift_server.cli.serve import serve
+from tensorsift_server.cli.show import show
 from tensorsift_server.cli.table.commands import table
 from tensorsift_server.cli.tensors import get, info, ls, put, rm
 
@@ -18,7 +20,7 @@ def cli() -> None:
     """A gRPC service that picks elements out of tensors."""
 
 
-for command in (serve, demo, compile_kernels, info, ls, put, get, rm, table):
+for command in (serve, demo, compile_kernels, health, info, ls, show, put, get, rm, table):
     cli.add_command(command)
 
 

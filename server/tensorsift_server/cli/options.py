@@ -8,6 +8,8 @@ import click
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
 
 def option(flag: str, *names: str, **settings: Any) -> Any:
     """Declare a flag that can also be set by its TENSORSIFT_* environment variable."""

@@ -1,7 +1,8 @@
-"""Progress bars, sizes and aligned rows. A bar shows on standard error, if a terminal, after a delay."""
+"""Progress bars, sizes, aligned rows and JSON. A bar shows after a delay, if standard error is a terminal."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -31,3 +32,7 @@ def print_table(cells: Iterable[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def print_json(document: Any) -> None:
+    click.echo(json.dumps(document, allow_nan=False))

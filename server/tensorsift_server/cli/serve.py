@@ -26,6 +26,19 @@ _FILE = {"type": click.Path(path_type=Path), "metavar": "FILE"}
     "--listen", type=options.address, default="127.0.0.1:50051", metavar="HOST:PORT", help="Port 0 picks one."
 )
 @option(
+    "--http-listen",
+    type=options.address,
+    metavar="HOST:PORT",
+    help="Also serve JSON over HTTP, /healthz and the console here.",
+)
+@option(
+    "--http-host",
+    "http_hosts",
+    multiple=True,
+    metavar="NAME",
+    help="Repeatable. A name that HTTP callers use, besides localhost and IP addresses. It may have a *.",
+)
+@option(
     "--socket",
     type=click.Path(path_type=Path),
     metavar="PATH",
@@ -81,7 +94,9 @@ def serve(**flags: Any) -> None:
     process.share_one_heap()
     process.allow_open_files()
     settings = Settings(**flags)
-    check_exposure(settings.listen, bool(settings.token_file or settings.tls_client_ca), settings.no_auth)
+    addresses = [settings.listen, *filter(None, [settings.http_listen])]
+    for address in addresses:
+        check_exposure(address, bool(settings.token_file or settings.tls_client_ca), settings.no_auth)
     tls = _credentials(settings)
     if settings.memory is not None and settings.memory < MIN_MEMORY:
         raise click.ClickException(f"--memory is {settings.memory} bytes; use 1MiB or more, with its unit")
@@ -89,8 +104,10 @@ def serve(**flags: Any) -> None:
         raise click.ClickException("--ray and --shards go together; give both or neither")
     if (settings.only or settings.skip) and not settings.load:
         raise click.ClickException("--only and --skip choose among the tensors of --load, which is not given")
+    if settings.http_hosts and not settings.http_listen:
+        raise click.ClickException("--http-host names the server of --http-listen, which is not given")
     logs.configure()
-    if settings.token_file and not tls and not settings.listen.is_loopback:
+    if settings.token_file and not tls and not all(address.is_loopback for address in addresses):
         log.warning("tokens cross the network in clear text; add --tls-cert and --tls-key")
     # This imports Numba, which is slow to load and which the other commands do not need.
     from tensorsift_server.cli.bootstrap.server import run_server

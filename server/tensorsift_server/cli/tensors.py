@@ -1,9 +1,11 @@
 """The commands that call a server: `ls`, `put`, `get`, `rm` and `info`."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -11,8 +13,8 @@ import tensorsift as ts
 from tensorsift._calls import timestamp, write_options
 from tensorsift_server.cli import files, snapshot
 from tensorsift_server.cli.connection import showing_progress, with_client
-from tensorsift_server.cli.options import name_filters
-from tensorsift_server.cli.progress import print_table, readable_size
+from tensorsift_server.cli.options import json_flag, name_filters
+from tensorsift_server.cli.progress import print_json, print_table, readable_size
 from tensorsift_server.device.allocator import tight_capacity
 from tensorsift_server.plan.validate import MAX_ITEMS
 from tensorsift_server.store.catalogue import table_prefix_of_schema
@@ -21,10 +23,14 @@ from tensorsift_server.tables.layout import SHARDED_PARTS, table_groups
 
 
 @click.command()
+@json_flag
 @with_client()
-def info(client: ts.Client) -> None:
+def info(client: ts.Client, as_json: bool) -> None:
     """Describe the server and its devices."""
     server = client.info()
+    if as_json:
+        print_json({"address": client.address} | dataclasses.asdict(server))
+        return
     storage = "kept on disk" if server.durable else "in memory only"
     access = ", read-only" if server.read_only else ""
     click.echo(f"tensorsift {server.version} at {client.address}; tensors are {storage}{access}")
@@ -42,10 +48,14 @@ def info(client: ts.Client) -> None:
 
 @click.command()
 @click.argument("prefix", default="")
+@json_flag
 @with_client()
-def ls(client: ts.Client, prefix: str) -> None:
+def ls(client: ts.Client, prefix: str, as_json: bool) -> None:
     """List the stored tensors whose names start with PREFIX."""
-    print_table(map(_row, client.list(prefix)))
+    if as_json:
+        print_json(list(map(described, client.list(prefix))))
+    else:
+        print_table(map(listing_row, client.list(prefix)))
 
 
 @click.command()
@@ -107,7 +117,7 @@ def put(
                 )
             most = smaller
             continue
-        print_table(map(_row, handles))
+        print_table(map(listing_row, handles))
         for key in names:
             del writes[key]
 
@@ -166,7 +176,25 @@ def rm(client: ts.Client, names: tuple[str, ...]) -> None:
     client.run(delete=list(dict.fromkeys(names)))
 
 
-def _row(handle: ts.Handle) -> list[str]:
+def listing_row(handle: ts.Handle) -> list[str]:
     expiry = f"expires {handle.expires:%Y-%m-%d %H:%M:%S} UTC" if handle.expires else ""
-    size = readable_size(math.prod(handle.shape) * handle.dtype.itemsize)
+    size = readable_size(_size(handle))
     return [handle.name, str(handle.dtype), str(list(handle.shape)), size, handle.device, expiry]
+
+
+def described(handle: ts.Handle) -> dict[str, Any]:
+    """A tensor's metadata, for JSON."""
+    return {
+        "name": handle.name,
+        "dtype": str(handle.dtype),
+        "shape": handle.shape,
+        "bytes": _size(handle),
+        "device": handle.device,
+        "etag": handle.etag,
+        "expires": handle.expires and handle.expires.isoformat(),
+        "derived": handle.derived,
+    }
+
+
+def _size(handle: ts.Handle) -> int:
+    return math.prod(handle.shape) * handle.dtype.itemsize

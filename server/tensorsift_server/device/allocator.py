@@ -135,6 +135,18 @@ class CachingAllocator:
         """The part of `used` that is derived structures, which are evicted whenever the room is needed."""
         return self._derived[self._backend.name]
 
+    def by_use(self) -> dict[str, int]:
+        """The parts of `used`, and then the cached buffers."""
+        used, stored, images, derived = self.used, self.stored, self.images, self.derived
+        working = max(0, used - stored - images - derived)
+        return {
+            "stored": stored,
+            "working": working,
+            "images": images,
+            "derived": derived,
+            "pooled": self.cached,
+        }
+
     def room(self) -> int:
         return self.limit - self.used + self.derived
 

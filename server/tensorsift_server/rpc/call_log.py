@@ -1,4 +1,4 @@
-"""Passes each finished call's trace to the metrics, and logs the slow ones."""
+"""Counts each finished call, passes its trace to the metrics, and logs it if it was slow."""
 
 import logging
 import time
@@ -9,6 +9,7 @@ import cachetools
 
 from tensorsift import Error
 from tensorsift_server.errors import quoted
+from tensorsift_server.telemetry.call_counts import CallCounts
 from tensorsift_server.telemetry.trace import Trace
 
 log = logging.getLogger(__name__)
@@ -28,12 +29,15 @@ class CallLog:
     """Records finished calls. Not thread-safe: use it from the event loop."""
 
     def __init__(self) -> None:
+        self.counts = CallCounts()
         #: Set if metrics are served.
         self.metrics: CallMetrics | None = None
         self._just_logged: cachetools.TTLCache[object, None] = cachetools.TTLCache(MAX_SLOW_LINES, ttl=1.0)
 
     def finish(self, trace: Trace, error: Error | None, peer: Callable[[], str]) -> None:
         seconds = trace.stop()
+        if trace.method != "GetServerInfo":  # Watching the counts must not change them.
+            self.counts.add(seconds, error is not None)
         if self.metrics:
             self.metrics.count(trace, seconds, error)
         if seconds >= SLOW_SECONDS:
@@ -51,6 +55,7 @@ class CallLog:
     ) -> None:
         """Record a call that succeeded without leaving the event loop, and so needs no trace."""
         seconds = time.monotonic() - began
+        self.counts.add(seconds, False)
         if self.metrics:
             self.metrics.count_inline((method, op, device), seconds, sum(map(len, inputs)), sent)
         if seconds >= SLOW_SECONDS:  # It waited for its caller to read earlier replies.

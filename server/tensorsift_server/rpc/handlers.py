@@ -1,4 +1,4 @@
-"""The handlers of both listeners: each admits a call, creates its `Request`, and reports its error."""
+"""The handlers of every listener: each admits a call, creates its `Request`, and reports its error."""
 
 import functools
 import re
@@ -28,7 +28,7 @@ from tensorsift_server.rpc.table_service import TableService
 from tensorsift_server.telemetry.trace import TRACE, Trace
 
 #: Takes a call's first message. It returns the reply, or None if it has written a stream.
-_Method = Callable[[bytes, Request, RpcContext], Awaitable[bytes | None]]
+Method = Callable[[bytes, Request, RpcContext], Awaitable[bytes | None]]
 #: Serves one call. It returns the reply, or None if it has written a stream or sent a status.
 Handler = Callable[[RpcContext], Awaitable[bytes | None]]
 
@@ -46,24 +46,29 @@ class Routes(grpc.GenericRpcHandler):
         self._service, self._admission, self._call_log = service, admission, call_log
         self._failures = Failures(service.executor.store, admission, call_log)
         self.pipelines = Pipelines(service, admission, call_log, self._failures)
-        #: The handlers of both services, by the names of their methods.
+        #: The handlers of both services and of the health check, by the names of their methods.
         self.handlers: dict[str, Handler] = {
             "Pipeline": self._reporting("Pipeline", self.pipelines.serve),
-            "RunStream": self._admitting("RunStream", functools.partial(run_stream, service)),
-            "WriteStream": self._admitting("WriteStream", tables.write_stream),
+            "RunStream": self.admitting("RunStream", functools.partial(run_stream, service)),
         }
+        streaming = set(self.handlers)  # Their replies are streams.
+        self.handlers["WriteStream"] = self.admitting("WriteStream", tables.write_stream)
+        self.handlers["Check"] = health.check_server
+        #: The unary methods by their paths, each with its descriptor.
+        self.unary: dict[str, tuple[Any, Method]] = {}
         self._routes = {f"/{HEALTH_SERVICE}/{name}": route for name, route in health.handlers().items()}
         self._route(
             f"/{REFLECTION_SERVICE}/ServerReflectionInfo",
-            self._admitting("ServerReflectionInfo", reflect),
+            self.admitting("ServerReflectionInfo", reflect),
             True,
         )
         for path, methods in (wire.SERVICE, service), (wire.TABLE_SERVICE, tables):
             for method in service_pb2.DESCRIPTOR.pool.FindServiceByName(path).methods:
                 if (name := method.name) not in self.handlers:
-                    unary = getattr(methods, re.sub("(?<=.)(?=[A-Z])", "_", name).lower())
-                    self.handlers[name] = self._admitting(name, _unary(unary))
-                self._route(f"/{path}/{name}", self.handlers[name], name in ("Pipeline", "RunStream"))
+                    unary = _unary(getattr(methods, re.sub("(?<=.)(?=[A-Z])", "_", name).lower()))
+                    self.unary[f"/{path}/{name}"] = method, unary
+                    self.handlers[name] = self.admitting(name, unary)
+                self._route(f"/{path}/{name}", self.handlers[name], name in streaming)
 
     def service(self, handler_call_details: Any) -> Any:
         return self._routes.get(handler_call_details.method)
@@ -75,7 +80,7 @@ class Routes(grpc.GenericRpcHandler):
         register = grpc.stream_stream_rpc_method_handler if streams else grpc.stream_unary_rpc_method_handler
         self._routes[path] = register(handle)
 
-    def _admitting(self, name: str, method: _Method) -> Handler:
+    def admitting(self, name: str, method: Method) -> Handler:
         """Wrap a method in authentication, admission, error reporting and logging."""
         admission, access, call_log = self._admission, self._service.access, self._call_log
 
@@ -118,5 +123,5 @@ class Routes(grpc.GenericRpcHandler):
         return handle
 
 
-def _unary(method: Callable[[bytes, Request], Awaitable[bytes]]) -> _Method:
+def _unary(method: Callable[[bytes, Request], Awaitable[bytes]]) -> Method:
     return lambda raw, request, _: method(raw, request)

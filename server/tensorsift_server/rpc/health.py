@@ -5,7 +5,7 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health, health_pb2
 
-from tensorsift import Error
+from tensorsift import Error, InvalidArgument
 from tensorsift._shared.status import to_status
 from tensorsift_server.device.allocator import CachingAllocator
 from tensorsift_server.device.resident_memory import ResidentMemory
@@ -30,6 +30,13 @@ class Health:
             "Check": grpc.stream_unary_rpc_method_handler(self._check, response_serializer=encode),
             "Watch": grpc.stream_stream_rpc_method_handler(self._watch, response_serializer=encode),
         }
+
+    async def check_server(self, rpc: RpcContext) -> bytes:
+        """`Check` on the local socket, where a request is read with no permit."""
+        request = parse_small(health_pb2.HealthCheckRequest, await rpc.context.read())
+        if request.service:
+            raise InvalidArgument("BAD_MESSAGE", "the local socket checks the whole server; name no service")
+        return (await self.servicer.Check(request, None)).SerializeToString()  # type: ignore[no-any-return]
 
     async def _check(self, _: object, context: Any) -> Any:
         """Never waits or refuses: with no read permit, it skips the request and answers for the server."""

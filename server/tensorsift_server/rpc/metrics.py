@@ -99,7 +99,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         server = self._server
         yield InfoMetricFamily("tensorsift_build", "The release.", {"version": tensorsift.__version__})
-        yield GaugeMetricFamily("tensorsift_serving", "1 if health checks pass.", bool(server.serving))
+        yield GaugeMetricFamily("tensorsift_serving", "1 if health checks pass.", not server.unready())
         yield GaugeMetricFamily("tensorsift_calls_in_flight", "Admitted calls.", server.admission.calls)
         yield GaugeMetricFamily("tensorsift_pipelines", "Open streams.", len(server.pipelines.streams))
         yield GaugeMetricFamily("tensorsift_stored_tensors", "Names.", len(server.executor.store.catalogue))
@@ -148,17 +148,9 @@ class Metrics(Collector):
         calls = GaugeMetricFamily("tensorsift_device_calls", "Calls running or queued.", labels=["device"])
         up = GaugeMetricFamily("tensorsift_device_up", "0 once it has failed.", labels=["device"])
         for device in self._server.executor.pool:
-            memory, stored, images = device.memory, device.memory.stored, device.memory.images
-            uses = {
-                "stored": stored,
-                "working": max(0, memory.used - stored - images - memory.derived),
-                "images": images,
-                "derived": memory.derived,
-                "pooled": memory.cached,
-            }
-            for use, nbytes in uses.items():
+            for use, nbytes in device.memory.by_use().items():
                 used.add_metric([device.name, use], nbytes)
-            limit.add_metric([device.name], memory.limit)
+            limit.add_metric([device.name], device.memory.limit)
             calls.add_metric([device.name], sum(device.queued))
             up.add_metric([device.name], not device.fault)
         yield from (used, limit, calls, up)

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+import ssl
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import grpc
 from grpc_health.v1 import health_pb2
@@ -24,6 +25,9 @@ from tensorsift_server.rpc.local.listener import LocalListener
 from tensorsift_server.rpc.service import Service
 from tensorsift_server.rpc.table_service import TableService
 from tensorsift_server.tables.tables import Tables
+
+if TYPE_CHECKING:
+    from tensorsift_server.rpc.http.listener import HttpListener
 
 log = logging.getLogger(__name__)
 
@@ -60,10 +64,12 @@ class Server:
         self.call_log = CallLog()
         self._grpc = grpc.aio.server(options=list(_OPTIONS.items()))
         self._health = Health(executor.pool.host.memory, self._resident)
-        self._compiled = False
-        self.serving: bool | None = None
+        #: Why the server is not ready, apart from its devices.
+        self._cause = "the server is compiling its kernels"
+        self._is_stopping = False
+        self._reported: bool | None = None
         self._tasks: list[asyncio.Task[None]] = []
-        service = Service(executor, access)
+        service = self._service = Service(executor, access, self.call_log.counts)
         self._tables = Tables(executor, service.compiler)
         self._routes = Routes(
             service, TableService(self._tables, access), self._health, self.admission, self.call_log
@@ -71,16 +77,33 @@ class Server:
         self._grpc.add_generic_rpc_handlers([self._routes])
         self.pipelines = self._routes.pipelines
         self._local: LocalListener | None = None
+        self._http: HttpListener | None = None
+
+    def unready(self) -> str:
+        """Why health checks fail, or nothing if they pass."""
+        if self._is_stopping:
+            return "the server is stopping"
+        return "a device has failed" if self.executor.has_failed_device() else self._cause
 
     def bind(self, address: str, tls: grpc.ServerCredentials | None) -> int:
         """Bind the address, and return the port's number."""
         try:
-            if tls:
-                return self._grpc.add_secure_port(address, tls)
-            return self._grpc.add_insecure_port(address)
+            port = self._grpc.add_secure_port(address, tls) if tls else self._grpc.add_insecure_port(address)
         except RuntimeError:
             message = f"cannot listen on {address}: it is in use, or is not an address of this machine"
             raise FailedPrecondition("CANNOT_LISTEN", message) from None
+        self._service.grpc_port = port
+        return port
+
+    def bind_http(self, host: str, port: int, tls: ssl.SSLContext | None, hosts: Sequence[str]) -> int:
+        """Bind the HTTP port, and return its number. `hosts` are more names by which it may be called."""
+        from tensorsift_server.rpc.http.listener import HttpListener  # aiohttp takes 0.3 s to import.
+        from tensorsift_server.rpc.http.router import Router
+
+        router = Router(self._routes, self.admission, self.executor.engine, self.unready, [host, *hosts])
+        self._http = HttpListener(host, port, tls, self.admission, router)
+        self._service.http_port = self._http.port
+        return self._http.port
 
     def bind_local(self, path: Path) -> LocalListener:
         """Create the local socket. The caller must close it."""
@@ -93,6 +116,8 @@ class Server:
         await self._grpc.start()
         if self._local:
             self._local.start()
+        if self._http:
+            await self._http.start()
         background = (
             self._compile(),
             _every(TICK_SECONDS, self._reap_stalled),
@@ -103,9 +128,10 @@ class Server:
 
     async def stop(self) -> None:
         """Refuse new calls, and give those under way time to finish."""
+        self._is_stopping = True
         await self._health.servicer.enter_graceful_shutdown()
         self.pipelines.stop()
-        listeners: list[Any] = [self._grpc, *filter(None, [self._local])]
+        listeners: list[Any] = [self._grpc, *filter(None, [self._local, self._http])]
         await asyncio.gather(*(listener.stop(DRAIN_SECONDS) for listener in listeners))
         for task in self._tasks:
             task.cancel()
@@ -119,9 +145,10 @@ class Server:
         try:
             await self.executor.pool.compile()
         except CompileError as error:
+            self._cause = "a kernel could not be compiled; the server's log says why"
             log.error("%s", error)
         else:
-            self._compiled = True
+            self._cause = ""
             await self._report_health()
             log.info("every kernel is ready")
 
@@ -131,6 +158,8 @@ class Server:
         self.pipelines.tick()
         if self._local:
             self._local.reap_stalled()
+        if self._http:
+            self._http.tick()
 
     async def _maintain(self) -> None:
         await self._report_health()
@@ -140,9 +169,8 @@ class Server:
         await self.executor.maintain()
 
     async def _report_health(self) -> None:
-        serving = self._compiled and not self.executor.has_failed_device()
-        if serving != self.serving:
-            self.serving = serving
+        if (serving := not self.unready()) != self._reported:
+            self._reported = serving
             for service in ("", wire.SERVICE, wire.TABLE_SERVICE):
                 await self._health.servicer.set(service, _HEALTH.SERVING if serving else _HEALTH.NOT_SERVING)
 

@@ -1,6 +1,6 @@
 """The unary methods of TensorService, from a request's bytes to a reply's. They use nothing of gRPC."""
 
-import itertools
+from operator import attrgetter
 from typing import Any
 
 import tensorsift
@@ -22,18 +22,21 @@ from tensorsift_server.rpc.codec.decode_cost import (
     is_cheap,
 )
 from tensorsift_server.rpc.hints import with_stored_shapes
+from tensorsift_server.rpc.paging import take_page
 from tensorsift_server.rpc.repeated import RepeatedReads
 from tensorsift_server.store.store import pending_error
-
-MAX_PAGE_SIZE = 1000
+from tensorsift_server.telemetry.call_counts import CallCounts
 
 
 class Service:
     """Each method is named as in the schema, in snake case. Not thread-safe: use it from the event loop."""
 
-    def __init__(self, executor: Executor, access: Access) -> None:
+    def __init__(self, executor: Executor, access: Access, counts: CallCounts) -> None:
         self.executor = executor
         self.access = access
+        #: Set as the listeners are bound.
+        self.grpc_port = self.http_port = 0
+        self._counts = counts
         self._host = executor.pool.host
         self.compiler = Compiler(executor.engine, executor.store)
         self.repeated = RepeatedReads(self.compiler, access)
@@ -66,34 +69,41 @@ class Service:
 
     async def list_tensors(self, raw: bytes, request: Request) -> bytes:
         query = parse_plain(pb.ListTensorsRequest, raw)
-        size = page_size(query.page_size)
         store, prefix = self.executor.store, request.grant.narrowed(query.prefix)
         if pending := [name for name in store.pending_names() if name.startswith(prefix)]:
             raise pending_error(min(pending))
-        entries = store.catalogue.listed(prefix, query.page_token)
-        page = pb.ListTensorsResponse(
-            tensors=[entry.full_info() for entry in itertools.islice(entries, size)]
+        entries, token = take_page(
+            store.catalogue.listed(prefix, query.page_token), query, attrgetter("name")
         )
-        if next(entries, None):
-            page.next_page_token = page.tensors[-1].name
+        page = pb.ListTensorsResponse(tensors=[entry.full_info() for entry in entries], next_page_token=token)
         return serialise(page, request)
 
     async def get_server_info(self, raw: bytes, request: Request) -> bytes:
         parse_plain(pb.GetServerInfoRequest, raw)
-        durable, is_confined = self.executor.store.journal.durable, bool(request.grant.prefix)
-        info = pb.GetServerInfoResponse(version=tensorsift.__version__, ops=list(OPS), durable=durable)
-        info.read_only = self.access.read_only
+        info = pb.GetServerInfoResponse(
+            version=tensorsift.__version__,
+            ops=list(OPS),
+            durable=self.executor.store.journal.durable,
+            read_only=self.access.read_only,
+            grpc_port=self.grpc_port,
+            http_port=self.http_port,
+        )
         for device in self.executor.pool.devices:
             info.devices.add(
                 name=device.name,
                 description=device.backend.description,
                 memory_limit=device.memory.limit,
-                memory_used=0 if is_confined else device.memory.used,
+                memory_used=device.memory.used,
+                memory_by_use=device.memory.by_use(),
                 fault=device.fault,
             )
-        for remote in await self.executor.remote_devices():
-            remote.memory_used = 0 if is_confined else remote.memory_used
-            info.devices.append(remote)
+        info.devices.extend(await self.executor.remote_devices())
+        if request.grant.prefix:
+            for described in info.devices:
+                described.ClearField("memory_used")
+                described.ClearField("memory_by_use")
+        else:
+            info.calls.CopyFrom(self._counts.report())
         return info.SerializeToString()
 
     async def decode_call(self, message_type: Any, raw: bytes, request: Request) -> tuple[Call, set[int]]:
@@ -131,12 +141,6 @@ class Service:
         call, listed = decode.call_of(request, message, self.executor.engine.plans)
         self.authorise(call)
         return call, decode.add_inputs(call, map(decode.read_input, listed), self._host.memory)
-
-
-def page_size(asked: int) -> int:
-    if asked < 0:
-        raise InvalidArgument("BAD_PAGE_SIZE", f"page_size is {asked}; use 0 to {MAX_PAGE_SIZE}")
-    return min(asked or MAX_PAGE_SIZE, MAX_PAGE_SIZE)
 
 
 def _require_inline(call: Call, streamed: set[int]) -> Call:

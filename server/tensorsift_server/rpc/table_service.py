@@ -1,7 +1,6 @@
 """The methods of TableService, from a request's bytes to a reply's. They authorise it and charge for it."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,12 +17,14 @@ from tensorsift_server.rpc.admission import WINDOW_BYTES
 from tensorsift_server.rpc.auth import Access
 from tensorsift_server.rpc.codec import decode, encode
 from tensorsift_server.rpc.codec.decode_cost import decoding_bytes, is_cheap
+from tensorsift_server.rpc.codec.readable_rows import readable_size, serialise_readable
 from tensorsift_server.rpc.context import RpcContext
-from tensorsift_server.rpc.service import page_size, parse_plain, serialise
+from tensorsift_server.rpc.paging import take_page
+from tensorsift_server.rpc.service import parse_plain, serialise
 from tensorsift_server.tables import fit, reads, search, writes
 from tensorsift_server.tables.decode import read_columns
 from tensorsift_server.tables.layout import check_table_name
-from tensorsift_server.tables.runner import INLINE_BYTES, Operation, Retry
+from tensorsift_server.tables.runner import INLINE_BYTES, Operation, Retry, too_many_rows
 from tensorsift_server.tables.stored import StoredTable
 from tensorsift_server.tables.tables import Tables
 
@@ -63,14 +64,9 @@ class TableService:
 
     async def list_tables(self, raw: bytes, request: Request) -> bytes:
         query = parse_plain(pb.ListTablesRequest, raw)
-        size, prefix = page_size(query.page_size), request.grant.narrowed(query.prefix)
-        names = (
-            name for name in self._tables.names(prefix, query.page_token) if name.startswith(query.prefix)
-        )
-        page = pb.ListTablesResponse(tables=itertools.islice(names, size))
-        if next(names, None):
-            page.next_page_token = page.tables[-1]
-        return serialise(page, request)
+        names = self._tables.names(request.grant.narrowed(query.prefix), query.page_token)
+        page, token = take_page((name for name in names if name.startswith(query.prefix)), query, str)
+        return serialise(pb.ListTablesResponse(tables=page, next_page_token=token), request)
 
     async def drop_table(self, raw: bytes, request: Request) -> bytes:
         name = self._authorise(request, message := parse_plain(pb.DropTableRequest, raw))
@@ -124,11 +120,19 @@ class TableService:
         self, message_type: Any, operation: Callable[..., Operation], raw: bytes, request: Request
     ) -> bytes:
         message, _, is_large = await self._receive(message_type, raw, request)
-        reply = encode.READABLE if getattr(message, "readable", False) else encode.UNARY
         response = await self._tables.read(
-            request, message.table, lambda schema: operation(schema, message, reply), is_large
+            request, message.table, lambda schema: operation(schema, message, encode.UNARY), is_large
         )
-        return response.SerializeToString()  # type: ignore[no-any-return]
+        if not getattr(message, "readable", False):
+            return response.SerializeToString()  # type: ignore[no-any-return]
+        if (size := readable_size(response)) > encode.READABLE.max_bytes:
+            raise too_many_rows()
+        request.charge(encode.READABLE.memory(size, ()))
+        return (
+            await self._offload(serialise_readable, response)
+            if size > INLINE_BYTES
+            else serialise_readable(response)
+        )
 
     async def _write_rows(self, message_type: Any, raw: bytes, request: Request) -> bytes:
         received = await self._receive(message_type, raw, request)

@@ -34,9 +34,7 @@ def get_rows(schema: Schema, request: pb.GetRowsRequest, reply: ReplyFormat) -> 
             f"table {quoted(schema.table)} has no row with the key {fit.shown(keys, first)}, keys[{first}]"
         )
         raise NotFound("NO_SUCH_KEY", problem + f", and lacks {others} more of them" * (others > 0))
-    selection.write_columns(
-        selection.cells_from(columns, iter(outputs)), response := pb.GetRowsResponse(), request.readable
-    )
+    selection.write_columns(selection.cells_from(columns, iter(outputs)), response := pb.GetRowsResponse())
     return response
 
 
@@ -45,23 +43,25 @@ def list_rows(schema: Schema, request: pb.ListRowsRequest, reply: ReplyFormat) -
     limit = checked_count("limit", request.limit if request.HasField("limit") else DEFAULT_LIMIT)
     offset = checked_count("offset", request.offset)
     if isinstance(mask, bool):
-        total = ts.size(ts.Value(schema.key_tensor), 0) * int(mask)
+        total = count_passing(schema, mask)
         rows = ts.arange(ts.minimum(total - offset, limit)) + offset
     else:
         passing = ts.nonzero(mask)[0]
         total, rows = ts.size(passing), passing[offset : offset + limit]
     count, *outputs = yield Step([total, *selection.outputs_for(schema, columns, rows)], reply)
     response = pb.ListRowsResponse(total=int(count))
-    selection.write_columns(selection.cells_from(columns, iter(outputs)), response, request.readable)
+    selection.write_columns(selection.cells_from(columns, iter(outputs)), response)
     return response
 
 
 def count_rows(schema: Schema, request: pb.CountRowsRequest, reply: ReplyFormat) -> Operation:
     mask = filter_of(schema, request, read_params(request.params))
-    (count,) = yield Step(
-        [ts.size(ts.Value(schema.key_tensor), 0) * int(mask) if isinstance(mask, bool) else ts.sum(mask)]
-    )
+    (count,) = yield Step([count_passing(schema, mask)])
     return pb.CountRowsResponse(count=int(count))
+
+
+def count_passing(schema: Schema, mask: Mask) -> ts.Value:
+    return ts.size(ts.Value(schema.key_tensor), 0) * int(mask) if isinstance(mask, bool) else ts.sum(mask)
 
 
 def filter_of(schema: Schema, request: Any, params: Mapping[str, Any]) -> Mask:

@@ -106,9 +106,7 @@ class Run:
                 if built.step.make_reply:
                     return built.step.make_reply(result.response)
                 outputs = [array_of(output) for output in result.outputs]  # type: ignore[arg-type]
-            is_large |= (
-                sum(array.nbytes for array in outputs) * (1 + built.step.reply.number_bytes) > INLINE_BYTES
-            )
+            is_large |= sum(array.nbytes for array in outputs) > INLINE_BYTES
 
     def _advance(self, operation: Operation, outputs: Any) -> _Built | Message | None:
         """The next step, or else the reply."""
@@ -170,5 +168,9 @@ class Run:
         try:
             return await self._executor.run(call)
         except ReplyTooLarge:
-            problem = f"the reply would have over {MAX_MESSAGE_BYTES:,} bytes"
-            raise ts.InvalidArgument("REPLY_TOO_LARGE", f"{problem}; ask for fewer rows or columns") from None
+            raise too_many_rows() from None
+
+
+def too_many_rows() -> ts.InvalidArgument:
+    problem = f"the reply would have over {MAX_MESSAGE_BYTES:,} bytes"
+    return ts.InvalidArgument("REPLY_TOO_LARGE", f"{problem}; ask for fewer rows or columns")

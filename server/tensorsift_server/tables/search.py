@@ -11,7 +11,6 @@ from tensorsift._shared.dtypes import CODE_OF, Array
 from tensorsift.v1 import ops_pb2
 from tensorsift.v1 import table_pb2 as pb
 from tensorsift_server.errors import quoted
-from tensorsift_server.execute.readable import extend_readable
 from tensorsift_server.execute.reply import ReplyFormat
 from tensorsift_server.ir.dtypes import DTYPE_OF_NUMPY
 from tensorsift_server.ir.literals import rounded
@@ -80,11 +79,8 @@ def search_rows(schema: Schema, request: pb.SearchRowsRequest, reply: ReplyForma
         counts = np.full(q, values.shape[-1])
     response = pb.SearchRowsResponse(counts=counts.tolist())
     response.scores.dtype, response.scores.shape[:] = CODE_OF[values.dtype], [values.size]
-    if request.readable:
-        extend_readable(response.scores, values)
-    else:
-        response.scores.data = values.tobytes()
-    selection.write_columns(selection.cells_from(columns, iter(outputs)), response, request.readable)
+    response.scores.data = values.tobytes()
+    selection.write_columns(selection.cells_from(columns, iter(outputs)), response)
     return response
 
 

@@ -8,8 +8,6 @@ import numpy as np
 import tensorsift as ts
 from tensorsift._shared.columns import LISTS, TERMINATOR, TEXTS, Cells, Kind
 from tensorsift._shared.dtypes import CODE_OF, Array
-from tensorsift.v1 import table_pb2 as pb
-from tensorsift_server.execute.readable import extend_readable
 from tensorsift_server.tables.layout import Column, Part, Schema
 
 _ZEROS = {dtype: np.zeros((), dtype) for dtype in CODE_OF}
@@ -96,22 +94,6 @@ def _split_text(text: Array, starts: Array, columns: int) -> Iterator[tuple[Arra
         yield text[own[0] : own[-1]], own - own[0]
 
 
-def write_columns(columns: Iterable[Cells], response: Any, readable: bool) -> None:
+def write_columns(columns: Iterable[Cells], response: Any) -> None:
     for cells in columns:
-        message = response.columns.add()
-        cells.write(message)
-        if readable:
-            _make_readable(cells, message)
-
-
-def _make_readable(cells: Cells, message: pb.Column) -> None:
-    if cells.type.kind in TEXTS:
-        message.ClearField("text")
-        message.strings.extend(cells.strings())
-    elif cells.type.kind is Kind.TIMESTAMP:
-        message.ClearField("tensor")
-        strings = np.datetime_as_string(cells.values, timezone="UTC")
-        message.strings.extend(np.where(cells.is_null(), "", strings).tolist())
-    elif message.HasField("tensor"):
-        message.tensor.ClearField("data")
-        extend_readable(message.tensor, cells.values)
+        cells.write(response.columns.add())

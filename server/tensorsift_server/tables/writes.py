@@ -25,7 +25,7 @@ from tensorsift_server.tables.layout import (
     compared_values,
     schema_name,
 )
-from tensorsift_server.tables.reads import comparable_keys
+from tensorsift_server.tables.reads import comparable_keys, count_passing
 from tensorsift_server.tables.runner import Operation, Step
 from tensorsift_server.tables.stored import StoredTable, describe
 
@@ -140,7 +140,7 @@ def delete_rows(table: StoredTable, request: pb.DeleteRowsRequest) -> Operation:
         doomed = ts.cond_take(rows, rows != NO_INDEX).values
     elif request.HasField("where"):
         mask = compile_filter(request.where, schema, read_params(request.params))
-        doomed = ts.arange(ts.size(keys, 0) * int(mask)) if isinstance(mask, bool) else ts.nonzero(mask)[0]
+        doomed = ts.arange(count_passing(schema, mask)) if isinstance(mask, bool) else ts.nonzero(mask)[0]
     else:
         raise InvalidArgument("MISSING_FIELD", 'give keys or where; the filter "True" deletes every row')
     count = ts.size(doomed)

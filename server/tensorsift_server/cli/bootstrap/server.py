@@ -9,7 +9,7 @@ import sys
 import click
 import grpc
 
-from tensorsift_server.cli import files
+from tensorsift_server.cli import certificates, files
 from tensorsift_server.cli.bootstrap import process
 from tensorsift_server.cli.bootstrap.cluster import run_shards
 from tensorsift_server.cli.bootstrap.load import load
@@ -50,7 +50,9 @@ async def run_server(settings: Settings, tls: grpc.ServerCredentials | None) -> 
         store = Store(journal, pool.host.memory)
         executor = (Gateway if settings.ray else LocalExecutor)(pool, store, not settings.no_optimise)
         server = Server(executor, access)
-        port = server.bind(str(settings.listen), tls)
+        addresses = [str(settings.listen._replace(port=server.bind(str(settings.listen), tls)))]
+        if settings.http_listen:
+            addresses.append(_bind_http(server, settings))
         if settings.socket:
             running.callback(server.bind_local(settings.socket).close)
         if settings.metrics_listen:
@@ -77,9 +79,20 @@ async def run_server(settings: Settings, tls: grpc.ServerCredentials | None) -> 
             to_load.clear()  # Closes their files.
         process.tune()
         await server.start()
-        click.echo(f"listening on {settings.listen._replace(port=port)}")
+        click.echo("\n".join(f"listening on {address}" for address in addresses))
         await stopping.wait()
         if settings.child:
             loop.remove_reader(sys.stdin)
         log.info("stopping")
         await server.stop()
+
+
+def _bind_http(server: Server, settings: Settings) -> str:
+    """Bind the HTTP port, and return its URL."""
+    where, certificate, key = settings.http_listen, settings.tls_cert, settings.tls_key
+    assert where
+    tls = (
+        certificates.server_context(certificate, key, settings.tls_client_ca) if certificate and key else None
+    )
+    port = server.bind_http(*where, tls, settings.http_hosts)
+    return f"{'https' if tls else 'http'}://{where._replace(port=port)}"

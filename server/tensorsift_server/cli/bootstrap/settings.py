@@ -12,6 +12,8 @@ class Settings:
     """The parsed flags of `serve`, each under its own name. Its `--help` describes them."""
 
     listen: Address
+    http_listen: Address | None
+    http_hosts: tuple[str, ...]
     socket: Path | None
     load: tuple[Path, ...]
     only: tuple[str, ...]

@@ -11,13 +11,13 @@ import tensorsift as ts
 from tensorsift._shared.columns import Kind
 from tensorsift_server.cli import files
 from tensorsift_server.cli.connection import with_client
-from tensorsift_server.cli.progress import print_table, readable_size
+from tensorsift_server.cli.options import json_flag
+from tensorsift_server.cli.progress import print_json, print_table, readable_size
 from tensorsift_server.cli.table.records import records_of
 from tensorsift_server.cli.table.types import Override, parse_override
 
 CELL_CHARACTERS = 60
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def _param(text: str) -> tuple[str, Any]:
@@ -48,7 +48,7 @@ def _filter_options(command: Any) -> Any:
         help="Repeatable. By default, all but the vectors.",
     )
     offset = click.option("--offset", default=0, help="How many rows to skip.")
-    return where(params(columns(offset(_as_json(command)))))
+    return where(params(columns(offset(json_flag(command)))))
 
 
 @click.group()
@@ -76,7 +76,7 @@ def table() -> None:
 )
 @click.option("--device", metavar="cpu|cuda|cuda:N", help="For a new table: where to keep it.")
 @click.option("--sharded", is_flag=True, help="For a new table: spread its rows over the server's shards.")
-@_as_json
+@json_flag
 @with_client()
 def import_files(
     client: ts.Client,
@@ -98,14 +98,14 @@ def import_files(
     inserted, updated = Import(client, name, paths, key, dict(types), set(skip), decimal).run(**options)
     stored = client.table(name)
     if as_json:
-        return _print_json(_described(stored) | {"inserted": inserted, "updated": updated})
+        return print_json(_described(stored) | {"inserted": inserted, "updated": updated})
     click.echo(f"inserted {inserted:,} rows and updated {updated:,}")
     return _print_schema(stored)
 
 
 @table.command()
 @click.argument("prefix", default="")
-@_as_json
+@json_flag
 @with_client()
 def ls(client: ts.Client, prefix: str, as_json: bool) -> None:
     """List the tables whose names start with PREFIX."""
@@ -118,7 +118,7 @@ def ls(client: ts.Client, prefix: str, as_json: bool) -> None:
         except (ts.DataLoss, ts.FailedPrecondition) as error:
             click.echo(f"left out {name!r}: {error}", err=True)
     if as_json:
-        return _print_json(tables)
+        return print_json(tables)
     return print_table(
         [
             own["name"],
@@ -155,7 +155,7 @@ def show(
     else:
         rows = stored.rows(params=dict(params), columns=columns or None, **options)
     if as_json:
-        return _print_json(_described(stored) | {"data": records_of(rows, strict=True)})
+        return print_json(_described(stored) | {"data": records_of(rows, strict=True)})
     _print_schema(stored)
     click.echo()
     return _print_rows(rows)
@@ -201,7 +201,7 @@ def search(
         raise click.UsageError("give either --query or --like")
     found = stored.search(vector, params=dict(params), columns=columns or None, **options)
     if as_json:
-        return _print_json(
+        return print_json(
             [records_of(hits, strict=True) for hits in found]
             if isinstance(found, list)
             else records_of(found, strict=True)
@@ -220,7 +220,7 @@ def search(
     type=click.Path(dir_okay=False, path_type=Path),
     help="A .parquet, .arrow, .jsonl or .csv file.",
 )
-@_as_json
+@json_flag
 @with_client()
 def export(client: ts.Client, name: str, output: Path, as_json: bool) -> None:
     """Save a table's rows, all as they were at one moment."""
@@ -276,10 +276,6 @@ def _described(stored: ts.Table) -> dict[str, Any]:
         "device": stored.device,
         "columns": columns,
     }
-
-
-def _print_json(document: Any) -> None:
-    click.echo(json.dumps(document, allow_nan=False))
 
 
 def _print_schema(stored: ts.Table) -> None:

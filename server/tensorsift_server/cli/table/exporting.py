@@ -121,7 +121,7 @@ def _write_arrow(file: IO[bytes], batches: _Batches, writer_type: Any = pa.ipc.n
 
 
 def _records(batch: list[Cells]) -> list[dict[str, Any]]:
-    selection.write_columns(batch, message := table_pb2.GetRowsResponse(), False)
+    selection.write_columns(batch, message := table_pb2.GetRowsResponse())
     return records_of(rows_of(message.columns))
 
 

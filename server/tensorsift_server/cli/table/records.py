@@ -12,20 +12,22 @@ from tensorsift._shared.dtypes import BFLOAT16
 
 def records_of(rows: Mapping[str, Any], strict: bool = False) -> list[dict[str, Any]]:
     """Timestamps become ISO 8601. With `strict`, NaN and infinities are strings, which any parser takes."""
-    columns = [_values(column, strict) for column in rows.values()]
+    columns = [json_values(column, strict) for column in rows.values()]
     return [dict(zip(rows, values, strict=True)) for values in zip(*columns, strict=True)]
 
 
-def _values(column: Any, strict: bool) -> list[Any]:
+def json_values(column: Any, strict: bool) -> list[Any]:
+    """The same for the rows of one column."""
     if isinstance(column, list):
         return column
     array = np.ma.getdata(column)
     if array.dtype.kind == "M":
         array = np.datetime_as_string(array, timezone="UTC")
     elif array.dtype.kind == "f" or array.dtype == BFLOAT16:
-        array = array.astype(np.float64)
-        if strict and not np.isfinite(array).all():
-            array = np.frompyfunc(lambda x: x if math.isfinite(x) else json.dumps(x), 1, 1)(array)
+        with np.errstate(invalid="ignore"):  # For NaN.
+            array = array.astype(np.float64)
+            if strict and not np.isfinite(array).all():
+                array = np.frompyfunc(lambda x: x if math.isfinite(x) else json.dumps(x), 1, 1)(array)
     nulls = np.ma.getmaskarray(column).any(tuple(range(1, array.ndim)))
     return [
         None if is_null else value

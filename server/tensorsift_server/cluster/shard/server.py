@@ -179,6 +179,7 @@ class Shard:
             "description": f"{device.name}: {device.backend.description}",
             "memory_limit": device.memory.limit,
             "memory_used": device.memory.used,
+            "memory_by_use": device.memory.by_use(),
             "fault": device.fault,
         }
 

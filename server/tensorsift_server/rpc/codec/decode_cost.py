@@ -23,7 +23,8 @@ NUMBER_BYTES = 48
 TEXT_COPIES = 4  # One wide character makes Python store the whole string at four bytes a character.
 
 _VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
-_READABLE = ("floats", "ints", "uints", "bools", "lengths", "nulls")
+#: The fields that list a tensor's or a column's numbers. Any other list of numbers is short.
+READABLE_LISTS = ("floats", "ints", "uints", "bools", "lengths", "nulls")
 
 
 class DecodeCost(NamedTuple):
@@ -102,7 +103,7 @@ def _expansion(field: Any, raw: bytes, at: int, size: int) -> int:
         return NUMBER_BYTES * size // 8
     if size <= MAX_EXTENTS_BYTES:
         return NUMBER_BYTES * size
-    if field.name not in _READABLE:
+    if field.name not in READABLE_LISTS:
         raise InvalidArgument("RANK_TOO_LARGE", f"{field.name} has {size:,} bytes; list at most 32 numbers")
     return NUMBER_BYTES * int(np.count_nonzero(np.frombuffer(raw, np.int8, size, at) >= 0))
 
