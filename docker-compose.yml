@@ -1,4 +1,5 @@
-# `docker compose up` gives a durable server on 127.0.0.1:50051, open to every user of this machine.
+# `docker compose up` gives a durable server on 127.0.0.1:50051, with HTTP and the console on 127.0.0.1:8080.
+# Both are open to every user of this machine.
 # docker-compose.secure.yml adds tokens and TLS. docs/deploy.md describes the profiles and the variables.
 name: tensorsift
 
@@ -19,7 +20,9 @@ x-cpu-image: &cpu-image
 x-server: &server
   <<: *confined
   command: [serve, --no-auth]
-  environment:
+  environment: &listeners
+    TENSORSIFT_HTTP_LISTEN: 0.0.0.0:8080
+    TENSORSIFT_HTTP_HOST: server gpu gateway # The services' names, by which other containers call them.
     TENSORSIFT_METRICS_LISTEN: 0.0.0.0:9464
   mem_limit: ${TENSORSIFT_MEMORY_LIMIT:-4g} # The server's memory budget is half of this limit.
   stop_grace_period: 30s # On SIGTERM, running calls get 20 s to finish.
@@ -45,11 +48,12 @@ services:
   server:
     <<: [*server, *cpu-image]
     environment:
-      TENSORSIFT_METRICS_LISTEN: 0.0.0.0:9464
+      <<: *listeners
       TENSORSIFT_SOCKET: /run/tensorsift/socket
     volumes: ["data:/var/lib/tensorsift", "socket:/run/tensorsift"]
     ports:
       - 127.0.0.1:${TENSORSIFT_PORT:-50051}:50051
+      - 127.0.0.1:${TENSORSIFT_HTTP_PORT:-8080}:8080
       - 127.0.0.1:${TENSORSIFT_METRICS_PORT:-9464}:9464
 
   gpu:
@@ -63,6 +67,7 @@ services:
     volumes: ["gpu-data:/var/lib/tensorsift"]
     ports:
       - 127.0.0.1:${TENSORSIFT_GPU_PORT:-50052}:50051
+      - 127.0.0.1:${TENSORSIFT_GPU_HTTP_PORT:-8081}:8080
       - 127.0.0.1:${TENSORSIFT_GPU_METRICS_PORT:-9465}:9464
     deploy:
       resources:
@@ -86,11 +91,11 @@ services:
     <<: *ray-node
     command: [gateway, --no-auth, --shards, "2"]
     environment:
-      <<: *ray-environment
-      TENSORSIFT_METRICS_LISTEN: 0.0.0.0:9464
+      <<: [*ray-environment, *listeners]
     networks: [ray, gateway]
     ports:
       - 127.0.0.1:${TENSORSIFT_GATEWAY_PORT:-50053}:50051
+      - 127.0.0.1:${TENSORSIFT_GATEWAY_HTTP_PORT:-8082}:8080
       - 127.0.0.1:${TENSORSIFT_GATEWAY_METRICS_PORT:-9466}:9464
     depends_on: [ray-worker]
     stop_grace_period: 30s

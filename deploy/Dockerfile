@@ -45,16 +45,17 @@ FROM base AS runtime
 # A volume that is mounted on /run/tensorsift, for the local socket, takes that folder's owner.
 RUN useradd --uid 10001 --user-group --create-home --home-dir /var/lib/tensorsift --skel /dev/null tensorsift \
     && install -d -o 10001 -g 10001 /run/tensorsift
-COPY deploy/image/entrypoint.sh deploy/image/health.py /opt/
+COPY deploy/image/entrypoint.sh /opt/
 COPY --from=cpu-kernels /opt/kernels /opt/kernels
 ENV TENSORSIFT_LISTEN=0.0.0.0:50051 \
     TENSORSIFT_DATA_DIR=/var/lib/tensorsift/data \
     TENSORSIFT_CACHE_DIR=/var/lib/tensorsift/kernels
 USER 10001:10001
 VOLUME /var/lib/tensorsift
-EXPOSE 50051
+EXPOSE 50051 8080
 # The start period covers a host that has to compile every kernel.
-HEALTHCHECK --interval=10s --timeout=10s --start-period=10m CMD ["python", "/opt/health.py"]
+HEALTHCHECK --interval=10s --timeout=10s --start-period=10m \
+    CMD ["sh", "-c", "exec tensorsift health --server localhost:${TENSORSIFT_LISTEN##*:}"]
 ENTRYPOINT ["sh", "/opt/entrypoint.sh"]
 CMD ["serve"]
 

@@ -28,25 +28,30 @@ spec:
             - --token-file=/run/secrets/tensorsift/tokens
             - --tls-cert=/run/secrets/tensorsift/cert.pem
             - --tls-key=/run/secrets/tensorsift/key.pem
+            - --http-listen=0.0.0.0:8080
+            - --http-host=tensorsift
+            - --http-host=*.svc
+            - --http-host=*.svc.cluster.local
             - --metrics-listen=0.0.0.0:9464
-          env: # For the probes, which call localhost. Kubernetes' own gRPC probes cannot use TLS.
+          env: # For the command line, as in `kubectl exec tensorsift-0 -- tensorsift ls --server localhost:50051`.
             - {name: TENSORSIFT_TLS_CA, value: /run/secrets/tensorsift/ca.pem}
           ports:
             - {name: grpc, containerPort: 50051}
+            - {name: https, containerPort: 8080}
             - {name: metrics, containerPort: 9464}
           resources:
             requests: {cpu: "2", memory: 8Gi}
             limits: {memory: 8Gi} # The server's memory budget is half of this limit.
           startupProbe: # Allows 15 minutes to load the tensors, and for a new kind of host to compile.
-            exec: {command: [python, /opt/health.py]}
+            httpGet: {path: /healthz, port: https, scheme: HTTPS}
             periodSeconds: 5
             timeoutSeconds: 10
             failureThreshold: 180
           readinessProbe:
-            exec: {command: [python, /opt/health.py]}
+            httpGet: {path: /healthz, port: https, scheme: HTTPS}
             timeoutSeconds: 10
           livenessProbe:
-            exec: {command: [python, /opt/health.py]}
+            httpGet: {path: /healthz, port: https, scheme: HTTPS}
             timeoutSeconds: 10
             failureThreshold: 6
           securityContext:

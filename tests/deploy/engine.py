@@ -104,9 +104,11 @@ class Stack:
 
     def __init__(self, engine, *overrides, **variables):
         self.engine = engine
-        names = ["TENSORSIFT_PORT", "TENSORSIFT_METRICS_PORT", "PROMETHEUS_PORT"]
+        names = ["TENSORSIFT_PORT", "TENSORSIFT_HTTP_PORT", "TENSORSIFT_METRICS_PORT", "PROMETHEUS_PORT"]
         ports = dict(zip(names, free_ports(len(names)), strict=True))
-        self.address, self.metrics, self.prometheus = (f"127.0.0.1:{port}" for port in ports.values())
+        self.address, self.http, self.metrics, self.prometheus = (
+            f"127.0.0.1:{port}" for port in ports.values()
+        )
         self._env = engine.env | {name: str(value) for name, value in (ports | variables).items()}
         self._command = ["docker-compose", "-p", f"tensorsift-test-{secrets.token_hex(4)}"]
         self._command += [f"--file={name}" for name in ("docker-compose.yml", *overrides)]

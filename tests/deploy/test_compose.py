@@ -2,7 +2,9 @@
 
 import json
 import re
+import ssl
 import time
+import urllib.error
 import urllib.parse
 import urllib.request
 
@@ -15,9 +17,13 @@ import tensorsift as ts
 from tests.deploy.engine import ROOT, Stack, run
 from tests.support.servers import wait_until
 
+INFO = "/tensorsift.v1.TensorService/GetServerInfo"
 
-def fetch(address, path):
-    with urllib.request.urlopen(f"http://{address}{path}", timeout=30) as reply:
+
+def fetch(address, path, body=None, headers=(), tls=None):
+    url = f"{'https' if tls else 'http'}://{address}{path}"
+    request = urllib.request.Request(url, body, {"Content-Type": "application/json", **dict(headers)})
+    with urllib.request.urlopen(request, timeout=30, context=tls) as reply:
         return reply.read().decode()
 
 
@@ -31,13 +37,20 @@ def test_the_container_is_confined_and_compiles_nothing(stack):
     assert found["HostConfig"]["ReadonlyRootfs"]
     assert stack.engine("exec", stack.container, "id", "-u").strip() == "10001"
     published = [port for bindings in found["HostConfig"]["PortBindings"].values() for port in bindings]
-    assert [port["HostIp"] for port in published] == ["127.0.0.1"] * 2
+    assert [port["HostIp"] for port in published] == ["127.0.0.1"] * 3
     with ts.connect(stack.address) as c:
         info = c.info()
     assert info.durable
     assert info.devices[0].memory_limit == 1 << 30
     assert "every kernel is ready" in messages(stack)
     assert not any("compiling" in message for message in messages(stack))
+
+
+def test_the_image_serves_http_and_has_the_whole_console(stack):
+    assert fetch(stack.http, "/healthz") == "ok\n"
+    assert json.loads(fetch(stack.http, INFO, b"{}", {"Host": "server:8080"}))["durable"]
+    for file in (ROOT / "server/tensorsift_server/console").iterdir():
+        assert fetch(stack.http, "/" + file.name.removesuffix("index.html")) == file.read_text()
 
 
 def test_a_tensor_outlives_its_container(stack, rng):
@@ -115,13 +128,17 @@ def test_prometheus_has_data_for_every_query_of_the_dashboard(stack):
     assert set(re.findall(r"tensorsift_\w+", " ".join(rule["query"] for rule in group["rules"]))) <= exported
 
 
+def kubernetes_pod():
+    return yaml.safe_load((ROOT / "deploy/kubernetes/statefulset.yaml").read_text())["spec"]["template"][
+        "spec"
+    ]
+
+
 def as_in_kubernetes(folder):
-    """A compose override with the arguments, variables, secret and probes of the manifest's container."""
-    manifest = yaml.safe_load((ROOT / "deploy/kubernetes/statefulset.yaml").read_text())
-    pod = manifest["spec"]["template"]["spec"]
+    """A compose override with the arguments, variables and secret of the manifest's container."""
+    pod = kubernetes_pod()
     (container,) = pod["containers"]
     (secret,) = (volume["name"] for volume in pod["volumes"] if "secret" in volume)
-    (probe,) = {tuple(value["exec"]["command"]) for key, value in container.items() if key.endswith("Probe")}
     server = {
         "command": container["args"],
         "environment": {variable["name"]: variable["value"] for variable in container["env"]},
@@ -130,7 +147,6 @@ def as_in_kubernetes(folder):
             for mount in container["volumeMounts"]
             if mount["name"] == secret
         ],
-        "healthcheck": {"test": ["CMD", *probe], "start_period": "10m"},
     }
     (path := folder.with_name("pod.json")).write_text(json.dumps({"services": {"server": server}}))
     return path
@@ -150,6 +166,18 @@ def test_tokens_and_tls_as_the_docs_set_them_up(engine, tmp_path, override):
         address, token = secure.address, (tmp_path / "secrets/token").read_text().strip()
         with ts.connect(address, tls=tls, token=token) as c:
             assert c.put("x", [1, 2]).shape == (2,)
+        https = ssl.create_default_context(cafile=folder / "ca.pem")
+        (container,) = kubernetes_pod()["containers"]
+        ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+        for probe in (container[f"{kind}Probe"]["httpGet"] for kind in ("startup", "readiness", "liveness")):
+            assert (probe["scheme"], ports[probe["port"]]) == ("HTTPS", 8080)
+            assert fetch(secure.http, probe["path"], headers={"Host": "192.0.2.7:8080"}, tls=https) == "ok\n"
+        host = "tensorsift.default.svc" if override is as_in_kubernetes else "localhost"
+        assert "version" in fetch(
+            secure.http, INFO, b"{}", {"Authorization": f"Bearer {token}", "Host": host}, https
+        )
+        with pytest.raises(urllib.error.HTTPError, match="401"):
+            fetch(secure.http, INFO, b"{}", tls=https)
         with ts.connect(address, tls=tls) as c, pytest.raises(ts.Unauthenticated):
             c.get("x")
         with ts.connect(address, token=token) as c, pytest.raises(ts.Unavailable):

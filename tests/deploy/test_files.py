@@ -44,7 +44,7 @@ def test_the_ray_profile_publishes_none_of_rays_ports():
     for name in ("ray-head", "ray-worker"):
         assert "ports" not in services[name]
         assert list(services[name]["networks"]) == ["ray"]
-    assert {port["target"] for port in services["gateway"]["ports"]} == {50051, 9464}
+    assert {port["target"] for port in services["gateway"]["ports"]} == {50051, 8080, 9464}
     for name in ("ray-head", "ray-worker", "gateway"):  # Without the same token, no node starts.
         assert "ray-token" in [volume["source"] for volume in services[name]["volumes"]]
 
