@@ -34,3 +34,10 @@ def no_collections():
     gc.disable()
     yield
     gc.enable()
+
+
+@pytest.fixture
+def c(server):
+    """A client of the folder's shared server, which holds no tensors."""
+    yield server.client
+    server.client.run(delete=[handle.name for handle in server.client.list()])

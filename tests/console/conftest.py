@@ -31,12 +31,6 @@ def server():
 
 
 @pytest.fixture
-def c(server):
-    yield server.client
-    server.client.run(delete=[handle.name for handle in server.client.list()])
-
-
-@pytest.fixture
 def visit(browser, server, request):
     """Opens a page. It must then never raise, break its policy, write, or fetch from anywhere else."""
     problems, pages = [], []

@@ -10,6 +10,7 @@ import tensorsift as ts
 from tests.cluster.simulated import SimulatedCluster
 from tests.support.arrays import DTYPES, FLOATS, any_bits, edge_values
 from tests.support.browser import MARKUP, cells, enter, fact, fragment, press, settled
+from tests.support.servers import Server
 
 
 def grid(page):
@@ -158,13 +159,15 @@ def test_the_drawings_show_the_values_and_move_the_grid(visit, c):
     assert bars(page) == np.histogram(x[np.isfinite(x)], 64)[0].tolist()
 
 
-@pytest.mark.parametrize("shape", [(1 << 28,), (1 << 14, 1 << 14), (2, 1 << 26, 2)], ids=str)
+@pytest.mark.parametrize("shape", [(3 << 30,), (1 << 14, 1 << 14), (2, 1 << 26, 2)], ids=str)
 def test_a_large_tensor_is_sampled_by_the_server(visit, c, shape):
     c.put("x", ts.full(shape, 0, "uint8"))
     c.put("x", ts.scatter(c["x"], [-1], 1, axis=len(shape) - 1))
     page = visit("tensor?name=x")
     settled(page)
-    expect(page.get_by_role("region", name="Histogram")).to_contain_text("16,384 of the 268,435,456 values")
+    expect(page.get_by_role("region", name="Histogram")).to_contain_text(
+        f"16,384 of the {math.prod(shape):,} values"
+    )
     assert sum(bars(page)) == 16384
     assert shape[-1] > 2 or 7500 < bars(page)[1] < 8900  # An even stride would see only one of the columns.
     script = """performance.getEntriesByType("resource")
@@ -200,3 +203,14 @@ def test_a_sharded_tensor_is_drawn_from_its_shards(visit):
             assert grid(page) == as_text(eval(f"x[{subscript}]")), subscript
         page.get_by_role("link", name="Server").click()
         expect(page.locator("li.stored")).to_contain_text(["288.0 KiB", "271.1 KiB", "144.0 KiB"])
+
+
+def test_a_full_server_can_still_be_looked_at(visit):
+    with Server("--device", "cpu", "--memory", "8MiB", http=True) as server:
+        server.client.put("x", x := np.arange(700_000).reshape(-1, 100))
+        with pytest.raises(ts.ResourceExhausted):
+            [server.client.put(f"filler {n}", ts.full(50_000, 0, "uint8")) for n in range(100)]
+        page = visit("tensor?name=x", server.url)
+        expect(page.get_by_role("alert")).to_contain_text("Ask for less, such as a small slice")
+        enter(page, "Slice", ":5, :5")
+        assert grid(page) == as_text(x[:5, :5])

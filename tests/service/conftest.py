@@ -27,13 +27,6 @@ def server(backend_server):
 
 
 @pytest.fixture
-def c(server):
-    """A client of the shared server, which holds no tensors."""
-    yield server.client
-    server.client.run(delete=[handle.name for handle in server.client.list()])
-
-
-@pytest.fixture
 def serve(backend_server):
     """Starts servers of the test's own."""
     with contextlib.ExitStack() as started:

@@ -575,7 +575,12 @@ def test_tls_with_tokens(pem, monkeypatch, rng):
             table = rng.integers(0, 255, 20 << 20, np.uint8)
             client.put("table", table)
             assert np.array_equal(client.get("table"), table)
+            client.put("part", client["table"][: 4 << 20])
         assert "table" in command(f"ls --server {server.address} --tls-ca ca.crt --token s3cret-read").output
+        https, asked = ssl.create_default_context(cafile="ca.crt"), pb.RunRequest(outputs=[stored("part")])
+        headers = [*bearer("s3cret-read"), ("Content-Type", "application/proto")]
+        reply = http.send(server, "POST", http.path_of("Run"), asked.SerializeToString(), headers, https)
+        assert pb.RunResponse.FromString(reply.body).outputs[0].data == table[: 4 << 20].tobytes()
         assert server.url.startswith("https://")
         assert (over_https(server, metadata=bearer("s3cret-read")), over_https(server)) == (200, 401)
         assert over_https(server, None) is over_https(server, "stranger.crt") is None

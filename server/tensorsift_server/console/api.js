@@ -44,6 +44,7 @@ export async function timedCall(method, request, signal) {
       `something in front of the server answered with HTTP ${response.status}`,
     );
   }
+  signal.throwIfAborted();
   const reply = JSON.parse(text);
   if (!response.ok) {
     if (reply.code === "unauthenticated") dispatchEvent(new Event("unauthenticated"));

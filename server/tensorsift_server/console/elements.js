@@ -37,7 +37,14 @@ export function decode(tensor) {
   return { dtype, shape: (tensor.shape ?? []).map(Number), values };
 }
 
-export function toBase64(array) {
+/** A `Tensor` of these indices, in as few bytes as they allow. */
+export function encodeIndices(indices, shape) {
+  const areNarrow = indices.every((index) => index < 2 ** 31);
+  const array = areNarrow ? Int32Array.from(indices) : BigInt64Array.from(indices, BigInt);
+  return { dtype: areNarrow ? "DTYPE_INT32" : "DTYPE_INT64", shape, data: toBase64(array) };
+}
+
+function toBase64(array) {
   const [bytes, parts] = [new Uint8Array(array.buffer), []];
   for (let at = 0; at < bytes.length; at += 8192)
     parts.push(String.fromCharCode.apply(null, bytes.subarray(at, at + 8192)));

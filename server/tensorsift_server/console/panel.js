@@ -8,9 +8,10 @@ const ADVICE = {
   NO_SUCH_TABLE: "It may have been deleted. Look for it under Tables.",
   NO_SUCH_KEY: "The row may have been deleted. Choose another.",
   REPLY_TOO_LARGE: "These rows are too large for one reply. Show fewer at a time.",
+  MEMORY_FULL: "The server has little memory free. Ask for less, such as a small slice, or delete something.",
   unreachable: "Check that the server is running with --http-listen, and try again.",
   permission_denied: "Use a token that covers this name.",
-  resource_exhausted: "The server is busy or full. Wait a moment, and try again.",
+  resource_exhausted: "The server is busy. Wait a moment, and try again.",
   unavailable: "Wait a moment, and try again.",
   data_loss: "Store it again, or restore it from a backup.",
 };

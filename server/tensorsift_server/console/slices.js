@@ -80,10 +80,10 @@ function changed(selection, change) {
 export function randomCoordinates(selection, count) {
   let seed = 1;
   const random = () => (seed = (seed * 48271) % 2147483647) / 2147483647;
-  const coordinates = new BigInt64Array(count * selection.length);
+  const coordinates = Array(count * selection.length);
   for (let at = 0; at < coordinates.length; at++) {
     const axis = selection[at % selection.length];
-    coordinates[at] = BigInt(position(axis, Math.floor(((random() + random() / 2 ** 31) % 1) * axis.count)));
+    coordinates[at] = position(axis, Math.floor(((random() + random() / 2 ** 31) % 1) * axis.count));
   }
   return coordinates;
 }

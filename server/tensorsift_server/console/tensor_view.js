@@ -3,7 +3,7 @@
 
 import { call } from "./api.js";
 import { card, code, el, facts, field, note, state, text } from "./dom.js";
-import { byteCount, dtypeName, elementCount, toBase64 } from "./elements.js";
+import { byteCount, dtypeName, elementCount, encodeIndices } from "./elements.js";
 import * as format from "./format.js";
 import { Grid } from "./grid.js";
 import { Panel } from "./panel.js";
@@ -76,11 +76,8 @@ async function drawSlice({ name, shape: extents = [] }, subscript, loading, view
   const inputs = [];
   if (count > HISTOGRAM_VALUES) {
     // Evenly spaced elements could all be of one column.
-    const data = toBase64(slices.randomCoordinates(selection, HISTOGRAM_VALUES));
-    inputs.push({
-      name: "sample",
-      tensor: { dtype: "DTYPE_INT64", shape: [HISTOGRAM_VALUES, shape.length], data },
-    });
+    const coordinates = slices.randomCoordinates(selection, HISTOGRAM_VALUES);
+    inputs.push({ name: "sample", tensor: encodeIndices(coordinates, [HISTOGRAM_VALUES, shape.length]) });
     ops[0] = { gatherNd: { x: { stored: name }, indices: { value: "sample" } } };
   }
   const [sample, mapped, first] = await run(ops, inputs, loading);

@@ -1,13 +1,16 @@
 """Bad requests get a typed refusal, and stalled callers hold nothing for long."""
 
+import base64
 import contextlib
 import gzip
+import io
 import json
 import random
 import select
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPResponse
 
 import pytest
 
@@ -63,11 +66,37 @@ def stalled():
             seconds = {}
             while seconds.keys() != sockets.keys() and time.monotonic() < began + 3 * STALL_SECONDS:
                 ended = [name for name, sock in sockets.items() if is_closed(sock)]
+                ended += ["in its body"] * len(select.select([sockets["in its body"]], [], [], 0)[0])
                 seconds = dict.fromkeys(ended, time.monotonic() - began) | seconds
                 time.sleep(0.2)
             return {name: seconds.get(name) for name in sockets}
 
         yield server, idle, sockets, held.enter_context(ThreadPoolExecutor(1)).submit(lifetimes)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def slow(stalled):
+    """The replies to an upload and a download that move at 30 kB/s for longer than a stall is allowed."""
+    server, body = stalled[0], b" " * (2 * MIB) + b"{}"
+
+    def crawl():
+        request, stop = io.BytesIO(whole(body)), time.monotonic() + STALL_SECONDS + 2
+        with (
+            http.open_socket(server) as up,
+            http.open_socket(server, whole(DOWNLOAD)) as down,
+            HTTPResponse(down) as response,
+        ):
+            response.begin()
+            downloaded = b""
+            while time.monotonic() < stop:
+                up.sendall(request.read(3000))
+                downloaded += response.read(3000)
+                time.sleep(0.1)
+            up.sendall(request.read())
+            return http.read_reply(up).checked(), downloaded + response.read()
+
+    with ThreadPoolExecutor(1) as thread:
+        yield thread.submit(crawl)
 
 
 @pytest.fixture(scope="module")
@@ -91,8 +120,15 @@ BODIES = {
     "only brackets": (lambda: b"[" * MAX_MESSAGE_BYTES, (), 400, "PROGRAM_TOO_LARGE"),
     "brackets and quotes": (lambda: b"[" * MIB + b'"' + b'\\"' * MIB, (), 400, "PROGRAM_TOO_LARGE"),
     "a long number": (lambda: b'{"device": ' + b"9" * MIB + b"}", (), 400, "BAD_MESSAGE"),
-    "many numbers": (lambda: floats(8_000_000), (), 429, "MEMORY_FULL"),
-    "too large as protobuf": (lambda: floats(2_100_000), (), 429, "MESSAGE_TOO_LARGE"),
+    "many numbers": (lambda: floats(2_000_001), (), 400, "PROGRAM_TOO_LARGE"),
+    "many extents": (lambda: floats(20_000).replace(b"floats", b"shape"), (), 400, "PROGRAM_TOO_LARGE"),
+    "beyond the budget": (lambda: floats(1_900_000) + b" " * (10 * MIB), (), 429, "MEMORY_FULL"),
+    "too large as protobuf": (
+        lambda: floats(1_700_000).replace(b"floats", b"ints").replace(b"0", b"-1"),
+        (),
+        429,
+        "MESSAGE_TOO_LARGE",
+    ),
     "too large": (lambda: b" " * MAX_MESSAGE_BYTES + b"{}", (), 429, "MESSAGE_TOO_LARGE"),
     "too large inflated": (lambda: gzip.compress(bytes(40 * MIB), 1), GZIP, 429, "MESSAGE_TOO_LARGE"),
     "not gzip": (lambda: b"{}", GZIP, 400, "BAD_MESSAGE"),
@@ -195,6 +231,25 @@ def test_a_reply_that_is_not_read_gives_way_to_calls_that_need_its_memory(serve)
     server.check_log()
 
 
+def test_many_large_bodies_at_once_stay_within_the_overhead(small, full):
+    x = {"dtype": "DTYPE_UINT8", "shape": [15 * MIB], "data": bytes(15 * MIB)}
+    raw, proto = (
+        pb.RunRequest(inputs=[{"name": "x", "tensor": x}]).SerializeToString(),
+        [("Content-Type", "application/proto")],
+    )
+    kinds = [(raw, proto), (gzip.compress(raw, 1), proto + GZIP)]
+
+    def outcome(number):
+        with contextlib.suppress(ConnectionError):  # A refusal may not wait for all of its body.
+            reply = http.send(small, "POST", http.path_of("Run"), *kinds[number % 2])
+            return reply.status == 200 or reply.error().reason
+
+    with ThreadPoolExecutor(64) as threads:
+        outcomes = set(threads.map(outcome, range(1000 if full else 64)))
+    assert {True} <= outcomes <= {True, None, "QUEUE_FULL", "MEMORY_FULL", "TRANSFER_STALLED"}
+    assert small.peak_resident_bytes() < (256 + 512) * MIB
+
+
 def test_idle_connections_give_way_to_new_ones(small):
     allow_open_files()
     with contextlib.ExitStack() as held:
@@ -206,6 +261,12 @@ def test_idle_connections_give_way_to_new_ones(small):
         assert not is_closed(idle[-1])
         busy.sendall(b"}")
         assert json.loads(http.read_reply(busy).checked()) == {"device": "cpu"}
+
+
+def test_slow_transfers_are_not_taken_for_stalled(slow):
+    uploaded, downloaded = map(json.loads, slow.result())
+    assert uploaded == {"device": "cpu"}
+    assert base64.b64decode(downloaded["outputs"][0]["data"]) == b"\1" * (12 * MIB)
 
 
 def test_stalled_callers_are_dropped_and_their_memory_is_freed(stalled):

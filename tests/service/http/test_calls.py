@@ -122,6 +122,11 @@ def test_a_body_may_be_gzipped_chunked_or_announced(server, c):
     expected = http.call(server, "Run", body)
     assert expected["outputs"][0]["ints"] == ["7"]
     assert http.call(server, "Run", gzip.compress(body), [("Content-Encoding", "gzip")]) == expected
+    for spaces in (1 << 18) - len(body), 3 << 20:  # It is inflated 256 KiB at a time.
+        assert (
+            http.call(server, "Run", gzip.compress(b" " * spaces + body), [("Content-Encoding", "gzip")])
+            == expected
+        )
     chunks = b"".join(b"%x\r\n%s\r\n" % (len(part), part) for part in (body[:9], body[9:], b""))
     with http.open_socket(server, http.head("Run", "Transfer-Encoding: chunked") + chunks) as sock:
         assert json.loads(http.read_reply(sock).body) == expected

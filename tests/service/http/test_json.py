@@ -177,7 +177,7 @@ def test_brackets_in_text_do_not_count_as_fields():
         tensor('"data": "' + "A" * 400_000 + '"'),
         '{"device": "😀' + "x" * 400_000 + '"}',
         '{"outputs": [' + '{"tensor": {"ints": []}},' * 5000 + "{}]}",
-        '{"outputs": [' + "{}," * 20_000 + "{}]}",
+        '{"outputs": [' + "{}," * 15_000 + "{}]}",
     ],
     ids=["zeros", "strings", "bytes", "wide text", "tensors", "objects"],
 )

@@ -1,7 +1,7 @@
 """Turns a request in protobuf's JSON mapping into its binary form, which is all that the methods take.
 
 `json_format` does the mapping, except for the fields that hold a tensor's or a column's elements. On those it
-is ten times slower, and it lets through bad base64 and integers that a float has rounded.
+is three times slower, and it lets through bad base64 and integers that a float has rounded.
 """
 
 import base64
@@ -17,8 +17,10 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 
 from tensorsift import InvalidArgument, Unimplemented
 from tensorsift_server.errors import quoted
+from tensorsift_server.plan.validate import check_count
 from tensorsift_server.rpc.codec.decode_cost import FIELD_BYTES, MAX_FIELDS, READABLE_LISTS, TEXT_COPIES
 
+MAX_VALUES = 2_000_000  # About as many floats as one message holds.
 #: The memory of one value in a list: Python's object, protobuf's array, and the binary form.
 VALUE_BYTES = 64
 _AT_ONCE = 16 << 10  # Values converted at a time, so that the event loop gets the GIL in between.
@@ -37,7 +39,7 @@ def to_binary(body: bytes, message_type: Any, charge: Callable[[int], None]) -> 
     charge(3 * TEXT_COPIES * len(body))  # The text, the document's strings, and json_format's copy of one.
     try:
         text = body.decode(json.detect_encoding(body))  # UTF-8 or UTF-16, as editors and shells save it.
-        charge(FIELD_BYTES * _count_fields(text) + VALUE_BYTES * (text.count(",") + text.count('"') // 2))
+        charge(_parsed_bytes(text))
         document = json.loads(
             text,
             object_pairs_hook=_object,
@@ -62,14 +64,22 @@ def to_binary(body: bytes, message_type: Any, charge: Callable[[int], None]) -> 
     return message.SerializeToString()  # type: ignore[no-any-return]
 
 
-def _count_fields(text: str) -> int:
-    """A bound on the number of objects, lists and keys. A request with too many is refused."""
-    if (count := sum(map(text.count, "[{:"))) > MAX_FIELDS:
-        count = sum(map(_STRING.sub("", text).count, "[{:"))
-    if count > MAX_FIELDS:
-        problem = f"the request has over {MAX_FIELDS:,} objects, lists and keys; split it"
-        raise InvalidArgument("PROGRAM_TOO_LARGE", problem)
-    return count
+def _parsed_bytes(text: str) -> int:
+    """A bound on the memory of the text's objects. A request with too many is refused."""
+    fields, values, strings = *_count(text), text.count('"') // 2
+    if fields > MAX_FIELDS or values > MAX_VALUES:  # Unless most of those marks are in strings.
+        fields, values = _count(_STRING.sub("", text, MAX_FIELDS + MAX_VALUES))
+    if fields > MAX_FIELDS or values > MAX_VALUES:
+        problem = f"the request has over {MAX_FIELDS:,} objects, lists and keys, or {MAX_VALUES:,} values"
+        raise InvalidArgument(
+            "PROGRAM_TOO_LARGE", f"{problem}; split it, or send tensors as base64 in `data`"
+        )
+    return FIELD_BYTES * fields + VALUE_BYTES * (values + min(strings, fields + values))
+
+
+def _count(text: str) -> tuple[int, int]:
+    """The marks that open an object or a list or end a key, and those between values."""
+    return sum(map(text.count, "[{:")), text.count(",")
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -115,6 +125,7 @@ def _take_bulk(document: Any, schema: Any, path: _Path) -> Iterator[_Bulk]:
         elif field.name in READABLE_LISTS or field.name == "strings" or field.type == Field.TYPE_BYTES:
             yield inner, field, document.pop(key)
         elif isinstance(value, list):
+            check_count(_shown(inner), value)
             _converted(_CONVERTERS[field.type], value, inner, 0)
         else:
             _one(_CONVERTERS[field.type], value, inner)
@@ -137,6 +148,8 @@ def _parts(value: Any, schema: Any, field: Any, path: _Path) -> Iterator[tuple[A
         if not isinstance(value, list):
             raise _wrong(path, value, "a list")
         items = ((item, (*path, (position,))) for position, item in enumerate(value))
+    if not field.has_presence:
+        check_count(_shown(path), value)
     if own and own.file.package == schema.file.package:  # Not a string, a duration or a timestamp.
         yield from ((item, own, where) for item, where in items)
 
@@ -165,9 +178,12 @@ def _fill(message: Any, field: Any, value: Any, path: _Path) -> None:
 
 
 def _converted(convert: Callable[[Any], Any], values: list[Any], path: _Path, start: int) -> list[Any]:
-    if convert is _float and set(map(type, values)) == {float}:
-        return values
     try:
+        kinds = set(map(type, values))
+        if kinds in ({int}, {bool}) or (convert is _float and kinds in ({float}, {float, int})):
+            convert(min(values))  # If both ends are acceptable, so is all between.
+            convert(max(values))
+            return values
         return list(map(convert, values))
     except ValueError:
         return [_one(convert, value, (*path, (at,))) for at, value in enumerate(values, start)]

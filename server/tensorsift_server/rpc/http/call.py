@@ -9,6 +9,7 @@ import socket
 import struct
 import time
 import zlib
+from collections.abc import AsyncIterable, AsyncIterator
 from typing import Any
 
 import grpc
@@ -74,23 +75,21 @@ class HttpCall:
             self._reading = None
 
     async def _read_body(self) -> bytes:
-        request, parts, received, size = self._request, [], 0, 0
+        request = self._request
         check_size(request.content_length or 0, "the body")
-        inflater = zlib.decompressobj(_GZIP) if self._encoding == "gzip" else None
+        parts = _limited(request.content.iter_any(), "the body")
+        if self._encoding == "gzip":
+            parts = _limited(_inflated(parts), "the inflated body")
         try:
             if request.headers.get("Expect", "").lower() == "100-continue":
                 self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            while part := await request.content.readany():
-                check_size(received := received + len(part), "the body")
-                parts.append(inflater.decompress(part, MAX_MESSAGE_BYTES + 1 - size) if inflater else part)
-                check_size(size := size + len(parts[-1]), "the inflated body")
-        except (zlib.error, HttpProcessingError):
-            raise InvalidArgument("BAD_MESSAGE", "the body's gzip or its chunks are damaged") from None
+            return b"".join([part async for part in parts])
+        except zlib.error:
+            raise InvalidArgument("BAD_MESSAGE", "the body is not one whole gzip stream") from None
+        except HttpProcessingError:
+            raise InvalidArgument("BAD_MESSAGE", "the body's chunked encoding is broken") from None
         except OSError:
             raise Unavailable("CALLER_GONE", "the connection was lost") from None
-        if inflater and received and (not inflater.eof or inflater.unused_data):
-            raise InvalidArgument("BAD_MESSAGE", "the body is not one whole gzip stream")
-        return b"".join(parts)
 
     async def write(self, part: bytes, is_whole: bool = False) -> None:
         """Send the next part of a successful reply, or all of it."""
@@ -144,3 +143,25 @@ def check_size(nbytes: int, what: str) -> None:
     if nbytes > MAX_MESSAGE_BYTES:
         problem = f"{what} has over {MAX_MESSAGE_BYTES:,} bytes; split it, or stream it over gRPC"
         raise ResourceExhausted("MESSAGE_TOO_LARGE", problem)
+
+
+async def _limited(parts: AsyncIterable[bytes], what: str) -> AsyncIterator[bytes]:
+    size = 0
+    async for part in parts:
+        check_size(size := size + len(part), what)
+        yield part
+
+
+async def _inflated(parts: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+    """A few bytes can take long to inflate, so this does a little at a time."""
+    inflater, is_empty = zlib.decompressobj(_GZIP), True
+    async for part in parts:
+        is_empty = False
+        while part:
+            yield inflater.decompress(part, WINDOW_BYTES)
+            if inflater.unused_data:
+                raise zlib.error
+            part = inflater.unconsumed_tail
+            await asyncio.sleep(0)
+    if not (inflater.eof or is_empty):
+        raise zlib.error

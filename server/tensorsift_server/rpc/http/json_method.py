@@ -11,7 +11,7 @@ from tensorsift_server.rpc.context import RpcContext
 from tensorsift_server.rpc.handlers import Method
 from tensorsift_server.rpc.http.call import check_size
 
-#: A larger request, or one with more objects, is converted off the event loop. These take about 1 ms.
+#: A larger request, or one with more objects, is converted off the event loop. These take a few ms.
 INLINE_BYTES, INLINE_OBJECTS = 48 << 10, 64
 #: The JSON of a reply up to this size, in binary, is within what every call is charged.
 WHOLE_BYTES = 4 << 10

@@ -5,6 +5,7 @@ import logging
 import resource
 import socket
 import ssl
+from collections.abc import Callable
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -22,7 +23,8 @@ MAX_CONNECTIONS = 1024
 FILES_PER_CONNECTION = 4  # This leaves most descriptors for everything else.
 MAX_HEADERS = 64  # Each of up to 8 KiB.
 HANDSHAKE_SECONDS = 10.0
-LINGER_SECONDS = 2.0  # How long a refused body is read and dropped, so that its sender sees the refusal.
+LINGER_SECONDS = 10.0  # How long a refused body is read and dropped, so that its sender sees the refusal.
+FLUSH_SECONDS = 3.0  # How long the last bytes of replies may delay a stop.
 BUFFER_BYTES = 64 << 10  # A body is read ahead of its handler by twice this.
 UNSENT_BYTES = 128 << 10  # What the system may queue. A slow caller gets that much before it counts as idle.
 
@@ -80,11 +82,12 @@ class HttpListener(web.Server):
     async def stop(self, seconds: float) -> None:
         """Refuse new calls, and give those under way this long to finish. Health checks are told why."""
         self._router.is_stopping = True
-        deadline = self._admission.clock + seconds
-        while (self._admission.calls or self._is_sending()) and self._admission.clock < deadline:
-            await asyncio.sleep(0.01)
+        await self._wait_while(lambda: self._admission.calls or self._requests, seconds)
         if self._accepting:
             self._accepting.close()
+        for transport in list(self._transports.values()):
+            transport.close()
+        await self._wait_while(lambda: self._transports, FLUSH_SECONDS)
         for transport in list(self._transports.values()):
             drop(transport)
 
@@ -97,10 +100,10 @@ class HttpListener(web.Server):
         self._transports.pop(handler, None)
         self._idle.pop(handler, None)
 
-    def _is_sending(self) -> bool:
-        return bool(self._requests) or any(
-            transport.get_write_buffer_size() for transport in self._transports.values()
-        )
+    async def _wait_while(self, condition: Callable[[], object], seconds: float) -> None:
+        deadline = self._admission.clock + seconds
+        while condition() and self._admission.clock < deadline:
+            await asyncio.sleep(0.01)
 
     def _close_oldest(self) -> None:
         del self._idle[handler := next(iter(self._idle))]
