@@ -26,6 +26,7 @@ SECTIONS = (
     "sweep",
     "scaling",
     "wire",
+    "over_http",
 )
 ON_REQUEST = ("gpu",)
 DISTURBED_CORES = 0.25  # If other processes use more than this during a trial, its figures are marked.

@@ -48,6 +48,7 @@ def publish(record: Record) -> None:
     blocks = {
         "redis": (_lookups, _figures(record, "lookups", "redis")),
         "paths": (_paths, _figures(record, "lookups", "paths")),
+        "transports": (_transports, _figures(record, "over_http", "calls")),
         "means": (_measures, _means(headline)),
         "headline": (_workloads, headline),
         "others": (_workloads, _figures(record, "workloads", "others")),
@@ -127,6 +128,11 @@ def _lookups(jobs: list[Figure]) -> str:
 def _paths(calls: list[Figure]) -> str:
     rows = ([call[key] for key in ("name", "unary", "value", "local")] for call in calls)
     return _table(["Call", "`Run`, µs", "`Pipeline`, µs", "Local socket, µs"], rows)
+
+
+def _transports(calls: list[Figure]) -> str:
+    rows = ([call[key] for key in ("name", "grpc_ms", "proto_ms", "json_ms")] for call in calls)
+    return _table(["Call", "Unary gRPC, ms", "HTTP with protobuf, ms", "HTTP with JSON, ms"], rows)
 
 
 def _workloads(workloads: list[Figure]) -> str:
