@@ -62,7 +62,8 @@ def test_tensors_go_up_and_come_back_exactly(server, c, rng, encoding, dtype):
             asked = pb.RunRequest(outputs=[{"stored": "x"}], readable=readable)
             (ours,), (theirs,) = (exchange(server, path, "Run", [asked]) for path in (encoding, "grpc"))
             ours, theirs = (pb.RunResponse.FromString(raw).outputs[0] for raw in (ours, theirs))
-            assert str(ours) == str(theirs)  # As text, NaN equals NaN, and -0.0 is not 0.0.
+            # As text, NaN equals NaN, and -0.0 is not 0.0. JSON has no sign for NaN.
+            assert str(ours).replace("-nan", "nan") == str(theirs).replace("-nan", "nan")
         exchange(server, encoding, "Run", [pb.RunRequest(writes=[{"name": "y", "value": {"tensor": ours}}])])
         with np.errstate(invalid="ignore"):
             assert str(c.get("y").tolist()) == str(x.tolist())
@@ -79,13 +80,14 @@ def test_tables_give_what_grpc_gives(server, c, encoding):
         "vec": np.float32([[1, 0], [0, 1], [1, 1], [-0.0, 3]]),
     }
     c.create_table("t", rows, key="id")
+    zero = table_pb2.Param(int_value=0)
     for readable in False, True:
         for method, fields in [
             ("ListRows", {}),
             ("GetRows", {"keys": {"tensor": {"uints": [2**53 + 1, 2**64 - 1]}}}),
             (
                 "SearchRows",
-                {"query": {"floats": [1, 2]}, "where": "id != n", "params": {"n": {"int_value": 0}}},
+                {"query": {"floats": [1, 2]}, "where": "id != n", "params": {"n": zero}},
             ),
         ]:
             asked = getattr(table_pb2, f"{method}Request")(table="t", readable=readable, **fields)
