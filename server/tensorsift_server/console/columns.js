@@ -2,6 +2,7 @@
 
 import { button, el, table, td, text, th } from "./dom.js";
 import { dtypeName, elementCount, isFloat, show } from "./elements.js";
+import * as format from "./format.js";
 
 const MAX_NUMBERS = 16; // A column with more in each row is left out of the rows.
 const CLIPPED_CHARACTERS = 160;
@@ -15,7 +16,7 @@ export const numbersOf = (tensor = {}) => tensor.floats ?? tensor.ints ?? tensor
 export function typeName(column) {
   const dtype = column.dtype && dtypeName(column.dtype);
   const names = {
-    number: column.shape ? `${dtype}[${column.shape.join(", ")}]` : dtype,
+    number: column.shape ? dtype + format.shape(column.shape) : dtype,
     timestamp: column.timeUnit === "TIME_UNIT_DAY" ? "date" : "timestamp",
     string: "string",
     list: "empty lists",

@@ -47,6 +47,14 @@ export function legend(items) {
   );
 }
 
+/** The colours of the values that are not finite, each with `label(value, count)`. */
+function specialLegend(special, label) {
+  const items = [...special].map(([value, count]) =>
+    el("li", { style: { "--colour": `rgb(${SPECIAL.get(value)})` } }, label(value, count)),
+  );
+  return el("ul", { class: "legend" }, items);
+}
+
 /** Lines over the last `seconds`. Each series has a class, a label and points [age, value], with NaN for a gap. */
 export function timeChart(label, series, seconds, showValue) {
   const greatest = Math.max(0, ...series.flatMap(({ points }) => points.map(([, value]) => value || 0)));
@@ -76,10 +84,7 @@ export function timeChart(label, series, seconds, showValue) {
 export function histogram({ dtype, values }) {
   const summary = summarise(values);
   const { least, greatest, special } = summary;
-  const others = legend([...special].map(([value, count]) => [false, `${value}: ${format.count(count)}`]));
-  [...special.keys()].forEach((value, at) =>
-    others.children[at].style.setProperty("--colour", `rgb(${SPECIAL.get(value)})`),
-  );
+  const others = specialLegend(special, (value, count) => `${value}: ${format.count(count)}`);
   if (least === undefined) return [el("p", {}, "No value is finite."), others];
   // Whole numbers get bins of equally many, or some bins would stand out for no reason.
   const areWhole =
@@ -123,14 +128,11 @@ export function heatMap({ dtype, values }, width) {
     colour,
   );
   scale.className = "scale";
-  const others = [...summary.special.keys()].map((value) =>
-    el("li", { style: { "--colour": `rgb(${SPECIAL.get(value)})` } }, String(value)),
-  );
   const range = summary.least !== undefined && [
     scale,
     axis(show(summary.least, dtype), show(summary.greatest, dtype)),
   ];
-  return { canvas, key: [range, el("ul", { class: "legend" }, others)] };
+  return { canvas, key: [range, specialLegend(summary.special, String)] };
 }
 
 function painted(values, width, colourOf) {

@@ -2,7 +2,7 @@
 
 import { call, timedCall } from "./api.js";
 import { cell, isVector, keyColumn, numbersOf, rowsTable } from "./columns.js";
-import { button, choice, el, note, state } from "./dom.js";
+import { button, choice, el, note, setChildren, state } from "./dom.js";
 import { show } from "./elements.js";
 import * as format from "./format.js";
 import { Panel } from "./panel.js";
@@ -61,7 +61,7 @@ export class Similar {
   find(key, where, takesFocus) {
     [this.#key, this.#where] = [key, where];
     remember({ like: key });
-    this.#heading.replaceChildren("Similar to ", ...[cell(key)].flat());
+    setChildren(this.#heading, "Similar to ", cell(key));
     this.node.hidden = false;
     if (takesFocus) {
       if (!this.node.contains(document.activeElement)) this.#opener = document.activeElement;

@@ -170,6 +170,14 @@ class RpcContext:
         self._task = self._request = None
 
 
+class TransportRpcContext(RpcContext):
+    """The context of a call on a transport of our own, which unlike gRPC can reset it."""
+
+    def reset(self) -> None:
+        self._admission.writing.discard(self)
+        self.context.reset()
+
+
 async def _abort(context: Any, status: tuple[Any, ...]) -> None:
     try:
         await context.abort(*status)

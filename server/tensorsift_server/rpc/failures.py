@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import grpc
 
-from tensorsift import Error, ResourceExhausted, Unavailable
+from tensorsift import DeadlineExceeded, Error, ResourceExhausted, Unavailable
 from tensorsift_kernels.compiler.pool import CompileError
 from tensorsift_server.device.allocator import RETRY_SECONDS, FullOfTensors
 from tensorsift_server.errors import clear_frames
@@ -21,6 +21,14 @@ class Cancelled(Error):
     """The error in metrics and logs for a call whose caller gave up, or whose deadline passed."""
 
     code = grpc.StatusCode.CANCELLED
+
+
+def timed_out() -> Error:
+    return DeadlineExceeded("DEADLINE_EXCEEDED", "the timeout passed before the call had finished")
+
+
+def caller_gone() -> Error:
+    return Unavailable("CALLER_GONE", "the connection was lost")
 
 
 class Failures:
@@ -52,7 +60,7 @@ class Failures:
                 "MEMORY_FULL", "the machine is out of memory, although the budget is not"
             )
         if isinstance(failure, grpc.aio.InternalError):  # Raised by a write to a caller that has gone.
-            return Unavailable("CALLER_GONE", "the connection was lost")
+            return caller_gone()
         log.error("%s failed", method, exc_info=failure)
         if isinstance(failure, CompileError):
             return Error("COMPILE_FAILED", "a kernel could not be compiled; the server's log says why")

@@ -90,8 +90,7 @@ class Server:
         try:
             port = self._grpc.add_secure_port(address, tls) if tls else self._grpc.add_insecure_port(address)
         except RuntimeError:
-            message = f"cannot listen on {address}: it is in use, or is not an address of this machine"
-            raise FailedPrecondition("CANNOT_LISTEN", message) from None
+            raise _cannot_listen(address) from None
         self._service.grpc_port = port
         return port
 
@@ -101,7 +100,10 @@ class Server:
         from tensorsift_server.rpc.http.router import Router
 
         router = Router(self._routes, self.admission, self.executor.engine, self.unready, [host, *hosts])
-        self._http = HttpListener(host, port, tls, self.admission, router)
+        try:
+            self._http = HttpListener(host, port, tls, self.admission, router)
+        except OSError:
+            raise _cannot_listen(f"{host}:{port}") from None
         self._service.http_port = self._http.port
         return self._http.port
 
@@ -173,6 +175,11 @@ class Server:
             self._reported = serving
             for service in ("", wire.SERVICE, wire.TABLE_SERVICE):
                 await self._health.servicer.set(service, _HEALTH.SERVING if serving else _HEALTH.NOT_SERVING)
+
+
+def _cannot_listen(address: str) -> FailedPrecondition:
+    message = f"cannot listen on {address}: it is in use, or is not an address of this machine"
+    return FailedPrecondition("CANNOT_LISTEN", message)
 
 
 async def _every(seconds: float, work: Callable[[], Awaitable[None]]) -> None:

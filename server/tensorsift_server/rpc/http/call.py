@@ -16,12 +16,12 @@ import grpc
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from tensorsift import InvalidArgument, ResourceExhausted, Unavailable, Unimplemented
+from tensorsift import InvalidArgument, ResourceExhausted, Unimplemented
 from tensorsift._shared.wire import MAX_MESSAGE_BYTES
 from tensorsift_server.errors import quoted
 from tensorsift_server.rpc.admission import WINDOW_BYTES
 from tensorsift_server.rpc.codec.encode import SMALL_BYTES
-from tensorsift_server.rpc.context import RpcContext
+from tensorsift_server.rpc.failures import caller_gone
 from tensorsift_server.rpc.http.replies import HEADERS, status_reply
 
 _TIMEOUT = re.compile("[0-9]{1,10}")
@@ -89,7 +89,7 @@ class HttpCall:
         except HttpProcessingError:
             raise InvalidArgument("BAD_MESSAGE", "the body's chunked encoding is broken") from None
         except OSError:
-            raise Unavailable("CALLER_GONE", "the connection was lost") from None
+            raise caller_gone() from None
 
     async def write(self, part: bytes, is_whole: bool = False) -> None:
         """Send the next part of a successful reply, or all of it."""
@@ -121,14 +121,6 @@ class HttpCall:
     def _headers(self) -> dict[str, str]:
         timing = f"call;dur={(time.monotonic() - self._began) * 1000:.3f}"
         return HEADERS | {"Content-Type": self._request.content_type, "Server-Timing": timing}
-
-
-class HttpRpcContext(RpcContext):
-    """The context of a call over HTTP."""
-
-    def reset(self) -> None:
-        self._admission.writing.discard(self)
-        self.context.reset()
 
 
 def drop(transport: asyncio.Transport) -> None:

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from tensorsift import FailedPrecondition
 from tensorsift_server.rpc.admission import STALL_SECONDS, Admission
 from tensorsift_server.rpc.http.call import drop
 from tensorsift_server.rpc.http.router import Router
@@ -122,13 +121,9 @@ class HttpListener(web.Server):
 
 def _listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server(
-            (host.strip("[]"), port),
-            family=family,
-            backlog=socket.SOMAXCONN,
-            dualstack_ipv6=host == "[::]",  # As gRPC does.
-        )
-    except OSError:
-        message = f"cannot listen on {host}:{port}: it is in use, or is not an address of this machine"
-        raise FailedPrecondition("CANNOT_LISTEN", message) from None
+    return socket.create_server(
+        (host.strip("[]"), port),
+        family=family,
+        backlog=socket.SOMAXCONN,
+        dualstack_ipv6=host == "[::]",  # As gRPC does.
+    )

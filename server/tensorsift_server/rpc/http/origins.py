@@ -19,7 +19,12 @@ def check_host(authority: str, names: Iterable[str]) -> None:
     """Refuse a `Host` header that is not localhost, an IP address, or a match of one of these patterns."""
     match = _AUTHORITY.fullmatch(authority.lower())
     host = (match[1] or match[2]).removesuffix(".") if match else ""
-    if not (host and (_is_address(host) or any(fnmatch.fnmatchcase(host, name) for name in names))):
+    if not (
+        host
+        and (
+            host == "localhost" or _is_address(host) or any(fnmatch.fnmatchcase(host, name) for name in names)
+        )
+    ):
         problem = f"this server does not answer to the host {quoted(authority)}"
         raise PermissionDenied(
             "UNEXPECTED_HOST",
@@ -39,5 +44,5 @@ def _is_address(host: str) -> bool:
     try:
         ipaddress.ip_address(host)
     except ValueError:
-        return host == "localhost"
+        return False
     return True

@@ -8,15 +8,17 @@ from pathlib import PurePath
 
 from aiohttp import web
 
-from tensorsift import DeadlineExceeded, Error, InvalidArgument, Unavailable, Unimplemented
+from tensorsift import Error, InvalidArgument, Unavailable, Unimplemented
 from tensorsift._shared.status import to_status
 from tensorsift._shared.wire import SERVICE
 from tensorsift_server.errors import quoted
 from tensorsift_server.execute.engine import Engine
 from tensorsift_server.rpc.admission import RETRY_SECONDS, Admission
+from tensorsift_server.rpc.context import TransportRpcContext
+from tensorsift_server.rpc.failures import timed_out
 from tensorsift_server.rpc.handlers import Handler, Routes
 from tensorsift_server.rpc.http import origins
-from tensorsift_server.rpc.http.call import HttpCall, HttpRpcContext
+from tensorsift_server.rpc.http.call import HttpCall
 from tensorsift_server.rpc.http.json_method import json_method
 from tensorsift_server.rpc.http.replies import HEADERS, JSON, PROTO, refusal
 
@@ -92,11 +94,10 @@ class Router:
         call = HttpCall(request)
         try:
             async with asyncio.timeout(call.time_remaining()):
-                if (reply := await handler(HttpRpcContext(self._admission, call))) is not None:
+                if (reply := await handler(TransportRpcContext(self._admission, call))) is not None:
                     await call.write(reply, is_whole=True)
         except TimeoutError:
-            late = DeadlineExceeded("DEADLINE_EXCEEDED", "the timeout passed before the call had finished")
-            await call.abort(*to_status(late))
+            await call.abort(*to_status(timed_out()))
         assert call.response is not None
         return call.response
 

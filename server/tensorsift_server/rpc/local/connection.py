@@ -20,7 +20,7 @@ from tensorsift_server.execute.request import OVERDRAFT_BYTES
 from tensorsift_server.plan.validate import reject_unknown_fields
 from tensorsift_server.rpc.admission import WINDOW_BYTES, Admission
 from tensorsift_server.rpc.codec.decode import parse
-from tensorsift_server.rpc.context import RpcContext
+from tensorsift_server.rpc.context import TransportRpcContext
 from tensorsift_server.rpc.local.spinner import Spinner
 
 MAX_HEADER_BYTES = 16 << 10
@@ -204,7 +204,7 @@ class LocalConnection(asyncio.Protocol):
         self.finish(trailers[0][1])
 
 
-class LocalRpcContext(RpcContext):
+class LocalRpcContext(TransportRpcContext):
     """The context of a call on the local socket."""
 
     is_local = True
@@ -212,10 +212,6 @@ class LocalRpcContext(RpcContext):
     def __init__(self, admission: Admission, connection: LocalConnection, descriptors: list[int]) -> None:
         super().__init__(admission, connection)
         self.shared_descriptor = descriptors[0] if descriptors else None
-
-    def reset(self) -> None:
-        self._admission.writing.discard(self)
-        self.context.reset()
 
 
 def _complete(future: asyncio.Future[None] | None) -> None:

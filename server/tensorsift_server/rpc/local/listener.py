@@ -17,6 +17,7 @@ from tensorsift import DeadlineExceeded, Error, FailedPrecondition, ResourceExha
 from tensorsift_server.device.device import Device
 from tensorsift_server.errors import quoted
 from tensorsift_server.rpc.admission import RETRY_SECONDS, STALL_SECONDS, Admission
+from tensorsift_server.rpc.failures import timed_out
 from tensorsift_server.rpc.handlers import Handler
 from tensorsift_server.rpc.local.connection import LocalConnection, LocalRpcContext
 from tensorsift_server.rpc.local.spinner import Spinner
@@ -129,9 +130,7 @@ class LocalListener:
                 if (reply := await handler(rpc)) is not None:
                     await connection.write(reply)
         except TimeoutError:
-            raise DeadlineExceeded(
-                "DEADLINE_EXCEEDED", "the timeout passed before the call had finished"
-            ) from None
+            raise timed_out() from None
         connection.finish()
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from tensorsift import DeadlineExceeded, Error, InvalidArgument, ResourceExhausted
+from tensorsift import Error, InvalidArgument, ResourceExhausted
 from tensorsift._shared.wire import MAX_PIPELINED_BYTES
 from tensorsift.v1 import service_pb2
 from tensorsift_kernels import counters
@@ -26,7 +26,7 @@ from tensorsift_server.rpc.admission import RETRY_SECONDS, Admission
 from tensorsift_server.rpc.call_log import CallLog
 from tensorsift_server.rpc.codec import decode, encode, pipelined
 from tensorsift_server.rpc.codec.prepared import Prepared
-from tensorsift_server.rpc.failures import Cancelled, Failures
+from tensorsift_server.rpc.failures import Cancelled, Failures, timed_out
 from tensorsift_server.rpc.pipeline.outbox import Outbox
 from tensorsift_server.rpc.pipeline.programs import Allowance, PreparedPrograms
 from tensorsift_server.rpc.pipeline.run import LENT_FROM_BYTES, CallPages, encode_lent, run
@@ -207,9 +207,9 @@ class Calls:
         request, trace, timer = running.request, running.request.trace, None
         running.has_begun = True
         if (seconds := request.deadline - time.monotonic()) <= 0:
-            running.stopped_by = running.stopped_by or _timed_out()
+            running.stopped_by = running.stopped_by or timed_out()
         elif seconds < MAX_TIMEOUT_SECONDS:
-            timer = asyncio.get_running_loop().call_later(seconds, lambda: running.stop(_timed_out()))
+            timer = asyncio.get_running_loop().call_later(seconds, lambda: running.stop(timed_out()))
         try:
             if running.stopped_by:
                 raise asyncio.CancelledError
@@ -246,7 +246,3 @@ def _copied_to(lent: LentMemory, output: View) -> View:
         return output
     bytes_of(copy)[:] = bytes_of(output)
     return copy
-
-
-def _timed_out() -> Error:
-    return DeadlineExceeded("DEADLINE_EXCEEDED", "the timeout passed before the call had finished")
